@@ -35,6 +35,7 @@ _PUBLIC_FIELDS = (
     "exit_status",
     "reason",
     "backend",
+    "tasks",
 )
 
 

@@ -58,6 +58,8 @@ class Job:
     backend: str = "local"
     job_dir: str = ""  # under a scheduler, whose hosts share it
     scheduler: Mapping[str, Any] = field(default_factory=dict)  # the backend's own notes
+    # How many tasks are in each state. A change of these alone is no news of the job.
+    tasks: Mapping[str, int] = field(default_factory=dict, compare=False)
 
     @property
     def order(self) -> tuple[list[int], float]:

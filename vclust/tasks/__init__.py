@@ -1,0 +1,1 @@
+"""The queue of tasks inside a cluster. It lives in the launcher."""
