@@ -40,3 +40,6 @@
 
 # Disk for snapshots. 0 turns warm start off.
 #warm-cache-size: 2G
+
+# What starts a task with --mpi, in its first VM. The task's own command follows.
+#mpirun: mpirun -n %{slots} -machinefile %{machinefile}

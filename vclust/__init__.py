@@ -3,6 +3,38 @@
 The names in ``__all__`` are the whole public Python interface. Every submodule is internal.
 """
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .api.futures import TaskFuture
+    from .api.public import Cluster, allocate, connect
+    from .api.reports import RunResult, ServiceInfo, TaskInfo
+    from .model.errors import UsageError, VclustError
+
 __version__ = "0.1.0"
 
-__all__ = ["__version__"]
+__all__ = [
+    "Cluster",
+    "RunResult",
+    "ServiceInfo",
+    "TaskFuture",
+    "TaskInfo",
+    "UsageError",
+    "VclustError",
+    "__version__",
+    "allocate",
+    "connect",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """On first use, since every command and agent imports this package."""
+        if name not in __all__:
+            raise AttributeError(f"module 'vclust' has no attribute {name!r}")
+        from .api import public
+
+        return getattr(public, name)
+
+    def __dir__() -> list[str]:
+        return __all__

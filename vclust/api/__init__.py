@@ -1,4 +1,4 @@
-"""What the command line is built on. It is internal, as all but `vclust.__version__` is.
+"""What the command line and the Python interface are built on. Only `vclust.__all__` is public.
 
 Nothing here prints, exits or installs a signal handler.
 """

@@ -15,7 +15,7 @@ from ..model.request import Request
 from .prepare import prepare
 
 
-class Cluster:
+class HeldCluster:
     def __init__(self, launcher: Launcher, grace: float) -> None:
         self._launcher = launcher
         self._ended = threading.Event()
@@ -55,12 +55,12 @@ class Cluster:
 @contextmanager
 def allocate(
     request: Request, reporter: Reporter, command: Sequence[str] | None = None
-) -> Iterator[Cluster]:
+) -> Iterator[HeldCluster]:
     """The cluster ends with the block, or with `command`; an empty one is the user's shell."""
     _, manager, request, plan = prepare(request, reporter, may_nest=command is None)
     allocation = manager.allocate(request, reporter)
     commands = [] if command is None else [HostCommand(command)]
-    cluster = Cluster(Launcher(allocation, plan, commands, True, reporter), plan.grace)
+    cluster = HeldCluster(Launcher(allocation, plan, commands, True, reporter), plan.grace)
     ending = lifecycle.failed("its client failed")
     thread = threading.Thread(target=cluster._run, daemon=True)
     try:

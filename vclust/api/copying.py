@@ -16,7 +16,7 @@ from ..model.job import Job
 from ..model.report import Reporter
 from ..model.text import printable
 from ..system.unpacking import unpack
-from .execution import Execution
+from .execution import Execution, with_caller
 from .targets import fold
 
 _WITH_TAR = "PATH=$PATH:/run/vclust/runtime/bin; unset CDPATH TAR_OPTIONS\n"
@@ -114,9 +114,7 @@ class Copier:
                 view = view[stdout.write(view) :]
 
         argv = ["sh", "-c", _WITH_TAR + script, "sh", *arguments]
-        command = Command(
-            argv, {}, user=self._user, caller_env=dict(os.environ), caller_cwd=os.getcwd()
-        )
+        command = with_caller(Command(argv, {}, user=self._user))
         self._reporter.progress("copying")
         try:
             results = Execution(self._job, ranks, command, stdin, hear).wait()

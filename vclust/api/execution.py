@@ -30,6 +30,16 @@ _MIN_WINDOW = 16 << 10
 _FOREGROUND_CHECK_SECONDS = 0.2
 
 
+def with_caller(command: Command) -> Command:
+    """For host ranks, which take this process's directory and environment."""
+    here = None
+    with suppress(FileNotFoundError):
+        here = os.getcwd()
+    if command.terminal:
+        command = command._replace(env={"TERM": os.environ.get("TERM", "xterm")} | command.env)
+    return command._replace(caller_env=dict(os.environ), caller_cwd=here)
+
+
 class Execution:
     """Every rank gets a copy of what can be read from `stdin`."""
 

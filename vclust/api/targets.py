@@ -25,6 +25,13 @@ def parse_targets(text: str, vm_count: int) -> list[int]:
     return sorted(ranks)
 
 
+def chosen_ranks(sets: Iterable[str], vm_count: int) -> list[int]:
+    """With no set, all."""
+    return sorted(
+        {rank for text in sets for rank in parse_targets(text, vm_count)} or range(vm_count)
+    )
+
+
 def parse_target(text: str, vm_count: int) -> int:
     ranks = parse_targets(text, vm_count)
     if len(ranks) > 1:

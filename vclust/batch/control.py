@@ -1,9 +1,10 @@
-"""A client's side of the launcher's socket."""
+"""How a client reaches the launcher: at its socket, or through a node agent."""
 
 import socket
 from collections.abc import Iterator
 from contextlib import suppress
 
+from ..guest import wire
 from ..model.job import Job
 from ..system import sockets
 from .cluster_dir import LAUNCHER_SOCKET, cluster_path
@@ -27,3 +28,10 @@ def follow_start(job: Job) -> Iterator[sockets.Message]:
     if connection := _ask(job, "follow"):
         with connection, connection.makefile("rb") as stream:
             yield from sockets.messages(stream)
+
+
+def divert(connection: socket.socket, **purpose: object) -> socket.socket:
+    """Turn a connection to a node agent into one of JSON lines. Its first line is the go-ahead."""
+    with suppress(OSError):  # reading finds that out
+        connection.sendall(wire.frame(wire.Kind.DIVERT, 0, wire.encode(purpose)))
+    return connection

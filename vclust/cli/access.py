@@ -22,11 +22,21 @@ def _split(word: str) -> tuple[str | None, str]:
     return (found[1], found[2]) if found else (None, word)
 
 
-def _attach(job: Job, rank: int, command: Command) -> int:
+def join(job: Job, rank: int, command: Command) -> int:
     command = command._replace(caller_cwd="/")
     results = run_attached(job, [rank], command, Plain(), None)
     explain(results)
     return results[rank].status
+
+
+def join_terminal(job: Job, rank: int, argv: list[str], what: str) -> int:
+    if not os.isatty(0):
+        return join(job, rank, Command(argv, {}))
+    say(f"this is {what}. Ctrl-] leaves it.")
+    try:
+        return join(job, rank, Command(argv, {}, terminal=terminal_size()))
+    finally:
+        click.echo(err=True)
 
 
 @click.command()
@@ -71,7 +81,7 @@ def nc(vm: str, port: int, patient: bool, job_id: str | None, name: str | None) 
     jobs = Jobs()
     job = jobs.await_ready(jobs.select(job_id, name), TerminalReporter())
     rank = parse_target(vm, job.vm_count)
-    return _attach(job, rank, connection(rank, port, patient))
+    return join(job, rank, connection(rank, port, patient))
 
 
 @click.command()
@@ -91,10 +101,4 @@ def console(vm: str, log: bool, job_id: str | None, name: str | None) -> int:
         return 0
     if job.state is not State.STARTING or not jobs.is_reachable(job):
         job = jobs.await_ready(job, TerminalReporter())
-    if not os.isatty(0):
-        return _attach(job, rank, Command([CONSOLE], {}))
-    say(f"this is the console of {vm}. Ctrl-] leaves it.")
-    try:
-        return _attach(job, rank, Command([CONSOLE], {}, terminal=terminal_size()))
-    finally:
-        click.echo(err=True)
+    return join_terminal(job, rank, [CONSOLE], f"the console of {vm}")

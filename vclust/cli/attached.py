@@ -85,7 +85,7 @@ def run_attached(
     job: Job, ranks: list[int], command: Command, output: Plain, patience: float | None
 ) -> dict[int, Result]:
     # What is typed at a terminal is not meant for several VMs at once.
-    stdin = None if len(ranks) > 1 and os.isatty(0) else 0
+    stdin = None if (len(ranks) > 1 and os.isatty(0)) or not command.has_input else 0
     with _raw_terminal() if command.terminal and os.isatty(0) else nullcontext():
         execution = Execution(job, ranks, command, stdin, output.feed)
         if command.terminal:

@@ -7,6 +7,12 @@ import click
 
 from ..model.text import printable
 
+_WIDEST = 60
+
+
+def brief(text: str) -> str:
+    return text if len(text) <= _WIDEST else text[: _WIDEST - 3] + "..."
+
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))

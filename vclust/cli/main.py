@@ -35,6 +35,9 @@ COMMANDS = {
     "ckpt": ("keeping", "Save a whole cluster, memory included, as a checkpoint."),
     "template": ("templates", "List and describe templates."),
     "image": ("images", "Import, list, export, resize and delete images."),
+    "task": ("tasks", "Queue commands in a cluster, and follow them."),
+    "service": ("services", "Start, list and stop long-running commands."),
+    "attach": ("services", "Join a service or a running task."),
     "gc": ("caches", "Trim the caches of snapshots and images."),
     "admin": ("admin", "Set up a site, as root."),
 }

@@ -1,36 +1,26 @@
 """`run`."""
 
-import os
-import re
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..api.targets import fold, parse_targets
+from ..api.execution import with_caller
+from ..api.targets import chosen_ranks, fold
 from ..guest import command as outcomes
 from ..guest.command import Command, Result
 from ..model.definition import parse_parts
 from ..model.errors import UsageError
 from ..model.job import Job
-from ..model.text import printable, quoted
+from ..model.text import printable
 from ..model.units import parse_timeout
 from . import options
 from .attached import run_attached, terminal_size
 from .messages import TerminalReporter, say
 from .streams import Labelled, Plain
+from .surroundings import surroundings, targets_option
 
 if TYPE_CHECKING:
     from ..model.request import Request
-
-
-def _variable(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not re.fullmatch(r"[^\s=]+", name):
-        raise UsageError(f"{quoted(text)} is neither NAME=VALUE nor NAME.")
-    if not equals and name not in os.environ:
-        raise UsageError(f"{name} is not set here. Write {name}=VALUE.")
-    return name, value if equals else os.environ[name]
 
 
 @click.command(
@@ -39,18 +29,10 @@ def _variable(text: str) -> tuple[str, str]:
     context_settings={"allow_interspersed_args": False},
 )
 @click.argument("words", nargs=-1)
-@click.option("-w", "targets", metavar="VMS", multiple=True, help="Only in these, as in 'vm[0-3]'.")
+@targets_option
 @click.option("-b", "folded", is_flag=True, help="Show equal outputs once, when all have ended.")
 @click.option("--pty", is_flag=True, help="Give the command a terminal; one VM only.")
-@click.option(
-    "--env",
-    metavar="NAME[=VALUE]",
-    multiple=True,
-    callback=options.parsed(_variable),
-    help="Set a variable, or pass on yours. May be repeated.",
-)
-@click.option("--cwd", metavar="DIR", help="Run in this directory of the VM.")
-@click.option("--user", metavar="USER", help="Run as this user of the VM [root].")
+@surroundings
 @click.option(
     "--timeout",
     metavar="SECONDS",
@@ -86,7 +68,9 @@ def run(
     if not (words or command):
         raise UsageError("say what to run, after --. For example: vclust run -- uname -a")
     argv = [*words, *command]
-    spec = _with_caller(Command(argv, dict(env), cwd, user, timeout), pty)
+    spec = with_caller(
+        Command(argv, dict(env), cwd, user, timeout, terminal_size() if pty else None)
+    )
     if new is not None:
         if job_id is not None:
             raise UsageError("--new makes a job, and -j chooses one that exists. Give one of them.")
@@ -102,19 +86,8 @@ def run(
     return _run(jobs.await_ready(job, TerminalReporter()), ranks, spec, folded, None)
 
 
-def _with_caller(spec: Command, pty: bool) -> Command:
-    here = None
-    with suppress(FileNotFoundError):
-        here = os.getcwd()
-    if pty:
-        env = {"TERM": os.environ.get("TERM", "xterm")} | spec.env
-        spec = spec._replace(terminal=terminal_size(), env=env)
-    return spec._replace(caller_env=dict(os.environ), caller_cwd=here)
-
-
 def _ranks(targets: tuple[str, ...], vm_count: int, spec: Command, folded: bool) -> list[int]:
-    chosen = {rank for text in targets for rank in parse_targets(text, vm_count)}
-    ranks = sorted(chosen or range(vm_count))
+    ranks = chosen_ranks(targets, vm_count)
     if spec.terminal and len(ranks) > 1:
         raise UsageError(f"--pty needs one VM, not {len(ranks)}. Choose it with -w, as in -w vm0.")
     if spec.terminal and folded:

@@ -6,16 +6,14 @@ import click
 
 from ..api.templates import list_templates, show_template
 from . import options
-from .listing import print_json, print_table
+from .listing import brief, print_json, print_table
 from .messages import say
 
-_WIDEST = 60
 _FAULTY = "(has a fault; see `template show`)"
 
 
 def _brief(value: object) -> str | None:
-    text = value if value is None or isinstance(value, str) else json.dumps(value)
-    return text if text is None or len(text) <= _WIDEST else text[: _WIDEST - 3] + "..."
+    return None if value is None else brief(value if isinstance(value, str) else json.dumps(value))
 
 
 @click.group()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..model.errors import UsageError
 from ..model.units import parse_size, parse_timeout
 from ..system.directories import check_private, make_directory, xdg
 from .batch import TRUE, BatchSettings, parse_batch
@@ -31,6 +32,7 @@ class Settings:
     grace_period: float = 5
     etcd_idle_time: float = 5
     warm_cache_size: int = 2048  # MiB
+    mpirun: tuple[str, ...] = ("mpirun", "-n", "%{slots}", "-machinefile", "%{machinefile}")
     batch: BatchSettings = field(default_factory=BatchSettings)
 
     def local(self, name: str) -> Path:
@@ -51,6 +53,8 @@ def convert(key: str, value: Any) -> str | float | tuple[str, ...]:
     """A value that has passed the schema, as Settings holds it."""
     if key == "site-images":
         return tuple(map(absolute_path, [value] if isinstance(value, str) else value))
+    if key == "mpirun":
+        return _words(value)
     if key == "nat":
         return value in TRUE
     if key in ("boot-timeout", "grace-period", "etcd-idle-time"):
@@ -61,6 +65,18 @@ def convert(key: str, value: Any) -> str | float | tuple[str, ...]:
         value
     )
     return str(value) if is_name else absolute_path(value)
+
+
+def _words(value: str | list[object]) -> tuple[str, ...]:
+    import shlex
+
+    try:
+        words = tuple(shlex.split(value) if isinstance(value, str) else map(str, value))
+    except ValueError as error:
+        raise UsageError(f"{error}.") from None
+    if not words:
+        raise UsageError("it names no program.")
+    return words
 
 
 def load_settings() -> Settings:

@@ -57,7 +57,8 @@ class Agent:
             for earlier in list(self._processes.values()):
                 earlier.drop_streams()
             self._link.send(kind, channel, payload)
-            self._link.send(Kind.HELLO, 0, wire.encode({"version": wire.VERSION}))
+            hello = {"version": wire.VERSION, "level": wire.LEVEL}
+            self._link.send(Kind.HELLO, 0, wire.encode(hello))
         elif kind is Kind.CONFIGURE:
             self._configure(wire.decode(payload))
         elif kind is Kind.SHUTDOWN:
@@ -82,6 +83,8 @@ class Agent:
             process.resize(*wire.TERMINAL_SIZE.unpack(payload))
         elif kind is Kind.CLOSE:
             process.close_output(Kind(wire.number(payload)))
+        elif kind is Kind.STOP:
+            process.stop(**wire.decode(payload))
         elif kind is Kind.ABORT:
             process.stop()
             process.drop_streams()
@@ -119,6 +122,7 @@ class Agent:
     def _on_signals(self, fd: int) -> None:
         for number in set(os.read(fd, 4096)) - {signal.SIGCHLD}:
             if not self._in_vm:
+                self._link.send(Kind.LEAVING)
                 self._shut_down()
             elif number in _POWER_SIGNALS and not self._power:
                 self._power = _POWER_SIGNALS[signal.Signals(number)]
@@ -129,9 +133,9 @@ class Agent:
     def _reap(self) -> None:
         by_pid = {process.pid: process for process in self._processes.values()}
         with suppress(ChildProcessError):
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            while (child := os.wait4(-1, os.WNOHANG))[0]:
                 if process := by_pid.get(child[0]):
-                    process.exited(child[1])
+                    process.exited(*child[1:])
         for process in by_pid.values():
             process.finish_if_done()
         if self._killing:
@@ -153,7 +157,7 @@ class Agent:
         self._shutting_down = True
         if _has_children():
             for process in self._processes.values():
-                process.hang_up()
+                process.expect_shutdown()
             self._signal_everything(signal.SIGTERM)
             self._signal_everything(signal.SIGCONT)
         self._loop.call_later(self._grace, self._kill_everything)

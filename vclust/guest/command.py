@@ -9,7 +9,11 @@ SIGNALLED = "signalled"
 TIMED_OUT = "timed-out"
 NOT_STARTED = "not-started"
 LOST = "lost"
+CANCELLED = "cancelled"  # of tasks only, and never said by a guest
 CONSOLE = "vclust:console"  # as a command, it joins the VM's serial console
+ATTACH = "vclust:attach"  # with `service NAME` or `task ID`, it joins that
+MARK = "VCLUST_COMMAND"  # a variable by which the processes of a task or a service are known
+UNATTENDED_SIZE = 24, 80  # of a terminal, until somebody attaches
 _OUTCOMES = (EXITED, SIGNALLED, TIMED_OUT, NOT_STARTED, LOST)
 
 
@@ -17,6 +21,9 @@ class Command(NamedTuple):
     """An argument list and its surroundings.
 
     The `caller_` fields apply on `host` ranks only; the node agent keeps them from VMs.
+
+    A command with `cores` is contained: it has a cgroup of that weight where there are any, and
+    all that it has started ends with it. An agent of level 1 ignores the fields from there on.
     """
 
     argv: list[str]
@@ -27,6 +34,10 @@ class Command(NamedTuple):
     terminal: tuple[int, int] | None = None  # rows, columns
     caller_env: dict[str, str] | None = None
     caller_cwd: str | None = None
+    cores: int = 0
+    is_merged: bool = False  # its stderr is its stdout
+    has_input: bool = True
+    cwd_variable: str = ""  # a variable to set to the directory that it starts in
 
     @classmethod
     def from_json(cls, value: Any) -> "Command":
@@ -42,18 +53,22 @@ class Result(NamedTuple):
     outcome: str
     status: int
     reason: str = ""
+    cpu_time: float | None = None  # seconds
+    peak_memory: int | None = None  # bytes, of its largest process
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "Result":
-        outcome, status, reason = (value.get(name) for name in cls._fields)
+        outcome, status, reason, cpu_time, peak_memory = map(value.get, cls._fields)
         if (
             outcome not in _OUTCOMES
             or type(status) is not int
             or not 0 <= status <= 255
             or not isinstance(reason, str)
+            or not (cpu_time is None or (type(cpu_time) in (int, float) and 0 <= cpu_time < 1e15))
+            or not (peak_memory is None or (type(peak_memory) is int and 0 <= peak_memory < 1e18))
         ):
             raise ProtocolError("a result is malformed")
-        return cls(str(outcome), status, reason[:1000])
+        return cls(str(outcome), status, reason[:1000], cpu_time, peak_memory)
 
     @classmethod
     def lost(cls, reason: str) -> "Result":

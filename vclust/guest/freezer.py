@@ -4,22 +4,22 @@ import os
 import time
 from contextlib import suppress
 
+from . import cgroups
 from .tools import read, write
 
-_ROOT = "/sys/fs/cgroup"
 _NOTES = "/run/vclust-frozen"
 _SECONDS = 5
 
 
 def freeze() -> None:
     """All but this process and the agent. Those that share their cgroup move to one below it."""
-    own = _own()
+    own = cgroups.own()
     if not own:
         return
     held, groups = f"{own}/vclust-held", list[str]()
     os.makedirs(held, exist_ok=True)
     path = own
-    while len(path) >= len(_ROOT):
+    while len(path) >= len(cgroups.ROOT):
         found = (entry.path for entry in os.scandir(path) if entry.is_dir())
         groups += (it for it in found if not f"{own}/".startswith(f"{it}/"))
         path = os.path.dirname(path)
@@ -36,17 +36,11 @@ def freeze() -> None:
 
 def thaw() -> None:
     if groups := read(_NOTES).splitlines():
-        _move(f"{_own()}/vclust-held", _own())
+        _move(f"{cgroups.own()}/vclust-held", cgroups.own())
         _set(groups, "0")
         write(_NOTES, "")
         with suppress(OSError):
-            os.rmdir(f"{_own()}/vclust-held")
-
-
-def _own() -> str:
-    found = [row[3:] for row in read("/proc/self/cgroup").splitlines() if row.startswith("0::")]
-    is_v2 = found and os.path.exists(f"{_ROOT}/cgroup.controllers")
-    return (_ROOT + found[0]).rstrip("/") if is_v2 else ""
+            os.rmdir(f"{cgroups.own()}/vclust-held")
 
 
 def _set(groups: list[str], value: str) -> None:

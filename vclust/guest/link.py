@@ -137,6 +137,12 @@ class Link:
             self._reactor.remove_reader(self._fd)
             os.close(self._fd)
 
+    def detach(self) -> int:
+        """Give the descriptor up. The peer must be waiting for an answer before it says more."""
+        fd = os.dup(self._fd)
+        self.close()
+        return fd
+
     def receive(self) -> bool:
         """Handle what has arrived, and say whether there may be more."""
         if self.closed:

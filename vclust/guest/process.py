@@ -8,12 +8,15 @@ import termios
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from resource import struct_rusage
 
+from . import cgroups
 from . import command as outcomes
-from .command import Command, Result
+from .command import MARK, Command, Result
 from .link import BULK, Outbox, widen
 from .loop import Loop
-from .spawn import spawn
+from .offspring import Offspring
+from .spawn import spawn, spawn_plainly
 from .wire import CHUNK, NUMBER, Kind, Payload, encode
 
 # How long output is still collected from processes that a command left in the background.
@@ -59,8 +62,14 @@ class Process:
         self._widened: set[int] = set()
         # Once the linger is over: how much more may come from before the command's exit.
         self._last_bytes: dict[Kind, int] | None = None
+        self._cgroup = cgroups.create(command.cores, in_vm) if command.cores else ""
+        self._is_killing = self._is_cut_short = False
         self.pid = self._start(command, in_vm)
+        self._offspring: Offspring | None = None
+        if command.cores:
+            self._offspring = Offspring(self.pid, command.env.get(MARK, ""), self._cgroup)
         self._input = Outbox(loop, self._stdin, self._input_written)
+        self._input.broken = self._stdin < 0
         self._watch_outputs()
         if command.timeout:
             loop.call_later(command.timeout, self._time_out)
@@ -76,18 +85,28 @@ class Process:
             return mine
 
         try:
-            self._report = keep(*os.pipe())
+            self._stdin = self._report = -1
             if command.terminal:
                 master = keep(*os.openpty())
                 _set_size(master, *command.terminal)
-                self._stdin = keep(os.dup(master), os.dup(theirs[1]))
+                self._stdin = keep(os.dup(master), os.dup(theirs[0]))
                 self._outputs = {Kind.STDOUT: master}
-                return spawn(command, (theirs[1], theirs[1], theirs[1]), theirs[0], in_vm)
-            self._stdin = keep(*reversed(os.pipe()))
-            self._outputs = {Kind.STDOUT: keep(*os.pipe()), Kind.STDERR: keep(*os.pipe())}
-            return spawn(command, (theirs[1], theirs[2], theirs[3]), theirs[0], in_vm)
+            else:
+                if command.has_input:
+                    self._stdin = keep(*reversed(os.pipe()))
+                else:
+                    theirs.append(os.open(os.devnull, os.O_RDONLY))
+                self._outputs = {Kind.STDOUT: keep(*os.pipe())}
+                if not command.is_merged:
+                    self._outputs[Kind.STDERR] = keep(*os.pipe())
+            stdio = theirs[0], theirs[1], theirs[-1]
+            if not in_vm and not self._cgroup and (pid := spawn_plainly(command, stdio)):
+                return pid
+            self._report = keep(*os.pipe())
+            return spawn(command, stdio, theirs[-1], in_vm, self._cgroup)
         except OSError:
             theirs += ours
+            cgroups.remove(self._cgroup)
             raise
         finally:
             for fd in theirs:
@@ -222,16 +241,24 @@ class Process:
             elif not self._result:
                 os.kill(self.pid, number)
 
-    def stop(self) -> None:
-        if not self._stopping:
+    def stop(self, number: int = signal.SIGTERM, grace: float | None = None) -> None:
+        if not self._stopping or grace is not None:
             self._stopping = True
-            self.send_signal(signal.SIGTERM)
-            self.hang_up()
-            self.send_signal(signal.SIGCONT)
-            self._loop.call_later(self._grace, self._kill)
+            hangs_up = self._is_terminal and number == signal.SIGTERM  # a shell ignores TERM
+            self._signal_all(number, *[signal.SIGHUP] * hangs_up, signal.SIGCONT)
+            self._loop.call_later(self._grace if grace is None else grace, self._kill)
 
-    def hang_up(self) -> None:
-        if self._is_terminal:  # an interactive shell ignores TERM
+    def _signal_all(self, *numbers: int) -> None:
+        if self._offspring:
+            self._offspring.send_signals(*numbers)
+        else:
+            for number in numbers:
+                self.send_signal(number)
+
+    def expect_shutdown(self) -> None:
+        """A task that exits with 0 on being told to end has not done its work."""
+        self._is_cut_short = bool(self._offspring)
+        if self._is_terminal:
             self.send_signal(signal.SIGHUP)
 
     def drop_streams(self) -> None:
@@ -239,28 +266,37 @@ class Process:
         for kind in list(self._outputs):
             self._abandon(kind)
 
-    def exited(self, wait_status: int) -> None:
+    def exited(self, wait_status: int, usage: struct_rusage) -> None:
         self._loop.cancel(self._time_out)
         code = os.waitstatus_to_exitcode(wait_status)
         refusal = ""
-        with suppress(BlockingIOError):
-            refusal = os.fsdecode(os.read(self._report, 4096))
-        os.close(self._report)
+        if self._report >= 0:
+            with suppress(BlockingIOError):
+                refusal = os.fsdecode(os.read(self._report, 4096))
+            os.close(self._report)
         if self._timed_out:
-            self._result = Result(outcomes.TIMED_OUT, 124, f"timed out after {self._timeout:g} s")
+            how = outcomes.TIMED_OUT, 124, f"timed out after {self._timeout:g} s"
+        elif self._is_cut_short:
+            how = outcomes.LOST, 125, "was shut down"
         elif code < 0:
-            self._result = Result(outcomes.SIGNALLED, 128 - code)
+            how = outcomes.SIGNALLED, 128 - code, ""
         else:
-            self._result = Result(
-                outcomes.NOT_STARTED if refusal else outcomes.EXITED, code, refusal
-            )
+            how = outcomes.NOT_STARTED if refusal else outcomes.EXITED, code, refusal
+        self._result = Result(*how, usage.ru_utime + usage.ru_stime, usage.ru_maxrss << 10)
         self._loop.call_later(LINGER_SECONDS, self._end_linger)
 
     def finish_if_done(self) -> None:
         if not self._result or self._outputs or self._finished:
             return
-        if self._stopping and self._group_is_alive():
+        if (self._stopping or self._offspring) and self._has_survivors():
+            if self._is_killing:  # it may have been forked just as the others were killed
+                self._signal_all(signal.SIGKILL)
+            self.stop()
             return
+        if self._cgroup:
+            seconds = max(cgroups.cpu_seconds(self._cgroup), self._result.cpu_time or 0)
+            self._result = self._result._replace(cpu_time=seconds)
+            cgroups.remove(self._cgroup)
         self._finished = True
         self._close_input()
         self._loop.cancel(self._end_linger)
@@ -272,8 +308,15 @@ class Process:
         self.stop()
 
     def _kill(self) -> None:
-        self.send_signal(signal.SIGKILL)
+        self._is_killing = True
+        self._signal_all(signal.SIGKILL)
         self.finish_if_done()
+
+    def _has_survivors(self) -> bool:
+        """Without a cgroup, the search is too dear for each command that has ended by itself."""
+        if self._offspring and (self._stopping or self._cgroup):
+            return bool(self._offspring.find())
+        return self._group_is_alive()
 
     def _group_is_alive(self) -> bool:
         """Orphans become the agent's children. While one is in the group, its id is not reused."""

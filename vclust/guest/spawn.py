@@ -11,7 +11,9 @@ from typing import NoReturn
 
 from . import builtin
 from .command import Command
-from .tools import GUEST_PATH
+from .tools import GUEST_PATH, write
+
+Stdio = tuple[int, int, int]
 
 # Those that the agent handles or ignores, or that its ancestors may have left ignored.
 _SIGNALS = (
@@ -34,22 +36,47 @@ class _Refusal(Exception):
         self.status = status
 
 
-def spawn(command: Command, stdio: tuple[int, int, int], report: int, in_vm: bool) -> int:
+def spawn_plainly(command: Command, stdio: Stdio) -> int:
+    """On a host, at a fraction of a fork's cost. Return 0 if that takes `spawn`, or fails."""
+    name = command.argv[0]
+    if command.terminal or command.user or not command.caller_cwd:
+        return 0
+    try:
+        os.chdir(command.caller_cwd)
+        env = _settle(command, dict(command.caller_env or {}))
+        return os.posix_spawn(
+            next(path for path in _candidates(name, env) if os.access(path, os.X_OK)),
+            command.argv,
+            env,
+            file_actions=[(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(stdio)],
+            setsid=True,
+            setsigmask=(),
+            setsigdef=_SIGNALS,
+        )
+    except (OSError, ValueError, StopIteration, _Refusal):
+        return 0
+    finally:
+        os.chdir("/")
+
+
+def spawn(command: Command, stdio: Stdio, report: int, in_vm: bool, cgroup: str) -> int:
     """Return the child's pid. A child that cannot exec writes why to `report`, and exits."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     try:
         pid = os.fork()
         if not pid:
-            _become(command, stdio, report, in_vm)
+            _become(command, stdio, report, in_vm, cgroup)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return pid
 
 
-def _become(command: Command, stdio: tuple[int, int, int], report: int, in_vm: bool) -> NoReturn:
+def _become(command: Command, stdio: Stdio, report: int, in_vm: bool, cgroup: str) -> NoReturn:
     status = 126
     try:
         os.setsid()
+        if cgroup:
+            write(f"{cgroup}/cgroup.procs", "0")
         for target, fd in enumerate(stdio):
             os.dup2(fd, target)
         if command.terminal:
@@ -57,12 +84,9 @@ def _become(command: Command, stdio: tuple[int, int, int], report: int, in_vm: b
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        env = _enter_vm(command) if in_vm else _enter_host(command)
-        if command.cwd:
-            _change_directory(command.cwd)
-            env["PWD"] = os.getcwd()
+        env = _settle(command, _enter_vm(command) if in_vm else _enter_host(command))
         if not command.argv[0].startswith(builtin.PREFIX):
-            _execute(command.argv, env | command.env)
+            _execute(command.argv, env)
         signal.set_wakeup_fd(-1)
         status = builtin.perform(command.argv, in_vm)
     except Exception as error:
@@ -88,7 +112,7 @@ def _enter_vm(command: Command) -> dict[str, str]:
     with suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
         score.write(b"0")
     if account.pw_uid:
-        for fd in range(3):  # so that /dev/stdout can be opened
+        for fd in range(not command.has_input, 3):  # so that /dev/stdout can be opened
             os.fchown(fd, account.pw_uid, -1)
         os.initgroups(account.pw_name, account.pw_gid)
         os.setgid(account.pw_gid)
@@ -113,6 +137,16 @@ def _enter_host(command: Command) -> dict[str, str]:
     return dict(command.caller_env or {})
 
 
+def _settle(command: Command, env: dict[str, str]) -> dict[str, str]:
+    """Enter the command's own directory, and add its own variables."""
+    if command.cwd:
+        _change_directory(command.cwd)
+        env["PWD"] = os.getcwd()
+    if command.cwd_variable:
+        env[command.cwd_variable] = os.getcwd()
+    return env | command.env
+
+
 def _change_directory(path: str) -> None:
     try:
         os.chdir(path)
@@ -120,11 +154,15 @@ def _change_directory(path: str) -> None:
         raise _Refusal(126, f"cannot enter {path}: {error.strerror}") from None
 
 
+def _candidates(name: str, env: dict[str, str]) -> list[str]:
+    search = env.get("PATH", GUEST_PATH).split(":") if name else []
+    return [name] if "/" in name else [os.path.join(entry, name) for entry in search]
+
+
 def _execute(argv: list[str], env: dict[str, str]) -> NoReturn:
     name = argv[0]
-    search = env.get("PATH", GUEST_PATH).split(":") if name else []
     refusal = _Refusal(127, f"{name}: command not found")
-    for path in [name] if "/" in name else [os.path.join(entry, name) for entry in search]:
+    for path in _candidates(name, env):
         try:
             os.execve(path, argv, env)
         except OSError as error:

@@ -13,6 +13,8 @@ from enum import IntEnum
 from typing import Any
 
 VERSION = 1
+LEVEL = 2  # what a guest agent knows within that version. STOP came with 2
+OTHER_RELEASE = "the job was started by another release of vclust. Use that one."
 HEADER = struct.Struct("!BII")
 NUMBER = struct.Struct("!I")
 TERMINAL_SIZE = struct.Struct("!HH")
@@ -30,7 +32,7 @@ class Kind(IntEnum):
     """What a frame carries. The numbers are part of the protocol."""
 
     # About the whole connection, on channel 0.
-    HELLO = 1  # JSON: the guest agent's version
+    HELLO = 1  # JSON: the guest agent's version and level
     CONFIGURE = 2  # JSON: a Machine
     CONFIGURED = 3  # JSON: an error, or null
     SHUTDOWN = 4  # end every process
@@ -40,6 +42,7 @@ class Kind(IntEnum):
     LEAVING = 8  # the guest is about to reboot or power off
     CALL = 9  # JSON, from a client: an operation of the node agent's, and its arguments
     REPLY = 10  # JSON, to a client: progress, or that operation's result or error
+    DIVERT = 11  # JSON, to a node agent: what the connection is for, in JSON lines from now on
     SYNC = 0xF5  # a nonce, echoed: finds the start of a frame again after a reboot
     # Towards a command.
     START = 16  # JSON: window, command
@@ -48,6 +51,7 @@ class Kind(IntEnum):
     RESIZE = 19  # TERMINAL_SIZE: rows, columns
     CLOSE = 20  # NUMBER: STDOUT or STDERR has lost its reader
     ABORT = 21  # the client is gone
+    STOP = 22  # JSON: a signal for all that it has started, and the seconds until KILL
     # From a command.
     STDOUT = 32
     STDERR = 33

@@ -18,6 +18,7 @@ ENDED = keys.GLOBAL + "ended/"
 _IDENTITY = ("id", "name", "user", "host", "definition", "vm_count", "cluster", "submitted_at")
 _MAX_STATUS_SIZE = 64 << 10
 _MAX_VM_STATES = 1000
+_TASK_STATES = ("pending", "running", "succeeded", "failed", "cancelled")
 
 
 def encode(**fields: Any) -> bytes:
@@ -78,6 +79,7 @@ def status(job: Job) -> dict[str, Any]:
         "exit_status": job.exit_status,
         "reason": job.reason.partition("\n")[0].removesuffix(" Its console ends with:")[:300],
         "vm_states": dict(islice(job.vm_states.items(), _MAX_VM_STATES)),
+        **({"tasks": job.tasks} if job.tasks else {}),
     }
 
 
@@ -104,6 +106,7 @@ def _with(job: Job, fields: dict[str, Any]) -> Job:
     code, reason, vms = (fields.get(name) for name in ("exit_status", "reason", "vm_states"))
     state = fields.get("state")
     vms = vms if isinstance(vms, dict) else {}
+    tasks = fields["tasks"] if isinstance(fields.get("tasks"), dict) else {}
     return replace(
         job,
         state=State(str(state)) if state in list(State) else job.state,
@@ -112,4 +115,5 @@ def _with(job: Job, fields: dict[str, Any]) -> Job:
         exit_status=code if type(code) is int and 0 <= code <= 255 else None,
         reason=reason[:300] if isinstance(reason, str) else "",
         vm_states={k: v for k, v in vms.items() if k.isdigit() and v in list(VmState)},
+        tasks={k: v for k, v in tasks.items() if k in _TASK_STATES and type(v) is int},
     )

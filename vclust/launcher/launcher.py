@@ -3,11 +3,12 @@
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from math import inf
+from typing import TYPE_CHECKING
 
 from ..batch.manager import Allocation
 from ..model import lifecycle
@@ -22,6 +23,9 @@ from ..vm import in_use
 from .control import ControlServer
 from .nodes import Nodes, name_some
 from .work import HostCommand, Work
+
+if TYPE_CHECKING:
+    from ..tasks.desk import Desk
 
 _DIRECTORY_CHECK_SECONDS = 5
 
@@ -45,6 +49,7 @@ class Launcher:
         self._queue: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._work = Work(allocation, attached, self._on_exit, reporter)
         self._nodes: Nodes | None = None
+        self._desk: Desk | None = None  # the task queue, from its first client on
         self._notices: list[str] = []
         self._control = ControlServer(
             allocation.listener, partial(self.on_end, lifecycle.cancelled())
@@ -82,6 +87,7 @@ class Launcher:
                     self._nodes = Nodes(self._allocation, self._plan, self._post_node_event)
                     held.callback(self._nodes.stop)
                     held.callback(self._conclude)
+                    held.callback(self._close_desk)
                     held.callback(self._work.stop, self._plan.grace)
                     self._handle_events(until=lambda: False)
             except VclustError as error:
@@ -144,6 +150,9 @@ class Launcher:
             return
         if event["event"] == "vm":
             self._on_vm_change(event["rank"], VmState(event["state"]), event["reason"])
+        elif event["event"] == "caller":
+            self._desk = self._desk or self._open_desk()
+            self._desk.on_caller(event["rank"], event["ticket"])
         elif event["event"] == "progress":
             self._show_progress(event["text"])
         elif event["event"] == "notice":
@@ -161,12 +170,44 @@ class Launcher:
         if reason and self.job.job_dir:
             reason = f"on {self._allocation.placement.host(rank)} {reason}"
         self._life.vm_changed(rank, state, reason)
+        if self._desk and not self._life.ending:
+            self._desk.on_vm_change(rank, state)
         if state is VmState.FAILED and not self._life.ending:
             self._notice(f"{vm_name(rank)} {reason}")
         elif reason and state is not VmState.FAILED:
             self._log(f"{vm_name(rank)} {reason}")
         if not self._life.ready:
             self._show_progress()
+
+    def _open_desk(self) -> "Desk":
+        from ..tasks.desk import Desk, Owner
+
+        owner = Owner(
+            on_counts=lambda counts: self._queue.put(partial(self._count_tasks, counts)),
+            on_notice=self.on_notice,
+            on_failure=lambda reason: self.on_end(lifecycle.failed(reason)),
+        )
+        placement = self._allocation.placement
+        slots = [self._plan.cpus(rank, slot) for rank, slot in enumerate(placement.slots)]
+        desk = Desk(self.job, placement, slots, self._allocation.directory, owner)
+        for rank, state in self._life.unusual.items():
+            desk.on_vm_change(rank, state)
+        return desk
+
+    def _close_desk(self) -> None:
+        if self._desk:
+            self._desk.close()
+
+    def _count_tasks(self, counts: Mapping[str, int]) -> None:
+        self.job = replace(self.job, tasks=counts)
+        if not self._life.ending:
+            self._update()
+
+    def _update(self) -> None:
+        try:
+            self._allocation.update(self.job)
+        except VclustError as error:
+            self._notice(str(error))
 
     def _publish(self) -> None:
         life, before = self._life, self.job
@@ -175,10 +216,7 @@ class Launcher:
         started_at = time.time() if starting else before.started_at
         self.job = replace(before, state=life.state, vm_states=vm_states, started_at=started_at)
         if self.job != before:
-            try:
-                self._allocation.update(self.job)
-            except VclustError as error:
-                self._notice(str(error))
+            self._update()
         if starting:
             self._log("ready")
             self._reporter.progress(None)

@@ -105,6 +105,7 @@ class _Agent:
 
     async def _live(self, held: AsyncExitStack) -> None:
         try:
+            self._settings = load_settings()
             if "remote" in self._order:
                 await self._start_remotely(held)
             else:
@@ -117,7 +118,7 @@ class _Agent:
     async def _start_remotely(self, held: AsyncExitStack) -> None:
         from .outpost import Outpost
 
-        outpost = self._outpost = Outpost(load_settings(), self._order, held)
+        outpost = self._outpost = Outpost(self._settings, self._order, held)
         directory, placement = outpost.settle(self._job.cluster)
         clients = self._start(directory, placement, held)
         tell(event="hello", host=self._host, **await outpost.open(clients.admit, self._switch))
@@ -131,7 +132,7 @@ class _Agent:
             job=self._job,
             placement=placement,
             plan=self._plan,
-            settings=load_settings(),
+            settings=self._settings,
             cluster_dir=directory,
             job_dir=Path(self._order["job_dir"]),
             ssh_secret=self._order["ssh_secret"],

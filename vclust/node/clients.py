@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ..guest import wire
@@ -14,10 +15,11 @@ from .rank import Node, Rank
 from .session import Channel
 
 if TYPE_CHECKING:
+    from .diversions import Diversions
     from .operations import Operations
 
 _RELAYED = frozenset(
-    {Kind.STDIN, Kind.STDIN_END, Kind.CREDIT, Kind.SIGNAL, Kind.RESIZE, Kind.CLOSE}
+    {Kind.STDIN, Kind.STDIN_END, Kind.CREDIT, Kind.SIGNAL, Kind.RESIZE, Kind.CLOSE, Kind.STOP}
 )
 
 
@@ -39,11 +41,14 @@ class _Client:
         elif kind is Kind.CALL:
             self.operations = self.operations or self._server.start_operations(self.link)
             self.operations.submit(wire.decode(payload))
+        elif kind is Kind.DIVERT and not self.operations:
+            self._server.forget(self)
+            self._server.diversions.admit(self.link.detach(), wire.decode(payload))
 
     def _run(self, payload: Payload) -> None:
         request, ranks = wire.decode(payload), self._server.ranks
         if request.get("version") != wire.VERSION:
-            self._refuse("the job was started by another release of vclust. Use that one.")
+            self._refuse(wire.OTHER_RELEASE)
         elif not 0 < request["window"] <= wire.MAX_WINDOW or set(request["ranks"]) - ranks.keys():
             self._refuse("the request is malformed.")
         else:
@@ -77,6 +82,12 @@ class ClientServer:
 
     def admit(self, fd: int) -> None:
         self._clients.add(_Client(self, fd))
+
+    @cached_property
+    def diversions(self) -> "Diversions":
+        from .diversions import Diversions
+
+        return Diversions(self._node, self.ranks)
 
     def start_operations(self, link: Link) -> "Operations":
         from .operations import Operations

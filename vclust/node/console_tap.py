@@ -8,9 +8,9 @@ from ..guest.wire import NUMBER, Kind, Payload
 from ..vm.console import Console
 from .session import Channel
 
-_ESCAPE = b"\x1d"  # Ctrl-]
+ESCAPE = b"\x1d"  # Ctrl-]
 _REPLAYED = 2048
-_LINGER_SECONDS = 2  # for the answer to input that has ended
+LINGER_SECONDS = 2  # for the answer to input that has ended
 
 
 class ConsoleTap:
@@ -28,13 +28,13 @@ class ConsoleTap:
 
     def send(self, kind: Kind, channel: int, payload: Payload, /) -> None:
         if kind is Kind.STDIN:
-            typed, leaves, _ = bytes(payload).partition(_ESCAPE)
+            typed, leaves, _ = bytes(payload).partition(ESCAPE)
             self._type_in(typed)
             self.channel.from_guest(Kind.CREDIT, NUMBER.pack(len(payload)))
             if leaves:
                 self.end(Result(EXITED, 0))
         elif kind is Kind.STDIN_END:
-            asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.end, Result(EXITED, 0))
+            asyncio.get_running_loop().call_later(LINGER_SECONDS, self.end, Result(EXITED, 0))
         elif kind in (Kind.SIGNAL, Kind.CLOSE, Kind.ABORT):
             self.end(Result(EXITED, 0))
 

@@ -3,11 +3,13 @@
 import asyncio
 import signal
 import socket
+from contextlib import suppress
+from pathlib import Path
 
-from ..guest.command import Command
+from ..guest.command import MARK, Command
 from ..model.errors import VclustError
 from ..system import spawn
-from ..system.processes import CLUSTER_MARK
+from ..system.processes import CLUSTER_MARK, Handle, descendants, terminate
 from .rank import Rank
 from .session import Session
 
@@ -38,7 +40,17 @@ class HostRank(Rank):
             if fault := await faults.get():
                 raise VclustError(fault)
         code = await asyncio.shield(exited)
+        await asyncio.to_thread(terminate, self._orphans, 0)  # its tasks are to run elsewhere
         raise VclustError(f"its agent {spawn.describe_exit(code)}.")
+
+    def _orphans(self) -> set[Handle]:
+        found = set()
+        for handle in descendants():
+            with suppress(OSError):
+                env = b"\0" + Path(f"/proc/{handle.pid}/environ").read_bytes()
+                if f"\0VCLUST_RANK={self._rank}\0".encode() in env and f"\0{MARK}=".encode() in env:
+                    found.add(handle)
+        return found
 
     def _start_agent(self, faults: "asyncio.Queue[str]") -> tuple["asyncio.Future[int]", Session]:
         grace = self._node.plan.grace

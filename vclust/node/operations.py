@@ -1,4 +1,4 @@
-"""What a client can ask of a node agent besides commands: reset, save, and a checkpoint's steps.
+"""What a client can ask of a node agent besides commands: services, reset, save, checkpoints.
 
 One client's operations run in turn. When it leaves, what it has begun is undone.
 """
@@ -17,6 +17,7 @@ from ..model.errors import UsageError, VclustError
 from ..system.files import refresh, remove_tree
 from ..vm import checkpoint
 from ..vm.parts import Progress
+from . import services
 from .keeping import Keeping
 from .rank import Node, Rank
 from .vm_rank import VmRank
@@ -60,7 +61,7 @@ class Operations:
         beats = asyncio.create_task(self._beat())
         try:
             if request.pop("version") != wire.VERSION:
-                raise VclustError("the job was started by another release of vclust. Use that one.")
+                raise VclustError(wire.OTHER_RELEASE)
             return {"result": await getattr(self, f"_do_{request.pop('name')}")(**request)}
         except VclustError as error:
             return {"error": str(error), "is_usage": isinstance(error, UsageError)}
@@ -96,6 +97,21 @@ class Operations:
             await asyncio.sleep(0.1)
         host = self._node.placement.host(min(self._ranks))
         raise UsageError(f"{path.parent} is not on storage that {host} shares. {advice}")
+
+    async def _do_start_service(self, ranks: list[int], service: dict[str, Any]) -> object:
+        starts = (services.start(self._node, rank, self._ranks[rank], service) for rank in ranks)
+        return await _each(starts, len(ranks))
+
+    async def _do_list_services(self, ranks: list[int], **choice: list[str]) -> object:
+        return [
+            it.describe() for it in services.find(map(self._ranks.__getitem__, ranks), **choice)
+        ]
+
+    async def _do_stop_services(
+        self, ranks: list[int], number: int, grace: float, **choice: list[str]
+    ) -> object:
+        found = services.find(map(self._ranks.__getitem__, ranks), **choice)
+        return await _each((it.stop(number, grace) for it in found), len(found))
 
     async def _do_reset(self, ranks: list[int]) -> None:
         await _each(vm.reset() for vm in list(map(self._vm, ranks)))

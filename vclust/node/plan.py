@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from ..model.placement import Slot
 from ..vm.design import Design, SavedVm
 
 
@@ -23,6 +24,12 @@ class Plan(NamedTuple):
         designs = {name: Design.from_json(design) for name, design in value["designs"].items()}
         saved = tuple(map(SavedVm.from_json, value["saved"]))
         return cls(**value)._replace(designs=designs, saved=saved)
+
+    def cpus(self, rank: int, slot: Slot) -> int:
+        """Those that its commands see."""
+        if self.saved:
+            return self.saved[rank].cpus
+        return slot.cpus - (self.designs[slot.template].emulator_cores if slot.is_vm else 0)
 
     @property
     def all_designs(self) -> list[Design]:

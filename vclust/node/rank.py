@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..config.settings import Settings
-from ..guest.command import CONSOLE, NOT_STARTED, Command, Result
+from ..guest.command import ATTACH, CONSOLE, NOT_STARTED, Command, Result
 from ..model.errors import VclustError
 from ..model.job import Job, VmState
 from ..model.placement import Placement
@@ -20,6 +20,10 @@ from .session import Channel, Session
 
 if TYPE_CHECKING:
     from ..system.ssh_keys import SshKeys
+    from .services import Service
+    from .unattended import Unattended
+
+_ORDER_SECONDS = 1  # a client can be quicker than the queue's order to start its task
 
 
 class Network(NamedTuple):
@@ -64,7 +68,14 @@ class Rank(ABC):
         self._gone = ""
         self._unable = ""  # why it runs, and takes no commands
         self._has_run = False
+        self.services: dict[str, Service] = {}
+        self.joinable: dict[str, Unattended] = {}  # by `service NAME` or `task ID`
         self._life = asyncio.create_task(self._live())
+
+    @property
+    def is_out(self) -> bool:
+        """Whether it refuses commands."""
+        return bool(self._gone or self._unable)
 
     def adapt(self, command: Command) -> Command:
         """The command with the environment that it gets in this rank."""
@@ -83,10 +94,20 @@ class Rank(ABC):
             channel.finish(Result.lost(self._gone or self._unable))
         elif channel.command.argv[0] == CONSOLE:
             channel.finish(Result(NOT_STARTED, 2, "a host rank has no console"))
+        elif channel.command.argv[0] == ATTACH:
+            self._join(channel, " ".join(channel.command.argv[1:]), may_wait=True)
         elif self._session and not self._session.leaving:
             self._session.open(channel)
         else:
             self._waiting.append(channel)
+
+    def _join(self, channel: Channel, name: str, may_wait: bool) -> None:
+        if name in self.joinable:
+            self.joinable[name].admit(channel)
+        elif may_wait:
+            asyncio.get_running_loop().call_later(_ORDER_SECONDS, self._join, channel, name, False)
+        else:
+            channel.finish(Result(NOT_STARTED, 2, f"{name} has ended"))
 
     async def stop(self) -> None:
         """TERM every process, wait out the grace period, KILL, and release the rank."""

@@ -3,11 +3,12 @@
 import asyncio
 import itertools
 import os
+import signal
 from collections.abc import Callable
 from typing import Protocol
 
 from ..guest import wire
-from ..guest.command import TIMED_OUT, Command, Result
+from ..guest.command import NOT_STARTED, TIMED_OUT, Command, Result
 from ..guest.link import Link
 from ..guest.machine import Machine
 from ..guest.wire import Kind, Payload, ProtocolError
@@ -36,6 +37,7 @@ class Channel:
         self._guest: tuple[Peer, int] | None = None
         self._backlog: list[tuple[Kind, bytes]] = []
         self._backstop: asyncio.TimerHandle | None = None
+        self.result: Result | None = None
         self.finished = False
 
     def attach(self, guest: Peer, number: int, grace: float) -> None:
@@ -77,7 +79,7 @@ class Channel:
 
     def finish(self, result: Result) -> None:
         if not self.finished:
-            self.finished = True
+            self.finished, self.result = True, result
             self._client.send(Kind.RESULT, self._rank, wire.encode(result._asdict()))
         if self._backstop:
             self._backstop.cancel()
@@ -86,7 +88,21 @@ class Channel:
         self.from_client(Kind.ABORT, b"")
         self.finish(result)
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._guest)
+
+    def stop(self, grace: float, number: int = signal.SIGTERM) -> None:
+        """Its result comes when all its processes have gone, or the guest proves to be frozen."""
+        if not self._guest:
+            self.finish(Result(NOT_STARTED, 125, "was stopped before it began"))
+        elif not self.finished:
+            self.from_client(Kind.STOP, wire.encode({"number": number, "grace": grace}))
+            self._expect_end(grace)
+
     def _expect_end(self, seconds: float) -> None:
+        if self._backstop:
+            self._backstop.cancel()
         self._reader_was_slow = False
         loop = asyncio.get_running_loop()
         self._backstop = loop.call_later(seconds + _TIMEOUT_MARGIN, self._overdue)
@@ -138,7 +154,7 @@ class Session:
         self._on_fault = on_fault
         self._channels: dict[int, Channel] = {}
         self._held: list[tuple[Kind, int, bytes]] | None = None
-        self.leaving = False
+        self.leaving = self._is_first_level = False
         self._numbers = itertools.count(1)
         self._awaited: tuple[Kind, asyncio.Future[bytes]] | None = None
         self._link = Link(self._loop, fd, wire.Decoder(0), self._on_frame, self._on_end)
@@ -150,8 +166,10 @@ class Session:
         self._link.decoder = wire.Decoder(wire.MAX_REPLY, sync)
         self._link.outbox.discard()
         self._link.outbox.write(sync)
-        if wire.decode(await self._reply(Kind.HELLO)).get("version") != wire.VERSION:
+        hello = wire.decode(await self._reply(Kind.HELLO))
+        if hello.get("version") != wire.VERSION:
             raise ProtocolError("it is from another release of vclust")
+        self._is_first_level = "level" not in hello
 
     async def configure(self, machine: Machine) -> str:
         """Return why the guest could not do it, or nothing."""
@@ -170,6 +188,8 @@ class Session:
         number = next(self._numbers)
         self._channels[number] = channel
         channel.attach(through or self, number, self._grace)
+        if self._is_first_level and not channel.command.has_input:
+            channel.from_client(Kind.STDIN_END, b"")
 
     def errand(self, name: str, *arguments: str) -> Errand:
         """One of the guest agent's own commands. It is not held."""
@@ -178,6 +198,8 @@ class Session:
         return errand
 
     def send(self, kind: Kind, channel: int, payload: Payload, /) -> None:
+        if kind is Kind.STOP and self._is_first_level:
+            kind = Kind.ABORT
         if self._held is None:
             self._link.send(kind, channel, payload)
         else:

@@ -1,4 +1,4 @@
-"""A VM's serial console, kept within a bound."""
+"""A VM's serial console, or a service's output, kept within a bound."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +16,7 @@ def older(log: Path) -> Path:
 class Console:
     def __init__(self, log: Path) -> None:
         self._log = log
-        self._size = 0
+        self._size = log.stat().st_size if log.exists() else 0
         self.tail = b""
         self.total = 0
         self.listeners: set[Callable[[bytes], None]] = set()

@@ -1,0 +1,51 @@
+"""What Python callers pass, as the rest of vclust has it."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+
+from ..model.definition import vm_name
+from ..model.errors import UsageError
+from ..model.task import Words, check_words
+from .targets import chosen_ranks
+
+PathLike = str | os.PathLike[str]
+# An argument list, or a line for `sh -c`.
+CommandLike = str | Sequence[PathLike]
+# A set such as "vm[0-3]", a rank, or several of those.
+Vms = str | int | Iterable[str | int]
+
+
+def text_of(value: PathLike) -> str:
+    try:
+        return os.fsdecode(value)
+    except TypeError:
+        raise UsageError(f"expected text or a path, and got {value!r}.") from None
+
+
+def optional_text(value: PathLike | None) -> str | None:
+    return None if value is None else text_of(value)
+
+
+def words_of(command: CommandLike) -> Words:
+    if isinstance(command, bytes) or not isinstance(command, Iterable):
+        raise UsageError(f"a command is a list of arguments or a line of shell, not {command!r}.")
+    words = command if isinstance(command, str) else list(map(text_of, command))
+    check_words(words)
+    return words
+
+
+def variables(env: Mapping[str, str] | None) -> dict[str, str]:
+    return dict(env or {})
+
+
+def several(value: str | Iterable[str]) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)
+
+
+def ranks_of(vms: Vms | None, vm_count: int) -> list[int]:
+    if vms is None:
+        return list(range(vm_count))
+    parts = [vms] if isinstance(vms, str | int) else list(vms)
+    if not parts:
+        raise UsageError("the list of VMs is empty. None means all.")
+    return chosen_ranks([it if isinstance(it, str) else vm_name(it) for it in parts], vm_count)

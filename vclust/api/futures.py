@@ -1,0 +1,153 @@
+"""Tasks as `concurrent.futures` futures."""
+
+import signal
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+
+from ..model.errors import Unreachable, VclustError
+from ..model.task import Choice, TaskState, spans_of
+from .queue_link import QueueLink
+from .reports import TaskInfo, from_description
+from .tasks import RECONNECT_SECONDS, Description, Tasks
+
+
+class TaskFuture(Future[TaskInfo]):
+    """Its result is the ended task, also after a failure: look at `ok`.
+
+    It has an exception only if the outcome cannot be learnt.
+    """
+
+    def __init__(self, task_id: int, tasks: Tasks) -> None:
+        """Futures come from `Cluster.submit`."""
+        super().__init__()
+        self.id = task_id
+        self._tasks = tasks
+        self._final: TaskInfo | None = None
+        self._settling = threading.RLock()
+
+    def info(self) -> TaskInfo:
+        """The task as it is now. Until it has ended, that asks the queue."""
+        return self._final or from_description(TaskInfo, self._tasks.describe(self._choice)[0])
+
+    def status(self) -> str:
+        """`pending`, `running`, `succeeded`, `failed` or `cancelled`."""
+        return self.info().state
+
+    def running(self) -> bool:
+        return not self.done() and self.status() == TaskState.RUNNING
+
+    def cancel(self) -> bool:
+        """It also ends a task that is running. False if it has ended otherwise."""
+        if not self.done():
+            try:
+                self._tasks.cancel(self._choice)
+            except VclustError:
+                if not self._tasks.job.state.ended:
+                    raise
+            self._settle(self.info())
+        return self.cancelled()
+
+    @property
+    def _choice(self) -> Choice:
+        return Choice([(self.id, self.id)])
+
+    def _settle(self, outcome: TaskInfo | Exception) -> None:
+        with self._settling:
+            if self.done():
+                return
+            if isinstance(outcome, Exception):
+                self.set_exception(outcome)
+            elif outcome.state == TaskState.CANCELLED:
+                self._final = outcome
+                super().cancel()
+                self.set_running_or_notify_cancel()
+            elif outcome.outcome:
+                self._final = outcome
+                self.set_result(outcome)
+
+
+class Watcher:
+    """Completes futures from a thread, which the queue tells of each end."""
+
+    def __init__(self, tasks: Tasks, own: Tasks) -> None:
+        self._tasks = tasks
+        self._own = own  # so that a caller who is waiting does not hold this thread up
+        self._lock = threading.Lock()
+        self._futures: dict[int, list[TaskFuture]] = {}
+        self._link: QueueLink | None = None
+        self._thread: threading.Thread | None = None
+        self._is_closed = False
+
+    def watch(self, ids: Sequence[int]) -> list[TaskFuture]:
+        futures = [TaskFuture(task_id, self._tasks) for task_id in ids]
+        with self._lock:
+            for future in futures:
+                self._futures.setdefault(future.id, []).append(future)
+            link = self._link
+            if not self._thread:
+                self._thread = threading.Thread(target=self._run, daemon=True)
+                self._thread.start()
+        if link:
+            link.send(more=ids)
+        return futures
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed, thread = True, self._thread
+            if self._link:
+                self._link.interrupt()
+        if thread and thread is not threading.current_thread():
+            thread.join()
+
+    def _run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        fault: Exception = VclustError("the cluster was closed before the task had ended.")
+        try:
+            self._follow()
+            if self._futures and self._own.job.state.ended:
+                with self._lock:
+                    choice = Choice(spans_of(self._futures))
+                self._deliver(self._own.logs().describe(choice))
+        except Exception as error:
+            fault = error
+        with self._lock:
+            left, self._futures, self._thread = self._futures, {}, None
+        for future in (future for same in left.values() for future in same):
+            future._settle(fault)
+
+    def _follow(self) -> None:
+        """Until the job ends, or this is closed."""
+        heard = time.monotonic()
+        while True:
+            with suppress(Unreachable):
+                link = self._own.connect()
+                try:
+                    self._listen(link)
+                finally:
+                    heard = time.monotonic()
+                    with self._lock:
+                        self._link = None
+                    link.close()
+            if self._own.has_ended(at_once=self._is_closed) or self._is_closed:
+                return
+            if time.monotonic() > heard + RECONNECT_SECONDS:
+                raise Unreachable(f"the job's queue has not answered for {RECONNECT_SECONDS} s.")
+
+    def _listen(self, link: QueueLink) -> None:
+        with self._lock:
+            if self._is_closed:
+                return
+            self._link = link
+            link.send(do="watch")
+            link.send(more=list(self._futures))
+        link.answer(self._deliver)
+
+    def _deliver(self, descriptions: list[Description]) -> None:
+        for description in descriptions:
+            with self._lock:
+                futures = self._futures.pop(description["id"], ())
+            for future in futures:
+                future._settle(from_description(TaskInfo, description))

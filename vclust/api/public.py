@@ -1,0 +1,302 @@
+"""The Python interface, which `vclust` exports. doc/python.md is its manual."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self, TypedDict, Unpack
+
+from ..guest.command import UNATTENDED_SIZE, Command
+from ..guest.wire import Kind, Payload
+from ..model.definition import vm_name
+from ..model.errors import UsageError, VclustError
+from ..model.job import Job
+from ..model.report import Reporter
+from ..model.request import Request, parse_mount
+from ..model.service import parse_signal
+from ..model.task import Choice, Options, argv_of, check_surroundings
+from ..model.units import parse_size, parse_time_limit
+from .arguments import (
+    CommandLike,
+    PathLike,
+    Vms,
+    optional_text,
+    ranks_of,
+    several,
+    text_of,
+    variables,
+    words_of,
+)
+from .copying import Copier
+from .execution import Execution, with_caller
+from .futures import TaskFuture, Watcher
+from .jobs import Jobs
+from .reports import RunResult, ServiceInfo, TaskInfo, from_description
+from .services import SETTLE_SECONDS, Service, Services
+from .tasks import Tasks
+
+_QUIET = Reporter()
+_MAX_OUTPUT = 1 << 30  # of one `run`, which holds it in memory
+
+
+class Surroundings(TypedDict, total=False):
+    env: Mapping[str, str] | None
+    cwd: PathLike | None
+    user: str | None
+
+
+class RunOptions(Surroundings, total=False):
+    input: bytes | str | None
+    timeout: float | None
+
+
+class TaskOptions(Surroundings, total=False):
+    name: str | None
+    cores: int
+    mpi: bool
+    vms: Vms | None
+    priority: int
+    timeout: float | None
+    retries: int
+    stdin: PathLike | None
+    stdout: PathLike | None
+    stderr: PathLike | None
+    merge: bool
+    pty: bool
+    log: PathLike | None
+    resume: bool
+
+
+def _command(argv: list[str], given: Mapping[str, Any], known: Iterable[str]) -> Command:
+    if unknown := given.keys() - known:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    env, cwd = variables(given.get("env")), optional_text(given.get("cwd"))
+    command = Command(argv, env, cwd, given.get("user"), given.get("timeout"))
+    check_surroundings(command)
+    return command._replace(terminal=UNATTENDED_SIZE if given.get("pty") else None)
+
+
+class Cluster:
+    """A running job. It comes from `allocate` or `connect`, and any thread may use it."""
+
+    def __init__(self, jobs: Jobs, job: Job) -> None:
+        self._jobs = jobs
+        self._job = job
+        self._tasks = Tasks(jobs, job, _QUIET)
+        self._watcher = Watcher(self._tasks, Tasks(jobs, job, _QUIET))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<vclust.Cluster {self._job.label}: {self._job.definition}>"
+
+    @property
+    def job_id(self) -> str:
+        return self._job.id
+
+    @property
+    def vms(self) -> list[str]:
+        return list(map(vm_name, range(self._job.vm_count)))
+
+    def close(self) -> None:
+        """Let go of the job, which runs on. Futures that are not done get an exception."""
+        self._watcher.close()
+        self._tasks.close()
+
+    def run(
+        self, command: CommandLike, vm: str | int = 0, **options: Unpack[RunOptions]
+    ) -> RunResult:
+        """Run it in one VM, and return when it has ended, however it has."""
+        if len(ranks := ranks_of(vm, self._job.vm_count)) > 1:
+            raise UsageError(f"{vm!r} names {len(ranks)} VMs. Use run_all.")
+        return self.run_all(command, ranks, **options)[vm_name(ranks[0])]
+
+    def run_all(
+        self, command: CommandLike, vms: Vms | None = None, **options: Unpack[RunOptions]
+    ) -> dict[str, RunResult]:
+        """The same in several VMs at once, by default all."""
+        spec = with_caller(
+            _command(argv_of(words_of(command)), options, RunOptions.__annotations__)
+        )
+        ranks, size = ranks_of(vms, self._job.vm_count), 0
+        said = {rank: {Kind.STDOUT: bytearray(), Kind.STDERR: bytearray()} for rank in ranks}
+
+        def keep(rank: int, kind: Kind, data: Payload) -> None:
+            nonlocal size
+            if (size := size + len(data)) > _MAX_OUTPUT:
+                raise VclustError("the output is past the limit of 1 GiB. Send it to a file.")
+            said[rank][kind] += data
+
+        with _readable(options.get("input")) as stdin:
+            results = Execution(self._job, ranks, spec, stdin, keep).wait()
+        return {
+            vm_name(rank): RunResult(
+                vm=vm_name(rank),
+                stdout=bytes(said[rank][Kind.STDOUT]),
+                stderr=bytes(said[rank][Kind.STDERR]),
+                **result._asdict(),
+            )
+            for rank, result in results.items()
+        }
+
+    def copy_to(
+        self, source: PathLike, target: PathLike, vms: Vms | None = None, *, user: str | None = None
+    ) -> None:
+        """A file or a tree of this host, as `cp -R` does; by default to every VM."""
+        ranks = ranks_of(vms, self._job.vm_count)
+        Copier(self._job, user, _QUIET).to_vms([text_of(source)], ranks, text_of(target))
+
+    def copy_from(
+        self, source: PathLike, target: PathLike, vm: str | int = 0, *, user: str | None = None
+    ) -> None:
+        if len(ranks := ranks_of(vm, self._job.vm_count)) > 1:
+            raise UsageError(f"{vm!r} names {len(ranks)} VMs, and this takes one.")
+        Copier(self._job, user, _QUIET).from_vm(ranks[0], text_of(source), text_of(target))
+
+    def start_service(
+        self,
+        name: str,
+        command: CommandLike,
+        vms: Vms | None = None,
+        *,
+        tags: str | Iterable[str] = (),
+        init: str = "",
+        core_dumps: bool = False,
+        pty: bool = False,
+        settle: float = SETTLE_SECONDS,
+        **options: Unpack[Surroundings],
+    ) -> list[ServiceInfo]:
+        """If it ends within `settle` seconds, raise VclustError with its stderr."""
+        known = ("pty", *Surroundings.__annotations__)
+        spec = _command(argv_of(words_of(command)), {**options, "pty": pty}, known)
+        service = Service(name, spec, several(tags), init, core_dumps, settle)
+        started = self._services().start(service, ranks_of(vms, self._job.vm_count))
+        return [from_description(ServiceInfo, it) for it in started]
+
+    def services(
+        self,
+        names: str | Iterable[str] = (),
+        vms: Vms | None = None,
+        *,
+        tags: str | Iterable[str] = (),
+    ) -> list[ServiceInfo]:
+        """Those with any of the names and all of the tags; by default all."""
+        ranks = ranks_of(vms, self._job.vm_count)
+        found = self._services().describe(ranks, several(names), several(tags))
+        return [from_description(ServiceInfo, it) for it in found]
+
+    def stop_services(
+        self,
+        names: str | Iterable[str] = (),
+        vms: Vms | None = None,
+        *,
+        tags: str | Iterable[str] = (),
+        signal: str | int = "TERM",
+        timeout: float | None = None,
+    ) -> list[ServiceInfo]:
+        """Chosen as `services` does. KILL follows after `timeout`, by default the grace period."""
+        ranks, number = ranks_of(vms, self._job.vm_count), parse_signal(signal)
+        found = self._services().stop(ranks, several(names), several(tags), number, timeout)
+        return [from_description(ServiceInfo, it) for it in found]
+
+    def submit(self, command: CommandLike, **options: Unpack[TaskOptions]) -> TaskFuture:
+        """Queue a task. When this returns, its log has it."""
+        return self.submit_many([command], **options)[0]
+
+    def submit_many(
+        self, commands: Iterable[CommandLike], **options: Unpack[TaskOptions]
+    ) -> list[TaskFuture]:
+        """Queue all or none, with one write to the log."""
+        if isinstance(commands, str):
+            raise UsageError("submit_many takes a list of commands. Use submit for one.")
+        spec, vms = _command([], options, TaskOptions.__annotations__), options.get("vms")
+        asked = Options(
+            spec._replace(cores=options.get("cores", 1), is_merged=bool(options.get("merge"))),
+            name=options.get("name"),
+            priority=options.get("priority", 0),
+            ranks=() if vms is None else tuple(ranks_of(vms, self._job.vm_count)),
+            retries=options.get("retries", 0),
+            stdin=optional_text(options.get("stdin")),
+            stdout=optional_text(options.get("stdout")),
+            stderr=optional_text(options.get("stderr")),
+        )
+        log, resumes = optional_text(options.get("log")), bool(options.get("resume"))
+        if resumes and log is None:
+            raise UsageError("resume needs the log of the earlier run.")
+        if not (every := list(map(words_of, commands))):
+            return []
+        accepted = self._tasks.submit(every, asked, bool(options.get("mpi")), log, resumes)
+        return self._watcher.watch(accepted.ids)
+
+    def tasks(self) -> list[TaskInfo]:
+        """All of the job's, whoever has submitted them, and also after its end."""
+        return [from_description(TaskInfo, it) for it in self._tasks.describe(Choice())]
+
+    def _services(self) -> Services:
+        return Services(self._jobs, self._job, _QUIET)
+
+
+@contextmanager
+def _readable(data: bytes | str | None) -> Iterator[int | None]:
+    if data is None:
+        yield None
+        return
+    with open(os.memfd_create("input"), "w+b") as file:
+        file.write(data.encode() if isinstance(data, str) else data)
+        file.seek(0)
+        yield file.fileno()
+
+
+def connect(job_id: str | int | None = None, *, name: str | None = None) -> Cluster:
+    """A running job, chosen as on the command line. It waits for one that is starting."""
+    jobs = Jobs()
+    job = jobs.select(None if job_id is None else str(job_id), name)
+    return Cluster(jobs, jobs.await_ready(job, _QUIET))
+
+
+@contextmanager
+def allocate(
+    definition: str,
+    *,
+    name: str | None = None,
+    cpus: int | None = None,
+    memory_per_cpu: str | int | None = None,
+    time_limit: str | float | None = None,
+    mounts: str | Iterable[str] = (),
+    kernel: PathLike | None = None,
+    backend: str | None = None,
+    scheduler_args: Sequence[str] = (),
+) -> Iterator[Cluster]:
+    """A new cluster, ready when the block begins and released when it ends.
+
+    As numbers, `memory_per_cpu` is in MiB and `time_limit` in seconds. As text, they and `mounts`
+    are written as for `vclust alloc`.
+    """
+    from .cluster import allocate as hold
+
+    if isinstance(scheduler_args, str):
+        raise UsageError("scheduler_args is a list of words.")
+    if not isinstance(time_limit, str | None):
+        time_limit = f"0:{math.ceil(time_limit)}"
+    asked: dict[str, Any] = {
+        "cpus": cpus,
+        "memory_per_cpu": None if memory_per_cpu is None else parse_size(str(memory_per_cpu)),
+        "time_limit": None if time_limit is None else parse_time_limit(time_limit) or 0,
+        "mounts": tuple(map(parse_mount, several(mounts))) or None,
+        "kernel": optional_text(kernel),
+        "backend": backend,
+        "scheduler_args": tuple(scheduler_args) or None,
+    }
+    stated = {key: value for key, value in asked.items() if value is not None}
+    with (
+        ExitStack() as last,
+        hold(Request(definition, name, stated=(*stated,), **stated), _QUIET) as held,
+    ):
+        if not held.await_ready():
+            raise VclustError(held.job.epitaph)
+        # Closed after the release, so that each future gets what the log says in the end.
+        yield last.enter_context(Cluster(Jobs(), held.job))

@@ -1,0 +1,79 @@
+"""Checks what a user asks of tasks on this host, before the queue hears of it."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from ..config.settings import Settings
+from ..model.errors import UsageError
+from ..model.job import Job
+from ..model.task import MAX_TASKS, Options, Words, check_text, check_words, expand
+from .execution import with_caller
+
+
+def completed(
+    options: Options,
+    commands: Sequence[Words],
+    job: Job,
+    settings: Settings,
+    is_mpi: bool,
+    spared: Sequence[str],
+) -> Options:
+    """No output file may be one of `spared`."""
+    if len(commands) > MAX_TASKS:
+        raise UsageError(f"{len(commands):,} tasks are past the limit of {MAX_TASKS:,}.")
+    for words in commands:
+        check_words(words)
+    options.check()
+    stdin, stdout, stderr = (
+        None if pattern is None else _absolute(pattern, job)
+        for pattern in (options.stdin, options.stdout, options.stderr)
+    )
+    source = _fixed(stdin)
+    if source and not (os.path.isfile(source) or source == os.devnull):
+        raise UsageError(f"a task's stdin must be a plain file, and {source} is none.")
+    for path in filter(None, map(_fixed, (stdout, stderr))):
+        _check_output(path, [*spared, *filter(None, [source])])
+    if stdin and stdin in (stdout, stderr) and stdin != os.devnull:
+        raise UsageError(f"{stdin} cannot be both the input and the output of a task.")
+    return options._replace(
+        command=with_caller(options.command),
+        mpirun=settings.mpirun if is_mpi else (),
+        stdin=stdin,
+        stdout=stdout,
+        stderr=stderr,
+        appends=len(commands) > 1,
+    )
+
+
+def log_path(path: str) -> str:
+    check_text(path)
+    if not path:
+        raise UsageError("the task log's name is empty.")
+    return os.path.realpath(os.path.expanduser(path))
+
+
+def _absolute(pattern: str, job: Job) -> str:
+    """With %j expanded, and any other stray % kept as text."""
+    if not pattern:
+        raise UsageError("a file's name is empty.")
+    values = {"%j": job.id, "%t": "%t", "%x": "%x"}
+    pattern = re.sub("%[jtx%]?", lambda found: values.get(found[0], "%%"), pattern)
+    return pattern if os.path.isabs(pattern) else f"{os.getcwd().replace('%', '%%')}/{pattern}"
+
+
+def _fixed(pattern: str | None) -> str | None:
+    """The path, if it is the same for every task."""
+    is_fixed = pattern and expand(pattern, 1, "a") == expand(pattern, 2, "b")
+    return expand(pattern, 1, "a") if pattern and is_fixed else None
+
+
+def _check_output(path: str, spared: Sequence[str]) -> None:
+    if path == os.devnull:
+        return
+    if path.startswith(("/dev/std", "/dev/fd/", "/proc/self/")) or (
+        os.path.exists(path) and not os.path.isfile(path)
+    ):
+        raise UsageError(f"a task's output goes to a plain file, and {path} is none.")
+    if os.path.realpath(path) in map(os.path.realpath, spared):
+        raise UsageError(f"a task's output would overwrite {path}. Choose another file.")

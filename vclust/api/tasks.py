@@ -1,0 +1,180 @@
+"""The tasks of one job: from its queue while it runs, and from its logs afterwards."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ..model.errors import Unreachable, UsageError, VclustError
+from ..model.job import Job, State
+from ..model.report import Reporter
+from ..model.task import UNFINISHED, Choice, Options, TaskState, Words, fold_ids, spans_of
+from .jobs import Jobs
+from .queue_link import QueueLink
+from .submission import completed, log_path
+from .task_logs import Logs, check_free
+
+RECONNECT_SECONDS = 300
+_PAUSE_SECONDS = 1
+_CANCEL_MARGIN = 15  # beyond the grace period
+
+Description = dict[str, Any]
+
+
+class Accepted(NamedTuple):
+    ids: list[int]  # one for each command
+    skipped: int  # how many of those had succeeded, or were under way
+    log: str
+
+
+class Tasks:
+    """Any thread may use it."""
+
+    def __init__(self, jobs: Jobs, job: Job, reporter: Reporter) -> None:
+        self._jobs = jobs
+        self.job = job
+        self._reporter = reporter
+        self._directory = jobs.directory(job)
+        self._link: QueueLink | None = None
+        self._turn = threading.RLock()
+        self._resumed: set[str] = set()
+
+    def close(self) -> None:
+        with self._turn:
+            if self._link:
+                self._link.close()
+                self._link = None
+
+    def connect(self) -> QueueLink:
+        return QueueLink(self.job, self._directory)
+
+    def submit(
+        self,
+        commands: Sequence[Words] | None,
+        options: Options,
+        is_mpi: bool = False,
+        log: str | None = None,
+        resumes: bool = False,
+        source: str | None = None,
+    ) -> Accepted:
+        """With no commands, all that the log holds. `source` is the file that they came from."""
+        log = None if log is None else log_path(log)
+        spared = [path for path in (log, source) if path]
+        options = completed(options, commands or (), self.job, self._jobs.settings, is_mpi, spared)
+        if log and commands is None and not os.path.exists(log):
+            raise UsageError(f"there is no task log {log}.")
+        if log and resumes and log not in self._resumed:
+            check_free(self._jobs, self.job, log)
+            self._resumed.add(log)
+        answer = self._demand(
+            "submit", commands=commands, options=options.to_json(), log=log, resumes=resumes
+        )
+        if displaced := answer["displaced"]:
+            self._reporter.notice(
+                f"the ids {fold_ids(displaced, 5)} now mean tasks of {log}. Those that had them "
+                "have ended, and are still in their own log."
+            )
+        return Accepted(answer["ids"], answer["skipped"], answer["log"])
+
+    def retry(self, choice: Choice) -> list[int]:
+        return list(self._demand("retry", choice=choice))
+
+    def limit(self, is_changed: bool, limit: int | None = None) -> dict[str, int | None]:
+        return dict(self._demand("limit", is_changed=is_changed, limit=limit))
+
+    def cancel(self, choice: Choice) -> list[int]:
+        """Return those that had not ended, once they have."""
+        ids: list[int] = self._demand("cancel", choice=choice)
+        seconds = self._jobs.settings.grace_period + _CANCEL_MARGIN
+        if ids and self.wait(Choice(spans_of(ids)), seconds).get("is_late"):
+            raise VclustError(
+                f"some of those tasks have not ended after {seconds:g} s, as their host does not "
+                "answer. They are stopped when it does."
+            )
+        return ids
+
+    def describe(self, choice: Choice) -> list[Description]:
+        found: list[Description] = []
+        if self.job.started_at and not self.job.state.ended:
+            try:
+                self._ask("list", found.extend, choice=choice)
+                return found
+            except Unreachable:
+                if not self.has_ended():
+                    raise
+        return self.logs().describe(choice)
+
+    def wait(
+        self, choice: Choice, seconds: float | None, states: Sequence[str] = UNFINISHED
+    ) -> dict[str, int]:
+        """Until none is in those states. Return the counts, with `is_late` if time ran out."""
+        deadline = None if seconds is None else time.monotonic() + seconds
+        if self.job.state in (State.PENDING, State.STARTING):
+            self.job = self._jobs.await_ready(self.job, self._reporter)
+        heard, fault = time.monotonic(), ""
+
+        def on_news(news: dict[str, Any]) -> None:
+            nonlocal heard, fault
+            heard = time.monotonic()
+            if news["fault"] not in ("", fault):
+                self._reporter.notice(f"{news['fault']} No task starts until that works again.")
+            fault = news["fault"]
+            paused = " (paused by `task limit 0`)" * (news["limit"] == 0)
+            self._reporter.progress(summary(news["counts"]) + paused)
+
+        try:
+            while not self.job.state.ended:
+                left = deadline and max(0.01, deadline - time.monotonic())
+                try:
+                    return dict(
+                        self._ask("wait", on_news, choice=choice, states=states, seconds=left)
+                    )
+                except Unreachable:
+                    limit = min(heard + RECONNECT_SECONDS, deadline or float("inf"))
+                    if not self.has_ended() and time.monotonic() > limit:
+                        raise
+        finally:
+            self._reporter.progress(None)
+        return self.logs().count(choice)
+
+    def logs(self) -> Logs:
+        return Logs.of_job(self._jobs, self._directory)
+
+    def has_ended(self, at_once: bool = False) -> bool:
+        """After a connection was lost. It waits a moment for that."""
+        with suppress(TimeoutError):
+            self.job = self._jobs.wait(self.job, 0.01 if at_once else _PAUSE_SECONDS)
+        if not self.job.state.ended and (record := self._directory.read()):
+            with suppress(TimeoutError):
+                if record.state is State.ENDING:
+                    self.job = self._jobs.wait(self.job, 4 * self._jobs.settings.grace_period + 20)
+        return self.job.state.ended
+
+    def _demand(self, what: str, **arguments: Any) -> Any:
+        """What only a running job can do."""
+        self.job = self._jobs.await_ready(self.job, self._reporter)
+        try:
+            return self._ask(what, lambda _: None, **arguments)
+        except Unreachable as error:
+            if self.has_ended():
+                raise UsageError(self.job.epitaph) from None
+            raise Unreachable(f"{error} `vclust task list` shows what it has done.") from None
+
+    def _ask(self, what: str, on_news: Callable[[Any], object], **arguments: Any) -> Any:
+        with self._turn:
+            self._link = self._link or self.connect()
+            try:
+                self._link.send(do=what, **arguments)
+                return self._link.answer(on_news)
+            except UsageError:
+                raise
+            except BaseException:  # an answer may still come, and be taken for the next one's
+                self.close()
+                raise
+
+
+def summary(counts: dict[str, int]) -> str:
+    order = (*list(TaskState)[2:], TaskState.RUNNING, TaskState.PENDING)
+    return ", ".join(f"{counts[state]} {state}" for state in order if counts[state]) or "no tasks"

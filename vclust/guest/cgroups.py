@@ -1,0 +1,70 @@
+"""A cgroup for one command, where the agent may make one: v2, or else v1's `cpu`."""
+
+import os
+from contextlib import suppress
+from functools import cache
+
+from .tools import read, write
+
+ROOT = "/sys/fs/cgroup"
+
+
+def own(controller: str = "") -> str:
+    """This process's cgroup: of that controller, or with none of v2. Empty if it has none."""
+    top = f"{ROOT}/{controller}".rstrip("/")
+    if os.path.exists(f"{top}/cgroup.procs"):
+        for row in read("/proc/self/cgroup").splitlines():
+            _, controllers, path = row.split(":", 2)
+            if controller in controllers.split(","):
+                return (top + path).rstrip("/")
+    return ""
+
+
+@cache
+def _home(in_vm: bool) -> str:
+    """In a VM it is at the top, where v2 gives weights. On a host, no limit may be left behind."""
+    top, present = (ROOT, own()) if own() else (f"{ROOT}/cpu", own("cpu"))
+    if not in_vm:
+        return present if present != top and os.access(present, os.W_OK) else ""
+    with suppress(OSError):
+        if present:
+            os.makedirs(f"{top}/vclust", exist_ok=True)
+            with suppress(OSError):
+                for parent in (top, f"{top}/vclust"):
+                    write(f"{parent}/cgroup.subtree_control", "+cpu")
+            return f"{top}/vclust"
+    return ""
+
+
+def create(cores: int, in_vm: bool) -> str:
+    """Return its path, or nothing where there are no cgroups to be had."""
+    if not (home := _home(in_vm)):
+        return ""
+    path = f"{home}/vclust-{os.urandom(6).hex()}"
+    try:
+        os.mkdir(path)
+    except OSError:
+        return ""
+    for name, weight in (("cpu.weight", min(100 * cores, 10_000)), ("cpu.shares", 1024 * cores)):
+        with suppress(OSError):
+            write(f"{path}/{name}", str(weight))
+            break
+    return path
+
+
+def members(path: str) -> list[int]:
+    return [
+        int(pid) for inner, _, _ in os.walk(path) for pid in read(f"{inner}/cgroup.procs").split()
+    ]
+
+
+def cpu_seconds(path: str) -> float:
+    """Zero on v1."""
+    fields = read(f"{path}/cpu.stat").split()
+    return int(fields[1]) / 1e6 if fields[:1] == ["usage_usec"] else 0
+
+
+def remove(path: str) -> None:
+    for inner, _, _ in os.walk(path, topdown=False):
+        with suppress(OSError):
+            os.rmdir(inner)

@@ -1,0 +1,60 @@
+"""All that one command has started, wherever it has gone since."""
+
+import os
+from contextlib import suppress
+
+from . import cgroups
+from .command import MARK
+from .tools import read
+
+
+def _stat(pid: int) -> list[str]:
+    """The fields of a living process, from its state on."""
+    with suppress(OSError):
+        fields = read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+        if fields and fields[0] not in "ZX":
+            return fields
+    return []
+
+
+class Offspring:
+    """Without a cgroup: those of the agent's descendants that are in the command's session or
+    carry its mark, and theirs."""
+
+    def __init__(self, leader: int, mark: str, cgroup: str) -> None:
+        self._leader = str(leader)
+        self._mark = f"{MARK}={mark}"
+        self._cgroup = cgroup
+        self._known: dict[int, list[str]] = {}  # with the time of each one's start
+
+    def find(self) -> list[int]:
+        found = cgroups.members(self._cgroup) if self._cgroup else self._search()
+        self._known = {pid: started for pid in found if (started := _stat(pid)[19:20])}
+        return list(self._known)
+
+    def send_signals(self, *numbers: int) -> None:
+        for pid in self.find():
+            for number in numbers:
+                with suppress(OSError):
+                    if _stat(pid)[19:20] == self._known[pid]:
+                        os.kill(pid, number)
+
+    def _search(self) -> list[int]:
+        stats = {int(pid): _stat(int(pid)) for pid in os.listdir("/proc") if pid.isdigit()}
+        children: dict[int, list[int]] = {}
+        for pid, fields in stats.items():
+            if fields:
+                children.setdefault(int(fields[1]), []).append(pid)
+        family = [(os.getpid(), False)]
+        for parent, is_ours in family:
+            family += (
+                (pid, is_ours or self._belongs(pid, stats[pid])) for pid in children.pop(parent, ())
+            )
+        return [pid for pid, is_ours in family if is_ours]
+
+    def _belongs(self, pid: int, fields: list[str]) -> bool:
+        if fields[3] == self._leader or self._known.get(pid) == fields[19:20]:
+            return True
+        with suppress(OSError):
+            return self._mark in read(f"/proc/{pid}/environ").split("\0")
+        return False

@@ -1,0 +1,185 @@
+"""What a task is asked to do, and how tasks are named and chosen."""
+
+import re
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from ..guest.command import Command
+from .errors import UsageError
+from .text import quoted
+from .units import MAX_SECONDS
+
+MAX_TASKS = 1_000_000  # in one job
+MAX_ID = 10**9
+MAX_WORD = (128 << 10) - 1  # the kernel's limit on one argument
+MAX_PRIORITY = 10**6
+MAX_RETRIES = 1000
+_MAX_NAME = 128
+
+# An argument list, or a line for `sh -c`.
+Words = str | list[str]
+
+
+class TaskState(StrEnum):
+    PENDING = "pending"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+UNFINISHED = (TaskState.PENDING, TaskState.RUNNING)
+
+
+class Options(NamedTuple):
+    """All of a task but its words. The tasks of one submission share it.
+
+    The three files are patterns for absolute paths on the host.
+    """
+
+    command: Command  # with no argv; its cores are the task's slots
+    name: str | None = None
+    priority: int = 0
+    ranks: tuple[int, ...] = ()  # those that it may use; none means any
+    retries: int = 0
+    mpirun: tuple[str, ...] = ()  # an MPI task has one
+    stdin: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    appends: bool = False  # to output files without %t, which several tasks then share
+
+    def to_json(self) -> dict[str, Any]:
+        fields = self._asdict() | self.command._asdict()
+        del fields["command"], fields["argv"]
+        return fields
+
+    @classmethod
+    def from_json(cls, value: dict[str, Any]) -> "Options":
+        own = {name: value[name] for name in cls._fields[1:] if name in value}
+        own |= {name: tuple(own.get(name, ())) for name in ("ranks", "mpirun")}
+        return cls(Command.from_json(value | {"argv": []}), **own)
+
+    def check(self) -> None:
+        """Raise UsageError, whatever the types of its fields."""
+        command = self.command
+        _check_number("cores", command.cores, 1, MAX_TASKS)
+        _check_number("priority", self.priority, -MAX_PRIORITY, MAX_PRIORITY)
+        _check_number("retries", self.retries, 0, MAX_RETRIES)
+        for rank in self.ranks:
+            _check_number("rank", rank, 0, MAX_ID)
+        check_surroundings(command)
+        files = (self.stdin, self.stdout, self.stderr)
+        for text in (*self.mpirun, *(it for it in (self.name, *files) if it is not None)):
+            check_text(text)
+        name = "-" if self.name is None else self.name
+        if not 0 < len(name) <= _MAX_NAME or not name.isprintable():
+            raise UsageError(f"a task's name has 1 to {_MAX_NAME} printable characters.")
+        if command.terminal and (self.stdin or self.stderr):
+            raise UsageError("a terminal is a task's stdin and stderr. Give no file for those.")
+        if command.is_merged and self.stderr:
+            raise UsageError("stderr is either merged or has a file. Give one of them.")
+
+
+def _check_number(what: str, value: object, least: int, most: int) -> None:
+    if type(value) is not int or not least <= value <= most:
+        raise UsageError(f"{what} must be a whole number from {least} to {most}, not {value!r}.")
+
+
+def check_text(text: object) -> None:
+    """That the kernel can pass it to a program."""
+    if not isinstance(text, str):
+        raise UsageError(f"expected text, and got {type(text).__name__}.")
+    try:
+        size = len(text) if text.isascii() else len(text.encode(errors="surrogateescape"))
+    except UnicodeError:
+        raise UsageError(f"{quoted(text)} is not valid text.") from None
+    if "\0" in text:
+        raise UsageError(f"{quoted(text)} holds a NUL character, which no command can.")
+    if size > MAX_WORD:
+        raise UsageError(f"{quoted(text)} is past the limit of 128 KiB for one argument.")
+
+
+def check_words(words: object) -> None:
+    if not words:
+        raise UsageError("the command is empty.")
+    for word in words if isinstance(words, list) else [words]:
+        check_text(word)
+
+
+def check_surroundings(command: Command) -> None:
+    """Of any command, whatever the types of its fields."""
+    if not isinstance(command.env, dict):
+        raise UsageError("an environment maps names to values.")
+    places = (it for it in (command.cwd, command.user, command.caller_cwd) if it is not None)
+    for text in (*command.env, *command.env.values(), *places):
+        check_text(text)
+    for name in command.env:
+        if not name or "=" in name:
+            raise UsageError(f"{quoted(name)} is not the name of a variable.")
+    seconds: Any = 1 if command.timeout is None else command.timeout
+    if type(seconds) not in (int, float) or not 0 < seconds <= MAX_SECONDS:
+        raise UsageError(f"a time limit is a number of seconds above zero, not {seconds!r}.")
+
+
+def argv_of(words: Words) -> list[str]:
+    return ["/bin/sh", "-c", "--", words] if isinstance(words, str) else words
+
+
+def name_of(words: Words, options: Options) -> str:
+    """By default its program's."""
+    first = (words.split(None, 1) or [""])[0] if isinstance(words, str) else words[0]
+    return options.name or first.rpartition("/")[2][:_MAX_NAME] or "task"
+
+
+def expand(pattern: str, task_id: int, name: str) -> str:
+    values = {"%t": str(task_id), "%x": name.replace("/", "_"), "%%": "%"}
+    return re.sub("%[tx%]", lambda found: values[found[0]], pattern)
+
+
+def is_per_task(pattern: str) -> bool:
+    return "%t" in re.findall("%.", pattern)
+
+
+def output_files(
+    options: Options, directory: str, task_id: int, name: str
+) -> tuple[str, str | None]:
+    """Its stdout, and its stderr if that is another file. `directory` is beside its log."""
+    out, err = (
+        expand(pattern, task_id, name) if pattern else f"{directory}/{task_id}.{suffix}"
+        for pattern, suffix in ((options.stdout, "out"), (options.stderr, "err"))
+    )
+    is_merged = options.command.is_merged or options.command.terminal or out == err
+    return out, None if is_merged else err
+
+
+def parse_ids(text: str) -> list[tuple[int, int]]:
+    """The first and last of each part of a list such as `1-5,9`."""
+    spans = []
+    for part in re.split(r"[,\s]+", text.strip()):
+        found = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part)
+        if not found or int(found[2] or found[1]) < int(found[1]):
+            raise UsageError(f"{quoted(text)} is not a list of task ids such as 7 or 1-5,9.")
+        spans.append((int(found[1]), int(found[2] or found[1])))
+    return spans
+
+
+def spans_of(ids: Iterable[int]) -> list[tuple[int, int]]:
+    spans: list[tuple[int, int]] = []
+    for task_id in sorted(set(ids)):
+        first = spans.pop()[0] if spans and spans[-1][1] == task_id - 1 else task_id
+        spans.append((first, task_id))
+    return spans
+
+
+def fold_ids(ids: Iterable[int], most: int | None = None) -> str:
+    parts = [str(a) if a == b else f"{a}-{b}" for a, b in spans_of(ids)]
+    return ",".join(parts[:most]) + ",..." * (len(parts[:most]) < len(parts))
+
+
+class Choice(NamedTuple):
+    """Tasks that meet all that is given."""
+
+    spans: list[tuple[int, int]] | None = None
+    name: str | None = None
+    states: tuple[str, ...] = ()

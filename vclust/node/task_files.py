@@ -1,0 +1,85 @@
+"""A task's stdin, stdout and stderr, which are files of the host."""
+
+import errno
+import os
+from contextlib import suppress
+
+from ..guest.wire import Kind, Payload
+from ..model.task import Options, expand, is_per_task, output_files
+from ..system.sockets import Message
+
+# Opening a pipe by mistake must not stop the node agent.
+_WRITE = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
+
+
+class TaskFiles:
+    """Methods raise OSError with a whole message. Most tasks of a sweep are silent, so an output
+    file that the user has not named is made only when there is something to write."""
+
+    def __init__(self, options: Options, order: Message, name: str) -> None:
+        self._options = options
+        self._order = order
+        self._name = name
+        out, err = output_files(options, order["outputs"], order["id"], name)
+        self._paths = {Kind.STDOUT: out, Kind.STDERR: err or out}
+        self.outputs: dict[str, int] = {}
+        self._input = -1
+
+    def open(self) -> None:
+        options = self._options
+        if options.stdin:
+            path = expand(options.stdin, self._order["id"], self._name)
+            try:
+                self._input = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            except OSError as error:
+                raise OSError(f"cannot read {path}: {error.strerror}") from None
+        for kind, pattern in ((Kind.STDOUT, options.stdout), (Kind.STDERR, options.stderr)):
+            if pattern:
+                is_shared = options.appends and not is_per_task(pattern)
+                self._descriptor(self._paths[kind], 0 if is_shared else os.O_TRUNC)
+            elif self._order["is_again"] and self._paths[kind] not in self.outputs:
+                with suppress(OSError):
+                    os.unlink(self._paths[kind])
+
+    def read(self, size: int) -> bytes:
+        try:
+            return os.read(self._input, size)
+        except OSError as error:
+            raise OSError(f"cannot read its stdin: {error.strerror}") from None
+
+    def write(self, kind: Kind, data: Payload) -> None:
+        path, view = self._paths[kind], memoryview(data)
+        fd = self._descriptor(path, os.O_TRUNC)
+        try:
+            while view:
+                view = view[os.write(fd, view) :]
+        except OSError as error:
+            raise _cannot_write(path, error) from None
+
+    def close(self) -> None:
+        """With outputs, it blocks until they are durable: a success is never run again."""
+        fault = None
+        if self._input >= 0:
+            os.close(self._input)
+        for path, fd in self.outputs.items():
+            for step in (os.fdatasync, os.close):
+                try:
+                    step(fd)
+                except OSError as error:
+                    fault = fault if error.errno == errno.EINVAL else _cannot_write(path, error)
+        if fault:
+            raise fault
+
+    def _descriptor(self, path: str, flags: int) -> int:
+        if path not in self.outputs:
+            try:
+                if not os.path.lexists(directory := os.path.dirname(path)):
+                    os.makedirs(directory, exist_ok=True)
+                self.outputs[path] = os.open(path, _WRITE | flags, 0o666)
+            except OSError as error:
+                raise _cannot_write(path, error) from None
+        return self.outputs[path]
+
+
+def _cannot_write(path: str, error: OSError) -> OSError:
+    return OSError(f"cannot write {path}: {error.strerror}")

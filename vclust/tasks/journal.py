@@ -1,0 +1,134 @@
+"""Appends to a task log, and syncs in groups. It may be on NFS, so nothing locks."""
+
+import asyncio
+import os
+import stat
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from ..model.errors import UsageError, VclustError
+from ..model.job import Job
+from . import log
+from .log import History
+from .task import outputs_of
+
+_GROUP_SECONDS = 0.05
+_RETRY_SECONDS = 1
+
+
+class Journal:
+    """`fault` says why lines cannot be written at present. They are kept until they can."""
+
+    def __init__(self, path: str, job: Job, resumes: bool, on_change: Callable[[], None]) -> None:
+        """It blocks, and needs no loop."""
+        self.path = path
+        self.fault = ""
+        self._on_change = on_change
+        self._lines: list[str] = []
+        self._turn = asyncio.Lock()
+        self._flusher: asyncio.Task[None] | None = None
+        try:
+            self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK, 0o600)
+        except OSError as error:
+            raise UsageError(f"cannot open the task log {path}: {error.strerror}.") from None
+        try:
+            self._begin(job, resumes)
+        except BaseException as error:
+            os.close(self._fd)
+            if isinstance(error, OSError):
+                raise VclustError(_cannot_write(error.filename or path, error)) from None
+            raise
+
+    def _begin(self, job: Job, resumes: bool) -> None:
+        if not stat.S_ISREG(os.fstat(self._fd).st_mode):
+            raise UsageError(f"the task log {self.path} must be a plain file.")
+        with open(self._fd, "rb", closefd=False) as file:
+            history = History(self.path).take(file)
+        if history.tasks and not resumes:
+            raise UsageError(
+                f"{self.path} holds the tasks of an earlier job. Add --resume to run what has not "
+                "succeeded, or choose another log."
+            )
+        history.settle()
+        self.tasks, self._size = history.tasks, history.size
+        self.last_id = max(self.tasks, default=0)
+        with suppress(FileExistsError):
+            os.mkdir(outputs_of(self.path), 0o700)
+        with os.scandir(outputs_of(self.path)) as found:
+            self.had_outputs = any(found)
+        os.ftruncate(self._fd, self._size)
+        self._write("\n" * history.lacks_newline + log.opening(job, time.time()))
+        with suppress(OSError):  # not every file system can
+            directory = os.open(os.path.dirname(self.path), os.O_RDONLY)
+            try:
+                os.fsync(directory)
+            finally:
+                os.close(directory)
+
+    @property
+    def is_in_place(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self._fd), os.stat(self.path))
+        except OSError:
+            return False
+
+    def note(self, line: str) -> None:
+        """It will be durable soon."""
+        self._lines.append(line)
+        if not self._flusher:
+            self._flusher = asyncio.create_task(self._flush())
+
+    async def sync(self, text: str = "") -> None:
+        """Return once all that was noted, and `text`, is durable. A failure drops only `text`."""
+        if fault := await asyncio.shield(self._sync(text)):
+            raise VclustError(fault)
+
+    async def close(self) -> None:
+        if self._flusher:
+            self._flusher.cancel()
+        try:
+            await self.sync(log.line("close", at=time.time()))
+        finally:
+            self._lines.clear()
+            os.close(self._fd)
+            self._fd = -1
+
+    async def _flush(self) -> None:
+        while self._lines:
+            await asyncio.sleep(_RETRY_SECONDS if self.fault else _GROUP_SECONDS)
+            with suppress(VclustError):
+                await self.sync()
+        self._flusher = None
+
+    async def _sync(self, text: str) -> str:
+        async with self._turn:
+            lines, self._lines, fault = self._lines, [], ""
+            try:
+                if lines or text:
+                    await asyncio.to_thread(self._write, "".join([*lines, text]))
+            except OSError as error:
+                self._lines[:0], fault = lines, _cannot_write(self.path, error)
+                if lines and not self._flusher:
+                    self._flusher = asyncio.create_task(self._flush())
+            if lines and fault != self.fault:
+                self.fault = fault
+                self._on_change()
+            return fault
+
+    def _write(self, text: str) -> None:
+        if os.fstat(self._fd).st_size != self._size:
+            raise OSError("another program has changed it")
+        data, written = memoryview(text.encode()), 0
+        try:
+            while written < len(data):
+                written += os.pwrite(self._fd, data[written:], self._size + written)
+            os.fdatasync(self._fd)
+        except OSError:
+            os.ftruncate(self._fd, self._size)
+            raise
+        self._size += written
+
+
+def _cannot_write(path: str, error: OSError) -> str:
+    return f"cannot write {path}: {error.strerror or error}."

@@ -1,0 +1,175 @@
+"""A task log's lines, and how they are read back. doc/tasks.md describes the format."""
+
+import codecs
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, BinaryIO
+
+from ..guest.command import CANCELLED, EXITED, LOST, NOT_STARTED, Result
+from ..guest.wire import ProtocolError
+from ..model.errors import UsageError, VclustError
+from ..model.job import Job
+from ..model.task import MAX_ID, Options, TaskState, Words, check_words
+from .task import Shares, Task
+
+FORMAT = 1
+_BEGINNING = b'{"event":"open"'
+_MAX_LINE = 128 << 20
+_text = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def line(event: str, **fields: Any) -> str:
+    return _text({"event": event, **fields}) + "\n"
+
+
+def opening(job: Job, at: float) -> str:
+    return line("open", format=FORMAT, job=f"{job.backend}:{job.id}", cluster=job.cluster, at=at)
+
+
+def options_line(options: Options, at: float) -> str:
+    """Without the caller's environment, which is where secrets are."""
+    fields = options.to_json()
+    del fields["caller_env"]
+    return line("options", at=at, **fields)
+
+
+def submission(task_id: int, words: Words) -> str:
+    return f'{{"event":"submit","id":{task_id},"command":{_text(words)}}}\n'
+
+
+def starting(task_id: int, shares: Shares, at: float) -> str:
+    slots = ",".join(f"[{rank},{cores}]" for rank, cores in shares)
+    return f'{{"event":"start","id":{task_id},"slots":[{slots}],"at":{at:.6f}}}\n'
+
+
+def ending(event: str, task: Task, result: Result, at: float) -> str:
+    """`result` is final; after an `attempt` it waits again."""
+    return line(event, id=task.id, **result._asdict(), started_at=task.started_at, at=at)
+
+
+def cut_short(task: Task) -> Result:
+    if task.state is TaskState.RUNNING:
+        return Result(LOST, 125, "its job ended while it ran")
+    return Result(NOT_STARTED, 125, "its job ended first")
+
+
+def last_holder(path: str) -> tuple[str, str] | None:
+    """As History has it, at a fraction of the cost. Damage is left for that to find."""
+    holder = None
+    with suppress(OSError, ValueError, KeyError), open(path, "rb") as file:
+        for raw in iter(lambda: file.readline(_MAX_LINE), b""):
+            if raw.startswith(_BEGINNING):
+                record = json.loads(raw)
+                holder = str(record["job"]), str(record["cluster"])
+            elif raw.startswith(b'{"event":"close"'):
+                holder = None
+    return holder
+
+
+class History:
+    """What a log holds."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.tasks: dict[int, Task] = {}
+        self.size = 0  # of all that is whole
+        self.lacks_newline = False
+        self.holder: tuple[str, str] | None = None  # the job and cluster that have not closed it
+        self._options: tuple[Options, float] | None = None
+
+    @classmethod
+    def read(cls, path: str) -> "History":
+        try:
+            with open(path, "rb") as file:
+                return cls(path).take(file)
+        except OSError as error:
+            raise UsageError(f"cannot read the task log {path}: {error.strerror}.") from None
+
+    def take(self, file: BinaryIO) -> "History":
+        """A crash can tear the last line, or leave zeros in its place. No other may be damaged."""
+        torn, has_begun = 0, False
+        for number, raw in enumerate(iter(lambda: file.readline(_MAX_LINE), b""), 1):
+            text = raw.removeprefix(codecs.BOM_UTF8).strip(b"\0 \t\r\n")
+            if text and torn:
+                raise UsageError(self._damage(torn))
+            try:
+                record = json.loads(text) if text else None
+            except (ValueError, RecursionError):
+                is_ours = has_begun or _BEGINNING.startswith(text[: len(_BEGINNING)])
+                if not is_ours:
+                    raise UsageError(self._foreign()) from None
+                torn = number
+            if text and not torn:
+                if not has_begun and not (isinstance(record, dict) and "format" in record):
+                    raise UsageError(self._foreign())
+                self._try(record, number, has_begun)
+                has_begun, self.size, self.lacks_newline = True, file.tell(), raw[-1:] != b"\n"
+        return self
+
+    def settle(self) -> None:
+        """Its job is no more, so neither is what it left unfinished."""
+        self.holder = None
+        for task in self.tasks.values():
+            if not task.has_ended:
+                task.end(cut_short(task), None)
+
+    def _foreign(self) -> str:
+        return f"{self.path} is not a task log. Choose another file."
+
+    def _damage(self, number: int) -> str:
+        return f"line {number} of the task log {self.path} is damaged. Mend or delete that line."
+
+    def _try(self, record: Any, number: int, has_begun: bool) -> None:
+        try:
+            if not has_begun and record["event"] != "open":
+                raise ValueError
+            self._apply(record)
+        except (KeyError, TypeError, ValueError, ProtocolError, UsageError):
+            raise UsageError(self._damage(number) if has_begun else self._foreign()) from None
+
+    def _apply(self, record: dict[str, Any]) -> None:
+        event = record["event"]
+        if event == "open":
+            if record["format"] > FORMAT:
+                raise VclustError(f"{self.path} was written by a later vclust. Upgrade to read it.")
+            self.settle()
+            self.holder = str(record["job"]), str(record["cluster"])
+        elif event == "close":
+            self.settle()
+        elif event == "options":
+            self._options = Options.from_json(record), _moment(record["at"])
+            self._options[0].check()
+        elif event == "submit":
+            self._submit(record["id"], record["command"])
+        elif task := self.tasks.get(record["id"]):  # else its submission has been deleted
+            _change(task, event, record)
+
+    def _submit(self, task_id: int, words: Words) -> None:
+        check_words(words)
+        if not self._options or type(task_id) is not int or not 0 < task_id < MAX_ID:
+            raise ValueError
+        task = Task(task_id, words, self._options[0], self.path, self._options[1])
+        task.attempts = self.tasks[task_id].attempts if task_id in self.tasks else 0
+        self.tasks[task_id] = task
+
+
+def _moment(value: Any) -> float:
+    if not 0 <= float(value) < 1e11:
+        raise ValueError
+    return float(value)
+
+
+def _change(task: Task, event: str, record: dict[str, Any]) -> None:
+    if event == "start":
+        slots: Iterable[list[int]] = record["slots"]
+        task.start(tuple((int(rank), int(cores)) for rank, cores in slots), _moment(record["at"]))
+    elif event == "attempt":
+        task.requeue()
+    elif event == "retry":
+        task.renew()
+    elif event == "result":
+        is_cancelled = record["outcome"] == CANCELLED  # which a guest may not say
+        result = Result.from_json(record | {"outcome": EXITED} if is_cancelled else record)
+        task.started_at = record["started_at"] and _moment(record["started_at"])
+        task.end(result._replace(outcome=record["outcome"]), _moment(record["at"]))

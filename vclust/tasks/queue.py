@@ -1,0 +1,161 @@
+"""The life of a job's tasks, from acceptance to their results."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+from ..guest.command import CANCELLED, EXITED, NOT_STARTED, Result
+from ..model.definition import vm_name
+from ..model.job import Job, VmState
+from ..model.placement import Placement
+from ..model.task import Options, TaskState
+from ..system.sockets import Message
+from . import log
+from .hosts import Host
+from .journal import Journal
+from .scheduler import Scheduler, Shape
+from .task import Task
+
+# A task that kills its VM must not take all the others with it.
+MAX_LOSSES = 3
+_CANCELLED = Result(CANCELLED, 143, "was cancelled before it started")
+
+
+def shape_of(options: Options) -> Shape:
+    return Shape(options.command.cores, options.ranks, bool(options.mpirun))
+
+
+class Queue:
+    """Each change is noted in the task's log. Whoever passes one on calls `sync` first."""
+
+    def __init__(self, job: Job, placement: Placement, slots: Sequence[int]) -> None:
+        self._slots = slots
+        self._rebooting: set[int] = set()
+        self._is_closed = self._has_lost_ranks = False
+        self.scheduler = Scheduler(slots)
+        self.hosts = [Host(job, placement.ranks_on(host), self) for host in placement.hosts]
+        self._host_of = {rank: host for host in self.hosts for rank in host.ranks}
+        self.tasks: dict[int, Task] = {}
+        self.counts: Counter[str] = Counter(dict.fromkeys(TaskState, 0))
+        self.journals: dict[str, Journal] = {}
+        self.fault = ""  # why results cannot be recorded, so that no task starts
+        self.listeners: set[Callable[[Task], None]] = set()  # of each change of state
+
+    def take(self, task: Task) -> None:
+        """It takes the place of any ended task with its id."""
+        if earlier := self.tasks.get(task.id):
+            self.counts[earlier.state] -= 1
+        self.tasks[task.id] = task
+        self._settle(task, None)
+
+    def cancel(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            if task.state is TaskState.PENDING:
+                self.scheduler.remove(task.id, task.options.priority, shape_of(task.options))
+                self._end(task, _CANCELLED, time.time())
+            elif task.state is TaskState.RUNNING:
+                task.is_cancelled = True
+        for host in self.hosts:
+            host.stop(lambda task: task.is_cancelled)
+        self.dispatch()
+
+    def renew(self, task: Task) -> None:
+        before = task.state
+        task.renew()
+        self._settle(task, before)
+
+    def dispatch(self) -> None:
+        while not self.fault and not self._is_closed and (found := self.scheduler.start_next()):
+            task, now = self.tasks[found[0]], time.time()
+            journal = self.journals[task.log]
+            task.start(found[1], now)
+            self._host_of[task.shares[0][0]].start(task, journal.had_outputs)
+            journal.note(log.starting(task.id, task.shares, now))
+            self._settle(task, TaskState.PENDING)
+
+    async def sync(self) -> None:
+        for journal in list(self.journals.values()):
+            await journal.sync()
+
+    def close(self) -> list[Task]:
+        """Return those that are cut short."""
+        self._is_closed = True
+        unfinished = [task for task in self.tasks.values() if not task.has_ended]
+        for task in unfinished:
+            before = task.state
+            task.end(log.cut_short(task), None)  # the log's last line says as much
+            self._settle(task, before)
+        return unfinished
+
+    def on_vm_change(self, rank: int, state: VmState) -> None:
+        if state is VmState.BOOTING:
+            self._rebooting.add(rank)
+        else:
+            self._rebooting.discard(rank)
+            self._resize(rank, self._slots[rank] if state is VmState.RUNNING else 0)
+        self.on_presence([rank])
+
+    def on_presence(self, ranks: Sequence[int]) -> None:
+        for rank in ranks:
+            is_up = self._host_of[rank].is_reachable and rank not in self._rebooting
+            self.scheduler.set_present(rank, is_up)
+        self.dispatch()
+
+    def on_report(self, task: Task, report: Message | None) -> None:
+        if self._is_closed:
+            return
+        self.scheduler.finish(task.id)
+        if report is None:
+            result, now, is_again = Result.lost("never reached its host"), time.time(), True
+        else:
+            result, now = Result(*report["result"]), report["at"]
+            task.started_at = report["started_at"]
+            result, is_again = self._judge(task, result, report)
+        if is_again and not task.is_cancelled:
+            self.journals[task.log].note(log.ending("attempt", task, result, now))
+            task.requeue()
+            self._settle(task, TaskState.RUNNING)
+        else:
+            self._end(task, result._replace(outcome=CANCELLED) if is_again else result, now)
+        self.dispatch()
+
+    def _judge(self, task: Task, result: Result, report: Message) -> tuple[Result, bool]:
+        """Also whether it gets another attempt."""
+        if (rank := report.get("lost_rank")) is None:
+            has_failed = result.outcome != CANCELLED and (result.outcome, result.status) != (
+                EXITED,
+                0,
+            )
+            task.failures += has_failed
+            return result, has_failed and task.failures <= task.options.retries
+        task.losses += report["has_begun"]
+        if report["is_out"]:
+            self._resize(rank, 0)
+        shape = shape_of(task.options)
+        is_again = task.losses <= MAX_LOSSES and self.scheduler.most(shape) >= shape.cores
+        return result._replace(reason=f"{vm_name(rank)} {result.reason}"), is_again
+
+    def _resize(self, rank: int, slots: int) -> None:
+        self._has_lost_ranks |= not slots
+        result = Result(NOT_STARTED, 125, f"{vm_name(rank)} is gone, and it fits no other VM")
+        for task_id in [] if self._is_closed else self.scheduler.resize(rank, slots):
+            self._end(self.tasks[task_id], result, time.time())
+
+    def _end(self, task: Task, result: Result, at: float) -> None:
+        before = task.state
+        self.journals[task.log].note(log.ending("result", task, result, at))
+        task.end(result, at)
+        self._settle(task, before)
+
+    def _settle(self, task: Task, before: TaskState | None) -> None:
+        if before:
+            self.counts[before] -= 1
+        self.counts[task.state] += 1
+        if task.state is TaskState.PENDING:
+            shape = shape_of(task.options)
+            if self._has_lost_ranks and self.scheduler.most(shape) < shape.cores:
+                self._end(task, Result(NOT_STARTED, 125, "fits no VM that is left"), time.time())
+                return
+            self.scheduler.add(task.id, task.options.priority, shape)
+        for listener in self.listeners:
+            listener(task)

@@ -1,0 +1,153 @@
+"""Which task starts next, and where. It does no I/O, and knows nothing of how long tasks take.
+
+Tasks go by priority, then by id. One that does not fit yet lets later ones pass for as long as
+tasks that were running before it began to wait are in its way. From then on, slots that it needs
+stay free. So gaps are filled, and those that fill them delay it by one task's length at most.
+"""
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Sequence
+from heapq import heappop, heappush
+from typing import NamedTuple
+
+from ..model.task import MAX_ID
+from .task import Shares
+
+
+class Shape(NamedTuple):
+    cores: int
+    ranks: tuple[int, ...] = ()  # none means any
+    is_spread: bool = False  # its slots may be in several ranks
+
+
+class _Line:
+    """The waiting tasks of one shape. Only the first can ever be the next to start."""
+
+    def __init__(self) -> None:
+        self.keys: set[int] = set()
+        self.heap: list[int] = []  # also with keys that have been removed
+        self.blocked_since: int | None = None  # how many tasks had started by then
+
+    def first(self) -> int:
+        while self.heap[0] not in self.keys:
+            heappop(self.heap)
+        return self.heap[0]
+
+
+def _key(task_id: int, priority: int) -> int:
+    return task_id - priority * MAX_ID
+
+
+class Scheduler:
+    """Every rank begins as away."""
+
+    def __init__(self, slots: Sequence[int]) -> None:
+        self._slots = dict(enumerate(slots))  # of the ranks that are not gone for good
+        self._used = [0] * len(slots)
+        self._present: set[int] = set()
+        self._free: OrderedDict[int, int] = OrderedDict()  # the longest without a new task first
+        self._lines: dict[Shape, _Line] = {}
+        self._running: dict[int, tuple[int, Shares]] = {}
+        self._alone: dict[tuple[int, int], Shares] = {}  # so that tasks share these
+        self._starts = 0
+        self.limit: int | None = None
+
+    def most(self, shape: Shape) -> int:
+        """The most cores that such a task could ever have."""
+        sizes = [self._slots.get(rank, 0) for rank in shape.ranks or self._slots]
+        return sum(sizes) if shape.is_spread else max(sizes, default=0)
+
+    @property
+    def slot_count(self) -> int:
+        return sum(self._slots.values())
+
+    def add(self, task_id: int, priority: int, shape: Shape) -> None:
+        line = self._lines.get(shape) or self._lines.setdefault(shape, _Line())
+        line.keys.add(key := _key(task_id, priority))
+        heappush(line.heap, key)
+
+    def remove(self, task_id: int, priority: int, shape: Shape) -> None:
+        self._leave(shape, _key(task_id, priority))
+
+    def finish(self, task_id: int) -> None:
+        for rank, cores in self._running.pop(task_id)[1]:
+            self._use(rank, -cores)
+
+    def set_present(self, rank: int, is_present: bool) -> None:
+        """One that is away keeps its tasks, and gets no new ones."""
+        if is_present:
+            self._present.add(rank)
+        else:
+            self._present.discard(rank)
+        self._use(rank, 0)
+
+    def resize(self, rank: int, slots: int) -> list[int]:
+        """With 0 it is gone. Return the tasks that can never fit now, which no longer wait."""
+        self._slots[rank] = slots
+        self._use(rank, 0)
+        misfits = [shape for shape in self._lines if shape.cores > self.most(shape)]
+        return sorted(key % MAX_ID for shape in misfits for key in self._lines.pop(shape).keys)
+
+    def start_next(self) -> tuple[int, Shares] | None:
+        if not self._free or (self.limit is not None and len(self._running) >= self.limit):
+            return None
+        closed: set[int] = set()
+        for shape, line in sorted(self._lines.items(), key=lambda item: item[1].first()):
+            if shares := self._place(shape, closed):
+                return self._start(shape, line, shares), shares
+            if line.blocked_since is None:
+                line.blocked_since = self._starts
+            if shape.cores > 1:
+                closed.update(self._needed(shape, line.blocked_since, closed))
+        return None
+
+    def _start(self, shape: Shape, line: _Line, shares: Shares) -> int:
+        key, line.blocked_since = line.first(), None
+        self._leave(shape, key)
+        self._running[key % MAX_ID] = self._starts, shares
+        self._starts += 1
+        for rank, cores in shares:
+            self._free.move_to_end(rank)
+            self._use(rank, cores)
+        return key % MAX_ID
+
+    def _leave(self, shape: Shape, key: int) -> None:
+        self._lines[shape].keys.remove(key)
+        if not self._lines[shape].keys:
+            del self._lines[shape]
+
+    def _use(self, rank: int, cores: int) -> None:
+        self._used[rank] += cores
+        if rank in self._present and self._slots[rank] > self._used[rank]:
+            self._free[rank] = self._slots[rank] - self._used[rank]
+        else:
+            self._free.pop(rank, None)
+
+    def _place(self, shape: Shape, closed: Collection[int]) -> Shares:
+        free = self._free
+        ranks = (rank for rank in shape.ranks or free if rank in free and rank not in closed)
+        if not shape.is_spread:
+            fits = ((rank, shape.cores) for rank in ranks if free[rank] >= shape.cores)
+            if shape.ranks:  # they are in no order of rest
+                fits = (it for it in sorted(fits, key=lambda it: self._used[it[0]]))
+            share = next(fits, None)
+            return self._alone.setdefault(share, (share,)) if share else ()
+        shares, left = [], shape.cores
+        for rank in sorted(ranks, key=lambda rank: (-free[rank], rank)):
+            shares.append((rank, min(left, free[rank])))
+            if not (left := left - shares[-1][1]):
+                return tuple(sorted(shares))
+        return ()
+
+    def _needed(self, shape: Shape, since: int, closed: Collection[int]) -> Iterable[int]:
+        """The ranks in which only tasks that have passed it are in its way."""
+        usable = self._present.intersection(shape.ranks or self._present).difference(closed)
+        room = {rank: self._slots[rank] for rank in usable if self._slots[rank]}
+        for number, shares in self._running.values():
+            for rank, cores in shares if number < since else ():
+                if rank in room:
+                    room[rank] -= cores
+        if shape.is_spread:
+            return room if sum(room.values()) >= shape.cores else ()
+        enough = [rank for rank in sorted(room) if room[rank] >= shape.cores]
+        return [max(enough, key=lambda rank: self._free.get(rank, 0))] if enough else ()
