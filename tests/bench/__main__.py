@@ -13,12 +13,13 @@ from vclust.system.resources import cpu_description
 from vclust.system.spawn import adopt_orphans
 from vclust.vm.qemu import find_qemu
 
-from . import guests, registry, rows, slurm
+from . import guests, registry, rows, slurm, tasks
 
 GROUPS = rows.GROUPS | {
     "debian": guests.measure,
     "registry": registry.measure,
     "slurm": slurm.measure,
+    "tasks": tasks.measure,
 }
 
 

@@ -170,7 +170,7 @@ def host_ranks(runs, scratch):
     ]
 
 
-def _peak_memory(process):
+def peak_memory(process):
     status = Path(f"/proc/{process.pid}/status").read_text()
     return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
@@ -183,7 +183,7 @@ def _memory_for(job, size):
             client.stdin.write(bytes(1 << 20))
         (directory,) = load_settings().local("clusters").iterdir()
         agents = psutil.Process(launcher_of(directory).pid).children(recursive=True)
-        return sum(map(_peak_memory, [client, *agents])) / 1e6
+        return sum(map(peak_memory, [client, *agents])) / 1e6
 
 
 def throughput(runs, scratch):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -22,7 +23,8 @@ def _import_environment() -> Iterator[None]:
     theirs = {n: sys.modules.pop(n) for n in list(sys.modules) if n.startswith("google.protobuf")}
     os.environ.update(wanted)
     try:
-        yield
+        with warnings.catch_warnings(action="ignore"):  # that code is deprecated too
+            yield
     finally:
         for name, value in before.items():
             if value is None:

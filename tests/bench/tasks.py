@@ -1,0 +1,58 @@
+"""The task queue against xargs and GNU parallel, on the same cores."""
+
+import os
+import subprocess
+
+import psutil
+
+from vclust.batch.cluster_dir import launcher_of
+from vclust.config.settings import load_settings
+
+from .rows import VCLUST, Row, cluster, medians, peak_memory, seconds
+
+SMALL, LARGE, IN_GUESTS = 10_000, 100_000, 1000
+
+
+def _lines(scratch, count):
+    path = scratch.parent / f"true-{count}"
+    path.write_text("/bin/true\n" * count)
+    return path
+
+
+def _sweep(definition, lines):
+    """Seconds from the client's start to its exit, and MB of the launcher and all agents."""
+    log = lines.with_name(f"log-{os.urandom(4).hex()}")
+    with cluster(definition) as job:
+        argv = [VCLUST, "task", "submit", "-j", job, "--from", lines, "--log", log, "--wait"]
+        taken = seconds(*argv)
+        (directory,) = load_settings().local("clusters").iterdir()
+        launcher = psutil.Process(launcher_of(directory).pid)
+        ours = [it for it in launcher.children(True) if "vclust.keystore" not in str(it.cmdline())]
+        memory = sum(peak_memory(it) for it in [launcher, *ours] if it.name() != "etcd") / 1e6
+    assert log.read_text().count('"outcome":"exited","status":0,') == lines.read_text().count("\n")
+    return taken, memory
+
+
+def measure(runs, scratch):
+    cores, small = len(os.sched_getaffinity(0)), _lines(scratch, SMALL)
+    ranks = f"host:{cores}"
+    ours, xargs = medians(
+        runs,
+        lambda: _sweep(ranks, small)[0],
+        lambda: seconds("xargs", "-a", small, "-d", "\n", "-P", str(cores), "-n1", "sh", "-c"),
+    )
+    # Left to itself, it takes the user's shell, which may start more slowly.
+    gnu = ["env", "PARALLEL_SHELL=/bin/sh", "parallel", "--will-cite", f"-j{cores}", "-a", small]
+    (parallel,) = medians(runs // 2 + 1, lambda: seconds(*gnu))
+    large, memory = _sweep(ranks, _lines(scratch, LARGE))
+    subprocess.run([VCLUST, "run", "--backend=local", "--new=tiny", "--", "true"], check=True)
+    few = _lines(scratch, IN_GUESTS)
+    (in_guests,) = medians(runs // 2 + 1, lambda: _sweep(f"tiny:{cores}", few)[0])
+    name, rate = f"{SMALL:,} tasks on {ranks}", SMALL / ours
+    return [
+        Row(name, rate, "a second", "xargs -P, sh -c", SMALL / xargs, at_least=0.6),
+        Row("  the same", rate, "a second", "GNU parallel", SMALL / parallel, at_least=3),
+        Row(f"  a task of {LARGE:,}", 1e3 * large / LARGE, "ms", f"of {SMALL:,}", 1e3 / rate, 1.2),
+        Row("  peak memory of launcher and agents then", memory, "MB", at_most=200),
+        Row(f"{IN_GUESTS:,} tasks in tiny:{cores}", IN_GUESTS / in_guests, "a second"),
+    ]
