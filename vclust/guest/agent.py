@@ -33,6 +33,7 @@ class Agent:
         self._is_init = in_vm and os.getpid() == 1
         self._processes: dict[tuple[int, int], Process] = {}  # by connection and channel
         self._connection = 0
+        self._caller_env: dict[str, str] | None = None
         self._shutting_down = self._killing = self._overdue = self._stopped = False
         self._power: str | None = None
         decoder = wire.Decoder(wire.MAX_REQUEST, wire.SYNC_HEADER)
@@ -65,7 +66,11 @@ class Agent:
             self._shut_down()
         elif kind is Kind.START:
             request = wire.decode(payload)
-            self._start(channel, Command.from_json(request["command"]), request["window"])
+            fields = request["command"]
+            if "is_same_caller" in request:
+                fields["caller_env"] = self._caller_env
+            self._caller_env = fields.get("caller_env") or self._caller_env
+            self._start(channel, Command.from_json(fields), request["window"])
         elif process := self._processes.get((self._connection, channel)):  # else it has just ended
             self._deliver(process, kind, payload)
 

@@ -45,7 +45,7 @@ class Kind(IntEnum):
     DIVERT = 11  # JSON, to a node agent: what the connection is for, in JSON lines from now on
     SYNC = 0xF5  # a nonce, echoed: finds the start of a frame again after a reboot
     # Towards a command.
-    START = 16  # JSON: window, command
+    START = 16  # JSON: window, command; is_same_caller, in place of the last caller_env again
     STDIN = 17
     SIGNAL = 18  # NUMBER
     RESIZE = 19  # TERMINAL_SIZE: rows, columns
@@ -63,6 +63,7 @@ class Kind(IntEnum):
 
 STREAMS = frozenset({Kind.STDIN, Kind.STDOUT, Kind.STDERR})
 SYNC_HEADER = HEADER.pack(Kind.SYNC, int.from_bytes(b"vcl\xff"), NONCE_SIZE)
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _KINDS = {int(kind): kind for kind in Kind}
 
 
@@ -75,7 +76,7 @@ def frame(kind: Kind, channel: int, payload: bytes = b"") -> bytes:
 
 
 def encode(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+    return to_json(value).encode()
 
 
 def decode(payload: Payload) -> dict[str, Any]:

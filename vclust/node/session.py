@@ -25,11 +25,19 @@ class Peer(Protocol):
 class Channel:
     """One client's command in one rank. It holds each side to its window."""
 
-    def __init__(self, client: Peer, rank: int, command: Command, window: int) -> None:
+    def __init__(
+        self,
+        client: Peer,
+        rank: int,
+        command: Command,
+        window: int,
+        on_result: Callable[[Result], None] | None = None,
+    ) -> None:
+        """`on_result` takes the place of the last frame, for a client in this process."""
         self._client = client
+        self._on_result = on_result
         self._rank = rank
         self.command = command
-        self._start = wire.encode({"window": window, "command": command._asdict()})
         self._timeout = command.timeout
         self._window = window
         self._input = self._output = 0  # bytes not yet acknowledged
@@ -37,14 +45,22 @@ class Channel:
         self._guest: tuple[Peer, int] | None = None
         self._backlog: list[tuple[Kind, bytes]] = []
         self._backstop: asyncio.TimerHandle | None = None
-        self.result: Result | None = None
         self.finished = False
 
-    def attach(self, guest: Peer, number: int, grace: float) -> None:
+    def attach(self, guest: Peer, number: int, grace: float, is_same_caller: bool = False) -> None:
         self._guest = guest, number
-        for kind, payload in [(Kind.START, self._start), *self._backlog]:
+        command = {
+            name: value
+            for name, value in zip(Command._fields, self.command, strict=True)
+            if value is not None
+        }
+        start: dict[str, object] = {"window": self._window, "command": command}
+        if is_same_caller:  # an environment is most of a task's cost here
+            start["is_same_caller"] = bool(command.pop("caller_env"))
+        guest.send(Kind.START, number, wire.encode(start))
+        backlog, self._backlog = self._backlog, []
+        for kind, payload in backlog:
             guest.send(kind, number, payload)
-        self._start, self._backlog = b"", []
         if self._timeout:
             self._expect_end(self._timeout + grace)
 
@@ -79,8 +95,11 @@ class Channel:
 
     def finish(self, result: Result) -> None:
         if not self.finished:
-            self.finished, self.result = True, result
-            self._client.send(Kind.RESULT, self._rank, wire.encode(result._asdict()))
+            self.finished = True
+            if self._on_result:
+                self._on_result(result)
+            else:
+                self._client.send(Kind.RESULT, self._rank, wire.encode(result._asdict()))
         if self._backstop:
             self._backstop.cancel()
 
@@ -123,16 +142,18 @@ class Errand:
         self._result: Result | None = None
         self._ended = asyncio.Event()
         self.heard = asyncio.Event()  # it has written to stdout, or ended
-        self.channel = Channel(self, 0, Command(argv, {}), wire.MAX_REPLY)
+        self.channel = Channel(self, 0, Command(argv, {}), wire.MAX_REPLY, self._end)
 
     def send(self, kind: Kind, channel: int, payload: Payload, /) -> None:
         if kind is Kind.STDERR:
             self._said += payload
-        elif kind is Kind.RESULT:
-            self._result = Result.from_json(wire.decode(payload))
-            self._ended.set()
-        if kind in (Kind.STDOUT, Kind.RESULT):
+        elif kind is Kind.STDOUT:
             self.heard.set()
+
+    def _end(self, result: Result) -> None:
+        self._result = result
+        self._ended.set()
+        self.heard.set()
 
     def end_input(self) -> None:
         self.channel.from_client(Kind.STDIN_END, b"")
@@ -155,6 +176,7 @@ class Session:
         self._channels: dict[int, Channel] = {}
         self._held: list[tuple[Kind, int, bytes]] | None = None
         self.leaving = self._is_first_level = False
+        self._caller_env: dict[str, str] | None = None
         self._numbers = itertools.count(1)
         self._awaited: tuple[Kind, asyncio.Future[bytes]] | None = None
         self._link = Link(self._loop, fd, wire.Decoder(0), self._on_frame, self._on_end)
@@ -187,7 +209,9 @@ class Session:
     def open(self, channel: Channel, through: Peer | None = None) -> None:
         number = next(self._numbers)
         self._channels[number] = channel
-        channel.attach(through or self, number, self._grace)
+        env, earlier = channel.command.caller_env, self._caller_env
+        self._caller_env = env or earlier
+        channel.attach(through or self, number, self._grace, bool(env) and env is earlier)
         if self._is_first_level and not channel.command.has_input:
             channel.from_client(Kind.STDIN_END, b"")
 

@@ -3,6 +3,7 @@
 import errno
 import os
 from contextlib import suppress
+from functools import cached_property
 
 from ..guest.wire import Kind, Payload
 from ..model.task import Options, expand, is_per_task, output_files
@@ -20,10 +21,15 @@ class TaskFiles:
         self._options = options
         self._order = order
         self._name = name
-        out, err = output_files(options, order["outputs"], order["id"], name)
-        self._paths = {Kind.STDOUT: out, Kind.STDERR: err or out}
         self.outputs: dict[str, int] = {}
         self._input = -1
+
+    @cached_property
+    def _paths(self) -> dict[Kind, str]:
+        out, err = output_files(
+            self._options, self._order["outputs"], self._order["id"], self._name
+        )
+        return {Kind.STDOUT: out, Kind.STDERR: err or out}
 
     def open(self) -> None:
         options = self._options

@@ -37,7 +37,7 @@ class Unattended:
         self._name = name
         self._on_output = on_output
         self._on_end = on_end
-        self._channel = Channel(self, 0, rank.adapt(marked(command)), WINDOW)
+        self._channel = Channel(self, 0, rank.adapt(marked(command)), WINDOW, self._end)
         self._owed = self._backlog_size = 0
         self._backlog: deque[tuple[Kind, bytearray]] = deque()
         self._visitors: list[_Visitor] = []
@@ -76,9 +76,7 @@ class Unattended:
         self._visitors = [it for it in self._visitors if not it.channel.finished or it.typed]
 
     def send(self, kind: Kind, channel: int, payload: Payload, /) -> None:
-        if kind is Kind.RESULT:
-            self._end(self._channel.result)
-        elif kind is Kind.CREDIT:
+        if kind is Kind.CREDIT:
             self.room += wire.number(payload)
             self.on_room()
         elif kind in wire.STREAMS:
@@ -103,8 +101,7 @@ class Unattended:
             if not backlog[0][1]:
                 backlog.popleft()
 
-    def _end(self, result: Result | None) -> None:
-        assert result
+    def _end(self, result: Result) -> None:
         if self._rank.joinable.get(self._name) is self:
             del self._rank.joinable[self._name]
         for visitor in self._visitors:

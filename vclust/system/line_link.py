@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable
 
 from ..guest.link import Outbox
+from ..guest.wire import to_json
 from .sockets import Message
 
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -27,7 +27,7 @@ class LineLink:
         self._loop.add_reader(fd, self._receive)
 
     def send(self, message: Message) -> None:
-        self._outbox.write(f"{_encode(message)}\n".encode())
+        self._outbox.write(f"{to_json(message)}\n".encode())
 
     async def drain(self) -> None:
         while self._outbox.pending:

@@ -6,6 +6,7 @@ import stat
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVarTuple
 
 from ..model.errors import UsageError, VclustError
 from ..model.job import Job
@@ -13,7 +14,8 @@ from . import log
 from .log import History
 from .task import outputs_of
 
-_GROUP_SECONDS = 0.05
+Facts = TypeVarTuple("Facts")
+_GROUP_SECONDS = 0.1
 _RETRY_SECONDS = 1
 
 
@@ -25,7 +27,7 @@ class Journal:
         self.path = path
         self.fault = ""
         self._on_change = on_change
-        self._lines: list[str] = []
+        self._lines: list[tuple[Callable[..., str], tuple[object, ...]]] = []
         self._turn = asyncio.Lock()
         self._flusher: asyncio.Task[None] | None = None
         try:
@@ -73,9 +75,9 @@ class Journal:
         except OSError:
             return False
 
-    def note(self, line: str) -> None:
-        """It will be durable soon."""
-        self._lines.append(line)
+    def note(self, make_line: Callable[[*Facts], str], *facts: *Facts) -> None:
+        """It will be durable soon. Lines are made a group at a time, which is much cheaper."""
+        self._lines.append((make_line, facts))
         if not self._flusher:
             self._flusher = asyncio.create_task(self._flush())
 
@@ -106,7 +108,8 @@ class Journal:
             lines, self._lines, fault = self._lines, [], ""
             try:
                 if lines or text:
-                    await asyncio.to_thread(self._write, "".join([*lines, text]))
+                    noted = "".join(make_line(*facts) for make_line, facts in lines)
+                    await asyncio.to_thread(self._write, noted + text)
             except OSError as error:
                 self._lines[:0], fault = lines, _cannot_write(self.path, error)
                 if lines and not self._flusher:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, BinaryIO
 
 from ..guest.command import CANCELLED, EXITED, LOST, NOT_STARTED, Result
-from ..guest.wire import ProtocolError
+from ..guest.wire import ProtocolError, to_json
 from ..model.errors import UsageError, VclustError
 from ..model.job import Job
 from ..model.task import MAX_ID, Options, TaskState, Words, check_words
@@ -16,11 +16,10 @@ from .task import Shares, Task
 FORMAT = 1
 _BEGINNING = b'{"event":"open"'
 _MAX_LINE = 128 << 20
-_text = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def line(event: str, **fields: Any) -> str:
-    return _text({"event": event, **fields}) + "\n"
+    return to_json({"event": event, **fields}) + "\n"
 
 
 def opening(job: Job, at: float) -> str:
@@ -35,7 +34,7 @@ def options_line(options: Options, at: float) -> str:
 
 
 def submission(task_id: int, words: Words) -> str:
-    return f'{{"event":"submit","id":{task_id},"command":{_text(words)}}}\n'
+    return f'{{"event":"submit","id":{task_id},"command":{to_json(words)}}}\n'
 
 
 def starting(task_id: int, shares: Shares, at: float) -> str:
@@ -43,9 +42,9 @@ def starting(task_id: int, shares: Shares, at: float) -> str:
     return f'{{"event":"start","id":{task_id},"slots":[{slots}],"at":{at:.6f}}}\n'
 
 
-def ending(event: str, task: Task, result: Result, at: float) -> str:
+def ending(event: str, task_id: int, result: Result, started_at: float | None, at: float) -> str:
     """`result` is final; after an `attempt` it waits again."""
-    return line(event, id=task.id, **result._asdict(), started_at=task.started_at, at=at)
+    return line(event, id=task_id, **result._asdict(), started_at=started_at, at=at)
 
 
 def cut_short(task: Task) -> Result:
@@ -142,6 +141,8 @@ class History:
             self._options[0].check()
         elif event == "submit":
             self._submit(record["id"], record["command"])
+        elif event not in ("start", "attempt", "retry", "result"):
+            raise ValueError
         elif task := self.tasks.get(record["id"]):  # else its submission has been deleted
             _change(task, event, record)
 
@@ -168,7 +169,7 @@ def _change(task: Task, event: str, record: dict[str, Any]) -> None:
         task.requeue()
     elif event == "retry":
         task.renew()
-    elif event == "result":
+    else:
         is_cancelled = record["outcome"] == CANCELLED  # which a guest may not say
         result = Result.from_json(record | {"outcome": EXITED} if is_cancelled else record)
         task.started_at = record["started_at"] and _moment(record["started_at"])

@@ -70,7 +70,7 @@ class Queue:
             journal = self.journals[task.log]
             task.start(found[1], now)
             self._host_of[task.shares[0][0]].start(task, journal.had_outputs)
-            journal.note(log.starting(task.id, task.shares, now))
+            journal.note(log.starting, task.id, task.shares, now)
             self._settle(task, TaskState.PENDING)
 
     async def sync(self) -> None:
@@ -112,7 +112,9 @@ class Queue:
             task.started_at = report["started_at"]
             result, is_again = self._judge(task, result, report)
         if is_again and not task.is_cancelled:
-            self.journals[task.log].note(log.ending("attempt", task, result, now))
+            self.journals[task.log].note(
+                log.ending, "attempt", task.id, result, task.started_at, now
+            )
             task.requeue()
             self._settle(task, TaskState.RUNNING)
         else:
@@ -143,7 +145,7 @@ class Queue:
 
     def _end(self, task: Task, result: Result, at: float) -> None:
         before = task.state
-        self.journals[task.log].note(log.ending("result", task, result, at))
+        self.journals[task.log].note(log.ending, "result", task.id, result, task.started_at, at)
         task.end(result, at)
         self._settle(task, before)
 
