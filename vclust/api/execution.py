@@ -167,6 +167,7 @@ class Execution:
 
     def _copy_input(self, stdin: int) -> None:
         poll, buffer = select.poll(), memoryview(bytearray(wire.CHUNK))
+        is_terminal = os.isatty(stdin)
         for fd in (stdin, self._stopped):
             poll.register(fd, select.POLLIN)
         while True:
@@ -175,12 +176,13 @@ class Execution:
                 room = min(self._credit.values(), default=0)
             if not room or self._stopped in dict(poll.poll()):
                 return
+            was_in_background = is_terminal and _is_in_background(stdin)
             try:
                 size = os.readv(stdin, [buffer[:room]])
             except BlockingIOError:
                 continue
             except OSError as error:
-                if error.errno != errno.EIO or not _is_in_background(stdin):
+                if error.errno != errno.EIO or not (was_in_background or _is_in_background(stdin)):
                     raise
                 select.select([self._stopped], [], [], _FOREGROUND_CHECK_SECONDS)
                 continue
