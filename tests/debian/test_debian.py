@@ -92,6 +92,9 @@ def test_clones_have_their_own_keys_and_are_reached_from_the_login_node_in_every
     lab.sh("mkdir -p over/lib/new; vclust cp over/. vm1:/ && vclust run -w vm1 -- ls /usr/lib/new")
     seeded = "grep -qaF $(cat /var/lib/cloud/data/instance-id) /dev/disk/by-label/cidata"
     lab.sh(f"vclust run -- sh -c '{seeded}'")  # or a reboot would run the user's data again
+    weight = "cat /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/cpu.weight; cat /proc/self/cgroup"
+    lab.sh(f"vclust task submit -W --user alice -- sh -c '{weight}'")
+    assert lab.out("vclust task output").startswith("100\n0::/vclust/vclust-")
     assert "no VM 'login'" in lab.sh("vclust ssh login true", 255).stderr
     forge = "cd /etc/ssh; rm ssh_host_*; ssh-keygen -qt ed25519 -N '' -f ssh_host_ed25519_key"
     lab.sh(f'vclust run -w vm1 -- sh -c "{forge}; systemctl restart ssh"')

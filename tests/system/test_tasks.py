@@ -164,14 +164,23 @@ def test_the_tasks_of_a_lost_host_rank_run_elsewhere_and_only_there(two):
     assert "vm0 is gone" in found[3]["reason"]
 
 
-def test_the_tasks_of_a_lost_vm_are_requeued_and_each_has_a_weighted_cgroup(two_vms):
+def test_mpirun_reaches_its_vms_and_the_tasks_of_a_lost_vm_are_requeued(two_vms):
+    """tiny has no MPI, so a script stands for mpirun. The lab has a real one."""
+    script = "for vm in $(cat $1); do $VCLUST_RSH -x $vm hostname; done; $VCLUST_RSH vm1 exit $0"
+    two_vms.configure(f"mpirun: sh -c '{script}' %{{slots}} %{{machinefile}}\n")
+    two_vms.sh("vclust task submit -W --mpi -c 3 --merge -- unused", 1)
+    assert tasks(two_vms)[1]["status"] == 3
+    assert two_vms.sh("vclust task output").out.split() == ["vm0", "vm0", "vm1"]
+    two_vms.sh("vclust task submit -W --mpi -w vm0 -- unused", 1)
+    assert "no free slot in 'vm1'" in two_vms.sh("vclust task output 2").err
+
     group = "/sys/fs/cgroup$(sed -n s/^0:://p /proc/self/cgroup)"
     task = f"[ $VCLUST_TASK_ATTEMPT = 2 ] || poweroff -f; cat {group}/cpu.weight; echo {group} >&2"
     said = two_vms.sh(
-        f"vclust task submit -W -c 2 -- sh -c '{task}' &>/dev/null; vclust task output"
+        f"vclust task submit -W -c 2 -- sh -c '{task}' &>/dev/null; vclust task output 3"
     )
     assert said.out == "200\n"
-    (vm,) = tasks(two_vms)[1]["vms"]
+    (vm,) = tasks(two_vms)[3]["vms"]
     two_vms.sh(f"vclust run -w {vm} -- test ! -e {said.err.strip()}")
 
 

@@ -50,6 +50,25 @@ async def play(data):
     return fault, client.frames
 
 
+def test_an_agent_from_before_tasks_gets_only_frames_that_it_knows():
+    async def converse():
+        loop, (ours, guest) = asyncio.get_running_loop(), socket.socketpair()
+        with guest:
+            guest.setblocking(False)
+            session = Session(ours.detach(), 1, pytest.fail)
+            greeting = asyncio.create_task(session.greet())
+            sync = await loop.sock_recv(guest, 100)
+            guest.send(sync + wire.frame(Kind.HELLO, 0, wire.encode({"version": 1})))
+            await greeting
+            channel = Channel(SilentClient(), 0, Command(["cat"], {}, has_input=False), WINDOW)
+            session.open(channel)
+            channel.stop(1)
+            session.close()
+            return [kind for kind, _, _ in wire.Decoder(999).feed(memoryview(guest.recv(999)))]
+
+    assert asyncio.run(converse()) == [Kind.START, Kind.STDIN_END, Kind.ABORT]
+
+
 results = st.fixed_dictionaries(
     dict.fromkeys(
         ("outcome", "status", "reason"),

@@ -67,11 +67,11 @@ def convert(key: str, value: Any) -> str | float | tuple[str, ...]:
     return str(value) if is_name else absolute_path(value)
 
 
-def _words(value: str | list[object]) -> tuple[str, ...]:
+def _words(value: str) -> tuple[str, ...]:
     import shlex
 
     try:
-        words = tuple(shlex.split(value) if isinstance(value, str) else map(str, value))
+        words = tuple(shlex.split(value))
     except ValueError as error:
         raise UsageError(f"{error}.") from None
     if not words:
