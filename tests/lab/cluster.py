@@ -84,6 +84,8 @@ def guide_commands():
 class Lab:
     """`admin_options` are added to the guide's `vclust admin init`."""
 
+    packages = ""  # a directory of unpacked ones, which the lab's hosts have as if installed
+
     def __init__(self, nodes=("a", "b", "c"), plugin=True, admin_options=""):
         self.nodes = list(nodes)
         self._pids, self._holders = {}, []
@@ -92,16 +94,7 @@ class Lab:
             self._start_login()
             for number, node in enumerate(self.nodes, 2):
                 self._start_node(node, f"10.77.{number >> 8}.{number & 255}")
-            self._configure_slurm()
-            self.as_root("slurmctld")
-            commands = guide_commands()
-            if plugin:
-                self.start_etcd()
-                commands[-1] += f" {admin_options}"
-            self.as_root("cd /opt/lab/tls\n" + "\n".join(commands if plugin else commands[:1]))
-            for node in self.nodes:
-                self.start_slurmd(node)
-            self.await_nodes()
+            self._start_scheduler(plugin, admin_options)
         except BaseException:
             self.close()
             raise
@@ -149,6 +142,18 @@ class Lab:
     def await_nodes(self):
         self.as_root(_AWAIT_NODES)
 
+    def _start_scheduler(self, plugin, admin_options):
+        self._configure_slurm()
+        self.as_root("slurmctld")
+        commands = guide_commands()
+        if plugin:
+            self.start_etcd()
+            commands[-1] += f" {admin_options}"
+        self.as_root("cd /opt/lab/tls\n" + "\n".join(commands if plugin else commands[:1]))
+        for node in self.nodes:
+            self.start_slurmd(node)
+        self.await_nodes()
+
     def _enter(self, host):
         return ["nsenter", f"--target={self._pids[host]}", *_NAMESPACES]
 
@@ -178,6 +183,7 @@ class Lab:
 
     def _start_login(self):
         script = [*_UNSHARE, "sh", Path(__file__).with_name("login.sh"), INSTALLATION, CACHE]
+        script.append(self.packages)
         self._hold(LOGIN, ["sh", "-c", _THEN_REMOVE, "sh", "env", "--default-signal", *script])
 
     def _start_node(self, node, address):

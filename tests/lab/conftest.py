@@ -6,16 +6,17 @@ import pytest
 
 from .cluster import LOGIN
 from .driver import Driver
+from .grid import GridDriver
 from .software import prepare
 
 CONFIGURATION = "grace-period: 1\netcd-idle-time: 0.5\n"
 
 
 @contextmanager
-def started(*arguments, **options):
+def started(*arguments, driver=Driver, **options):
     assert os.getuid() == 0, "the lab needs root, to make its namespaces"
     prepare()
-    with closing(Driver(*arguments, **options)) as lab:
+    with closing(driver(*arguments, **options)) as lab:
         lab.sh("mkdir -p .config/vclust")
         lab.write(".config/vclust/config.yaml", CONFIGURATION)
         yield lab
@@ -31,9 +32,7 @@ def checked(lab):
             process.kill()
     lab.end_started()
     if found:
-        lab.as_root(
-            "scancel -u alice; scancel -u bob; rm -f /home/*/.local/state/vclust/*/*/*/member.pem"
-        )
+        lab.as_root(f"{lab.END_JOBS}; rm -f /home/*/.local/state/vclust/*/*/*/member.pem")
         for host in lab.nodes:
             lab.as_root("rm -rf /tmp/vclust-*/nodes /tmp/vclust-*/launchers", host)
     assert found == []
@@ -50,6 +49,19 @@ def plain_lab():
     """Its nodes' names sort differently for Slurm and for ClusterShell."""
     with started(("r2n1", "r2n10", "r10n1"), plugin=False) as lab:
         yield lab
+
+
+@pytest.fixture(scope="package")
+def grid_lab():
+    with started(("a", "b"), driver=GridDriver) as lab:
+        yield lab
+
+
+@pytest.fixture
+def grid(grid_lab):
+    grid_lab.configure()
+    with checked(grid_lab):
+        yield grid_lab
 
 
 @pytest.fixture

@@ -24,6 +24,9 @@ print(json.dumps({pair.key.decode(): [pair.value.decode(), pair.lease] for pair 
 
 
 class Driver(Lab):
+    LIST_BUSY = "squeue -h; sinfo -hN -p main -o '%N %t %E' | grep -v ' idle ' || :"
+    END_JOBS = "scancel -u alice; scancel -u bob"
+
     def __init__(self, nodes=("a", "b", "c"), plugin=True, admin_options=""):
         self._started = []
         self.has_plugin = plugin
@@ -111,10 +114,7 @@ class Driver(Lab):
 
     def leftovers(self):
         def on_hosts():
-            found = self.as_root(
-                "squeue -h; sinfo -hN -p main -o '%N %t %E' | grep -v ' idle ' || :"
-            )
-            found = found.splitlines()
+            found = self.as_root(self.LIST_BUSY).splitlines()
             for host in (LOGIN, *self.nodes):
                 found += self.processes(host)
                 found += self.root_of(host).glob("tmp/vclust-*/launchers/*")

@@ -1,11 +1,21 @@
 #!/bin/sh
 # Process 1 of the lab's login node. /opt, /home and /etc are the lab's own, and shared by its nodes.
-# Arguments: the installed vclust, and a cache that holds the tiny image.
+# Arguments: the installed vclust, a cache that holds the tiny image, and any unpacked packages.
 set -eu
 umask 022
 exec 3<"$1" 4<"$2" 5<"$(dirname "$0")"
+for place in ${3:+bin sbin lib share}; do
+    (cd "$3" && mount -t overlay -o "lowerdir=usr/$place:/usr/$place" packages "/usr/$place")
+done
+[ -z "${3:-}" ] || exec 6<"$3"
 for place in /opt /home /run; do mount -t tmpfs -o mode=755 lab $place; done
 mount -t tmpfs tmp /tmp
+if [ -n "${3:-}" ]; then
+    mkdir -p /opt/lab/var/upper /opt/lab/var/work
+    cp -R /proc/self/fd/6/var/lib/. /opt/lab/var/upper
+    mount -t overlay -o lowerdir=/var/lib,upperdir=/opt/lab/var/upper,workdir=/opt/lab/var/work \
+        var /var/lib
+fi
 mkdir -p /opt/lab/etc/upper /opt/lab/etc/work /opt/lab/munge /opt/lab/log /opt/lab/tls /run/munge
 mount -t overlay -o lowerdir=/etc,upperdir=/opt/lab/etc/upper,workdir=/opt/lab/etc/work etc /etc
 mount --bind /opt/lab/munge /run/munge
@@ -32,7 +42,7 @@ for user in alice:61001 bob:61002; do
     chown -R "$name:" "/home/$name"
 done
 mkdir /home/root
-exec 3<&- 4<&- 5<&-
+exec 3<&- 4<&- 5<&- 6<&-
 
 hostname login
 ip link set lo up

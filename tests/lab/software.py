@@ -1,15 +1,19 @@
-"""What the lab needs from the network, made once outside it: an installed wheel, and a kernel."""
+"""What the lab needs from the network, made once outside it: a wheel, a kernel, packages."""
 
 import hashlib
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 STORE = Path(sys.prefix, "lab")
 INSTALLATION = STORE / "vclust"
 CACHE = STORE / "cache"
+GRID = STORE / "grid"
+# Installing Grid Engine would bring a mail server, and installing sshd would start one.
+_UNPACKED = ("gridengine-master", "gridengine-exec", "gridengine-drmaa1.0", "openssh-server")
 _SHIPPED = ("vclust", "schemas", "etc", "spank")
 _MAKE_IMAGE = """
 from vclust.config.settings import load_settings
@@ -36,12 +40,24 @@ def prepare():
     env = os.environ | {"XDG_CACHE_HOME": str(CACHE), "VCLUST_LOCAL_DIR": str(STORE / "local")}
     for argv in (
         *[[sys.executable, "-m", "venv", INSTALLATION]] * (not (INSTALLATION / "bin/pip").exists()),
-        [python, "-m", "pip", "install", "-qq", CHECKOUT],
+        [python, "-m", "pip", "install", "-qq", "--use-pep517", f"{CHECKOUT}[drmaa]"],
         [python, "-I", "-c", _MAKE_IMAGE],
     ):
         subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=2, env=env, cwd="/", check=True)
     stamp.write_text(digest)
 
 
+def unpack_grid():
+    stamp = GRID / "stamp"
+    if not stamp.exists() or stamp.read_text().split() != list(_UNPACKED):
+        sys.stderr.write("lab: unpacking Grid Engine and sshd\n")
+        argv = ["sh", CHECKOUT / "scripts/unpack-packages", GRID, *_UNPACKED]
+        quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
+        subprocess.run(argv, umask=0o022, check=True, **quiet)
+        stamp.write_text(" ".join(_UNPACKED))
+
+
 if __name__ == "__main__":
-    prepare()
+    with ThreadPoolExecutor() as pool:
+        for step in [pool.submit(prepare), pool.submit(unpack_grid)]:
+            step.result()
