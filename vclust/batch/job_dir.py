@@ -12,7 +12,8 @@ from ..model.job import RETENTION_SECONDS, Job
 from ..model.placement import Placement
 from ..system.certificates import MEMBER
 from ..system.directories import make_directory
-from ..system.files import entries, read_record, remove_tree, write_record
+from ..system.files import await_shared, entries, read_record, remove_tree, write_record
+from ..system.job_records import RECORD, read_job
 
 
 class Endpoint(NamedTuple):
@@ -35,11 +36,10 @@ class JobDirectory:
         self.ssh = path / "ssh"
 
     def read(self) -> Job | None:
-        record = read_record(self.path / "job.json")
-        return Job.from_json(record) if record else None
+        return read_job(self.path / RECORD)
 
     def write(self, job: Job) -> None:
-        write_record(self.path / "job.json", job.to_json())
+        write_record(self.path / RECORD, job.to_json())
 
     def read_placement(self) -> Placement:
         record = read_record(self.path / "placement.json")
@@ -80,6 +80,14 @@ class JobDirectory:
 
     def read_ssh_secret(self) -> str | None:
         return (read_record(self.ssh / "secret.json") or {}).get("secret")
+
+    def await_key(self) -> None:
+        """On a host that the launcher has just started something on."""
+        if not await_shared(self.path / MEMBER):
+            raise VclustError(
+                f"the job directory {self.path} is not on storage that this host shares. "
+                "Set `job-dir` in config.yaml, or VCLUST_JOB_DIR, to a place that is."
+            )
 
     def forget_key(self) -> None:
         if self.ssh.exists():

@@ -51,8 +51,7 @@ class LocalManager(BatchManager):
     def check(self, request: Request) -> None:
         if request.scheduler_args:
             raise UnknownOption(request.scheduler_args[0])
-        if request.resource_set is not None:
-            raise UsageError("--resource-set needs a site that has vclust's Slurm plugin.")
+        super().check(request)
         self._place(request)
 
     def _place(self, request: Request) -> Placement:

@@ -98,14 +98,16 @@ class Allocation(ABC):
 class BatchManager(ABC):
     name: str
     runs_here: bool  # all ranks are on the host that asks for them
+    has_site_networks = False
 
     def refine(self, request: Request, script: bytes) -> Request:
         """The request, with what a batch script's comments add to it."""
         return request
 
-    @abstractmethod
     def check(self, request: Request) -> None:
         """Raise UsageError if the request cannot be met. Nothing is started."""
+        if request.resource_set is not None and not self.has_site_networks:
+            raise UsageError("--resource-set needs a site that has vclust's Slurm plugin.")
 
     @abstractmethod
     def allocate(self, request: Request, reporter: Reporter) -> Allocation:

@@ -2,21 +2,20 @@
 
 import asyncio
 import os
-import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..batch.cluster_dir import NODE_SOCKET, ClusterDirectory
-from ..batch.job_dir import Endpoint
+from ..batch.job_dir import Endpoint, JobDirectory
 from ..config.settings import Settings
 from ..model.cores import deal
 from ..model.errors import VclustError
 from ..model.placement import Placement
-from ..system import certificates, resources
+from ..system import resources
 from ..system.directories import host_name
-from ..system.files import entries, read_record, refresh
+from ..system.files import entries, read_record
 from .gateway import Gateway
 from .rank import Network
 
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
     from .switch import Switch
 
 HANDOVER_VARIABLE = "VCLUST_HANDOVER"  # the plugin sets it
-_SHARING_SECONDS = 5  # for NFS to show a new file
 
 
 class Outpost:
@@ -43,7 +41,7 @@ class Outpost:
 
     def settle(self, cluster: str) -> tuple[Path, Placement]:
         """Return this host's directory, and the placement with this host's cores."""
-        self._await_job_directory()
+        JobDirectory(self._job_dir).await_key()
         root = self._settings.local("nodes")
         for abandoned in ClusterDirectory.abandoned(entries(root)):
             abandoned.remove()
@@ -79,18 +77,6 @@ class Outpost:
     async def link(self, endpoints: list[dict[str, Any]]) -> None:
         assert self.gateway
         await self.gateway.link(self._index, [Endpoint(**fields) for fields in endpoints])
-
-    def _await_job_directory(self) -> None:
-        deadline = time.monotonic() + _SHARING_SECONDS
-        while not (self._job_dir / certificates.MEMBER).exists():
-            if time.monotonic() > deadline:
-                raise VclustError(
-                    f"the job directory {self._job_dir} is not on storage that this host shares. "
-                    "Set `job-dir` in config.yaml, or VCLUST_JOB_DIR, to a place that is."
-                )
-            time.sleep(0.05)
-            for directory in (*reversed(self._job_dir.parents[:4]), self._job_dir):
-                refresh(directory)
 
     def _take_handover(self) -> None:
         path = os.environ.get(HANDOVER_VARIABLE)

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 from ..model.errors import VclustError
 
 FORMAT = 1
+_SHARING_SECONDS = 5
 
 
 def write_atomically(path: Path, data: bytes, durable: bool = True, mode: int = 0o600) -> None:
@@ -73,6 +75,18 @@ def refresh(directory: Path) -> None:
     """Opening it makes NFS look again, where it would trust its cache for up to a minute."""
     with suppress(OSError):
         os.close(os.open(directory, os.O_RDONLY | os.O_DIRECTORY))
+
+
+def await_shared(path: Path, seconds: float = _SHARING_SECONDS) -> bool:
+    """Whether what another host has just made shows here in time. NFS has no event for that."""
+    deadline = time.monotonic() + seconds
+    while not os.path.exists(path):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+        for directory in reversed(path.parents[:5]):
+            refresh(directory)
+    return True
 
 
 def disk_usage(directory: Path) -> int:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ..model.errors import VclustError
-from ..model.job import State
 from ..system.directories import make_directory
 from ..system.files import entries, read_record, refresh, write_record
+from ..system.job_records import latest_record
 
 _DIRECTORY = ".in-use"
 
@@ -36,9 +36,8 @@ def live_records(directory: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
 
 
 def _is_live(job_dir: Path) -> bool:
-    refresh(job_dir)
-    record = read_record(job_dir / "outcome.json") or read_record(job_dir / "job.json")
-    return bool(record and not State(record["state"]).ended)
+    job = latest_record(job_dir)
+    return bool(job and not job.state.ended)
 
 
 @contextmanager

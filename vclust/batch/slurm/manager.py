@@ -17,6 +17,7 @@ from ...model.report import Reporter
 from ...model.request import Request
 from ...system.directories import host_name, user_name
 from ...system.files import entries
+from ...system.job_records import latest_record
 from ..cluster_dir import ClusterDirectory, cluster_path, job_directory_of, launcher_of
 from ..control import request_cancel
 from ..job_dir import JobDirectory
@@ -40,6 +41,7 @@ class SlurmManager(BatchManager):
         self._settings = settings
         self._store = Store(settings.job_dir / "slurm")
         self._tracker = Tracker(settings, self._store)
+        self.has_site_networks = settings.batch.spank_plugin
 
     def refine(self, request: Request, script: bytes) -> Request:
         from .arguments import refine
@@ -47,6 +49,7 @@ class SlurmManager(BatchManager):
         return refine(request, script)
 
     def check(self, request: Request) -> None:
+        super().check(request)
         if request.core_set is not None:
             raise UsageError("--core-set is for the local backend; Slurm chooses a job's cores.")
         if self._settings.batch.spank_plugin:
@@ -56,8 +59,6 @@ class SlurmManager(BatchManager):
         if request.resource_set is not None:
             from ...config.networks import load_networks
 
-            if not self._settings.batch.spank_plugin:
-                raise UsageError("--resource-set needs a site that has vclust's Slurm plugin.")
             load_networks(request.resource_set)
 
     def allocate(self, request: Request, reporter: Reporter) -> Allocation:
@@ -75,7 +76,7 @@ class SlurmManager(BatchManager):
             directory = job_directory_of(cluster.path)
             with suppress(VclustError, OSError):
                 cluster.end_processes(self._settings.grace_period)
-                job = directory and self._store.read(directory.path)
+                job = directory and latest_record(directory.path)
                 if directory and job:
                     directory.forget_key()
                 if directory and job and not job.state.ended:

@@ -1,8 +1,7 @@
 """The job directories of Slurm's jobs, on storage that a cluster's hosts share.
 
 A directory is named by a UUID, since it is needed before Slurm gives an id, and since a job can
-hold several clusters in turn. A link under the job's id points to the latest. Each file has one
-writer: the submitter has submitted.json, the launcher job.json, and readers outcome.json.
+hold several clusters in turn. A link under the job's id points to the latest.
 """
 
 import os
@@ -16,10 +15,10 @@ from typing import NamedTuple
 from ...model.errors import VclustError
 from ...model.job import RETENTION_SECONDS, Job
 from ...system.directories import make_directory
-from ...system.files import entries, read_record, refresh, remove_tree, write_record
+from ...system.files import entries, refresh, remove_tree, write_record
+from ...system.job_records import OUTCOME, SUBMITTED, latest_record
 from ..job_dir import JobDirectory
 
-_SUBMITTED, _OUTCOME = "submitted.json", "outcome.json"
 _EXPIRED_AT_ONCE = 32
 
 
@@ -74,13 +73,13 @@ class Store:
         return True
 
     def note_submission(self, job: Job) -> None:
-        write_record(Path(job.job_dir, _SUBMITTED), job.to_json())
+        write_record(Path(job.job_dir, SUBMITTED), job.to_json())
 
     def note_outcome(self, job: Job) -> None:
         """Slurm forgets a job within minutes."""
         JobDirectory(Path(job.job_dir)).forget_key()
         with suppress(VclustError):
-            write_record(Path(job.job_dir, _OUTCOME), job.to_json())
+            write_record(Path(job.job_dir, OUTCOME), job.to_json())
 
     def note_neighbour(self, here: str, there: str) -> None:
         """Listings on one cluster include the jobs that it has sent to another."""
@@ -92,20 +91,15 @@ class Store:
     def find(self, cluster: str, job_id: str) -> Job | None:
         link = self.root / "ids" / cluster / job_id
         refresh(link.parent)
-        return self.read(link)
+        return latest_record(link)
 
     def tasks(self, cluster: str, array_id: str) -> list[str]:
         """Those that have started."""
         names = (path.name for path in entries(self.root / "ids" / cluster))
         return [name for name in names if name.startswith(f"{array_id}_")]
 
-    def read(self, directory: Path) -> Job | None:
-        refresh(directory)
-        job = _read(directory / "job.json") or _read(directory / _SUBMITTED)
-        return job if not job or job.state.ended else _read(directory / _OUTCOME) or job
-
     def everything(self) -> list[Job]:
-        return [job for job in map(self.read, entries(self.root / "runs")) if job and job.id]
+        return [job for job in map(latest_record, entries(self.root / "runs")) if job and job.id]
 
     def forget_expired(self, look_up: Callable[[Job], object]) -> None:
         """Each new job looks at a few, which keeps up at a cost that hardly grows.
@@ -117,7 +111,7 @@ class Store:
             with suppress(OSError, VclustError):
                 if time.time() - path.stat().st_mtime < RETENTION_SECONDS:
                     continue
-                job = self.read(path)
+                job = latest_record(path)
                 link = (
                     self.root / "ids" / origin_of(job).cluster / job.id if job and job.id else None
                 )
@@ -128,8 +122,3 @@ class Store:
                 if link and link.is_symlink() and link.readlink().name == path.name:
                     link.unlink()
                 remove_tree(path)
-
-
-def _read(path: Path) -> Job | None:
-    record = read_record(path)
-    return Job.from_json(record) if record else None

@@ -11,6 +11,7 @@ from pathlib import Path
 from ...config.settings import Settings
 from ...model.errors import Unreachable, UsageError
 from ...model.job import Job, State
+from ...system.job_records import latest_record
 from . import states
 from .commands import Row, Slurm, configuration
 from .environment import present_cluster
@@ -67,7 +68,7 @@ class Tracker:
         latest = self._lookup(origin.cluster, job.id) if origin.submission else None
         if latest and origin_of(latest).submission == origin.submission:
             return latest
-        found = self._store.read(Path(job.job_dir))
+        found = latest_record(Path(job.job_dir))
         return found if found and found.id == job.id else job
 
     def listing(self, ended: bool) -> list[Job]:
@@ -86,7 +87,7 @@ class Tracker:
         seen = {(job.id, job.cluster) for job in jobs}
         for job in earlier:
             if (job.id, job.cluster) not in seen and not origin_of(job).is_array:
-                job = self._store.read(Path(job.job_dir)) or job
+                job = latest_record(Path(job.job_dir)) or job
                 jobs.append(self._settled(job, None))
         return [job for job in jobs if ended or not job.state.ended]
 
