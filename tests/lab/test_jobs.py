@@ -123,7 +123,7 @@ def test_the_jobs_own_etcd_has_the_map_and_nothing_lets_a_stranger_in(plain):
     directory = plain.job(job)["directory"]
     read = f"""
 from vclust.api.jobs import Jobs
-from vclust.batch.slurm.keystore import open_board
+from vclust.batch.scheduled.keystore import open_board
 jobs = Jobs(); job = jobs.select("{job}"); board = open_board(jobs.settings, job)
 print(board.placement(job) and board.placement(job).hosts)
 """

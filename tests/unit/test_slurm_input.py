@@ -10,10 +10,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vclust.batch.scheduled.placement import HOST_OVERHEAD, Share, place, spread
 from vclust.batch.slurm import states
 from vclust.batch.slurm.arguments import Arguments
-from vclust.batch.slurm.commands import Row, Share
-from vclust.batch.slurm.placement import HOST_OVERHEAD, place, spread
+from vclust.batch.slurm.commands import Row
 from vclust.config.document import load_schema
 from vclust.config.networks import load_networks
 from vclust.model.cores import Core, deal

@@ -67,6 +67,10 @@ class Option(NamedTuple):
         return [f"--{self.name}" if self.value is None else f"--{self.name}={self.value}"]
 
 
+def value_of(options: Sequence[Option], name: str) -> str | None:
+    return next((option.value for option in reversed(options) if option.name == name), None)
+
+
 def _in_full(name: str) -> str:
     """Slurm takes any abbreviation that is unique."""
     known = {*_FLAGS, *_WITH_VALUE.values(), "wrap"}

@@ -3,12 +3,10 @@
 import signal
 import threading
 import time
-from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 from ...config.settings import Settings
 from ...model import lifecycle
@@ -17,24 +15,19 @@ from ...model.job import Job, State
 from ...model.lifecycle import Ending
 from ...model.placement import Placement
 from ...model.request import Request
-from ...model.scheduler_options import parse_options
-from ...system import certificates, sockets, spawn
-from ...system.directories import host_name
-from ..cluster_dir import LAUNCHER_SOCKET, ClusterDirectory, cluster_path
+from ...model.scheduler_options import parse_options, value_of
+from ...system import sockets, spawn
 from ..etcd_access import EtcdAccess
-from ..job_dir import Endpoint, JobDirectory
-from ..manager import Allocation, Observer
+from ..manager import Observer
+from ..scheduled.allocation import ScheduledAllocation
+from ..scheduled.placement import counts_in, first_hosts, place
+from ..scheduled.store import origin_of
 from . import commands, environment, step
-from .arguments import value_of
 from .commands import Holding, Slurm
-from .keystore import Presence
-from .placement import counts_in, place
 from .salloc import Salloc
 from .states import ENDINGS
-from .store import origin_of
 
 _LIMIT_MARGIN = 5  # beyond the grace period
-_FLUSH_SECONDS = 5
 
 
 def fit(request: Request, job: Job, env: environment.Variables) -> tuple[Holding, Placement]:
@@ -49,16 +42,13 @@ def fit(request: Request, job: Job, env: environment.Variables) -> tuple[Holding
     shares, tasks = holding.shares, environment.task_counts(env)
     tasks = tasks if len(tasks) == len(shares) else []
     if origin_of(job).is_borrowed or sum(tasks) != job.vm_count:
-        nodes = value_of(parse_options(request.scheduler_args), "nodes") or str(len(shares))
-        least, _, most = nodes.partition("-")
-        if not (least + most).isdecimal() or not 0 < int(least or 0) <= len(shares):
-            raise UsageError(f"-N {nodes} does not fit job {job.id}, of {len(shares)} hosts.")
-        shares = dict(list(shares.items())[: int(most or least)])
+        nodes = value_of(parse_options(request.scheduler_args), "nodes")
+        shares = first_hosts(shares, nodes, job.id)
         tasks = counts_in(request, list(shares.values()), tasks)
     return holding, place(request, shares, tasks)
 
 
-class SlurmAllocation(Allocation):
+class SlurmAllocation(ScheduledAllocation):
     def __init__(
         self,
         settings: Settings,
@@ -68,42 +58,21 @@ class SlurmAllocation(Allocation):
         salloc: Salloc | None = None,
     ) -> None:
         """`env` has the job's variables."""
-        self._settings = settings
-        self._request = request
         self._env = env
         self._salloc = salloc
-        self._holding, self.placement = fit(request, job, env)
+        self._holding, placement = fit(request, job, env)
         self._asked_at = time.monotonic()
         self._verdict: Ending | None = None
-        self._presence: Presence | None = None
         self._addresses: Future[dict[str, str]] = Future()
-        self._look_again, self._released = threading.Event(), threading.Event()
-        self._has_vms = any(template.is_vm for template in request.templates())
-        self.directory = JobDirectory(Path(job.job_dir))
-        origin = origin_of(job)._replace(launcher_host=host_name(), number=env["SLURM_JOB_ID"])
+        self._look_again = threading.Event()
+        origin = origin_of(job)._replace(number=env["SLURM_JOB_ID"])
         # Slurm counts in whole minutes, and an admin may raise its limit.
         is_own_limit = origin.is_borrowed or (request.time_limit or 0) % 60
         self.time_limit = request.time_limit if is_own_limit else None
         self.variables = dict(env) if salloc else {}
-        self.job = replace(
-            job,
-            state=State.STARTING,
-            reason="",
-            host=self.placement.hosts[0],
-            local_dir=str(settings.local_dir),
-            time_limit=self.time_limit or self._holding.time_limit,
-            scheduler=origin._asdict(),
-        )
-        with ExitStack() as undo:
-            self._cluster = ClusterDirectory.create(settings.local("launchers"), job.cluster)
-            undo.callback(self._cluster.unlock)
-            undo.callback(self._cluster.remove)
-            self.cluster_dir = cluster_path(self.job)
-            self._cluster.record(self.job, self.directory)
-            self.listener = undo.enter_context(sockets.listen(self.cluster_dir / LAUNCHER_SOCKET))
-            self.directory.write_placement(self.placement)
-            self.directory.write(self.job)
-            undo.pop_all()
+        limit = self.time_limit or self._holding.time_limit
+        job = replace(job, time_limit=limit, scheduler=origin._asdict())
+        super().__init__(settings, request, job, placement)
 
     def begin(self, observer: Observer) -> None:
         self._observer = observer
@@ -137,34 +106,15 @@ class SlurmAllocation(Allocation):
             )
         except OSError as error:
             raise commands.missing("srun", error) from None
-        certificates.issue(self.directory.path, self.job.cluster)  # while the agents start
+        self._admit_agents()
         for work in (self._find_addresses, self._watch_limit):
             threading.Thread(target=work, daemon=True).start()
-        self._presence = Presence(self._settings, self.job, self.placement, self._observer.on_end)
         remote = {
             "host_variable": "SLURMD_NODENAME",
             "has_helper": site.spank_plugin,
             "cpus": {host: self._holding.shares[host].cpus for host in self.placement.hosts},
         }
         return child, {"remote": remote, "variables": environment.for_guests(self._env)}
-
-    def introduce(self, greetings: Sequence[sockets.Message]) -> list[Endpoint]:
-        addresses = self._addresses.result()
-        endpoints = [
-            Endpoint(**hello["endpoint"])._replace(
-                address=addresses.get(hello["host"], hello["endpoint"]["hostname"])
-            )
-            for hello in greetings
-        ]
-        cores = (tuple(cpus) for hello in greetings for cpus in hello["cores"])
-        slots = zip(self.placement.slots, cores, strict=True)
-        self.placement = Placement(slot._replace(cores=cpus) for slot, cpus in slots)
-        self.directory.write_placement(self.placement)
-        self.directory.write_endpoints(endpoints)
-        if self._presence:
-            self._presence.update(self.job, self.placement)
-            self._presence.connect()
-        return endpoints
 
     def on_output(self, line: str) -> None:
         if not self._verdict and (verdict := step.diagnose(line, self.placement.hosts)):
@@ -173,22 +123,6 @@ class SlurmAllocation(Allocation):
 
     def on_warning(self) -> None:
         self._look_again.set()
-
-    def update(self, job: Job) -> None:
-        self.job = job
-        if self._presence:
-            self._presence.update(job, self.placement)
-        self.directory.write(job)
-
-    def conclude(self, job: Job) -> None:
-        """The helper keeps what etcd has when the step ends."""
-        if self._presence and self._settings.batch.spank_plugin:
-            self._presence.update(job, self.placement)
-            self._presence.flush(_FLUSH_SECONDS)
-        if self._presence:
-            self._presence.stop()
-        if origin_of(job).is_borrowed:  # its step is about to go, and that does not mean lost
-            self.directory.write(replace(self.job, state=State.ENDING))
 
     def abandon(self, child: spawn.Child) -> None:
         self._verdict = self._verdict or lifecycle.failed("")  # what srun says now is our doing
@@ -215,16 +149,12 @@ class SlurmAllocation(Allocation):
             is_asked = job.reason == lifecycle.cancelled().reason and not self._verdict
             if is_asked and not origin_of(job).is_borrowed:  # so that Slurm has it as cancelled too
                 steps.callback(Slurm().cancel, job.id)
-            steps.callback(self._cluster.unlock)
-            steps.callback(self._cluster.remove)
-            steps.callback(self.directory.write, job)
-            steps.callback(self.directory.forget_key)
-            steps.callback(self._cluster.end_processes, self._settings.grace_period)
-            self.listener.close()
+            steps.callback(super().release, job)
             self._released.set()
             self._look_again.set()
-            if self._presence:
-                self._presence.stop()
+
+    def _host_addresses(self) -> dict[str, str]:
+        return self._addresses.result()
 
     @cached_property
     def _slurms_ending(self) -> Ending | None:

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from ...model.errors import UsageError
 from ...model.request import Request
-from ...model.scheduler_options import Option, parse_directives, parse_options
+from ...model.scheduler_options import Option, parse_directives, parse_options, value_of
 from ...model.units import format_duration, parse_size
-from .placement import HOST_OVERHEAD
+from ..scheduled.placement import HOST_OVERHEAD
 
 _MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
 _RIVALS = (_MEMORY, ("requeue", "no-requeue"), ("exclusive", "oversubscribe"))
@@ -40,10 +40,6 @@ def _overridden(weak: Sequence[Option], strong: Sequence[Option]) -> list[Option
 def _variable(program: str, name: str) -> str | None:
     suffix = _VARIABLES.get(name) or name.upper().replace("-", "_")
     return os.environ.get(f"{program.upper()}_{suffix}")
-
-
-def value_of(options: Sequence[Option], name: str) -> str | None:
-    return next((option.value for option in reversed(options) if option.name == name), None)
 
 
 def refine(request: Request, script: bytes) -> Request:

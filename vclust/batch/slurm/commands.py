@@ -14,6 +14,7 @@ from ...model.host_lists import parse_hosts
 from ...model.units import parse_numbers, parse_time_limit
 from ...system import spawn
 from ...system.files import digest, read_record, write_record
+from ..scheduled.placement import Share
 
 NO_ANSWER = re.compile(
     r"timed out|Unable to contact|Zero Bytes|Connection re|Transport endpoint|in standby mode", re.I
@@ -39,13 +40,6 @@ class Row(NamedTuple):
     restarts: int
     reason: str
     command: str
-
-
-class Share(NamedTuple):
-    """What a job holds on one host."""
-
-    cpus: tuple[int, ...]  # Slurm's own numbers
-    memory: int  # MiB; 0 if Slurm does not count it
 
 
 class Holding(NamedTuple):

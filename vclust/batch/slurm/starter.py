@@ -2,41 +2,31 @@
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ...config.settings import Settings
 from ...model.errors import Unreachable, UsageError, VclustError
 from ...model.job import Job, State
 from ...model.report import Reporter
 from ...model.request import Request
-from ...model.scheduler_options import Option, parse_options
-from ...system import spawn
-from ...system.directories import host_name, user_name
-from ...system.files import read_record, remove_tree, write_record
-from ...system.processes import unmarked_environment
+from ...model.scheduler_options import Option, value_of
+from ...system.files import remove_tree
 from .. import outputs
 from ..job_dir import JobDirectory
 from ..manager import Handover
+from ..scheduled.starter import Order, Starter, record_failure
+from ..scheduled.store import Origin, Store, origin_of
 from . import commands, environment, sbatch
 from .allocation import SlurmAllocation, fit
-from .arguments import Arguments, value_of
+from .arguments import Arguments
 from .salloc import Salloc
-from .store import Origin, Store, origin_of
-from .tracker import Tracker
 
-_ORDER = "order.json"
 # SIGURG does nothing to a process that does not expect it.
 _WARNING = Option("signal", "B:URG@60")
 
 
-class Starter:
-    def __init__(self, settings: Settings, store: Store, tracker: Tracker) -> None:
-        self._settings = settings
-        self._store = store
-        self._tracker = tracker
+class SlurmStarter(Starter):
+    backend = "slurm"
 
     def allocate(self, request: Request, reporter: Reporter) -> SlurmAllocation:
         # In a job that vclust has a cluster in already, `run --new` makes another job.
@@ -64,7 +54,7 @@ class Starter:
         except BaseException as error:
             salloc.release(None)
             if job:
-                _fail(job, error)
+                record_failure(job, error)
             raise
         finally:
             reporter.progress(None)
@@ -95,22 +85,13 @@ class Starter:
             self._store.note_neighbour(origin.cluster, cluster)
             origin = origin._replace(cluster=cluster)
         job = replace(job, id=job_id, scheduler=origin._asdict())
-        try:
-            self._store.note_submission(job)
-            self._store.link(job)
-        except (VclustError, OSError) as error:
-            reporter.notice(
-                f"job {job_id} is submitted, but will not show until it starts: {error}"
-            )
+        self._note_submitted(job, reporter)
         return job
 
     def adopt(self, path: Path) -> SlurmAllocation:
         """Each start of a batch job, and each task of an array, is a cluster of its own."""
-        submission, env = JobDirectory(path), os.environ
-        order = read_record(path / _ORDER)
-        if not order:
-            raise VclustError(f"{path / _ORDER} is missing or damaged.")
-        store, job = Store.around(submission), Job.from_json(order["job"])
+        submission, order, env = JobDirectory(path), Order.read(path), os.environ
+        store, job = Store.around(submission), order.job
         origin, restarts = origin_of(job), int(env.get("SLURM_RESTART_COUNT", 0))
         if origin.is_array or (restarts and not origin.is_borrowed):
             directory = store.create()
@@ -123,34 +104,14 @@ class Starter:
             _note_requeue(store, store.find(cluster, job.id))
         os.environ["VCLUST_JOB_DIR"] = str(store.root.parent)  # --export may have dropped it
         try:
-            if order["is_batch"]:
+            if order.is_batch:
                 JobDirectory(Path(job.job_dir)).write_outputs(outputs.own_files())
-            return SlurmAllocation(self._settings, Request.from_json(order["request"]), job, env)
+            return SlurmAllocation(self._settings, order.request, job, env)
         except VclustError as error:
-            _fail(job, error)
+            record_failure(job, error)
             raise
         finally:
             store.link(job)
-
-    def _new_job(self, request: Request, name: str | None) -> Job:
-        self._store.forget_expired(self._tracker.current)
-        origin, directory = Origin(self._tracker.here), self._store.create()
-        return Job(
-            id="",
-            name=name,
-            user=user_name(),
-            host=host_name(),
-            definition=request.definition,
-            vm_count=len(request.templates()),
-            cluster=directory.path.name,
-            local_dir=str(self._settings.local_dir),
-            submitted_at=time.time(),
-            time_limit=request.time_limit or None,
-            state=State.PENDING,
-            backend="slurm",
-            job_dir=str(directory.path),
-            scheduler=origin._asdict(),
-        )
 
     def _for_sbatch(self, request: Request, handover: Handover, job: JobDirectory) -> Arguments:
         site = self._settings.batch.batch_args
@@ -170,71 +131,15 @@ class Starter:
                 outputs.check(pattern, handover.scripts)  # Slurm would fail without a word
         return arguments
 
-    @staticmethod
-    def _write_order(job: Job, request: Request, handover: Handover) -> None:
-        directory = JobDirectory(Path(job.job_dir))
-        handover.write(directory)
-        order = {"job": job.to_json(), "request": request.to_json(), "is_batch": handover.is_batch}
-        write_record(directory.path / _ORDER, order)
-
-    @contextmanager
-    def _borrowed(self, request: Request, reporter: Reporter) -> Iterator[Job]:
-        """A job for the present allocation, which holds one cluster at a time."""
+    def _present_id(self) -> str:
         environment.refuse_heterogeneous(os.environ)
-        job_id = environment.job_id(os.environ) or ""
-        last = self._tracker.recorded(job_id)
-        if last and not last.state.ended:
-            last = self._tracker.current(last)[0]
-        busy = UsageError(
-            f"Slurm job {job_id} already holds a cluster. Use `vclust run`, or end that one with: "
-            f"vclust cancel {job_id}"
-        )
-        if last and not last.state.ended:
-            raise busy
-        job = self._new_job(request, request.name)
-        origin = origin_of(job)._replace(is_borrowed=True)
-        job = replace(job, id=job_id, scheduler=origin._asdict())
-        try:
-            self._store.note_submission(job)
-            if not self._store.claim(job, last):
-                raise busy
-        except BaseException:
-            remove_tree(Path(job.job_dir))
-            raise
-        unused = [o for o in parse_options(request.scheduler_args) if o.name != "nodes"]
-        if unused := unused + [Option("exclusive")] * request.exclusive:
-            words = " ".join(word for option in unused for word in option.words)
-            reporter.notice(f"using the present job {job_id} as it is, without {words}")
-        try:
-            yield job
-        except BaseException as error:
-            _fail(job, error)
-            raise
+        return environment.job_id(os.environ) or ""
 
-    def _detach_here(self, request: Request, handover: Handover, reporter: Reporter) -> Job:
-        with self._borrowed(request, reporter) as job:
-            fit(request, job, os.environ)
-            self._write_order(job, request, handover)
-            launcher = spawn.start(
-                [*spawn.module("vclust.launcher"), "slurm", job.job_dir],
-                env=unmarked_environment() | self._settings.absolute_paths(),
-                cwd="/",
-                session=True,
-            )
-            spawn.reap_later(launcher)
-            return job
+    def _check_fit(self, request: Request, job: Job) -> None:
+        fit(request, job, os.environ)
 
 
 def _note_requeue(store: Store, last: Job | None) -> None:
     """Slurm may have killed the last launcher outright, as it does in a suspended job."""
     if last and last.state is not State.PENDING and not last.state.ended:
         store.note_outcome(replace(last.as_lost(time.time()), reason="it was requeued"))
-
-
-def _fail(job: Job, error: BaseException) -> None:
-    """Record the end of a job that never had a launcher."""
-    job = replace(job, state=State.FAILED, exit_status=125, ended_at=time.time(), reason=str(error))
-    if isinstance(error, KeyboardInterrupt) or str(error).endswith("it was cancelled."):
-        job = replace(job, state=State.CANCELLED, exit_status=143, reason="it was cancelled")
-    with suppress(VclustError):
-        JobDirectory(Path(job.job_dir)).write(job)

@@ -11,7 +11,7 @@ from ...model.lifecycle import Ending
 from ...model.placement import Placement
 from ...model.text import printable
 from ...system import spawn
-from .store import origin_of
+from ..scheduled.store import origin_of
 from .tracker import step_name
 
 _BY_SLURM = {

@@ -2,20 +2,20 @@
 
 import re
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from ...config.settings import Settings
-from ...model.errors import Unreachable, UsageError
+from ...model.errors import UsageError
 from ...model.job import Job, State
 from ...system.job_records import latest_record
+from ..scheduled.store import Store, origin_of
+from ..scheduled.tracker import Tracker
 from . import states
 from .commands import Row, Slurm, configuration
 from .environment import present_cluster
-from .store import Store, origin_of
 
 _STEPLESS_SECONDS = 15
 
@@ -24,7 +24,7 @@ def step_name(job: Job) -> str:
     return f"vclust-{job.cluster}"
 
 
-class Tracker:
+class SlurmTracker(Tracker):
     def __init__(self, settings: Settings, store: Store) -> None:
         self._settings = settings
         self._store = store
@@ -38,7 +38,6 @@ class Tracker:
         return Slurm(None if cluster == self.here else cluster)
 
     def recorded(self, job_id: str) -> Job | None:
-        """Without asking Slurm."""
         if re.fullmatch(r"[0-9]+\+[0-9]+", job_id):
             raise UsageError(f"{job_id} is part of a heterogeneous job, where vclust does not run.")
         if not re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?", job_id) or not self._store.root.exists():
@@ -47,7 +46,6 @@ class Tracker:
         return next(filter(None, found), None)
 
     def current(self, job: Job) -> tuple[Job, bool]:
-        """The job as it is now, and whether Slurm has let go of it. Raise Unreachable."""
         origin = origin_of(job)
         if job.state.ended and origin.is_borrowed:
             return job, True
@@ -95,29 +93,6 @@ class Tracker:
         jobs = self._store.everything()
         clusters = self._clusters() if jobs else []
         return [job for job in jobs if origin_of(job).cluster in clusters]
-
-    def follow(self, job: Job, timeout: float | None) -> Iterator[tuple[Job, bool]]:
-        """As `current`, again and again until the timeout.
-
-        Neither Slurm nor NFS has an event for this. The longer nothing changes, the less often it
-        asks: the record at least each second, and Slurm at least each half minute.
-        """
-        changed = due = begun = time.monotonic()
-        record = self.reread(job)
-        while True:
-            if (latest := self.reread(job)) != record:
-                record, changed, due = latest, time.monotonic(), 0
-            quiet = time.monotonic() - changed
-            if time.monotonic() >= due:
-                try:
-                    yield self.current(record)
-                except Unreachable:
-                    yield record, record.state.ended
-                due = time.monotonic() + min(max(0.2, quiet / 3), 30)
-            left = begun + timeout - time.monotonic() if timeout is not None else 1
-            if left <= 0:
-                return
-            time.sleep(min(max(0.03, quiet / 20), 1, left))
 
     def _clusters(self) -> list[str]:
         return [self.here, *self._store.neighbours(self.here)]

@@ -1,4 +1,4 @@
-"""A Slurm job's place in etcd: the site's where the plugin is, and else one of the job's own."""
+"""A job's place in etcd: the site's where Slurm has the plugin, and else one of the job's own."""
 
 import threading
 from collections.abc import Callable

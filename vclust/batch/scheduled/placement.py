@@ -1,15 +1,22 @@
 """Fits a request to what a job holds."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from ...model.definition import Template
 from ...model.errors import UsageError
 from ...model.placement import Placement, Slot
 from ...model.request import MAX_CPUS, Request
 from ...model.units import format_size
-from .commands import Share
 
 HOST_OVERHEAD = 192  # MiB for the node agent, and on the first host the launcher and etcd
+
+
+class Share(NamedTuple):
+    """What a job holds on one host."""
+
+    cpus: tuple[int, ...]  # the scheduler's own numbers
+    memory: int  # MiB; 0 if it is not counted
 
 
 def spread(count: int, room: Sequence[int]) -> list[int]:
@@ -37,6 +44,14 @@ def counts_in(request: Request, shares: Sequence[Share], tasks: Sequence[int]) -
         )
     by_tasks = list(map(min, tasks, room))
     return spread(count, by_tasks if sum(by_tasks) >= count else room)
+
+
+def first_hosts(shares: Mapping[str, Share], nodes: str | None, job_id: str) -> dict[str, Share]:
+    """As many as -N asks for."""
+    least, _, most = (nodes or str(len(shares))).partition("-")
+    if not (least + most).isdecimal() or not 0 < int(least or 0) <= len(shares):
+        raise UsageError(f"-N {nodes} does not fit job {job_id}, of {len(shares)} hosts.")
+    return dict(list(shares.items())[: int(most or least)])
 
 
 def place(request: Request, shares: Mapping[str, Share], counts: Sequence[int]) -> Placement:

@@ -1,6 +1,6 @@
-"""The job directories of Slurm's jobs, on storage that a cluster's hosts share.
+"""The job directories of a scheduler's jobs, on storage that a cluster's hosts share.
 
-A directory is named by a UUID, since it is needed before Slurm gives an id, and since a job can
+A directory is named by a UUID, since it is needed before there is an id, and since a job can
 hold several clusters in turn. A link under the job's id points to the latest.
 """
 
@@ -23,9 +23,9 @@ _EXPIRED_AT_ONCE = 32
 
 
 class Origin(NamedTuple):
-    """What a job's record notes of Slurm."""
+    """What a job's record notes of its scheduler."""
 
-    cluster: str  # Slurm's
+    cluster: str  # the scheduler's
     submission: str = ""  # of a batch job: the directory with its request
     is_array: bool = False  # and not one of its tasks
     is_borrowed: bool = False  # vclust did not make the allocation
@@ -76,7 +76,7 @@ class Store:
         write_record(Path(job.job_dir, SUBMITTED), job.to_json())
 
     def note_outcome(self, job: Job) -> None:
-        """Slurm forgets a job within minutes."""
+        """A scheduler forgets a job within minutes."""
         JobDirectory(Path(job.job_dir)).forget_key()
         with suppress(VclustError):
             write_record(Path(job.job_dir, OUTCOME), job.to_json())
@@ -104,7 +104,7 @@ class Store:
     def forget_expired(self, look_up: Callable[[Job], object]) -> None:
         """Each new job looks at a few, which keeps up at a cost that hardly grows.
 
-        `look_up` asks Slurm about an old job that has no result, and notes any.
+        `look_up` asks the scheduler about an old job that has no result, and notes any.
         """
         runs = entries(self.root / "runs")
         for path in random.sample(runs, min(len(runs), _EXPIRED_AT_ONCE)):

@@ -1,0 +1,143 @@
+"""What a BatchManager does under any scheduler. Most is imported late, as `run` needs little."""
+
+import signal
+import time
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...config.settings import Settings
+from ...model.errors import Unreachable, VclustError
+from ...model.job import Job, State
+from ...model.placement import Placement
+from ...model.report import Reporter
+from ...model.request import Request
+from ...system.directories import host_name, user_name
+from ...system.files import entries
+from ...system.job_records import latest_record
+from ..cluster_dir import ClusterDirectory, cluster_path, job_directory_of, launcher_of
+from ..control import request_cancel
+from ..job_dir import JobDirectory
+from ..manager import Allocation, BatchManager, Handover
+from .store import Store, origin_of
+from .tracker import Tracker
+
+if TYPE_CHECKING:
+    from ...keystore.board import Board
+    from .starter import Starter
+
+_ETCD_SECONDS = 5
+
+
+def clear_abandoned(launchers: Iterable[Path], grace: float) -> None:
+    """Finish for those of this host's launchers that have been killed."""
+    for cluster in ClusterDirectory.abandoned(launchers):
+        directory = job_directory_of(cluster.path)
+        with suppress(VclustError, OSError):
+            cluster.end_processes(grace)
+            job = directory and latest_record(directory.path)
+            if directory and job:
+                directory.forget_key()
+            if directory and job and not job.state.ended:
+                directory.write(job.as_lost(time.time()))
+            cluster.remove()
+
+
+class ScheduledManager(BatchManager):
+    runs_here = False
+    _tracker: Tracker
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._store = Store(settings.job_dir / self.name)
+
+    def allocate(self, request: Request, reporter: Reporter) -> Allocation:
+        return self._starter().allocate(request, reporter)
+
+    def submit(self, request: Request, handover: Handover, reporter: Reporter) -> Job:
+        return self._starter().submit(request, handover, reporter)
+
+    def adopt(self, arguments: list[str]) -> Allocation:
+        self.sweep()  # on a compute node, no other command may come to do it
+        return self._starter().adopt(Path(arguments[0]))
+
+    def sweep(self) -> None:
+        launchers = entries(self._settings.local_dir / "launchers")
+        clear_abandoned(launchers, self._settings.grace_period)
+
+    def find(self, job_id: str) -> Job | None:
+        job = self._tracker.recorded(job_id)
+        if job and job.state is not State.RUNNING:  # for that, `run` need not ask the scheduler
+            with suppress(Unreachable):
+                return self._tracker.current(job)[0]
+        return job
+
+    def jobs(self, ended: bool = False) -> list[Job]:
+        return self._own(ended, Reporter())
+
+    def survey(self, user: str | None, ended: bool, reporter: Reporter) -> list[Job]:
+        return self._own(ended, reporter) if user in (None, user_name()) else []
+
+    def inspect(self, job: Job, reporter: Reporter) -> tuple[Job, Placement | None]:
+        try:
+            job = self._tracker.current(job)[0]
+        except Unreachable as error:
+            reporter.notice(f"the job's state is unknown, so this is its last record: {error}")
+        with suppress(VclustError):
+            if job.state is not State.PENDING:
+                return job, self.directory(job).read_placement()
+        return job, None
+
+    def directory(self, job: Job) -> JobDirectory:
+        return JobDirectory(Path(job.job_dir))
+
+    def await_start(self, job: Job, reporter: Reporter) -> Job:
+        reason = ""
+        for job, _ in self._tracker.follow(job, None):  # noqa: B020
+            if job.state is State.PENDING and job.reason not in ("", reason):
+                reporter.notice(f"job {job.label} is pending: {(reason := job.reason)}")
+            if job.state.ended or job.started_at:
+                break
+            reporter.progress(f"job {job.label} is {job.state}")
+        for text in self.directory(job).read_notices():
+            reporter.notice(text)
+        return job
+
+    def wait(self, job: Job, timeout: float | None) -> Job:
+        for latest, is_released in self._tracker.follow(job, timeout):
+            if is_released:
+                return latest
+        raise TimeoutError
+
+    @abstractmethod
+    def _starter(self) -> "Starter": ...
+
+    def _ask_launcher(self, job: Job) -> None:
+        if job.local_dir and origin_of(job).launcher_host == host_name():
+            request_cancel(job)
+            self._signal_launcher(job, signal.SIGCONT)
+        else:
+            with self._board(job) as board:
+                board.request_cancel(job)
+
+    def _own(self, ended: bool, reporter: Reporter) -> list[Job]:
+        try:
+            return self._tracker.listing(ended)
+        except Unreachable as error:
+            reporter.notice(f"states are unknown, so these are the jobs' last records: {error}")
+            return [job for job in self._tracker.on_record() if ended or not job.state.ended]
+
+    @contextmanager
+    def _board(self, job: Job | None) -> Iterator["Board"]:
+        from .keystore import open_board
+
+        board = open_board(self._settings, job, _ETCD_SECONDS)
+        with closing(board.client):
+            yield board
+
+    @staticmethod
+    def _signal_launcher(job: Job, number: int) -> None:
+        if launcher := launcher_of(cluster_path(job)):
+            launcher.send_signal(number)
