@@ -9,8 +9,7 @@ from contextlib import closing
 
 from tests.lab.driver import Driver
 from tests.lab.software import prepare
-from vclust.batch.slurm.commands import Share
-from vclust.batch.slurm.placement import place
+from vclust.batch.scheduled.placement import Share, place
 from vclust.model.placement import Placement
 from vclust.model.request import Request
 
