@@ -28,13 +28,7 @@ class Gateway:
         self._job_dir = job_dir
         self._tasks: set[asyncio.Task[None]] = set()
         self._clients: set[asyncio.Task[None]] = set()
-        both = socket.has_dualstack_ipv6()
-        self._listener = socket.create_server(
-            ("", 0),
-            family=socket.AF_INET6 if both else socket.AF_INET,
-            backlog=socket.SOMAXCONN,
-            dualstack_ipv6=both,
-        )
+        self._listener = tls.listen()
         self._listener.setblocking(False)
         self.port: int = self._listener.getsockname()[1]
 

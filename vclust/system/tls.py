@@ -25,6 +25,15 @@ def context(directory: Path, server: bool) -> ssl.SSLContext:
     return result
 
 
+def listen() -> socket.socket:
+    """On every address, at a port that the kernel chooses."""
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    return socket.create_server(
+        ("", 0), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+    )
+
+
 async def connect(
     tls: Context, address: str, port: int, greeting: bytes, seconds: float = CONNECT_SECONDS
 ) -> Stream:
@@ -59,7 +68,7 @@ async def accept(tls: ssl.SSLContext, connection: socket.socket) -> tuple[Stream
     return (reader, writer), greeting
 
 
-def _keep_alive(stream: Stream) -> None:
+def keep_alive(stream: Stream) -> None:
     with suppress(OSError, AttributeError):  # it may be closed already
         connection = stream[1].get_extra_info("socket")
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -69,14 +78,14 @@ def _keep_alive(stream: Stream) -> None:
 
 async def hold(stream: Stream) -> None:
     """Keep a connection that carries nothing, until its peer goes."""
-    _keep_alive(stream)
+    keep_alive(stream)
     with closing(stream[1]), suppress(OSError):
         await stream[0].read(1)
 
 
 async def relay(far: Stream, plain: socket.socket) -> None:
     """Copy both ways until one side ends. The rest of vclust then deals only in descriptors."""
-    _keep_alive(far)
+    keep_alive(far)
     near = await asyncio.open_unix_connection(sock=plain, limit=_CHUNK)
     copies = [asyncio.create_task(_copy(a[0], b[1])) for a, b in ((far, near), (near, far))]
     try:
