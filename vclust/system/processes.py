@@ -110,9 +110,11 @@ def family(root: Handle, own_session_only: bool) -> set[Handle]:
 
 
 def session_members() -> set[Handle]:
-    """The others in this process's session."""
-    own = str(os.getsid(0)).encode()
-    found = ((pid, _stat(pid)) for pid in _own_pids())
+    """The others in this process's session, but for any shell that a scheduler runs it in."""
+    own, ancestors = str(os.getsid(0)).encode(), [os.getppid()]
+    while (parent := _stat(ancestors[-1])) and parent[3] == own:
+        ancestors.append(int(parent[1]))
+    found = ((pid, _stat(pid)) for pid in _own_pids() if pid not in ancestors)
     return {Handle(pid, int(fields[19])) for pid, fields in found if fields and fields[3] == own}
 
 
