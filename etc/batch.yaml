@@ -1,7 +1,7 @@
 # /etc/vclust/batch.yaml, which `vclust admin init` writes. A user's own
 # ~/.config/vclust/batch.yaml replaces it for that user; the setup helper reads only the site's.
 
-# The backend that allocations use without --backend: local or slurm.
+# The backend that allocations use without --backend: local, slurm or drmaa.
 type: local
 
 settings:
@@ -40,3 +40,12 @@ settings:
 
   # Options for salloc and sbatch, such as [--partition=kvm]. A user's own win over them.
   batch-args: []
+
+  # For Grid Engine and PBS. The parallel environment is a name, or a template of qsub's options.
+  #queue: all.q
+  #parallel-environment: -pe mpi %{slots}
+  #native-specification: -l h_vmem=4G
+  #drmaa-library: /opt/sge/lib/lx-amd64/libdrmaa.so
+
+  # What starts node agents on a job's other hosts: ssh, qrsh, pbsdsh, aprun, or a template.
+  #launcher: ssh

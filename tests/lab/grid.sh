@@ -1,5 +1,6 @@
 #!/bin/sh
 # Sets up Grid Engine's master and ssh's keys on the lab's login node. Arguments: the compute hosts.
+# grid.py defines start_master.
 set -eu
 umask 022
 export SGE_ROOT=/var/lib/gridengine SGE_CELL=default
@@ -21,12 +22,7 @@ $tools/spooldefaults configuration configuration
 $tools/spooldefaults complexes $defaults/util/resources/centry
 $tools/spooldefaults usersets $defaults/util/resources/usersets
 $tools/spooldefaults managers root
-sge_qmaster </dev/null >/opt/lab/log/qmaster 2>&1
-for try in $(seq 300); do
-    ! $tools/qconf -sm >/dev/null 2>&1 || break
-    [ "$try" != 300 ] || { cat /opt/lab/log/qmaster $spool/qmaster/messages /tmp/sge_messages* >&2; exit 1; }
-    sleep 0.1
-done
+start_master
 
 # change LISTING-OPTION LOADING-OPTION SETTING...
 change() {

@@ -8,19 +8,39 @@ import pytest
 from tests.system.user import eventually
 from vclust.config.document import load_schema
 
+FIXTURES = {"local": "plain", "slurm": "plain", "slurm with the plugin": "site", "drmaa": "grid"}
+PUBLISH_TASKS = """
+from dataclasses import replace
+from vclust.api.cluster import allocate
+from vclust.api.jobs import Jobs
+from vclust.model.report import Reporter
+from vclust.model.request import Request
+with allocate(Request("host", "counted", backend="{}"), Reporter()) as cluster:
+    cluster.await_ready()
+    launcher = cluster._launcher
+    launcher.job = replace(launcher.job, tasks=dict(queued=3))
+    launcher._allocation.update(launcher.job)
+    jobs = Jobs()
+    print(jobs.describe(jobs.select(name="counted"), Reporter())[1]["tasks"])
+"""
 
-@pytest.fixture(params=["local", "slurm", "slurm with the plugin"])
+
+@pytest.fixture(
+    params=[pytest.param(n, marks=[pytest.mark.grid] * (n == "drmaa")) for n in FIXTURES]
+)
 def lab(request):
-    lab = request.getfixturevalue("site" if "plugin" in request.param else "plain")
-    lab.where = "--backend local" if request.param == "local" else "-N2"
+    """`attached` goes before a command that holds its cluster, which DRMAA needs a job for."""
+    lab = request.getfixturevalue(FIXTURES[request.param])
     lab.backend = request.param.split()[0]
+    lab.where = {"local": "--backend local", "slurm": "-N2", "drmaa": ""}[lab.backend]
+    lab.attached = "in-job" if lab.backend == "drmaa" else ""
     return lab
 
 
 def test_alloc_runs_its_command_with_the_cluster_as_its_target(lab):
     inner = "vclust run -- sh -c 'echo $VCLUST_RANK/$VCLUST_COUNT $VCLUST_JOB_NAME' | sort"
     inner += "; vclust alloc host -- true; echo nested $?; vclust run -w vm2 -- sh -c 'exit 22'"
-    done = lab.sh(f"vclust alloc {lab.where} -J one host:3 -- sh", 22, feed=inner)
+    done = lab.sh(f"{lab.attached} vclust alloc {lab.where} -J one host:3 -- sh", 22, feed=inner)
     assert done.stdout.splitlines() == [*(f"vm{n}: {n}/3 one" for n in range(3)), "nested 2"]
     assert lab.json("vclust ps --json") == []
     job = lab.json("vclust wait --json -J one", status=22)
@@ -56,15 +76,24 @@ def test_batch_runs_its_scripts_and_keeps_their_output_and_status(lab):
     assert "no directory" in lab.sh(f"vclust batch {lab.where} -o no/where host:2", 2).stderr
 
 
+def test_the_counts_of_tasks_are_kept(lab):
+    lab.write("publish.py", PUBLISH_TASKS.format(lab.backend))
+    assert lab.out(f"{lab.attached} /opt/vclust/bin/python publish.py") == "{'queued': 3}"
+    assert lab.json("vclust wait --json -J counted")["tasks"] == {"queued": 3}
+
+
 def test_a_time_limit_ends_the_job(lab):
-    done = lab.sh(f"vclust alloc {lab.where} -t 0:03 -J timed host:2 -- sleep 100", 143)
+    done = lab.sh(
+        f"{lab.attached} vclust alloc {lab.where} -t 0:03 -J timed host:2 -- sleep 100", 143
+    )
     assert "time limit" in done.stderr
     assert lab.json("vclust show --json -J timed")["state"] == "timeout"
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_to_the_client_releases_everything(lab, number):
-    client = lab.start(f"vclust alloc {lab.where} -J hit host:2 -- sh -c 'echo up; exec sleep 100'")
+    alloc = f"{lab.attached} vclust alloc {lab.where} -J hit host:2"
+    client = lab.start(f"{alloc} -- sh -c 'echo up; exec sleep 100'")
     client.stdout.readline()
     lab.client("alloc").send_signal(number)
     client.wait(30)
@@ -76,4 +105,4 @@ def test_vms_reach_each_other_and_share_a_directory(lab):
     lab.sh("mkdir -p shared; echo hello >shared/file")
     script = "ping -c1 -W20 vm$((1 - VCLUST_RANK)) >/dev/null && cat /src/file"
     run = f"vclust run --new tiny:2 {lab.where} -c2 --mount shared:/src -- sh -c '{script}' | sort"
-    assert lab.out(run) == "vm0: hello\nvm1: hello"
+    assert lab.out(f"{lab.attached} {run}") == "vm0: hello\nvm1: hello"

@@ -36,6 +36,8 @@ _PUBLIC_FIELDS = (
     "reason",
     "backend",
     "tasks",
+    "usage",
+    "accounting",
 )
 
 

@@ -9,7 +9,7 @@ from ..model.errors import UsageError, nearest
 from ..model.text import quoted
 from .manager import BatchManager
 
-_NAMES = ("local", "slurm")
+_NAMES = ("local", "slurm", "drmaa")
 _SLURM_CONFIGURATIONS = (
     "/etc/slurm/slurm.conf",
     "/etc/slurm-llnl/slurm.conf",
@@ -21,12 +21,16 @@ _SLURM_CONFIGURATIONS = (
 def open_backend(settings: Settings, name: str) -> BatchManager:
     if name not in _NAMES:
         raise UsageError(f"there is no backend {quoted(name)}. {nearest(name, _NAMES)}")
-    if settings.batch.type not in (None, name):  # the site has been set up for the other
-        settings = replace(settings, batch=BatchSettings())
+    if settings.batch.type not in (None, name):  # the site has been set up for another
+        settings = replace(settings, batch=BatchSettings(grid=settings.batch.grid))
     if name == "slurm":
         from .slurm.manager import SlurmManager
 
         return SlurmManager(settings)
+    if name == "drmaa":
+        from .drmaa.manager import DrmaaManager
+
+        return DrmaaManager(settings)
     from .local import LocalManager
 
     return LocalManager(settings)
@@ -34,14 +38,24 @@ def open_backend(settings: Settings, name: str) -> BatchManager:
 
 def backend_for_allocation(settings: Settings, name: str | None) -> BatchManager:
     """Slurm where there is one, so that nobody starts VMs on a login node by accident."""
-    return open_backend(settings, name or settings.batch.type or _NAMES[_has_slurm()])
+    return open_backend(settings, name or settings.batch.type or _at_hand())
 
 
 def backends_in_use(settings: Settings) -> list[BatchManager]:
     """Those that may hold jobs, a scheduler first."""
     is_used = settings.batch.spank_plugin or (settings.job_dir / "slurm").exists()
     names = ["slurm"] if is_used and (settings.batch.type == "slurm" or _has_salloc()) else []
+    names += ["drmaa"] * (settings.job_dir / "drmaa").exists()
     return [open_backend(settings, name) for name in (*names, "local")]
+
+
+def _at_hand() -> str:
+    from .drmaa.environment import is_in_job
+
+    # Slurm's wrappers for PBS scripts set PBS_NODEFILE too.
+    if is_in_job(os.environ) and not os.environ.get("SLURM_JOB_ID"):
+        return "drmaa"
+    return "slurm" if _has_slurm() else "local"
 
 
 def _has_salloc() -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..model.errors import VclustError
 from ..model.job import Job
-from ..system.files import acquire, read_record, remove_tree, write_record
+from ..system.files import acquire, entries, read_record, remove_tree, write_record
 from ..system.processes import Handle, marked, terminate
 from .job_dir import JobDirectory
 
@@ -34,6 +34,12 @@ def job_directory_of(cluster: Path) -> JobDirectory | None:
 def launcher_of(cluster: Path) -> Handle | None:
     record = read_record(cluster / _RECORD)
     return Handle(*record["launcher"]) if record else None
+
+
+def clear_dead_agents(local_dir: Path) -> None:
+    """Remove the directories of this host's node agents that have been killed."""
+    for abandoned in ClusterDirectory.abandoned(entries(local_dir / "nodes")):
+        abandoned.remove()
 
 
 class ClusterDirectory:

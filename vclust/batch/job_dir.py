@@ -33,6 +33,7 @@ class JobDirectory:
         self.logs = path / "logs"
         self.events = self.logs / "vclust.log"
         self.request = path / "request.json"
+        self.environment = path / "environment.json"  # a submitter's, until its job starts
         self.ssh = path / "ssh"
 
     def read(self) -> Job | None:
@@ -92,8 +93,9 @@ class JobDirectory:
     def forget_key(self) -> None:
         if self.ssh.exists():
             remove_tree(self.ssh)
-        with suppress(OSError):
-            (self.path / MEMBER).unlink()
+        for secret in (self.path / MEMBER, self.environment):
+            with suppress(OSError):
+                secret.unlink()
 
 
 class JobStore:

@@ -77,12 +77,7 @@ class LocalManager(BatchManager):
         from . import outputs
         from .local_allocation import LocalAllocation
 
-        patterns = []
-        if handover.is_batch:
-            patterns.append(outputs.DEFAULT if handover.output is None else handover.output)
-            patterns += [] if handover.error is None else [handover.error]
-        for pattern in patterns:
-            outputs.check(outputs.expand(pattern, "0", request.name), handover.scripts)
+        patterns = outputs.checked_patterns(handover, request.name)
         allocation = LocalAllocation.create(self._host, request, self._place(request), handover)
         allocation.detach(handover, patterns)
         return allocation.job

@@ -94,6 +94,10 @@ class Allocation(ABC):
     def release(self, job: Job) -> None:
         """End what is left of the cluster, and publish the result."""
 
+    def exit_status(self, job: Job) -> int:
+        """For a launcher that is a scheduler's job."""
+        return job.exit_status or 0
+
 
 class BatchManager(ABC):
     name: str

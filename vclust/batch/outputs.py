@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..model.errors import UsageError
+from .manager import Handover
 
 DEFAULT = "vclust-%j.out"
 
@@ -29,6 +30,17 @@ def check(name: str, scripts: Sequence[str]) -> None:
     else:
         return
     raise UsageError(f"cannot write output to {name}: {fault}. Choose a file with -o or -e.")
+
+
+def checked_patterns(handover: Handover, name: str | None) -> list[str]:
+    """For a launcher that opens its own files: stdout's, and stderr's if that is named."""
+    patterns = []
+    if handover.is_batch:
+        patterns.append(DEFAULT if handover.output is None else handover.output)
+        patterns += [] if handover.error is None else [handover.error]
+    for pattern in patterns:
+        check(expand(pattern, "0", name), handover.scripts)
+    return patterns
 
 
 def create(path: str) -> BinaryIO:

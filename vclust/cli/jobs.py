@@ -87,6 +87,7 @@ def show(word: str | None, job_id: str | None, name: str | None, as_json: bool) 
         "submitted": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(job.submitted_at)),
         "time": _elapsed(job),
         "limit": _limit(job),
+        "cpu time": format_duration(job.usage["cpu_seconds"]) if job.usage else None,
         "exit status": job.exit_status,
         "reason": job.reason.partition("\n")[0] or None,
         "directory": details["directory"],

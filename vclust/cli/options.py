@@ -175,7 +175,7 @@ allocation = group(
         callback=parsed(units.parse_timeout),
         help="Give up on a VM that is not ready after this long [60; 600 with a disk].",
     ),
-    click.option("--backend", metavar="NAME", help="Where to run: local or slurm."),
+    click.option("--backend", metavar="NAME", help="Where to run: local, slurm or drmaa."),
     click.option("--resource-set", metavar="NAME", help="The site's networks to use, under Slurm."),
     click.option("-n", "--ntasks", hidden=True, expose_value=False, callback=parsed(_refuse_count)),
 )

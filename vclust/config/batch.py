@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..model.errors import UsageError
 from ..model.text import quoted
+from .grid import READERS, GridSettings
 from .reading import absolute_path
 
 _PATHS = ("etcd-ca-cert", "etcd-client-cert", "etcd-client-key", "setup-helper", "munge-socket")
@@ -33,6 +34,7 @@ class BatchSettings:
     compaction: bool = True
     spank_plugin: bool = False
     slurm_cluster: str = "slurm"
+    grid: GridSettings = field(default_factory=GridSettings)
 
     @classmethod
     def from_values(cls, document: dict[str, Any]) -> "BatchSettings":
@@ -56,6 +58,7 @@ class BatchSettings:
             compaction=values.get("etcd-compaction") != "none",
             spank_plugin=values.get("spank-plugin") in TRUE,
             slurm_cluster=values.get("slurm-cluster", "slurm"),
+            grid=GridSettings.from_values(values),
         )
 
 
@@ -78,8 +81,8 @@ def parse_batch(path: Path, text: bytes, complete: bool = True) -> dict[str, Any
     return parse_document(path, text, "batch", _check, _cross_check if complete else lambda _: ())
 
 
-def _check(field: str, value: str) -> None:
-    key = field.removeprefix("settings.")
+def _check(name: str, value: str) -> None:
+    key = name.removeprefix("settings.")
     if key in _PATHS:
         absolute_path(value)
     elif key in ("etcd-servers", "munge-brokers"):
@@ -90,6 +93,8 @@ def _check(field: str, value: str) -> None:
         raise UsageError(f"{quoted(value)} is not a Slurm cluster's name.")
     elif key == "etcd-client-port":
         parse_port(value)
+    elif key in READERS:
+        READERS[key](value)
 
 
 def _cross_check(document: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -105,7 +110,7 @@ def _cross_check(document: dict[str, Any]) -> Iterator[tuple[str, str]]:
     needs += [("munge-brokers", "munge authentication")] * (auth == "munge")
     if values.get("spank-plugin") in TRUE:
         needs += [("etcd-servers", "spank-plugin")] * (not needs)
-        if document.get("type") == "local":
+        if document.get("type") in ("local", "drmaa"):
             yield "settings.spank-plugin", "it needs `type: slurm`."
     if auth != "none" and document.get("type") == "local":
         needs.append(("setup-helper", f"{auth} authentication"))

@@ -58,7 +58,7 @@ def _run(signals: int, reporter: Reporter) -> int:
     job = launcher.run()
     if job.reason:
         reporter.notice(job.epitaph)
-    return job.exit_status or 0
+    return allocation.exit_status(job)
 
 
 def main() -> NoReturn:

@@ -60,6 +60,9 @@ class Job:
     scheduler: Mapping[str, Any] = field(default_factory=dict)  # the backend's own notes
     # How many tasks are in each state. A change of these alone is no news of the job.
     tasks: Mapping[str, int] = field(default_factory=dict, compare=False)
+    # What an ended job has used, as vclust has measured it and as its scheduler has, if known.
+    usage: Mapping[str, float] = field(default_factory=dict)
+    accounting: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def order(self) -> tuple[list[int], float]:

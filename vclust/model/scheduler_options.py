@@ -47,6 +47,8 @@ _ALONE = {
     "W": "wait",
 }
 _OPTIONAL_VALUE = "IkK"
+# Their value may begin with a dash. The last three are the drmaa backend's.
+_ANY_VALUE = {*_WITH_VALUE.values(), "native", "pe", "parallel-environment"}
 # These never take the next word. Any other does, so that newer ones and plugins' need no entry.
 _FLAGS = {
     *_ALONE.values(),
@@ -82,7 +84,7 @@ def takes_next(word: str, following: str) -> bool:
     """Whether `following` is the value of the option `word`."""
     if word.startswith("--"):
         is_open = "=" not in word and _in_full(word[2:]) not in _FLAGS
-        return is_open and (not following.startswith("-") or word[2:] in _WITH_VALUE.values())
+        return is_open and (not following.startswith("-") or word[2:] in _ANY_VALUE)
     letters = word[1:].lstrip("".join(_ALONE.keys() - set(_OPTIONAL_VALUE)))
     return letters in _WITH_VALUE
 

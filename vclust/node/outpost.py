@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..batch.cluster_dir import NODE_SOCKET, ClusterDirectory
+from ..batch.cluster_dir import NODE_SOCKET, ClusterDirectory, clear_dead_agents
 from ..batch.job_dir import Endpoint, JobDirectory
 from ..config.settings import Settings
 from ..model.cores import deal
@@ -15,7 +15,7 @@ from ..model.errors import VclustError
 from ..model.placement import Placement
 from ..system import resources
 from ..system.directories import host_name
-from ..system.files import entries, read_record
+from ..system.files import read_record
 from .gateway import Gateway
 from .rank import Network
 
@@ -43,17 +43,14 @@ class Outpost:
         """Return this host's directory, and the placement with this host's cores."""
         JobDirectory(self._job_dir).await_key()
         root = self._settings.local("nodes")
-        for abandoned in ClusterDirectory.abandoned(entries(root)):
-            abandoned.remove()
+        clear_dead_agents(self._settings.local_dir)
         directory = ClusterDirectory.create(root, cluster)
         self._held.callback(directory.remove)
         self._directory = directory.path
         if self._remote["has_helper"]:
             self._take_handover()
         slots, here = list(self._placement.slots), self._placement.ranks_on(self.host)
-        machine = resources.cores(resources.allowed_cpus())
-        granted, each = self._remote["cpus"][self.host], max(slots[rank].cpus for rank in here)
-        self._cores, self._must_share = deal(machine, granted, len(here), each)
+        self._cores, self._must_share = self._deal(len(here), max(slots[r].cpus for r in here))
         for rank, cpus in zip(here, self._cores, strict=True):
             slots[rank] = slots[rank]._replace(cores=cpus)
         return directory.path, Placement(slots)
@@ -77,6 +74,16 @@ class Outpost:
     async def link(self, endpoints: list[dict[str, Any]]) -> None:
         assert self.gateway
         await self.gateway.link(self._index, [Endpoint(**fields) for fields in endpoints])
+
+    def _deal(self, count: int, each: int) -> tuple[list[tuple[int, ...]], bool]:
+        allowed = resources.allowed_cpus()
+        if "cpus" in self._remote:
+            granted = self._remote["cpus"][self.host]
+        elif len(allowed) <= self._remote["slots"][self.host]:
+            granted = allowed
+        else:  # other jobs have some of these, and nothing says which
+            return [allowed] * count, False
+        return deal(resources.cores(allowed), granted, count, each)
 
     def _take_handover(self) -> None:
         path = os.environ.get(HANDOVER_VARIABLE)

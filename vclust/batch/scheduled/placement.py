@@ -15,7 +15,7 @@ HOST_OVERHEAD = 192  # MiB for the node agent, and on the first host the launche
 class Share(NamedTuple):
     """What a job holds on one host."""
 
-    cpus: tuple[int, ...]  # the scheduler's own numbers
+    cpus: Sequence[int]  # the scheduler's own numbers
     memory: int  # MiB; 0 if it is not counted
 
 

@@ -2,7 +2,8 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 from ...model.errors import Unreachable
 from ...model.job import Job
@@ -38,20 +39,25 @@ class Tracker(ABC):
         Neither a scheduler nor NFS has an event for this. The longer nothing changes, the less
         often it asks: the record at least each second, and the scheduler at least each half minute.
         """
-        changed = due = begun = time.monotonic()
-        record = self.reread(job)
-        while True:
-            if (latest := self.reread(job)) != record:
-                changed, due = time.monotonic(), 0
-            record = latest  # its tasks may differ even so
-            quiet = time.monotonic() - changed
-            if time.monotonic() >= due:
-                try:
-                    yield self.current(record)
-                except Unreachable:
-                    yield record, record.state.ended
-                due = time.monotonic() + min(max(0.2, quiet / 3), 30)
-            left = begun + timeout - time.monotonic() if timeout is not None else 1
-            if left <= 0:
-                return
-            time.sleep(min(max(0.03, quiet / 20), 1, left))
+        with self._asking(job) as current:
+            changed = due = begun = time.monotonic()
+            record = self.reread(job)
+            while True:
+                if (latest := self.reread(job)) != record:
+                    changed, due = time.monotonic(), 0
+                record = latest  # its tasks may differ even so
+                quiet = time.monotonic() - changed
+                if time.monotonic() >= due:
+                    try:
+                        yield current(record)
+                    except Unreachable:
+                        yield record, record.state.ended
+                    due = time.monotonic() + min(max(0.2, quiet / 3), 30)
+                left = begun + timeout - time.monotonic() if timeout is not None else 1
+                if left <= 0:
+                    return
+                time.sleep(min(max(0.03, quiet / 20), 1, left))
+
+    def _asking(self, job: Job) -> AbstractContextManager[Callable[[Job], tuple[Job, bool]]]:
+        """`current`, for one job and many calls."""
+        return nullcontext(self.current)

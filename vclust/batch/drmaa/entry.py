@@ -1,0 +1,34 @@
+"""A submitted job's first process: it takes on its submitter's environment, and is the launcher."""
+
+import os
+import sys
+from pathlib import Path
+
+from ...model.errors import VclustError
+from ...system import spawn
+from ...system.files import await_shared, read_record
+from ..job_dir import JobDirectory
+from .environment import job_dir_in
+
+# The scheduler has defaults for these. Whatever else it sets describes the job.
+_SUBMITTERS = ("PATH", "HOME", "SHELL", "LANG", "TERM", "TZ", "PWD", "LD_LIBRARY_PATH")
+
+
+def main() -> None:
+    directory = JobDirectory(Path(job_dir_in(sys.argv[1])))
+    await_shared(directory.environment)
+    if not (record := read_record(directory.environment)):
+        sys.stderr.write(
+            f"vclust: {directory.environment} is not there. Either this host does not share that "
+            "storage, or the job has been started before.\n"
+        )
+        sys.exit(VclustError.status)
+    directory.environment.unlink(missing_ok=True)
+    saved = record["variables"]
+    env = saved | dict(os.environ) | {name: saved[name] for name in _SUBMITTERS if name in saved}
+    argv = [*spawn.module("vclust.launcher"), "drmaa", str(directory.path)]
+    os.execve(argv[0], argv, env)
+
+
+if __name__ == "__main__":
+    main()

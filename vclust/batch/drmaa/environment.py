@@ -1,0 +1,105 @@
+"""What Grid Engine's and PBS's variables say of the present job."""
+
+import os
+import re
+from collections.abc import Mapping
+from urllib.parse import quote, unquote
+
+from ...model.errors import UsageError
+from ...model.host_files import Host, parse_nodefile, parse_pe_hostfile
+from ...system import spawn
+from ...system.directories import host_name
+from ...system.processes import unmarked_environment
+
+Variables = Mapping[str, str]
+_MAX_FILE_SIZE = 32 << 20
+_HOST_FILES = {"PE_HOSTFILE": parse_pe_hostfile, "PBS_NODEFILE": parse_nodefile}
+_JOB_FILES = (*_HOST_FILES, "SGE_JOB_SPOOL_DIR")
+_OF_ONE_JOB = re.compile(
+    r"JOB_(ID|NAME|SCRIPT)|PE|PE_HOSTFILE|N(SLOTS|HOSTS|QUEUES)|SGE_(JOB_SPOOL_DIR|TASK_.*|BINDING)"
+    r"|PBS_(JOB.*|NODE.*|ARRAY.*|O_.*|ENVIRONMENT|TASKNUM)|TMP|TMPDIR"
+)
+_FOR_GUESTS = ("SGE_TASK_ID", "PBS_ARRAY_INDEX", "PBS_ARRAYID")
+_FOR_PYTHON = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE")
+
+
+def is_in_job(env: Variables) -> bool:
+    return any(map(env.get, _JOB_FILES))
+
+
+def plain_id(native: str) -> str | None:
+    """PBS's 7.server is 7, and its 7[2].server is 7_2."""
+    match = re.fullmatch(r"([0-9]{1,12})(?:\[([0-9]{1,10})\])?(\.\S*)?", native)
+    return "_".join(filter(None, match.groups()[:2])) if match else None
+
+
+def native_id(env: Variables) -> str:
+    is_pbs = env.get("PBS_NODEFILE") and not env.get("PE_HOSTFILE")
+    return env.get("PBS_JOBID" if is_pbs else "JOB_ID", "") if is_in_job(env) else ""
+
+
+def job_id(env: Variables) -> str | None:
+    task = env.get("SGE_TASK_ID", "")  # "undefined" outside an array
+    return plain_id(native_id(env) + f"[{task}]" * task.isdecimal())
+
+
+def has_ended(env: Variables) -> bool:
+    """Both schedulers remove a job's files, even where they cannot find all its processes."""
+    try:
+        os.stat(next(filter(None, map(env.get, _JOB_FILES))))
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
+
+
+def hosts(env: Variables) -> list[Host]:
+    for variable, parse in _HOST_FILES.items():
+        if path := env.get(variable):
+            try:
+                with open(path, "rb") as file:
+                    data = file.read(_MAX_FILE_SIZE + 1)
+                if len(data) > _MAX_FILE_SIZE:
+                    raise UsageError(f"it is past the limit of {_MAX_FILE_SIZE >> 20} MiB.")
+                return parse(data)
+            except OSError as error:
+                raise UsageError(
+                    f"cannot read {path}, which {variable} names: {error.strerror}. Run this on "
+                    "the job's first host while the job lasts, or unset the variable."
+                ) from None
+            except UsageError as error:
+                raise UsageError(f"{path} ({variable}): {error}") from None
+    if env.get("NHOSTS", "1") != "1":
+        raise UsageError("PE_HOSTFILE is not set here. Run this from the job's own script.")
+    slots = env.get("NSLOTS", "")
+    return [Host(host_name(), int(slots) if re.fullmatch("[0-9]{1,5}", slots) else 1, 0)]
+
+
+def for_guests(env: Variables) -> dict[str, str]:
+    return {name: env[name] for name in _FOR_GUESTS if env.get(name, "").isdecimal()}
+
+
+def for_submission() -> dict[str, str]:
+    """A job that is submitted from another must not take on that one's hosts."""
+    env = unmarked_environment()
+    dropped = {"VCLUST_JOB_ID", "VCLUST_JOB_NAME"}
+    dropped.update(filter(_OF_ONE_JOB.fullmatch, env if is_in_job(env) else ()))
+    return {name: value for name, value in env.items() if name not in dropped}
+
+
+def for_agents() -> dict[str, str]:
+    """What they need to find the same programs and settings as their launcher."""
+    wanted = ["PATH", "HOME", "LANG", "LC_ALL"]
+    wanted += [f"XDG_{kind}_HOME" for kind in ("CONFIG", "CACHE", "DATA", "STATE")]
+    return {name: os.environ[name] for name in wanted if name in os.environ}
+
+
+def remote_module(name: str, job_dir: str) -> list[str]:
+    """Runs it where there is none of this environment. Its first argument is for `job_dir_in`."""
+    variables = [f"{key}={os.environ[key]}" for key in _FOR_PYTHON if key in os.environ]
+    prefix = ["/usr/bin/env", *variables] if variables else []
+    # Encoded, since the login shells and schedulers on its way each have their own quoting.
+    return [*prefix, *spawn.module(f"{__package__}.{name}"), quote(os.fsencode(job_dir))]
+
+
+def job_dir_in(argument: str) -> str:
+    return unquote(argument, errors="surrogateescape")

@@ -1,0 +1,178 @@
+"""Starts a tether on each host, and is to the launcher what srun is under Slurm.
+
+After a first line that describes the job, its stdin goes to every node agent, and their lines come
+out on its stdout. Its argument is the descriptor of the port that the tethers call.
+"""
+
+import asyncio
+import json
+import os
+import resource
+import signal
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from ...model.errors import VclustError
+from ...system import sockets, spawn, tls
+from ...system.children import Children
+from ...system.files import write_record
+from ..scheduled.manager import clear_abandoned
+from . import wiring
+
+_MAX_SETUP = 256 << 20
+_STARTING_AT_ONCE = 32
+_EXIT_SECONDS = 2  # for a launcher, once its tether has ended
+
+
+def _say(line: bytes) -> None:
+    with suppress(OSError):
+        os.write(1, line)
+
+
+class _Fanout:
+    def __init__(self, setup: sockets.Message) -> None:
+        loop = asyncio.get_running_loop()
+        self._setup = setup
+        self._children = Children()
+        self._turn = asyncio.Semaphore(_STARTING_AT_ONCE)
+        self._arrivals: list[asyncio.Future[tls.Stream]] = [
+            loop.create_future() for _ in setup["commands"]
+        ]
+        self._ending: asyncio.Future[None] = loop.create_future()
+        self._orders = b""  # so far, for tethers that are still to come
+        self._writers: list[asyncio.StreamWriter] = []
+        self.usage = {"cpu_seconds": 0.0, "max_rss_mib": 0.0}  # on other hosts
+
+    async def run(self, orders: asyncio.StreamReader, listener: socket.socket) -> None:
+        context = tls.context(Path(self._setup["job_dir"]), server=True)
+        self._server = await asyncio.start_server(
+            self._admit, sock=listener, ssl=context, ssl_handshake_timeout=tls.CONNECT_SECONDS
+        )
+        hosts = [
+            asyncio.create_task(self._serve(host, argv, arrival))
+            for (host, argv), arrival in zip(self._setup["commands"], self._arrivals, strict=True)
+        ]
+        while data := await orders.read(1 << 20):
+            self._send(data)
+        self._send(wiring.END)
+        self._ending.set_result(None)
+        await asyncio.wait(hosts, timeout=2 * wiring.stop_seconds(self._setup["grace"]))
+
+    def _send(self, data: bytes) -> None:
+        self._orders += data
+        for writer in self._writers:
+            if not writer.is_closing():
+                writer.write(data)
+
+    def _fail(self, text: str) -> None:
+        if not self._ending.done():
+            _say(sockets.line(event="gone", text=text))
+
+    async def _admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            greeting = await asyncio.wait_for(reader.readline(), tls.CONNECT_SECONDS)
+            self._arrivals[int(greeting)].set_result((reader, writer))
+        except (OSError, ValueError, IndexError, asyncio.InvalidStateError):
+            writer.close()
+        if all(arrival.done() for arrival in self._arrivals):
+            self._server.close()
+
+    async def _serve(
+        self, host: str, argv: list[str], arrival: "asyncio.Future[tls.Stream]"
+    ) -> None:
+        advice = "`launcher` in batch.yaml says how vclust reaches a job's other hosts"
+        async with self._turn:
+            if self._ending.done():
+                return
+            try:
+                child = spawn.start(
+                    argv, stdout=spawn.PIPE, stderr=spawn.MERGED, parent_death=signal.SIGTERM
+                )
+            except OSError as error:
+                self._fail(f"cannot run {argv[0]} for {host}: {error.strerror}. {advice}.")
+                return
+            exited, said = self._children.watch(child), bytearray()
+            listening = asyncio.create_task(_keep_last(await wiring.reading(child.stdout), said))
+            events = (arrival, exited, self._ending)
+            await asyncio.wait(events, return_when=asyncio.FIRST_COMPLETED)
+        if arrival.done():
+            await self._relay(host, arrival.result())
+            await asyncio.wait([exited], timeout=_EXIT_SECONDS)
+        elif exited.done():
+            await asyncio.wait([listening], timeout=1)
+            how = spawn.describe_exit(exited.result()) + spawn.excerpt(bytes(said))
+            hint = "" if host == self._setup["near"] else f" ({advice})"
+            self._fail(f"no node agent started on {host}{hint}. {os.path.basename(argv[0])} {how}")
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            self._children.send_signal(child, number)
+            await asyncio.wait([exited], timeout=1)
+
+    async def _relay(self, host: str, stream: tls.Stream) -> None:
+        reader, writer = stream
+        tls.keep_alive(stream)
+        variables = self._setup["variables"] | {wiring.HOST_VARIABLE: host}
+        brief = sockets.line(
+            agent=self._setup["agent"], grace=self._setup["grace"], variables=variables
+        )
+        writer.write(b"\n" + brief + self._orders)
+        self._writers.append(writer)
+        other, fault = b"", f"the node agent on {host} has gone, or its host has."
+        while line := await _next_line(reader):
+            if line.startswith(wiring.END):
+                report = json.loads(line[1:])
+                how = spawn.describe_exit(report["code"]) + spawn.excerpt(other)
+                fault = f"the node agent on {host} {how}"
+                if host != self._setup["near"]:  # the launcher counts its own descendants
+                    self.usage["cpu_seconds"] += report["cpu_seconds"]
+                    self.usage["max_rss_mib"] = max(
+                        self.usage["max_rss_mib"], report["max_rss_mib"]
+                    )
+                break
+            if line.startswith(b"{"):
+                _say(line)
+            else:
+                other = (other + line)[-4096:]
+        writer.close()
+        self._fail(fault)
+
+
+async def _next_line(reader: asyncio.StreamReader) -> bytes:
+    """Empty at the end, even if that is in the middle of a line."""
+    try:
+        line = await reader.readline()
+    except OSError:
+        return b""
+    except ValueError:  # too long for an event
+        return b"\n"
+    return line if line.endswith(b"\n") else b""
+
+
+async def _keep_last(reader: asyncio.StreamReader, kept: bytearray) -> None:
+    while data := await reader.read(4096):
+        kept[:] = (kept + data)[-4096:]
+
+
+async def _serve() -> None:
+    orders = await wiring.reading(sys.stdin.buffer, _MAX_SETUP)
+    if not (first := await orders.readline()).endswith(b"\n"):
+        return
+    setup = json.loads(first)
+    fanout, cluster_dir = _Fanout(setup), Path(setup["cluster_dir"])
+    await fanout.run(orders, socket.socket(fileno=int(sys.argv[1])))
+    with suppress(VclustError):
+        write_record(cluster_dir / wiring.FAR_USAGE, fanout.usage, durable=False)
+    # If the launcher has been killed, no other command may come to this host to tidy up.
+    clear_abandoned([cluster_dir], setup["grace"])
+
+
+def main() -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
+    asyncio.new_event_loop().run_until_complete(_serve())
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

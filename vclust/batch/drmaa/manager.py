@@ -1,0 +1,95 @@
+"""Grid Engine and PBS behind the BatchManager's interface."""
+
+import os
+import re
+import signal
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from ...config.settings import Settings
+from ...model.errors import UsageError, VclustError
+from ...model.job import Job, State
+from ...model.report import Reporter
+from ...model.request import Request
+from ...system.directories import host_name
+from ..cluster_dir import clear_dead_agents
+from ..manager import Handover
+from ..scheduled.manager import ScheduledManager
+from ..scheduled.store import origin_of
+from . import environment
+from .traces import Traces, notes_of
+from .tracker import DrmaaTracker
+
+if TYPE_CHECKING:
+    from .starter import DrmaaStarter
+
+
+class DrmaaManager(ScheduledManager):
+    name = "drmaa"
+    _tracker: DrmaaTracker
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._tracker = DrmaaTracker(settings, self._store)
+        self._directive: re.Match[bytes] | None = None
+
+    def refine(self, request: Request, script: bytes) -> Request:
+        self._directive = re.search(rb"^#(\$|PBS|SBATCH)(?=\s)", script, re.M)
+        return request
+
+    def check(self, request: Request) -> None:
+        super().check(request)
+        if request.core_set is not None:
+            raise UsageError("--core-set is for the local backend, not for a scheduler's hosts.")
+
+    def submit(self, request: Request, handover: Handover, reporter: Reporter) -> Job:
+        if self._directive:
+            kind = self._directive[0].decode()
+            reporter.notice(f"the script's {kind} lines are not read; give them with --native")
+        return super().submit(request, handover, reporter)
+
+    def sweep(self) -> None:
+        """A deleted job's processes are all killed at once."""
+        super().sweep()
+        clear_dead_agents(self._settings.local_dir)
+
+    def present(self) -> str | None:
+        return environment.job_id(os.environ)
+
+    def cancel(self, job: Job) -> None:
+        """The scheduler would kill the VMs at once, and the job's command is promised some time."""
+        is_borrowed, traces = origin_of(job).is_borrowed, Traces(job)
+        with suppress(VclustError):
+            job = self._tracker.current(job)[0]
+        if not is_borrowed and job.state in (State.PENDING, State.SUSPENDED):
+            self._terminate(job)
+            return
+        traces.note_cancel()  # the launcher finds it at its next beat, even without etcd
+        with suppress(VclustError, OSError):
+            self._ask_launcher(job)
+
+    def kill(self, job: Job, force: bool) -> None:
+        job = self._tracker.reread(job)
+        if not origin_of(job).is_borrowed:
+            self._terminate(job)
+        elif origin_of(job).launcher_host == host_name():
+            self._signal_launcher(job, signal.SIGKILL)
+        elif force:
+            self._store.note_outcome(job.as_lost(time.time()))
+        else:
+            raise VclustError(
+                f"job {job.label} does not answer. End all of it with `qdel "
+                f"{notes_of(job).native_id}`; if it has ended already, add --force."
+            )
+
+    def _terminate(self, job: Job) -> None:
+        with self._tracker.session() as session:
+            session.open()  # nothing is noted of a job that stays in the queue
+            Traces(job).note_cancel()
+            session.terminate(notes_of(job).native_id)
+
+    def _starter(self) -> "DrmaaStarter":
+        from .starter import DrmaaStarter
+
+        return DrmaaStarter(self._settings, self._store, self._tracker)
