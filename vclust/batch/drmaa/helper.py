@@ -46,12 +46,13 @@ class _Session:
             self._session.initialize()
         return [self._session.contact, self._session.drmsInfo]
 
-    def _submit(self, argv: list[str], name: str, native: str, log: str) -> str:
+    def _submit(self, argv: list[str], name: str, native: str, log: str, hold: bool) -> str:
         template = self._session.createJobTemplate()
         template.remoteCommand, *arguments = map(os.fsencode, argv)
         template.args = arguments
         template.jobName = name
         template.nativeSpecification = native
+        template.jobSubmissionState = "drmaa_hold" if hold else "drmaa_active"
         template.workingDirectory = "/"
         template.outputPath = b":" + os.fsencode(log)
         template.joinFiles = True
@@ -65,17 +66,20 @@ class _Session:
             except self._errors.InvalidJobException:
                 state = "gone"
             is_over = state in ("done", "failed", "gone")
-            found.append((state, self._exit_information(job_id) if is_over else None))
+            exit = self._exit_information(job_id, _RESULT_SECONDS if is_over else 0)
+            found.append(("done" if exit and not is_over else state, exit))
         return found
 
     def _terminate(self, job_id: str) -> None:
         with suppress(self._errors.InvalidJobException):
             self._session.control(job_id, "terminate")
 
-    def _exit_information(self, job_id: str) -> sockets.Message | None:
+    def _exit_information(self, job_id: str, seconds: int) -> sockets.Message | None:
         try:
-            info = self._session.wait(job_id, _RESULT_SECONDS)
-        except Exception:  # it is another session's, it never ran, or the news was lost
+            info = self._session.wait(job_id, seconds)
+        except self._errors.NoActiveSessionException:  # no other call shows that it has expired
+            raise
+        except Exception:  # it lives, it is another session's, it never ran, or the news was lost
             return None
         usage: dict[str, float] = {}
         for name, text in info.resourceUsage.items():

@@ -61,10 +61,12 @@ class Session:
             helper.kill()
             helper.wait()
 
-    def submit(self, argv: Sequence[str], name: str, native: str, log: str) -> str:
+    def submit(self, argv: Sequence[str], name: str, native: str, log: str, hold: bool) -> str:
         """It is sent once, since a request that gets no answer may have been taken."""
         self.open()
-        return str(self._call(verb="submit", argv=argv, name=name, native=native, log=log))
+        return str(
+            self._call(verb="submit", argv=argv, name=name, native=native, log=log, hold=hold)
+        )
 
     def status(self, ids: Sequence[str]) -> list[Status]:
         return [Status(*fields) for fields in self._repeatable(verb="status", ids=ids)]

@@ -40,6 +40,7 @@ _TIME_RESOURCES = {
 class Specification:
     def __init__(self, request: Request, site: BatchSettings) -> None:
         self._request = request
+        self.is_held = False
         self._values = {"queue": site.grid.queue, "pe": site.grid.parallel_environment}
         self._native = [site.grid.native_specification]
         for source, words in (
@@ -79,7 +80,6 @@ class Specification:
         parts = ["-r n", self._values["pe"], *self._native]  # a cluster does not start twice
         for name, flag in (("queue", "-q"), ("account", "-A")):
             parts += [f"{flag} {self._values[name]}"] if self._values.get(name) else []
-        parts += ["-h"] * ("hold" in self._values)
         if self._request.time_limit:
             minutes, seconds = divmod(self._request.time_limit + int(margin), 60)
             parts.append(f"-l {resource}={minutes // 60}:{minutes % 60:02}:{seconds:02}")
@@ -88,7 +88,7 @@ class Specification:
     def _take(self, option: Option) -> None:
         name = _SYNONYMS.get(option.name, option.name)
         if option == Option("hold"):
-            self._values[name] = ""
+            self.is_held = True
             return
         if name not in _READERS:
             raise _unknown(option)

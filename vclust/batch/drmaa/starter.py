@@ -62,7 +62,7 @@ class DrmaaStarter(Starter):
             except BaseException:
                 remove_tree(Path(job.job_dir))
                 raise
-            job = _submit(session, job, specification.job_name, native)
+            job = _submit(session, job, specification, native)
             self._note_submitted(job, reporter)
         return job
 
@@ -105,11 +105,11 @@ class DrmaaStarter(Starter):
         write_record(directory.path / _SETTING, setting)
 
 
-def _submit(session: Session, job: Job, name: str, native: str) -> Job:
+def _submit(session: Session, job: Job, asked: Specification, native: str) -> Job:
     argv = environment.remote_module("entry", job.job_dir)
     log = JobDirectory(Path(job.job_dir)).logs / "launcher.log"
     try:
-        return _with_id(job, session.submit(argv, name, native, str(log)))
+        return _with_id(job, session.submit(argv, asked.job_name, native, str(log), asked.is_held))
     except Denied as error:
         remove_tree(Path(job.job_dir))
         raise UsageError(f"{error} It was asked for: {native}") from None
