@@ -125,6 +125,7 @@ def test_what_cannot_be_submitted_is_refused_with_its_cause(grid):
     before = set(grid.home.glob(".local/state/vclust/drmaa/runs/*"))
     for command, cause in {
         "vclust batch -q nope host": 'unknown queue "nope"',
+        "vclust batch -pe spread 2 host:2": "--native '-pe",
         "vclust alloc host -- true": "--detach",
         "DRMAA_LIBRARY_PATH=/no/lib.so vclust batch host": "/no/lib.so: cannot open",
         "PYTHONPATH=~/bare vclust batch host": "pip install 'vclust-hpc[drmaa]'",

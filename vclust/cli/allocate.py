@@ -12,13 +12,15 @@ from .messages import TerminalReporter
 _USAGE = "[OPTIONS] DEFINITION [-- COMMAND...]"
 
 
-def _definition(words: tuple[str, ...], restore: str | None) -> str:
-    if restore is not None:
+def _definition(words: tuple[str, ...], given: dict[str, Any]) -> str:
+    if given["restore"] is not None:
         if words:
             raise UsageError(f"a checkpoint has its own definition. Drop {words[0]}.")
         return ""
     if not words:
         raise UsageError("say which VMs to start, as TEMPLATE[:COUNT],... For example: tiny:4")
+    if len(words) > 1 and {"-pe", "-l"} & set(given["scheduler_args"]):
+        raise UsageError("give qsub's own options with --native, as in --native '-pe mpi 4'.")
     if len(words) > 1:
         raise UsageError(
             f"expected one definition, and got {len(words)} words. Join templates with commas, and "
@@ -54,7 +56,7 @@ def alloc(
     `template list`, tiny (a small Linux VM) or host (a rank with no VM). Under a scheduler, any
     other option is passed on to it.
     """
-    request = options.make_request(_definition(words, rest["restore"]), name, rest)
+    request = options.make_request(_definition(words, rest), name, rest)
     reporter = TerminalReporter()
     if detach:
         from ..api.detached import allocate_detached
@@ -109,7 +111,7 @@ def batch(
     """
     from ..api.detached import Batch, submit
 
-    request = options.make_request(_definition(words, rest["restore"]), name, rest)
+    request = options.make_request(_definition(words, rest), name, rest)
     work = Batch(command, host_script, guest_script, output, error)
     job = submit(request, work, TerminalReporter())
     _print_id(job.id)
