@@ -51,8 +51,7 @@ class LocalManager(BatchManager):
     def check(self, request: Request) -> None:
         if request.scheduler_args:
             raise UnknownOption(request.scheduler_args[0])
-        if request.resource_set is not None:
-            raise UsageError("--resource-set needs a site that has vclust's Slurm plugin.")
+        super().check(request)
         self._place(request)
 
     def _place(self, request: Request) -> Placement:
@@ -78,12 +77,7 @@ class LocalManager(BatchManager):
         from . import outputs
         from .local_allocation import LocalAllocation
 
-        patterns = []
-        if handover.is_batch:
-            patterns.append(outputs.DEFAULT if handover.output is None else handover.output)
-            patterns += [] if handover.error is None else [handover.error]
-        for pattern in patterns:
-            outputs.check(outputs.expand(pattern, "0", request.name), handover.scripts)
+        patterns = outputs.checked_patterns(handover, request.name)
         allocation = LocalAllocation.create(self._host, request, self._place(request), handover)
         allocation.detach(handover, patterns)
         return allocation.job
