@@ -4,23 +4,19 @@ from pathlib import Path
 
 import click
 
-from vclust.cli.main import COMMANDS, vclust
+from vclust.cli.reference import pages
 
 PATH = Path(__file__).parents[1] / "doc/commands.md"
 
 
 def render():
-    root = click.Context(vclust, info_name="vclust", terminal_width=98, **vclust.context_settings)
+    root, *commands = pages()
     text = (
         "# Commands\n\nThis is what `--help` prints. [usage.md](usage.md) explains the behaviour.\n"
     )
     text += f"\n```\n{root.get_help()}\n```\n"
-    for name in COMMANDS:
-        context = click.Context(vclust.get_command(root, name), root, name)
-        inner = getattr(context.command, "commands", {})
-        for page in [click.Context(inner[key], context, key) for key in inner] or [context]:
-            title = page.command_path.removeprefix("vclust ")
-            text += f"\n## {title}\n\n```\n{page.get_help()}\n```\n"
+    for page in (page for page in commands if not isinstance(page.command, click.Group)):
+        text += f"\n## {page.command_path.removeprefix('vclust ')}\n\n```\n{page.get_help()}\n```\n"
     return text
 
 

@@ -60,6 +60,23 @@ class Authority(ABC):
     def reap(self, job: Job, force: bool) -> None:
         """Release a job that is known only from etcd, and does not end by itself."""
 
+    @abstractmethod
+    def release_orphans(self, dry_run: bool) -> list[str]:
+        """Those of this host whose directory is gone, which a sweep cannot find; by their ids."""
+
+    def _orphans(self, client: "Client") -> list[Job]:
+        from ..keystore.board import Board
+
+        return list(filter(self._is_orphan, Board(client).jobs(user=user_name())))
+
+    def _is_orphan(self, job: Job) -> bool:
+        """A site's etcd may also list jobs that have another local directory."""
+        return (
+            (job.host, job.user) == (host_name(), user_name())
+            and not (self._settings.local("clusters") / job.cluster).exists()
+            and (job.state is State.STALE or not self._access.is_site)
+        )
+
 
 def open_authority(settings: Settings, access: EtcdAccess) -> Authority:
     return (Helper if settings.batch.setup_helper else Oneself)(settings, access)
@@ -115,6 +132,13 @@ class Helper(Authority):
     def reap(self, job: Job, force: bool) -> None:
         request = {"cluster": job.cluster, "job": job.id, "force": force}
         call_helper(self._settings.batch, "delete", request)
+
+    def release_orphans(self, dry_run: bool) -> list[str]:
+        """The helper also finds other users', and their cgroups. A dry run cannot see those."""
+        if not dry_run:
+            return list(call_helper(self._settings.batch, "init", {})["swept"])
+        with closing(self._access.connect(self._access.brief_seconds)) as client:
+            return [job.id for job in self._orphans(client)]
 
 
 class Oneself(Authority):
@@ -181,21 +205,17 @@ class Oneself(Authority):
 
         return CLUSTER_KEYS_SECONDS * self._access.is_site
 
-    def _is_orphan(self, job: Job) -> bool:
-        """A site's etcd may also list jobs that have another local directory."""
-        return (
-            (job.host, job.user) == (host_name(), user_name())
-            and not (self._settings.local("clusters") / job.cluster).exists()
-            and (job.state is State.STALE or not self._access.is_site)
-        )
+    def release_orphans(self, dry_run: bool) -> list[str]:
+        with closing(self._access.connect(self._access.brief_seconds)) as client:
+            return [job.id for job in (self._orphans if dry_run else self._release_orphans)(client)]
 
-    def _release_orphans(self, client: "Client") -> None:
-        """Those whose directory is gone, which a sweep of directories cannot find."""
-        from ..keystore.board import Board
+    def _release_orphans(self, client: "Client") -> list[Job]:
         from ..keystore.registry import Registry
 
-        for job in filter(self._is_orphan, Board(client).jobs(user=user_name())):
+        orphans = self._orphans(client)
+        for job in orphans:
             Registry(client).release(job, self._linger)
+        return orphans
 
 
 def _machine() -> list[Core]:

@@ -97,9 +97,11 @@ class ClusterDirectory:
         record = read_record(self.path / _RECORD)
         return Job.from_json(record["job"]) if record else None
 
+    def processes(self) -> set[Handle]:
+        return marked(self.path.name, (read_record(self.path / _RECORD) or {}).get("session", 0))
+
     def end_processes(self, grace: float) -> None:
-        session = (read_record(self.path / _RECORD) or {}).get("session", 0)
-        terminate(lambda: marked(self.path.name, session), grace)
+        terminate(self.processes, grace)
         for name in (NODE_SOCKET, LAUNCHER_SOCKET):
             (self.path / name).unlink(missing_ok=True)
 

@@ -92,6 +92,14 @@ class LocalManager(BatchManager):
             with suppress(TimeoutError):
                 self._clear(ClusterDirectory.take(path))
 
+    def release_orphans(self, dry_run: bool) -> list[str]:
+        from ..keystore.records import JOBS
+
+        has_keys = self._is_site or (self._settings.local("etcd") / "data").exists()
+        return (
+            [JOBS + it for it in self._host.authority.release_orphans(dry_run)] if has_keys else []
+        )
+
     def find(self, job_id: str) -> Job | None:
         if not (job_id.isascii() and job_id.isdigit() and len(job_id) < 20):
             return None

@@ -3,11 +3,12 @@
 import os
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from ..model.errors import UsageError
+from ..model.findings import Finding
 from ..model.job import Job
 from ..model.lifecycle import Ending
 from ..model.placement import Placement
@@ -27,6 +28,14 @@ class Handover(NamedTuple):
     output: str | None = None
     error: str | None = None
     scripts: Sequence[str] = ()  # which no output may overwrite
+
+
+class Visit(NamedTuple):
+    """What a command has printed on one host."""
+
+    output: str
+    fault: str  # why that may be of no use
+    fix: str = ""  # if it is the scheduler that is in the way
 
 
 class Observer(Protocol):
@@ -128,6 +137,27 @@ class BatchManager(ABC):
     @abstractmethod
     def sweep(self) -> None:
         """Clear what crashed launchers left on this host."""
+
+    def release_orphans(self, dry_run: bool) -> list[str]:
+        """Release this host's jobs of which only keys are left. Return a key of each."""
+        return []
+
+    def diagnose(self) -> Iterable[Finding]:
+        """What `doctor` says of the scheduler, as this host sees it."""
+        return ()
+
+    def visit(
+        self, argv: Sequence[str], hosts: str | None, options: Sequence[str]
+    ) -> dict[str, Visit]:
+        """Run a command on each of the scheduler's hosts, or of a list of them."""
+        raise UsageError(
+            f"--nodes needs Slurm, and the backend here is {self.name}. Run `vclust doctor "
+            "--backend local` on each host."
+        )
+
+    def recorded(self) -> list[Job]:
+        """The user's jobs that have not ended as far as their directories say."""
+        return self.jobs()
 
     def present(self) -> str | None:
         """The id of the scheduler's job that this process is in."""

@@ -12,7 +12,10 @@ from . import options
 from .listing import print_json, print_table
 from .messages import TerminalReporter, say
 
-one_job = options.group(click.argument("word", required=False, metavar="[JOB]"), options.selection)
+one_job = options.group(
+    click.argument("word", required=False, metavar="[JOB]", shell_complete=options.complete_job),
+    options.selection,
+)
 
 
 def select(jobs: Jobs, word: str | None, job_id: str | None, name: str | None) -> Job:
@@ -134,7 +137,7 @@ def await_end(jobs: Jobs, job: Job, timeout: float | None = None, as_json: bool 
 
 
 @click.command()
-@click.argument("words", nargs=-1, metavar="[JOB]...")
+@click.argument("words", nargs=-1, metavar="[JOB]...", shell_complete=options.complete_job)
 @options.selection
 @click.option(
     "--force", is_flag=True, help="Release a stale job whose host cannot say that it is gone."

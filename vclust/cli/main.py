@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from contextlib import suppress
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 
@@ -15,6 +15,10 @@ from ..model.text import quoted
 from . import signals
 from .messages import say
 
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
+COMPLETION_VARIABLE = "_VCLUST_COMPLETE"  # the scripts of `completion` set it
 # The module and the summary of each command, so that --help imports none of them.
 COMMANDS = {
     "alloc": ("allocate", "Start a cluster, and run a command or a shell beside it."),
@@ -38,8 +42,11 @@ COMMANDS = {
     "task": ("tasks", "Queue commands in a cluster, and follow them."),
     "service": ("services", "Start, list and stop long-running commands."),
     "attach": ("services", "Join a service or a running task."),
-    "gc": ("caches", "Trim the caches of snapshots and images."),
+    "doctor": ("doctor", "Check this host or the compute nodes, and say what to fix."),
+    "gc": ("garbage", "Clear what crashes have left, and trim the caches."),
     "admin": ("admin", "Set up a site, as root."),
+    "completion": ("reference", "Print a script for a shell's completion."),
+    "manpages": ("reference", "Write the man pages."),
 }
 
 
@@ -57,6 +64,13 @@ class _Commands(click.Group):
         module = importlib.import_module(f"{__package__}.{COMMANDS[cmd_name][0]}")
         command: click.Command = getattr(module, cmd_name)
         return command
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
+        from click.shell_completion import CompletionItem
+
+        names = (name for name in COMMANDS if name.startswith(incomplete))
+        commands = [CompletionItem(name, help=COMMANDS[name][1]) for name in names]
+        return commands + click.Command.shell_complete(self, ctx, incomplete)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -76,6 +90,10 @@ def vclust(verbose: bool) -> None:
 
 
 def _dispatch(arguments: list[str]) -> int:
+    if instruction := os.environ.get(COMPLETION_VARIABLE):
+        from click.shell_completion import shell_complete
+
+        return shell_complete(vclust, {}, "vclust", COMPLETION_VARIABLE, instruction)
     with vclust.make_context("vclust", arguments or ["--help"]) as context:
         return int(vclust.invoke(context) or 0)
 

@@ -18,6 +18,8 @@ class Command(click.Command):
     """Passes what follows `--` as `command`, and unknown options as `scheduler_args`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if ctx.resilient_parsing:  # a shell wants to complete a word
+            return super().parse_args(ctx, args)
         split = args.index("--") if "--" in args else len(args)
         own, foreign = self._sort(ctx, args[:split], has_command=split < len(args))
         rest = super().parse_args(ctx, own)
@@ -83,6 +85,8 @@ class Command(click.Command):
 
 def parsed(parse: Callable[[str], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
     def callback(ctx: click.Context, param: click.Parameter, value: Any) -> Any:
+        if ctx.resilient_parsing:
+            return None
         try:
             if isinstance(value, tuple):
                 return tuple(map(parse, value))
@@ -112,15 +116,36 @@ def _refuse_count(text: str) -> None:
     raise UsageError(f"the definition gives the count, as in tiny:{text}.")
 
 
+def complete_job(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+    """From the job directories alone, since a key press must not wait for a scheduler."""
+    from ..api.completing import job_words
+
+    return [word for word in job_words(param.name) if word.startswith(begun)]
+
+
 verbose = click.option(
     "-v", "--verbose", is_flag=True, expose_value=False, help="Show a traceback with any error."
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 job_id = click.option(
-    "-j", "--job", "--jobid", "job_id", metavar="ID", help="The job with this id."
+    "-j",
+    "--job",
+    "--jobid",
+    "job_id",
+    metavar="ID",
+    help="The job with this id.",
+    shell_complete=complete_job,
 )
 selection = group(
-    job_id, click.option("-J", "--job-name", "name", metavar="NAME", help="The job with this name.")
+    job_id,
+    click.option(
+        "-J",
+        "--job-name",
+        "name",
+        metavar="NAME",
+        help="The job with this name.",
+        shell_complete=complete_job,
+    ),
 )
 new_name = click.option("-J", "--job-name", "name", metavar="NAME", help="Name the job.")
 restore = click.option(

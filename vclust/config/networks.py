@@ -50,6 +50,12 @@ def load_networks(resource_set: str, directory: Path = SITE_DIR) -> list[Network
     ]
 
 
+def all_networks(directory: Path = SITE_DIR) -> list[Network]:
+    load_networks("", directory)  # for the faults of resources.yaml
+    networks = _read(directory / NETWORKS_FILE.name, "networks", _check_network, _check_ranges)
+    return [_network(name, values.get("settings", {})) for name, values in networks.items()]
+
+
 def _read(path: Path, schema: str, *checks: Any) -> dict[str, Any]:
     return parse_document(path, read_text(path) or b"", schema, *checks)
 

@@ -64,6 +64,10 @@ class Connection:
     def call(self, stub: Any, method: str, request: Any) -> Any:
         return self.attempt(stub, lambda s, **options: getattr(s, method)(request, **options))
 
+    def probe(self) -> None:
+        """A read that only a member with a leader answers."""
+        self.call(rpc.KVStub, "Range", rpc.RangeRequest(key=b"/"))
+
     def attempt(self, stub: Any, send: Callable[..., Any]) -> Any:
         """`send` gets the stub, `timeout` and `metadata`. It may be called several times."""
         deadline, members = time.monotonic() + self.timeout, len(self._endpoints.names)

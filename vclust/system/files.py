@@ -98,11 +98,15 @@ def disk_usage(directory: Path) -> int:
     return total
 
 
-def is_in_memory(path: Path) -> bool:
+def file_system(path: Path) -> str:
     device = path.stat().st_dev
     wanted = f"{os.major(device)}:{os.minor(device)}".encode()
     mounts = (line.split(b" ") for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
-    return any(fields[2] == wanted and fields[-3] == b"tmpfs" for fields in mounts)
+    return next((fields[-3].decode() for fields in mounts if fields[2] == wanted), "")
+
+
+def is_in_memory(path: Path) -> bool:
+    return file_system(path) == "tmpfs"
 
 
 def remove_tree(directory: Path) -> None:

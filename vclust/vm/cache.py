@@ -76,10 +76,10 @@ class Cache:
             return found
         raise VclustError(f"{self._root / key} vanished as soon as it was made. Try again.")
 
-    def trim(self, keep: int) -> list[tuple[Path, int]]:
+    def trim(self, keep: int, dry_run: bool) -> list[tuple[Path, int]]:
         """Remove all but the most recently used. Return what went, with its size."""
         with locked(self._lock, _BUILD_SECONDS, "another vclust to make the image"):
-            return self._trim(keep)
+            return self._trim(keep, dry_run)
 
     @property
     def _lock(self) -> Path:
@@ -102,7 +102,7 @@ class Cache:
                 if not self.find(key):
                     raise
 
-    def _trim(self, keep: int) -> list[tuple[Path, int]]:
+    def _trim(self, keep: int, dry_run: bool = False) -> list[tuple[Path, int]]:
         used = []
         for key in self.keys():
             with suppress(FileNotFoundError):  # another host trims too
@@ -114,5 +114,6 @@ class Cache:
             with suppress(FileNotFoundError):
                 if path == self._scratch or path.stat().st_mtime < horizon:
                     removed.append((path, disk_usage(path)))
-                    remove_tree(path)
+                    if not dry_run:
+                        remove_tree(path)
         return removed

@@ -30,7 +30,7 @@ def completed(settings: Settings, design: Design, reporter: Reporter) -> Design:
 
 def obtain_tiny(settings: Settings, chosen_kernel: str, reporter: Reporter) -> tuple[str, str]:
     """Its kernel and its initramfs."""
-    busybox = _find_busybox(settings)
+    busybox = find_busybox(settings)
     kernel = obtain_kernel(settings, chosen_kernel or settings.kernel, reporter)
 
     def build(work: Path) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def _obtain_runtime(settings: Settings, reporter: Reporter) -> str:
         reporter.progress("packing the guest agent")
         busybox = None
         with suppress(UsageError):
-            busybox = _find_busybox(settings)
+            busybox = find_busybox(settings)
         write_runtime(work / "runtime.iso", busybox)
         return {}
 
@@ -61,7 +61,7 @@ def _obtain_runtime(settings: Settings, reporter: Reporter) -> str:
     return str(directory / "runtime.iso")
 
 
-def _find_busybox(settings: Settings) -> str:
+def find_busybox(settings: Settings) -> str:
     return spawn.find_program(settings.busybox, ["busybox"], "busybox", "busybox")
 
 

@@ -144,7 +144,9 @@ class Repository:
         self.purge()
         return any(map(Path.exists, moved))
 
-    def purge(self, patience: float = _ABANDONED_SECONDS) -> list[tuple[Path, int]]:
+    def purge(
+        self, patience: float = _ABANDONED_SECONDS, dry_run: bool = False
+    ) -> list[tuple[Path, int]]:
         """Remove what was deleted and is not in use, and what killed commands have left."""
         aside, removed = entries(self.root / ".deleted"), []
         in_use = ids_in_use(self.root)
@@ -154,7 +156,8 @@ class Repository:
         doomed += [p for p in entries(self.root / ".staging") if _age(p) > patience]
         for path in doomed:
             removed.append((path, disk_usage(path)))
-            remove_tree(path)
+            if not dry_run:
+                remove_tree(path)
         return removed
 
     @staticmethod

@@ -127,7 +127,7 @@ def _open(directory: Path) -> Snapshot | None:
     return None
 
 
-def trim(root: Path, limit: int) -> list[tuple[Path, int]]:
+def trim(root: Path, limit: int, dry_run: bool = False) -> list[tuple[Path, int]]:
     """Remove unusable entries, then the least recently used until `limit` bytes are left.
 
     Entries in use stay. Return what went, with its size.
@@ -145,7 +145,8 @@ def trim(root: Path, limit: int) -> list[tuple[Path, int]]:
         with suppress(FileNotFoundError):
             lock = os.open(path, os.O_RDONLY)
             if acquire(lock):
-                remove_tree(path)
+                if not dry_run:
+                    remove_tree(path)
                 removed.append((path, size))
                 total -= size
             os.close(lock)

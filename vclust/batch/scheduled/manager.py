@@ -74,6 +74,9 @@ class ScheduledManager(BatchManager):
                 return self._tracker.current(job)[0]
         return job
 
+    def recorded(self) -> list[Job]:
+        return [job for job in self._store.everything() if not job.state.ended]
+
     def jobs(self, ended: bool = False) -> list[Job]:
         return self._own(ended, Reporter())
 

@@ -3,18 +3,21 @@
 import os
 import signal
 import time
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ...config.settings import Settings
 from ...model.errors import Unreachable, UsageError, VclustError
+from ...model.findings import Finding
 from ...model.job import Job, State
 from ...model.placement import Placement
 from ...model.report import Reporter
 from ...model.request import Request
 from ...system.directories import host_name, user_name
 from ..job_dir import JobDirectory
+from ..manager import Visit
 from ..scheduled.manager import ScheduledManager
 from ..scheduled.store import origin_of
 from . import environment
@@ -50,6 +53,18 @@ class SlurmManager(ScheduledManager):
             from ...config.networks import load_networks
 
             load_networks(request.resource_set)
+
+    def diagnose(self) -> Iterable[Finding]:
+        from .checks import check
+
+        return check(self._settings)
+
+    def visit(
+        self, argv: Sequence[str], hosts: str | None, options: Sequence[str]
+    ) -> dict[str, Visit]:
+        from .checks import visit
+
+        return visit(argv, hosts, [*self._settings.batch.batch_args, *options])
 
     def present(self) -> str | None:
         return environment.job_id(os.environ)

@@ -1,0 +1,16 @@
+"""Words for a shell's completion. Whatever goes wrong, there are only fewer of them."""
+
+from contextlib import suppress
+
+from ..batch.backends import backends_in_use
+from ..config.settings import load_settings
+from ..model.errors import VclustError
+
+
+def job_words(kind: str | None) -> list[str]:
+    """Of jobs that have not ended: each `job_id`, each `name`, or else both."""
+    with suppress(VclustError, OSError):
+        jobs = [job for manager in backends_in_use(load_settings()) for job in manager.recorded()]
+        ids = [job.id for job in jobs if kind != "name"]
+        return ids + [job.name for job in jobs if job.name and kind != "job_id"]
+    return []

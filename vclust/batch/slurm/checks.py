@@ -1,0 +1,93 @@
+"""For `doctor`: Slurm and the plugin on this host, and a way to every node."""
+
+import ctypes
+import os
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from ...config.settings import Settings
+from ...model.errors import UsageError, VclustError
+from ...model.findings import Finding, examine
+from ...model.host_lists import parse_hosts
+from ...setup.plugin import PLUGIN, find_slurm
+from ..manager import Visit
+from .commands import Slurm, call, said
+
+_AT_ONCE = 16
+_TURN_SECONDS = 15
+_REBUILD = "As root, run `vclust admin init` on this host, and restart every slurmd."
+
+
+def check(settings: Settings) -> Iterator[Finding]:
+    yield from examine(
+        "slurm", _controller, "Start slurmctld and munged, and let this host reach them."
+    )
+    if settings.batch.spank_plugin:
+        yield from examine("plugin", _plugin, _REBUILD)
+
+
+def _release() -> str:
+    found = re.search(r"\d+\.\d+", call(["srun", "--version"])[1])
+    return found[0] if found else "unknown"
+
+
+def _controller() -> str:
+    Slurm().ask("scontrol ping")
+    return f"Slurm {_release()}; its controller answers"
+
+
+def _plugin() -> str:
+    built, release = _built_for(), _release()
+    if built != release:
+        raise UsageError(f"{PLUGIN} was built for Slurm {built}, and this host has {release}")
+    if "--vm=" not in call(["srun", "--help"])[1]:
+        raise UsageError(f"srun has not loaded {PLUGIN}, which {find_slurm().plugstack} must name")
+    return f"loaded, and built for Slurm {built}"
+
+
+def _built_for() -> str:
+    """Through dlopen, since ctypes would insist on the symbols that only Slurm has."""
+    libc = ctypes.CDLL(None)
+    libc.dlopen.restype, libc.dlerror.restype = ctypes.c_void_p, ctypes.c_char_p
+    if not (handle := libc.dlopen(bytes(PLUGIN), os.RTLD_LAZY)):
+        raise UsageError(os.fsdecode(libc.dlerror()))
+    try:
+        number = ctypes.c_uint.in_dll(ctypes.CDLL(str(PLUGIN), handle=handle), "plugin_version")
+    except ValueError:
+        raise UsageError(f"{PLUGIN} is not a plugin of Slurm's") from None
+    return f"{number.value >> 16}.{number.value >> 8 & 0xFF:02}"
+
+
+def visit(argv: Sequence[str], hosts: str | None, options: Sequence[str]) -> dict[str, Visit]:
+    """A job of one CPU on each, so that a busy or broken node holds up no other."""
+    nodes: dict[str, tuple[str, str]] = {}
+    for row in Slurm().ask("sinfo --noheader --Node --format=%N|%P|%T").splitlines():
+        node, partition, state = row.split("|")
+        if node not in nodes or partition.endswith("*"):
+            nodes[node] = partition.rstrip("*"), state
+    try:
+        wanted = list(nodes) if hosts is None else list(dict.fromkeys(parse_hosts(hosts)))
+    except VclustError as error:
+        raise UsageError(str(error)) from None
+    if unknown := [node for node in wanted if node not in nodes]:
+        raise UsageError(f"Slurm has no node {unknown[0]}. See: sinfo --Node")
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        run = partial(_run, argv, options)
+        return dict(zip(wanted, pool.map(lambda it: run(it, *nodes[it]), wanted), strict=True))
+
+
+def _run(
+    argv: Sequence[str], options: Sequence[str], node: str, partition: str, state: str
+) -> Visit:
+    if re.search(r"down|drain|fail|inval|unk|[*~]", state):
+        return Visit("", f"Slurm has it as {state}", "See `sinfo -R`, and check it once it is up.")
+    own = ["-N1", "-n1", "-t2", "-J", "vclust-doctor", "--chdir=/", f"--immediate={_TURN_SECONDS}"]
+    # Without the variables of a job that this may run in, srun asks for one of its own.
+    env = {k: v for k, v in os.environ.items() if not re.match("SLURM_(?!CONF)|SRUN_", k)}
+    _, output, errors = call(["srun", *own, "-p", partition, *options, "-w", node, *argv], env)
+    if "Unable to allocate resources" in errors:
+        fix = "Try again when it is free, or pass Slurm's options, such as --account."
+        return Visit("", f"it was not checked{said(errors)}", fix)
+    return Visit(output, f"vclust does not run there{said(errors)}")

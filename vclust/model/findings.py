@@ -1,0 +1,31 @@
+"""What `doctor` reports."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from .errors import VclustError
+
+OK, WARNING, FAILURE = "ok", "warning", "failure"
+
+
+class Finding(NamedTuple):
+    check: str
+    status: str  # a warning limits what vclust can do; a failure stops jobs
+    detail: str
+    fix: str = ""  # all but `ok` have one
+
+
+def examine(
+    check: str, work: Callable[[], Iterable[Finding] | str], fix: str, status: str = FAILURE
+) -> list[Finding]:
+    """`work` gives findings, or what is well. `fix` serves for an error that brings none."""
+    try:
+        found = work()
+        return [Finding(check, OK, found)] if isinstance(found, str) else list(found)
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        return [Finding(check, status, cause, fix)]
+    except VclustError as error:
+        text = str(error)
+        cause, _, advice = (text, "", "") if "\n" in text else text.partition(". ")
+        return [Finding(check, status, cause.rstrip("."), advice or fix)]
