@@ -45,7 +45,7 @@ def test_it_is_silent_keeps_the_callers_signals_and_raises_what_goes_wrong(user)
     result = user.sh(
         "python -W error -",
         feed=b"""
-import concurrent.futures as cf, os, signal, threading, time, pytest, vclust
+import concurrent.futures as cf, os, signal, sys, threading, pytest, vclust
 
 def signals():
     handlers = [signal.getsignal(n) for n in signal.valid_signals()]
@@ -74,13 +74,22 @@ with pytest.raises(ZeroDivisionError), vclust.allocate("host:2", time_limit=100)
     os.system(f"vclust task cancel -j {cluster.job_id} {second.id} 2>/dev/null")
     with pytest.raises(cf.CancelledError):
         second.result(30)
+    cf.wait(cluster.submit_many(["true"]))
+    descriptors = len(os.listdir("/proc/self/fd"))
+    for _ in range(25):
+        with vclust.connect(cluster.job_id) as other:
+            again = other.submit_many(["echo >>ran", "false", "false"], log="log", resume=True)
+            again[0].add_done_callback(lambda _: threading.current_thread().daemon and sys.exit())
+            assert not cf.wait(again, 30).not_done
+    assert os.path.getsize("ran") == 1
+    assert len(os.listdir("/proc/self/fd")) < descriptors + 10
     with vclust.connect(cluster.job_id) as other:
         dropped = other.submit("sleep 100")
     assert "closed" in str(dropped.exception(0))
     assert signals() == before
     1 / 0
 assert last.result(0).outcome == "lost"
-assert len(cluster.tasks()) == 25
+assert len(cluster.tasks()) == 29
 with pytest.raises(vclust.VclustError):
     cluster.run("true")
 assert signals() == before

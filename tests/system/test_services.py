@@ -23,7 +23,7 @@ def listed(user, arguments=""):
 
 def test_a_service_has_its_surroundings_and_one_that_dies_at_start_shows_its_errors(one):
     show = "echo $A $B $PWD $VCLUST_SERVICE $(ulimit -c); echo err >&2; exec sleep 100"
-    init = "export B=$((6 * 7)); set -- clobbered"
+    init = "export B=$((6 * 7)); set -- clobbered; exec 2>&1"
     one.sh(f"vclust service start web --env A=1 --cwd /tmp --init '{init}' -- sh -c '{show}'")
     assert one.lines("vclust service logs web") == ["1 42 /tmp web 0", "err"]
     assert "web is running already" in one.sh(f"{START} web -- sleep 1", 2).err

@@ -67,3 +67,36 @@ def test_a_log_that_cannot_grow_pauses_the_queue_and_loses_nothing(user):
     user.sh(f"vclust task wait; vclust cancel {job}")
     assert user.lines("cat ran") == [*"2345"]
     assert states(user) == [(task, "exited") for task in range(1, 7)]
+
+
+def test_an_ended_job_lists_only_its_own_tasks_as_it_left_them(user):
+    user.write("cases", "true\n[ -e again ]\n")
+    user.sh(f"{ALLOC} {SWEEP}", 1)
+    more = (
+        "vclust task submit -W -- false; vclust task submit -W --log sweep.jsonl --resume -- true"
+    )
+    user.sh(f"vclust alloc host -- sh -c '{more}'")
+    user.sh(f"touch again; {ALLOC} {SWEEP} --resume")
+    found = [user.json(f"vclust task list -j {job} --json") for job in (1, 2, 3)]
+    assert [[(it["id"], it["status"]) for it in of_job] for of_job in found] == [
+        [(1, 0), (2, 1)],
+        [(1, 1), (3, 0)],
+        [(1, 0), (2, 0)],
+    ]
+
+
+def test_resume_tells_directories_apart_keeps_shared_output_and_survives_a_changed_log(user):
+    user.env["VCLUST_JOB_ID"] = user.detach("host")
+    submit = "vclust task submit -W --resume --log ../log"
+    said = user.sh(f"for d in a b a; do mkdir -p $d; (cd $d; {submit} -- mktemp x.XXX); done")
+    assert said.out.split() == [*"121"]
+    assert "from another directory" in said.err
+    assert len(list(user.home.glob("[ab]/x.*"))) == 2
+    user.sh(f"cd a; {submit} -o all --from -", 1, b"echo one\ncat late")
+    user.sh(f"cd a; echo two >late; {submit} -o all --from -", 0, b"cat late")
+    assert (user.home / "a/all").read_text() == "one\ntwo\n"
+    spoiler = b"echo >>../log; sleep 0.5\ntrue"
+    user.sh(f"cd a; {submit} --from -", 1, spoiler)
+    assert "another program has changed" in user.sh("vclust task show 6").out
+    user.sh(f"vclust task submit -W -- true && cd a && {submit} --from -", 0, b"true")
+    user.sh("vclust cancel")

@@ -129,6 +129,8 @@ def test_bad_submissions_are_refused_and_nothing_is_lost(two):
         "submit --from cases --log cases": "not a task log",
         "submit --from cases --log no/log": "No such file",
         "submit --from cases -o cases": "would overwrite",
+        "submit --from cases --name cases -o ./%x": "would overwrite",
+        "submit -i ./x.%t -o x.%t -- cat": "both the input and the output",
         "submit --from cases --resume": "needs the log",
         "submit --log missing --resume": "no task log",
         "submit -i missing -- cat": "plain file",

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from vclust.api.task_lists import parse_commands
 from vclust.model.errors import UsageError, VclustError
 from vclust.model.task import MAX_TASKS, expand, fold_ids, parse_ids
-from vclust.tasks.log import History, last_holder
+from vclust.tasks.log import History
 
 # As the first release that had tasks wrote it.
 STORED = Path(__file__).with_name("task-log-format-1.jsonl")
@@ -35,12 +35,11 @@ def test_a_log_of_format_1_opens_whole():
     ]
     assert found == [
         ("echo é", "succeeded", "exited", 0, 1),
-        ("exit 3", "failed", "exited", 3, 4),
+        ("exit 3", "failed", "exited", 3, 6),
         (["sleep", "100"], "cancelled", "cancelled", 143, 1),
         (["sleep", "200"], "failed", "lost", 125, 1),
         (["true"], "failed", "not-started", 125, 0),
     ]
-    assert last_holder(str(STORED)) is None
 
 
 @given(st.integers(0, len(LOG)), st.sampled_from([b"", b"\0" * 50]))
@@ -84,7 +83,7 @@ def test_any_value_in_any_field_is_read_or_refused(index, data, value):
 
 
 @pytest.mark.parametrize(
-    "data", [b"echo 1", b"echo 1\necho 2\n", b'{"a": 1}\n', b"[]", b"\xff\xfe", b"7\n"]
+    "data", [b"echo 1", b"echo 1\necho 2\n", b'{"a": 1}\n', b"[]", b"\xff\xfe", b"7\n", bytes(5000)]
 )
 def test_another_file_is_never_taken_for_a_torn_log(data):
     with pytest.raises(UsageError, match="is not a task log"):

@@ -1,6 +1,5 @@
 """Tasks as `concurrent.futures` futures."""
 
-import signal
 import threading
 import time
 from collections.abc import Sequence
@@ -29,8 +28,12 @@ class TaskFuture(Future[TaskInfo]):
         self._settling = threading.RLock()
 
     def info(self) -> TaskInfo:
-        """The task as it is now. Until it has ended, that asks the queue."""
-        return self._final or from_description(TaskInfo, self._tasks.describe(self._choice)[0])
+        """The task as it is now. After `cancel`, it waits until the task's processes are gone."""
+        if self._final:
+            return self._final
+        if self.cancelled():
+            self._tasks.await_cancelled([self.id])
+        return from_description(TaskInfo, self._tasks.describe(self._choice)[0])
 
     def status(self) -> str:
         """`pending`, `running`, `succeeded`, `failed` or `cancelled`."""
@@ -40,30 +43,34 @@ class TaskFuture(Future[TaskInfo]):
         return not self.done() and self.status() == TaskState.RUNNING
 
     def cancel(self) -> bool:
-        """It also ends a task that is running. False if it has ended otherwise."""
+        """It also stops a running task, and does not wait for that. False if it has ended."""
         if not self.done():
             try:
-                self._tasks.cancel(self._choice)
+                is_cancelled = bool(self._tasks.cancel(self._choice))
             except VclustError:
                 if not self._tasks.job.state.ended:
                     raise
-            self._settle(self.info())
+                is_cancelled = False
+            self._settle(None if is_cancelled else self.info())
         return self.cancelled()
 
     @property
     def _choice(self) -> Choice:
         return Choice([(self.id, self.id)])
 
-    def _settle(self, outcome: TaskInfo | Exception) -> None:
-        with self._settling:
+    def _settle(self, outcome: TaskInfo | Exception | None) -> None:
+        """None says that it is being cancelled. A callback's `sys.exit` ends only that."""
+        with self._settling, suppress(SystemExit):
             if self.done():
                 return
             if isinstance(outcome, Exception):
                 self.set_exception(outcome)
-            elif outcome.state == TaskState.CANCELLED:
+            elif outcome is None or outcome.state == TaskState.CANCELLED:
                 self._final = outcome
-                super().cancel()
-                self.set_running_or_notify_cancel()
+                try:
+                    super().cancel()
+                finally:
+                    self.set_running_or_notify_cancel()
             elif outcome.outcome:
                 self._final = outcome
                 self.set_result(outcome)
@@ -103,7 +110,6 @@ class Watcher:
             thread.join()
 
     def _run(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         fault: Exception = VclustError("the cluster was closed before the task had ended.")
         try:
             self._follow()

@@ -205,7 +205,7 @@ class Cluster:
 
     def submit(self, command: CommandLike, **options: Unpack[TaskOptions]) -> TaskFuture:
         """Queue a task. When this returns, its log has it."""
-        return self.submit_many([command], **options)[0]
+        return self._submit([command], False, options)[0]
 
     def submit_many(
         self, commands: Iterable[CommandLike], **options: Unpack[TaskOptions]
@@ -213,6 +213,11 @@ class Cluster:
         """Queue all or none, with one write to the log."""
         if isinstance(commands, str):
             raise UsageError("submit_many takes a list of commands. Use submit for one.")
+        return self._submit(commands, True, options)
+
+    def _submit(
+        self, commands: Iterable[CommandLike], appends: bool, options: TaskOptions
+    ) -> list[TaskFuture]:
         spec, vms = _command([], options, TaskOptions.__annotations__), options.get("vms")
         asked = Options(
             spec._replace(cores=options.get("cores", 1), is_merged=bool(options.get("merge"))),
@@ -223,6 +228,7 @@ class Cluster:
             stdin=optional_text(options.get("stdin")),
             stdout=optional_text(options.get("stdout")),
             stderr=optional_text(options.get("stderr")),
+            appends=appends,
         )
         log, resumes = optional_text(options.get("log")), bool(options.get("resume"))
         if resumes and log is None:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from ..config.settings import Settings
 from ..model.errors import UsageError
@@ -29,10 +30,10 @@ def completed(
         None if pattern is None else _absolute(pattern, job)
         for pattern in (options.stdin, options.stdout, options.stderr)
     )
-    source = _fixed(stdin)
+    source = _fixed(stdin, options.name)
     if source and not (os.path.isfile(source) or source == os.devnull):
         raise UsageError(f"a task's stdin must be a plain file, and {source} is none.")
-    for path in filter(None, map(_fixed, (stdout, stderr))):
+    for path in filter(None, (_fixed(it, options.name) for it in (stdout, stderr))):
         _check_output(path, [*spared, *filter(None, [source])])
     if stdin and stdin in (stdout, stderr) and stdin != os.devnull:
         raise UsageError(f"{stdin} cannot be both the input and the output of a task.")
@@ -42,7 +43,6 @@ def completed(
         stdin=stdin,
         stdout=stdout,
         stderr=stderr,
-        appends=len(commands) > 1,
     )
 
 
@@ -59,13 +59,14 @@ def _absolute(pattern: str, job: Job) -> str:
         raise UsageError("a file's name is empty.")
     values = {"%j": job.id, "%t": "%t", "%x": "%x"}
     pattern = re.sub("%[jtx%]?", lambda found: values.get(found[0], "%%"), pattern)
-    return pattern if os.path.isabs(pattern) else f"{os.getcwd().replace('%', '%%')}/{pattern}"
+    here = "/" if os.path.isabs(pattern) else os.getcwd().replace("%", "%%")
+    return str(Path(here, pattern))
 
 
-def _fixed(pattern: str | None) -> str | None:
+def _fixed(pattern: str | None, name: str | None) -> str | None:
     """The path, if it is the same for every task."""
-    is_fixed = pattern and expand(pattern, 1, "a") == expand(pattern, 2, "b")
-    return expand(pattern, 1, "a") if pattern and is_fixed else None
+    paths = {expand(pattern, number, name or str(number)) for number in (1, 2)} if pattern else ()
+    return min(paths) if len(paths) == 1 else None
 
 
 def _check_output(path: str, spared: Sequence[str]) -> None:

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from ..model.errors import Unreachable, UsageError, VclustError
@@ -14,7 +14,7 @@ from ..model.task import UNFINISHED, Choice, Options, TaskState, Words, fold_ids
 from .jobs import Jobs
 from .queue_link import QueueLink
 from .submission import completed, log_path
-from .task_logs import Logs, check_free
+from .task_logs import Logs, living
 
 RECONNECT_SECONDS = 300
 _PAUSE_SECONDS = 1
@@ -39,7 +39,6 @@ class Tasks:
         self._directory = jobs.directory(job)
         self._link: QueueLink | None = None
         self._turn = threading.RLock()
-        self._resumed: set[str] = set()
 
     def close(self) -> None:
         with self._turn:
@@ -65,12 +64,24 @@ class Tasks:
         options = completed(options, commands or (), self.job, self._jobs.settings, is_mpi, spared)
         if log and commands is None and not os.path.exists(log):
             raise UsageError(f"there is no task log {log}.")
-        if log and resumes and log not in self._resumed:
-            check_free(self._jobs, self.job, log)
-            self._resumed.add(log)
-        answer = self._demand(
-            "submit", commands=commands, options=options.to_json(), log=log, resumes=resumes
-        )
+        request = {
+            "commands": commands,
+            "options": options.to_json(),
+            "log": log,
+            "resumes": resumes,
+        }
+        answer = self._demand("submit", **request, dead=None)
+        while holder := answer.get("holder"):  # two jobs on one log would run its tasks twice
+            if other := living(self._jobs, holder):
+                raise UsageError(
+                    f"job {other.label} is using {log}. Resume it when that has ended."
+                )
+            answer = self._demand("submit", **request, dead=holder[1])
+        if answer["elsewhere"]:
+            self._reporter.notice(
+                f"{answer['elsewhere']} of these were submitted from another directory before, so "
+                "here they are new tasks."
+            )
         if displaced := answer["displaced"]:
             self._reporter.notice(
                 f"the ids {fold_ids(displaced, 5)} now mean tasks of {log}. Those that had them "
@@ -85,15 +96,16 @@ class Tasks:
         return dict(self._demand("limit", is_changed=is_changed, limit=limit))
 
     def cancel(self, choice: Choice) -> list[int]:
-        """Return those that had not ended, once they have."""
-        ids: list[int] = self._demand("cancel", choice=choice)
+        """Return those that had not ended."""
+        return list(self._demand("cancel", choice=choice))
+
+    def await_cancelled(self, ids: Sequence[int]) -> None:
         seconds = self._jobs.settings.grace_period + _CANCEL_MARGIN
         if ids and self.wait(Choice(spans_of(ids)), seconds).get("is_late"):
             raise VclustError(
                 f"some of those tasks have not ended after {seconds:g} s, as their host does not "
                 "answer. They are stopped when it does."
             )
-        return ids
 
     def describe(self, choice: Choice) -> list[Description]:
         found: list[Description] = []
@@ -111,8 +123,8 @@ class Tasks:
     ) -> dict[str, int]:
         """Until none is in those states. Return the counts, with `is_late` if time ran out."""
         deadline = None if seconds is None else time.monotonic() + seconds
-        if self.job.state in (State.PENDING, State.STARTING):
-            self.job = self._jobs.await_ready(self.job, self._reporter)
+        if not self._await_start(deadline):
+            return dict.fromkeys(TaskState, 0) | {"is_late": True}
         heard, fault = time.monotonic(), ""
 
         def on_news(news: dict[str, Any]) -> None:
@@ -128,9 +140,9 @@ class Tasks:
             while not self.job.state.ended:
                 left = deadline and max(0.01, deadline - time.monotonic())
                 try:
-                    return dict(
-                        self._ask("wait", on_news, choice=choice, states=states, seconds=left)
-                    )
+                    with closing(self.connect()) as link:  # its own, so that it holds nobody up
+                        link.send(do="wait", choice=choice, states=states, seconds=left)
+                        return dict(link.answer(on_news))
                 except Unreachable:
                     limit = min(heard + RECONNECT_SECONDS, deadline or float("inf"))
                     if not self.has_ended() and time.monotonic() > limit:
@@ -140,17 +152,31 @@ class Tasks:
         return self.logs().count(choice)
 
     def logs(self) -> Logs:
-        return Logs.of_job(self._jobs, self._directory)
+        return Logs.of_job(self.job, self._directory)
 
     def has_ended(self, at_once: bool = False) -> bool:
         """After a connection was lost. It waits a moment for that."""
-        with suppress(TimeoutError):
-            self.job = self._jobs.wait(self.job, 0.01 if at_once else _PAUSE_SECONDS)
-        if not self.job.state.ended and (record := self._directory.read()):
+        for pause in [0] if at_once else [0, _PAUSE_SECONDS]:
+            time.sleep(pause)
+            record = self._directory.read()
+            is_ending = record and (record.state is State.ENDING or record.state.ended)
             with suppress(TimeoutError):
-                if record.state is State.ENDING:
-                    self.job = self._jobs.wait(self.job, 4 * self._jobs.settings.grace_period + 20)
-        return self.job.state.ended
+                seconds = 4 * self._jobs.settings.grace_period + 20 if is_ending else 0
+                self.job = self._jobs.wait(self.job, seconds)
+                return True
+        return False
+
+    def _await_start(self, deadline: float | None) -> bool:
+        pause = _PAUSE_SECONDS / 10
+        while self.job.state in (State.PENDING, State.STARTING):
+            if deadline is None:
+                self.job = self._jobs.await_ready(self.job, self._reporter)
+                break
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(max(0, min(pause := min(2 * pause, 10), deadline - time.monotonic())))
+            self.job = self._jobs.select(f"{self.job.backend}:{self.job.id}")
+        return True
 
     def _demand(self, what: str, **arguments: Any) -> Any:
         """What only a running job can do."""

@@ -81,7 +81,7 @@ def submit(
         flag = next(param.opts[-1] for param in submit.params if param.name in given)
         raise UsageError(f"the log's tasks keep their options. To change {flag}, add --from FILE.")
     tasks = open_tasks(job_id, name)
-    spec = _options(tasks.job.vm_count, **asked)
+    spec = _options(tasks.job.vm_count, **asked)._replace(appends=source is not None)
     accepted = tasks.submit(commands, spec, asked["mpi"], log, resume, source)
     if as_json:
         print_json(accepted._asdict())

@@ -55,7 +55,7 @@ def _describe(
         return open_tasks(job_id, name).describe(choice)
     if job_id is not None or name is not None:
         raise UsageError("--log reads a file, and -j or -J asks a job. Give one of them.")
-    return Logs(Jobs(), [log_path(log)]).describe(choice)
+    return Logs.of_file(Jobs(), log_path(log)).describe(choice)
 
 
 def _line(task: Description) -> str:
@@ -158,7 +158,8 @@ def cancel(choice: Choice, is_all: bool, **job: Any) -> None:
     """Cancel tasks, and return when all that they have started is gone."""
     if choice == Choice() and not is_all:
         raise UsageError("say which tasks: IDS, --name, --pending, --running or --all.")
-    ids = open_tasks(**job).cancel(choice)
+    tasks = open_tasks(**job)
+    tasks.await_cancelled(ids := tasks.cancel(choice))
     say(f"cancelled {fold_ids(ids, 10)}." if ids else "none of those is pending or running.")
 
 

@@ -48,6 +48,7 @@ class Options(NamedTuple):
     stdout: str | None = None
     stderr: str | None = None
     appends: bool = False  # to output files without %t, which several tasks then share
+    place: str | None = None  # the caller's directory, from that of the log
 
     def to_json(self) -> dict[str, Any]:
         fields = self._asdict() | self.command._asdict()
@@ -69,7 +70,7 @@ class Options(NamedTuple):
         for rank in self.ranks:
             _check_number("rank", rank, 0, MAX_ID)
         check_surroundings(command)
-        files = (self.stdin, self.stdout, self.stderr)
+        files = (self.stdin, self.stdout, self.stderr, self.place)
         for text in (*self.mpirun, *(it for it in (self.name, *files) if it is not None)):
             check_text(text)
         name = "-" if self.name is None else self.name
@@ -133,7 +134,8 @@ def name_of(words: Words, options: Options) -> str:
 
 
 def expand(pattern: str, task_id: int, name: str) -> str:
-    values = {"%t": str(task_id), "%x": name.replace("/", "_"), "%%": "%"}
+    step = name.replace("/", "_") if name.strip(".") else "_"
+    values = {"%t": str(task_id), "%x": step, "%%": "%"}
     return re.sub("%[tx%]", lambda found: values[found[0]], pattern)
 
 

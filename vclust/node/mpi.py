@@ -50,6 +50,7 @@ kill $!
 # mpirun would take the job's hosts from these, and its way to start processes.
 _SCHEDULERS = ("SLURM_", "PBS_", "PE_HOSTFILE", "SGE_ROOT", "LSB_", "HYDRA_", "I_MPI_HYDRA_BOOT")
 _PARTS_A_SLOT = 2
+_MAX_REFUSALS = 100
 _END_SECONDS = 10  # beyond the grace period
 
 
@@ -77,6 +78,9 @@ def _variables(directory: str) -> dict[str, str]:
 
 
 class MpiAttempt(Attempt):
+    _result: Result | None = None  # mpirun's
+    _relay_result: Result | None = None
+
     def _launch(self, command: Command) -> None:
         env = (command.caller_env or {}).items()
         kept = {name: value for name, value in env if not name.startswith(_SCHEDULERS)}
@@ -84,9 +88,7 @@ class MpiAttempt(Attempt):
         self._slots = {vm_name(rank): (rank, cores) for rank, cores in self._order["shares"]}
         self._unread = self._complaint = b""
         self._parts: dict[asyncio.Task[None], tuple[Link, int] | None] = {}
-        self._usage: list[Result] = []
-        self._result: Result | None = None  # mpirun's
-        self._relay_result: Result | None = None
+        self._cpu_time, self._peak_memory, self._refusals = 0.0, 0, 0
         pairs = (word for vm, (_, cores) in self._slots.items() for word in (vm, str(cores)))
         relay = self._plain(["/bin/sh", "-c", _RELAY, "sh", *pairs], 1)._replace(has_input=True)
         name = f"relay {self._order['start']}"
@@ -133,6 +135,9 @@ class MpiAttempt(Attempt):
         else:
             self._record(Kind.STDERR, f"vclust: this task has no free slot in {vm!r}\n".encode())
             self._answer(number[:10], 255)
+            self._refusals += 1
+            if self._refusals > _MAX_REFUSALS:
+                self._stop(Result.lost("mpirun keeps asking for VMs that the task does not have"))
 
     def _answer(self, number: str, status: int) -> None:
         if len(line := os.fsencode(f"{number} {status}\n")) <= self._relay.room:
@@ -151,7 +156,7 @@ class MpiAttempt(Attempt):
         else:
             command = marked(self._plain(["/bin/sh", "-c", line], cores))
             result = await self._converse(connection.detach(), rank, command)
-        self._usage.append(result)
+        self._count(result)
         if result.outcome == LOST:
             self._note_loss(result, rank, True)
             self._stop(result)
@@ -186,7 +191,7 @@ class MpiAttempt(Attempt):
     def _stop(self, verdict: Result) -> None:
         if not self._result or verdict.outcome != LOST or self._result.status:
             super()._stop(verdict)
-        if not self._main:
+        if not self._main and "result" not in self._report:
             self._relay.stop(self._node.plan.grace)
 
     def _note_loss(self, result: Result, rank: int, has_begun: bool) -> None:
@@ -218,7 +223,10 @@ class MpiAttempt(Attempt):
 
     def _conclude_if_done(self) -> None:
         if self._result and self._relay_result and not self._parts and "result" not in self._report:
-            every = [self._result, *self._usage]
-            seconds = sum(result.cpu_time or 0 for result in every)
-            peak = max(result.peak_memory or 0 for result in every)
-            self._conclude(self._result._replace(cpu_time=seconds, peak_memory=peak))
+            self._count(self._result)
+            usage = self._cpu_time, self._peak_memory
+            self._conclude(Result(*self._result[:3], *usage))
+
+    def _count(self, result: Result) -> None:
+        self._cpu_time += result.cpu_time or 0
+        self._peak_memory = max(self._peak_memory, result.peak_memory or 0)

@@ -16,13 +16,14 @@ from .rank import Node, Rank
 from .unattended import Unattended
 
 # Arguments: the limit on core dumps, the init command, and the service's own. The init command
-# shares its shell, so it can set variables and limits. A NUL says that it is done.
+# shares its shell, so it can set variables and limits. A NUL says that it is done, wherever
+# it has sent stderr.
 _WRAPPER = r"""
-ulimit -S -c "${1:-$(ulimit -H -c)}"; vclust_init=$2; shift 2
+ulimit -S -c "${1:-$(ulimit -H -c)}"; vclust_init=$2; shift 2; exec 9>&2
 vclust_run() { eval "$vclust_init"; }
-vclust_run || { set -- $?; echo "its init command failed" >&2; exit "$1"; }
-printf '\0' >&2
-exec "$@"
+vclust_run || { set -- $?; echo "its init command failed" >&9; exit "$1"; }
+printf '\0' >&9
+exec "$@" 9>&-
 """
 _INIT_SECONDS = 600
 _EXCERPT = 4096

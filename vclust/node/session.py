@@ -128,7 +128,7 @@ class Channel:
 
     def _overdue(self) -> None:
         """The guest agent enforces a timeout. This is for a guest that has frozen."""
-        if self._reader_was_slow or self._output == self._window:
+        if not self._on_result and (self._reader_was_slow or self._output == self._window):
             self._expect_end(0)
         else:
             self.abort(Result(TIMED_OUT, 124, "timed out, and does not answer"))

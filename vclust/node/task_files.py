@@ -41,6 +41,7 @@ class TaskFiles:
                 raise OSError(f"cannot read {path}: {error.strerror}") from None
         for kind, pattern in ((Kind.STDOUT, options.stdout), (Kind.STDERR, options.stderr)):
             if pattern:
+                self._spare_input(self._paths[kind])
                 is_shared = options.appends and not is_per_task(pattern)
                 self._descriptor(self._paths[kind], 0 if is_shared else os.O_TRUNC)
             elif self._order["is_again"] and self._paths[kind] not in self.outputs:
@@ -75,6 +76,11 @@ class TaskFiles:
                     fault = fault if error.errno == errno.EINVAL else _cannot_write(path, error)
         if fault:
             raise fault
+
+    def _spare_input(self, path: str) -> None:
+        is_file = self._input >= 0 and os.path.isfile(path)
+        if is_file and os.path.samestat(os.fstat(self._input), os.stat(path)):
+            raise OSError(f"{path} is both its input and its output")
 
     def _descriptor(self, path: str, flags: int) -> int:
         if path not in self.outputs:

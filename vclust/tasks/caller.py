@@ -12,7 +12,7 @@ from ..model.errors import UsageError, VclustError
 from ..model.task import Choice
 from ..system.line_link import LineLink
 from ..system.sockets import Message
-from .intake import Intake, Unclaimed
+from .intake import Intake
 from .queue import Queue
 from .task import Task, choose, tally
 
@@ -25,7 +25,6 @@ class Caller:
     def __init__(self, fd: int, queue: Queue, intake: Intake) -> None:
         self._queue = queue
         self._intake = intake
-        self._unclaimed: Unclaimed = {}
         self._requests: asyncio.Queue[Message] = asyncio.Queue()
         self._watched: set[int] = set()
         self._due: list[Task] = []
@@ -45,7 +44,10 @@ class Caller:
             self._requests.put_nowait(message)
             return
         self._watched.update(message["more"])
-        for task in filter(None, map(self._queue.tasks.get, message["more"])):
+        self._look_at(message["more"])
+
+    def _look_at(self, ids: Iterable[int]) -> None:
+        for task in filter(None, map(self._queue.tasks.get, ids)):
             self._on_watched(task)
 
     async def _answer_all(self) -> None:
@@ -67,7 +69,7 @@ class Caller:
 
     async def _do_submit(self, **request: Any) -> object:
         # Shielded, since what is in the log must be queued even if the client has left.
-        return await asyncio.shield(self._intake.submit(request, self._unclaimed))
+        return await asyncio.shield(self._intake.submit(request))
 
     async def _do_retry(self, choice: list[Any]) -> object:
         return await asyncio.shield(self._intake.retry(self._choose(choice)))
@@ -123,6 +125,7 @@ class Caller:
     async def _do_watch(self) -> None:
         """It never ends. Each task that a `more` message names is described once it has ended."""
         with self._listening(self._on_watched):
+            self._look_at(list(self._watched))  # they may have been named before this began
             while await self._is_due.wait():
                 self._is_due.clear()
                 due, self._due = self._due, []

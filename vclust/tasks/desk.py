@@ -82,7 +82,8 @@ class Desk:
                 try:
                     await journal.close()
                 except VclustError as error:
-                    self._owner.on_notice(f"{error} Its last results are missing.")
+                    if not journal.is_spoilt:
+                        self._owner.on_notice(f"{error} Its last results are missing.")
             self._owner.on_counts(dict(self._queue.counts))
             self._mention(unfinished)
             for work in asyncio.all_tasks() - {asyncio.current_task()}:

@@ -1,35 +1,27 @@
 """Accepts tasks: none is queued before its log has it for good."""
 
 import asyncio
+import itertools
 import json
+import os
 import time
-from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ..batch.job_dir import JobDirectory
 from ..model.errors import UsageError, VclustError
 from ..model.job import Job
 from ..model.placement import Placement
-from ..model.task import MAX_ID, MAX_TASKS, Options, TaskState, Words, fold_ids
+from ..model.task import MAX_ID, MAX_TASKS, Options, TaskState, fold_ids
 from ..system.sockets import Message
 from . import log
-from .journal import Journal
+from .journal import Held, Journal
 from .queue import Queue, shape_of
+from .resuming import Index
 from .shelf import default_log, list_logs
 from .task import Task
 
 _MAX_LOGS = 256
-
-# For one client: the tasks of each log that it has not resumed yet, by what they do.
-Unclaimed = dict[Journal, dict[Hashable, deque[int]]]
-
-
-def _work(words: Words, options: Options) -> Hashable:
-    """Tasks that agree in this are the same task, whatever their limits and priorities."""
-    command = options.command
-    surroundings = frozenset(command.env.items()), command.cwd, options.stdin, options.name
-    return words if isinstance(words, str) else tuple(words), surroundings
 
 
 class Intake:
@@ -47,41 +39,62 @@ class Intake:
         self._directory = directory
         self._notice = notice
         self._options: dict[str, Options] = {}
+        self._environments: dict[frozenset[tuple[str, str]], dict[str, str]] = {}
+        self._indexes: dict[str, Index] = {}  # by log, from its first resumption on
         self._last_id = 0
         self.turn = asyncio.Lock()
 
-    async def submit(self, request: Message, unclaimed: Unclaimed) -> Message:
-        """Without commands, it resumes all that the log holds."""
+    async def submit(self, request: Message) -> Message:
+        """Without commands, it resumes all that the log holds.
+
+        An answer with a `holder` asks the client whether that job has ended.
+        """
         async with self.turn:
-            path = request["log"] or default_log(self._directory)
-            options = self._shared(Options.from_json(request["options"]))
-            if request["commands"] is not None:
+            path, commands = request["log"] or default_log(self._directory), request["commands"]
+            options = Options.from_json(request["options"])
+            here = options.command.caller_cwd
+            place = os.path.relpath(here, os.path.dirname(path)) if here else None
+            options = self._shared(options._replace(place=place))
+            if commands is not None:
                 options = self._placed(options)
-            journal = await self._journal(path, request["resumes"])
-            if request["commands"] is None:
-                wanted = self._all_of(journal, options)
-            else:
-                earlier = self._earlier(journal, unclaimed) if request["resumes"] else {}
-                wanted = self._number(journal, request["commands"], options, earlier)
-            return await self._accept(journal, wanted) | {"log": path}
+            try:
+                journal = await self._journal(path, request["resumes"], request["dead"])
+            except Held as held:
+                return {"holder": held.holder}
+            if commands is None:
+                return await self._accept(journal, self._all_of(journal, options), 0)
+            ids, elsewhere = [0] * len(commands), 0
+            if request["resumes"]:
+                index = self._indexes[path] = self._indexes.get(path) or Index(journal.tasks)
+                slots = self._placement.slots
+                is_on_host = not all(slots[it].is_vm for it in options.ranks or range(len(slots)))
+                ids, elsewhere = index.match(commands, options, is_on_host)
+            numbers, now = itertools.count(max(self._last_id, journal.last_id) + 1), time.time()
+            pairs = zip(ids, commands, strict=True)
+            wanted = [Task(old or next(numbers), words, options, path, now) for old, words in pairs]
+            return await self._accept(journal, wanted, elsewhere)
 
     async def retry(self, tasks: Sequence[Task]) -> list[int]:
         async with self.turn:
             tasks = [it for it in tasks if it.state in (TaskState.FAILED, TaskState.CANCELLED)]
             tasks = [it for it in tasks if self._queue.tasks[it.id] is it]
-            for options in {id(task.options): task.options for task in tasks}.values():
-                self._placed(options)
-            for path, journal in list(self._queue.journals.items()):
-                if here := [task for task in tasks if task.log == path]:
+            renewed: list[int] = []
+            for journal in list(self._queue.journals.values()):
+                if here := [task for task in tasks if journal.tasks.get(task.id) is task]:
                     await journal.sync("".join(log.line("retry", id=task.id) for task in here))
                     for task in here:
                         self._queue.renew(task)
                     self._queue.dispatch()
-            return [task.id for task in tasks]
+                    renewed += (task.id for task in here)
+            return renewed
 
     def _shared(self, options: Options) -> Options:
         """Tasks that are submitted one by one would each keep a copy of the environment."""
-        return self._options.setdefault(json.dumps(options), options)
+        env = options.command.caller_env or {}
+        env = self._environments.setdefault(frozenset(env.items()), env)
+        key = json.dumps(options._replace(command=options.command._replace(caller_env=None)))
+        shared = options._replace(command=options.command._replace(caller_env=env))
+        return self._options.setdefault(f"{id(env)}{key}", shared)
 
     def _placed(self, options: Options) -> Options:
         """Raise UsageError if such a task can never start."""
@@ -103,51 +116,38 @@ class Intake:
             raise UsageError(f"a task of {cores} cores can never start: {where} {most}.")
         return options
 
-    async def _journal(self, path: str, resumes: bool) -> Journal:
+    async def _journal(self, path: str, resumes: bool, dead: str | None) -> Journal:
         journals = self._queue.journals
         if (old := journals.get(path)) and old.is_in_place:
             return old
         if old and not all(task.has_ended for task in old.tasks.values()):
-            raise UsageError(f"{path} was removed while its tasks run. Choose another log.")
+            raise UsageError(
+                f"{path} has been changed or removed, and tasks of it still run. Wait for them."
+            )
         if len(journals) >= _MAX_LOGS and not old:
             raise UsageError(
                 f"this job is at the limit of {_MAX_LOGS} task logs. Use one of those."
             )
-        journals[path] = await asyncio.to_thread(Journal, path, self._job, resumes, self._on_fault)
+        journals[path] = await asyncio.to_thread(
+            Journal, path, self._job, resumes, dead, self._on_fault
+        )
         if old:
+            self._indexes.pop(path, None)
             with suppress(VclustError):
                 await old.close()
         await asyncio.to_thread(list_logs, self._directory, list(journals))
         return journals[path]
 
-    def _on_fault(self) -> None:
+    def _on_fault(self, journal: Journal) -> None:
         queue, before = self._queue, self._queue.fault
-        queue.fault = next(filter(None, (it.fault for it in queue.journals.values())), "")
-        if queue.fault and queue.fault != before:
+        faults = (it.fault for it in queue.journals.values() if not it.is_spoilt)
+        queue.fault = next(filter(None, faults), "")
+        if journal.is_spoilt and not all(task.has_ended for task in journal.tasks.values()):
+            self._notice(f"{journal.fault} No more of its tasks start. Submit them with --resume.")
+            queue.abandon(journal)
+        elif queue.fault and queue.fault != before:
             self._notice(f"{queue.fault} No task starts until that works again.")
         queue.dispatch()
-
-    @staticmethod
-    def _earlier(journal: Journal, unclaimed: Unclaimed) -> dict[Hashable, deque[int]]:
-        if journal not in unclaimed:
-            found = unclaimed[journal] = {}
-            for task_id, task in sorted(journal.tasks.items()):
-                found.setdefault(_work(task.words, task.options), deque()).append(task_id)
-        return unclaimed[journal]
-
-    def _number(
-        self,
-        journal: Journal,
-        commands: Sequence[Words],
-        options: Options,
-        earlier: dict[Hashable, deque[int]],
-    ) -> list[Task]:
-        last, now, wanted = max(self._last_id, journal.last_id), time.time(), []
-        for words in commands:
-            same = earlier.get(_work(words, options)) if earlier else None
-            task_id = same.popleft() if same else (last := last + 1)
-            wanted.append(Task(task_id, words, options, journal.path, now))
-        return wanted
 
     def _all_of(self, journal: Journal, given: Options) -> list[Task]:
         renewed: dict[int, Options] = {}
@@ -157,12 +157,15 @@ class Intake:
             if task.has_ended and task.state is not TaskState.SUCCEEDED:
                 if id(options) not in renewed:
                     command = options.command._replace(caller_env=given.command.caller_env)
-                    renewed[id(options)] = self._placed(options._replace(command=command))
+                    try:
+                        renewed[id(options)] = self._placed(options._replace(command=command))
+                    except UsageError as error:
+                        raise UsageError(f"task {task_id} of the log: {error}") from None
                 options = renewed[id(options)]
             wanted.append(Task(task_id, task.words, options, journal.path, now))
         return wanted
 
-    async def _accept(self, journal: Journal, wanted: list[Task]) -> Message:
+    async def _accept(self, journal: Journal, wanted: list[Task], elsewhere: int) -> Message:
         queue, kept, fresh = self._queue, list[Task](), list[Task]()
         for task in wanted:
             old = journal.tasks.get(task.id)
@@ -177,15 +180,20 @@ class Intake:
             if task.options is not options:
                 lines.append(log.options_line(options := task.options, task.submitted_at))
             lines.append(log.submission(task.id, task.words))
+        if adopted := [task.id for task in kept if queue.tasks.get(task.id) is not task]:
+            lines.append(log.line("keep", ids=adopted, at=time.time()))
         await journal.sync("".join(lines))
         for task in (*kept, *fresh):
+            if task.id not in journal.tasks and journal.path in self._indexes:
+                self._indexes[journal.path].add(task)
             journal.tasks[task.id] = task
             if queue.tasks.get(task.id) is not task:
                 queue.take(task)
         journal.last_id = max([journal.last_id, *(task.id for task in fresh)])
         self._last_id = max(self._last_id, journal.last_id)
         queue.dispatch()
-        return {"ids": [task.id for task in wanted], "skipped": len(kept), "displaced": displaced}
+        answer = {"ids": [task.id for task in wanted], "skipped": len(kept), "log": journal.path}
+        return answer | {"displaced": displaced, "elsewhere": elsewhere}
 
     def _check_room(self, journal: Journal, wanted: list[Task]) -> list[int]:
         """A task keeps its id for ever. Return the ended tasks of other logs that give way."""

@@ -1,6 +1,7 @@
 """Appends to a task log, and syncs in groups. It may be on NFS, so nothing locks."""
 
 import asyncio
+import errno
 import os
 import stat
 import time
@@ -19,34 +20,58 @@ _GROUP_SECONDS = 0.1
 _RETRY_SECONDS = 1
 
 
-class Journal:
-    """`fault` says why lines cannot be written at present. They are kept until they can."""
+class Held(VclustError):
+    """The last job to open the log has not closed it."""
 
-    def __init__(self, path: str, job: Job, resumes: bool, on_change: Callable[[], None]) -> None:
-        """It blocks, and needs no loop."""
+    def __init__(self, holder: tuple[str, str]) -> None:
+        super().__init__(holder)
+        self.holder = holder
+
+
+class _Spoilt(OSError):
+    pass
+
+
+class Journal:
+    """`fault` says why lines cannot be written. They are kept until they can, unless the file
+    `is_spoilt`: then it is no longer this job's to write."""
+
+    def __init__(
+        self,
+        path: str,
+        job: Job,
+        resumes: bool,
+        dead: str | None,
+        on_change: Callable[["Journal"], None],
+    ) -> None:
+        """It blocks, and needs no loop. `dead` is a cluster that is known to have ended."""
         self.path = path
         self.fault = ""
+        self.is_spoilt = False
         self._on_change = on_change
         self._lines: list[tuple[Callable[..., str], tuple[object, ...]]] = []
         self._turn = asyncio.Lock()
         self._flusher: asyncio.Task[None] | None = None
         try:
-            self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK, 0o600)
+            self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o600)
         except OSError as error:
             raise UsageError(f"cannot open the task log {path}: {error.strerror}.") from None
         try:
-            self._begin(job, resumes)
+            self._begin(job, resumes, dead)
         except BaseException as error:
             os.close(self._fd)
             if isinstance(error, OSError):
                 raise VclustError(_cannot_write(error.filename or path, error)) from None
             raise
 
-    def _begin(self, job: Job, resumes: bool) -> None:
+    def _begin(self, job: Job, resumes: bool, dead: str | None) -> None:
         if not stat.S_ISREG(os.fstat(self._fd).st_mode):
             raise UsageError(f"the task log {self.path} must be a plain file.")
         with open(self._fd, "rb", closefd=False) as file:
             history = History(self.path).take(file)
+            length = file.tell()
+        if history.holder and history.holder[1] not in (dead, job.cluster):
+            raise Held(history.holder)
         if history.tasks and not resumes:
             raise UsageError(
                 f"{self.path} holds the tasks of an earlier job. Add --resume to run what has not "
@@ -59,7 +84,11 @@ class Journal:
             os.mkdir(outputs_of(self.path), 0o700)
         with os.scandir(outputs_of(self.path)) as found:
             self.had_outputs = any(found)
-        os.ftruncate(self._fd, self._size)
+        if self._size < length == os.fstat(self._fd).st_size:
+            os.ftruncate(self._fd, self._size)
+        with suppress(OSError):
+            if not self._size:
+                os.fchmod(self._fd, 0o600)
         self._write("\n" * history.lacks_newline + log.opening(job, time.time()))
         with suppress(OSError):  # not every file system can
             directory = os.open(os.path.dirname(self.path), os.O_RDONLY)
@@ -71,12 +100,14 @@ class Journal:
     @property
     def is_in_place(self) -> bool:
         try:
-            return os.path.samestat(os.fstat(self._fd), os.stat(self.path))
+            return not self.is_spoilt and os.path.samestat(os.fstat(self._fd), os.stat(self.path))
         except OSError:
             return False
 
     def note(self, make_line: Callable[[*Facts], str], *facts: *Facts) -> None:
         """It will be durable soon. Lines are made a group at a time, which is much cheaper."""
+        if self.is_spoilt:
+            return
         self._lines.append((make_line, facts))
         if not self._flusher:
             self._flusher = asyncio.create_task(self._flush())
@@ -110,27 +141,43 @@ class Journal:
                 if lines or text:
                     noted = "".join(make_line(*facts) for make_line, facts in lines)
                     await asyncio.to_thread(self._write, noted + text)
+            except _Spoilt as error:
+                self._lines.clear()
+                fault = _cannot_write(self.path, error)
+                if not self.is_spoilt:
+                    self.is_spoilt, self.fault = True, fault
+                    self._on_change(self)
+                return fault if text else ""
             except OSError as error:
                 self._lines[:0], fault = lines, _cannot_write(self.path, error)
                 if lines and not self._flusher:
                     self._flusher = asyncio.create_task(self._flush())
-            if lines and fault != self.fault:
+            if lines and fault != self.fault and not self.is_spoilt:
                 self.fault = fault
-                self._on_change()
+                self._on_change(self)
             return fault
 
     def _write(self, text: str) -> None:
-        if os.fstat(self._fd).st_size != self._size:
-            raise OSError("another program has changed it")
+        """Of two jobs that begin at the same moment, at most one passes both checks."""
+        self._check()
         data, written = memoryview(text.encode()), 0
         try:
             while written < len(data):
-                written += os.pwrite(self._fd, data[written:], self._size + written)
+                written += os.write(self._fd, data[written:])
             os.fdatasync(self._fd)
         except OSError:
             os.ftruncate(self._fd, self._size)
             raise
         self._size += written
+        self._check()
+
+    def _check(self) -> None:
+        try:
+            found = os.fstat(self._fd)
+        except OSError as error:  # how NFS says that another host has removed it
+            raise _Spoilt(error.strerror) if error.errno == errno.ESTALE else error from None
+        if self.is_spoilt or not found.st_nlink or found.st_size != self._size:
+            raise _Spoilt("another program has changed or removed it")
 
 
 def _cannot_write(path: str, error: OSError) -> str:

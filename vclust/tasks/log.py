@@ -3,7 +3,6 @@
 import codecs
 import json
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any, BinaryIO
 
 from ..guest.command import CANCELLED, EXITED, LOST, NOT_STARTED, Result
@@ -15,6 +14,7 @@ from .task import Shares, Task
 
 FORMAT = 1
 _BEGINNING = b'{"event":"open"'
+_BLOCK = 4096  # of zeros, which is all that a crash can leave of a first line
 _MAX_LINE = 128 << 20
 
 
@@ -53,24 +53,14 @@ def cut_short(task: Task) -> Result:
     return Result(NOT_STARTED, 125, "its job ended first")
 
 
-def last_holder(path: str) -> tuple[str, str] | None:
-    """As History has it, at a fraction of the cost. Damage is left for that to find."""
-    holder = None
-    with suppress(OSError, ValueError, KeyError), open(path, "rb") as file:
-        for raw in iter(lambda: file.readline(_MAX_LINE), b""):
-            if raw.startswith(_BEGINNING):
-                record = json.loads(raw)
-                holder = str(record["job"]), str(record["cluster"])
-            elif raw.startswith(b'{"event":"close"'):
-                holder = None
-    return holder
-
-
 class History:
-    """What a log holds."""
+    """What a log holds; with a `cluster`, what it held when that had done with it."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, cluster: str | None = None) -> None:
         self.path = path
+        self._cluster = cluster
+        self._is_past = self.has_met = False
+        self.taken: dict[int, float] = {}  # the tasks of that cluster, and since when
         self.tasks: dict[int, Task] = {}
         self.size = 0  # of all that is whole
         self.lacks_newline = False
@@ -78,10 +68,10 @@ class History:
         self._options: tuple[Options, float] | None = None
 
     @classmethod
-    def read(cls, path: str) -> "History":
+    def read(cls, path: str, cluster: str | None = None) -> "History":
         try:
             with open(path, "rb") as file:
-                return cls(path).take(file)
+                return cls(path, cluster).take(file)
         except OSError as error:
             raise UsageError(f"cannot read the task log {path}: {error.strerror}.") from None
 
@@ -99,11 +89,15 @@ class History:
                 if not is_ours:
                     raise UsageError(self._foreign()) from None
                 torn = number
+            if self._is_past:
+                break
             if text and not torn:
                 if not has_begun and not (isinstance(record, dict) and "format" in record):
                     raise UsageError(self._foreign())
                 self._try(record, number, has_begun)
                 has_begun, self.size, self.lacks_newline = True, file.tell(), raw[-1:] != b"\n"
+        if not has_begun and file.tell() > _BLOCK:
+            raise UsageError(self._foreign())
         return self
 
     def settle(self) -> None:
@@ -133,7 +127,10 @@ class History:
             if record["format"] > FORMAT:
                 raise VclustError(f"{self.path} was written by a later vclust. Upgrade to read it.")
             self.settle()
-            self.holder = str(record["job"]), str(record["cluster"])
+            is_ours = record["cluster"] == self._cluster
+            self._is_past, self.has_met = self.has_met and not is_ours, self.has_met or is_ours
+            if not self._is_past:
+                self.holder = str(record["job"]), str(record["cluster"])
         elif event == "close":
             self.settle()
         elif event == "options":
@@ -141,6 +138,9 @@ class History:
             self._options[0].check()
         elif event == "submit":
             self._submit(record["id"], record["command"])
+        elif event == "keep":
+            kept = (it for it in record["ids"] if self.has_met and it in self.tasks)
+            self.taken |= dict.fromkeys(kept, _moment(record["at"]))
         elif event not in ("start", "attempt", "retry", "result"):
             raise ValueError
         elif task := self.tasks.get(record["id"]):  # else its submission has been deleted
@@ -153,6 +153,8 @@ class History:
         task = Task(task_id, words, self._options[0], self.path, self._options[1])
         task.attempts = self.tasks[task_id].attempts if task_id in self.tasks else 0
         self.tasks[task_id] = task
+        if self.has_met:
+            self.taken[task_id] = task.submitted_at
 
 
 def _moment(value: Any) -> float:

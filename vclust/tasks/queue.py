@@ -59,6 +59,13 @@ class Queue:
             host.stop(lambda task: task.is_cancelled)
         self.dispatch()
 
+    def abandon(self, journal: Journal) -> None:
+        """Nothing of that log can be recorded any more, so nothing more of it starts."""
+        for task in journal.tasks.values():
+            if task.state is TaskState.PENDING:
+                self.scheduler.remove(task.id, task.options.priority, shape_of(task.options))
+                self._end(task, Result(NOT_STARTED, 125, journal.fault.rstrip(".")), time.time())
+
     def renew(self, task: Task) -> None:
         before = task.state
         task.renew()
@@ -111,6 +118,7 @@ class Queue:
             result, now = Result(*report["result"]), report["at"]
             task.started_at = report["started_at"]
             result, is_again = self._judge(task, result, report)
+        is_again &= not self.journals[task.log].is_spoilt
         if is_again and not task.is_cancelled:
             self.journals[task.log].note(
                 log.ending, "attempt", task.id, result, task.started_at, now
