@@ -12,6 +12,8 @@ import pytest
 from tests.system.user import eventually
 from vclust.config.document import load_schema
 
+from .cluster import LOGIN
+
 pytestmark = pytest.mark.grid
 
 # There is no PBS here. Like the real pbsdsh, this carries neither stdin nor stdout.
@@ -21,6 +23,13 @@ PBSDSH = """\
 host=$(tr -d '\\r' <"$PBS_NODEFILE" | grep host- | sed -n "$(($2 + 1))p")
 shift 3
 exec ssh -n "$host" "$(printf '%q ' "$@")" >/dev/null 2>&1
+"""
+WAIT = """
+import json, sys
+from vclust.api.jobs import Jobs, summary
+job = Jobs().select(sys.argv[1])
+print("found", file=sys.stderr, flush=True)
+print(json.dumps(summary(Jobs().wait(job, None))))
 """
 BURN = "import time\nwhile time.process_time() < 1: pass"
 
@@ -37,6 +46,14 @@ def ancestors(grid, host):
 
 def sessions(grid):
     return [line for line in grid.as_root("qconf -secl").splitlines() if "drmaa" in line.lower()]
+
+
+def start_waiter(grid, job):
+    """Return once the session that it waits in is open."""
+    waiter = grid.start(f"/opt/vclust/bin/python -c {shlex.quote(WAIT)} {job}")
+    waiter.stderr.readline()
+    eventually(lambda: len(sessions(grid)) == 1)
+    return waiter
 
 
 def first_and_second(grid, job):
@@ -79,11 +96,10 @@ def test_agents_that_ssh_started_go_with_a_deleted_job(grid):
     job = grid.out("vclust alloc -d host:2")
     first, second = first_and_second(grid, job)
     assert "sshd" in ancestors(grid, second)
-    waiter = grid.start(f"vclust wait --json {job}")
+    waiter = start_waiter(grid, job)
     grid.sh("vclust run -w vm1 -- sh -c 'setsid sleep 300 >/dev/null 2>&1 &'")
-    eventually(lambda: sessions(grid))
     grid.sh(f"qdel {job}")
-    ended = json.loads(grid.finish(waiter, 143).stdout)
+    ended = json.loads(grid.finish(waiter).stdout)
     assert (ended["state"], ended["accounting"]["exit_status"]) == ("cancelled", 137)
     eventually(lambda: not grid.processes(second))
     grid.sh("vclust ps", host=first)  # Grid Engine has left nobody there to tidy up
@@ -103,10 +119,10 @@ def test_qrsh_keeps_agents_within_the_job_and_a_dead_one_is_named(grid):
 
 def test_a_session_is_reopened_and_an_outage_ends_no_job(grid):
     job = grid.out("vclust batch --hold host")
-    waiter = grid.start(f"vclust wait {job}")
-    before = eventually(lambda: sessions(grid))
-    grid.as_root(f"qconf -kec {before[0].split()[0]}")  # which is how a session expires
-    eventually(lambda: sessions(grid) not in ([], before))
+    waiter = start_waiter(grid, job)
+    (session,), (helper,) = sessions(grid), grid.processes(LOGIN, "drmaa.helper")
+    grid.as_root(f"qconf -kec {session.split()[0]}")  # which is how a session expires
+    eventually(lambda: not helper.is_running() and sessions(grid))
     grid.kill_master()
     try:
         done = grid.sh("vclust ps --json")
@@ -117,7 +133,7 @@ def test_a_session_is_reopened_and_an_outage_ends_no_job(grid):
         grid.start_master()
     assert waiter.poll() is None
     grid.sh(f"vclust cancel {job}")
-    assert "cancelled" in grid.finish(waiter, 143).stderr
+    assert json.loads(grid.finish(waiter).stdout)["state"] == "cancelled"
 
 
 def test_what_cannot_be_submitted_is_refused_with_its_cause(grid):
