@@ -6,6 +6,7 @@ import uuid
 from contextlib import contextmanager
 
 import psutil
+import pytest
 
 from tests.system.user import eventually
 
@@ -24,12 +25,13 @@ def request(**changes):
 @contextmanager
 def replaced(lab, host, path, text):
     """On one host only."""
-    (lab.root_of(host) / "run/replacement").write_text(text)
-    lab.as_root(f"chmod 755 /run/replacement; mount --bind /run/replacement {path}", host)
+    other = f"run/other-{path.rpartition('/')[2]}"
+    (lab.root_of(host) / other).write_text(text)
+    lab.as_root(f"chmod 755 /{other}; mount --bind /{other} {path}", host)
     try:
         yield
     finally:
-        lab.as_root(f"umount -l {path}; rm /run/replacement", host)
+        lab.as_root(f"umount -l {path}; rm /{other}", host)
 
 
 def test_admin_init_can_be_repeated_and_writes_no_sudo_rule(site):
@@ -109,7 +111,76 @@ def test_a_plugin_that_cannot_load_leaves_other_jobs_alone(site):
             site.await_nodes()
 
 
-def test_nothing_that_a_user_sends_drains_a_node(site):
+@contextmanager
+def sanitized(lab, host, edit=""):
+    """The host's slurmstepd loads a build with ASan and UBSan. Yields a reader of their reports."""
+    options = "log_path=/run/reports/log:detect_leaks=0:handle_segv=0"
+    lab.as_root(
+        f"""mkdir -p -m 1777 /run/reports; cd /run; cp /usr/sbin/slurmstepd .
+        cp -r /opt/vclust/lib/*/site-packages/vclust/data/spank .; sed -i '{edit}' spank/*.c
+        cc -g -O1 -fsanitize=address,undefined -shared -fPIC -o plugin.so spank/*.c
+        mount --bind plugin.so {PLUGIN}""",
+        host,
+    )
+    wrapper = f"""#!/bin/sh
+        export ASAN_OPTIONS={options} UBSAN_OPTIONS={options}
+        LD_PRELOAD={lab.as_root("cc -print-file-name=libasan.so")} exec /run/slurmstepd "$@"\n"""
+    try:
+        with replaced(lab, host, "/usr/sbin/slurmstepd", wrapper):
+            yield lambda: "".join(it.read_text() for it in lab.root_of(host).glob("run/reports/*"))
+            lab.await_nodes()
+    finally:
+        lab.as_root(f"umount -l {PLUGIN}; cd /run; rm -r reports spank plugin.so slurmstepd", host)
+
+
+@pytest.mark.slow
+def test_the_sanitizers_catch_a_plugin_that_is_broken_on_purpose(site):
+    with sanitized(site, "a", "s/snprintf(request, sizeof request,/sprintf(request,/") as reports:
+        site.sh("timeout 3 srun -w a --vm=$(head -c 70000 /dev/zero | tr '\\0' x) true", None)
+        assert "global-buffer-overflow" in reports()
+    site.as_root("scancel -u alice")
+
+
+def test_doctor_finds_what_is_wrong_on_each_node(site):
+    assert "a,b,c" in site.out("vclust doctor && vclust doctor --nodes | grep plugin")
+    site.as_root(
+        "echo 'unsigned plugin_version = 0x150800;' | cc -xc -shared -o /run/old.so -", "b"
+    )
+    site.as_root(f"mount --bind /run/old.so {PLUGIN}", "b")
+    site.as_root("ip link set eth0 mtu 1400", "c")
+    try:
+        found = site.json("vclust doctor --json --nodes a,b,c", status=1)
+    finally:
+        site.as_root(f"umount -l {PLUGIN}; rm /run/old.so", "b")
+        site.as_root("ip link set eth0 mtu 1500", "c")
+    faults = {
+        (it["host"], it["check"]): it
+        for it in found
+        if it["fix"] and it["check"] in ("plugin", "mtu")
+    }
+    assert faults.keys() == {("b", "plugin"), ("c", "mtu")}
+    assert "built for Slurm 21.08" in faults["b", "plugin"]["detail"]
+    assert "vclust admin init" in faults["b", "plugin"]["fix"]
+    unshared = site.sh("VCLUST_JOB_DIR=/tmp/jobs vclust doctor --nodes a", 1).stdout
+    assert "FAILURE  job-dir      a: /tmp/jobs is not shared" in unshared
+
+
+def test_nothing_that_a_user_sends_drains_a_node_or_trips_a_sanitizer(site):
+    with sanitized(site, "a") as reports:
+        send_bad_requests(site)
+        site.sh("vclust alloc -w a host -- true")
+        site.await_nodes()
+        with replaced(site, "a", HELPER, f"#!/bin/sh\necho {'x' * 5000}; exit 1\n"):
+            assert "x" * 500 in site.sh("vclust alloc -w a host -- true", 125).stderr
+            site.await_nodes()
+        site.as_root("rm /run/vclust-steps/*", "a")
+        assert reports() == ""
+    forged = "_SLURM_SPANK_OPTION_vclust_vm=x SPANK__SLURM_SPANK_OPTION_vclust_vm=x"
+    site.sh(f"{forged} sbatch --wait --wrap true")
+    assert "only root" in site.sh(f"{HELPER} step-create 1.0 0 0 1", 125).stdout
+
+
+def send_bad_requests(site):
     bad = ["''", "'{'", "%n%s%n", "$(head -c 100000 /dev/zero | tr '\\0' x)", "$'\\xff\\n'"]
     bad += [request(cluster="../x"), request(counts="1,1"), request(counts="9999"), request(uid=0)]
     bad += [request(resource_set="nothing")]
@@ -117,11 +188,8 @@ def test_nothing_that_a_user_sends_drains_a_node(site):
         f"srun --vm={value} echo ran 2>&1 | grep -c 'set-up failed\\|^ran'\n" for value in bad
     )
     steps += f"(ulimit -n 20 -f 1 -t 1; srun --vm={request()} echo served)"
-    output = site.out("salloc -Q sh -c 'cat >steps; bash steps </dev/null'", feed=steps)
+    output = site.out("salloc -Q -w a sh -c 'cat >steps; bash steps </dev/null'", feed=steps)
     assert output.split() == ["1"] * len(bad) + ["served"]
-    forged = "_SLURM_SPANK_OPTION_vclust_vm=x SPANK__SLURM_SPANK_OPTION_vclust_vm=x"
-    site.sh(f"{forged} sbatch --wait --wrap true")
-    assert "only root" in site.sh(f"{HELPER} step-create 1.0 0 0 1", 125).stdout
 
 
 def test_a_killed_slurmstepd_is_reported_by_its_host_and_the_epilog_clears_up(site):

@@ -134,7 +134,7 @@ class StepHelper:
                     handover["networks"] = self._connect(marker, who, networks, counts)
             with _stage("handover"):
                 _hand_over(who, handover)
-        return {"id": job.id, "user": job.user, "cluster": job.cluster}
+        return request | {"job": job.id}
 
     def delete(self, name: str, patience: float) -> None:
         """What is on this host goes first. The marker stays until etcd has heard."""

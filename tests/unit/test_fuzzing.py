@@ -1,0 +1,26 @@
+"""A short, seeded run of each fuzzer."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.fuzz import targets
+
+
+@pytest.mark.parametrize("name", targets.TARGETS)
+def test_a_parser_accepts_or_refuses_whatever_it_gets(name, tmp_path):
+    argv = [sys.executable, "-m", "tests.fuzz", name, "-seed=1", "-atheris_runs=500"]
+    env = os.environ | {"TMPDIR": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[2])}
+    run = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, errors="replace")
+    assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-3000:]
+    assert "Done 500" in run.stderr
+
+
+def test_the_seeds_are_accepted_so_that_changes_to_them_reach_deep():
+    targets.manifests(*targets.seeds("manifest"))
+    assert targets.checkpoint.load(targets._checkpoint()[1].parent)[0].definition == "tiny"
+    for verb, data in zip(targets.VERBS, targets.seeds("request"), strict=True):
+        assert targets.parse_request(verb, data[1:])
