@@ -7,12 +7,11 @@ import signal
 import time
 
 import jsonschema
+import psutil
 import pytest
 
 from tests.system.user import eventually
 from vclust.config.document import load_schema
-
-from .cluster import LOGIN
 
 pytestmark = pytest.mark.grid
 
@@ -120,7 +119,8 @@ def test_qrsh_keeps_agents_within_the_job_and_a_dead_one_is_named(grid):
 def test_a_session_is_reopened_and_an_outage_ends_no_job(grid):
     job = grid.out("vclust batch --hold host")
     waiter = start_waiter(grid, job)
-    (session,), (helper,) = sessions(grid), grid.processes(LOGIN, "drmaa.helper")
+    (session,), family = sessions(grid), psutil.Process(waiter.pid).children(recursive=True)
+    (helper,) = (process for process in family if "drmaa.helper" in process.cmdline()[-1])
     grid.as_root(f"qconf -kec {session.split()[0]}")  # which is how a session expires
     eventually(lambda: not helper.is_running() and sessions(grid))
     grid.kill_master()
