@@ -28,6 +28,7 @@ import json, sys
 from vclust.api.jobs import Jobs, summary
 job = Jobs().select(sys.argv[1])
 print("found", file=sys.stderr, flush=True)
+input()
 print(json.dumps(summary(Jobs().wait(job, None))))
 """
 BURN = "import time\nwhile time.process_time() < 1: pass"
@@ -51,7 +52,10 @@ def start_waiter(grid, job):
     """Return once the session that it waits in is open."""
     waiter = grid.start(f"/opt/vclust/bin/python -c {shlex.quote(WAIT)} {job}")
     waiter.stderr.readline()
-    eventually(lambda: len(sessions(grid)) == 1)
+    eventually(lambda: not sessions(grid))  # one that is closed is listed for a moment longer
+    waiter.stdin.write("\n")
+    waiter.stdin.flush()
+    eventually(lambda: sessions(grid))
     return waiter
 
 
