@@ -7,12 +7,11 @@ import signal
 import time
 
 import jsonschema
+import psutil
 import pytest
 
 from tests.system.user import eventually
 from vclust.config.document import load_schema
-
-from .cluster import LOGIN
 
 pytestmark = pytest.mark.grid
 
@@ -29,6 +28,7 @@ import json, sys
 from vclust.api.jobs import Jobs, summary
 job = Jobs().select(sys.argv[1])
 print("found", file=sys.stderr, flush=True)
+input()
 print(json.dumps(summary(Jobs().wait(job, None))))
 """
 BURN = "import time\nwhile time.process_time() < 1: pass"
@@ -52,7 +52,10 @@ def start_waiter(grid, job):
     """Return once the session that it waits in is open."""
     waiter = grid.start(f"/opt/vclust/bin/python -c {shlex.quote(WAIT)} {job}")
     waiter.stderr.readline()
-    eventually(lambda: len(sessions(grid)) == 1)
+    eventually(lambda: not sessions(grid))  # one that is closed is listed for a moment longer
+    waiter.stdin.write("\n")
+    waiter.stdin.flush()
+    eventually(lambda: sessions(grid))
     return waiter
 
 
@@ -120,7 +123,8 @@ def test_qrsh_keeps_agents_within_the_job_and_a_dead_one_is_named(grid):
 def test_a_session_is_reopened_and_an_outage_ends_no_job(grid):
     job = grid.out("vclust batch --hold host")
     waiter = start_waiter(grid, job)
-    (session,), (helper,) = sessions(grid), grid.processes(LOGIN, "drmaa.helper")
+    (session,), family = sessions(grid), psutil.Process(waiter.pid).children(recursive=True)
+    (helper,) = (process for process in family if "drmaa.helper" in process.cmdline()[-1])
     grid.as_root(f"qconf -kec {session.split()[0]}")  # which is how a session expires
     eventually(lambda: not helper.is_running() and sessions(grid))
     grid.kill_master()
