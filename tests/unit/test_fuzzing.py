@@ -1,5 +1,6 @@
 """A short, seeded run of each fuzzer."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.fuzz import targets
+from vclust.model.errors import UsageError
 
 
 @pytest.mark.parametrize("name", targets.TARGETS)
@@ -24,3 +26,12 @@ def test_the_seeds_are_accepted_so_that_changes_to_them_reach_deep():
     assert targets.checkpoint.load(targets._checkpoint()[1].parent)[0].definition == "tiny"
     for verb, data in zip(targets.VERBS, targets.seeds("request"), strict=True):
         assert targets.parse_request(verb, data[1:])
+
+
+@pytest.mark.parametrize("layer", [None, ""])
+def test_a_manifest_with_a_nameless_layer_is_refused(layer):
+    content = json.loads(*targets.seeds("manifest"))
+    content["vms"][0]["design"]["layers"] = [layer]
+    targets.manifests(json.dumps(content).encode())
+    with pytest.raises(UsageError, match="is damaged"):
+        targets.checkpoint.load(targets._checkpoint()[1].parent)

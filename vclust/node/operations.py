@@ -14,7 +14,7 @@ from ..guest.link import Link
 from ..guest.wire import Kind
 from ..model.definition import vm_name
 from ..model.errors import UsageError, VclustError
-from ..system.files import refresh, remove_tree
+from ..system.files import await_shared, remove_tree
 from ..vm import checkpoint
 from ..vm.parts import Progress
 from . import services
@@ -25,7 +25,6 @@ from .vm_rank import VmRank
 T = TypeVar("T")
 _AT_ONCE = 4
 _PROGRESS_SECONDS = 0.5
-_SHARING_SECONDS = 5  # for NFS to show a new directory
 
 
 class Operations:
@@ -89,12 +88,8 @@ class Operations:
 
     async def _shared(self, directory: str, advice: str) -> Path:
         path = Path(directory)
-        for _ in range(10 * _SHARING_SECONDS):
-            for parent in reversed(path.parents[:2]):
-                refresh(parent)
-            if path.is_dir():
-                return path
-            await asyncio.sleep(0.1)
+        if await asyncio.to_thread(await_shared, path):
+            return path
         host = self._node.placement.host(min(self._ranks))
         raise UsageError(f"{path.parent} is not on storage that {host} shares. {advice}")
 

@@ -89,13 +89,16 @@ def load(directory: Path) -> tuple[Request, list[SavedVm]]:
             raise ValueError
         if [vm.design.name for vm in vms] != [t.name for t in request.templates()]:
             raise ValueError
+        files = directory / content["directory"]
+        found = [vm.found_in(files) for vm in vms]
+        if not all(Path(path).parent == files for vm in found for path in vm.files):
+            raise ValueError
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise _damaged(directory, f"{MANIFEST} is not as it was written") from None
     except (OSError, VclustError) as error:
         raise UsageError(f"cannot read the checkpoint {directory}: {error}") from None
-    files = directory / content["directory"]
     _verify(files, sizes)
-    return request, [vm.found_in(files) for vm in vms]
+    return request, found
 
 
 def _verify(files: Path, sizes: dict[str, int]) -> None:
