@@ -201,3 +201,15 @@ def test_a_cluster_whose_job_was_killed_outright_is_known_as_lost_without_drmaa(
     assert state_after(100) == "lost"
     assert (grid.home / directory / "member.pem").exists()  # a firewall would look the same
     assert grid.json("vclust ps --json", host="a") == []
+
+
+def test_a_job_is_safe_from_another_cell_and_from_defaults_that_publish_the_environment(grid):
+    job = grid.out("echo -V >.sge_request; TOKEN=hush vclust batch --hold host; rm .sge_request")
+    shown = grid.out(f"qstat -j {job}", user="bob")
+    assert "HOME=/home/alice" in shown
+    assert "hush" not in shown
+    assert "is in the cell" in grid.sh(f"SGE_CELL=other vclust cancel {job}", 2).stderr
+    assert grid.job(job)["state"] == "pending"
+    grid.sh(f"vclust cancel {job}")
+    assert "answers" in grid.out("vclust doctor | grep drmaa")
+    assert "drmaa-library" in grid.sh("DRMAA_LIBRARY_PATH=/no/lib.so vclust doctor", 1).stdout

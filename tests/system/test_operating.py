@@ -67,13 +67,36 @@ def test_gc_shows_and_then_clears_what_crashes_left_and_spares_a_running_job(use
     user.sh(f"vclust run -j {living} -- true && vclust cancel {living}")
 
 
+def test_gc_spares_the_image_of_a_job_that_waits_its_turn(first_use, user):
+    user.sh(f"cp -a {first_use.env['XDG_CACHE_HOME']} $XDG_CACHE_HOME")
+    first = user.detach("--exclusive --core-set 0 host")
+    waiting = user.sh("vclust batch --exclusive --core-set 0 tiny -- true").out.strip()
+    eventually(lambda: user.job(waiting)["state"] == "pending")
+    user.sh("touch -d yesterday $XDG_CACHE_HOME/vclust/*/*")
+    assert user.json("vclust gc --all --json") == []
+    user.sh(f"vclust cancel {waiting}; vclust cancel {first}")
+    assert [it["kind"] for it in user.json("vclust gc --all --json")] == ["cache"] * 2
+
+
 def test_shells_complete_commands_options_and_jobs(user):
     job = user.detach("-J sweeper host")
+    user.write("cases.txt", "")
     fish = "vclust completion fish | source; for line in $argv; complete -C $line; end"
-    lines = ("ser", "task submit --resu", "run -J ", "show -j ", "alloc -N3 --det")
+    lines = (
+        "ser",
+        "task submit --resu",
+        "run -J ",
+        "show -j ",
+        "alloc -N3 --det",
+        "alloc ti",
+        "task submit --from cas",
+    )
     lines = " ".join(f"'vclust {line}'" for line in lines)
     said = user.sh(f"fish --no-config -c '{fish}' {lines} | cut -f1")
-    assert (said.out.split(), said.err) == (["service", "--resume", "sweeper", job, "--detach"], "")
+    assert (said.out.split(), said.err) == (
+        ["service", "--resume", "sweeper", job, "--detach", "tiny", "cases.txt"],
+        "",
+    )
     for shell, set_up in (("bash --norc", ""), ("zsh -f", "autoload compinit; compinit -u -D; ")):
         with Terminal(user, f"exec {shell}") as terminal:
             terminal.type(

@@ -168,6 +168,9 @@ def test_the_command_line_wins_over_the_settings():
     assert asked("", *lines) == "-r n -pe mpi 3 -P x -q a"
     assert asked("-p c --pe smp", *lines, "batch-args: [-qb]") == "-r n -pe smp 3 -P x -q c"
     assert asked("--native '-pe big 8'", *lines) == "-r n -P x -pe big 8 -q a"
+    assert asked("--native '-q b'", *lines).endswith("-P x -q b")
+    native = "native-specification: -pe spread %{slots} -P x -q a"
+    assert asked("--pe pairs -q b", native).split()[2::3] == ["-pe", "-P", "b"]
     assert asked("", *lines, time_limit=90000).endswith(" -l h_rt=25:01:00")
     assert asked("", *lines, time_limit=5, system="Torque").endswith(" -l walltime=0:01:05")
     with pytest.raises(UsageError, match="that of 'SLURM 22'"):

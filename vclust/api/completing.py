@@ -14,3 +14,11 @@ def job_words(kind: str | None) -> list[str]:
         ids = [job.id for job in jobs if kind != "name"]
         return ids + [job.name for job in jobs if job.name and kind != "job_id"]
     return []
+
+
+def template_names() -> list[str]:
+    from ..vm.catalogue import Catalogue
+
+    with suppress(VclustError, OSError):
+        return Catalogue(load_settings()).templates.names()
+    return []

@@ -62,6 +62,8 @@ def check_nodes(
         argv = [*spawn.module("vclust"), "doctor", "--json", "--backend", manager.name]
         visits = manager.visit([*argv, "--token", token.name], hosts, options)
     findings = {host: _findings(visit) for host, visit in visits.items()}
+    if all(it.check == "node" for of_host in findings.values() for it in of_host):  # none was seen
+        return {host: [it._replace(status=FAILURE) for it in findings[host]] for host in findings}
     for host, finding in list(site.compare_networks(findings)):
         findings[host].append(finding)
     return findings

@@ -1,16 +1,19 @@
 """Clearing what crashes have left on this host, and trimming what vclust keeps between jobs."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ..batch.backends import backends_in_use
 from ..batch.cluster_dir import ClusterDirectory, clear_dead_agents
+from ..batch.job_dir import JobDirectory
 from ..batch.scheduled.manager import clear_abandoned
 from ..config.settings import Settings, load_settings
-from ..model.errors import Unreachable
+from ..model.errors import Unreachable, UsageError
 from ..model.report import Reporter
-from ..system.files import disk_usage, entries, remove_tree
+from ..node.plan import Plan
+from ..system.files import disk_usage, entries, read_record, remove_tree
 from ..vm import warm
 from ..vm.cache import IN_USE_SECONDS, KEPT_ENTRIES, Cache
 from ..vm.repository import Images
@@ -38,12 +41,24 @@ def collect_garbage(everything: bool, dry_run: bool, reporter: Reporter) -> Iter
             remove_tree(damaged)
     room = 0 if everything else settings.warm_cache_size << 20
     yield from _of("snapshot", warm.trim(settings.local("warm"), room, dry_run))
+    keep, spared = 0 if everything else KEPT_ENTRIES, set(_awaited(settings))
     for kind in ("images", "kernels"):
-        yield from _of(
-            "cache", Cache(settings, kind).trim(0 if everything else KEPT_ENTRIES, dry_run)
-        )
+        yield from _of("cache", Cache(settings, kind).trim(keep, dry_run, spared))
     patience = {"patience": IN_USE_SECONDS} if everything else {}
     yield from _of("image", Images(settings).own.purge(dry_run=dry_run, **patience))
+
+
+def _awaited(settings: Settings) -> Iterator[Path]:
+    """What was made for jobs that have not started. Their hosts may be offline, and unable to."""
+    for manager in backends_in_use(settings):
+        for job in (it for it in manager.recorded() if not it.started_at):
+            with suppress(UsageError):  # it may have ended since
+                directory = (
+                    JobDirectory(Path(job.job_dir)) if job.job_dir else manager.directory(job)
+                )
+                request = read_record(directory.request)
+                for design in Plan.from_json(request["plan"]).all_designs if request else ():
+                    yield from (Path(path).parent for path in design.files)
 
 
 def _of(kind: str, removed: Iterable[tuple[Path, int]]) -> Iterator[Garbage]:

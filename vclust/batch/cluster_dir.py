@@ -37,8 +37,13 @@ def launcher_of(cluster: Path) -> Handle | None:
 
 
 def clear_dead_agents(local_dir: Path) -> None:
-    """Remove the directories of this host's node agents that have been killed."""
+    """Remove the directories of this host's node agents that have been killed.
+
+    What they had started goes too, unless their launcher is here, which ends it in good order.
+    """
     for abandoned in ClusterDirectory.abandoned(entries(local_dir / "nodes")):
+        if not (local_dir / "launchers" / abandoned.path.name).exists():
+            abandoned.end_processes(0)
         abandoned.remove()
 
 

@@ -39,7 +39,7 @@ def _print_id(job_id: str) -> None:
 
 
 @click.command(cls=options.Command, options_metavar=_USAGE)
-@click.argument("words", nargs=-1)
+@click.argument("words", nargs=-1, shell_complete=options.complete_template)
 @click.option(
     "-d", "--detach", is_flag=True, help="Print the job's id once it is ready, and return."
 )
@@ -75,7 +75,7 @@ def alloc(
 
 
 @click.command(cls=options.Command, options_metavar=_USAGE)
-@click.argument("words", nargs=-1)
+@click.argument("words", nargs=-1, shell_complete=options.complete_template)
 @click.option("-E", "--host-script", metavar="FILE", help="Run this script on the host.")
 @click.option(
     "-b", "--batch-script", "guest_script", metavar="FILE", help="Run this script in vm0."
@@ -107,7 +107,8 @@ def batch(
 
     The job ends when COMMAND, which runs on this host, and the scripts have. With none, it runs
     until it is cancelled, reaches its time limit, or its last VM powers off. Under a scheduler,
-    any other option is passed on to it, and so are the scripts' #SBATCH lines.
+    any other option is passed on to it, and so are the scripts' #SBATCH lines. Grid Engine and PBS
+    take --queue, --pe, --account, --hold, and qsub's own options within --native.
     """
     from ..api.detached import Batch, submit
 

@@ -50,6 +50,15 @@ COMMANDS = {
 }
 
 
+def _offer_paths(command: click.Command) -> None:
+    """Only for completion: commands check their files themselves, with better messages."""
+    for param in command.params:
+        if param.metavar in ("FILE", "DIR", "SOURCE... TARGET"):
+            param.type = click.Path()
+    for inner in getattr(command, "commands", {}).values():
+        _offer_paths(inner)
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -63,6 +72,8 @@ class _Commands(click.Group):
             )
         module = importlib.import_module(f"{__package__}.{COMMANDS[cmd_name][0]}")
         command: click.Command = getattr(module, cmd_name)
+        if ctx.resilient_parsing:
+            _offer_paths(command)
         return command
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:

@@ -56,6 +56,7 @@ class Command(click.Command):
         foreign: list[str] = []
         needs_word = ctx.allow_interspersed_args or not has_command  # a definition, or a command
         needs_word &= "-r" not in known or not any(w.startswith(("-r", "--restore")) for w in args)
+        needs_word &= "--nodes" not in known  # doctor's list is optional
         while left:
             word = left.pop()
             name, equals, _ = word.partition("=") if word.startswith("--") else (word[:2], "", "")
@@ -121,6 +122,17 @@ def complete_job(ctx: click.Context, param: click.Parameter, begun: str) -> list
     from ..api.completing import job_words
 
     return [word for word in job_words(param.name) if word.startswith(begun)]
+
+
+def complete_backend(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+    return [name for name in ("local", "slurm", "drmaa") if name.startswith(begun)]
+
+
+def complete_template(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+    from ..api.completing import template_names
+
+    earlier, comma, last = begun.rpartition(",")
+    return [earlier + comma + name for name in template_names() if name.startswith(last)]
 
 
 verbose = click.option(
@@ -200,7 +212,12 @@ allocation = group(
         callback=parsed(units.parse_timeout),
         help="Give up on a VM that is not ready after this long [60; 600 with a disk].",
     ),
-    click.option("--backend", metavar="NAME", help="Where to run: local, slurm or drmaa."),
+    click.option(
+        "--backend",
+        metavar="NAME",
+        help="Where to run: local, slurm or drmaa.",
+        shell_complete=complete_backend,
+    ),
     click.option("--resource-set", metavar="NAME", help="The site's networks to use, under Slurm."),
     click.option("-n", "--ntasks", hidden=True, expose_value=False, callback=parsed(_refuse_count)),
 )

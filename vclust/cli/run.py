@@ -41,7 +41,10 @@ if TYPE_CHECKING:
 )
 @options.selection
 @click.option(
-    "--new", metavar="DEFINITION", help="In a new cluster, made as the options below say."
+    "--new",
+    metavar="DEFINITION",
+    help="In a new cluster, made as the options below say.",
+    shell_complete=options.complete_template,
 )
 @options.allocation
 @options.verbose

@@ -1,1 +1,1 @@
-"""Checks of a host, each with the fix for what it finds. They change nothing."""
+"""Checks of a host, each with the fix for what it finds."""

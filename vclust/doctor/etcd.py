@@ -40,7 +40,7 @@ def check_etcd(settings: Settings, holds_jobs: bool) -> Iterator[Finding]:
     has_quorum = 2 * answering > len(members)
     yield from (it._replace(status=WARNING) if it.fix and has_quorum else it for it in members)
     for path in filter(None, (site.ca_cert, site.client_cert)):
-        yield from examine("credentials", partial(_certificate, path), _RENEW)
+        yield from examine("credentials", partial(_certificate, path, path == site.ca_cert), _RENEW)
     if answering:
         fix = "As root, run `vclust admin init` again"
         fix += "; start munged, and vclust-broker on its hosts." if site.brokers else "."
@@ -74,14 +74,18 @@ def _member(site: BatchSettings, name: str) -> Finding:
     return examine("etcd", ask, _REACH)[0]
 
 
-def _certificate(path: str) -> Iterator[Finding]:
+def _certificate(path: str, is_bundle: bool) -> Iterator[Finding]:
+    """Any one authority of a bundle may serve; of a chain, every link must."""
     from cryptography import x509
 
     try:
         certificates = x509.load_pem_x509_certificates(Path(path).read_bytes())
     except ValueError:
         raise UsageError(f"{path} holds no certificate.") from None
-    days = (max(it.not_valid_after_utc.timestamp() for it in certificates) - time.time()) / 86400
+    days = (
+        (max if is_bundle else min)(it.not_valid_after_utc.timestamp() for it in certificates)
+        - time.time()
+    ) / 86400
     if days < 0:
         yield Finding("credentials", FAILURE, f"{path} has expired", _RENEW)
     elif days < _EXPIRY_DAYS:

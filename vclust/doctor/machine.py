@@ -72,11 +72,13 @@ def _kvm(settings: Settings) -> Finding:
     return Finding("kvm", WARNING, f"{obstacle}, so VMs are emulated", fix)
 
 
-def _cgroups(settings: Settings) -> str:
+def _cgroups(settings: Settings) -> str | list[Finding]:
     if settings.batch.type == "local" and settings.batch.setup_helper:
         return f"{'v2' if origin_of(os.getpid()).unified else 'v1'}, with cpusets for the helper"
-    version = "v1" if cgroup_of("self", "cpuset") else "v2" if cgroup_of("self", "") else "none"
-    return f"{version}; vclust needs none here, and keeps VMs to their CPUs by affinity"
+    if version := "v1" if cgroup_of("self", "cpu") else "v2" * bool(cgroup_of("self", "")):
+        return f"{version}; without the helper, VMs are kept to their CPUs by affinity"
+    detail = "none are mounted, so memory limits cannot be read, and host ranks' tasks get none"
+    return [Finding("cgroups", WARNING, detail, "As root, mount cgroup2 on /sys/fs/cgroup.")]
 
 
 def _scratch(settings: Settings) -> Iterator[Finding]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
+from ..batch.sudo import call_helper
 from ..config.batch import BatchSettings
 from ..config.networks import Network, all_networks
 from ..model.errors import UsageError, VclustError
@@ -12,7 +13,6 @@ from ..model.findings import FAILURE, OK, WARNING, Finding, examine
 from ..setup.devices import find_underlay
 from ..setup.main import VERBS
 from ..setup.trust import BATCH_FILE, Trust
-from ..system import spawn
 
 INIT = "As root, run: vclust admin init"
 _LEAST_MTU = 1280  # IPv6 needs it
@@ -24,7 +24,7 @@ def check_helper(site: BatchSettings) -> Iterator[Finding]:
         yield from examine("helper", partial(_helper, site.setup_helper), fix)
     if site.setup_helper and site.type == "local":
         fix = f"As root, add the user to the group {site.sudo_group}." if site.sudo_group else INIT
-        yield from examine("sudo", partial(_sudo, site.setup_helper), fix)
+        yield from examine("sudo", partial(_sudo, site), fix)
 
 
 def _helper(path: str) -> str:
@@ -38,14 +38,16 @@ def _helper(path: str) -> str:
     return f"only root can change {path} and {BATCH_FILE}"
 
 
-def _sudo(helper: str) -> str:
+def _sudo(site: BatchSettings) -> str:
+    """`sudo -l` does not say whether a rule wants a password. The helper refuses this request."""
     if not os.getuid():
         return "root needs no rule; run this as a user to check theirs"
     for verb in VERBS:
         try:
-            spawn.run(["sudo", "-n", "-l", "--", helper, verb], timeout=20)
-        except VclustError:
-            raise UsageError(f"you may not run `sudo {helper} {verb}` without a password") from None
+            call_helper(site, verb, {"doctor": True})
+        except VclustError as error:
+            if "the request is malformed" not in str(error):
+                raise UsageError(" ".join(str(error).split("\n")[:2]).partition(". ")[0]) from None
     return f"you may run the helper's {', '.join(VERBS)}"
 
 

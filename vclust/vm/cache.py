@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -76,10 +76,12 @@ class Cache:
             return found
         raise VclustError(f"{self._root / key} vanished as soon as it was made. Try again.")
 
-    def trim(self, keep: int, dry_run: bool) -> list[tuple[Path, int]]:
+    def trim(
+        self, keep: int, dry_run: bool = False, spared: Collection[Path] = ()
+    ) -> list[tuple[Path, int]]:
         """Remove all but the most recently used. Return what went, with its size."""
         with locked(self._lock, _BUILD_SECONDS, "another vclust to make the image"):
-            return self._trim(keep, dry_run)
+            return self._trim(keep, dry_run, spared)
 
     @property
     def _lock(self) -> Path:
@@ -102,7 +104,9 @@ class Cache:
                 if not self.find(key):
                     raise
 
-    def _trim(self, keep: int, dry_run: bool = False) -> list[tuple[Path, int]]:
+    def _trim(
+        self, keep: int, dry_run: bool = False, spared: Collection[Path] = ()
+    ) -> list[tuple[Path, int]]:
         used = []
         for key in self.keys():
             with suppress(FileNotFoundError):  # another host trims too
@@ -112,7 +116,7 @@ class Cache:
         removed = []
         for path in entries(self._root):
             with suppress(FileNotFoundError):
-                if path == self._scratch or path.stat().st_mtime < horizon:
+                if path == self._scratch or (path.stat().st_mtime < horizon and path not in spared):
                     removed.append((path, disk_usage(path)))
                     if not dry_run:
                         remove_tree(path)

@@ -2,13 +2,16 @@
 
 import os
 import re
+import shutil
 import signal
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ...config.settings import Settings
 from ...model.errors import UsageError, VclustError
+from ...model.findings import FAILURE, WARNING, Finding, examine
 from ...model.job import Job, State
 from ...model.report import Reporter
 from ...model.request import Request
@@ -19,7 +22,7 @@ from ..scheduled.manager import ScheduledManager
 from ..scheduled.store import origin_of
 from . import environment
 from .traces import Traces, notes_of
-from .tracker import DrmaaTracker
+from .tracker import DrmaaTracker, is_here
 
 if TYPE_CHECKING:
     from .starter import DrmaaStarter
@@ -83,7 +86,29 @@ class DrmaaManager(ScheduledManager):
                 f"{notes_of(job).native_id}`; if it has ended already, add --force."
             )
 
+    def diagnose(self) -> Iterator[Finding]:
+        grid = self._settings.batch.grid
+
+        def speak() -> str:
+            with self._tracker.session() as session:
+                session.open()
+                return f"{session.system} answers"
+
+        def find_launcher() -> str:
+            if path := shutil.which(grid.launcher_words[0]):
+                return path
+            raise UsageError(f"there is no {grid.launcher_words[0]} on PATH")
+
+        # Within a job, `alloc` needs no DRMAA; and only a job of several hosts needs a launcher.
+        gravity = WARNING if environment.is_in_job(os.environ) else FAILURE
+        yield from examine("drmaa", speak, "Load the scheduler's settings, as for qsub.", gravity)
+        yield from examine("launcher", find_launcher, "Set `launcher` in batch.yaml.", WARNING)
+
     def _terminate(self, job: Job) -> None:
+        if not is_here(job):
+            raise UsageError(
+                f"job {job.label} is in the cell {notes_of(job).cell}. Cancel it there."
+            )
         with self._tracker.session() as session:
             session.open()  # nothing is noted of a job that stays in the queue
             Traces(job).note_cancel()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import time
 from collections.abc import Sequence
@@ -13,13 +14,23 @@ from ...config.grid import GridSettings
 from ...model.errors import Denied, Unreachable, UsageError
 from ...model.text import printable
 from ...system import sockets, spawn
-from ...system.processes import unmarked_environment
 
 _CALL_SECONDS = 60
 _CLOSE_SECONDS = 3
 _DEBIAN_ROOT = "/var/lib/gridengine"  # its commands assume this, and its library does not
 _DEBIAN_LIBRARY = "/usr/lib/gridengine-drmaa/lib/libdrmaa.so.1.0"
 _STATIC_TLS = "glibc.rtld.optional_static_tls=8192"
+_NEEDED = re.compile(
+    r"(SGE|PBS|DRMAA|LD|LC)_.*|PYTHON(HOME|PATH|USERBASE|PYCACHEPREFIX)|KRB5(CCNAME|_CONFIG)"
+    r"|PATH|HOME|USER|LOGNAME|SHELL|LANG|TZ|GLIBC_TUNABLES"
+)
+
+
+def cell() -> str:
+    """Which scheduler a session of this process would speak to, as far as its variables say."""
+    if root := os.environ.get("SGE_ROOT") or _DEBIAN_ROOT * os.path.isdir(_DEBIAN_ROOT):
+        return os.path.join(os.path.realpath(root), os.environ.get("SGE_CELL") or "default")
+    return "PBS"  # whose ids name their server
 
 
 class Status(NamedTuple):
@@ -111,7 +122,8 @@ class Session:
         raise Unreachable(f"the scheduler did not answer within {_CALL_SECONDS} s.")
 
     def _environment(self) -> dict[str, str]:
-        env = unmarked_environment()
+        """A `-V` among a site's defaults would show all of it to every user of qstat."""
+        env = {name: value for name, value in os.environ.items() if _NEEDED.fullmatch(name)}
         env["GLIBC_TUNABLES"] = ":".join(filter(None, [_STATIC_TLS, env.get("GLIBC_TUNABLES")]))
         if not env.get("SGE_ROOT") and os.path.isdir(_DEBIAN_ROOT):
             env["SGE_ROOT"] = _DEBIAN_ROOT

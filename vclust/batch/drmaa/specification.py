@@ -4,7 +4,6 @@ From weakest to strongest: the settings of batch.yaml, its batch-args, the comma
 """
 
 import re
-import shlex
 from collections.abc import Callable
 
 from ...config import grid
@@ -31,6 +30,8 @@ _READERS: dict[str, Callable[[str], str]] = {
     "native": grid.read_options,
     "nodes": _read_count,
 }
+# The scheduler would join two of these, where the later is meant to replace the earlier.
+_NATIVE_FORMS = {"pe": r"(?:^|\s)-pe\s+\S+\s+\S+", "queue": r"(?:^|\s)(?<!-soft )-q\s+\S+"}
 _TIME_RESOURCES = {
     "PBS|Torque": "walltime",
     r"\b[SUAO]?GE\b|Grid ?Engine|\bO[CG]S\b|\bGCS\b": "h_rt",
@@ -42,7 +43,8 @@ class Specification:
         self._request = request
         self.is_held = False
         self._values = {"queue": site.grid.queue, "pe": site.grid.parallel_environment}
-        self._native = [site.grid.native_specification]
+        self._native: list[str] = []
+        self._add_native(site.grid.native_specification)
         for source, words in (
             ("batch-args in batch.yaml: ", site.batch_args),
             ("", request.scheduler_args),
@@ -59,8 +61,6 @@ class Specification:
                 "each site has its own resource for --exclusive. Name it with --native, as in "
                 "--native '-l exclusive'."
             )
-        if "-pe" in shlex.split(" ".join(self._native)):
-            self._values["pe"] = ""
         self._check_shape()
 
     @property
@@ -99,7 +99,19 @@ class Specification:
         except UsageError as error:
             raise UsageError(f"--{name}: {error}") from None
         if name == "native":
-            self._native.append(self._values[name])
+            self._add_native(self._values[name])
+        elif name in _NATIVE_FORMS:
+            self._drop_native(name)
+
+    def _add_native(self, text: str) -> None:
+        for name, form in _NATIVE_FORMS.items():
+            if re.search(form, text):
+                self._values[name] = ""
+                self._drop_native(name)
+        self._native.append(text)
+
+    def _drop_native(self, name: str) -> None:
+        self._native = [re.sub(_NATIVE_FORMS[name], "", text).strip() for text in self._native]
 
     def _check_shape(self) -> None:
         asked, slots = " ".join([self._values["pe"], *self._native]), self._sizes()["slots"]

@@ -18,7 +18,7 @@ from ..scheduled.starter import Order, Starter, record_failure
 from ..scheduled.store import Store, origin_of
 from . import environment
 from .allocation import DrmaaAllocation, fit
-from .session import Session
+from .session import Session, cell
 from .specification import Specification
 from .tracker import DrmaaTracker
 
@@ -54,7 +54,7 @@ class DrmaaStarter(Starter):
                 session.system, 4 * self._settings.grace_period + _LIMIT_MARGIN
             )
             job = self._new_job(request, request.name)
-            notes = {"submission": job.job_dir, "contact": session.contact}
+            notes = {"submission": job.job_dir, "contact": session.contact, "cell": cell()}
             job = replace(job, scheduler={**job.scheduler, **notes})
             try:
                 self._write_order(job, request, handover)

@@ -21,6 +21,7 @@ class Notes(NamedTuple):
 
     native_id: str = ""  # the scheduler's own
     contact: str = ""  # of the DRMAA session that submitted it
+    cell: str = ""  # to which it was submitted
     address: str = ""  # where its launcher listens for as long as it lives
     port: int = 0
 

@@ -17,7 +17,7 @@ from ..scheduled.manager import clear_abandoned
 from ..scheduled.store import Store, origin_of
 from ..scheduled.tracker import Tracker
 from . import states
-from .session import Session
+from .session import Session, cell
 from .traces import BEAT_SECONDS, Traces, notes_of
 
 # Of a launcher's silence.
@@ -69,7 +69,7 @@ class DrmaaTracker(Tracker):
             yield lambda record: self._ask(session, [record])[0]
 
     def _ask(self, session: Session, jobs: Sequence[Job]) -> list[tuple[Job, bool]]:
-        ids = [notes_of(job).native_id for job in jobs if _may_be_queued(job)]
+        ids = [notes_of(job).native_id for job in jobs if _may_be_queued(job) and is_here(job)]
         try:
             answers = dict(zip(ids, session.status(ids) if ids else (), strict=True))
         except (Denied, UsageError) as error:  # as on a host that may not submit
@@ -77,6 +77,8 @@ class DrmaaTracker(Tracker):
         found = []
         for job in jobs:
             state, exit = answers.get(notes_of(job).native_id) or ("gone", None)
+            if not is_here(job):
+                state, exit = "undetermined", None
             if exit:
                 Traces(job).note_exit(exit)
             job = record = self.reread(job)
@@ -106,6 +108,11 @@ class DrmaaTracker(Tracker):
         if silence > _CERTAIN_SECONDS:
             self._store.note_outcome(job)
         return job
+
+
+def is_here(job: Job) -> bool:
+    """Cells may share a home. Another knows nothing of it, or has its own job of that number."""
+    return notes_of(job).cell in ("", cell())
 
 
 def _may_be_queued(job: Job) -> bool:
