@@ -13,9 +13,9 @@ from .rows import VCLUST, Row, cluster, medians, peak_memory, seconds
 SMALL, LARGE, IN_GUESTS = 10_000, 100_000, 1000
 
 
-def _lines(scratch, count):
-    path = scratch.parent / f"true-{count}"
-    path.write_text("/bin/true\n" * count)
+def _lines(scratch, count, line="/bin/true"):
+    path = scratch.parent / f"lines-{os.urandom(4).hex()}"
+    path.write_text(f"{line}\n" * count)
     return path
 
 
@@ -36,9 +36,11 @@ def _sweep(definition, lines):
 def measure(runs, scratch):
     cores, small = len(os.sched_getaffinity(0)), _lines(scratch, SMALL)
     ranks = f"host:{cores}"
-    ours, xargs = medians(
+    quoted = _lines(scratch, SMALL, "'/bin/true'")  # the same work, but vclust needs a shell too
+    ours, in_shell, xargs = medians(
         runs,
         lambda: _sweep(ranks, small)[0],
+        lambda: _sweep(ranks, quoted)[0],
         lambda: seconds("xargs", "-a", small, "-d", "\n", "-P", str(cores), "-n1", "sh", "-c"),
     )
     # Left to itself, it takes the user's shell, which may start more slowly.
@@ -52,6 +54,7 @@ def measure(runs, scratch):
     return [
         Row(name, rate, "a second", "xargs -P, sh -c", SMALL / xargs, at_least=0.6),
         Row("  the same", rate, "a second", "GNU parallel", SMALL / parallel, at_least=3),
+        Row("  each through sh -c", SMALL / in_shell, "a second", "xargs -P, sh -c", SMALL / xargs),
         Row(f"  a task of {LARGE:,}", 1e3 * large / LARGE, "ms", f"of {SMALL:,}", 1e3 / rate, 1.2),
         Row("  peak memory of launcher and agents then", memory, "MB", at_most=200),
         Row(f"{IN_GUESTS:,} tasks in tiny:{cores}", IN_GUESTS / in_guests, "a second"),

@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import subprocess
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 from vclust.api.task_lists import parse_commands
 from vclust.model.errors import UsageError, VclustError
-from vclust.model.task import MAX_TASKS, expand, fold_ids, parse_ids
+from vclust.model.task import MAX_TASKS, expand, fold_ids, parse_ids, task_argv
 from vclust.tasks.log import History
 
 # As the first release that had tasks wrote it.
@@ -143,6 +144,19 @@ def test_a_line_keeps_its_bytes_and_an_escaped_space():
 @given(st.sets(st.integers(1, 60), min_size=1))
 def test_folded_ids_read_back(ids):
     assert {it for a, b in parse_ids(fold_ids(ids)) for it in range(a, b + 1)} == ids
+
+
+@given(st.text("ab/.-=,:@%+ \t$*?~#;'\\{}!é", max_size=8))
+def test_a_line_that_needs_no_shell_gets_the_words_that_a_shell_would_give(arguments):
+    line = f"/usr/bin/printf %s: {arguments}"
+    if (argv := task_argv(line))[0] != "/bin/sh":
+        assert subprocess.check_output(argv) == subprocess.check_output(["/bin/sh", "-c", line])
+
+
+@pytest.mark.parametrize("line", ["cd /tmp", "A=/b c", "~/a", "./a >b", "./a $B", "./a\n./b"])
+def test_builtins_assignments_and_expansions_go_to_the_shell(line):
+    assert task_argv(line) == ["/bin/sh", "-c", "--", line]
+    assert task_argv("./a --b=c  d") == ["./a", "--b=c", "d"]
 
 
 def test_a_name_in_a_pattern_stays_text():

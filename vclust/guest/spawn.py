@@ -143,7 +143,7 @@ def _settle(command: Command, env: dict[str, str]) -> dict[str, str]:
         _change_directory(command.cwd)
         env["PWD"] = os.getcwd()
     if command.cwd_variable:
-        env[command.cwd_variable] = os.getcwd()
+        env["PWD"] = env[command.cwd_variable] = os.getcwd()
     return env | command.env
 
 

@@ -16,6 +16,7 @@ MAX_WORD = (128 << 10) - 1  # the kernel's limit on one argument
 MAX_PRIORITY = 10**6
 MAX_RETRIES = 1000
 _MAX_NAME = 128
+_PLAIN_LINE = re.compile(r"[\w.+-]*/[\w./+-]*( +[\w./+,:=@%-]+)*", re.ASCII)
 
 # An argument list, or a line for `sh -c`.
 Words = str | list[str]
@@ -125,6 +126,13 @@ def check_surroundings(command: Command) -> None:
 
 def argv_of(words: Words) -> list[str]:
     return ["/bin/sh", "-c", "--", words] if isinstance(words, str) else words
+
+
+def task_argv(words: Words) -> list[str]:
+    """A line that is only a program's path and plain words means the same without a shell."""
+    return (
+        words.split() if isinstance(words, str) and _PLAIN_LINE.fullmatch(words) else argv_of(words)
+    )
 
 
 def name_of(words: Words, options: Options) -> str:

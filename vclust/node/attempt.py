@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ..guest.command import CANCELLED, LOST, NOT_STARTED, Command, Result
 from ..guest.wire import CHUNK, Kind, Payload
-from ..model.task import Options, argv_of, name_of
+from ..model.task import Options, name_of, task_argv
 from ..system.sockets import Message
 from .rank import Node, Rank
 from .task_files import TaskFiles
@@ -57,7 +57,7 @@ class Attempt:
             "NSLOTS": str(command.cores),
         }
         return command._replace(
-            argv=argv_of(order["words"]),
+            argv=task_argv(order["words"]),
             env=identity | command.env,
             cores=order["shares"][0][1],
             has_input=bool(self._options.stdin or command.terminal),
