@@ -8,7 +8,7 @@ from tests.lab.conftest import checked, started
 
 from . import image
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
 NODE = "a"
 TEMPLATES = """
 debian:
@@ -145,7 +145,6 @@ def test_a_mount_that_neither_9p_nor_virtiofs_can_serve_names_the_fix(lab):
     assert "generic kernel" in error
 
 
-@pytest.mark.slow
 def test_a_saved_image_boots_by_uefi_with_a_drive_and_mounts_and_a_failure_is_reported(lab):
     boot(lab, "-d debian")
     assert lab.out("vclust run -- sh -c 'echo kept >/kept' && vclust save -d mine") == "mine@1"

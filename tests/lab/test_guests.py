@@ -1,8 +1,13 @@
 """Templates and checkpoints on Slurm, from the login node."""
 
+import pytest
+
 from tests.system.guests.test_checkpoints import CONVERSATION, say
 
 
+@pytest.mark.parametrize(
+    "either", [pytest.param("plain", marks=pytest.mark.slow), "site"], indirect=True
+)
 def test_a_checkpoint_is_restored_on_other_hosts(either):
     first, second, third = either.nodes
     either.sh(f"vclust alloc -d -p debug -c2 -N2 -w {first},{second} tiny:2")
@@ -16,6 +21,7 @@ def test_a_checkpoint_is_restored_on_other_hosts(either):
     either.sh("vclust cancel; rm -r ck")
 
 
+@pytest.mark.slow
 def test_templates_of_different_sizes_and_whole_nodes(plain):
     text = "big: {inherits: tiny, cpus: 3, memory: 1G}\nall: {inherits: tiny, full-node: yes}"
     plain.write(".config/vclust/templates.yaml", text)

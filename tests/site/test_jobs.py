@@ -3,6 +3,8 @@
 import json
 import os
 
+import pytest
+
 from tests.system.user import eventually
 from vclust.system.resources import cores
 
@@ -142,6 +144,7 @@ def test_exclusive_jobs_wait_their_turn(lab):
     assert lab.sh("root", "cat /tmp/order").stdout.split() == [job for _, job in queue]
 
 
+@pytest.mark.slow
 def test_a_queue_costs_two_requests_to_start_each_job_and_one_at_its_turn(lab):
     counting = "mkdir -p bin; cat >bin/sudo; chmod +x bin/sudo"
     lab.sh(

@@ -8,7 +8,7 @@ from .accounts import CHECKOUT
 
 JOB = """set -e
     python -c 'import vclust; print(open(vclust.__path__[0] + "/py.typed").name)'
-    vclust alloc tiny:2 -- vclust task submit --wait -w vm0 -- ping -c1 vm1"""
+    vclust alloc tiny:2 -- vclust run -w vm0 -- ping -c1 vm1"""
 
 
 def run(*argv, **options):

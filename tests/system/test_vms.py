@@ -18,7 +18,7 @@ def test_first_use_makes_the_image_and_says_so_once(first_use):
     first_use.stop_etcd()
 
 
-@pytest.mark.parametrize("start", ["", "--cold"])
+@pytest.mark.parametrize("start", ["", pytest.param("--cold", marks=pytest.mark.slow)])
 def test_vms_reach_each_other_by_name(vms, start):
     ping = "for peer in vm0 vm1 vm2; do ping -c1 -s1472 $peer >/dev/null || exit; done; hostname"
     found = vms.lines(f"vclust alloc {start} tiny:3 -- vclust run -- sh -c '{ping}'")
@@ -121,6 +121,7 @@ def cached_kernel(user):
     return record.parent, json.loads(record.read_text())["release"]
 
 
+@pytest.mark.slow
 def test_kernel_boots_the_users_own_with_the_modules_beside_it(first_use, user):
     directory, release = cached_kernel(user)
     kernel = (directory / "kernel").read_bytes()
@@ -153,6 +154,7 @@ def test_a_guest_that_hangs_is_given_up_at_the_boot_timeout(imaged):
     assert result.out == ""
 
 
+@pytest.mark.slow
 def test_a_qemu_without_q35_9p_or_seccomp_still_runs_vms(imaged):
     lacks = 'case $* in *help) $qemu "$@" | grep -v -e ^q35 -e 9p; exit;; *-sandbox*) exit 1; esac'
     wrap_qemu(imaged, before=lacks)
@@ -166,6 +168,7 @@ def copy_kernel_cache(first_use, user):
     return user.root / "cache/vclust/images"
 
 
+@pytest.mark.slow
 def test_concurrent_first_uses_build_the_image_and_the_snapshot_once(first_use, user):
     images = copy_kernel_cache(first_use, user)
     wrap_qemu(user)
@@ -178,6 +181,7 @@ def test_concurrent_first_uses_build_the_image_and_the_snapshot_once(first_use, 
     assert (starts.count("share=on"), starts.count("-incoming")) == (1, 3)
 
 
+@pytest.mark.slow
 def test_a_killed_build_or_a_truncated_image_is_made_again(first_use, user):
     images = copy_kernel_cache(first_use, user)
     user.write("bin/ldd", "#!/bin/sh\nkill -KILL $PPID\n", 0o755)
@@ -191,6 +195,7 @@ def test_a_killed_build_or_a_truncated_image_is_made_again(first_use, user):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_sixty_four_vms_come_up(vms):
     script = "ping -c1 -W300 vm$(((VCLUST_RANK + 1) % 64)) >/dev/null && hostname"
     found = vms.lines(

@@ -46,6 +46,7 @@ def test_what_a_clone_writes_reaches_no_other(vms):
     assert "No such file" in vms.sh("vclust run --new tiny -- ls /mark", 1).err
 
 
+@pytest.mark.slow
 def test_a_snapshot_is_built_once_for_each_size_and_not_with_cold(imaged):
     wrap_qemu(imaged)
     for options, expected in [
@@ -73,6 +74,7 @@ def overwrite(path):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
+@pytest.mark.slow
 def test_a_damaged_snapshot_is_rebuilt(imaged):
     wrap_qemu(imaged)
     imaged.sh("vclust run --new tiny -- true")
@@ -112,6 +114,7 @@ def test_a_snapshot_that_cannot_be_written_falls_back_to_a_cold_boot(imaged):
     assert not list(imaged.local.glob("warm/*/memory"))
 
 
+@pytest.mark.slow
 def test_on_tmpfs_a_snapshot_has_all_its_room_from_the_start(imaged):
     imaged.configure("warm-cache-size: 200M\n")
     with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
@@ -129,6 +132,7 @@ def test_a_clone_that_is_merely_late_leaves_the_snapshot_alone(vms):
     assert sorted(vms.local.glob("warm/*/snapshot.json")) == records != []
 
 
+@pytest.mark.slow
 def test_the_cache_is_bounded_and_gc_never_harms_a_running_vm(imaged):
     imaged.configure("warm-cache-size: 150M\n")
     imaged.sh("vclust run --new tiny --mem-per-cpu 200M -- true")

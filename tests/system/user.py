@@ -25,10 +25,12 @@ print(json.dumps({{e.key: json.loads(e.value) for e in client.transact([get("/",
 
 
 def eventually(condition, seconds=30):
-    deadline = time.monotonic() + seconds
+    """It rests as long as a look has taken, so that waiting leaves the cores to the work."""
+    deadline = (begun := time.monotonic()) + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.02)
+        time.sleep(min(max(time.monotonic() - begun, 0.02), 0.5))
+        begun = time.monotonic()
     return result
 
 

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from tests.system.user import eventually, processes
 
 from .conftest import offline
@@ -55,6 +57,7 @@ def test_a_busy_mount_or_a_host_rank_is_refused_by_name_and_nothing_changes(vms)
     assert not (vms.home / "ck").exists()
 
 
+@pytest.mark.slow
 def test_no_write_to_a_mount_is_lost_and_two_jobs_can_save_to_one_directory(vms):
     vms.write("shared/file", "")
     writer, other = offline(vms).detach("--mount shared:/src tiny"), vms.detach("tiny")
