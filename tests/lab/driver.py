@@ -12,13 +12,16 @@ from tests.system.user import eventually
 
 from .cluster import LOGIN, USERS, Lab
 
-_KEYS = """
-import json
-from vclust.keystore.operations import rpc, span
+AS_ETCD_ADMIN = """
 from vclust.setup.trust import Trust, load_site
 from vclust.setup.users import connect
+client = connect(load_site(Trust()))
+"""
+LIST_KEYS = """
+import json
+from vclust.keystore.operations import rpc, span
 request = rpc.RangeRequest(**span("/", tree=True))
-pairs = connect(load_site(Trust())).connection.call(rpc.KVStub, "Range", request).kvs
+pairs = client.connection.call(rpc.KVStub, "Range", request).kvs
 print(json.dumps({pair.key.decode(): [pair.value.decode(), pair.lease] for pair in pairs}))
 """
 
@@ -110,7 +113,7 @@ class Driver(Lab):
         return list(self.root_of(host).glob("run/vclust-steps/*"))
 
     def keys(self):
-        return json.loads(self.python(_KEYS, user="root"))
+        return json.loads(self.python(AS_ETCD_ADMIN + LIST_KEYS, user="root"))
 
     def leftovers(self):
         def on_hosts():
@@ -125,9 +128,16 @@ class Driver(Lab):
 
         with suppress(AssertionError):
             eventually(lambda: not on_hosts(), 20)
-        keys = self.keys() if self.has_plugin else {}
-        return on_hosts() + [
-            key
-            for key, (_, lease) in keys.items()
-            if not key.endswith("/compaction") and not (lease and "/public/" not in key)
-        ]
+        return on_hosts() + self.lasting_keys()
+
+    def lasting_keys(self):
+        return lasting(self.keys()) if self.has_plugin else []
+
+
+def lasting(keys):
+    """Those of a job that no lease will take away."""
+    return [
+        key
+        for key, (_, lease) in keys.items()
+        if not key.endswith(("/compaction", "/counter")) and not (lease and "/public/" not in key)
+    ]

@@ -1,0 +1,88 @@
+"""A fault campaign: python -m tests.campaign --help."""
+
+import argparse
+import itertools
+import os
+import sys
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.lab.software import prepare
+
+from .arena import ARENAS
+from .campaign import account, rounds
+from .faults import KINDS
+
+
+def _parse():
+    parser = argparse.ArgumentParser("./bootstrap campaign", description="Inject faults.")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--faults", type=int, default=500, help="stop once so many have hit")
+    parser.add_argument("--only", action="append", choices=ARENAS, help="this arena")
+    parser.add_argument("--round", action="append", type=int, help="only this round")
+    return parser.parse_args()
+
+
+def _table(verdicts):
+    counts = defaultdict(Counter)
+    for game, failures, _ in verdicts:
+        for fault, row in ((it, row) for it in game.faults for row in (it.plan.kind, "All")):
+            stage = {"resting": "running", "over": "ending"}.get(fault.stage, fault.stage)
+            counts[row].update([game.arena.name, stage, "all", *["failed"] * bool(failures)])
+    columns = (*ARENAS, "starting", "running", "ending", "all", "failed")
+    print("| Fault |", " | ".join(columns), "|\n|---" + "|---" * len(columns) + "|")
+    for row in (*KINDS, "All"):
+        print(f"| {row} |", " | ".join(str(counts[row][column]) for column in columns), "|")
+
+
+def _totals(verdicts):
+    players = [(it.game, player) for it in verdicts for player in it.game.players]
+    outlived = sum(
+        any(
+            "etcd" in fault.kind.cause
+            and player.sightings[0].call.ended < fault.begun
+            and fault.ended < player.sightings[-1].call.begun
+            for fault in game.faults
+        )
+        for game, player in players
+        if player.sightings
+    )
+    print(
+        f"\n{len(verdicts)} rounds, {sum(bool(it.failures) for it in verdicts)} failed;",
+        f"{len(players)} jobs, {sum(len(it.calls) for _, it in players)} commands,",
+        f"{sum(len(it.accepted) for _, it in players)} tasks;",
+        f"{outlived} jobs seen both before and after an etcd outage.",
+    )
+    kinds = Counter(kind for it in verdicts for kind in dict(it.recovered))
+    print(f"{sum(bool(it.recovered) for it in verdicts)} rounds needed recovery, for {dict(kinds)}")
+
+
+def main():
+    options, verdicts, begun = _parse(), [], time.monotonic()
+    if os.getuid():
+        sys.exit("campaign: its namespaces need root.")
+    prepare()
+
+    def is_short(_):
+        return sum(len(it.game.faults) for it in verdicts) < options.faults
+
+    def run(name):
+        numbers = options.round or itertools.takewhile(is_short, itertools.count())
+        for verdict in rounds(name, options.seed, numbers):
+            verdicts.append(verdict)
+            game, at = verdict.game, time.monotonic() - begun
+            said = f"FAILED\n{account(verdict)}" if verdict.failures else "ok"
+            said += "".join(f"\n  recovered: a {kind}, {it}" for kind, it in verdict.recovered[:8])
+            kinds = ", ".join(it.plan.kind for it in game.faults)
+            print(f"{at:.0f} s, {game.label} ({kinds}): {said}", file=sys.stderr)
+
+    with ThreadPoolExecutor() as pool:
+        for arena in [pool.submit(run, name) for name in options.only or ARENAS]:
+            arena.result()
+    _table(verdicts)
+    _totals(verdicts)
+    return any(it.failures for it in verdicts)
+
+
+sys.exit(main())

@@ -1,0 +1,68 @@
+"""What a round has left behind, and the recovery that the manual gives for a crash."""
+
+import stat
+import time
+
+from tests.lab.cluster import USERS
+
+from . import census
+from .arena import PLAYERS
+
+_SETTLING_SECONDS = 20
+# What vclust keeps between jobs on purpose: caches, and a private etcd's data and locks.
+_KEPT = {"warm", "probes", "etcd"}
+
+
+def _processes(arena):
+    for process in census.everyone(arena).values():
+        if process.uid in map(USERS.get, PLAYERS) or process.role in ("helper", "slurmstepd"):
+            yield "process", process.command[:120]
+
+
+def _files(arena, host):
+    root = arena.root_of(host)
+    for path in (*root.glob("tmp/**/*"), *root.glob("run/vclust*/*")):
+        top, *below = path.relative_to(root).parts[1:]
+        if path.is_socket():
+            yield "socket", f"{host}:{path.relative_to(root)}"
+        elif top.startswith("vclust") and (not below or below[0] in _KEPT):
+            continue
+        elif not (path.is_dir() and len(below) == 1) and not stat.S_ISLNK(path.lstat().st_mode):
+            yield "scratch file", f"{host}:{path.relative_to(root)}"
+
+
+def _on_hosts(arena):
+    yield from _processes(arena)
+    yield from (("cgroup", path.name) for path in arena.job_cgroups())
+    for host in arena.hosts:
+        yield from _files(arena, host)
+        yield from (("mount", f"{host}:{it}") for it in arena.mounts(host) - arena.own_mounts[host])
+    for host in arena.nodes:
+        yield from (("device", f"{host}:{name}") for name in arena.devices(host))
+    for path in arena.root_of().glob("home/*/.local/state/vclust/**/member.pem"):
+        yield "key", str(path.relative_to(arena.root_of()))
+    for line in arena.as_root(arena.LIST_BUSY).splitlines() if arena.is_slurm else ():
+        yield "job or node", " ".join(line.split())
+
+
+def find(arena, seconds=_SETTLING_SECONDS):
+    """Pairs of a kind and a thing. An epilog and an idle etcd take a moment."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            found = list(_on_hosts(arena))
+        except FileNotFoundError as error:
+            found = [("scratch file", error.filename)]
+        if not found or time.monotonic() > deadline:
+            return found + [("key", key) for key in arena.lasting_keys()]
+        time.sleep(0.5)
+
+
+def recover(arena):
+    """`gc` wherever a user has been, and with the plugin a cluster on each node."""
+    for user in PLAYERS:
+        for host in arena.hosts if arena.is_slurm else [arena.desk]:
+            arena.sh("vclust gc", user=user, host=host)
+    if arena.is_slurm and arena.is_site:
+        count = len(arena.nodes)
+        arena.sh(f"vclust alloc -N{count} host:{count} -- true")
