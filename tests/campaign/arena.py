@@ -34,6 +34,8 @@ tail /opt/lab/log/etcd{n} >&2; exit 1
 _TOKEN_KEYS = """cd /opt/lab/tls
 openssl ecparam -name prime256v1 -genkey -noout -out jwt.key
 openssl ec -in jwt.key -pubout -out jwt.pub"""
+# A private etcd's leases start afresh with it, so results expire there by their dates.
+_KEPT_KEYS = ("/vclust/global/ended/", "/vclust/global/ids/")
 _OWN_KEYS = f"""
 from vclust.batch.etcd_access import EtcdAccess
 from vclust.config.settings import load_settings
@@ -98,7 +100,8 @@ class Arena(Driver):
         if self.is_site or self.is_slurm:
             return super().lasting_keys()
         listings = (self.python(_OWN_KEYS, user=user, host=self.desk) for user in PLAYERS)
-        return [key for listing in listings for key in lasting(json.loads(listing))]
+        keys = (key for listing in listings for key in lasting(json.loads(listing)))
+        return [key for key in keys if not key.startswith(_KEPT_KEYS)]
 
     def _start_scheduler(self, plugin, admin_options):
         if self.is_slurm:

@@ -81,7 +81,9 @@ def _read(path):
 
 
 def everyone(arena):
-    paths = (path for path in (arena.root_of() / "proc").iterdir() if path.name.isdigit())
+    proc = arena.root_of() / "proc"
+    assert not (proc / "self").exists(), "this is not the arena's /proc, for it shows the driver"
+    paths = (path for path in proc.iterdir() if path.name.isdigit())
     return {int(found.path.name): found for found in map(_read, paths) if found}
 
 

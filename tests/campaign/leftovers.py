@@ -9,8 +9,8 @@ from . import census
 from .arena import PLAYERS
 
 _SETTLING_SECONDS = 20
-# What vclust keeps between jobs on purpose: caches, and a private etcd's data and locks.
-_KEPT = {"warm", "probes", "etcd"}
+# What vclust keeps between jobs on purpose: caches, their locks, and a private etcd's data.
+_KEPT = {"warm", "probes", "etcd", "locks"}
 
 
 def _processes(arena):
