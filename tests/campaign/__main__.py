@@ -26,7 +26,7 @@ def _parse():
 
 def _table(verdicts):
     counts = defaultdict(Counter)
-    for game, failures, _ in verdicts:
+    for game, failures, *_ in verdicts:
         for fault, row in ((it, row) for it in game.faults for row in (it.plan.kind, "All")):
             stage = {"resting": "running", "over": "ending"}.get(fault.stage, fault.stage)
             counts[row].update([game.arena.name, stage, "all", *["failed"] * bool(failures)])

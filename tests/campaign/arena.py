@@ -34,8 +34,12 @@ tail /opt/lab/log/etcd{n} >&2; exit 1
 _TOKEN_KEYS = """cd /opt/lab/tls
 openssl ecparam -name prime256v1 -genkey -noout -out jwt.key
 openssl ec -in jwt.key -pubout -out jwt.pub"""
-# A private etcd's leases start afresh with it, so results expire there by their dates.
+# Local jobs' results, which expire by their dates, and where their ids begin.
 _KEPT_KEYS = ("/vclust/global/ended/", "/vclust/global/ids/")
+_TAKE_LOGS = """
+for log in /opt/lab/log/slurm* /home/*/*.out $(find /home/*/.local -name vclust.log); do
+    [ ! -s $log ] || { echo "== $log"; tail -n 60 $log; : >$log; }
+done"""
 _OWN_KEYS = f"""
 from vclust.batch.etcd_access import EtcdAccess
 from vclust.config.settings import load_settings
@@ -92,15 +96,20 @@ class Arena(Driver):
         lines = (self.root_of(host).parent / "mountinfo").read_text().splitlines()
         return {line.split()[4] for line in lines}
 
+    def take_logs(self):
+        """What Slurm and the launchers have said since the last call."""
+        return self.as_root(_TAKE_LOGS)
+
     def queued_limits(self):
         return self.as_root("squeue -h -t pd,r -o %l || :").split() if self.is_slurm else []
 
     def lasting_keys(self):
         """Under Slurm with no site, a job's etcd is among its files."""
         if self.is_site or self.is_slurm:
-            return super().lasting_keys()
-        listings = (self.python(_OWN_KEYS, user=user, host=self.desk) for user in PLAYERS)
-        keys = (key for listing in listings for key in lasting(json.loads(listing)))
+            keys = super().lasting_keys()
+        else:
+            listings = (self.python(_OWN_KEYS, user=user, host=self.desk) for user in PLAYERS)
+            keys = [key for listing in listings for key in lasting(json.loads(listing))]
         return [key for key in keys if not key.startswith(_KEPT_KEYS)]
 
     def _start_scheduler(self, plugin, admin_options):

@@ -14,6 +14,7 @@ class Verdict(NamedTuple):
     game: Game
     failures: list[str]
     recovered: list[tuple[str, str]]  # what was left until the manual's recovery
+    logs: str
 
 
 def play(arena, plan, label):
@@ -26,7 +27,7 @@ def play(arena, plan, label):
         leftovers.recover(arena)
         left, recovered = leftovers.find(arena), left
     failures += (f"leftovers: a {kind}, {thing}" for kind, thing in left)
-    return Verdict(game, failures, recovered)
+    return Verdict(game, failures, recovered, arena.take_logs())
 
 
 def rounds(name, seed, numbers):
@@ -53,4 +54,4 @@ def account(verdict):
             text = f"{player.tag} {call.text:.70} -> {call.status} {call.err}"
             events.append((call.begun, call.ended, text))
     lines = (f"{a - start:6.1f} {b - start:6.1f} {text}" for a, b, text in sorted(events))
-    return "\n".join([*verdict.failures, *lines])
+    return "\n".join([*verdict.failures, *lines, verdict.logs])

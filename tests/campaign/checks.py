@@ -67,9 +67,9 @@ def commands(game):
             elif not (has_answered or is_released or _is_explained(game, player, call)):
                 yield f"{what} gave {call.status} and named no cause: {call.err}"
         is_odd = player.result and not _is_as_planned(player)
-        if is_odd and not game.has_left_stopped(player):
-            if not _names(_fatal(game, player), player.result["reason"]):
-                yield f"{player.tag}: its record names no cause: {player.result['reason']!r}"
+        reason = player.result["reason"] if is_odd else ""
+        if is_odd and not (game.has_left_stopped(player) or _names(_fatal(game, player), reason)):
+            yield f"{player.tag}: its record names no cause: {reason!r}"
 
 
 def bystanders(game):

@@ -224,3 +224,32 @@ def test_a_killed_host_agent_fails_its_rank_and_leaves_nothing(user):
     processes("vclust.guest")[0].kill()
     assert client.wait(30) == 125
     assert "vm0 failed: its agent was killed" in user.sh(f"vclust wait {job}", 125).err
+
+
+IMPATIENT = """python -c '
+from vclust.api import watchdog
+from vclust.cli.main import main
+watchdog.SILENCE_SECONDS = 1
+main()'"""
+
+
+def test_a_command_gives_up_on_a_stopped_node_agent_unless_it_has_begun(user):
+    user.configure("grace-period: 0.5\n")
+    user.detach("host")
+    patient = started(user, f"exec {IMPATIENT} run -- sh -c 'echo ready; read line'")
+    timed = started(user, f"exec {IMPATIENT} run --timeout 2 -- {WAIT}")
+    (agent,) = processes("vclust.node")
+    agent.suspend()
+    assert "no answer from its node agent" in user.sh(f"{IMPATIENT} run -- true", 125).err
+    assert timed.wait(30) == 124
+    agent.resume()
+    patient.communicate(b"\n", 30)
+    assert patient.returncode == 0
+    user.sh("vclust cancel")
+
+
+def test_a_result_is_recorded_where_no_new_file_can_be_made(user):
+    directory = "$(echo .local/state/vclust/jobs/*/1)"
+    user.sh(f"vclust alloc host -- sh -c 'chmod 500 {directory}; exit 7'", 7)
+    user.sh(f"chmod 700 {directory}")
+    assert (user.job(1)["state"], user.job(1)["exit_status"]) == ("failed", 7)

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from vclust.guest import wire
 from vclust.guest.command import Command
 from vclust.guest.wire import NUMBER, Kind
+from vclust.node import pulse
 from vclust.node.session import Channel, Session
 from vclust.node.switch import Switch
 from vclust.vm import console
@@ -156,3 +157,33 @@ def test_the_switch_drops_frames_for_a_vm_that_does_not_read():
             port.unplug()
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("guest_is", ["frozen", "answering", "checkpointed"])
+def test_a_command_is_given_up_only_in_a_guest_that_should_answer_and_does_not(
+    monkeypatch, guest_is
+):
+    monkeypatch.setattr(pulse, "ASKING_SECONDS", 0.01)
+    monkeypatch.setattr(pulse, "SILENCE_SECONDS", 0.02)
+
+    async def converse():
+        loop, (ours, guest) = asyncio.get_running_loop(), socket.socketpair()
+        with guest:
+            guest.setblocking(False)
+            session, client = Session(ours.detach(), 1, pytest.fail), SilentClient()
+            greeting = asyncio.create_task(session.greet())
+            sync = await loop.sock_recv(guest, 100)
+            guest.send(sync + wire.frame(Kind.HELLO, 0, wire.encode({"version": wire.VERSION})))
+            await greeting
+            if guest_is == "checkpointed":
+                session.hold()
+            session.open(Channel(client, 0, Command(["sleep", "9"], {}), WINDOW))
+            if guest_is == "answering":
+                guest.send(wire.frame(Kind.STDIN_END, 1, b""))
+            for _ in range(10):
+                await asyncio.sleep(0.01)
+            session.close()
+            return [wire.decode(data) for kind, data in client.frames if kind is Kind.RESULT]
+
+    results = asyncio.run(converse())
+    assert [it["outcome"] for it in results] == ["lost"] * (guest_is == "frozen")

@@ -18,6 +18,7 @@ from ..guest.link import BULK, widen
 from ..guest.wire import NUMBER, Kind, Payload
 from ..model.errors import UsageError, VclustError
 from ..model.job import Job
+from .watchdog import Watchdog
 
 # Takes a rank, STDOUT or STDERR, and bytes that are valid during the call. It may block, which
 # slows the command down, or raise BrokenPipeError, which the command then gets too.
@@ -28,6 +29,7 @@ _ALL_WINDOWS = 16 << 20
 _MIN_WINDOW = 16 << 10
 # A running process is not told when its shell brings it to the foreground.
 _FOREGROUND_CHECK_SECONDS = 0.2
+_LOST_WITH_AGENT = Result.lost("was lost, with its node agent")
 
 
 def with_caller(command: Command) -> Command:
@@ -64,12 +66,13 @@ class Execution:
         self._socket_of: dict[int, socket.socket] = {}
         for here, connection in open_routes(job, ranks):
             if isinstance(connection, str):
-                self._lose(here, connection)
+                self._lose(here, Result.lost(connection))
                 continue
             widen(connection.fileno())
             self._hosts[connection] = here
             self._socket_of |= dict.fromkeys(here, connection)
             self._send(Kind.RUN, here[0], wire.encode(request | {"ranks": here}))
+        self._watchdog = Watchdog(list(self._hosts), command.timeout)
         self._stopped, self._stop = os.pipe()
         threading.Thread(target=self._send_requests, daemon=True).start()
         threading.Thread(target=self._send_input, args=(stdin,), daemon=True).start()
@@ -89,11 +92,12 @@ class Execution:
             poll.register(fd, select.POLLIN)
         try:
             while len(self.results) < len(self._ranks):
-                for fd, _ in poll.poll() if len(hosts) > 1 else [(min(hosts), 0)]:
+                for fd in self._await_readable(poll):
                     connection, decoder = hosts[fd]
+                    self._watchdog.hear(connection)
                     if not (size := _receive(connection, buffer)):
                         poll.unregister(fd)
-                        self._lose(self._hosts[connection], "was lost, with its node agent")
+                        self._lose(self._hosts[connection], _LOST_WITH_AGENT)
                     for kind, rank, payload in decoder.feed(buffer[:size]):
                         self._on_frame(kind, rank, payload)
         finally:
@@ -102,10 +106,20 @@ class Execution:
             raise VclustError(f"cannot read standard input: {self._input_fault}.")
         return {rank: self.results[rank] for rank in self._ranks}
 
-    def _lose(self, ranks: list[int], reason: str) -> None:
+    def _await_readable(self, poll: "select.poll") -> list[int]:
+        seconds = self._watchdog.interval
+        if len(self._hosts) == 1 and not seconds:  # the read can do the waiting
+            return [connection.fileno() for connection in self._hosts]
+        if ready := poll.poll(seconds and 1000 * seconds):
+            return [fd for fd, _ in ready]
+        for connection, result in self._watchdog.look(list(self._hosts)).items():
+            self._lose(self._hosts[connection], result)
+        return []
+
+    def _lose(self, ranks: list[int], result: Result) -> None:
         with self._credited:
             for rank in ranks:
-                self.results.setdefault(rank, Result.lost(reason))
+                self.results.setdefault(rank, result)
                 self._credit.pop(rank, None)
             self._credited.notify()
 

@@ -12,7 +12,14 @@ from ..model.job import RETENTION_SECONDS, Job
 from ..model.placement import Placement
 from ..system.certificates import MEMBER
 from ..system.directories import make_directory
-from ..system.files import await_shared, entries, read_record, remove_tree, write_record
+from ..system.files import (
+    await_shared,
+    entries,
+    read_record,
+    remove_tree,
+    update_record,
+    write_record,
+)
 from ..system.job_records import RECORD, read_job
 
 
@@ -40,7 +47,7 @@ class JobDirectory:
         return read_job(self.path / RECORD)
 
     def write(self, job: Job) -> None:
-        write_record(self.path / RECORD, job.to_json())
+        update_record(self.path / RECORD, job.to_json())
 
     def read_placement(self) -> Placement:
         record = read_record(self.path / "placement.json")

@@ -33,8 +33,11 @@ def call_helper(site: BatchSettings, verb: str, request: dict[str, Any]) -> dict
     try:
         answer: dict[str, Any] = json.loads(output)
     except ValueError:
+        how = spawn.describe_exit(child.returncode) + spawn.excerpt(errors)
+        if not 0 <= child.returncode < 128:  # sudo has let it run
+            raise VclustError(f"the setup helper {how}") from None
         raise VclustError(
-            f"`{' '.join(argv)}` {spawn.describe_exit(child.returncode)}{spawn.excerpt(errors)}\n"
+            f"`{' '.join(argv)}` {how}\n"
             "Ask an admin to run `vclust admin init`, and whether you may use vclust here."
         ) from None
     if "error" in answer:

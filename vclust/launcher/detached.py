@@ -12,7 +12,7 @@ from ..batch.backends import open_backend
 from ..batch.job_dir import JobDirectory
 from ..config.settings import load_settings
 from ..model import lifecycle
-from ..model.errors import VclustError
+from ..model.errors import VclustError, describe
 from ..model.report import Reporter
 from ..node.plan import Plan
 from ..system.files import read_record, write_record
@@ -72,7 +72,7 @@ def main() -> NoReturn:
     reporter = _ToStderr()
     try:
         status = _run(signals, reporter)
-    except VclustError as error:
-        reporter.notice(str(error))
+    except (VclustError, OSError) as error:
+        reporter.notice(describe(error))
         status = VclustError.status
     os._exit(status)  # a scheduler keeps it as the job's

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from ..batch.manager import Allocation
 from ..model import lifecycle
 from ..model.definition import vm_name
-from ..model.errors import VclustError
+from ..model.errors import VclustError, describe
 from ..model.job import Job, State, VmState
 from ..model.lifecycle import Ending, Lifecycle
 from ..model.report import Reporter
@@ -90,8 +90,8 @@ class Launcher:
                     held.callback(self._close_desk)
                     held.callback(self._work.stop, self._plan.grace)
                     self._handle_events(until=lambda: False)
-            except VclustError as error:
-                self._life.end(lifecycle.failed(str(error)))
+            except (VclustError, OSError) as error:
+                self._life.end(lifecycle.failed(describe(error)))
             except Exception as error:  # whatever went wrong, the cluster is released
                 self._life.end(lifecycle.failed(f"its launcher failed: {error!r}"))
             self._reporter.progress(None if self._commands else "releasing the cluster")
@@ -242,8 +242,8 @@ class Launcher:
         )
         try:
             self._allocation.release(self.job)
-        except VclustError as error:
-            self._reporter.notice(str(error))
+        except (VclustError, OSError) as error:
+            self._reporter.notice(describe(error))
         self._reporter.progress(None)
 
     def _show_progress(self, text: str = "") -> None:

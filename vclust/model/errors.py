@@ -45,6 +45,12 @@ class Interrupted(KeyboardInterrupt):
         self.number = number
 
 
+def describe(error: VclustError | OSError) -> str:
+    if isinstance(error, VclustError):
+        return str(error)
+    return f"{error.filename}: {error.strerror}." if error.filename else f"{error}."
+
+
 def nearest(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the closest of `known`, or lists them."""
     from difflib import get_close_matches

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..batch.cluster_dir import NODE_SOCKET
 from ..config.settings import load_settings
-from ..model.errors import VclustError
+from ..model.errors import VclustError, describe
 from ..model.job import Job
 from ..model.placement import Placement
 from ..model.report import Reporter
@@ -113,7 +113,7 @@ class _Agent:
                 self._start(Path(self._order["cluster_dir"]), placement, held)
             await self._orders.read()
         except (VclustError, OSError) as error:
-            tell(event="gone", text=f"on {self._host}, {error}")
+            tell(event="gone", text=f"on {self._host}, {describe(error)}")
 
     async def _start_remotely(self, held: AsyncExitStack) -> None:
         from .outpost import Outpost

@@ -13,9 +13,11 @@ from ..guest.link import Link
 from ..guest.machine import Machine
 from ..guest.wire import Kind, Payload, ProtocolError
 from ..model.text import printable
+from .pulse import SILENCE_SECONDS, Pulse
 
 _TIMEOUT_MARGIN = 5
 _MAX_UNREAD = 2 * wire.MAX_REQUEST
+_SILENT = Result.lost(f"gave no answer for {SILENCE_SECONDS} s: it has frozen, or was stopped")
 
 
 class Peer(Protocol):
@@ -108,6 +110,11 @@ class Channel:
         self.finish(result)
 
     @property
+    def has_client(self) -> bool:
+        """One in another process."""
+        return not self._on_result
+
+    @property
     def has_begun(self) -> bool:
         return bool(self._guest)
 
@@ -128,7 +135,7 @@ class Channel:
 
     def _overdue(self) -> None:
         """The guest agent enforces a timeout. This is for a guest that has frozen."""
-        if not self._on_result and (self._reader_was_slow or self._output == self._window):
+        if self.has_client and (self._reader_was_slow or self._output == self._window):
             self._expect_end(0)
         else:
             self.abort(Result(TIMED_OUT, 124, "timed out, and does not answer"))
@@ -179,6 +186,7 @@ class Session:
         self._caller_env: dict[str, str] | None = None
         self._numbers = itertools.count(1)
         self._awaited: tuple[Kind, asyncio.Future[bytes]] | None = None
+        self._pulse = Pulse(lambda: self.errand("nothing"), lambda: self._held is not None)
         self._link = Link(self._loop, fd, wire.Decoder(0), self._on_frame, self._on_end)
 
     async def greet(self) -> None:
@@ -214,6 +222,8 @@ class Session:
         channel.attach(through or self, number, self._grace, bool(env) and env is earlier)
         if self._is_first_level and not channel.command.has_input:
             channel.from_client(Kind.STDIN_END, b"")
+        if channel.has_client and not channel.command.timeout:
+            self._pulse.expect(lambda: channel.abort(_SILENT))
 
     def errand(self, name: str, *arguments: str) -> Errand:
         """One of the guest agent's own commands. It is not held."""
@@ -245,8 +255,10 @@ class Session:
         for channel in self._channels.values():
             channel.finish(Result.lost(reason))
         self._channels.clear()
+        self._pulse.forget()
 
     def close(self) -> None:
+        self._pulse.forget()
         self._link.close()
 
     async def _reply(self, kind: Kind) -> bytes:
@@ -256,6 +268,7 @@ class Session:
     def _on_frame(self, kind: Kind, number: int, payload: Payload) -> None:
         if self._link.outbox.pending > _MAX_UNREAD + wire.MAX_WINDOW * len(self._channels):
             raise ProtocolError("it writes and never reads")
+        self._pulse.forget()
         if kind is Kind.SYNC and self._awaited and self._awaited[0] is Kind.HELLO:
             return
         if self._awaited and kind is self._awaited[0]:

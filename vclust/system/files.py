@@ -14,6 +14,7 @@ from ..model.errors import VclustError
 
 FORMAT = 1
 _SHARING_SECONDS = 5
+_BLOCK = 4096
 
 
 def write_atomically(path: Path, data: bytes, durable: bool = True, mode: int = 0o600) -> None:
@@ -35,7 +36,31 @@ def write_atomically(path: Path, data: bytes, durable: bool = True, mode: int = 
 
 
 def write_record(path: Path, record: dict[str, Any], durable: bool = True) -> None:
-    write_atomically(path, json.dumps({"format": FORMAT, **record}).encode(), durable)
+    write_atomically(path, _encode(record), durable)
+
+
+def update_record(path: Path, record: dict[str, Any]) -> None:
+    """On a full disk, where no new file can be made, it goes into the old one's blocks."""
+    try:
+        write_record(path, record)
+    except VclustError:
+        if not _overwrite(path, _encode(record)):
+            raise
+
+
+def _overwrite(path: Path, data: bytes) -> bool:
+    """In one write within one block, so that neither a crash nor the full disk can tear it."""
+    with suppress(OSError), path.open("r+b", buffering=0) as file:
+        data = data.ljust(os.fstat(file.fileno()).st_size)
+        if len(data) <= _BLOCK:
+            file.write(data)
+            os.fsync(file.fileno())
+            return True
+    return False
+
+
+def _encode(record: dict[str, Any]) -> bytes:
+    return json.dumps({"format": FORMAT, **record}).encode()
 
 
 def read_record(path: Path) -> dict[str, Any] | None:
