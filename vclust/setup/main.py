@@ -96,6 +96,7 @@ def main() -> NoReturn:
         signal.signal(signal.Signals[f"SIG{name}"], signal.SIG_IGN)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(_LIFE_SECONDS)
+    sudo = os.getppid() if "SUDO_UID" in os.environ else 0
     syslog.openlog("vclust-setup", syslog.LOG_PID, syslog.LOG_AUTHPRIV)
     status, asker = 0, os.environ.get("SUDO_UID") or _step_owner()
     try:
@@ -111,4 +112,7 @@ def main() -> NoReturn:
             stdout.write(json.dumps(answer).encode() + b"\n")
         elif status:  # the plugin passes on one line
             stdout.write(" ".join(answer["error"].split()).encode(errors="replace"))
+    if sudo and sudo == os.getppid():  # it stops with this process, but does not continue with it
+        with suppress(OSError):
+            os.kill(sudo, signal.SIGCONT)
     os._exit(status)
