@@ -38,7 +38,10 @@ openssl ec -in jwt.key -pubout -out jwt.pub"""
 _KEPT_KEYS = ("/vclust/global/ended/", "/vclust/global/ids/")
 _TAKE_LOGS = """
 for log in /opt/lab/log/slurm* /home/*/*.out $(find /home/*/.local -name vclust.log); do
-    [ ! -s $log ] || { echo "== $log"; tail -n 60 $log; : >$log; }
+    [ -s $log ] || continue
+    echo "== $log"
+    grep -Eiv 'pmix|affinity|state (save )?file|cons_tres' $log | tail -n 40
+    : >$log
 done"""
 _OWN_KEYS = f"""
 from vclust.batch.etcd_access import EtcdAccess
@@ -111,6 +114,12 @@ class Arena(Driver):
             listings = (self.python(_OWN_KEYS, user=user, host=self.desk) for user in PLAYERS)
             keys = [key for listing in listings for key in lasting(json.loads(listing))]
         return [key for key in keys if not key.startswith(_KEPT_KEYS)]
+
+    def _configure_slurm(self):
+        """By default, a job that has ended during a cut holds its nodes for another 100 s."""
+        super()._configure_slurm()
+        with (self.root_of() / "etc/slurm/slurm.conf").open("a") as settings:
+            settings.write("SlurmdTimeout=90\n")
 
     def _start_scheduler(self, plugin, admin_options):
         if self.is_slurm:

@@ -168,6 +168,7 @@ def _fill_disk(arena, job, choice):
         arena.as_root(f"mount -o remount,{limits} /{place}; rm /{place}/filler", host)
 
 
+_CUT_OFF = "reach|no answer|host . failed|Slurm could not start"
 _ANY = "starting running resting ending"
 _VICTIMS = {  # where each runs, and how its loss is named
     "client": (ARENAS, "launcher was killed"),  # until its launcher has taken over, it is that
@@ -206,7 +207,7 @@ KINDS |= {
         _kill_own_etcd, ("local", "slurm"), "etcd", "starting", lasts=False
     ),
     "loss of a host's network": _outage(
-        _cut, (*SLURM, "local-site"), "reach|no answer|hosts joined", "starting", True, lock="net"
+        _cut, (*SLURM, "local-site"), _CUT_OFF, "starting", True, lock="net"
     ),
     "slurmctld restart": _shared(
         _restart_controller, SLURM, "Slurm", "starting", True, lock="slurmctld"

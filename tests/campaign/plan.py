@@ -34,7 +34,7 @@ class Plan(NamedTuple):
     faults: list[FaultPlan]
 
 
-def draw(seed, arena, number, fault_count=5):
+def draw(seed, arena, number, fault_count=6):
     """The kinds come from a shuffled deck, so that all are dealt before any is again."""
     deck = [name for name, kind in KINDS.items() if arena.name in kind.arenas]
     kinds = []

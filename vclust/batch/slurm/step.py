@@ -74,6 +74,10 @@ def diagnose(line: str, hosts: Sequence[str]) -> Ending | None:
         return lifecycle.failed(f"its host {found[1] or found[2]} failed.")
     if found := re.search(r"io error with slurmstepd on node ([0-9]{1,9})", line):
         return lifecycle.failed(f"its host {host(found[1])} failed, or slurmstepd there did.")
+    # srun then cancels the step itself. A plugin's failure has a better line of its own.
+    if found := re.search(r"Task launch for \S+ failed on node (\S+): (?!.*(?i:plugin))(.*)", line):
+        cause = printable(found[2])
+        return lifecycle.failed(f"Slurm could not start the node agent on {found[1]}: {cause}.")
     if found := re.search(r"srun: error: (\S+): tasks? \S+: (.*)", line):
         return lifecycle.failed(f"the node agent on {found[1]} ended: {printable(found[2])}.")
     return next((end for sign, end in _BY_SLURM.items() if re.search(sign, line)), None)
