@@ -17,15 +17,16 @@ class Verdict(NamedTuple):
     logs: str
 
 
-def play(arena, plan, label):
+def play(arena, plan, label, settling=30):
+    """An epilog and an idle etcd get `settling` seconds to finish."""
     game = Game(arena, plan, label)
     game.play()
     failures = [f"{check.__name__}: {text}" for check in CHECKS for text in check(game)]
     may_strand = any(it.kind.strands for it in game.faults)
-    left, recovered = leftovers.find(arena, *[8] * may_strand), []
+    left, recovered = leftovers.find(arena, 8 if may_strand else settling), []
     if left and may_strand:
         leftovers.recover(arena)
-        left, recovered = leftovers.find(arena), left
+        left, recovered = leftovers.find(arena, settling), left
     failures += (f"leftovers: a {kind}, {thing}" for kind, thing in left)
     return Verdict(game, failures, recovered, arena.take_logs())
 

@@ -55,7 +55,7 @@ class Process(NamedTuple):
         """From the names of the taps that it has open."""
         with suppress(OSError):
             texts = (path.read_text() for path in (self.path / "fdinfo").iterdir())
-            return set(re.findall(r"^iff:\s*vc(\d+)t", "".join(texts), re.M))
+            return {int(it, 16) for it in re.findall(r"^iff:\s*vc(\w{6})t", "".join(texts), re.M)}
         return set()
 
     def send(self, number):

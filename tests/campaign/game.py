@@ -7,7 +7,7 @@ from collections import defaultdict
 from contextlib import nullcontext
 
 from .faults import KINDS, Missed
-from .player import DEADLINE, Player
+from .player import Player
 
 _AFTERMATH = 3  # seconds in which what a fault has broken may still show
 
@@ -106,6 +106,10 @@ class Game:
             if it.touches(player) and it.target.reached[it.plan.stage].is_set()
         )
 
+    def await_company(self):
+        for player in self.players if self.plan.is_together else ():
+            player.reached["resting"].wait()
+
     def await_calm(self, player, call):
         """False if no passing fault can have been in that call's way."""
         near = [
@@ -114,5 +118,5 @@ class Game:
             if it.touches(player) and not it.is_left and it.overlaps(call.begun, call.ended)
         ]
         for injection in near:
-            injection.settled.wait(DEADLINE)
+            injection.settled.wait(self.plan.deadline)
         return bool(near)

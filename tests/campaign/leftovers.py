@@ -8,7 +8,6 @@ from tests.lab.cluster import USERS
 from . import census
 from .arena import PLAYERS
 
-_SETTLING_SECONDS = 20
 # What vclust keeps between jobs on purpose: caches, their locks, and a private etcd's data.
 _KEPT = {"warm", "probes", "etcd", "locks"}
 
@@ -45,8 +44,8 @@ def _on_hosts(arena):
         yield "job or node", " ".join(line.split())
 
 
-def find(arena, seconds=_SETTLING_SECONDS):
-    """Pairs of a kind and a thing. An epilog and an idle etcd take a moment."""
+def find(arena, seconds):
+    """Pairs of a kind and a thing."""
     deadline = time.monotonic() + seconds
     while True:
         try:

@@ -32,6 +32,8 @@ class FaultPlan(NamedTuple):
 class Plan(NamedTuple):
     jobs: list[JobPlan]
     faults: list[FaultPlan]
+    deadline: float = 150  # seconds, for any one command
+    is_together: bool = False  # no job ends before all have come to rest
 
 
 def draw(seed, arena, number, fault_count=6):

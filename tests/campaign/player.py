@@ -17,7 +17,6 @@ from tests.system.user import eventually
 from . import census
 from .plan import STAGES
 
-DEADLINE = 150  # seconds, for any one command
 _TASK = "echo $JOB_ID; sleep 0.2"
 # A rank that had been started again would show another agent, or another boot.
 _PROBE = "echo $VCLUST_RANK $PPID $(cat /proc/sys/kernel/random/boot_id) $(taskset -p $$)"
@@ -37,7 +36,7 @@ class Sighting(NamedTuple):
     call: Call
     ranks: frozenset[str]  # each one's identity
     cpus: int  # a mask
-    network_ids: frozenset[str]
+    network_ids: frozenset[int]
 
 
 class Player(threading.Thread):
@@ -47,6 +46,7 @@ class Player(threading.Thread):
         super().__init__(daemon=True)
         self._game, self._arena = game, game.arena
         self.plan = game.plan.jobs[index]
+        self._deadline = game.plan.deadline
         self.tag = f"{game.label}-{index}"
         # Its time limit tells it from a rival of the same name, should its id never be printed.
         self._minutes = 10 + index
@@ -62,7 +62,8 @@ class Player(threading.Thread):
                 self._enter("running")
                 if self._work():
                     self._enter("resting")
-                    self._game.await_faults(self, DEADLINE)
+                    self._game.await_faults(self, self._deadline)
+                    self._game.await_company()
                     self._look()
             self._enter("ending")
             self._end()
@@ -80,7 +81,7 @@ class Player(threading.Thread):
         for passed in [*self.reached][: [*self.reached].index(stage) + 1]:
             self.reached[passed].set()
 
-    def _call(self, text, feed=None, seconds=DEADLINE):
+    def _call(self, text, feed=None, seconds=None):
         return self._finish(*self._spawn(text), feed, seconds)
 
     def _spawn(self, text):
@@ -95,17 +96,17 @@ class Player(threading.Thread):
         )
         return call, process, out, err
 
-    def _finish(self, call, process, out, err, feed=None, seconds=DEADLINE):
+    def _finish(self, call, process, out, err, feed=None, seconds=None):
         with process, out, err:
             try:
-                process.communicate(feed and feed.encode(), seconds)
+                process.communicate(feed and feed.encode(), seconds or self._deadline)
                 call.status = process.returncode
             except subprocess.TimeoutExpired:
                 process.kill()
             call.ended, call.out, call.err = time.monotonic(), _text(out), _text(err)
         return call
 
-    def _persist(self, text, seconds=DEADLINE):
+    def _persist(self, text, seconds=None):
         """A user tries again once what was in the way has passed."""
         for _ in range(4):
             call = self._call(text, seconds=seconds)
@@ -115,22 +116,22 @@ class Player(threading.Thread):
 
     def _start(self):
         plan = self.plan
+        queuing = 2 * self._deadline  # a job may have to wait for the whole life of another
         what = f"-J {plan.name} -t {self._minutes} {plan.options} {plan.definition}"
         if plan.style == "attached":
             command = "sh -c 'echo $VCLUST_JOB_ID; exec cat'"
             self._holder = self._spawn(f"vclust alloc {what} -- {command}")
             self.start_call, process, out, _ = self._holder
             with suppress(AssertionError):
-                eventually(lambda: _text(out) or process.poll() is not None, DEADLINE)
+                eventually(lambda: _text(out) or process.poll() is not None, queuing)
             self.id = _text(out) or None
             return bool(self.id)
         verb = f"batch -o {self.tag}.out" if plan.style == "batch" else "alloc --detach"
-        self.start_call = self._call(f"vclust {verb} {what}")
+        self.start_call = self._call(f"vclust {verb} {what}", seconds=queuing)
         self.id = self.start_call.out or None
-        # A batch job may have to wait for the whole life of another.
-        return bool(self.id) and (plan.style != "batch" or self._look(2 * DEADLINE))
+        return bool(self.id) and (plan.style != "batch" or self._look(queuing))
 
-    def _look(self, seconds=DEADLINE):
+    def _look(self, seconds=None):
         call = self._persist(f"vclust run -j {self.id} -- sh -c {shlex.quote(_PROBE)}", seconds)
         if call.status == 0:
             lines = [line.split() for line in call.out.splitlines()]

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vclust.batch.scheduled.placement import HOST_OVERHEAD, Share, place, spread
-from vclust.batch.slurm import states
+from vclust.batch.slurm import states, step
 from vclust.batch.slurm.arguments import Arguments
 from vclust.batch.slurm.commands import Row
 from vclust.config.document import load_schema
@@ -160,3 +160,10 @@ def test_every_fault_of_a_network_is_given_with_its_line(tmp_path):
         load_networks("", tmp_path)
     assert [line.split(":")[1] for line in str(caught.value).splitlines()] == list("13467")
     assert "Did you mean 'port'" in str(caught.value)
+
+
+def test_a_step_that_srun_could_not_start_is_not_taken_for_cancelled():
+    line = "srun: error: Task launch for StepId=3.0 failed on node b: Socket timed out"
+    assert step.diagnose(line, ["a", "b"]).reason == (
+        "Slurm could not start the node agent on b: Socket timed out."
+    )
