@@ -45,6 +45,10 @@ from vclust.system.resources import cgroup_headroom
         ("vclust run --mount .:/x -- true", "needs --new"),
         ("vclust run --new host --env UNSET -- true", "UNSET is not set"),
         ("vclust aloc", "Did you mean 'alloc'?"),
+        *(
+            (f"vclust {family}", f"Missing command. See `vclust {family} --help`.")
+            for family in ("admin", "image", "service", "task", "template")
+        ),
     ],
 )
 def test_refusal(user, command, message):

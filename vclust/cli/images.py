@@ -23,7 +23,7 @@ def _sizes(facts: dict[str, Any]) -> list[str | None]:
     ]
 
 
-@click.group()
+@click.group(no_args_is_help=False)
 def image() -> None:
     """Disks to start VMs from. An IMAGE is NAME, or NAME@REVISION."""
 

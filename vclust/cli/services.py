@@ -49,7 +49,7 @@ def _unknown(name: str, services: Services, ranks: list[int]) -> UsageError:
     return UsageError(f"there is no service {quoted(name)} in {fold(ranks)}.{advice}")
 
 
-@click.group()
+@click.group(no_args_is_help=False)
 def service() -> None:
     """Named commands that run in VMs until they are stopped."""
 

@@ -77,7 +77,7 @@ def _elapsed(task: Description) -> str | None:
     return format_duration(end - task["started_at"]) if end and task["started_at"] else None
 
 
-@click.group()
+@click.group(no_args_is_help=False)
 def task() -> None:
     """A queue of commands inside a job. IDS are written as 7, 1-100 or 1-5,9."""
 

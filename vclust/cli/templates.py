@@ -16,7 +16,7 @@ def _brief(value: object) -> str | None:
     return None if value is None else brief(value if isinstance(value, str) else json.dumps(value))
 
 
-@click.group()
+@click.group(no_args_is_help=False)
 def template() -> None:
     """How VMs are made. Yours are in ~/.config/vclust/templates.yaml and templates.d/."""
 
