@@ -56,6 +56,21 @@ def test_the_sample_passes_the_schema_and_works_from_windows(load):
     assert Design.from_json(json.loads(json.dumps(found._asdict()))) == found
 
 
+def test_a_configuration_home_that_is_no_directory_holds_no_templates(tmp_path, monkeypatch):
+    monkeypatch.setattr(templates, "SITE_DIR", tmp_path / "site")
+    monkeypatch.setenv("XDG_CONFIG_HOME", "/dev/null")
+    assert templates.Templates(tmp_path, list).names() == ["host", "tiny"]
+
+
+def test_a_directory_of_templates_that_cannot_be_read_is_a_fault_of_the_configuration(
+    load, tmp_path
+):
+    load("")
+    (tmp_path / "site/templates.d").symlink_to("templates.d")
+    with pytest.raises(UsageError, match=r"cannot read .*/site/templates\.d: Too many levels"):
+        load("")
+
+
 def test_each_value_says_where_it_came_from(load):
     site = "base: {image: debian, cpus: 2, memory: 2G, description: theirs, placeholder: true}\n"
     site += "node: {inherits: base, nat: no}"

@@ -113,7 +113,12 @@ class Templates:
 
 
 def _files(directory: Path) -> list[Path]:
-    found = entries(directory / "templates.d")
+    try:
+        found = entries(directory / "templates.d")
+    except NotADirectoryError:
+        found = []
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename}: {error.strerror}.") from None
     found = [p for p in found if p.suffix in (".yaml", ".yml") and not p.name.startswith(".")]
     if len(found) > _MAX_FILES:
         raise UsageError(f"{directory}/templates.d is past the limit of {_MAX_FILES} files.")
