@@ -10,6 +10,7 @@ from vclust.model import units
 from vclust.model.definition import MAX_RANKS, parse_definition
 from vclust.model.errors import UsageError
 from vclust.model.request import Mount, check_job_name, parse_mount
+from vclust.model.scheduler_options import parse_options
 from vclust.model.text import printable
 
 PARSERS = [
@@ -135,3 +136,11 @@ def test_a_unix_script_keeps_an_appended_payload(payload):
 def test_any_script_gets_an_interpreter_that_can_be_an_argument_or_is_refused(text):
     with suppress(ValueError):
         assert "\0" not in "".join(parse_script(text).interpreter)
+
+
+@pytest.mark.parametrize(
+    ("word", "passed_on"),
+    [("--part=a", "--partition=a"), ("--extra-n=2", "--extra-node-info=2"), ("--extra=a",) * 2],
+)
+def test_only_an_abbreviation_of_a_schedulers_option_is_spelt_out(word, passed_on):
+    assert parse_options([word])[0].words == [passed_on]

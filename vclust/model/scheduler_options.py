@@ -74,8 +74,8 @@ def value_of(options: Sequence[Option], name: str) -> str | None:
 
 
 def _in_full(name: str) -> str:
-    """Slurm takes any abbreviation that is unique."""
-    known = {*_FLAGS, *_WITH_VALUE.values(), "wrap"}
+    """Slurm takes any abbreviation that is unique. `extra` is none of `extra-node-info`."""
+    known = {*_FLAGS, *_WITH_VALUE.values(), "extra", "wrap"}
     longer = [option for option in known if option.startswith(name)]
     return longer[0] if len(longer) == 1 and len(name) > 2 else name
 
