@@ -12,7 +12,7 @@ from ..guest.wire import Kind
 from ..model.errors import UsageError, VclustError
 from ..model.job import Job
 from ..model.report import Reporter
-from ..model.units import format_size
+from ..model.units import format_bytes
 from .targets import fold
 
 _SILENCE_SECONDS = 60  # they report twice a second
@@ -58,7 +58,7 @@ class Calls:
                         poll.unregister(fd)
                     elif message["bytes"]:
                         written[fd] = message["bytes"]
-                        size = format_size(sum(written.values()) / 2**20)
+                        size = format_bytes(sum(written.values()))
                         self._reporter.progress(f"{doing}: {size}")
         failures = [reply for reply in replies.values() if "error" in reply]
         if failures:

@@ -115,11 +115,8 @@ class Copier:
 
         argv = ["sh", "-c", _WITH_TAR + script, "sh", *arguments]
         command = with_caller(Command(argv, {}, user=self._user))
-        self._reporter.progress("copying")
-        try:
+        with self._reporter.working("copying"):
             results = Execution(self._job, ranks, command, stdin, hear).wait()
-        finally:
-            self._reporter.progress(None)
         if stdout:
             stdout.close()
         faults: dict[str, list[int]] = {}

@@ -1,15 +1,14 @@
 """Importing, describing, exporting, resizing and deleting images."""
 
 import os
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from ..config.settings import load_settings
 from ..model.errors import UsageError, VclustError
 from ..model.report import Reporter
-from ..model.units import format_size, parse_size
+from ..model.units import format_bytes, parse_size
 from ..system import spawn
 from ..vm import bundle, disks, parts
 from ..vm.repository import Images, Repository, Revision, check_name
@@ -58,7 +57,7 @@ class ImageStore:
         _check_size(size)
         if kind == "qcow2":
             disks.check_whole(qemu_img, path)
-        with self._target.staging() as staged, self._working():
+        with self._target.staging() as staged, self._reporter.working():
             self._convert(disk, staged / "new", "qcow2", f"importing {name}")
             layers = [parts.seal(staged / "new", "qcow2")]
             return self._target.publish(staged, name, note, size=size, layers=layers)
@@ -74,7 +73,7 @@ class ImageStore:
             raise UsageError(f"{reference} has no disk, so --format does not apply.")
         temporary = path.with_name(f".vclust-{os.urandom(6).hex()}")
         try:
-            with self._working():
+            with self._reporter.working():
                 self._write(revision, temporary, kind or _KINDS.get(path.suffix, "qcow2"))
             parts.sync(temporary)
             temporary.replace(path)
@@ -89,12 +88,11 @@ class ImageStore:
         size = (parse_size(text.removeprefix("+")) << 20) + old.size * text.startswith("+")
         if size <= old.size:
             raise UsageError(
-                f"{old.name} has {format_size(old.size / 2**20)} already, and shrinking it would "
+                f"{old.name} has {format_bytes(old.size)} already, and shrinking it would "
                 "cut off data. Give a larger size, such as +5G."
             )
         _check_size(size)
-        with self._target.staging() as staged, self._working():
-            self._reporter.progress(f"resizing {old.name}")
+        with self._target.staging() as staged, self._reporter.working(f"resizing {old.name}"):
             layers, near = [], self._target.revisions_of(old.name)
             for layer in old.layers:
                 with closing(parts.Held(layer)) as held:
@@ -141,13 +139,6 @@ class ImageStore:
             except VclustError as error:
                 self._reporter.notice(str(error))
         return found
-
-    @contextmanager
-    def _working(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self._reporter.progress(None)
 
 
 def _check_size(size: int) -> None:

@@ -49,7 +49,7 @@ def save(settings: Settings, job: Job, rank: int, name: str | None, reporter: Re
 
 def _merge(settings: Settings, layers: list[Path], reporter: Reporter) -> str:
     whole = layers[0].with_name("whole")
-    try:
+    with reporter.working():
         disks.convert(
             disks.find_qemu_img(settings),
             disks.chain(list(map(str, layers))),
@@ -57,8 +57,6 @@ def _merge(settings: Settings, layers: list[Path], reporter: Reporter) -> str:
             "qcow2",
             lambda done: reporter.progress(f"merging its layers: {done}"),
         )
-    finally:
-        reporter.progress(None)
     for layer in layers:
         layer.unlink(missing_ok=True)
     return parts.seal(whole, "qcow2")

@@ -24,10 +24,8 @@ class Prepared(NamedTuple):
 
 def prepare(request: Request, reporter: Reporter, may_nest: bool, script: bytes = b"") -> Prepared:
     """`script` may hold options for the scheduler."""
-    try:
+    with reporter.working():
         return _prepare(request, reporter, may_nest, script)
-    finally:
-        reporter.progress(None)
 
 
 def _prepare(request: Request, reporter: Reporter, may_nest: bool, script: bytes) -> Prepared:

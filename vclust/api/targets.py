@@ -57,8 +57,10 @@ def _expand(text: str) -> Iterable[str]:
 
 
 def fold(ranks: list[int]) -> str:
-    if len(ranks) == 1:
-        return vm_name(ranks[0])
+    return vm_name(ranks[0]) if len(ranks) == 1 else fold_names(map(vm_name, ranks))
+
+
+def fold_names(names: Iterable[str]) -> str:
     from ClusterShell import NodeSet
 
-    return str(NodeSet.NodeSet.fromlist(map(vm_name, ranks), resolver=NodeSet.RESOLVER_NOGROUP))
+    return str(NodeSet.NodeSet.fromlist(names, resolver=NodeSet.RESOLVER_NOGROUP))

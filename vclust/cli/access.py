@@ -7,36 +7,19 @@ import click
 
 from ..api.jobs import Jobs
 from ..api.targets import parse_target, parse_targets
-from ..guest.command import CONSOLE, Command
+from ..guest.command import CONSOLE
 from ..model.errors import UsageError
-from ..model.job import Job, State
+from ..model.job import State
 from . import options
-from .attached import run_attached, terminal_size
-from .messages import TerminalReporter, say
-from .run import explain
-from .streams import Plain
+from .attached import join, join_terminal
+from .log_files import print_text
+from .messages import TerminalReporter
+from .selecting import ready_job
 
 
 def _split(word: str) -> tuple[str | None, str]:
     found = re.fullmatch(r"(vm[0-9\[][^/:]*):(.*)", word, re.DOTALL)
     return (found[1], found[2]) if found else (None, word)
-
-
-def join(job: Job, rank: int, command: Command) -> int:
-    command = command._replace(caller_cwd="/")
-    results = run_attached(job, [rank], command, Plain(), None)
-    explain(results)
-    return results[rank].status
-
-
-def join_terminal(job: Job, rank: int, argv: list[str], what: str) -> int:
-    if not os.isatty(0):
-        return join(job, rank, Command(argv, {}))
-    say(f"this is {what}. Ctrl-] leaves it.")
-    try:
-        return join(job, rank, Command(argv, {}, terminal=terminal_size()))
-    finally:
-        click.echo(err=True)
 
 
 @click.command()
@@ -59,9 +42,8 @@ def cp(words: tuple[str, ...], user: str | None, job_id: str | None, name: str |
         raise UsageError("give sources and a target, with VM: before one side, as in: src vm0:/opt")
     if vms is None and len(sources) > 1 and not os.path.isdir(target):
         raise UsageError(f"{target} is not a directory.")
-    jobs, reporter = Jobs(), TerminalReporter()
-    job = jobs.await_ready(jobs.select(job_id, name), reporter)
-    copier = Copier(job, user, reporter)
+    job = ready_job(Jobs(), job_id, name)
+    copier = Copier(job, user, TerminalReporter())
     if vms:
         copier.to_vms([path for _, path in sources], parse_targets(vms, job.vm_count), target)
     for rank, path in [(parse_target(vm, job.vm_count), path) for vm, path in sources if vm]:
@@ -78,8 +60,7 @@ def nc(vm: str, port: int, patient: bool, job_id: str | None, name: str | None) 
     """Connect stdin and stdout to a TCP port of VM. The status is 1 if nothing listens there."""
     from ..api.ssh import connection
 
-    jobs = Jobs()
-    job = jobs.await_ready(jobs.select(job_id, name), TerminalReporter())
+    job = ready_job(Jobs(), job_id, name)
     rank = parse_target(vm, job.vm_count)
     return join(job, rank, connection(rank, port, patient))
 
@@ -95,8 +76,6 @@ def console(vm: str, log: bool, job_id: str | None, name: str | None) -> int:
     job = jobs.select(job_id, name)
     rank = parse_target(vm, job.vm_count)
     if log:
-        from .logs import print_text
-
         print_text(jobs.console_logs(job, rank))
         return 0
     if job.state is not State.STARTING or not jobs.is_reachable(job):

@@ -8,6 +8,7 @@ import click
 from ..model.errors import UsageError, VclustError
 from . import options
 from .messages import TerminalReporter
+from .parsing import ForScheduler
 
 _USAGE = "[OPTIONS] DEFINITION [-- COMMAND...]"
 
@@ -38,7 +39,7 @@ def _print_id(job_id: str) -> None:
         ) from None
 
 
-@click.command(cls=options.Command, options_metavar=_USAGE)
+@click.command(cls=ForScheduler, options_metavar=_USAGE)
 @click.argument("words", nargs=-1, shell_complete=options.complete_template)
 @click.option(
     "-d", "--detach", is_flag=True, help="Print the job's id once it is ready, and return."
@@ -74,7 +75,7 @@ def alloc(
     return job.exit_status or 0
 
 
-@click.command(cls=options.Command, options_metavar=_USAGE)
+@click.command(cls=ForScheduler, options_metavar=_USAGE)
 @click.argument("words", nargs=-1, shell_complete=options.complete_template)
 @click.option("-E", "--host-script", metavar="FILE", help="Run this script on the host.")
 @click.option(

@@ -8,10 +8,15 @@ import tty
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
+import click
+
 from ..api.execution import Execution
-from ..guest.command import Command, Result
+from ..api.targets import fold
+from ..guest.command import LOST, Command, Result
 from ..model.job import Job
+from ..model.text import printable
 from . import signals
+from .messages import say
 from .streams import Plain
 
 _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
@@ -100,3 +105,37 @@ def run_attached(
                 with suppress(BrokenPipeError):
                     output.finish()
     return results
+
+
+def explain(results: dict[int, Result]) -> None:
+    """Say what the exit status alone does not, once for all the VMs that it is true of."""
+    several = len(results) > 1
+    notes: dict[str, list[int]] = {}
+    for rank, result in results.items():
+        if result.outcome == LOST:
+            note = f"the command was lost: the VM {result.reason}"
+        elif several and result.status and not result.reason and result.status not in (130, 141):
+            note = f"exited with status {result.status}"
+        else:
+            note = result.reason
+        if note:
+            notes.setdefault(printable(note), []).append(rank)
+    for note, ranks in notes.items():
+        say(f"{fold(ranks)}: {note}")
+
+
+def join(job: Job, rank: int, command: Command) -> int:
+    command = command._replace(caller_cwd="/")
+    results = run_attached(job, [rank], command, Plain(), None)
+    explain(results)
+    return results[rank].status
+
+
+def join_terminal(job: Job, rank: int, argv: list[str], what: str) -> int:
+    if not os.isatty(0):
+        return join(job, rank, Command(argv, {}))
+    say(f"this is {what}. Ctrl-] leaves it.")
+    try:
+        return join(job, rank, Command(argv, {}, terminal=terminal_size()))
+    finally:
+        click.echo(err=True)

@@ -6,12 +6,14 @@ from collections.abc import Iterable
 
 import click
 
+from ..api.targets import fold_names
 from ..model.errors import UsageError
 from ..model.findings import FAILURE, OK, Finding
 from ..model.text import printable
 from . import options
 from .listing import print_json
 from .messages import TerminalReporter
+from .parsing import ForScheduler
 
 _MARGIN = " " * 22
 
@@ -24,16 +26,13 @@ def _print(finding: Finding, hosts: str = "") -> None:
 
 def _print_folded(findings: dict[str, list[Finding]]) -> None:
     """A line for each check that hosts have passed, and one for each different fault."""
-    from ClusterShell import NodeSet
-
     alike: dict[Finding, list[str]] = {}
     for host, of_host in findings.items():
         faulty = {it.check for it in of_host if it.status != OK}
         for it in (it for it in of_host if it.status != OK or it.check not in faulty):
             alike.setdefault(it._replace(detail="") if it.status == OK else it, []).append(host)
     for finding, hosts in sorted(alike.items(), key=lambda pair: pair[0].status != OK):
-        names = str(NodeSet.NodeSet.fromlist(hosts, resolver=NodeSet.RESOLVER_NOGROUP))
-        _print(finding, names + ": " * bool(finding.detail))
+        _print(finding, fold_names(hosts) + ": " * bool(finding.detail))
 
 
 def _as_they_come(findings: Iterable[Finding], as_json: bool) -> Iterable[Finding]:
@@ -43,7 +42,7 @@ def _as_they_come(findings: Iterable[Finding], as_json: bool) -> Iterable[Findin
         yield finding
 
 
-@click.command(cls=options.Command, options_metavar="[OPTIONS] [--nodes [LIST]]")
+@click.command(cls=ForScheduler, options_metavar="[OPTIONS] [--nodes [LIST]]")
 @click.argument("hosts", required=False)
 @click.option(
     "--nodes", is_flag=True, help="Check the compute nodes: all, or a LIST such as n[1-4]."
@@ -72,11 +71,8 @@ def doctor(
         word = [*command, *scheduler_args, hosts][0]
         raise UsageError(f"doctor takes no {word}. To check compute nodes, write: --nodes [LIST]")
     if nodes:
-        (reporter := TerminalReporter()).progress("checking the nodes")
-        try:
+        with TerminalReporter().working("checking the nodes"):
             findings = check_nodes(backend, hosts, scheduler_args)
-        finally:
-            reporter.progress(None)
     else:
         findings = {os.uname().nodename: list(_as_they_come(check_host(backend, token), as_json))}
     if as_json:

@@ -4,7 +4,7 @@ import click
 
 from ..api.garbage import collect_garbage
 from ..model.text import printable
-from ..model.units import format_size
+from ..model.units import format_bytes
 from . import options
 from .listing import print_json
 from .messages import TerminalReporter
@@ -24,8 +24,8 @@ def gc(everything: bool, dry_run: bool, as_json: bool) -> None:
         print_json([it._asdict() for it in found])
         return
     for it in found:
-        what = "a dead job's keys" if it.kind == "keys" else format_size(it.bytes / 2**20)
+        what = "a dead job's keys" if it.kind == "keys" else format_bytes(it.bytes)
         what += f", {it.processes} processes" * bool(it.processes)
         click.echo(f"{'would remove' if dry_run else 'removed'} {printable(it.path)} ({what})")
-    size = format_size(sum(it.bytes for it in found) / 2**20)
+    size = format_bytes(sum(it.bytes for it in found))
     click.echo(f"{'would free' if dry_run else 'freed'} {size}")

@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from ..api.images import ImageStore
-from ..model.units import format_size
+from ..model.units import format_bytes
 from . import options
-from .listing import print_json, print_table
+from .listing import print_facts, print_json, print_table
 from .messages import TerminalReporter
 
 _site = click.option("--site", is_flag=True, help="In the site's repository, as its admin.")
@@ -18,7 +18,7 @@ _FORMATS = click.Choice(["qcow2", "raw"])
 def _sizes(facts: dict[str, Any]) -> list[str | None]:
     created = time.strftime("%Y-%m-%d %H:%M", time.localtime(facts["created_at"]))
     return [
-        *(format_size(facts[k] / 2**20) if facts[k] else None for k in ("size", "bytes")),
+        *(format_bytes(facts[k]) if facts[k] else None for k in ("size", "bytes")),
         created,
     ]
 
@@ -62,7 +62,7 @@ def show(reference: str, as_json: bool) -> None:
     if as_json:
         print_json(facts)
         return
-    print_table([(f"{key}:", facts[key]) for key in ("name", "repository", "kind", "directory")])
+    print_facts({key: facts[key] for key in ("name", "repository", "kind", "directory")})
     click.echo()
     rows = [[it["revision"], it["layers"], *_sizes(it), it["note"]] for it in facts["revisions"]]
     print_table([["REVISION", "LAYERS", "SIZE", "STORED", "CREATED", "NOTE"], *rows])

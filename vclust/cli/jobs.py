@@ -1,29 +1,17 @@
 """`ps`, `show`, `wait` and `cancel`."""
 
 import time
+from collections.abc import Callable
 
 import click
 
 from ..api.jobs import Jobs, summary
-from ..model.errors import UsageError
 from ..model.job import Job, State
-from ..model.units import format_duration, format_size, parse_timeout
+from ..model.units import format_duration, format_size
 from . import options
-from .listing import print_json, print_table
+from .listing import format_moment, print_facts, print_json, print_table
 from .messages import TerminalReporter, say
-
-one_job = options.group(
-    click.argument("word", required=False, metavar="[JOB]", shell_complete=options.complete_job),
-    options.selection,
-)
-
-
-def select(jobs: Jobs, word: str | None, job_id: str | None, name: str | None) -> Job:
-    if word is None:
-        return jobs.select(job_id, name)
-    if job_id is not None or name is not None:
-        raise UsageError("the job is given twice. Give JOB, -j or -J.")
-    return jobs.select_by_word(word)
+from .selecting import one_job, select
 
 
 def _elapsed(job: Job) -> str | None:
@@ -34,6 +22,10 @@ def _elapsed(job: Job) -> str | None:
 
 def _limit(job: Job) -> str | None:
     return format_duration(job.time_limit) if job.time_limit else None
+
+
+def _why_pending(job: Job) -> str | None:
+    return job.reason if job.reason and job.state is State.PENDING else None
 
 
 @click.command()
@@ -48,30 +40,21 @@ def ps(everyone: bool, user: str | None, ended: bool, as_json: bool) -> None:
     if as_json:
         print_json([summary(job) for job in jobs])
         return
-    rows = [
-        ("ID", "NAME", "USER", "HOST", "STATE", "TIME", "LIMIT", "DEFINITION", "STATUS"),
-        *(
-            (
-                j.id,
-                j.name,
-                j.user,
-                None if j.job_dir and j.state is State.PENDING else j.host,
-                j.state,
-                _elapsed(j),
-                _limit(j),
-                j.definition,
-                j.exit_status,
-            )
-            for j in jobs
-        ),
-    ]
-    waits = ["REASON", *(j.reason if j.state is State.PENDING else "" for j in jobs)]
-    print_table(
-        [
-            [*(row if ended else row[:-1]), *([wait or None] if any(waits[1:]) else [])]
-            for row, wait in zip(rows, waits, strict=True)
-        ]
-    )
+    columns: dict[str, Callable[[Job], object]] = {
+        "ID": lambda job: job.id,
+        "NAME": lambda job: job.name,
+        "USER": lambda job: job.user,
+        "HOST": lambda job: None if job.job_dir and job.state is State.PENDING else job.host,
+        "STATE": lambda job: job.state,
+        "TIME": _elapsed,
+        "LIMIT": _limit,
+        "DEFINITION": lambda job: job.definition,
+    }
+    if ended:
+        columns["STATUS"] = lambda job: job.exit_status
+    if any(map(_why_pending, jobs)):
+        columns["REASON"] = _why_pending
+    print_table([list(columns), *([cell(job) for cell in columns.values()] for job in jobs)])
 
 
 @click.command()
@@ -87,7 +70,7 @@ def show(word: str | None, job_id: str | None, name: str | None, as_json: bool) 
         return
     facts = {
         **{key: details[key] for key in ("id", "name", "user", "host", "state", "definition")},
-        "submitted": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(job.submitted_at)),
+        "submitted": format_moment(job.submitted_at),
         "time": _elapsed(job),
         "limit": _limit(job),
         "cpu time": format_duration(job.usage["cpu_seconds"]) if job.usage else None,
@@ -95,7 +78,7 @@ def show(word: str | None, job_id: str | None, name: str | None, as_json: bool) 
         "reason": job.reason.partition("\n")[0] or None,
         "directory": details["directory"],
     }
-    print_table([(f"{key}:", value) for key, value in facts.items() if value is not None])
+    print_facts(facts)
     click.echo()
     columns = ("name", "template", "host", "state", "cpus")
     rows = [
@@ -107,12 +90,7 @@ def show(word: str | None, job_id: str | None, name: str | None, as_json: bool) 
 
 @click.command()
 @one_job
-@click.option(
-    "--timeout",
-    metavar="SECONDS",
-    callback=options.parsed(parse_timeout),
-    help="Give up after this long, with status 124. The job goes on.",
-)
+@options.timeout("Give up after this long, with status 124. The job goes on.")
 @options.as_json
 @options.verbose
 def wait(
@@ -145,13 +123,10 @@ def await_end(jobs: Jobs, job: Job, timeout: float | None = None, as_json: bool 
 @options.verbose
 def cancel(words: tuple[str, ...], job_id: str | None, name: str | None, force: bool) -> None:
     """End jobs, and return when all that they held is released."""
-    jobs, reporter = Jobs(), TerminalReporter()
+    jobs = Jobs()
     chosen = [select(jobs, word, job_id, name) for word in words or [None]]
     for job in chosen:
         if job.state.ended:
             say(f"job {job.label} had already ended.")
-    reporter.progress("waiting for the end of the job")
-    try:
+    with TerminalReporter().working("waiting for the end of the job"):
         jobs.cancel([job for job in chosen if not job.state.ended], force)
-    finally:
-        reporter.progress(None)

@@ -7,9 +7,10 @@ import click
 from ..api import keeping
 from ..api.jobs import Jobs
 from ..api.targets import parse_target, parse_targets
-from ..model.units import format_size
+from ..model.units import format_bytes
 from . import options, signals
 from .messages import TerminalReporter, say
+from .selecting import ready_job
 
 
 @click.command()
@@ -18,9 +19,8 @@ from .messages import TerminalReporter, say
 @options.verbose
 def reset(vms: str, job_id: str | None, name: str | None) -> None:
     """Reset VMS, such as vm0 or 'vm[0-3]', and return at once. `run` waits until they are up."""
-    jobs, reporter = Jobs(), TerminalReporter()
-    job = jobs.await_ready(jobs.select(job_id, name), reporter)
-    keeping.reset(job, parse_targets(vms, job.vm_count), reporter)
+    job = ready_job(Jobs(), job_id, name)
+    keeping.reset(job, parse_targets(vms, job.vm_count), TerminalReporter())
 
 
 @click.command()
@@ -33,11 +33,10 @@ def save(vm: str, dest: str | None, job_id: str | None, name: str | None) -> Non
 
     Its file systems are frozen for a moment, and the VM goes on.
     """
-    jobs, reporter = Jobs(), TerminalReporter()
-    job = jobs.await_ready(jobs.select(job_id, name), reporter)
-    click.echo(
-        keeping.save(jobs.settings, job, parse_target(vm, job.vm_count), dest, reporter).label
-    )
+    jobs = Jobs()
+    job = ready_job(jobs, job_id, name)
+    rank = parse_target(vm, job.vm_count)
+    click.echo(keeping.save(jobs.settings, job, rank, dest, TerminalReporter()).label)
 
 
 @click.command()
@@ -54,8 +53,8 @@ def ckpt(directory: str, goes_on: bool, job_id: str | None, name: str | None) ->
     def on_saved(size: int) -> None:
         signals.ignore_from_now()  # the job's end may bring TERM
         advice = f"Restore it with: vclust alloc -r {shlex.quote(directory)}"
-        say(f"saved {format_size(size / 2**20)}. {advice}")
+        say(f"saved {format_bytes(size)}. {advice}")
 
-    jobs, reporter = Jobs(), TerminalReporter()
-    job = jobs.await_ready(jobs.select(job_id, name), reporter)
-    keeping.make_checkpoint(jobs, job, directory, goes_on, reporter, on_saved)
+    jobs = Jobs()
+    job = ready_job(jobs, job_id, name)
+    keeping.make_checkpoint(jobs, job, directory, goes_on, TerminalReporter(), on_saved)

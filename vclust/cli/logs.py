@@ -1,10 +1,6 @@
 """`logs`."""
 
-import re
-import shutil
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -13,30 +9,16 @@ from ..api.jobs import Jobs
 from ..api.targets import parse_targets
 from ..model.definition import vm_name
 from ..model.errors import UsageError
-from ..model.text import printable
 from . import options
-from .jobs import one_job, select
-
-
-def print_text(paths: Iterable[Path], label: str = "") -> None:
-    """A guest chooses what its console says, so it must not reach a terminal as it is."""
-    text = b""
-    for path in paths:
-        with suppress(FileNotFoundError):
-            text += path.read_bytes()
-    text = re.sub(rb"\x1b(\[[0-9;?=]*[A-Za-z]|c)", b"", text)  # colours and cursor moves
-    for line in text.decode(errors="replace").splitlines():
-        click.echo(label + printable(line, keep="\t"))
+from .log_files import print_bytes, print_text
+from .selecting import one_job, select
 
 
 def _print_output(path: Path, required: bool) -> None:
-    if not path.is_file():
-        if required and not path.exists():
-            raise UsageError(f"the job's output file {path} is not there any more.")
-        return
-    sys.stdout.flush()
-    with path.open("rb") as file:
-        shutil.copyfileobj(file, sys.stdout.buffer)
+    if path.is_file():
+        print_bytes(path, sys.stdout)
+    elif required and not path.exists():
+        raise UsageError(f"the job's output file {path} is not there any more.")
 
 
 @click.command()

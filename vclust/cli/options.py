@@ -6,82 +6,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from ..model import units
-from ..model.errors import UnknownOption, UsageError, nearest
+from ..model.errors import UsageError
 
 if TYPE_CHECKING:
     from ..model.request import Request
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-class Command(click.Command):
-    """Passes what follows `--` as `command`, and unknown options as `scheduler_args`."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if ctx.resilient_parsing:  # a shell wants to complete a word
-            return super().parse_args(ctx, args)
-        split = args.index("--") if "--" in args else len(args)
-        own, foreign = self._sort(ctx, args[:split], has_command=split < len(args))
-        rest = super().parse_args(ctx, own)
-        ctx.params["scheduler_args"] = tuple(foreign)
-        if foreign and ctx.params.get("new", "") is None:
-            raise self._unknown(ctx, foreign[0])
-        # A command that began without `--` keeps any that it has.
-        has_begun = not ctx.allow_interspersed_args and ctx.params.get("words")
-        ctx.params["command"] = args[split if has_begun else split + 1 :]
-        return rest
-
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except UnknownOption as error:
-            raise self._unknown(ctx, error.word) from None
-
-    def _own(self, ctx: click.Context) -> dict[str, bool]:
-        """Each option's spellings, and whether it takes a value."""
-        known = (param for param in self.get_params(ctx) if isinstance(param, click.Option))
-        return {spelling: not option.is_flag for option in known for spelling in option.opts}
-
-    def _unknown(self, ctx: click.Context, word: str) -> click.UsageError:
-        name = word.partition("=")[0] if word.startswith("--") else word[:2]
-        advice = f" {nearest(name, self._own(ctx))}" if name.startswith("--") else ""
-        advice = advice if advice.startswith(" Did") else ""
-        return click.UsageError(f"No such option: {name}, without a scheduler.{advice}", ctx)
-
-    def _sort(
-        self, ctx: click.Context, args: list[str], has_command: bool
-    ) -> tuple[list[str], list[str]]:
-        known, left = self._own(ctx), args[::-1]
-        own: list[str] = []
-        foreign: list[str] = []
-        needs_word = ctx.allow_interspersed_args or not has_command  # a definition, or a command
-        needs_word &= "-r" not in known or not any(w.startswith(("-r", "--restore")) for w in args)
-        needs_word &= "--nodes" not in known  # doctor's list is optional
-        while left:
-            word = left.pop()
-            name, equals, _ = word.partition("=") if word.startswith("--") else (word[:2], "", "")
-            if word == ":":
-                foreign.append(word)
-            elif not word.startswith("-") or word == "-":
-                own.append(word)
-                needs_word = False
-                if not ctx.allow_interspersed_args:
-                    break
-            elif name in known and (known[name] or not equals):
-                letters = word[1:].lstrip(
-                    "".join(k[1] for k, v in known.items() if len(k) == 2 and not v)
-                )
-                is_open = known.get(word if word.startswith("--") else f"-{letters}")
-                own += [word, left.pop()] if is_open and left else [word]
-            else:
-                from ..model.scheduler_options import takes_next
-
-                is_spare = len(left) > needs_word
-                foreign += [word, left.pop()] if is_spare and takes_next(word, left[-1]) else [word]
-        return own + left[::-1], foreign
-
-    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return [self.options_metavar or ""]
 
 
 def parsed(parse: Callable[[str], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
@@ -133,6 +63,12 @@ def complete_template(ctx: click.Context, param: click.Parameter, begun: str) ->
 
     earlier, comma, last = begun.rpartition(",")
     return [earlier + comma + name for name in template_names() if name.startswith(last)]
+
+
+def timeout(summary: str) -> Callable[[F], F]:
+    return click.option(
+        "--timeout", metavar="SECONDS", callback=parsed(units.parse_timeout), help=summary
+    )
 
 
 verbose = click.option(

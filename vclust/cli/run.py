@@ -5,17 +5,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..api.execution import with_caller
-from ..api.targets import chosen_ranks, fold
-from ..guest import command as outcomes
-from ..guest.command import Command, Result
+from ..api.targets import chosen_ranks
+from ..guest.command import Command
 from ..model.definition import parse_parts
 from ..model.errors import UsageError
 from ..model.job import Job
-from ..model.text import printable
-from ..model.units import parse_timeout
 from . import options
-from .attached import run_attached, terminal_size
+from .attached import explain, run_attached, terminal_size
 from .messages import TerminalReporter, say
+from .parsing import ForScheduler
 from .streams import Labelled, Plain
 from .surroundings import surroundings, targets_option
 
@@ -24,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @click.command(
-    cls=options.Command,
+    cls=ForScheduler,
     options_metavar="[OPTIONS] -- COMMAND...",
     context_settings={"allow_interspersed_args": False},
 )
@@ -33,12 +31,7 @@ if TYPE_CHECKING:
 @click.option("-b", "folded", is_flag=True, help="Show equal outputs once, when all have ended.")
 @click.option("--pty", is_flag=True, help="Give the command a terminal; one VM only.")
 @surroundings
-@click.option(
-    "--timeout",
-    metavar="SECONDS",
-    callback=options.parsed(parse_timeout),
-    help="End the command after this long, with status 124.",
-)
+@options.timeout("End the command after this long, with status 124.")
 @options.selection
 @click.option(
     "--new",
@@ -119,20 +112,3 @@ def _run(job: Job, ranks: list[int], spec: Command, folded: bool, patience: floa
     results = run_attached(job, ranks, spec, output, patience)
     explain(results)
     return max(result.status for result in results.values())
-
-
-def explain(results: dict[int, Result]) -> None:
-    """Say what the exit status alone does not, once for all the VMs that it is true of."""
-    several = len(results) > 1
-    notes: dict[str, list[int]] = {}
-    for rank, result in results.items():
-        if result.outcome == outcomes.LOST:
-            note = f"the command was lost: the VM {result.reason}"
-        elif several and result.status and not result.reason and result.status not in (130, 141):
-            note = f"exited with status {result.status}"
-        else:
-            note = result.reason
-        if note:
-            notes.setdefault(printable(note), []).append(rank)
-    for note, ranks in notes.items():
-        say(f"{fold(ranks)}: {note}")

@@ -1,7 +1,6 @@
 """`service` and `attach`."""
 
 import shlex
-import shutil
 import sys
 import time
 from typing import Any
@@ -12,7 +11,7 @@ from ..api.jobs import Jobs
 from ..api.services import SETTLE_SECONDS, Description, Service, Services
 from ..api.targets import chosen_ranks, fold
 from ..guest.command import ATTACH, UNATTENDED_SIZE, Command
-from ..model.definition import vm_name
+from ..model.definition import rank_of, vm_name
 from ..model.errors import UsageError, nearest
 from ..model.job import Job
 from ..model.service import parse_signal
@@ -20,9 +19,9 @@ from ..model.task import Choice, TaskState
 from ..model.text import quoted
 from ..model.units import format_duration, parse_timeout
 from . import options
-from .access import join, join_terminal
+from .attached import join, join_terminal
 from .listing import brief, print_json, print_table
-from .logs import print_text
+from .log_files import print_bytes, print_text
 from .messages import TerminalReporter, say
 from .surroundings import surroundings, targets_option
 
@@ -144,8 +143,7 @@ def logs(service_name: str, **where: Any) -> None:
             print_text(paths, f"{vm_name(rank)}: " * (len(files) > 1))
             continue
         for path in paths:
-            with path.open("rb") as file:
-                shutil.copyfileobj(file, sys.stdout.buffer)
+            print_bytes(path, sys.stdout)
 
 
 @service.command()
@@ -212,8 +210,8 @@ def attach(word: str, targets: tuple[str, ...], job_id: str | None, name: str | 
     else:
         job, vm, has_terminal = _running_service(word, *_open(targets, job_id, name))
     if has_terminal:
-        return join_terminal(job, int(vm[2:]), [ATTACH, kind, word], f"{kind} {word} in {vm}")
-    return join(job, int(vm[2:]), Command([ATTACH, kind, word], {}, has_input=False))
+        return join_terminal(job, rank_of(vm), [ATTACH, kind, word], f"{kind} {word} in {vm}")
+    return join(job, rank_of(vm), Command([ATTACH, kind, word], {}, has_input=False))
 
 
 def _running_task(task_id: int, job_id: str | None, name: str | None) -> tuple[Job, str, bool]:
@@ -234,6 +232,6 @@ def _running_service(word: str, services: Services, ranks: list[int]) -> tuple[J
     if not (running := [it for it in found if it["state"] == "running"]):
         raise UsageError(f"service {word} has ended. See: vclust service logs {word}")
     if len(running) > 1:
-        vms = fold([int(it["vm"][2:]) for it in running])
+        vms = fold([rank_of(it["vm"]) for it in running])
         raise UsageError(f"service {word} runs in {vms}. Choose one with -w.")
     return services.job, running[0]["vm"], running[0]["pty"]

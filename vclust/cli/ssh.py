@@ -9,39 +9,20 @@ import click
 from ..api import ssh as access
 from ..api.jobs import Jobs
 from ..model.errors import UsageError
-from ..model.job import Job
 from . import options
-from .messages import TerminalReporter
+from .parsing import ForProgram
+from .selecting import ready_job
 
 
-class _Wrapper(options.Command):
-    """vclust's options come first. All from the first other word on is the program's."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        known, count = self._own(ctx), 0
-        while count < len(args):
-            word = args[count]
-            name = word.partition("=")[0] if word.startswith("--") else word[:2]
-            if name not in known or (word != name and not known[name]):
-                break
-            count += 1 + (known[name] and word == name)
-        rest = click.Command.parse_args(self, ctx, args[:count])
-        ctx.params["words"] = args[count:]
-        return rest
-
-
-def _ready(job_id: str | None, name: str | None) -> tuple[Jobs, Job]:
+def _become(program: str, words: list[str], job_id: str | None, name: str | None) -> NoReturn:
     jobs = Jobs()
-    return jobs, jobs.await_ready(jobs.select(job_id, name), TerminalReporter())
-
-
-def _become(argv: list[str]) -> NoReturn:
+    argv = [*access.command_line(program, jobs, ready_job(jobs, job_id, name)), *words]
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
         signal.signal(number, signal.SIG_DFL)
     os.execv(argv[0], argv)
 
 
-@click.command(cls=_Wrapper, options_metavar="[OPTIONS] [SSH-OPTION...] [USER@]VM [COMMAND...]")
+@click.command(cls=ForProgram, options_metavar="[OPTIONS] [SSH-OPTION...] [USER@]VM [COMMAND...]")
 @options.selection
 @click.option("--config", is_flag=True, help="Print the path of an ssh configuration for the job.")
 def ssh(words: list[str], job_id: str | None, name: str | None, config: bool) -> None:
@@ -54,16 +35,16 @@ def ssh(words: list[str], job_id: str | None, name: str | None, config: bool) ->
     """
     if config == bool(words):
         raise UsageError("give a VM, as in `vclust ssh vm0`, or else --config.")
-    if config:
-        click.echo(os.fsencode(access.configuration(*_ready(job_id, name))))
-    else:
-        _become([*access.command_line("ssh", *_ready(job_id, name)), *words])
+    if not config:
+        _become("ssh", words, job_id, name)
+    jobs = Jobs()
+    click.echo(os.fsencode(access.configuration(jobs, ready_job(jobs, job_id, name))))
 
 
-@click.command(cls=_Wrapper, options_metavar="[OPTIONS] [SCP-OPTION...] SOURCE... TARGET")
+@click.command(cls=ForProgram, options_metavar="[OPTIONS] [SCP-OPTION...] SOURCE... TARGET")
 @options.selection
 def scp(words: list[str], job_id: str | None, name: str | None) -> None:
     """Run scp, with the job's own keys. A path in a VM is [USER@]VM:PATH."""
     if len(words) < 2:
         raise UsageError("give a source and a target, as in: vclust scp -r src vm0:")
-    _become([*access.command_line("scp", *_ready(job_id, name)), *words])
+    _become("scp", words, job_id, name)

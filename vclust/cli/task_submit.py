@@ -9,7 +9,6 @@ from ..api.task_lists import read_commands
 from ..guest.command import UNATTENDED_SIZE, Command
 from ..model.errors import UsageError
 from ..model.task import Choice, Options, Words, fold_ids, spans_of
-from ..model.units import parse_timeout
 from . import options
 from .listing import print_json
 from .messages import say
@@ -34,12 +33,7 @@ from .task_waiting import await_tasks, open_tasks
 @click.option("--mpi", is_flag=True, help="Take them across VMs, and start it with mpirun.")
 @targets_option
 @click.option("-p", "--priority", type=int, metavar="N", help="Higher goes first [0].")
-@click.option(
-    "--timeout",
-    metavar="SECONDS",
-    callback=options.parsed(parse_timeout),
-    help="End an attempt after this long.",
-)
+@options.timeout("End an attempt after this long.")
 @click.option("--retries", type=int, metavar="N", help="Attempts to add after a failure [0].")
 @surroundings
 @click.option("-i", "--stdin", metavar="FILE", help="Read this file of the host.")

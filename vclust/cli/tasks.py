@@ -1,7 +1,6 @@
 """`task`."""
 
 import shlex
-import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -15,12 +14,14 @@ from ..api.submission import log_path
 from ..api.targets import fold
 from ..api.task_logs import Logs
 from ..api.tasks import Description
+from ..model.definition import rank_of
 from ..model.errors import UsageError
 from ..model.task import MAX_TASKS, Choice, TaskState, fold_ids, parse_ids
 from ..model.text import quoted
-from ..model.units import format_duration, format_size, parse_timeout
+from ..model.units import format_bytes, format_duration
 from . import options
-from .listing import brief, print_json, print_table
+from .listing import brief, format_moment, print_facts, print_json, print_table
+from .log_files import print_bytes
 from .messages import say
 from .task_submit import submit
 from .task_waiting import await_tasks, open_tasks
@@ -69,7 +70,7 @@ def _result(task: Description) -> str | None:
 
 
 def _vms(task: Description) -> str | None:
-    return fold([int(vm[2:]) for vm in task["vms"]]) if task["vms"] else None
+    return fold([rank_of(vm) for vm in task["vms"]]) if task["vms"] else None
 
 
 def _elapsed(task: Description) -> str | None:
@@ -115,7 +116,6 @@ def show(task_id: int, log: str | None, as_json: bool, **job: Any) -> None:
     if as_json:
         print_json(found)
         return
-    moments = {key: found[f"{key}_at"] for key in ("submitted", "started", "ended")}
     facts = {
         **{key: found[key] for key in ("id", "name", "state")},
         "command": _line(found),
@@ -123,26 +123,18 @@ def show(task_id: int, log: str | None, as_json: bool, **job: Any) -> None:
         "reason": found["reason"] or None,
         "vms": _vms(found),
         **{key: found[key] for key in ("cores", "priority", "attempts")},
-        **{
-            k: v and time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(v))
-            for k, v in moments.items()
-        },
+        **{key: format_moment(found[f"{key}_at"]) for key in ("submitted", "started", "ended")},
         "time": _elapsed(found),
         "cpu time": None if found["cpu_time"] is None else f"{found['cpu_time']:.2f} s",
-        "peak memory": found["peak_memory"] and format_size(found["peak_memory"] / 2**20),
+        "peak memory": found["peak_memory"] and format_bytes(found["peak_memory"]),
         **{key: found[key] for key in ("stdout", "stderr", "log")},
     }
-    print_table([(f"{key}:", value) for key, value in facts.items() if value is not None])
+    print_facts(facts)
 
 
 @task.command()
 @_choosing()
-@click.option(
-    "--timeout",
-    metavar="SECONDS",
-    callback=options.parsed(parse_timeout),
-    help="Give up after this long, with status 124. The tasks go on.",
-)
+@options.timeout("Give up after this long, with status 124. The tasks go on.")
 @options.as_json
 @options.verbose
 def wait(choice: Choice, timeout: float | None, as_json: bool, **job: Any) -> int:
@@ -210,9 +202,4 @@ def output(choice: Choice, only_errors: bool, log: str | None, **job: Any) -> No
         for key, stream in streams.items():
             if found["attempts"] and found[key] and found[key] not in seen:
                 seen.add(found[key])
-                try:
-                    with open(found[key], "rb") as file:
-                        shutil.copyfileobj(file, stream.buffer)
-                except FileNotFoundError:  # it has written nothing
-                    continue
-                stream.buffer.flush()
+                print_bytes(found[key], stream)

@@ -34,6 +34,11 @@ def vm_name(rank: int) -> str:
     return f"vm{rank}"
 
 
+def rank_of(name: str) -> int:
+    """Of a name that `vm_name` gave."""
+    return int(name.removeprefix("vm"))
+
+
 def parse_parts(text: str) -> list[tuple[str, int]]:
     """The names and counts in `TEMPLATE[:COUNT],…`."""
     parts, total = [], 0

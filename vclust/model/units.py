@@ -66,6 +66,10 @@ def format_size(mebibytes: float) -> str:
     return f"{mebibytes:.0f} MiB" if mebibytes < 10240 else f"{mebibytes / 1024:.1f} GiB"
 
 
+def format_bytes(count: int) -> str:
+    return format_size(count / 2**20)
+
+
 def parse_numbers(text: str, below: int) -> tuple[int, ...]:
     """The numbers in a list such as `0-3,8`, sorted."""
     numbers: set[int] = set()
