@@ -1,7 +1,7 @@
 """What Python callers pass, as the rest of vclust has it."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from ..model.definition import vm_name
 from ..model.errors import UsageError
@@ -32,10 +32,6 @@ def words_of(command: CommandLike) -> Words:
     words = command if isinstance(command, str) else list(map(text_of, command))
     check_words(words)
     return words
-
-
-def variables(env: Mapping[str, str] | None) -> dict[str, str]:
-    return dict(env or {})
 
 
 def several(value: str | Iterable[str]) -> list[str]:

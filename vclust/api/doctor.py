@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..batch.backends import backend_for_allocation
-from ..batch.manager import BatchManager, Visit
+from ..batch.manager import Visit
 from ..config.batch import BatchSettings
 from ..config.settings import Settings, load_settings
 from ..doctor import etcd, machine, site
@@ -55,7 +55,7 @@ def check_nodes(
     backend: str | None, hosts: str | None, options: Sequence[str]
 ) -> dict[str, list[Finding]]:
     settings = load_settings()
-    manager: BatchManager = backend_for_allocation(settings, backend)
+    manager = backend_for_allocation(settings, backend)
     with tempfile.NamedTemporaryFile(
         prefix=".doctor-", dir=make_directory(settings.job_dir)
     ) as token:

@@ -24,7 +24,6 @@ from .arguments import (
     ranks_of,
     several,
     text_of,
-    variables,
     words_of,
 )
 from .copying import Copier
@@ -70,7 +69,7 @@ class TaskOptions(Surroundings, total=False):
 def _command(argv: list[str], given: Mapping[str, Any], known: Iterable[str]) -> Command:
     if unknown := given.keys() - known:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    env, cwd = variables(given.get("env")), optional_text(given.get("cwd"))
+    env, cwd = dict(given.get("env") or {}), optional_text(given.get("cwd"))
     command = Command(argv, env, cwd, given.get("user"), given.get("timeout"))
     check_surroundings(command)
     return command._replace(terminal=UNATTENDED_SIZE if given.get("pty") else None)

@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 from ..model.errors import UsageError
+from ..model.text import narrowed
 
 MAX_SCRIPT_SIZE = 4 << 20
 
@@ -37,12 +38,7 @@ def read_script(path: str) -> Script:
 
 def parse_script(text: bytes) -> Script:
     """Undo what an editor added. A Unix script keeps its odd CR, and any binary payload."""
-    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        try:
-            text = text.decode("utf-16").encode()
-        except UnicodeError:
-            raise ValueError("is not text") from None
-    text = text.removeprefix(codecs.BOM_UTF8)
+    text = narrowed(text).removeprefix(codecs.BOM_UTF8)
     if not text.strip():
         raise ValueError("is empty")
     if b"\n" not in text:

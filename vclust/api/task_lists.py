@@ -6,6 +6,7 @@ import re
 
 from ..model.errors import UsageError
 from ..model.task import MAX_TASKS, MAX_WORD
+from ..model.text import narrowed
 
 MAX_LIST_SIZE = 128 << 20
 
@@ -28,11 +29,7 @@ def parse_commands(text: bytes) -> list[str]:
     """Blank lines and comments are no tasks. A line's bytes reach the shell as they are."""
     if len(text) > MAX_LIST_SIZE:
         raise ValueError(f"is past the limit of {MAX_LIST_SIZE >> 20} MiB")
-    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        try:
-            text = text.decode("utf-16").encode()
-        except UnicodeError:
-            raise ValueError("is not text") from None
+    text = narrowed(text)
     if b"\0" in text:
         number = text.count(b"\n", 0, text.index(b"\0")) + 1
         raise ValueError(f"is not text: line {number} holds a NUL. Save it as UTF-8")

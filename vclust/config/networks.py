@@ -33,6 +33,21 @@ class Network(NamedTuple):
 
 def load_networks(resource_set: str, directory: Path = SITE_DIR) -> list[Network]:
     """Those of a set; an empty name means the default set. A site with no sets has none."""
+    networks, sets = _read_both(directory)
+    if resource_set and resource_set not in sets:
+        known = nearest(resource_set[:80], sets) if sets else "This site has none."
+        raise UsageError(f"there is no resource set {quoted(resource_set)}. {known}")
+    chosen = sets.get(resource_set or next(_defaults(sets), ""), {})
+    return [networks[name] for name in chosen.get("networks", ())]
+
+
+def all_networks(directory: Path = SITE_DIR) -> list[Network]:
+    networks, _ = _read_both(directory)
+    return list(networks.values())
+
+
+def _read_both(directory: Path) -> tuple[dict[str, Network], dict[str, Any]]:
+    """The networks and the sets, by name. A fault in either file is an error."""
     networks = _read(directory / NETWORKS_FILE.name, "networks", _check_network, _check_ranges)
 
     def check_set(field: str, value: str) -> None:
@@ -41,26 +56,15 @@ def load_networks(resource_set: str, directory: Path = SITE_DIR) -> list[Network
             raise UsageError(f"{NETWORKS_FILE.name} has no network {quoted(value)}. {known}")
 
     sets = _read(directory / RESOURCES_FILE.name, "resources", check_set, _check_sets)
-    if resource_set and resource_set not in sets:
-        known = nearest(resource_set[:80], sets) if sets else "This site has none."
-        raise UsageError(f"there is no resource set {quoted(resource_set)}. {known}")
-    chosen = sets.get(resource_set or next(_defaults(sets), ""), {})
-    return [
-        _network(name, networks[name].get("settings", {})) for name in chosen.get("networks", ())
-    ]
-
-
-def all_networks(directory: Path = SITE_DIR) -> list[Network]:
-    load_networks("", directory)  # for the faults of resources.yaml
-    networks = _read(directory / NETWORKS_FILE.name, "networks", _check_network, _check_ranges)
-    return [_network(name, values.get("settings", {})) for name, values in networks.items()]
+    return {name: _network(name, network) for name, network in networks.items()}, sets
 
 
 def _read(path: Path, schema: str, *checks: Any) -> dict[str, Any]:
     return parse_document(path, read_text(path) or b"", schema, *checks)
 
 
-def _network(name: str, values: dict[str, str]) -> Network:
+def _network(name: str, network: dict[str, Any]) -> Network:
+    values = network.get("settings", {})
     ids = range(int(values.get("first-id", 1)), int(values.get("last-id", _LAST_ID)) + 1)
     mtu = int(values["mtu"]) if "mtu" in values else None
     return Network(name, values.get("interface"), mtu, int(values.get("port", 4789)), ids)
@@ -80,7 +84,7 @@ def _check_ranges(networks: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for name, network in networks.items():
         if "type" not in network:
             yield f"{name}.type", "it is missing. Write `type: ethernet`."
-        if not _network(name, network.get("settings", {})).ids:
+        if not _network(name, network).ids:
             yield f"{name}.settings.last-id", "it is below first-id."
 
 

@@ -11,7 +11,12 @@ from ..system.directories import check_private, make_directory, xdg
 from .batch import TRUE, BatchSettings, parse_batch
 from .reading import SITE_DIR, absolute_path, read_cached
 
-_FROM_ENVIRONMENT = ("qemu", "etcd", "busybox", "local-dir", "job-dir", "image-dir")
+_DIRECTORIES = ("local-dir", "job-dir", "image-dir")
+# The settings that the environment can give, by their variables.
+_VARIABLES = {
+    "VCLUST_" + key.upper().replace("-", "_"): key
+    for key in ("qemu", "etcd", "busybox", *_DIRECTORIES)
+}
 
 
 @dataclass(frozen=True)
@@ -44,9 +49,11 @@ class Settings:
 
     def absolute_paths(self) -> dict[str, str]:
         """Settings from the environment that another directory would change the meaning of."""
-        names = (key.replace("-", "_") for key in _FROM_ENVIRONMENT)
-        paths = {f"VCLUST_{name.upper()}": str(getattr(self, name)) for name in names}
-        return {variable: path for variable, path in paths.items() if os.environ.get(variable)}
+        return {
+            variable: str(getattr(self, key.replace("-", "_")))
+            for variable, key in _VARIABLES.items()
+            if os.environ.get(variable)
+        }
 
 
 def convert(key: str, value: Any) -> str | float | tuple[str, ...]:
@@ -61,10 +68,8 @@ def convert(key: str, value: Any) -> str | float | tuple[str, ...]:
         return parse_timeout(str(value))
     if key == "warm-cache-size":
         return parse_size(str(value))
-    is_name = key not in ("local-dir", "job-dir", "image-dir", "kernel") and not {"/", "\0"} & set(
-        value
-    )
-    return str(value) if is_name else absolute_path(value)
+    is_path = key in (*_DIRECTORIES, "kernel") or "/" in value or "\0" in value
+    return absolute_path(value) if is_path else str(value)
 
 
 def _words(value: str) -> tuple[str, ...]:
@@ -87,18 +92,22 @@ def load_settings() -> Settings:
         values |= read_cached(directory / "config.yaml", cache_dir / f"{name}-config.json", _parse)
         cache = cache_dir / f"{name}-batch.json"
         batch = read_cached(directory / "batch.yaml", cache, parse_batch) or batch  # not merged
-    for key in _FROM_ENVIRONMENT:
-        if value := os.environ.get("VCLUST_" + key.upper().replace("-", "_")):
-            values[key] = os.path.abspath(value) if "/" in value or key.endswith("-dir") else value
+    for variable, key in _VARIABLES.items():
+        if value := os.environ.get(variable):
+            values[key] = os.path.abspath(value) if "/" in value or key in _DIRECTORIES else value
     options: dict[str, Any] = {key.replace("-", "_"): convert(key, values[key]) for key in values}
     options["batch"] = BatchSettings.from_values(batch)
-    # Not TMPDIR: all of a user's commands on a host must meet in one place.
-    local_dir = options.pop("local_dir", "/tmp/vclust-%{uid}").replace("%{uid}", str(os.getuid()))
+
+    def place(name: str) -> Path | None:
+        text = options.pop(name, "").replace("%{uid}", str(os.getuid()))
+        return Path(text) if text else None
+
     state_dir = xdg("XDG_STATE_HOME", ".local/state")
-    job_dir = options.pop("job_dir", "").replace("%{uid}", str(os.getuid())) or state_dir
-    images = options.pop("image_dir", "").replace("%{uid}", str(os.getuid()))
-    image_dir = Path(images) if images else xdg("XDG_DATA_HOME", ".local/share") / "images"
-    return Settings(Path(local_dir), state_dir, cache_dir, Path(job_dir), image_dir, **options)
+    # Not TMPDIR: all of a user's commands on a host must meet in one place.
+    local_dir = place("local_dir") or Path(f"/tmp/vclust-{os.getuid()}")
+    job_dir = place("job_dir") or state_dir
+    image_dir = place("image_dir") or xdg("XDG_DATA_HOME", ".local/share") / "images"
+    return Settings(local_dir, state_dir, cache_dir, job_dir, image_dir, **options)
 
 
 def _parse(path: Path, text: bytes) -> dict[str, Any]:
