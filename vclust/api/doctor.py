@@ -61,7 +61,7 @@ def check_nodes(
     ) as token:
         argv = [*spawn.module("vclust"), "doctor", "--json", "--backend", manager.name]
         visits = manager.visit([*argv, "--token", token.name], hosts, options)
-    findings = {host: _findings(visit) for host, visit in visits.items()}
+    findings = {host: findings_of(visit) for host, visit in visits.items()}
     if all(it.check == "node" for of_host in findings.values() for it in of_host):  # none was seen
         return {host: [it._replace(status=FAILURE) for it in findings[host]] for host in findings}
     for host, finding in list(site.compare_networks(findings)):
@@ -87,9 +87,10 @@ def _sharing(token: Path) -> Finding:
     )
 
 
-def _findings(visit: Visit) -> list[Finding]:
+def findings_of(visit: Visit) -> list[Finding]:
+    """A prolog may speak before the node's report, and an epilog after it."""
     try:
-        records = json.loads(visit.output[visit.output.index("[\n") :])  # a prolog may speak first
+        records, _ = json.JSONDecoder().raw_decode(visit.output, visit.output.index("[\n"))
         return [Finding(*map(record.get, Finding._fields)) for record in records]
     except ValueError:
         install = "Install vclust at the same path on every node, or on storage that they share."
