@@ -138,10 +138,8 @@ class Jobs:
         """Return it once it takes commands. Raise if it ends first."""
         self.directory(job)  # commands reach only the jobs that this host has a record of
         if job.state in (State.PENDING, State.STARTING):
-            try:
+            with reporter.working():
                 job = self._managers[job.backend].await_start(job, reporter)
-            finally:
-                reporter.progress(None)
             if job.state.ended and not job.started_at:
                 raise VclustError(job.epitaph)
         if job.state.ended:
@@ -165,10 +163,14 @@ class Jobs:
         for job in jobs:
             self.await_release(job, force)
 
+    @property
+    def release_seconds(self) -> float:
+        """A job's commands, its ranks and their leftovers each get one grace period."""
+        return 4 * self.settings.grace_period + 20
+
     def await_release(self, job: Job, force: bool = False) -> None:
         """Of a job that has been told to end."""
-        # Its commands, its ranks and their leftovers each get one grace period.
-        seconds = 4 * self.settings.grace_period + 20
+        seconds = self.release_seconds
         try:
             self.wait(job, _STALE_SECONDS if job.state is State.STALE else seconds)
         except TimeoutError:

@@ -161,7 +161,7 @@ class Tasks:
             record = self._directory.read()
             is_ending = record and (record.state is State.ENDING or record.state.ended)
             with suppress(TimeoutError):
-                seconds = 4 * self._jobs.settings.grace_period + 20 if is_ending else 0
+                seconds = self._jobs.release_seconds if is_ending else 0
                 self.job = self._jobs.wait(self.job, seconds)
                 return True
         return False

@@ -31,7 +31,7 @@ def open_backend(settings: Settings, name: str) -> BatchManager:
         from .drmaa.manager import DrmaaManager
 
         return DrmaaManager(settings)
-    from .local import LocalManager
+    from .local.manager import LocalManager
 
     return LocalManager(settings)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 from .. import __version__
-from ..model.errors import Interrupted, UsageError, VclustError, nearest
+from ..model.errors import Interrupted, UsageError, VclustError, describe, nearest
 from ..model.text import quoted
 from . import signals
 from .messages import say
@@ -130,7 +130,7 @@ def _explain(error: BaseException) -> int:
         say(str(error))
         return error.status
     if isinstance(error, OSError):
-        say(f"{error.filename}: {error.strerror}." if error.filename else f"{error}.")
+        say(describe(error))
     else:
         say(f"internal error: {error!r}." + " Run it again with -v for details." * (not verbose))
     return 125

@@ -3,12 +3,12 @@
 import time
 from contextlib import suppress
 
-from ..config.settings import Settings
-from ..model.errors import VclustError
-from ..system.files import remove_tree
+from ...config.settings import Settings
+from ...model.errors import VclustError
+from ...system.files import remove_tree
+from ..cluster_dir import ClusterDirectory, cluster_path, job_directory_of
+from ..job_dir import JobStore
 from .authority import Authority
-from .cluster_dir import ClusterDirectory, cluster_path, job_directory_of
-from .job_dir import JobStore
 
 _EXPIRED_AT_ONCE = 256
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from itertools import cycle
 
-from ..model import cores
-from ..model.cores import Demand
-from ..model.errors import UsageError
-from ..model.placement import Placement, Slot
-from ..model.request import Request
-from ..model.units import format_size
-from ..system import resources
+from ...model import cores
+from ...model.cores import Demand
+from ...model.errors import UsageError
+from ...model.placement import Placement, Slot
+from ...model.request import Request
+from ...model.units import format_size
+from ...system import resources
 
 _OWN_MEMORY = 256  # MiB, for the launcher, the node agent and the job's command
 

@@ -1,4 +1,4 @@
-"""The backend that runs every rank on this machine."""
+"""This machine behind the BatchManager's interface."""
 
 import signal
 from collections.abc import Iterator
@@ -7,22 +7,22 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from ..config.settings import Settings
-from ..model.errors import UnknownOption, Unreachable, UsageError, VclustError
-from ..model.job import Job, State
-from ..model.placement import Placement
-from ..model.report import Reporter
-from ..model.request import Request
-from ..system.directories import host_name, user_name
-from ..system.files import entries
-from .cluster_dir import ClusterDirectory, cluster_path, job_directory_of, launcher_of
-from .control import follow_start, request_cancel
-from .job_dir import JobDirectory, JobStore
-from .manager import Allocation, BatchManager, Handover
+from ...config.settings import Settings
+from ...model.errors import UnknownOption, Unreachable, UsageError, VclustError
+from ...model.job import Job, State
+from ...model.placement import Placement
+from ...model.report import Reporter
+from ...model.request import Request
+from ...system.directories import host_name, user_name
+from ...system.files import entries
+from ..cluster_dir import ClusterDirectory, cluster_path, job_directory_of, launcher_of
+from ..control import follow_start, request_cancel
+from ..job_dir import JobDirectory, JobStore
+from ..manager import Allocation, BatchManager, Handover
 
 if TYPE_CHECKING:
-    from ..keystore.board import Board
-    from .local_allocation import Host
+    from ...keystore.board import Board
+    from .allocation import Host
 
 
 class LocalManager(BatchManager):
@@ -40,9 +40,9 @@ class LocalManager(BatchManager):
 
     @cached_property
     def _host(self) -> "Host":
+        from ..etcd_access import EtcdAccess
+        from .allocation import Host
         from .authority import open_authority
-        from .etcd_access import EtcdAccess
-        from .local_allocation import Host
 
         access = EtcdAccess(self._settings)
         authority = open_authority(self._settings, access)
@@ -55,8 +55,8 @@ class LocalManager(BatchManager):
         self._place(request)
 
     def _place(self, request: Request) -> Placement:
-        from ..keystore.server import find_etcd
-        from .local_placement import check_cores, demand_of, place
+        from ...keystore.server import find_etcd
+        from .placement import check_cores, demand_of, place
 
         if not self._is_site:
             find_etcd(self._settings)
@@ -69,13 +69,13 @@ class LocalManager(BatchManager):
         return placement
 
     def allocate(self, request: Request, reporter: Reporter) -> Allocation:
-        from .local_allocation import LocalAllocation
+        from .allocation import LocalAllocation
 
         return LocalAllocation.create(self._host, request, self._place(request), None)
 
     def submit(self, request: Request, handover: Handover, reporter: Reporter) -> Job:
-        from . import outputs
-        from .local_allocation import LocalAllocation
+        from .. import outputs
+        from .allocation import LocalAllocation
 
         patterns = outputs.checked_patterns(handover, request.name)
         allocation = LocalAllocation.create(self._host, request, self._place(request), handover)
@@ -83,7 +83,7 @@ class LocalManager(BatchManager):
         return allocation.job
 
     def adopt(self, arguments: list[str]) -> Allocation:
-        from .local_allocation import LocalAllocation
+        from .allocation import LocalAllocation
 
         return LocalAllocation.adopt(self._host, arguments)
 
@@ -93,7 +93,7 @@ class LocalManager(BatchManager):
                 self._clear(ClusterDirectory.take(path))
 
     def release_orphans(self, dry_run: bool) -> list[str]:
-        from ..keystore.records import JOBS
+        from ...keystore.records import JOBS
 
         has_keys = self._is_site or (self._settings.local("etcd") / "data").exists()
         return (
@@ -172,7 +172,7 @@ class LocalManager(BatchManager):
             with self._board() as board:
                 board.request_cancel(job)
             if job.host == host_name() and self._settings.batch.setup_helper:
-                from .sudo import call_helper
+                from ..sudo import call_helper
 
                 call_helper(self._settings.batch, "init", {})  # its launcher may be dead already
             return
@@ -199,20 +199,20 @@ class LocalManager(BatchManager):
 
     def _clear(self, cluster: ClusterDirectory | None) -> None:
         if cluster:
-            from .local_records import clear
+            from .records import clear
 
             clear(self._settings, self._host.authority, cluster)
 
     @contextmanager
     def _board(self) -> Iterator["Board"]:
-        from ..keystore.board import Board
+        from ...keystore.board import Board
 
         with closing(self._host.access.connect(self._host.access.brief_seconds)) as client:
             yield Board(client)
 
     def _has_news(self, own: list[Job]) -> bool:
         """A private etcd is not worth starting for a listing; a launcher will start it again."""
-        from ..keystore.server import PrivateServer
+        from ...keystore.server import PrivateServer
 
         is_busy = any(not job.state.ended for job in own)
         return self._is_site or (is_busy and PrivateServer(self._settings).running)

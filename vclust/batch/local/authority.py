@@ -7,18 +7,18 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..config.settings import Settings
-from ..model import cores
-from ..model.cores import WAITING, Busy, Claim, Core, Demand
-from ..model.errors import Denied, Unreachable, VclustError
-from ..model.job import Job, State
-from ..system import resources
-from ..system.directories import host_name, user_name
-from .etcd_access import EtcdAccess
-from .sudo import call_helper
+from ...config.settings import Settings
+from ...model import cores
+from ...model.cores import WAITING, Busy, Claim, Core, Demand
+from ...model.errors import Denied, Unreachable, VclustError
+from ...model.job import Job, State
+from ...system import resources
+from ...system.directories import host_name, user_name
+from ..etcd_access import EtcdAccess
+from ..sudo import call_helper
 
 if TYPE_CHECKING:
-    from ..keystore.client import Client
+    from ...keystore.client import Client
 
 
 class Admission(NamedTuple):
@@ -65,7 +65,7 @@ class Authority(ABC):
         """Those of this host whose directory is gone, which a sweep cannot find; by their ids."""
 
     def _orphans(self, client: "Client") -> list[Job]:
-        from ..keystore.board import Board
+        from ...keystore.board import Board
 
         return list(filter(self._is_orphan, Board(client).jobs(user=user_name())))
 
@@ -118,7 +118,7 @@ class Helper(Authority):
         """Its id may be another job's by now, so it runs on unlisted."""
 
     def release(self, cluster: str, job: Job | None, keep_record: bool = True) -> None:
-        from ..keystore.records import status
+        from ...keystore.records import status
 
         request: dict[str, object] = {"cluster": cluster}
         if job:
@@ -145,7 +145,7 @@ class Oneself(Authority):
     confines = False
 
     def register(self, application: Application, as_launcher: bool) -> Admission:
-        from ..keystore.registry import NameTaken, Registry
+        from ...keystore.registry import NameTaken, Registry
 
         demand, machine = application.demand, _machine()
         with closing(self._access.connect()) as client:
@@ -165,7 +165,7 @@ class Oneself(Authority):
         return Admission(claim.kind == WAITING, cores.shares(machine, claim, demand))
 
     def resume(self, job: Job, demand: Demand) -> Admission:
-        from ..keystore.registry import Registry
+        from ...keystore.registry import Registry
 
         machine = _machine()
         with closing(self._access.connect()) as client:
@@ -174,7 +174,7 @@ class Oneself(Authority):
         return Admission(claim.kind == WAITING, cores.shares(machine, claim, demand))
 
     def restore(self, client: "Client", job: Job, demand: Demand, cpus: set[int]) -> None:
-        from ..keystore.registry import Registry
+        from ...keystore.registry import Registry
 
         machine = _machine()
         held = tuple(index for index, core in enumerate(machine) if cpus.intersection(core.cpus))
@@ -184,7 +184,7 @@ class Oneself(Authority):
         Registry(client).register(job, lambda _: claim, ())
 
     def release(self, cluster: str, job: Job | None, keep_record: bool = True) -> None:
-        from ..keystore.registry import Registry
+        from ...keystore.registry import Registry
 
         if job:
             with closing(self._access.connect(self._access.brief_seconds)) as client:
@@ -201,7 +201,7 @@ class Oneself(Authority):
     @property
     def _linger(self) -> int:
         """A private etcd stops when idle, and its leases start afresh with it."""
-        from ..keystore.registry import CLUSTER_KEYS_SECONDS
+        from ...keystore.registry import CLUSTER_KEYS_SECONDS
 
         return CLUSTER_KEYS_SECONDS * self._access.is_site
 
@@ -210,7 +210,7 @@ class Oneself(Authority):
             return [job.id for job in (self._orphans if dry_run else self._release_orphans)(client)]
 
     def _release_orphans(self, client: "Client") -> list[Job]:
-        from ..keystore.registry import Registry
+        from ...keystore.registry import Registry
 
         orphans = self._orphans(client)
         for job in orphans:

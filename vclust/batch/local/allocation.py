@@ -10,28 +10,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..config.settings import Settings
-from ..keystore.server import PrivateServer
-from ..model.cores import Demand
-from ..model.errors import VclustError
-from ..model.job import Job, State
-from ..model.placement import Placement
-from ..model.request import Request
-from ..system import sockets, spawn
-from ..system.directories import host_name, user_name
-from ..system.processes import CLUSTER_MARK, unmarked_environment
-from . import outputs
+from ...config.settings import Settings
+from ...keystore.server import PrivateServer
+from ...model.cores import Demand
+from ...model.errors import VclustError
+from ...model.job import Job, State
+from ...model.placement import Placement
+from ...model.request import Request
+from ...system import sockets, spawn
+from ...system.directories import host_name, user_name
+from ...system.processes import CLUSTER_MARK, unmarked_environment
+from .. import outputs
+from ..cluster_dir import LAUNCHER_SOCKET, ClusterDirectory, job_directory_of
+from ..control import follow_start
+from ..etcd_access import EtcdAccess
+from ..job_dir import JobStore
+from ..manager import Allocation, Handover, Observer
 from .authority import Admission, Application, Authority
-from .cluster_dir import LAUNCHER_SOCKET, ClusterDirectory, job_directory_of
-from .control import follow_start
-from .etcd_access import EtcdAccess
-from .job_dir import JobStore
-from .local_placement import demand_of, memory_limit, with_cores
-from .local_records import clear, forget_expired
-from .manager import Allocation, Handover, Observer
+from .placement import demand_of, memory_limit, with_cores
+from .records import clear, forget_expired
 
 if TYPE_CHECKING:
-    from .local_presence import Presence
+    from .presence import Presence
 
 
 class Host(NamedTuple):
@@ -104,7 +104,7 @@ class LocalAllocation(Allocation):
         self.time_limit = self.job.time_limit
         if self._is_settled and not self._node:
             self._start_node_agent()
-        from .local_presence import Presence
+        from .presence import Presence
 
         def on_admission(admission: Admission) -> None:
             if not admission.waiting:

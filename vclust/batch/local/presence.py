@@ -5,16 +5,16 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
-from ..keystore.board import Board
-from ..keystore.heartbeat import Heartbeat
-from ..model import lifecycle
-from ..model.cores import Demand
-from ..model.errors import Unreachable, VclustError
+from ...keystore.board import Board
+from ...keystore.heartbeat import Heartbeat
+from ...model import lifecycle
+from ...model.cores import Demand
+from ...model.errors import Unreachable, VclustError
+from ..manager import Allocation, Observer
 from .authority import Admission
-from .manager import Allocation, Observer
 
 if TYPE_CHECKING:
-    from .local_allocation import Host
+    from .allocation import Host
 
 _RACE_SECONDS = 0.5
 _RETRY_SECONDS = 5
@@ -96,9 +96,7 @@ class Presence:
     def _on_unregistered(self, board: Board) -> None:
         job = self._allocation.job
         recorded = board.find(job.id)
-        if (
-            recorded and recorded.cluster == job.cluster
-        ):  # by `cancel --force`, while it was cut off
+        if recorded and recorded.cluster == job.cluster:  # `cancel --force`, while it was cut off
             self._observer.on_end(lifecycle.cancelled())
             return
         cpus = {cpu for slot in set(self._allocation.placement.slots) for cpu in slot.cores}

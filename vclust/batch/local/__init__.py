@@ -1,0 +1,1 @@
+"""The backend that runs every rank on this machine."""
