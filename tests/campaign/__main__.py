@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import os
+import re
 import sys
 import time
 from collections import Counter, defaultdict
@@ -40,19 +41,19 @@ def _totals(verdicts):
     players = [(it.game, player) for it in verdicts for player in it.game.players]
     outlived = sum(
         any(
-            "etcd" in fault.kind.cause
+            re.search("etcd|quorum", fault.plan.kind) is not None
             and player.sightings[0].call.ended < fault.begun
             and fault.ended < player.sightings[-1].call.begun
             for fault in game.faults
         )
         for game, player in players
-        if player.sightings
+        if player.sightings and "tiny" in player.plan.definition
     )
     print(
         f"\n{len(verdicts)} rounds, {sum(bool(it.failures) for it in verdicts)} failed;",
         f"{len(players)} jobs, {sum(len(it.calls) for _, it in players)} commands,",
         f"{sum(len(it.accepted) for _, it in players)} tasks;",
-        f"{outlived} jobs seen both before and after an etcd outage.",
+        f"{outlived} jobs with VMs seen both before and after an etcd outage.",
     )
     kinds = Counter(kind for it in verdicts for kind in dict(it.recovered))
     print(f"{sum(bool(it.recovered) for it in verdicts)} rounds needed recovery, for {dict(kinds)}")
