@@ -5,7 +5,8 @@ import pwd
 import signal
 from contextlib import suppress
 
-from .tools import append, read, run, write, write_block
+from .files import append, read, write, write_block
+from .programs import run
 
 VM_NAMES = " ".join(f"vm{digit}*" for digit in range(10)) + " !*.*"
 _KEYS = "/run/vclust/ssh"

@@ -12,8 +12,9 @@ from .command import NOT_STARTED, Command, Result
 from .link import Link
 from .loop import Loop
 from .machine import Machine, configure
+from .offspring import has_child, signal_children
 from .process import Process
-from .tools import BUSYBOX
+from .programs import BUSYBOX
 from .wire import Kind, Payload
 
 # What busybox's halt, poweroff and reboot send to process 1. TERM also stops a service.
@@ -160,7 +161,7 @@ class Agent:
         if self._shutting_down:
             return
         self._shutting_down = True
-        if _has_children():
+        if has_child():
             for process in self._processes.values():
                 process.expect_shutdown()
             self._signal_everything(signal.SIGTERM)
@@ -181,16 +182,11 @@ class Agent:
         if self._is_init:
             with suppress(ProcessLookupError):
                 os.kill(-1, number)
-            return
-        # Only children, which cannot be replaced while they are unreaped, and their groups.
-        # The rest become children as their parents die.
-        groups = {os.getpgid(pid): pid for pid in _children()}
-        for group, pid in groups.items():
-            with suppress(OSError):
-                os.kill(pid if group == os.getpgrp() else -group, number)
+        else:
+            signal_children(number)
 
     def _leave_if_idle(self) -> None:
-        if not self._shutting_down or _has_children():
+        if not self._shutting_down or has_child():
             return
         if (self._processes or self._link.outbox.pending) and not self._overdue:
             return
@@ -200,23 +196,6 @@ class Agent:
             self._stopped = True
             os.sync()
             self._link.send(Kind.STOPPED)
-
-
-def _has_children() -> bool:
-    try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
-        return False
-    return True
-
-
-def _children() -> list[int]:
-    found = []
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(ChildProcessError):
-            os.waitid(os.P_PID, int(pid), os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            found.append(int(pid))
-    return found
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from . import access, mounts
-from .tools import read
+from .files import read
 
 PREFIX = "vclust:"
 _FIFREEZE, _FITHAW = 0xC0045877, 0xC0045878

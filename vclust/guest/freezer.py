@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from . import cgroups
-from .tools import read, write
+from .files import read, write
 
 _NOTES = "/run/vclust-frozen"
 _SECONDS = 5

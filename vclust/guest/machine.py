@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from . import access, mounts
-from .tools import read, write, write_block
+from .files import read, write, write_block
 
 NETWORK = (10 << 24) | (200 << 16)  # 10.200.0.0/16 in every cluster, then 10.201.0.0/16 and so on
 BLANK = 65_100  # the rank of a VM that is booted to be cloned

@@ -5,7 +5,8 @@ import os
 from contextlib import ExitStack
 
 from . import freezer
-from .tools import read, run, write
+from .files import read, write
+from .programs import run
 
 NO_9P = "this kernel has no 9p file system"
 _OPTIONS = {

@@ -1,11 +1,33 @@
-"""All that one command has started, wherever it has gone since."""
+"""Finds and signals the agent's descendants: its children, or all that one command has started."""
 
 import os
 from contextlib import suppress
 
 from . import cgroups
 from .command import MARK
-from .tools import read
+from .files import read
+
+
+def has_child(kind: int = os.P_ALL, number: int = 0) -> bool:
+    """Running or unreaped. The arguments are those of `waitid`."""
+    try:
+        os.waitid(kind, number, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def signal_children(number: int) -> None:
+    """Only children, which cannot be replaced while they are unreaped, and their groups.
+
+    The rest become children as their parents die. One that has just been forked is still in the
+    agent's own group.
+    """
+    pids = map(int, filter(str.isdigit, os.listdir("/proc")))
+    groups = {pid: os.getpgid(pid) for pid in pids if has_child(os.P_PID, pid)}
+    for target in {pid if group == os.getpgrp() else -group for pid, group in groups.items()}:
+        with suppress(OSError):
+            os.kill(target, number)
 
 
 def _stat(pid: int) -> list[str]:

@@ -15,7 +15,7 @@ from . import command as outcomes
 from .command import MARK, Command, Result
 from .link import BULK, Outbox, widen
 from .loop import Loop
-from .offspring import Offspring
+from .offspring import Offspring, has_child
 from .spawn import spawn, spawn_plainly
 from .wire import CHUNK, NUMBER, Kind, Payload, encode
 
@@ -320,8 +320,4 @@ class Process:
 
     def _group_is_alive(self) -> bool:
         """Orphans become the agent's children. While one is in the group, its id is not reused."""
-        try:
-            os.waitid(os.P_PGID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:
-            return False
-        return True
+        return has_child(os.P_PGID, self.pid)

@@ -11,7 +11,8 @@ from typing import NoReturn
 
 from . import builtin
 from .command import Command
-from .tools import GUEST_PATH, write
+from .files import write
+from .programs import GUEST_PATH
 
 Stdio = tuple[int, int, int]
 
