@@ -19,15 +19,20 @@ def write(path: str, text: str, mode: int = 0o644) -> None:
         file.write(os.fsencode(text))
 
 
-def append(path: str, text: str) -> None:
+def append(path: str, lines: str) -> None:
+    lines = _missing_newline(read(path)) + lines
     with open(path, "ab") as file:
-        file.write(os.fsencode(text))
+        file.write(os.fsencode(lines))
 
 
 def write_block(path: str, text: str, first: bool = False) -> None:
     """vclust's lines in one of the guest's files, in place of any from an earlier boot."""
     before, _, rest = read(path).partition(_BEGIN)
     others = before + rest.partition(_END)[2]
-    others += "\n" * (others[-1:] not in ("", "\n"))
+    others += _missing_newline(others)
     block = _BEGIN + text + _END
     write(path, block + others if first else others + block)
+
+
+def _missing_newline(text: str) -> str:
+    return "\n" if text and not text.endswith("\n") else ""
