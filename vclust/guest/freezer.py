@@ -1,6 +1,7 @@
 """Holds the guest's processes still, which they cannot notice. It needs cgroup v2."""
 
 import os
+import select
 import time
 from contextlib import suppress
 
@@ -28,10 +29,8 @@ def freeze() -> None:
     _set(groups, "1")
     _move(own, held)
     deadline = time.monotonic() + _SECONDS
-    while time.monotonic() < deadline:
-        if not any("frozen 0" in read(f"{group}/cgroup.events") for group in groups):
-            break
-        time.sleep(0.01)
+    for group in groups:
+        _await_frozen(group, deadline)
 
 
 def thaw() -> None:
@@ -41,6 +40,17 @@ def thaw() -> None:
         write(_NOTES, "")
         with suppress(OSError):
             os.rmdir(f"{cgroups.own()}/vclust-held")
+
+
+def _await_frozen(group: str, deadline: float) -> None:
+    """The kernel wakes a poll of this file once it has changed since it was last read."""
+    with suppress(OSError), open(f"{group}/cgroup.events", "rb", buffering=0) as events:
+        changes = select.poll()
+        changes.register(events, select.POLLPRI)
+        while b"frozen 0" in os.pread(events.fileno(), 4096, 0):
+            if (seconds := deadline - time.monotonic()) <= 0:
+                break
+            changes.poll(1000 * seconds)
 
 
 def _set(groups: list[str], value: str) -> None:
