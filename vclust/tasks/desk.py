@@ -4,8 +4,8 @@ import asyncio
 import signal
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..batch.job_dir import JobDirectory
@@ -113,8 +113,7 @@ class Desk:
         self._owner.on_counts(dict(self._queue.counts))
 
     def _mention(self, unfinished: list[Task]) -> None:
-        for path in dict.fromkeys(task.log for task in unfinished):
-            count = sum(task.log == path for task in unfinished)
+        for path, count in Counter(task.log for task in unfinished).items():
             advice = " `vclust task wait` keeps a job until they have." * (
                 path == default_log(self._directory)
             )
@@ -125,6 +124,6 @@ class Desk:
 
     def _fail(self, context: dict[str, Any]) -> None:
         """A bug here would leave tasks waiting for ever, so it ends the job."""
-        with suppress(KeyError):
-            if not isinstance(context["exception"], VclustError):  # for a client that has left
-                self._owner.on_failure(f"its task queue failed: {context['exception']!r}")
+        error = context.get("exception")
+        if error and not isinstance(error, VclustError):  # that was for a client that has left
+            self._owner.on_failure(f"its task queue failed: {error!r}")

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 from typing import Any, BinaryIO
 
-from ..guest.command import CANCELLED, EXITED, LOST, NOT_STARTED, Result
+from ..guest.command import CANCELLED, EXITED, NOT_STARTED, Result
 from ..guest.wire import ProtocolError, to_json
 from ..model.errors import UsageError, VclustError
 from ..model.job import Job
@@ -49,7 +49,7 @@ def ending(event: str, task_id: int, result: Result, started_at: float | None, a
 
 def cut_short(task: Task) -> Result:
     if task.state is TaskState.RUNNING:
-        return Result(LOST, 125, "its job ended while it ran")
+        return Result.lost("its job ended while it ran")
     return Result(NOT_STARTED, 125, "its job ended first")
 
 

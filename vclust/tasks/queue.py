@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
-from ..guest.command import CANCELLED, EXITED, NOT_STARTED, Result
+from ..guest.command import CANCELLED, NOT_STARTED, Result
 from ..model.definition import vm_name
 from ..model.job import Job, VmState
 from ..model.placement import Placement
@@ -14,7 +14,7 @@ from . import log
 from .hosts import Host
 from .journal import Journal
 from .scheduler import Scheduler, Shape
-from .task import Task
+from .task import Task, state_after
 
 # A task that kills its VM must not take all the others with it.
 MAX_LOSSES = 3
@@ -51,8 +51,7 @@ class Queue:
     def cancel(self, tasks: Iterable[Task]) -> None:
         for task in tasks:
             if task.state is TaskState.PENDING:
-                self.scheduler.remove(task.id, task.options.priority, shape_of(task.options))
-                self._end(task, _CANCELLED, time.time())
+                self._withdraw(task, _CANCELLED)
             elif task.state is TaskState.RUNNING:
                 task.is_cancelled = True
         for host in self.hosts:
@@ -63,8 +62,7 @@ class Queue:
         """Nothing of that log can be recorded any more, so nothing more of it starts."""
         for task in journal.tasks.values():
             if task.state is TaskState.PENDING:
-                self.scheduler.remove(task.id, task.options.priority, shape_of(task.options))
-                self._end(task, Result(NOT_STARTED, 125, journal.fault.rstrip(".")), time.time())
+                self._withdraw(task, Result(NOT_STARTED, 125, journal.fault.rstrip(".")))
 
     def renew(self, task: Task) -> None:
         before = task.state
@@ -132,10 +130,7 @@ class Queue:
     def _judge(self, task: Task, result: Result, report: Message) -> tuple[Result, bool]:
         """Also whether it gets another attempt."""
         if (rank := report.get("lost_rank")) is None:
-            has_failed = result.outcome != CANCELLED and (result.outcome, result.status) != (
-                EXITED,
-                0,
-            )
+            has_failed = state_after(result) is TaskState.FAILED
             task.failures += has_failed
             return result, has_failed and task.failures <= task.options.retries
         task.losses += report["has_begun"]
@@ -150,6 +145,10 @@ class Queue:
         result = Result(NOT_STARTED, 125, f"{vm_name(rank)} is gone, and it fits no other VM")
         for task_id in [] if self._is_closed else self.scheduler.resize(rank, slots):
             self._end(self.tasks[task_id], result, time.time())
+
+    def _withdraw(self, task: Task, result: Result) -> None:
+        self.scheduler.remove(task.id, task.options.priority, shape_of(task.options))
+        self._end(task, result, time.time())
 
     def _end(self, task: Task, result: Result, at: float) -> None:
         before = task.state

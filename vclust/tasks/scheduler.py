@@ -42,7 +42,7 @@ class Scheduler:
     """Every rank begins as away."""
 
     def __init__(self, slots: Sequence[int]) -> None:
-        self._slots = dict(enumerate(slots))  # of the ranks that are not gone for good
+        self._slots = dict(enumerate(slots))  # 0 for a rank that is gone
         self._used = [0] * len(slots)
         self._present: set[int] = set()
         self._free: OrderedDict[int, int] = OrderedDict()  # the longest without a new task first

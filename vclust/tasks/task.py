@@ -66,11 +66,7 @@ class Task:
         self.attempts += 1
 
     def end(self, result: Result, at: float | None) -> None:
-        self.result, self.ended_at = result, at
-        if result.outcome == EXITED and not result.status:
-            self.state = TaskState.SUCCEEDED
-        else:
-            self.state = TaskState.CANCELLED if result.outcome == CANCELLED else TaskState.FAILED
+        self.state, self.result, self.ended_at = state_after(result), result, at
 
     @property
     def has_ended(self) -> bool:
@@ -106,6 +102,12 @@ class Task:
             "stderr": stderr,
             "log": self.log,
         }
+
+
+def state_after(result: Result) -> TaskState:
+    if result.outcome == EXITED and not result.status:
+        return TaskState.SUCCEEDED
+    return TaskState.CANCELLED if result.outcome == CANCELLED else TaskState.FAILED
 
 
 def tally(tasks: Iterable[Task]) -> dict[str, int]:
