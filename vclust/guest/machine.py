@@ -48,6 +48,10 @@ class Machine(NamedTuple):
         return cls(**{name: value[name] for name in cls._fields if name in value})
 
 
+def hostname(rank: int) -> str:
+    return "vm" if rank == BLANK else f"vm{rank}"
+
+
 def address(rank: int, card: int = 0) -> str:
     return ".".join(map(str, mac(rank, card)[2:]))
 
@@ -78,10 +82,10 @@ def configure(machine: Machine) -> None:
 
 
 def _name(machine: Machine) -> None:
-    name = "vm" if machine.rank == BLANK else f"vm{machine.rank}"
+    name = hostname(machine.rank)
     _socket.sethostname(name)
     write("/etc/hostname", f"{name}\n")
-    hosts = "".join(f"{address(rank)} vm{rank}\n" for rank in range(machine.vm_count))
+    hosts = "".join(f"{address(rank)} {hostname(rank)}\n" for rank in range(machine.vm_count))
     local = "127.0.0.1 localhost\n::1 localhost\n" + "127.0.1.1 vm\n" * (machine.rank == BLANK)
     write_block("/etc/hosts", local + hosts, first=True)
     earlier = read("/etc/machine-id").strip()

@@ -87,7 +87,8 @@ async def configure(
     guest: Guest,
     rank: int,
     machine_id: str,
-    is_clone: bool,
+    *,
+    is_clone: bool = False,
     is_restored: bool = False,
     withheld: Sequence[str] = (),
 ) -> None:
@@ -121,13 +122,13 @@ async def configure(
 async def finish(node: Node, guest: Guest, rank: int, machine_id: str, deadline: float) -> None:
     """For an agent that has answered after a boot. The user's data may reboot the guest."""
     if not guest.design.layers:
-        return await configure(node, guest, rank, machine_id, is_clone=False)
+        return await configure(node, guest, rank, machine_id)
     # A share can be mounted only once, and user-data written for pcocc does that itself.
     data = guest.design.user_data
     theirs = [it.tag for it in guest.design.mounts if it.tag and "9p" in data and it.tag in data]
     for _ in range(_MAX_RESETS):
         try:
-            await configure(node, guest, rank, machine_id, is_clone=False, withheld=theirs)
+            await configure(node, guest, rank, machine_id, withheld=theirs)
             guest.awaited = "cloud-init did not finish"
             complaint = await guest.watch(guest.session.errand("await-cloud-init").complaint())
             if guest.session.leaving:
@@ -135,7 +136,7 @@ async def finish(node: Node, guest: Guest, rank: int, machine_id: str, deadline:
             if complaint:
                 raise Refusal("cloud-init failed:\n  " + complaint.replace("\n", "\n  "))
             if theirs:
-                await configure(node, guest, rank, machine_id, is_clone=False)
+                await configure(node, guest, rank, machine_id)
             return None
         except Reset:
             guest.session.lose_commands("rebooted")

@@ -9,8 +9,9 @@ from ..vm.console import Console
 from .session import Channel
 
 ESCAPE = b"\x1d"  # Ctrl-]
-_REPLAYED = 2048
+LEFT = Result(EXITED, 0)  # for a client that leaves
 LINGER_SECONDS = 2  # for the answer to input that has ended
+_REPLAYED = 2048
 
 
 class ConsoleTap:
@@ -32,11 +33,11 @@ class ConsoleTap:
             self._type_in(typed)
             self.channel.from_guest(Kind.CREDIT, NUMBER.pack(len(payload)))
             if leaves:
-                self.end(Result(EXITED, 0))
+                self.end(LEFT)
         elif kind is Kind.STDIN_END:
-            asyncio.get_running_loop().call_later(LINGER_SECONDS, self.end, Result(EXITED, 0))
+            asyncio.get_running_loop().call_later(LINGER_SECONDS, self.end, LEFT)
         elif kind in (Kind.SIGNAL, Kind.CLOSE, Kind.ABORT):
-            self.end(Result(EXITED, 0))
+            self.end(LEFT)
 
     def end(self, result: Result) -> None:
         self._console.listeners.discard(self._hear)

@@ -7,15 +7,14 @@ from collections import deque
 from collections.abc import Callable
 
 from ..guest import wire
-from ..guest.command import EXITED, MARK, Command, Result
+from ..guest.command import MARK, Command, Result
 from ..guest.wire import NUMBER, Kind, Payload
-from .console_tap import ESCAPE, LINGER_SECONDS
+from .console_tap import ESCAPE, LEFT, LINGER_SECONDS
 from .rank import Rank
 from .session import Channel
 
 BACKLOG = 64 << 10
 WINDOW = 1 << 20
-_LEFT = Result(EXITED, 0)
 
 
 def marked(command: Command) -> Command:
@@ -129,16 +128,16 @@ class _Visitor:
 
     def send(self, kind: Kind, channel: int, payload: Payload, /) -> None:
         if kind in (Kind.SIGNAL, Kind.CLOSE, Kind.ABORT, Kind.STOP):
-            self.channel.finish(_LEFT)
+            self.channel.finish(LEFT)
         elif not self._host.has_terminal:
             return
         elif kind is Kind.STDIN:
             typed, leaves, _ = bytes(payload).partition(ESCAPE)
             self.typed += typed
             if leaves:
-                self.channel.finish(_LEFT)
+                self.channel.finish(LEFT)
         elif kind is Kind.RESIZE:
             self._host.tell(kind, payload)
         elif kind is Kind.STDIN_END:
-            asyncio.get_running_loop().call_later(LINGER_SECONDS, self.channel.finish, _LEFT)
+            asyncio.get_running_loop().call_later(LINGER_SECONDS, self.channel.finish, LEFT)
         self._host.take_typing()

@@ -35,11 +35,12 @@ class VmRank(Rank):
         self, node: Node, rank: int, kit: Kit, snapshots: Snapshots, switch: Switch
     ) -> None:
         super().__init__(node, rank)
+        self._name = vm_name(rank)
         self._kit = kit
         self._snapshots = snapshots
         self._switch = switch
         self._saved = node.plan.saved[rank] if node.plan.saved else None
-        self._console = Console(node.job_dir / f"logs/{vm_name(rank)}.log")
+        self._console = Console(node.job_dir / f"logs/{self._name}.log")
         self._taps: list[ConsoleTap] = []
         self._seconds = kit.design.boot_timeout
         self._guest: Guest | None = None
@@ -65,9 +66,9 @@ class VmRank(Rank):
         """With its session, if it has an agent. Raise if it is off, or with `is_up` booting."""
         is_booting = not self._unable and (not self._session or self._session.leaving)
         if self._gone or not self._guest or (is_up and is_booting):
-            raise VclustError(f"{vm_name(self._rank)} {self._gone or 'is booting'}.")
+            raise VclustError(f"{self._name} {self._gone or 'is booting'}.")
         if self.is_busy:
-            raise VclustError(f"{vm_name(self._rank)} is being saved. Try again when that is done.")
+            raise VclustError(f"{self._name} is being saved. Try again when that is done.")
         return self._guest, self._session
 
     async def reset(self) -> None:
@@ -103,7 +104,7 @@ class VmRank(Rank):
     async def _do_without_agent(self, guest: Guest) -> None:
         """Until one answers after all."""
         if guest.design.cloud_init and not self._unable:
-            self._node.tell(event="notice", text=f"{vm_name(self._rank)} {_NO_AGENT}")
+            self._node.tell(event="notice", text=f"{self._name} {_NO_AGENT}")
         self._ready_without_agent(_NO_AGENT)
         await guest.watch(guest.session.greet())
         await self._finish_again(guest, self._deadline())
@@ -120,7 +121,7 @@ class VmRank(Rank):
         if hardware.design.share_kind or not hardware.design.mounts:
             return await self._start_as(hardware)
         # Which of the two a kernel has shows only when it runs, so this host remembers.
-        key = digest(hardware.design.layers[-1][-70:], hardware.design.kernel)
+        key = digest(os.path.basename(hardware.design.layers[-1]), hardware.design.kernel)
         lacks_9p = self._node.settings.local("probes") / f"no-9p-{key}"
         try:
             if not lacks_9p.exists():
@@ -202,7 +203,7 @@ class VmRank(Rank):
                 if saved.has_agent:
                     await guest.watch(guest.session.greet())
                     await boot.configure(
-                        self._node, guest, self._rank, self.machine_id, False, True
+                        self._node, guest, self._rank, self.machine_id, is_restored=True
                     )
         return saved.has_agent
 
@@ -221,7 +222,7 @@ class VmRank(Rank):
         try:
             await boot.finish(self._node, guest, self._rank, self.machine_id, deadline)
         except Refusal as refusal:
-            self._node.tell(event="notice", text=f"{vm_name(self._rank)}: {refusal}")
+            self._node.tell(event="notice", text=f"{self._name}: {refusal}")
 
     def _deadline(self) -> float:
         return asyncio.get_running_loop().time() + self._seconds
@@ -232,10 +233,7 @@ class VmRank(Rank):
         node, assembly = self._node, Assembly(self._node, self._kit, hardware, self._rank)
         try:
             await assembly.attach(snapshot, saved)
-            name, is_incoming = (
-                f"vclust-{node.job.id}-{vm_name(self._rank)}",
-                bool(snapshot or saved),
-            )
+            name, is_incoming = f"vclust-{node.job.id}-{self._name}", bool(snapshot or saved)
             self._guest = Guest(node, assembly, name, self._console, self._slot.cores, is_incoming)
         except BaseException:
             assembly.close()
@@ -245,8 +243,9 @@ class VmRank(Rank):
         return self._guest
 
     async def _release(self) -> None:
-        for tap in self._taps if self._gone else ():
-            tap.end(Result.lost(self._gone))
+        if self._gone:  # else another QEMU takes this one's place
+            for tap in self._taps:
+                tap.end(Result.lost(self._gone))
         if self._port:
             self._port.unplug()
         if self._guest:

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,7 @@ class Cache:
         if found := self.find(key):
             return found
         reporter.progress("waiting for another vclust to make the image")
-        with locked(self._lock, _BUILD_SECONDS, "another vclust to make the image"):
+        with self._locked():
             if not self.find(key):
                 try:
                     self._build(key, build)
@@ -80,12 +80,12 @@ class Cache:
         self, keep: int, dry_run: bool = False, spared: Collection[Path] = ()
     ) -> list[tuple[Path, int]]:
         """Remove all but the most recently used. Return what went, with its size."""
-        with locked(self._lock, _BUILD_SECONDS, "another vclust to make the image"):
+        with self._locked():
             return self._trim(keep, dry_run, spared)
 
-    @property
-    def _lock(self) -> Path:
-        return self._settings.local("locks") / self._kind
+    def _locked(self) -> AbstractContextManager[None]:
+        lock = self._settings.local("locks") / self._kind
+        return locked(lock, _BUILD_SECONDS, "another vclust to make the image")
 
     def _build(self, key: str, build: Callable[[Path], dict[str, Any]]) -> None:
         remove_tree(self._scratch)

@@ -16,7 +16,7 @@ from ..model.request import MAX_CPUS, Mount, Request, check_mounts, mount_point
 from ..model.text import printable, quoted
 from ..model.units import parse_size
 from ..system.directories import user_name
-from .design import Design, Drive, checked_mount, is_late
+from .design import CLUSTER_DIR, Design, Drive, checked_mount, is_late
 from .repository import Images
 
 _WITH_DISK = Template("", is_vm=True, memory=1024, least_memory=128, overhead=192)
@@ -230,7 +230,7 @@ class _Reading:
     def _path(self, key: str, text: str) -> str:
         """A relative one starts beside the file that has it."""
         path = os.path.expanduser(_expand(text))
-        if path.startswith("%{clusterdir}"):
+        if path.startswith(CLUSTER_DIR):
             return path
         return os.path.join(os.path.dirname(self.values[key].file), path)
 

@@ -10,6 +10,7 @@ from ..model.request import Mount
 
 # Known only on the VM's host. All other variables are replaced before a job is submitted.
 RANK, CLUSTER_DIR = "%{vm_rank}", "%{clusterdir}"
+_FILES = ("kernel", "initramfs", "runtime", "firmware", "firmware_variables")
 
 
 class Drive(NamedTuple):
@@ -83,9 +84,6 @@ class Design(NamedTuple):
                 m._replace(host=filled(m.host), guest=filled(m.guest)) for m in self.mounts
             ),
         )
-
-
-_FILES = ("kernel", "initramfs", "runtime", "firmware", "firmware_variables")
 
 
 class SavedVm(NamedTuple):

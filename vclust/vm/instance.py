@@ -89,27 +89,16 @@ class Instance:
 
     async def resume(self, state: bytes) -> None:
         """For a QEMU started with `-incoming defer` on a snapshot's memory."""
-        await self._connect()
-        with await self._migration_stream(without_memory=True) as stream:
-            await self.execute("migrate-incoming", uri="fd:state")
-            with suppress(OSError):  # QEMU has given up, and says why
-                await self._loop.sock_sendall(stream, state)
-                stream.shutdown(socket.SHUT_WR)
-            await self._migration_end()
-        await self.execute("cont")
+        async with self._incoming(without_memory=True) as stream:
+            await self._loop.sock_sendall(stream, state)
 
     async def restore(self, path: str, on_progress: Callable[[], None]) -> None:
         """For one started with `-incoming defer` on empty memory."""
-        await self._connect()
-        with await self._migration_stream(without_memory=False) as stream, open(path, "rb") as file:
-            await self.execute("migrate-incoming", uri="fd:state")
-            with suppress(OSError):
+        with open(path, "rb") as file:
+            async with self._incoming(without_memory=False) as stream:
                 for start in range(0, os.fstat(file.fileno()).st_size, _RESTORED_AT_ONCE):
                     await self._loop.sock_sendfile(stream, file, start, _RESTORED_AT_ONCE)
                     on_progress()
-                stream.shutdown(socket.SHUT_WR)
-            await self._migration_end()
-        await self.execute("cont")
 
     async def save(self) -> bytes:
         """Pause for good, and return the state of all but the memory."""
@@ -203,6 +192,18 @@ class Instance:
                 self._on_event("HANGUP")
             elif event["event"] in ("RESET", "SHUTDOWN") and data.get("guest"):
                 self._on_event("RESET" if event["event"] == "RESET" else "POWEROFF")
+
+    @asynccontextmanager
+    async def _incoming(self, without_memory: bool) -> AsyncIterator[socket.socket]:
+        """The stream to write a VM's state to. After that, the VM runs."""
+        await self._connect()
+        with await self._migration_stream(without_memory) as stream:
+            await self.execute("migrate-incoming", uri="fd:state")
+            with suppress(OSError):  # QEMU has given up, and says why
+                yield stream
+                stream.shutdown(socket.SHUT_WR)
+            await self._migration_end()
+        await self.execute("cont")
 
     async def _migration_stream(self, without_memory: bool) -> socket.socket:
         self._migrated = self._loop.create_future()

@@ -50,7 +50,10 @@ def receive(read: Callable[[int], bytes], directory: Path, suffix: str, progress
                     raise InterruptedError
                 found.update(data)
                 progress.bytes += len(data)
-                file.seek(_CHUNK, os.SEEK_CUR) if data == _ZEROS else file.write(data)
+                if data == _ZEROS:
+                    file.seek(_CHUNK, os.SEEK_CUR)
+                else:
+                    file.write(data)
             file.truncate()
         return seal(path, suffix, found.hexdigest())
     finally:
@@ -91,8 +94,9 @@ class Held:
             return self._name
         try:
             if not target.exists():
+                suffix = self._name.partition(".")[2]
                 with open(self.alias, "rb") as file:
-                    if receive(file.read, directory, self._name[65:], progress) != self._name:
+                    if receive(file.read, directory, suffix, progress) != self._name:
                         raise OSError(f"{self._path} is damaged")
         finally:
             claim.unlink()

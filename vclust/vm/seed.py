@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..guest.machine import BLANK, address, mac
+from ..guest.machine import BLANK, address, hostname, mac
 from ..system.files import digest
 from .command_line import NAT_MAC
 from .design import Design
 from .iso import Iso
+from .user_data import GZIP, MIME_BEGINNINGS
 
 # A boothook runs at each boot, before all else, and no key of the user's can replace it. A saved
 # image may keep this one, so it must work with the runtime of any later release.
@@ -38,7 +39,7 @@ def write_seed(path: Path, design: Design, rank: int, mtus: Sequence[int]) -> No
     snapshots = digest(list(map(os.path.basename, design.layers)), design.user_data)
     fresh = snapshots if rank == BLANK else os.urandom(8).hex()
     identity = {"instance-id": design.instance_id or f"vclust-{fresh}"}
-    identity["local-hostname"] = "vm" if rank == BLANK else f"vm{rank}"
+    identity["local-hostname"] = hostname(rank)
     iso = Iso("cidata")
     iso.add_file("meta-data", json.dumps(identity).encode(), 0o400)
     iso.add_file("network-config", json.dumps(_network(design, rank, mtus)).encode(), 0o400)
@@ -64,10 +65,10 @@ def _merged(users: bytes) -> bytes:
         _part("text/cloud-boothook", "vclust-agent", _BOOTHOOK.encode()),
         _part("text/cloud-config", "vclust-defaults", _DEFAULTS.encode()),
     ]
-    if users.lower().startswith((b"content-type:", b"mime-version:", b"from nobody")):
+    if users.decode("latin-1").lower().startswith(MIME_BEGINNINGS):
         parts.append(users)
     elif users:  # cloud-init tells the kind of plain text by its first line
-        kind = "application/x-gzip" if users.startswith(b"\x1f\x8b") else "text/plain"
+        kind = "application/x-gzip" if users.startswith(GZIP) else "text/plain"
         parts.append(_part(kind, "user-data", users))
     header = b'Content-Type: multipart/mixed; boundary="%s"\nMIME-Version: 1.0\n' % boundary
     return (

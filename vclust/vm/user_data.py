@@ -6,11 +6,12 @@ from pathlib import Path
 from ..model.errors import UsageError
 
 MAX_USER_DATA = 4 << 20
+GZIP = b"\x1f\x8b"
+MIME_BEGINNINGS = ("content-type:", "mime-version:", "from nobody")
 _KINDS = (
     *("#!", "#cloud-config-", "#cloud-boothook", "#include", "#part-handler", "## template:"),
-    *("content-type:", "mime-version:", "from nobody"),
+    *MIME_BEGINNINGS,
 )
-_GZIP = b"\x1f\x8b"
 
 
 def read_user_data(path: str) -> str:
@@ -25,7 +26,7 @@ def normalised(data: bytes, origin: str) -> str:
     """As a design holds it."""
     if len(data) > MAX_USER_DATA:
         raise UsageError(f"{origin} is past the limit of {MAX_USER_DATA >> 20} MiB.")
-    if data.startswith(_GZIP):
+    if data.startswith(GZIP):
         return data.decode("latin-1")
     try:
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

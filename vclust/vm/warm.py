@@ -7,6 +7,7 @@ lock on its directory, and clones have its files open, so removal cannot harm th
 import fcntl
 import os
 import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -34,10 +35,13 @@ class Snapshot(NamedTuple):
     state: bytes
     disk: int | None  # a descriptor of what the guest has written while it booted
 
+    @property
+    def fds(self) -> list[int]:
+        return [fd for fd in (self.memory, self.disk) if fd is not None]
+
     def close(self) -> None:
-        for fd in (self.memory, self.disk):
-            if fd is not None:
-                os.close(fd)
+        for fd in self.fds:
+            os.close(fd)
 
 
 def snapshot_key(hardware: Hardware) -> str:
@@ -96,8 +100,8 @@ class Entry:
 
     def publish(self, state: bytes) -> None:
         (self._directory / _STATE).write_bytes(state)
-        record = _describe(self._directory / _MEMORY, state, self.disk)
-        write_record(self._directory / _RECORD, record, durable=False)
+        files = (path for path in (self._directory / _MEMORY, self.disk) if path.exists())
+        write_record(self._directory / _RECORD, _describe(state, files), durable=False)
 
     def invalidate(self) -> None:
         (self._directory / _RECORD).unlink(missing_ok=True)
@@ -107,11 +111,10 @@ class Entry:
             (self._directory / name).unlink(missing_ok=True)
 
 
-def _describe(memory: Path | str, state: bytes, disk: Path) -> dict[str, object]:
+def _describe(state: bytes, files: Iterable[Path | str]) -> dict[str, object]:
     # Reading all of the memory would cost as much as a clone does. Any write to it changes its
     # ctime, and a crash of the host, which may lose pages, changes the boot id.
-    files = [fingerprint(path) for path in (memory, disk) if os.path.exists(path)]
-    return {"files": files, "state": zlib.crc32(state), "boot": boot_id()}
+    return {"files": list(map(fingerprint, files)), "state": zlib.crc32(state), "boot": boot_id()}
 
 
 def _open(directory: Path) -> Snapshot | None:
@@ -121,7 +124,7 @@ def _open(directory: Path) -> Snapshot | None:
         memory = os.open(directory / _MEMORY, os.O_RDONLY)
         disk = os.open(directory / _DISK, os.O_RDONLY) if (directory / _DISK).exists() else None
         found = Snapshot(memory, state, disk)
-        if record == _describe(f"/proc/self/fd/{memory}", state, Path(f"/proc/self/fd/{disk}")):
+        if record == _describe(state, (f"/proc/self/fd/{fd}" for fd in found.fds)):
             return found
         found.close()
     return None
