@@ -119,8 +119,8 @@ class Caller:
                     self.link.send({"news": news})
                     await (asyncio.sleep(1) if has_ended else _at_most(_PROGRESS_SECONDS, is_over))
                     await _at_most(0 if is_over.is_set() else PULSE_SECONDS, changed)
-        await self._sync()
-        return counts() | {"is_late": True}
+        has_ended, answer = is_over.is_set(), counts()  # the time may have run out on the log
+        return answer if await self._sync() and has_ended else answer | {"is_late": True}
 
     async def _do_watch(self) -> None:
         """It never ends. Each task that a `more` message names is described once it has ended."""
