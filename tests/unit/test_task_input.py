@@ -91,6 +91,21 @@ def test_another_file_is_never_taken_for_a_torn_log(data):
         read(data)
 
 
+@pytest.mark.parametrize(
+    ("event", "change"),
+    [
+        ("start", {"at": 10**400}),
+        ("start", {"slots": [[0, float("inf")]]}),
+        ("result", {"started_at": ""}),
+    ],
+    ids=["huge", "infinite", "empty"],
+)
+def test_a_time_or_a_count_that_cannot_be_is_damage(event, change):
+    record = next(it for it in map(json.loads, LINES) if it["event"] == event)
+    with pytest.raises(UsageError, match="is damaged"):
+        read(LOG + json.dumps(record | change).encode())
+
+
 def test_a_later_format_is_refused():
     with pytest.raises(VclustError, match="later vclust"):
         read(LOG.replace(b'"format":1', b'"format":2'))

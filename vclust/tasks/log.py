@@ -118,7 +118,7 @@ class History:
             if not has_begun and record["event"] != "open":
                 raise ValueError
             self._apply(record)
-        except (KeyError, TypeError, ValueError, ProtocolError, UsageError):
+        except (KeyError, TypeError, ValueError, OverflowError, ProtocolError, UsageError):
             raise UsageError(self._damage(number) if has_begun else self._foreign()) from None
 
     def _apply(self, record: dict[str, Any]) -> None:
@@ -174,5 +174,5 @@ def _change(task: Task, event: str, record: dict[str, Any]) -> None:
     else:
         is_cancelled = record["outcome"] == CANCELLED  # which a guest may not say
         result = Result.from_json(record | {"outcome": EXITED} if is_cancelled else record)
-        task.started_at = record["started_at"] and _moment(record["started_at"])
+        task.started_at = None if record["started_at"] is None else _moment(record["started_at"])
         task.end(result._replace(outcome=record["outcome"]), _moment(record["at"]))
