@@ -134,6 +134,7 @@ class Assembly:
         design = self.hardware.design
         if design.user_data_file:
             design = design._replace(user_data=read_user_data(design.user_data_file))
+            self.hardware = self.hardware._replace(design=design)
         write_seed(self.directory / "seed.iso", design, rank, self.mtus)
         return self.directory / "seed.iso"
 

@@ -68,9 +68,8 @@ async def _await_other_ending(guest: Guest, deadline: float) -> None:
         if re.search(rb"Kernel panic - |\(initramfs\) $", said):
             raise VclustError("its kernel did not start its system.")
         prompts += b" login: " in said
-        stats = {
-            it["node-name"]: it["stats"] for it in await guest.qemu.execute("query-blockstats")
-        }
+        drives = await guest.qemu.execute("query-blockstats")
+        stats = {it.get("node-name"): it["stats"] for it in drives}  # an empty one has no name
         now, busy = loop.time(), guest.qemu.cpu_seconds()
         if reads != (reads := sum(it["rd_operations"] for it in stats.values())):
             since, busy_since = now, busy

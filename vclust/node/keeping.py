@@ -29,7 +29,7 @@ class Keeping:
         self._node = node
         self._name = vm_name(rank)
         self._progress = progress
-        self.vm = vm
+        self._vm = vm
         self._guest, self._session = vm.running()
         self._assembly = self._guest.assembly
         self._is_paused = False
@@ -41,8 +41,7 @@ class Keeping:
         if not design.layers:
             raise UsageError(f"{self._name} has no disk to save. `vclust ckpt` keeps its memory.")
         overlay = assembly.directory / f"overlay-{os.urandom(4).hex()}"
-        self.vm.is_busy = True
-        try:
+        with self._vm.being_saved():
             await self._node.children.run(
                 creation(assembly.kit.qemu_img, overlay, design.disk_size)
             )
@@ -51,8 +50,6 @@ class Keeping:
             async with self._frozen():
                 await _to_the_end(self._switch_to(overlay))
             layers = [await self._keep(layer, directory, near) for layer in assembly.layers]
-        finally:
-            self.vm.is_busy = False
         facts = {"size": design.disk_size, "image": design.image, "was_frozen": bool(self._session)}
         return facts | {"layers": layers}
 
@@ -65,19 +62,12 @@ class Keeping:
                 f"{self._name} has {paths} through virtiofs, and QEMU cannot save such a VM. Use "
                 "an image whose kernel has 9p, or no mount."
             )
-        self.vm.is_busy = True
-        try:
-            if self._session:
-                self._session.hold()
-                await self._see_through(self._session.errand("unmount"), "unmount", UsageError)
-            if reasons := (await self._guest.qemu.execute("query-migrate")).get("blocked-reasons"):
-                raise UsageError(f"QEMU cannot save {self._name}: {'; '.join(reasons)}.")
-            yield
-        finally:
+        with self._vm.being_saved():
             try:
-                await _to_the_end(self._go_on())
+                await self._prepare()
+                yield
             finally:
-                self.vm.is_busy = False
+                await _to_the_end(self._go_on())
 
     async def pause(self) -> None:
         self._is_paused = True
@@ -116,14 +106,21 @@ class Keeping:
             nat=hardware.nat,
             accelerator=hardware.qemu.accelerator,
             mac_rank=assembly.ends.mac_rank,
-            machine_id=self.vm.machine_id,
+            machine_id=self._vm.machine_id,
             has_agent=bool(self._session),
             drive_stamps=list(map(drives.stamp, design.drives)),
         )
 
     def retire(self) -> None:
         self._is_paused, self._session = False, None
-        self.vm.retire()
+        self._vm.retire()
+
+    async def _prepare(self) -> None:
+        if self._session:
+            self._session.hold()
+            await self._see_through(self._session.errand("unmount"), "unmount", UsageError)
+        if reasons := (await self._guest.qemu.execute("query-migrate")).get("blocked-reasons"):
+            raise UsageError(f"QEMU cannot save {self._name}: {'; '.join(reasons)}.")
 
     async def _go_on(self) -> None:
         try:

@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from ..guest.command import CONSOLE, Command, Result
@@ -46,7 +47,7 @@ class VmRank(Rank):
         self._guest: Guest | None = None
         self._port: Port | None = None
         self.machine_id = self._saved.machine_id if self._saved else os.urandom(16).hex()
-        self.is_busy = False  # with a save or a checkpoint
+        self._is_being_saved = False
 
     def adapt(self, command: Command) -> Command:
         return super().adapt(command)._replace(caller_env=None, caller_cwd=None)
@@ -67,9 +68,19 @@ class VmRank(Rank):
         is_booting = not self._unable and (not self._session or self._session.leaving)
         if self._gone or not self._guest or (is_up and is_booting):
             raise VclustError(f"{self._name} {self._gone or 'is booting'}.")
-        if self.is_busy:
+        if self._is_being_saved:
             raise VclustError(f"{self._name} is being saved. Try again when that is done.")
         return self._guest, self._session
+
+    @contextmanager
+    def being_saved(self) -> Iterator[None]:
+        """As an image or in a checkpoint, by one client at a time."""
+        self.running()
+        self._is_being_saved = True
+        try:
+            yield
+        finally:
+            self._is_being_saved = False
 
     async def reset(self) -> None:
         guest, _ = self.running(is_up=False)
