@@ -10,6 +10,7 @@ from .files import read, write
 
 _NOTES = "/run/vclust-frozen"
 _SECONDS = 5
+_PF_KTHREAD = 0x200000
 
 
 def freeze() -> None:
@@ -60,10 +61,17 @@ def _set(groups: list[str], value: str) -> None:
 
 
 def _move(source: str, target: str) -> None:
-    """Again and again, since one may fork meanwhile. The kernel's threads refuse."""
+    """Again and again, since one may fork meanwhile."""
     tried = {str(os.getpid()), str(os.getppid())}
     while pids := set(read(f"{source}/cgroup.procs").split()) - tried:
         tried |= pids
         for pid in pids:
             with suppress(OSError):
-                write(f"{target}/cgroup.procs", pid)
+                if not _is_kernel_thread(pid):
+                    write(f"{target}/cgroup.procs", pid)
+
+
+def _is_kernel_thread(pid: str) -> bool:
+    """Some can be moved, and none freezes, so its cgroup would never count as frozen."""
+    fields = read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    return bool(fields and int(fields[6]) & _PF_KTHREAD)
