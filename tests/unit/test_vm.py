@@ -83,6 +83,19 @@ def test_a_snapshot_from_before_a_reboot_of_the_host_is_not_used(hardware, tmp_p
     entry.close()
 
 
+def test_a_snapshot_is_not_used_once_its_disk_has_changed_or_gone(hardware, tmp_path):
+    entry = warm.Entry(tmp_path, hardware)
+    os.close(entry.begin())
+    entry.disk.write_text("written while it booted")
+    entry.publish(b"state")
+    entry.open().close()
+    entry.disk.write_text("other")
+    assert entry.open() is None
+    entry.disk.unlink()
+    assert entry.open() is None
+    entry.close()
+
+
 def test_kvm_gets_the_hosts_cpu_and_keeps_the_guests_mitigations(hardware):
     hardware = hardware._replace(qemu=hardware.qemu._replace(accelerator="kvm"))
     line = " ".join(command_line(hardware, "n", Sockets(3, 4, 5, 6), Attachments(())))
