@@ -1,14 +1,16 @@
 """Holds the guest's processes still, which they cannot notice. It needs cgroup v2."""
 
 import os
+import select
 import time
 from contextlib import suppress
 
 from . import cgroups
-from .tools import read, write
+from .files import read, write
 
 _NOTES = "/run/vclust-frozen"
 _SECONDS = 5
+_PF_KTHREAD = 0x200000
 
 
 def freeze() -> None:
@@ -28,10 +30,8 @@ def freeze() -> None:
     _set(groups, "1")
     _move(own, held)
     deadline = time.monotonic() + _SECONDS
-    while time.monotonic() < deadline:
-        if not any("frozen 0" in read(f"{group}/cgroup.events") for group in groups):
-            break
-        time.sleep(0.01)
+    for group in groups:
+        _await_frozen(group, deadline)
 
 
 def thaw() -> None:
@@ -43,6 +43,17 @@ def thaw() -> None:
             os.rmdir(f"{cgroups.own()}/vclust-held")
 
 
+def _await_frozen(group: str, deadline: float) -> None:
+    """The kernel wakes a poll of this file once it has changed since it was last read."""
+    with suppress(OSError), open(f"{group}/cgroup.events", "rb", buffering=0) as events:
+        changes = select.poll()
+        changes.register(events, select.POLLPRI)
+        while b"frozen 0" in os.pread(events.fileno(), 4096, 0):
+            if (seconds := deadline - time.monotonic()) <= 0:
+                break
+            changes.poll(1000 * seconds)
+
+
 def _set(groups: list[str], value: str) -> None:
     for group in groups:
         with suppress(OSError):
@@ -50,10 +61,17 @@ def _set(groups: list[str], value: str) -> None:
 
 
 def _move(source: str, target: str) -> None:
-    """Again and again, since one may fork meanwhile. The kernel's threads refuse."""
+    """Again and again, since one may fork meanwhile."""
     tried = {str(os.getpid()), str(os.getppid())}
     while pids := set(read(f"{source}/cgroup.procs").split()) - tried:
         tried |= pids
         for pid in pids:
             with suppress(OSError):
-                write(f"{target}/cgroup.procs", pid)
+                if not _is_kernel_thread(pid):
+                    write(f"{target}/cgroup.procs", pid)
+
+
+def _is_kernel_thread(pid: str) -> bool:
+    """Some can be moved, and none freezes, so its cgroup would never count as frozen."""
+    fields = read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    return bool(fields and int(fields[6]) & _PF_KTHREAD)

@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from ..guest.command import CONSOLE, Command, Result
@@ -35,17 +36,18 @@ class VmRank(Rank):
         self, node: Node, rank: int, kit: Kit, snapshots: Snapshots, switch: Switch
     ) -> None:
         super().__init__(node, rank)
+        self._name = vm_name(rank)
         self._kit = kit
         self._snapshots = snapshots
         self._switch = switch
         self._saved = node.plan.saved[rank] if node.plan.saved else None
-        self._console = Console(node.job_dir / f"logs/{vm_name(rank)}.log")
+        self._console = Console(node.job_dir / f"logs/{self._name}.log")
         self._taps: list[ConsoleTap] = []
         self._seconds = kit.design.boot_timeout
         self._guest: Guest | None = None
         self._port: Port | None = None
         self.machine_id = self._saved.machine_id if self._saved else os.urandom(16).hex()
-        self.is_busy = False  # with a save or a checkpoint
+        self._is_being_saved = False
 
     def adapt(self, command: Command) -> Command:
         return super().adapt(command)._replace(caller_env=None, caller_cwd=None)
@@ -65,10 +67,20 @@ class VmRank(Rank):
         """With its session, if it has an agent. Raise if it is off, or with `is_up` booting."""
         is_booting = not self._unable and (not self._session or self._session.leaving)
         if self._gone or not self._guest or (is_up and is_booting):
-            raise VclustError(f"{vm_name(self._rank)} {self._gone or 'is booting'}.")
-        if self.is_busy:
-            raise VclustError(f"{vm_name(self._rank)} is being saved. Try again when that is done.")
+            raise VclustError(f"{self._name} {self._gone or 'is booting'}.")
+        if self._is_being_saved:
+            raise VclustError(f"{self._name} is being saved. Try again when that is done.")
         return self._guest, self._session
+
+    @contextmanager
+    def being_saved(self) -> Iterator[None]:
+        """As an image or in a checkpoint, by one client at a time."""
+        self.running()
+        self._is_being_saved = True
+        try:
+            yield
+        finally:
+            self._is_being_saved = False
 
     async def reset(self) -> None:
         guest, _ = self.running(is_up=False)
@@ -103,7 +115,7 @@ class VmRank(Rank):
     async def _do_without_agent(self, guest: Guest) -> None:
         """Until one answers after all."""
         if guest.design.cloud_init and not self._unable:
-            self._node.tell(event="notice", text=f"{vm_name(self._rank)} {_NO_AGENT}")
+            self._node.tell(event="notice", text=f"{self._name} {_NO_AGENT}")
         self._ready_without_agent(_NO_AGENT)
         await guest.watch(guest.session.greet())
         await self._finish_again(guest, self._deadline())
@@ -120,7 +132,7 @@ class VmRank(Rank):
         if hardware.design.share_kind or not hardware.design.mounts:
             return await self._start_as(hardware)
         # Which of the two a kernel has shows only when it runs, so this host remembers.
-        key = digest(hardware.design.layers[-1][-70:], hardware.design.kernel)
+        key = digest(os.path.basename(hardware.design.layers[-1]), hardware.design.kernel)
         lacks_9p = self._node.settings.local("probes") / f"no-9p-{key}"
         try:
             if not lacks_9p.exists():
@@ -202,7 +214,7 @@ class VmRank(Rank):
                 if saved.has_agent:
                     await guest.watch(guest.session.greet())
                     await boot.configure(
-                        self._node, guest, self._rank, self.machine_id, False, True
+                        self._node, guest, self._rank, self.machine_id, is_restored=True
                     )
         return saved.has_agent
 
@@ -221,7 +233,7 @@ class VmRank(Rank):
         try:
             await boot.finish(self._node, guest, self._rank, self.machine_id, deadline)
         except Refusal as refusal:
-            self._node.tell(event="notice", text=f"{vm_name(self._rank)}: {refusal}")
+            self._node.tell(event="notice", text=f"{self._name}: {refusal}")
 
     def _deadline(self) -> float:
         return asyncio.get_running_loop().time() + self._seconds
@@ -232,10 +244,7 @@ class VmRank(Rank):
         node, assembly = self._node, Assembly(self._node, self._kit, hardware, self._rank)
         try:
             await assembly.attach(snapshot, saved)
-            name, is_incoming = (
-                f"vclust-{node.job.id}-{vm_name(self._rank)}",
-                bool(snapshot or saved),
-            )
+            name, is_incoming = f"vclust-{node.job.id}-{self._name}", bool(snapshot or saved)
             self._guest = Guest(node, assembly, name, self._console, self._slot.cores, is_incoming)
         except BaseException:
             assembly.close()
@@ -245,8 +254,9 @@ class VmRank(Rank):
         return self._guest
 
     async def _release(self) -> None:
-        for tap in self._taps if self._gone else ():
-            tap.end(Result.lost(self._gone))
+        if self._gone:  # else another QEMU takes this one's place
+            for tap in self._taps:
+                tap.end(Result.lost(self._gone))
         if self._port:
             self._port.unplug()
         if self._guest:
