@@ -25,12 +25,11 @@ from .operations import (
     unchanged,
 )
 from .records import COMPACTION, COUNTER, ENDED, JOBS, OFFSET, decode, encode
-from .scope import back_off
+from .retries import ATTEMPTS, back_off
 
 CLUSTER_KEYS_SECONDS = 600
 COMPACTION_SECONDS = 3600
 KINDS = (SHARED, EXCLUSIVE, WAITING)
-_ATTEMPTS = 50
 _BATCH = 64  # a transaction holds 128 operations
 _MAX_LINGERING = 1024
 
@@ -85,7 +84,7 @@ class Registry:
         others: list[Claim] = []  # the first attempt bets on an idle host, and reads if it loses
         revision = 0
         trees = [records.claims_tree(job.host, kind) for kind in considers]
-        for attempt in range(_ATTEMPTS):
+        for attempt in range(ATTEMPTS):
             claim = choose(others)
             conditions = [unchanged(key, 0) for key in absent]
             conditions += [nothing_new(tree, revision) for tree in trees]
@@ -105,7 +104,7 @@ class Registry:
             if name_key in found:
                 raise NameTaken(str(found[name_key].get("id")), job.name)
             others = [_claim(entry) for entry in entries]
-        raise VclustError(f"other jobs took cores of {job.host} during {_ATTEMPTS} attempts.")
+        raise VclustError(f"other jobs took cores of {job.host} during {ATTEMPTS} attempts.")
 
     def enrol(self, job: Job) -> None:
         """Register the latest cluster of a scheduler's job, which has its id and cores already."""
@@ -115,7 +114,7 @@ class Registry:
             put(cluster_key, encode(id=job.id)),
         ]
         writes.append(delete(records.ended_key(job.id)))
-        for _ in range(_ATTEMPTS):
+        for _ in range(ATTEMPTS):
             absent = [unchanged(job_key, 0), unchanged(cluster_key, 0)]
             reply = self._client.transact(writes, absent, [get(job_key)])
             earlier = records.job_from(reply.entries[0].value) if reply.entries else None
@@ -124,12 +123,12 @@ class Registry:
             if not earlier:
                 raise Denied("that cluster belongs to another job.")
             self.release(earlier, CLUSTER_KEYS_SECONDS, keep_record=False)
-        raise VclustError(f"job {job.id} was registered anew during {_ATTEMPTS} attempts.")
+        raise VclustError(f"job {job.id} was registered anew during {ATTEMPTS} attempts.")
 
     def reserve(self, job: Job, choose: Chooser) -> Claim:
         """A registered job's claim. If it waits, it gets its cores now if its turn has come."""
         tree = records.claims_tree(job.host)
-        for attempt in range(_ATTEMPTS):
+        for attempt in range(ATTEMPTS):
             _, entries, revision = self._client.transact([get(tree, tree=True)])
             claims = {_claim(entry): entry for entry in entries}
             own = next((claim for claim in claims if claim.job == job.id), None)
@@ -146,7 +145,7 @@ class Registry:
             if self._client.transact(swap, conditions).succeeded:
                 return claim
             back_off(attempt)
-        raise VclustError(f"other jobs took cores of {job.host} during {_ATTEMPTS} attempts.")
+        raise VclustError(f"other jobs took cores of {job.host} during {ATTEMPTS} attempts.")
 
     def claims(self, host: str) -> list[Claim]:
         found = self._client.transact([get(records.claims_tree(host), tree=True)]).entries

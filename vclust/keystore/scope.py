@@ -1,7 +1,5 @@
 """Values under one prefix. An empty value is a value; only None means that there is none."""
 
-import random
-import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
@@ -10,10 +8,11 @@ from ..model.errors import UsageError, VclustError
 from . import operations
 from .client import Client
 from .operations import Condition, Entry, unchanged
+from .retries import ATTEMPTS, back_off
 from .watch import Change, watch
 
 MAX_VALUE_SIZE = 1 << 20
-_UPDATE_ATTEMPTS = 50
+_UPDATE_ATTEMPTS = ATTEMPTS
 
 
 class TimedOut(VclustError):
@@ -23,11 +22,6 @@ class TimedOut(VclustError):
 class Listing(NamedTuple):
     entries: dict[str, Entry]
     revision: int  # watch from here to miss nothing
-
-
-def back_off(attempt: int) -> None:
-    """A random pause that grows, so that writers who collided do not collide again."""
-    threading.Event().wait(random.uniform(0, min(0.5, 0.004 * 2 ** min(attempt, 10))))
 
 
 class Scope:

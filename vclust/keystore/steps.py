@@ -13,10 +13,10 @@ from . import keys
 from .client import Client
 from .operations import delete, get, nothing_new, put, unchanged
 from .records import decode, encode
-from .scope import Scope, back_off
+from .retries import ATTEMPTS, back_off
+from .scope import Scope
 
 _IDS = keys.GLOBAL + "networks/ids/"
-_ATTEMPTS = 50
 
 
 class Step:
@@ -37,7 +37,7 @@ class Step:
     def join(self, ranges: Sequence[range], member: dict[str, Any]) -> list[int]:
         """Return an id from each range. Whichever host comes first takes them."""
         own = put(self._members + self._host, encode(**member))
-        for attempt in range(_ATTEMPTS):
+        for attempt in range(ATTEMPTS):
             ids = self._draw(ranges, look=attempt > 1)
             writes = [put(_IDS + str(number), encode(step=self._name)) for number in ids]
             absent = [unchanged(key, 0) for key in (self._held, *(_IDS + str(n) for n in ids))]
@@ -49,7 +49,7 @@ class Step:
                 if self._client.transact([own], [unchanged(held.key, held.revision)]).succeeded:
                     return list(decode(held.value)["ids"])
             back_off(attempt)
-        raise VclustError(f"other jobs took the network ids during {_ATTEMPTS} attempts.")
+        raise VclustError(f"other jobs took the network ids during {ATTEMPTS} attempts.")
 
     def meet(self, count: int, timeout: float) -> list[dict[str, Any]]:
         """What each host has said on joining, once all have."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ..keystore.scope import back_off
+from ..keystore.retries import back_off
 from ..model.errors import VclustError
 from ..system.processes import Handle
 from ..system.resources import cgroup_of, memory_nodes, read_numbers
