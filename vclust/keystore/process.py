@@ -3,9 +3,8 @@
 import os
 import select
 import socket
-import subprocess
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,9 +47,14 @@ class Server(NamedTuple):
 def run_etcd(
     program: str, directory: Path, options: Sequence[str], fds: Sequence[int] = (), grace: float = 5
 ) -> Iterator[Server]:
-    gone, alive = os.pipe()
     log = directory / "log"
-    with sockets.bind(directory / "notify", socket.SOCK_DGRAM) as notify, log.open("wb") as errors:
+    with ExitStack() as held:
+        for name in ("notify", "peer:0"):
+            held.callback((directory / name).unlink, missing_ok=True)
+        notify = held.enter_context(sockets.bind(directory / "notify", socket.SOCK_DGRAM))
+        errors = held.enter_context(log.open("wb"))
+        gone, alive = os.pipe()
+        held.callback(os.close, gone)
         try:
             etcd = spawn.start(
                 [program, *_OPTIONS, *options],
@@ -62,7 +66,9 @@ def run_etcd(
             )
         except OSError as error:
             raise VclustError(f"cannot run {program}: {error.strerror}.") from None
-        os.close(alive)
+        finally:
+            os.close(alive)
+        held.callback(_stop, etcd, grace)
 
         def await_ready() -> None:
             ready = select.select([notify.fileno(), gone], [], [], READY_SECONDS)[0]
@@ -72,14 +78,12 @@ def run_etcd(
             if not ready:
                 raise VclustError(f"{program} was not ready within {READY_SECONDS} s.")
 
-        try:
-            yield Server(etcd.pid, gone, await_ready)
-        finally:
-            etcd.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                etcd.wait(grace)
-            etcd.kill()
-            etcd.wait()
-            os.close(gone)
-            for name in ("notify", "peer:0"):
-                (directory / name).unlink(missing_ok=True)
+        yield Server(etcd.pid, gone, await_ready)
+
+
+def _stop(etcd: spawn.Child, grace: float) -> None:
+    etcd.terminate()
+    with suppress(spawn.TimeoutExpired):
+        etcd.wait(grace)
+    etcd.kill()
+    etcd.wait()

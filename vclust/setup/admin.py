@@ -143,6 +143,8 @@ def _check_readable(site: BatchSettings) -> None:
     """By others or by a group, since each user's own vclust speaks to etcd."""
     for name in filter(None, (site.ca_cert, site.client_cert, site.client_key)):
         path = Path(name).resolve()
+        if not path.is_file():
+            raise UsageError(f"there is no file {name}. Put it there, or name another.")
         for step, bit in [(path, 0o4), *((parent, 0o1) for parent in path.parents)]:
             found = step.stat()
             if not found.st_mode & (bit | (bit << 3 if found.st_gid else 0)):
