@@ -12,12 +12,12 @@ from pathlib import Path
 from ..batch.etcd_access import EtcdAccess
 from ..config.batch import BatchSettings
 from ..config.settings import Settings
-from ..keystore.connection import Connection
+from ..keystore.connection import Connection, Refused
 from ..keystore.endpoints import SiteEndpoints
 from ..keystore.keys import GLOBAL
 from ..keystore.operations import get
 from ..keystore.server import find_etcd
-from ..model.errors import Denied, UsageError, VclustError
+from ..model.errors import Unreachable, UsageError, VclustError
 from ..model.findings import FAILURE, OK, WARNING, Finding, examine
 from ..system import spawn
 
@@ -62,13 +62,10 @@ def _member(site: BatchSettings, name: str) -> Finding:
         endpoint = SiteEndpoints(replace(site, endpoints=(name,)))
         with closing(Connection(endpoint, _SECONDS)) as connection:
             try:
-                connection.probe()
-            except VclustError as error:
-                if not isinstance(error, Denied):
-                    cause = str(error).rpartition(f"{name}: ")[2].rpartition(": ")[2]
-                    raise VclustError(f"{name} does not serve ({cause})") from None
-                if "refused:" not in str(error):  # else it only wants to know who asks
-                    raise
+                connection.probe()  # a refusal is an answer too
+            except (Unreachable, Refused) as error:
+                cause = str(error).rpartition(f"{name}: ")[2].rpartition(": ")[2]
+                raise VclustError(f"{name} does not serve ({cause})") from None
         return f"{name} answers, and has a leader"
 
     return examine("etcd", ask, _REACH)[0]

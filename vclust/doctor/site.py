@@ -11,10 +11,10 @@ from ..config.networks import Network, all_networks
 from ..model.errors import UsageError, VclustError
 from ..model.findings import FAILURE, OK, WARNING, Finding, examine
 from ..setup.devices import find_underlay
-from ..setup.main import VERBS
+from ..setup.requests import VERBS
 from ..setup.trust import BATCH_FILE, Trust
 
-INIT = "As root, run: vclust admin init"
+_INIT = "As root, run: vclust admin init"
 _LEAST_MTU = 1280  # IPv6 needs it
 
 
@@ -23,13 +23,13 @@ def check_helper(site: BatchSettings) -> Iterator[Finding]:
         fix = "As root, make it root's and writable by root alone (chown root, chmod go-w)."
         yield from examine("helper", partial(_helper, site.setup_helper), fix)
     if site.setup_helper and site.type == "local":
-        fix = f"As root, add the user to the group {site.sudo_group}." if site.sudo_group else INIT
+        fix = f"As root, add the user to the group {site.sudo_group}." if site.sudo_group else _INIT
         yield from examine("sudo", partial(_sudo, site), fix)
 
 
 def _helper(path: str) -> str:
     if not os.access(path, os.X_OK):
-        raise UsageError(f"{path} is not a program. {INIT}")
+        raise UsageError(f"{path} is not a program. {_INIT}")
     try:
         for place in (path, BATCH_FILE):
             Trust().check(place)

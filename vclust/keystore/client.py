@@ -48,11 +48,8 @@ class Client:
             self._receipt = self._receipts + os.urandom(12).hex()
             self._receipt_lease, self._receipt_revision = self.grant(_RECEIPT_SECONDS), 0
             self._receipt_expiry = time.monotonic() + _RECEIPT_SECONDS / 3
-        unanswered, expiry, self._receipt_expiry = (
-            self.connection.unanswered,
-            self._receipt_expiry,
-            0,
-        )
+        unanswered, expiry = self.connection.unanswered, self._receipt_expiry
+        self._receipt_expiry = 0  # until the outcome is known
         try:
             reply = self.transact(
                 [*operations, put(self._receipt, b"", self._receipt_lease)],

@@ -10,12 +10,15 @@ from ..model.errors import Denied, Unreachable, VclustError
 from ..model.text import printable
 from .credentials import Login
 from .endpoints import Endpoints
+from .keys import ROOT
 from .operations import grpc, rpc
 
 # How long a member may stay silent before the next is tried. It doubles with each round.
 _MEMBER_SECONDS = 2
 _STALE_TOKEN = ("invalid auth token", "revision of auth store is old")
-_DENIALS = ("permission denied", "user name is empty", "authentication failed")
+WRONG_PASSWORD = "authentication failed"
+_DENIALS = ("permission denied", "user name is empty", WRONG_PASSWORD)
+_REFUSED = "refused:"
 # With TLS 1.3, a server refuses a client after the handshake, which gRPC takes for bad data.
 _BAD_TLS = (
     "tsi_data_corrupted",
@@ -64,9 +67,15 @@ class Connection:
     def call(self, stub: Any, method: str, request: Any) -> Any:
         return self.attempt(stub, lambda s, **options: getattr(s, method)(request, **options))
 
-    def probe(self) -> None:
-        """A read that only a member with a leader answers."""
-        self.call(rpc.KVStub, "Range", rpc.RangeRequest(key=b"/"))
+    def probe(self) -> bool:
+        """A read that only a member with a leader answers. False if it answers with a refusal."""
+        try:
+            self.call(rpc.KVStub, "Range", rpc.RangeRequest(key=ROOT.encode()))
+        except Denied as error:
+            if _REFUSED not in str(error):  # then it never got as far as etcd
+                raise
+            return False
+        return True
 
     def attempt(self, stub: Any, send: Callable[..., Any]) -> Any:
         """`send` gets the stub, `timeout` and `metadata`. It may be called several times."""
@@ -92,7 +101,7 @@ class Connection:
                 raise
             except grpc.RpcError as error:
                 code, detail = error.code(), printable((error.details() or "")[-300:])
-            if "authentication failed" in detail and not rejected:
+            if WRONG_PASSWORD in detail and not rejected:
                 rejected = True
             elif any(sign in detail for sign in _STALE_TOKEN):
                 self._token, faults[self.endpoint] = None, detail
@@ -149,7 +158,7 @@ class Connection:
         if "user name is empty" in detail and not self._credentials:
             advice = " It wants authentication: set etcd-auth-type in batch.yaml."
         return Denied(
-            f"etcd at {self.endpoint} refused: {detail.removeprefix('etcdserver: ')}.{advice}"
+            f"etcd at {self.endpoint} {_REFUSED} {detail.removeprefix('etcdserver: ')}.{advice}"
         )
 
     def _move_on(self, faults: dict[str, str], failures: int, deadline: float) -> None:

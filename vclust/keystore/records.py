@@ -7,6 +7,7 @@ from typing import Any
 
 from ..model.cores import Claim
 from ..model.job import Job, State, VmState
+from ..model.task import TaskState
 from . import keys
 
 FORMAT = 1
@@ -18,7 +19,6 @@ ENDED = keys.GLOBAL + "ended/"
 _IDENTITY = ("id", "name", "user", "host", "definition", "vm_count", "cluster", "submitted_at")
 _MAX_STATUS_SIZE = 64 << 10
 _MAX_VM_STATES = 1000
-_TASK_STATES = ("pending", "running", "succeeded", "failed", "cancelled")
 
 
 def encode(**fields: Any) -> bytes:
@@ -115,5 +115,5 @@ def _with(job: Job, fields: dict[str, Any]) -> Job:
         exit_status=code if type(code) is int and 0 <= code <= 255 else None,
         reason=reason[:300] if isinstance(reason, str) else "",
         vm_states={k: v for k, v in vms.items() if k.isdigit() and v in list(VmState)},
-        tasks={k: v for k, v in tasks.items() if k in _TASK_STATES and type(v) is int},
+        tasks={k: v for k, v in tasks.items() if k in list(TaskState) and type(v) is int},
     )

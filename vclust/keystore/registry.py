@@ -77,7 +77,8 @@ class Registry:
         exclusive ones never conflict with each other.
         """
         job_key, name_key = JOBS + job.id, records.name_key(job)
-        indexes = [records.cluster_key(job), *([name_key] if job.name else [])]
+        cluster_key = records.cluster_key(job)
+        indexes = [cluster_key, *([name_key] if job.name else [])]
         absent = [job_key, records.ended_key(job.id), *indexes]
         writes = [put(job_key, encode(**records.identity(job)))]
         writes += [put(key, encode(id=job.id)) for key in indexes]
@@ -97,7 +98,7 @@ class Registry:
             found = {entry.key: decode(entry.value) for entry in entries if entry.key in absent}
             if found.get(job_key, {}).get("cluster") == job.cluster:  # an answer was lost
                 return self.reserve(job, choose)
-            if indexes[0] in found:
+            if cluster_key in found:
                 raise Denied("that cluster belongs to another job.")
             if found.keys() - {name_key}:
                 raise VclustError(f"job {job.id} has ended, or is another job now. Try again.")
@@ -112,10 +113,10 @@ class Registry:
         writes = [
             put(job_key, encode(**records.identity(job))),
             put(cluster_key, encode(id=job.id)),
+            delete(records.ended_key(job.id)),
         ]
-        writes.append(delete(records.ended_key(job.id)))
+        absent = [unchanged(job_key, 0), unchanged(cluster_key, 0)]
         for _ in range(ATTEMPTS):
-            absent = [unchanged(job_key, 0), unchanged(cluster_key, 0)]
             reply = self._client.transact(writes, absent, [get(job_key)])
             earlier = records.job_from(reply.entries[0].value) if reply.entries else None
             if reply.succeeded or (earlier and earlier.cluster == job.cluster):

@@ -19,18 +19,16 @@ from ..config.reading import SITE_DIR, read_text
 from ..keystore import keys, records
 from ..keystore.accounts import READERS, Accounts
 from ..keystore.client import Client
-from ..keystore.connection import Connection
 from ..keystore.credentials import ROOT_PASSWORD, RootCredentials, read_secret
-from ..keystore.endpoints import SiteEndpoints
 from ..keystore.keys import ROOT_USER
 from ..keystore.operations import delete, get, put, unchanged
 from ..model.errors import Denied, UsageError
 from ..system import spawn
 from ..system.directories import shipped
 from ..system.files import write_atomically
-from . import plugin
+from . import plugin, users
 from .trust import BATCH_FILE, Trust, check_site
-from .users import USER_SECRET, connect
+from .users import USER_SECRET
 
 SUDOERS = Path("/etc/sudoers.d/vclust")
 _SAMPLE_HELPER = "/opt/vclust/bin/vclust-setup"
@@ -63,7 +61,7 @@ def initialise(options: Options, dry_run: bool, on_step: Callable[[Step], None])
     if slurm:  # before batch.yaml says that it is there
         configuration[:0] = _plugin(trust, site, slurm)
     password = _root_password(options) if site.auth_type != "none" else None
-    with closing(connect(site, RootCredentials(password) if password else None)) as client:
+    with closing(users.connect(site, RootCredentials(password) if password else None)) as client:
         steps = [*_accounts(site, client, password)] if password else []
         steps += _compaction(client, site.compaction)
         for step in [*steps, *configuration, *rules]:
@@ -111,8 +109,8 @@ def _configuration(options: Options) -> tuple[BatchSettings, list[Step], plugin.
 
 
 def _plugin(trust: Trust, site: BatchSettings, slurm: plugin.Slurm) -> Iterator[Step]:
-    for name in ("networks.yaml", "resources.yaml"):
-        trust.check(SITE_DIR / name)
+    for path in (NETWORKS_FILE, RESOURCES_FILE):
+        trust.check(path)
     if not NETWORKS_FILE.exists() and not RESOURCES_FILE.exists():
         for path in (NETWORKS_FILE, RESOURCES_FILE):
             text = shipped(f"etc/{path.name}").read_text()
@@ -161,19 +159,8 @@ def _root_password(options: Options) -> str:
     return read_secret(ROOT_PASSWORD) or secrets.token_hex(32)
 
 
-def _is_open(site: BatchSettings) -> bool:
-    with closing(Client(Connection(SiteEndpoints(site), 12), "")) as anonymous:
-        try:
-            anonymous.transact([get(keys.ROOT)])
-        except Denied as error:
-            if "refused:" not in str(error):
-                raise
-            return False
-    return True
-
-
 def _accounts(site: BatchSettings, client: Client, password: str) -> Iterator[Step]:
-    accounts, is_open = Accounts(client.connection), _is_open(site)
+    accounts, is_open = Accounts(client.connection), users.is_open(site)
     try:
         root_roles = accounts.roles_of(ROOT_USER)
     except Denied:
@@ -187,11 +174,8 @@ def _accounts(site: BatchSettings, client: Client, password: str) -> Iterator[St
             "client certificate whose common name is no etcd user."
         )
     readable = [keys.GLOBAL, keys.PUBLIC]
-    has_readers, is_known = (
-        accounts.has_role(READERS, readable, []),
-        read_secret(ROOT_PASSWORD) == password,
-    )
-    if not is_known:
+    has_readers = accounts.has_role(READERS, readable, [])
+    if read_secret(ROOT_PASSWORD) != password:
         yield Step(
             f"write {ROOT_PASSWORD}", partial(_install, ROOT_PASSWORD, password + "\n", 0o600)
         )

@@ -8,7 +8,7 @@ from ..config.reading import SITE_DIR
 from ..keystore import keys
 from ..keystore.accounts import Accounts
 from ..keystore.client import Client
-from ..keystore.connection import Connection, Credentials
+from ..keystore.connection import WRONG_PASSWORD, Connection, Credentials
 from ..keystore.credentials import RootCredentials, UserCredentials, read_secret
 from ..keystore.endpoints import SiteEndpoints
 from ..keystore.keys import ROOT_USER, account_name
@@ -25,6 +25,12 @@ def connect(site: BatchSettings, credentials: Credentials | None = None) -> Clie
         credentials = credentials or RootCredentials()
     connection = Connection(SiteEndpoints(site), _ETCD_SECONDS, credentials)
     return Client(connection, keys.receipts(ROOT_USER))
+
+
+def is_open(site: BatchSettings) -> bool:
+    """Whether etcd serves a client that gives no password."""
+    with closing(Connection(SiteEndpoints(site), _ETCD_SECONDS)) as anonymous:
+        return anonymous.probe()
 
 
 def password_for(site: BatchSettings, client: Client, user: str, verify: bool = False) -> str:
@@ -45,5 +51,5 @@ def _works(site: BatchSettings, user: str, password: str) -> bool:
         try:
             client.transact([get(keys.private(user))])
         except Denied as error:
-            return "authentication failed" not in str(error)
+            return WRONG_PASSWORD not in str(error)
     return True
