@@ -14,8 +14,7 @@ from vclust.config.document import load_schema
 from vclust.keystore import records
 from vclust.model.errors import UsageError
 from vclust.model.job import Job, State
-from vclust.setup.main import VERBS
-from vclust.setup.requests import parse_request
+from vclust.setup.requests import VERBS, parse_request
 from vclust.system.directories import shipped
 
 

@@ -16,8 +16,7 @@ from ..keystore.munge import MAX_LINE, PURPOSE, Munge
 from ..model.errors import Denied, UsageError, VclustError
 from ..model.text import printable
 from .caller import user_of
-from .main import become_independent
-from .trust import Trust, load_site
+from .trust import Trust, become_independent, load_site
 from .users import connect, password_for
 
 _REQUEST_SECONDS = 3

@@ -33,14 +33,20 @@ class Peer(NamedTuple):
     ranks: range
 
 
-def _run(program: str, *arguments: str, lines: Iterable[str] | None = None) -> Any:
+def _find(program: str) -> str:
     path = next(filter(Path.exists, (Path(place, program) for place in _PLACES)), None)
     if not path:
         raise VclustError(f"there is no `{program}`. Install iproute2.")
-    if lines is None:
-        return json.loads(spawn.run([str(path), "-json", *arguments], timeout=_SECONDS) or b"[]")
+    return str(path)
+
+
+def _show(kind: str) -> Any:
+    return json.loads(spawn.run([_find("ip"), "-json", kind, "show"], timeout=_SECONDS) or b"[]")
+
+
+def _batch(program: str, lines: Iterable[str]) -> None:
     feed = "".join(f"{line}\n" for line in lines).encode()
-    return spawn.run([str(path), "-batch", "-"], timeout=_SECONDS, feed=feed)
+    spawn.run([_find(program), "-batch", "-"], timeout=_SECONDS, feed=feed)
 
 
 def find_underlay(interface: str | None, towards: str) -> Underlay:
@@ -52,7 +58,7 @@ def find_underlay(interface: str | None, towards: str) -> Underlay:
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect(target)  # which sends nothing
             source = probe.getsockname()[0]
-    for link in _run("ip", "address", "show"):
+    for link in _show("address"):
         for found in link.get("addr_info", ()):
             is_named = link["ifname"] == interface and found["scope"] == "global"
             if (is_named or found["local"] == source) and found["scope"] != "host":
@@ -70,7 +76,7 @@ def _stem(network_id: int) -> str:
 def existing(network_ids: Iterable[int]) -> dict[str, int]:
     """The devices that are there, each with its network."""
     stems = {_stem(network_id): network_id for network_id in network_ids}
-    names = (link["ifname"] for link in _run("ip", "link", "show")) if stems else ()
+    names = (link["ifname"] for link in _show("link")) if stems else ()
     return {name: stems[name[:8]] for name in names if name[:8] in stems}
 
 
@@ -95,14 +101,14 @@ def make(
             f"link add {tunnel} type vxlan id {network_id} local {underlay.address} "
             f"dev {underlay.interface} dstport {port} srcport 512 1023 nolearning"
         )
-    _run("ip", lines=lines)
+    _batch("ip", lines)
     ports = taps + [tunnel] * bool(peers)
     for device in (bridge, *ports):
         for name, value in _ALOOF.items():
             if (setting := Path("/proc/sys/net", name.format(device))).exists():
                 setting.write_text(value)
     lines = [f"link set {device} mtu {underlay.mtu} master {bridge} up" for device in ports]
-    _run("ip", lines=[*lines, f"link set {bridge} mtu {underlay.mtu} arp off up"])
+    _batch("ip", [*lines, f"link set {bridge} mtu {underlay.mtu} arp off up"])
     if peers:
         lines = [
             f"fdb append {bytes(6).hex(':')} dev {tunnel} dst {peer.address}" for peer in peers
@@ -112,7 +118,7 @@ def make(
             for peer in peers
             for rank in peer.ranks
         ]
-        _run("bridge", lines=lines)
+        _batch("bridge", lines)
     return taps
 
 
@@ -121,4 +127,4 @@ def remove(network_ids: Sequence[int]) -> None:
     if devices := existing(network_ids):
         group = _GROUPS + network_ids[0]
         lines = [f"link set {name} group {group}" for name in devices]
-        _run("ip", lines=[*lines, f"link delete group {group}"])
+        _batch("ip", [*lines, f"link delete group {group}"])

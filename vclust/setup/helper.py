@@ -1,7 +1,6 @@
 """What `vclust-setup init`, `create` and `delete` do, for a request that has passed its schema."""
 
 import re
-import time
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,13 +12,14 @@ from ..keystore.registry import CLUSTER_KEYS_SECONDS, Registry
 from ..model import cores
 from ..model.cores import WAITING, Claim, Demand
 from ..model.errors import Denied, UsageError, VclustError
-from ..model.job import Job, State
+from ..model.job import State
 from ..system import resources
 from ..system.directories import host_name
 from . import markers
 from .caller import Caller
 from .cgroups import Origin, Unkillable, origin_of
 from .markers import CGROUP_PREFIX, Marker, locked_marker
+from .requests import job_of
 from .users import connect, password_for
 
 MAX_JOBS = 1000  # of one user on one host
@@ -102,21 +102,10 @@ class Helper:
         return origin
 
     def _begin(self, marker: Marker, request: Message, origin: Origin) -> Message:
-        others = (markers.peek(cluster) for cluster in markers.clusters())
-        if sum(bool(other and other.uid == self._caller.uid) for other in others) >= MAX_JOBS:
+        if sum(other.uid == self._caller.uid for other in markers.peek_all()) >= MAX_JOBS:
             raise UsageError(f"you have reached the limit of {MAX_JOBS} jobs on this host.")
         answer = self._password()
-        job = Job(
-            id=self._registry.next_id(),
-            user=self._caller.user,
-            host=host_name(),
-            local_dir="",
-            submitted_at=time.time(),
-            **{
-                key: request[key]
-                for key in ("name", "definition", "vm_count", "cluster", "time_limit")
-            },
-        )
+        job = job_of(request, self._registry.next_id(), self._caller.user, request["vm_count"])
         marker.save(
             uid=self._caller.uid, launcher=self._caller.process, job=job.to_json(), request=request
         )
@@ -188,16 +177,14 @@ class Helper:
     def _sweep(self) -> list[str]:
         """Release jobs whose launcher is dead. One that is starting has a live one, or the lock."""
         swept = []
-        for cluster in markers.clusters():
-            if not _is_orphan(markers.peek(cluster)):
-                continue
-            with suppress(TimeoutError, Unkillable), locked_marker(cluster, 0) as marker:
+        for orphan in filter(_is_orphan, markers.peek_all()):
+            with suppress(TimeoutError, Unkillable), locked_marker(orphan.name, 0) as marker:
                 if (job := marker.job) and _is_orphan(marker):
                     self._tear_down(marker, spare_caller=False, patience=_SWEEP_SECONDS)
                     swept.append(job.id)
         self._claims = self._registry.claims(host_name())
-        marked = map(markers.peek, markers.clusters())  # read second, as a marker is written first
-        known = {job.id for marker in marked if marker and (job := marker.job)}
+        marked = markers.peek_all()  # read second, as a marker is written first
+        known = {job.id for marker in marked if (job := marker.job)}
         for claim in self._claims:
             job = None if claim.job in known else self._registry.live(claim.job)
             if job and job.host == host_name():
@@ -211,8 +198,8 @@ class Helper:
         return {"password": password_for(self._site, self._client, self._caller.user, verify)}
 
 
-def _is_orphan(marker: Marker | None) -> bool:
-    return bool(marker and not (marker.launcher and marker.launcher.alive))
+def _is_orphan(marker: Marker) -> bool:
+    return not (marker.launcher and marker.launcher.alive)
 
 
 def _demand(request: Message) -> Demand:

@@ -4,42 +4,19 @@ import json
 import os
 import signal
 import sys
-import syslog
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from ..model.errors import Denied, Unreachable, UsageError, VclustError
+from ..model.errors import Unreachable, UsageError, VclustError
 from ..model.text import printable
-from .caller import Caller, user_of
-from .requests import parse_request, read_request
-from .trust import Trust, load_site
+from . import audit
+from .caller import Caller
+from .requests import VERBS, parse_request, read_request
+from .trust import Trust, become_independent, load_site
 
-VERBS = ("init", "create", "delete")
 _LIFE_SECONDS = 180
-_LOGGED = (
-    "job",
-    "cluster",
-    "name",
-    "definition",
-    "cpus",
-    "memory",
-    "core_set",
-    "exclusive",
-    "counts",
-    "resource_set",
-    "force",
-)
 # sudo passes on a user's signals. They must not stop root half way, nor while it holds a lock.
 _IGNORED = ("HUP", "INT", "QUIT", "TERM", "TSTP", "TTIN", "TTOU", "USR1", "USR2", "PIPE")
-
-
-def become_independent() -> None:
-    """Of the environment, the directory and the umask that it was started with."""
-    if os.getuid() or os.geteuid():
-        raise Denied("only root runs this; vclust calls it through sudo.")
-    os.environ.clear()
-    os.chdir("/")
-    os.umask(0o022)
 
 
 def _serve(arguments: list[str]) -> dict[str, Any]:
@@ -57,24 +34,8 @@ def _serve(arguments: list[str]) -> dict[str, Any]:
 
     trust.check_code()
     answer: dict[str, Any] = getattr(Helper(site, caller), arguments[0])(request)
-    _log(
-        syslog.LOG_INFO, sudo_uid, _asked(request | {"job": answer.get("id") or request.get("job")})
-    )
+    audit.granted(sudo_uid, request | {"job": answer.get("id") or request.get("job")})
     return answer
-
-
-def _asked(request: dict[str, Any]) -> str:
-    """No secret is among these, and JSON keeps a user's text within its field."""
-    given = ((key, request.get(key)) for key in _LOGGED)
-    return " ".join(f"{key}={json.dumps(value)[:200]}" for key, value in given if value)
-
-
-def _log(priority: int, uid: str | None, text: str) -> None:
-    user = "?"
-    with suppress(ValueError, Denied):
-        user = user_of(int(uid or 0))
-    verb = " ".join(sys.argv[1:3])[:40]
-    syslog.syslog(priority, printable(f"{verb} user={user} uid={uid or 0} {text}"[:1000]))
 
 
 def _serve_plugin(verb: str, arguments: list[str]) -> dict[str, Any]:
@@ -83,7 +44,7 @@ def _serve_plugin(verb: str, arguments: list[str]) -> dict[str, Any]:
     trust = Trust()
     trust.check_code()
     answer = slurm.serve(trust, verb, arguments, read_request())
-    _log(syslog.LOG_INFO, _step_owner(), _asked(answer))
+    audit.granted(_step_owner(), answer)
     return answer
 
 
@@ -96,7 +57,6 @@ def main() -> NoReturn:
         signal.signal(signal.Signals[f"SIG{name}"], signal.SIG_IGN)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(_LIFE_SECONDS)
-    syslog.openlog("vclust-setup", syslog.LOG_PID, syslog.LOG_AUTHPRIV)
     status, asker = 0, os.environ.get("SUDO_UID") or _step_owner()
     try:
         answer = _serve(sys.argv[1:])
@@ -105,7 +65,7 @@ def main() -> NoReturn:
         text = printable(str(error) if known else f"internal error: {error!r}", "\n")
         answer = {"error": text, "unreachable": isinstance(error, Unreachable)}
         status = error.status if isinstance(error, VclustError) else 125
-        _log(syslog.LOG_WARNING, asker, f"refused: {text}")
+        audit.refused(asker, text)
     with suppress(OSError), open(1, "wb") as stdout:
         if not sys.argv[1:2] or not sys.argv[1].startswith("step-"):
             stdout.write(json.dumps(answer).encode() + b"\n")

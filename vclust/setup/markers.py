@@ -67,10 +67,8 @@ class Marker:
             k: v for k, v in json.loads(json.dumps(changes)).items() if self._fields.get(k) != v
         }
         if changes:
-            line, size = (
-                json.dumps({"format": FORMAT, **changes}).encode() + b"\n",
-                os.fstat(self._fd).st_size,
-            )
+            line = json.dumps({"format": FORMAT, **changes}).encode() + b"\n"
+            size = os.fstat(self._fd).st_size
             if os.pwrite(self._fd, line, size) != len(line):
                 os.ftruncate(self._fd, size)
                 raise VclustError(f"there is no room in {self._path.parent}.")
@@ -81,10 +79,6 @@ class Marker:
         self._fields = {}
 
 
-def clusters() -> list[str]:
-    return [path.name for path in entries(MARKERS)]
-
-
 def peek(name: str, directory: Path = MARKERS) -> Marker | None:
     """As it is now, without its lock. Not for changing."""
     try:
@@ -92,6 +86,11 @@ def peek(name: str, directory: Path = MARKERS) -> Marker | None:
             return Marker(directory / name, file.fileno())
     except FileNotFoundError:
         return None
+
+
+def peek_all() -> Iterator[Marker]:
+    """Those of local jobs."""
+    return filter(None, (peek(path.name) for path in entries(MARKERS)))
 
 
 @contextmanager

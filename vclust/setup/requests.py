@@ -7,7 +7,10 @@ import time
 from typing import Any, NoReturn
 
 from ..model.errors import UsageError
+from ..model.job import Job
+from ..system.directories import host_name
 
+VERBS = ("init", "create", "delete")  # that sudo lets users run
 MAX_REQUEST = 64 << 10
 _READ_SECONDS = 10
 
@@ -45,3 +48,16 @@ def parse_request(verb: str, text: bytes) -> dict[str, Any]:
     if error:
         raise UsageError(f"the request is malformed at {error.json_path}: {error.message[:200]}.")
     return request
+
+
+def job_of(request: dict[str, Any], job_id: str, user: str, vm_count: int) -> Job:
+    """The job that a request to create asks for. Its id, owner, host and time are root's word."""
+    return Job(
+        id=job_id,
+        user=user,
+        host=host_name(),
+        local_dir="",
+        submitted_at=time.time(),
+        vm_count=vm_count,
+        **{key: request[key] for key in ("name", "definition", "cluster", "time_limit")},
+    )

@@ -8,7 +8,6 @@ no process is moved. Hosts that have nothing to tell etcd do not load gRPC.
 import json
 import os
 import re
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -24,7 +23,7 @@ from ..system.directories import host_name
 from ..system.files import FORMAT, entries
 from .caller import user_of
 from .markers import Marker, locked_marker, peek
-from .requests import parse_request
+from .requests import job_of, parse_request
 from .trust import Trust, load_site
 
 if TYPE_CHECKING:
@@ -68,18 +67,16 @@ def serve(trust: Trust, verb: str, arguments: list[str], request: bytes) -> Mess
     pattern = r"[0-9]{1,10}\.[0-9]{1,10}" + r" [0-9]{1,10}" * (count - 1)
     if len(arguments) != count or not re.fullmatch(pattern, " ".join(arguments)):
         raise UsageError(f"only the SPANK plugin runs {verb}.")
-    helper = StepHelper(trust)
     if verb == "step-delete":
-        helper.etcd_seconds = _RELEASE_SECONDS
-        helper.delete(arguments[0], _LOCK_SECONDS)
+        StepHelper(trust, _RELEASE_SECONDS).delete(arguments[0], _LOCK_SECONDS)
         return {}
-    return helper.create(Identity(arguments[0], *map(int, arguments[1:])), request)
+    return StepHelper(trust).create(Identity(arguments[0], *map(int, arguments[1:])), request)
 
 
 class StepHelper:
-    def __init__(self, trust: Trust) -> None:
+    def __init__(self, trust: Trust, etcd_seconds: float | None = None) -> None:
         self._trust = trust
-        self.etcd_seconds = 0
+        self._etcd_seconds = etcd_seconds
 
     @cached_property
     def _site(self) -> BatchSettings:
@@ -95,7 +92,7 @@ class StepHelper:
 
         self._trust.check_code()
         client = connect(self._site)
-        client.connection.timeout = self.etcd_seconds or client.connection.timeout
+        client.connection.timeout = self._etcd_seconds or client.connection.timeout
         return client
 
     def create(self, who: Identity, text: bytes) -> Message:
@@ -108,15 +105,8 @@ class StepHelper:
             own = (peek(name, MARKERS) for name in _markers() if name.startswith(f"{job_id}."))
             if sum(not (marker and marker.get("is_over")) for marker in own) > MAX_STEPS:
                 raise UsageError(f"the job is past the limit of {MAX_STEPS} clusters on a host.")
-            job = Job(
-                id=f"{job_id}@{self._site.slurm_cluster}",
-                user=user_of(who.uid),
-                host=host_name(),
-                local_dir="",
-                submitted_at=time.time(),
-                vm_count=sum(counts),
-                **{key: request[key] for key in ("name", "definition", "cluster", "time_limit")},
-            )
+            known_as = f"{job_id}@{self._site.slurm_cluster}"
+            job = job_of(request, known_as, user_of(who.uid), sum(counts))
         with _stage("configuration"):
             networks = self._networks(request["resource_set"])
         with locked_marker(who.marker, _LOCK_SECONDS, MARKERS) as marker:
@@ -183,16 +173,12 @@ class StepHelper:
     ) -> list[Message]:
         from . import devices
 
-        if counts[who.host_index] > MAX_TAPS:
+        first, count = sum(counts[: who.host_index]), counts[who.host_index]
+        if count > MAX_TAPS:
             raise UsageError(f"a host can have {MAX_TAPS} VMs on a site's network.")
         step, towards = self._step(marker.get("step")), self._site.endpoints[0]
         underlays = [devices.find_underlay(network.interface, towards) for network in networks]
-        first = sum(counts[: who.host_index])
-        own = {
-            "index": who.host_index,
-            "ranks": [first, first + counts[who.host_index]],
-            "links": underlays,
-        }
+        own = {"index": who.host_index, "ranks": [first, first + count], "links": underlays}
         ids = step.join([network.ids for network in networks], own)
         if taken := devices.existing(ids):
             raise VclustError(f"{min(taken)} exists already, though etcd has its id as free.")
@@ -210,10 +196,7 @@ class StepHelper:
                 for link, member in zip(links, members, strict=True)
                 if member["index"] != who.host_index
             ]
-            underlay, count = (
-                underlays[card]._replace(mtu=network.mtu or most),
-                counts[who.host_index],
-            )
+            underlay = underlays[card]._replace(mtu=network.mtu or most)
             taps = devices.make(ids[card], card, underlay, network.port, who.uid, count, peers)
             made.append({"taps": taps, "mtu": underlay.mtu})
         return made

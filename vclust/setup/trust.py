@@ -1,4 +1,4 @@
-"""Root runs only code and configuration that no user could have written."""
+"""Root depends only on code, configuration and surroundings that no user could have chosen."""
 
 import os
 import stat
@@ -8,11 +8,20 @@ from pathlib import Path
 
 from ..config.batch import BatchSettings, parse_batch
 from ..config.reading import SITE_DIR, read_text
-from ..model.errors import UsageError
+from ..model.errors import Denied, UsageError
 from ..system.directories import PACKAGE, shipped
 
 BATCH_FILE = SITE_DIR / "batch.yaml"
 _MAX_LINKS = 40
+
+
+def become_independent() -> None:
+    """Of the environment, the directory and the umask that it was started with."""
+    if os.getuid() or os.geteuid():
+        raise Denied("only root runs this; vclust calls it through sudo.")
+    os.environ.clear()
+    os.chdir("/")
+    os.umask(0o022)
 
 
 class Trust:
