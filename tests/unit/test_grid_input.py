@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vclust.batch.drmaa import environment, states
+from vclust.batch.drmaa import environment, remote, states
 from vclust.batch.drmaa.allocation import fit, launch_command
 from vclust.batch.drmaa.specification import Specification
 from vclust.config.batch import BatchSettings, parse_batch
@@ -142,11 +142,11 @@ def test_launchers_name_a_host_in_their_own_ways(launcher, nodes, expected):
 
 @given(st.text(st.characters(codec="utf-8")) | st.just("/%{host}/\udcff"))
 def test_a_job_directory_is_one_plain_word_to_a_remote_shell(path):
-    command = environment.remote_module("tether", path)
+    command = remote.command("tether", path)
     line = launch_command(GridSettings().launcher_words, Host("h", 1, 0), command)[-1]
     assert shlex.split(line) == command
     assert re.fullmatch(r"[\w%/.~-]*", command[-1], re.ASCII)
-    assert environment.job_dir_in(command[-1]) == path
+    assert remote.directory_in(command[-1]).path == Path(path)
 
 
 def test_the_guide_has_each_launchers_command_and_templates_that_work():

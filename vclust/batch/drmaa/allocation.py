@@ -26,7 +26,7 @@ from ..manager import Observer
 from ..scheduled.allocation import ScheduledAllocation
 from ..scheduled.placement import Share, counts_in, first_hosts, place
 from ..scheduled.store import origin_of
-from . import environment, wiring
+from . import environment, remote, wiring
 from .traces import BEAT_SECONDS, Traces
 
 # Grid Engine would run the job again for 99, and keep it in the queue for 100.
@@ -100,7 +100,7 @@ class DrmaaAllocation(ScheduledAllocation):
             near=self._near,
             grace=self._settings.grace_period,
             agent=["vms"] * self._has_vms + ["remote"],
-            variables=environment.for_agents() | self._settings.absolute_paths(),
+            variables=remote.agent_variables() | self._settings.absolute_paths(),
         )
         child = spawn.start(
             [*spawn.module(f"{__package__}.fanout"), str(self._port.fileno())],
@@ -117,12 +117,12 @@ class DrmaaAllocation(ScheduledAllocation):
         with suppress(BrokenPipeError):
             child.stdin.write(setup)
             child.stdin.flush()
-        remote = {
+        part = {
             "host_variable": wiring.HOST_VARIABLE,
             "has_helper": False,
             "slots": {host: self._hosts[host].slots for host in hosts},
         }
-        return child, {"remote": remote, "variables": environment.for_guests(self._env)}
+        return child, {"remote": part, "variables": environment.for_guests(self._env)}
 
     def revise(self, job: Job) -> Job:
         """The scheduler cannot count what ssh has started."""
@@ -148,7 +148,7 @@ class DrmaaAllocation(ScheduledAllocation):
 
     def _command(self, index: int, host: str) -> list[str]:
         address = "127.0.0.1" if host == self._near else self.job.scheduler["address"]
-        tether = environment.remote_module("tether", self.job.job_dir)
+        tether = remote.command("tether", self.job.job_dir)
         tether += [address, str(self.job.scheduler["port"]), str(index)]
         if host == self._near:
             return tether

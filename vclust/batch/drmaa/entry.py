@@ -2,20 +2,18 @@
 
 import os
 import sys
-from pathlib import Path
 
 from ...model.errors import VclustError
 from ...system import spawn
 from ...system.files import await_shared, read_record
-from ..job_dir import JobDirectory
-from .environment import job_dir_in
+from .remote import directory_in
 
 # The scheduler has defaults for these. Whatever else it sets describes the job.
 _SUBMITTERS = ("PATH", "HOME", "SHELL", "LANG", "TERM", "TZ", "PWD", "LD_LIBRARY_PATH")
 
 
 def main() -> None:
-    directory = JobDirectory(Path(job_dir_in(sys.argv[1])))
+    directory = directory_in(sys.argv[1])
     await_shared(directory.environment)
     if not (record := read_record(directory.environment)):
         sys.stderr.write(

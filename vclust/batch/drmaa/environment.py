@@ -3,11 +3,9 @@
 import os
 import re
 from collections.abc import Mapping
-from urllib.parse import quote, unquote
 
 from ...model.errors import UsageError
 from ...model.host_files import Host, parse_nodefile, parse_pe_hostfile
-from ...system import spawn
 from ...system.directories import host_name
 from ...system.processes import unmarked_environment
 
@@ -20,7 +18,6 @@ _OF_ONE_JOB = re.compile(
     r"|PBS_(JOB.*|NODE.*|ARRAY.*|O_.*|ENVIRONMENT|TASKNUM)|TMP|TMPDIR"
 )
 _FOR_GUESTS = ("SGE_TASK_ID", "PBS_ARRAY_INDEX", "PBS_ARRAYID")
-_FOR_PYTHON = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE")
 
 
 def is_in_job(env: Variables) -> bool:
@@ -84,22 +81,3 @@ def for_submission() -> dict[str, str]:
     dropped = {"VCLUST_JOB_ID", "VCLUST_JOB_NAME"}
     dropped.update(filter(_OF_ONE_JOB.fullmatch, env if is_in_job(env) else ()))
     return {name: value for name, value in env.items() if name not in dropped}
-
-
-def for_agents() -> dict[str, str]:
-    """What they need to find the same programs and settings as their launcher."""
-    wanted = ["PATH", "HOME", "LANG", "LC_ALL"]
-    wanted += [f"XDG_{kind}_HOME" for kind in ("CONFIG", "CACHE", "DATA", "STATE")]
-    return {name: os.environ[name] for name in wanted if name in os.environ}
-
-
-def remote_module(name: str, job_dir: str) -> list[str]:
-    """Runs it where there is none of this environment. Its first argument is for `job_dir_in`."""
-    variables = [f"{key}={os.environ[key]}" for key in _FOR_PYTHON if key in os.environ]
-    prefix = ["/usr/bin/env", *variables] if variables else []
-    # Encoded, since the login shells and schedulers on its way each have their own quoting.
-    return [*prefix, *spawn.module(f"{__package__}.{name}"), quote(os.fsencode(job_dir))]
-
-
-def job_dir_in(argument: str) -> str:
-    return unquote(argument, errors="surrogateescape")

@@ -51,7 +51,7 @@ class _Fanout:
             self._admit, sock=listener, ssl=context, ssl_handshake_timeout=tls.CONNECT_SECONDS
         )
         hosts = [
-            asyncio.create_task(self._serve(host, argv, arrival))
+            asyncio.create_task(self._keep_host(host, argv, arrival))
             for (host, argv), arrival in zip(self._setup["commands"], self._arrivals, strict=True)
         ]
         while data := await orders.read(1 << 20):
@@ -79,7 +79,7 @@ class _Fanout:
         if all(arrival.done() for arrival in self._arrivals):
             self._server.close()
 
-    async def _serve(
+    async def _keep_host(
         self, host: str, argv: list[str], arrival: "asyncio.Future[tls.Stream]"
     ) -> None:
         advice = "`launcher` in batch.yaml says how vclust reaches a job's other hosts"

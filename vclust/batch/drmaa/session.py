@@ -26,9 +26,14 @@ _NEEDED = re.compile(
 )
 
 
+def _grid_engine_root() -> str:
+    """Empty if there is no sign of Grid Engine."""
+    return os.environ.get("SGE_ROOT") or _DEBIAN_ROOT * os.path.isdir(_DEBIAN_ROOT)
+
+
 def cell() -> str:
     """Which scheduler a session of this process would speak to, as far as its variables say."""
-    if root := os.environ.get("SGE_ROOT") or _DEBIAN_ROOT * os.path.isdir(_DEBIAN_ROOT):
+    if root := _grid_engine_root():
         return os.path.join(os.path.realpath(root), os.environ.get("SGE_CELL") or "default")
     return "PBS"  # whose ids name their server
 
@@ -125,10 +130,9 @@ class Session:
         """A `-V` among a site's defaults would show all of it to every user of qstat."""
         env = {name: value for name, value in os.environ.items() if _NEEDED.fullmatch(name)}
         env["GLIBC_TUNABLES"] = ":".join(filter(None, [_STATIC_TLS, env.get("GLIBC_TUNABLES")]))
-        if not env.get("SGE_ROOT") and os.path.isdir(_DEBIAN_ROOT):
-            env["SGE_ROOT"] = _DEBIAN_ROOT
         named = [self._settings.drmaa_library, env.pop("DRMAA_LIBRARY_PATH", "")]
-        if root := env.get("SGE_ROOT"):
+        if root := _grid_engine_root():
+            env["SGE_ROOT"] = root
             built = sorted(glob(f"{root}/lib/{env.get('SGE_ARCH', 'lx*')}/libdrmaa.so*"))
             named += built if len(set(map(os.path.dirname, built))) == 1 else []
             named += filter(os.path.exists, [_DEBIAN_LIBRARY])

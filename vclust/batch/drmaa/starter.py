@@ -16,7 +16,7 @@ from ..job_dir import JobDirectory
 from ..manager import Handover
 from ..scheduled.starter import Order, Starter, record_failure
 from ..scheduled.store import Store, origin_of
-from . import environment
+from . import environment, remote
 from .allocation import DrmaaAllocation, fit
 from .session import Session, cell
 from .specification import Specification
@@ -106,7 +106,7 @@ class DrmaaStarter(Starter):
 
 
 def _submit(session: Session, job: Job, asked: Specification, native: str) -> Job:
-    argv = environment.remote_module("entry", job.job_dir)
+    argv = remote.command("entry", job.job_dir)
     log = JobDirectory(Path(job.job_dir)).logs / "launcher.log"
     try:
         return _with_id(job, session.submit(argv, asked.job_name, native, str(log), asked.is_held))

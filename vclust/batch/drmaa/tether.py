@@ -9,7 +9,6 @@ import os
 import signal
 import sys
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from ...config.settings import load_settings
@@ -20,7 +19,7 @@ from ...system.processes import descendants, terminate, unmarked_environment
 from ..cluster_dir import clear_dead_agents
 from ..job_dir import JobDirectory
 from . import wiring
-from .environment import job_dir_in
+from .remote import directory_in
 
 _FLUSH_SECONDS = 2
 
@@ -93,7 +92,7 @@ async def _serve(directory: JobDirectory, address: str, port: int, index: int) -
 
 
 def main() -> None:
-    directory, address = JobDirectory(Path(job_dir_in(sys.argv[1]))), sys.argv[2]
+    directory, address = directory_in(sys.argv[1]), sys.argv[2]
     spawn.adopt_orphans()
     try:
         work = _serve(directory, address, *map(int, sys.argv[3:5]))
