@@ -57,6 +57,7 @@ def main() -> NoReturn:
         signal.signal(signal.Signals[f"SIG{name}"], signal.SIG_IGN)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(_LIFE_SECONDS)
+    sudo = os.getppid() if "SUDO_UID" in os.environ else 0
     status, asker = 0, os.environ.get("SUDO_UID") or _step_owner()
     try:
         answer = _serve(sys.argv[1:])
@@ -71,4 +72,7 @@ def main() -> NoReturn:
             stdout.write(json.dumps(answer).encode() + b"\n")
         elif status:  # the plugin passes on one line
             stdout.write(" ".join(answer["error"].split()).encode(errors="replace"))
+    if sudo and sudo == os.getppid():  # it stops with this process, but does not continue with it
+        with suppress(OSError):
+            os.kill(sudo, signal.SIGCONT)
     os._exit(status)
