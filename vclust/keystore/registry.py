@@ -25,12 +25,11 @@ from .operations import (
     unchanged,
 )
 from .records import COMPACTION, COUNTER, ENDED, JOBS, OFFSET, decode, encode
-from .scope import back_off
+from .retries import ATTEMPTS, back_off
 
 CLUSTER_KEYS_SECONDS = 600
 COMPACTION_SECONDS = 3600
 KINDS = (SHARED, EXCLUSIVE, WAITING)
-_ATTEMPTS = 50
 _BATCH = 64  # a transaction holds 128 operations
 _MAX_LINGERING = 1024
 
@@ -78,14 +77,15 @@ class Registry:
         exclusive ones never conflict with each other.
         """
         job_key, name_key = JOBS + job.id, records.name_key(job)
-        indexes = [records.cluster_key(job), *([name_key] if job.name else [])]
+        cluster_key = records.cluster_key(job)
+        indexes = [cluster_key, *([name_key] if job.name else [])]
         absent = [job_key, records.ended_key(job.id), *indexes]
         writes = [put(job_key, encode(**records.identity(job)))]
         writes += [put(key, encode(id=job.id)) for key in indexes]
         others: list[Claim] = []  # the first attempt bets on an idle host, and reads if it loses
         revision = 0
         trees = [records.claims_tree(job.host, kind) for kind in considers]
-        for attempt in range(_ATTEMPTS):
+        for attempt in range(ATTEMPTS):
             claim = choose(others)
             conditions = [unchanged(key, 0) for key in absent]
             conditions += [nothing_new(tree, revision) for tree in trees]
@@ -98,14 +98,14 @@ class Registry:
             found = {entry.key: decode(entry.value) for entry in entries if entry.key in absent}
             if found.get(job_key, {}).get("cluster") == job.cluster:  # an answer was lost
                 return self.reserve(job, choose)
-            if indexes[0] in found:
+            if cluster_key in found:
                 raise Denied("that cluster belongs to another job.")
             if found.keys() - {name_key}:
                 raise VclustError(f"job {job.id} has ended, or is another job now. Try again.")
             if name_key in found:
                 raise NameTaken(str(found[name_key].get("id")), job.name)
             others = [_claim(entry) for entry in entries]
-        raise VclustError(f"other jobs took cores of {job.host} during {_ATTEMPTS} attempts.")
+        raise VclustError(f"other jobs took cores of {job.host} during {ATTEMPTS} attempts.")
 
     def enrol(self, job: Job) -> None:
         """Register the latest cluster of a scheduler's job, which has its id and cores already."""
@@ -113,10 +113,10 @@ class Registry:
         writes = [
             put(job_key, encode(**records.identity(job))),
             put(cluster_key, encode(id=job.id)),
+            delete(records.ended_key(job.id)),
         ]
-        writes.append(delete(records.ended_key(job.id)))
-        for _ in range(_ATTEMPTS):
-            absent = [unchanged(job_key, 0), unchanged(cluster_key, 0)]
+        absent = [unchanged(job_key, 0), unchanged(cluster_key, 0)]
+        for _ in range(ATTEMPTS):
             reply = self._client.transact(writes, absent, [get(job_key)])
             earlier = records.job_from(reply.entries[0].value) if reply.entries else None
             if reply.succeeded or (earlier and earlier.cluster == job.cluster):
@@ -124,12 +124,12 @@ class Registry:
             if not earlier:
                 raise Denied("that cluster belongs to another job.")
             self.release(earlier, CLUSTER_KEYS_SECONDS, keep_record=False)
-        raise VclustError(f"job {job.id} was registered anew during {_ATTEMPTS} attempts.")
+        raise VclustError(f"job {job.id} was registered anew during {ATTEMPTS} attempts.")
 
     def reserve(self, job: Job, choose: Chooser) -> Claim:
         """A registered job's claim. If it waits, it gets its cores now if its turn has come."""
         tree = records.claims_tree(job.host)
-        for attempt in range(_ATTEMPTS):
+        for attempt in range(ATTEMPTS):
             _, entries, revision = self._client.transact([get(tree, tree=True)])
             claims = {_claim(entry): entry for entry in entries}
             own = next((claim for claim in claims if claim.job == job.id), None)
@@ -146,7 +146,7 @@ class Registry:
             if self._client.transact(swap, conditions).succeeded:
                 return claim
             back_off(attempt)
-        raise VclustError(f"other jobs took cores of {job.host} during {_ATTEMPTS} attempts.")
+        raise VclustError(f"other jobs took cores of {job.host} during {ATTEMPTS} attempts.")
 
     def claims(self, host: str) -> list[Claim]:
         found = self._client.transact([get(records.claims_tree(host), tree=True)]).entries
