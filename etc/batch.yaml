@@ -1,4 +1,4 @@
-# /etc/vclust/batch.yaml, which `vclust admin init` writes. A user's own
+# A sample of /etc/vclust/batch.yaml; `vclust admin init` writes the real one. A user's own
 # ~/.config/vclust/batch.yaml replaces it for that user; the setup helper reads only the site's.
 
 # The backend that allocations use without --backend: local, slurm or drmaa.

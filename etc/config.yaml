@@ -13,7 +13,7 @@
 # VCLUST_LOCAL_DIR overrides it.
 #local-dir: /tmp/vclust-%{uid}
 
-# Slurm jobs' records, logs and certificates. Login and compute nodes must share it.
+# Records, logs and certificates of a scheduler's jobs. Login and compute nodes must share it.
 # VCLUST_JOB_DIR overrides it.
 #job-dir: ~/.local/state/vclust
 
@@ -29,7 +29,7 @@
 # auto uses KVM where it works, and emulation (tcg) elsewhere.
 #accelerator: auto
 
-# Seconds that a VM may take to become ready.
+# Seconds that a VM may take to become ready; ten times that with a disk.
 #boot-timeout: 60
 
 # Seconds between TERM and KILL.
