@@ -243,3 +243,13 @@ def test_core_set_gives_each_rank_its_own_core(user):
     found = user.lines(f"vclust run --new host:{len(usable)} --core-set {indices} {show}")
     assert [line.split(": ")[-1] for line in found] == [str(sorted(cpus)) for _, cpus in usable]
     assert user.lines(f"vclust run --new host {show}") == [str(sorted(allowed))]
+
+
+def test_a_terminal_that_is_not_the_controlling_one_is_read(user):
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, b"typed\n")
+    client = user.start("vclust run --new host -- head -n1", stdin=terminal)
+    output = client.communicate(timeout=60)[0]
+    os.close(keyboard)
+    os.close(terminal)
+    assert output == b"typed\n"

@@ -233,7 +233,10 @@ def _receive(connection: socket.socket, buffer: memoryview) -> int:
 
 
 def _is_in_background(terminal: int) -> bool:
-    return os.isatty(terminal) and os.tcgetpgrp(terminal) not in (0, os.getpgrp())
+    try:
+        return os.tcgetpgrp(terminal) not in (0, os.getpgrp())
+    except OSError:  # only a process's controlling terminal has a background
+        return False
 
 
 def _is_unreadable(fd: int, error: OSError) -> bool:

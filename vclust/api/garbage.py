@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..batch.backends import backends_in_use
-from ..batch.cluster_dir import ClusterDirectory, clear_dead_agents
+from ..batch.cluster_dir import ClusterDirectory, clear_abandoned, clear_dead_agents
 from ..batch.job_dir import JobDirectory
-from ..batch.scheduled.manager import clear_abandoned
 from ..config.settings import Settings, load_settings
 from ..model.errors import Unreachable, UsageError
 from ..model.report import Reporter

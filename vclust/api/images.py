@@ -10,6 +10,7 @@ from ..model.errors import UsageError, VclustError
 from ..model.report import Reporter
 from ..model.units import format_bytes, parse_size
 from ..system import spawn
+from ..system.files import sync
 from ..vm import bundle, disks, parts
 from ..vm.repository import Images, Repository, Revision, check_name
 
@@ -75,7 +76,7 @@ class ImageStore:
         try:
             with self._reporter.working():
                 self._write(revision, temporary, kind or _KINDS.get(path.suffix, "qcow2"))
-            parts.sync(temporary)
+            sync(temporary)
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)

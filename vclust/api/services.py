@@ -65,7 +65,7 @@ class Services:
             return [answer["service"] for answer in answers]
         lines = [f"{fold(some)}: {name} {printable(it, chr(10))}" for it, some in faults.items()]
         lines = lines[:_MAX_FAULTS] + ([f"It has started in {fold(started)}."] if started else [])
-        has_run = any(answer["fault"] and "service" in answer for answer in answers)
+        has_run = started or any(answer["fault"] and "service" in answer for answer in answers)
         raise (ServiceFailed if has_run else UsageError)("\n".join(lines))
 
     def describe(

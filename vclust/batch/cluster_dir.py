@@ -1,6 +1,7 @@
 """A cluster's host-local directory. Its launcher holds a lock on it for as long as it lives."""
 
 import os
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from ..model.errors import VclustError
 from ..model.job import Job
 from ..system.files import acquire, entries, read_record, remove_tree, write_record
+from ..system.job_records import latest_record
 from ..system.processes import Handle, marked, terminate
 from .job_dir import JobDirectory
 
@@ -34,6 +36,19 @@ def job_directory_of(cluster: Path) -> JobDirectory | None:
 def launcher_of(cluster: Path) -> Handle | None:
     record = read_record(cluster / _RECORD)
     return Handle(*record["launcher"]) if record else None
+
+
+def clear_abandoned(launchers: Iterable[Path], grace: float) -> None:
+    """Finish for those launchers of a scheduler's jobs that have been killed on this host."""
+    for cluster in ClusterDirectory.abandoned(launchers):
+        with suppress(VclustError, OSError):
+            directory = job_directory_of(cluster.path)
+            cluster.end_processes(grace)
+            if directory and (job := latest_record(directory.path)):
+                directory.forget_key()
+                if not job.state.ended:
+                    directory.write(job.as_lost(time.time()))
+            cluster.remove()
 
 
 def clear_dead_agents(local_dir: Path) -> None:
@@ -70,8 +85,10 @@ class ClusterDirectory:
         for path in paths:
             with suppress(TimeoutError):
                 if taken := cls.take(path):
-                    yield taken
-                    taken.unlock()
+                    try:
+                        yield taken
+                    finally:
+                        taken.unlock()
 
     @classmethod
     def take(cls, path: Path, timeout: float | None = 0) -> "ClusterDirectory | None":

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..model.errors import UsageError
+from ..model.job import Job
 from .manager import Handover
 
 DEFAULT = "vclust-%j.out"
@@ -15,6 +16,11 @@ DEFAULT = "vclust-%j.out"
 def expand(pattern: str, job_id: str, name: str | None) -> str:
     values = {"j": job_id, "x": name or "vclust", "%": "%"}
     return re.sub("%([jx%])", lambda match: values[match[1]], pattern)
+
+
+def paths(patterns: Sequence[str], job: Job) -> list[str]:
+    """Absolute, and one alone if stdout and stderr are the same."""
+    return list(dict.fromkeys(os.path.abspath(expand(it, job.id, job.name)) for it in patterns))
 
 
 def check(name: str, scripts: Sequence[str]) -> None:

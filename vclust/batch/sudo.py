@@ -26,6 +26,7 @@ def call_helper(site: BatchSettings, verb: str, request: dict[str, Any]) -> dict
     try:
         output, errors = child.communicate(json.dumps(request).encode(), _HELPER_SECONDS)
     except subprocess.TimeoutExpired:
+        spawn.reap_later(child)  # it is root's, and has a deadline of its own
         raise VclustError(f"the setup helper did not finish within {_HELPER_SECONDS} s.") from None
     except KeyboardInterrupt:
         child.communicate(timeout=_HELPER_SECONDS)  # what it makes can be undone only afterwards

@@ -5,7 +5,6 @@ is told, in one line, that the server is ready or why it is not.
 """
 
 import os
-import resource
 import select
 import signal
 import socket
@@ -17,6 +16,7 @@ from pathlib import Path
 from ..model.errors import VclustError
 from ..system import sockets
 from ..system.files import acquire, locked, remove_tree
+from ..system.resources import allow_many_files
 from .process import ServerExited, run_etcd
 
 KEEPER_SOCKET = "keeper"
@@ -81,8 +81,7 @@ def _keep(listener: socket.socket, program: str, idle: float) -> None:
 
 def main() -> None:
     """Arguments: the listening descriptor, etcd's path, seconds to stay idle."""
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_many_files()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with socket.socket(fileno=int(sys.argv[1])) as listener:
         try:

@@ -229,7 +229,10 @@ class Launcher:
         self._drain()
         state, status, reason = self._life.result()
         job = replace(self.job, state=state, exit_status=status, reason=reason)
-        return self._allocation.revise(replace(job, ended_at=time.time()))
+        job = replace(job, ended_at=time.time())
+        with suppress(VclustError):  # nothing may keep the job from its release
+            return self._allocation.revise(job)
+        return job
 
     def _conclude(self) -> None:
         with suppress(VclustError):

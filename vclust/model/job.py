@@ -88,6 +88,12 @@ class Job:
         reason = "its launcher was killed, or its host went down"
         return replace(self, state=State.LOST, exit_status=125, ended_at=when, reason=reason)
 
+    def as_failed(self, reason: str) -> "Job":
+        return replace(self, state=State.FAILED, exit_status=125, reason=reason)
+
+    def as_cancelled(self, reason: str = "it was cancelled") -> "Job":
+        return replace(self, state=State.CANCELLED, exit_status=143, reason=reason)
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 

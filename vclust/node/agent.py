@@ -10,7 +10,6 @@ Under a scheduler, each agent then says `hello`, gets a line with all hosts' end
 import asyncio
 import json
 import os
-import resource
 import signal
 import sys
 from contextlib import AsyncExitStack
@@ -27,7 +26,7 @@ from ..model.report import Reporter
 from ..system import sockets, spawn
 from ..system.children import Children
 from ..system.processes import descendants, terminate
-from ..system.resources import allowed_cpus
+from ..system.resources import allow_many_files, allowed_cpus
 from .channel import tell
 from .clients import ClientServer
 from .host_rank import HostRank
@@ -184,8 +183,7 @@ def main() -> None:
     for argument, module in (("vms", "vm_rank"), ("remote", "outpost")):
         if argument in sys.argv[1:]:
             __import__(f"vclust.node.{module}")
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
+    allow_many_files()
     spawn.adopt_orphans()
     # The launcher is waiting, and the interpreter has nothing left to tidy.
     os._exit(asyncio.new_event_loop().run_until_complete(_serve()))

@@ -90,7 +90,7 @@ class Rank(ABC):
         return command._replace(env=identity | command.env)
 
     def open(self, channel: Channel) -> None:
-        if self._gone or self._unable:
+        if self.is_out:
             channel.finish(Result.lost(self._gone or self._unable))
         elif channel.command.argv[0] == CONSOLE:
             channel.finish(Result(NOT_STARTED, 2, "a host rank has no console"))

@@ -67,13 +67,21 @@ def read_record(path: Path) -> dict[str, Any] | None:
     """Return None if it is missing or damaged. Refuse one that a later release wrote."""
     try:
         record = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
         return None
     if not isinstance(record, dict) or not isinstance(record.get("format"), int):
         return None
     if record.pop("format") > FORMAT:
         raise VclustError(f"{path} was written by a later vclust. Upgrade to read it.")
     return record
+
+
+def sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
 
 
 def fingerprint(path: Path | str) -> list[int]:

@@ -1,6 +1,7 @@
 """The CPUs and the memory that this process may use."""
 
 import os
+import resource
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,11 @@ _SYSTEM = Path("/sys/devices/system")
 
 def allowed_cpus() -> tuple[int, ...]:
     return tuple(sorted(os.sched_getaffinity(0)))
+
+
+def allow_many_files() -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
 
 
 def read_numbers(path: Path) -> tuple[int, ...]:

@@ -7,10 +7,12 @@ import stat
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TypeVarTuple
 
 from ..model.errors import UsageError, VclustError
 from ..model.job import Job
+from ..system import files
 from . import log
 from .log import History
 from .task import outputs_of
@@ -91,11 +93,7 @@ class Journal:
                 os.fchmod(self._fd, 0o600)
         self._write("\n" * history.lacks_newline + log.opening(job, time.time()))
         with suppress(OSError):  # not every file system can
-            directory = os.open(os.path.dirname(self.path), os.O_RDONLY)
-            try:
-                os.fsync(directory)
-            finally:
-                os.close(directory)
+            files.sync(Path(self.path).parent)
 
     @property
     def is_in_place(self) -> bool:

@@ -16,7 +16,7 @@ from typing import Any
 from ..model.errors import UsageError, VclustError
 from ..model.request import Request
 from ..system.directories import make_directory
-from ..system.files import entries, read_record, refresh, remove_tree, write_record
+from ..system.files import entries, read_record, refresh, remove_tree, sync, write_record
 from . import parts
 from .design import SavedVm
 from .in_use import ids_in_use
@@ -47,9 +47,9 @@ def commit(files: Path, request: dict[str, Any], vms: Sequence[SavedVm]) -> int:
     sizes = {name: (files / name).stat().st_size for vm in vms for name in vm.files}
     saved = [vm.to_json() for vm in vms]
     content = {"directory": files.name, "files": sizes, "request": request, "vms": saved}
-    parts.sync(files)
+    sync(files)
     write_record(files.with_name(MANIFEST), content | {"sha256": _digest(content)})
-    parts.sync(files.parent)
+    sync(files.parent)
     kept = ids_in_use(files.parent) | {files.name, _current(files.parent)}  # read in this order
     for path in entries(files.parent):
         if re.fullmatch(_FILES, path.name) and path.name not in kept:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from ..system.files import sync
+
 NAME = r"[0-9a-f]{64}\.[a-z0-9]{1,10}"
 _CHUNK = 1 << 20
 _ZEROS = bytes(_CHUNK)
@@ -24,14 +26,6 @@ class Progress:
 def checksum(path: Path | str) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
 
 
 def seal(path: Path, suffix: str, sha256: str = "") -> str:

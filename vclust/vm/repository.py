@@ -19,7 +19,15 @@ from ..model.definition import NAME
 from ..model.errors import UsageError, VclustError, nearest
 from ..model.text import quoted
 from ..system.directories import make_directory
-from ..system.files import disk_usage, entries, read_record, refresh, remove_tree, write_record
+from ..system.files import (
+    disk_usage,
+    entries,
+    read_record,
+    refresh,
+    remove_tree,
+    sync,
+    write_record,
+)
 from .in_use import ids_in_use
 
 _RECORD = "revision.json"
@@ -98,7 +106,6 @@ class Repository:
 
     def publish(self, staged: Path, name: str, note: str, **content: Any) -> Revision:
         """`content` is `size` and `layers`, or `kernel` and `initramfs`, by their files' names."""
-        from .parts import sync
 
         record = {"id": staged.name, "created": time.time(), "note": note, "size": 0, "layers": []}
         record |= {"kernel": "", "initramfs": ""} | content

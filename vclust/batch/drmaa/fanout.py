@@ -7,7 +7,6 @@ out on its stdout. Its argument is the descriptor of the port that the tethers c
 import asyncio
 import json
 import os
-import resource
 import signal
 import socket
 import sys
@@ -18,7 +17,8 @@ from ...model.errors import VclustError
 from ...system import sockets, spawn, tls
 from ...system.children import Children
 from ...system.files import write_record
-from ..scheduled.manager import clear_abandoned
+from ...system.resources import allow_many_files
+from ..cluster_dir import clear_abandoned
 from . import wiring
 
 _MAX_SETUP = 256 << 20
@@ -168,8 +168,7 @@ async def _serve() -> None:
 
 
 def main() -> None:
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
+    allow_many_files()
     asyncio.new_event_loop().run_until_complete(_serve())
     os._exit(0)
 

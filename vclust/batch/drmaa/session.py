@@ -143,8 +143,7 @@ class Session:
 def _error(kind: str, text: str) -> Exception:
     if kind == "no binding":
         return UsageError(
-            "the drmaa backend needs Python's drmaa package. Install it with: "
-            "pip install 'vclust-hpc[drmaa]'"
+            "the drmaa backend needs Python's drmaa package. Install it with: pip install drmaa"
         )
     if kind == "no library":
         return UsageError(

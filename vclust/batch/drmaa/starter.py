@@ -134,8 +134,7 @@ def _settle(job: Job, setting: dict[str, Any]) -> None:
             f"its first host cannot enter {setting['directory']}: {error.strerror}. Submit it from "
             "a directory that the hosts share."
         ) from None
-    names = (outputs.expand(pattern, job.id, job.name) for pattern in setting["outputs"])
-    if paths := list(dict.fromkeys(map(os.path.abspath, names))):
+    if paths := outputs.paths(setting["outputs"], job):
         for fd, path in ((1, paths[0]), (2, paths[-1])):
             with outputs.create(path) as file:
                 os.dup2(file.fileno(), fd)

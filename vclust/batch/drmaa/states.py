@@ -3,7 +3,6 @@
 import time
 from dataclasses import replace
 
-from ...model import lifecycle
 from ...model.job import Job, State
 from ...model.text import printable
 from ...system.sockets import Message
@@ -47,9 +46,7 @@ def explain(job: Job, exit: Message, was_cancelled: bool) -> Job:
     job = replace(job, ended_at=job.ended_at or _end_time(exit))
     # Grid Engine calls a deleted job aborted, as it does one that it could not start.
     if was_cancelled or (exit.get("aborted") and job.started_at and not exit["signal"]):
-        return replace(
-            job, state=State.CANCELLED, exit_status=143, reason=lifecycle.cancelled().reason
-        )
+        return job.as_cancelled()
     if exit.get("signal"):
         reason = f"it was killed by {printable(exit['signal'])}, perhaps for a limit of its queue"
         return replace(job, reason=reason)

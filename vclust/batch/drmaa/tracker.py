@@ -12,8 +12,7 @@ from ...model.errors import Denied, Unreachable, UsageError
 from ...model.job import Job, State
 from ...system.directories import host_name
 from ...system.job_records import latest_record
-from ..cluster_dir import cluster_path
-from ..scheduled.manager import clear_abandoned
+from ..cluster_dir import clear_abandoned, cluster_path
 from ..scheduled.store import Store, origin_of
 from ..scheduled.tracker import Tracker
 from . import states

@@ -1,7 +1,6 @@
 """A job on this machine, from its registration to its release."""
 
 import json
-import os
 import socket
 import time
 from collections.abc import Callable
@@ -141,8 +140,7 @@ class LocalAllocation(Allocation):
 
     def detach(self, handover: Handover, patterns: list[str]) -> None:
         """Hand over to a launcher of its own. `patterns` name its stdout, and its stderr."""
-        names = (outputs.expand(pattern, self.job.id, self.job.name) for pattern in patterns)
-        paths = list(dict.fromkeys(map(os.path.abspath, names)))
+        paths = outputs.paths(patterns, self.job)
         try:
             with ExitStack() as opened:
                 handover.write(self.directory)
@@ -153,8 +151,7 @@ class LocalAllocation(Allocation):
                 else:
                     self._start_launcher(spawn.NULL, spawn.NULL, "/")
         except Exception as error:
-            job = replace(self.job, state=State.FAILED, exit_status=125, ended_at=time.time())
-            self.release(replace(job, reason=str(error)))
+            self.release(replace(self.job.as_failed(str(error)), ended_at=time.time()))
             raise
 
     def _start_launcher(self, stdout: spawn.Stream, stderr: spawn.Stream, cwd: str | None) -> None:

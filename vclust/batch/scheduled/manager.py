@@ -1,9 +1,8 @@
 """What a BatchManager does under any scheduler. Most is imported late, as `run` needs little."""
 
 import signal
-import time
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,8 +15,7 @@ from ...model.report import Reporter
 from ...model.request import Request
 from ...system.directories import host_name, user_name
 from ...system.files import entries
-from ...system.job_records import latest_record
-from ..cluster_dir import ClusterDirectory, cluster_path, job_directory_of, launcher_of
+from ..cluster_dir import clear_abandoned, cluster_path, launcher_of
 from ..control import request_cancel
 from ..job_dir import JobDirectory
 from ..manager import Allocation, BatchManager, Handover
@@ -29,20 +27,6 @@ if TYPE_CHECKING:
     from .starter import Starter
 
 _ETCD_SECONDS = 5
-
-
-def clear_abandoned(launchers: Iterable[Path], grace: float) -> None:
-    """Finish for those of this host's launchers that have been killed."""
-    for cluster in ClusterDirectory.abandoned(launchers):
-        directory = job_directory_of(cluster.path)
-        with suppress(VclustError, OSError):
-            cluster.end_processes(grace)
-            job = directory and latest_record(directory.path)
-            if directory and job:
-                directory.forget_key()
-            if directory and job and not job.state.ended:
-                directory.write(job.as_lost(time.time()))
-            cluster.remove()
 
 
 class ScheduledManager(BatchManager):

@@ -49,7 +49,8 @@ def counts_in(request: Request, shares: Sequence[Share], tasks: Sequence[int]) -
 def first_hosts(shares: Mapping[str, Share], nodes: str | None, job_id: str) -> dict[str, Share]:
     """As many as -N asks for."""
     least, _, most = (nodes or str(len(shares))).partition("-")
-    if not (least + most).isdecimal() or not 0 < int(least or 0) <= len(shares):
+    is_range = (least + most).isdecimal() and 0 < int(least or 0) <= int(most or least)
+    if not is_range or int(least) > len(shares):
         raise UsageError(f"-N {nodes} does not fit job {job_id}, of {len(shares)} hosts.")
     return dict(list(shares.items())[: int(most or least)])
 

@@ -152,8 +152,8 @@ class Starter(ABC):
 
 def record_failure(job: Job, error: BaseException) -> None:
     """Record the end of a job that never had a launcher."""
-    job = replace(job, state=State.FAILED, exit_status=125, ended_at=time.time(), reason=str(error))
+    job = replace(job.as_failed(str(error)), ended_at=time.time())
     if isinstance(error, KeyboardInterrupt) or str(error).endswith("it was cancelled."):
-        job = replace(job, state=State.CANCELLED, exit_status=143, reason="it was cancelled")
+        job = job.as_cancelled()
     with suppress(VclustError):
         JobDirectory(Path(job.job_dir)).write(job)

@@ -135,7 +135,7 @@ class SlurmAllocation(ScheduledAllocation):
         if is_unexplained or (job.state is State.FAILED and job.reason):
             ending = self._slurms_ending or ending
             if ending and ending.reason.startswith("its host "):
-                return replace(job, state=State.FAILED, reason=ending.reason, exit_status=125)
+                return job.as_failed(ending.reason)
         if not ending or ending.state not in (State.CANCELLED, State.TIMEOUT):
             return job
         state, reason = ending.state, ending.reason

@@ -52,7 +52,7 @@ def reconcile(job: Job, row: Row | None) -> Job:
         return job
     if not row and "_" in job.id and job.job_dir == origin.submission:
         reason = "it was cancelled before it began, or its array has no such task"
-        return replace(job, state=State.CANCELLED, exit_status=143, reason=reason)
+        return job.as_cancelled(reason)
     if not row:
         reason = "Slurm has forgotten it, and it left no result"
         return replace(job, state=State.LOST, exit_status=125, reason=reason)
