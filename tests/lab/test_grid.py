@@ -148,7 +148,7 @@ def test_what_cannot_be_submitted_is_refused_with_its_cause(grid):
         "vclust batch -pe spread 2 host:2": "--native '-pe",
         "vclust alloc host -- true": "--detach",
         "DRMAA_LIBRARY_PATH=/no/lib.so vclust batch host": "/no/lib.so: cannot open",
-        "PYTHONPATH=~/bare vclust batch host": "pip install 'vclust-hpc[drmaa]'",
+        "PYTHONPATH=~/bare vclust batch host": "pip install drmaa",
     }.items():
         assert cause in grid.sh(command, 2).stderr
     assert set(grid.home.glob(".local/state/vclust/drmaa/runs/*")) == before

@@ -47,6 +47,9 @@ class Placement:
     def index_on_host(self, rank: int) -> int:
         return self._index_on_host[rank]
 
+    def is_local(self, rank: int, this_host: str) -> bool:
+        return self.host(rank) == this_host
+
     def ranks_on(self, host: str) -> tuple[int, ...]:
         return tuple(self._ranks.get(host, ()))
 
