@@ -22,7 +22,7 @@ from vclust.model.host_lists import format_counts, parse_counts, parse_hosts
 from vclust.model.job import Job, State
 from vclust.model.request import Mount, Request
 from vclust.model.scheduler_options import Option, parse_directives, parse_options
-from vclust.node.channel import EventReader, encode
+from vclust.node.events import EventReader, encode
 from vclust.system.directories import shipped
 
 # From the manual of squeue.

@@ -15,7 +15,8 @@ from vclust.guest import wire
 from vclust.guest.command import Command
 from vclust.guest.wire import NUMBER, Kind
 from vclust.node import pulse
-from vclust.node.session import Channel, Session
+from vclust.node.channel import Channel
+from vclust.node.session import Session
 from vclust.node.switch import Switch
 from vclust.vm import console
 

@@ -1,23 +1,23 @@
 """One command, running in some ranks of a job."""
 
-import errno
 import os
 import queue
 import select
 import signal
 import socket
-import stat
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from ..batch.routes import open_routes
 from ..guest import wire
 from ..guest.command import Command, Result
-from ..guest.link import BULK, widen
+from ..guest.link import widen
 from ..guest.wire import NUMBER, Kind, Payload
 from ..model.errors import UsageError, VclustError
 from ..model.job import Job
+from .feeder import Feeder
 from .watchdog import Watchdog
 
 # Takes a rank, STDOUT or STDERR, and bytes that are valid during the call. It may block, which
@@ -27,8 +27,6 @@ Sink = Callable[[int, Kind, Payload], None]
 # What the node agent may have to hold for one client, however many ranks there are.
 _ALL_WINDOWS = 16 << 20
 _MIN_WINDOW = 16 << 10
-# A running process is not told when its shell brings it to the foreground.
-_FOREGROUND_CHECK_SECONDS = 0.2
 _LOST_WITH_AGENT = Result.lost("was lost, with its node agent")
 
 
@@ -53,11 +51,9 @@ class Execution:
         self._window = max(_MIN_WINDOW, min(wire.MAX_WINDOW, _ALL_WINDOWS // len(ranks)))
         self._owed = dict.fromkeys(ranks, 0)
         self._broken: set[Kind] = set()
-        self._credit = dict.fromkeys(ranks, self._window)  # of the ranks that want input
-        self._credited = threading.Condition()
+        self._feeder = Feeder(ranks, self._window, partial(self._send, Kind.STDIN))
         self._sending = threading.Lock()
         self._requests: queue.SimpleQueue[tuple[Kind, bytes] | None] = queue.SimpleQueue()
-        self._input_fault = ""
         self.results: dict[int, Result] = {}
         request = {"version": wire.VERSION, "window": self._window, "command": command._asdict()}
         if len(wire.encode(request | {"ranks": ranks})) > wire.MAX_REQUEST - 4096:
@@ -73,9 +69,8 @@ class Execution:
             self._socket_of |= dict.fromkeys(here, connection)
             self._send(Kind.RUN, here[0], wire.encode(request | {"ranks": here}))
         self._watchdog = Watchdog(list(self._hosts), command.timeout)
-        self._stopped, self._stop = os.pipe()
         threading.Thread(target=self._send_requests, daemon=True).start()
-        threading.Thread(target=self._send_input, args=(stdin,), daemon=True).start()
+        self._feeder.start(stdin, partial(self._send_to_all, Kind.STDIN_END))
 
     def send_signal(self, number: int) -> None:
         """Safe in a signal handler, as is `resize`."""
@@ -102,8 +97,8 @@ class Execution:
                         self._on_frame(kind, rank, payload)
         finally:
             self._close()
-        if self._input_fault:
-            raise VclustError(f"cannot read standard input: {self._input_fault}.")
+        if self._feeder.fault:
+            raise VclustError(f"cannot read standard input: {self._feeder.fault}.")
         return {rank: self.results[rank] for rank in self._ranks}
 
     def _await_readable(self, poll: "select.poll") -> list[int]:
@@ -117,26 +112,21 @@ class Execution:
         return []
 
     def _lose(self, ranks: list[int], result: Result) -> None:
-        with self._credited:
-            for rank in ranks:
-                self.results.setdefault(rank, result)
-                self._credit.pop(rank, None)
-            self._credited.notify()
+        for rank in ranks:
+            self.results.setdefault(rank, result)
+            self._feeder.drop(rank)
 
     def _on_frame(self, kind: Kind, rank: int, payload: Payload) -> None:
         if kind in wire.STREAMS:
             self._deliver(kind, rank, payload)
         elif kind is Kind.REFUSED:
             raise VclustError(wire.decode(payload)["reason"])
+        elif kind is Kind.CREDIT:
+            self._feeder.credit(rank, wire.number(payload))
         else:
             if kind is Kind.RESULT:
                 self.results[rank] = Result.from_json(wire.decode(payload))
-            with self._credited:
-                if kind is not Kind.CREDIT:
-                    self._credit.pop(rank, None)
-                elif rank in self._credit:
-                    self._credit[rank] += wire.number(payload)
-                self._credited.notify()
+            self._feeder.drop(rank)
 
     def _deliver(self, kind: Kind, rank: int, payload: Payload) -> None:
         try:
@@ -167,59 +157,12 @@ class Execution:
         while request := self._requests.get():
             self._send_to_all(*request)
 
-    def _send_input(self, stdin: int | None) -> None:
-        # With SIGTTIN blocked, reading the terminal from the background fails, and stops nothing.
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            if stdin is not None:
-                self._copy_input(stdin)
-        except OSError as error:
-            if stdin is not None and not _is_unreadable(stdin, error):
-                self._input_fault = error.strerror or str(error)
-        os.close(self._stopped)
-        self._send_to_all(Kind.STDIN_END)
-
-    def _copy_input(self, stdin: int) -> None:
-        poll, buffer = select.poll(), memoryview(bytearray(wire.CHUNK))
-        is_terminal = os.isatty(stdin)
-        for fd in (stdin, self._stopped):
-            poll.register(fd, select.POLLIN)
-        while True:
-            with self._credited:
-                self._credited.wait_for(lambda: all(self._credit.values()))
-                room = min(self._credit.values(), default=0)
-            if not room or self._stopped in dict(poll.poll()):
-                return
-            was_in_background = is_terminal and _is_in_background(stdin)
-            try:
-                size = os.readv(stdin, [buffer[:room]])
-            except BlockingIOError:
-                continue
-            except OSError as error:
-                if error.errno != errno.EIO or not (was_in_background or _is_in_background(stdin)):
-                    raise
-                select.select([self._stopped], [], [], _FOREGROUND_CHECK_SECONDS)
-                continue
-            if not size:
-                return
-            if size == BULK:
-                widen(stdin)
-            with self._credited:
-                ranks = list(self._credit)
-                for rank in ranks:
-                    self._credit[rank] -= size
-            for rank in ranks:
-                self._send(Kind.STDIN, rank, buffer[:size])
-
     def _close(self) -> None:
         for connection in self._hosts:
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
         self._requests.put(None)
-        os.close(self._stop)
-        with self._credited:
-            self._credit.clear()
-            self._credited.notify()
+        self._feeder.stop()
         with self._sending:
             for connection in self._hosts:
                 connection.close()
@@ -230,15 +173,3 @@ def _receive(connection: socket.socket, buffer: memoryview) -> int:
         return connection.recv_into(buffer)
     except ConnectionError:
         return 0
-
-
-def _is_in_background(terminal: int) -> bool:
-    try:
-        return os.tcgetpgrp(terminal) not in (0, os.getpgrp())
-    except OSError:  # only a process's controlling terminal has a background
-        return False
-
-
-def _is_unreadable(fd: int, error: OSError) -> bool:
-    """Input that was never meant to be read: nohup's, or a terminal that has hung up."""
-    return error.errno == errno.EBADF or stat.S_ISCHR(os.fstat(fd).st_mode)

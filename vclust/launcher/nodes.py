@@ -9,7 +9,7 @@ from ..batch.job_dir import Endpoint
 from ..batch.manager import Allocation
 from ..model.errors import VclustError
 from ..model.job import VmState
-from ..node.channel import EVENT_START, EventReader
+from ..node.events import EVENT_START, EventReader
 from ..node.plan import Plan
 from ..system import sockets, spawn
 

@@ -27,8 +27,8 @@ from ..system import sockets, spawn
 from ..system.children import Children
 from ..system.processes import descendants, terminate
 from ..system.resources import allow_many_files, allowed_cpus
-from .channel import tell
 from .clients import ClientServer
+from .events import tell
 from .host_rank import HostRank
 from .plan import Plan
 from .rank import Node, Rank

@@ -11,8 +11,8 @@ from ..guest import wire
 from ..guest.command import Command, Result
 from ..guest.link import Link
 from ..guest.wire import Kind, Payload, ProtocolError
+from .channel import Channel
 from .rank import Node, Rank
-from .session import Channel
 
 if TYPE_CHECKING:
     from .diversions import Diversions

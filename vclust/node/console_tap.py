@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ..guest.command import EXITED, Result
 from ..guest.wire import NUMBER, Kind, Payload
 from ..vm.console import Console
-from .session import Channel
+from .channel import Channel
 
 ESCAPE = b"\x1d"  # Ctrl-]
 LEFT = Result(EXITED, 0)  # for a client that leaves

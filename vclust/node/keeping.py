@@ -15,8 +15,8 @@ from ..vm import drives, parts
 from ..vm.command_line import block_node
 from ..vm.design import SavedVm
 from ..vm.disks import creation
+from .channel import Errand
 from .rank import Node
-from .session import Errand
 from .vm_rank import VmRank
 
 T = TypeVar("T")

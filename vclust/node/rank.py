@@ -15,8 +15,9 @@ from ..model.errors import VclustError
 from ..model.job import Job, VmState
 from ..model.placement import Placement
 from ..system.children import Children
+from .channel import Channel
 from .plan import Plan
-from .session import Channel, Session
+from .session import Session
 
 if TYPE_CHECKING:
     from ..system.ssh_keys import SshKeys

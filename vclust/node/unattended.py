@@ -9,9 +9,9 @@ from collections.abc import Callable
 from ..guest import wire
 from ..guest.command import MARK, Command, Result
 from ..guest.wire import NUMBER, Kind, Payload
+from .channel import Channel
 from .console_tap import ESCAPE, LEFT, LINGER_SECONDS
 from .rank import Rank
-from .session import Channel
 
 BACKLOG = 64 << 10
 WINDOW = 1 << 20

@@ -20,10 +20,11 @@ from ..vm.warm import Snapshot
 from . import boot
 from .assembly import Assembly
 from .binding import bind_threads
+from .channel import Channel
 from .console_tap import ConsoleTap
 from .guest import Guest, PoweredOff, Refusal, Reset
 from .rank import Node, Rank
-from .session import Channel, Session
+from .session import Session
 from .snapshots import Snapshots
 from .switch import Port, Switch
 
