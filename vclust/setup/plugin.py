@@ -44,9 +44,10 @@ def build(slurm: Slurm) -> bytes:
     sources = sorted(map(str, shipped("spank").glob("*.c")))
     with tempfile.TemporaryDirectory(prefix="vclust-plugin-") as work:
         output = Path(work, PLUGIN.name)
-        shared = ["-shared", "-fPIC", "-s", "-Wl,-z,relro", f"-isystem{slurm.headers}"]
-        if slurm.headers == Path("/usr/include"):
-            shared.pop()  # naming it would change the order in which C's own headers are found
+        shared = ["-shared", "-fPIC", "-s", "-Wl,-z,relro"]
+        # Naming /usr/include would change the order in which C's own headers are found.
+        if slurm.headers != Path("/usr/include"):
+            shared.append(f"-isystem{slurm.headers}")
         try:
             spawn.run([compiler, *_FLAGS, *shared, "-o", str(output), *sources])
         except VclustError as error:

@@ -165,19 +165,21 @@ def _for_emulation() -> str:
 
 
 def _cards(hardware: Hardware, sockets: Sockets, ends: Attachments) -> Options:
-    model = {"virtio-net": "virtio-net-pci"}.get(name := hardware.design.nic_model, name)
+    name = hardware.design.nic_model
+    model = "virtio-net-pci" if name == "virtio-net" else name
+
+    def device(netdev: str, address: str) -> tuple[str, str]:
+        return "-device", f"{model},netdev={netdev},romfile=,mac={address}"
+
     for card in range(hardware.card_count):
         wire = f"hubport,hubid={card}" if card else f"socket,fd={sockets.network}"
         yield "-netdev", f"{f'tap,fd={ends.taps[card]}' if ends.taps[card:] else wire},id=net{card}"
-        yield (
-            "-device",
-            f"{model},netdev=net{card},romfile=,mac={mac(ends.mac_rank, card).hex(':')}",
-        )
+        yield device(f"net{card}", mac(ends.mac_rank, card).hex(":"))
     if hardware.nat:
         # Also when it leads nowhere: a guest that has no card to configure waits for one.
         user = f"user,ipv4=on,ipv6=off,restrict={'on' if hardware.nat == 'closed' else 'off'}"
         yield "-netdev", f"{f'socket,fd={ends.passt}' if hardware.nat == 'passt' else user},id=nat"
-        yield "-device", f"{model},netdev=nat,romfile=,mac={NAT_MAC}"
+        yield device("nat", NAT_MAC)
 
 
 def _disks(design: Design, ends: Attachments) -> Options:

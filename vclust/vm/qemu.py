@@ -13,6 +13,8 @@ from ..system.directories import host_name, make_directory
 from ..system.files import digest, fingerprint, read_record, write_record
 from ..system.resources import cpu_description
 
+_PROGRAMS = ("qemu-system-x86_64", "qemu-kvm")
+
 
 class Qemu(NamedTuple):
     path: str
@@ -37,11 +39,8 @@ def kvm_obstacle() -> str | None:
 def find_qemu(settings: Settings, chosen: str = "") -> Qemu:
     if os.uname().machine != "x86_64":
         raise UsageError(f"VMs need an x86-64 host, not {os.uname().machine}. `host` ranks work.")
-    names, what = (
-        ["qemu-system-x86_64", "qemu-kvm"],
-        "the template's qemu-bin" if chosen else "QEMU",
-    )
-    path = spawn.find_program(chosen or settings.qemu, names, what, "qemu")
+    what = "the template's qemu-bin" if chosen else "QEMU"
+    path = spawn.find_program(chosen or settings.qemu, _PROGRAMS, what, "qemu")
     obstacle = kvm_obstacle()
     if settings.accelerator == "kvm" and obstacle:
         raise UsageError(f"config.yaml asks for KVM, but {obstacle}. Set `accelerator: auto`.")

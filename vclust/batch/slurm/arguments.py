@@ -45,9 +45,9 @@ def _variable(program: str, name: str) -> str | None:
 def refine(request: Request, script: bytes) -> Request:
     """A script's #SBATCH lines size the VMs, as the same options on the command line do."""
     directives = parse_directives(script)
-    cpus, memory, count = (
-        value_of(directives, n) for n in ("cpus-per-task", *_MEMORY[1:2], "ntasks")
-    )
+    cpus = value_of(directives, "cpus-per-task")
+    memory = value_of(directives, "mem-per-cpu")
+    count = value_of(directives, "ntasks")
     if count is not None and count != str(len(request.templates())):
         raise UsageError(
             f"the script asks for {count} tasks, and {request.definition} makes one for each of "

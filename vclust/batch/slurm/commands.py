@@ -21,6 +21,7 @@ NO_ANSWER = re.compile(
 )
 _COMMAND_SECONDS = 120
 _CONFIGURATION_SECONDS = 3600
+_MOST_NAMED = 1000  # hosts in one argument, whose length is limited
 # Variables that would filter or reshape an answer.
 _SHAPING = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_JSON", "SLURM_YAML")
 _COLUMNS = "JobArrayID:|,State:|,exit_code:|,EndTime:|,RestartCnt:|,Reason:|,Command:|"
@@ -148,12 +149,13 @@ class Slurm:
         return re.findall(r"^NodeName=(\S+) .*? State=DOWN", self._describe(hosts), re.M)
 
     def addresses(self, hosts: Sequence[str]) -> dict[str, str]:
-        """None if the site keeps its nodes private."""
+        """Empty if the site keeps its nodes private."""
         return dict(re.findall(r"^NodeName=(\S+) .*? NodeAddr=(\S+)", self._describe(hosts), re.M))
 
     def _describe(self, hosts: Sequence[str]) -> str:
+        named = [",".join(hosts)] if len(hosts) < _MOST_NAMED else []
+        ours = {f"NodeName={host}" for host in hosts}
         with suppress(Unreachable):
-            named, ours = [",".join(hosts)] * (len(hosts) < 1000), {f"NodeName={h}" for h in hosts}
             lines = self.ask("scontrol --oneliner show node", *named).split("\n")
             return "\n".join(line for line in lines if line.partition(" ")[0] in ours)
         return ""

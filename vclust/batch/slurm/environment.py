@@ -45,8 +45,11 @@ def for_guests(env: Variables) -> dict[str, str]:
 
 def for_submission() -> dict[str, str]:
     """A job that is submitted from another must not take on that one's shape."""
-    env = {k: v for k, v in unmarked_environment().items() if not k.startswith("VCLUST_JOB_")}
-    env |= {name: os.environ[name] for name in ("VCLUST_JOB_DIR",) if name in os.environ}
+    env = {
+        k: v
+        for k, v in unmarked_environment().items()
+        if not k.startswith("VCLUST_JOB_") or k == "VCLUST_JOB_DIR"
+    }
     if job_id(env):
         kept = (*_CONNECTION, "SLURM_CLUSTERS")
         env = {k: v for k, v in env.items() if not k.startswith("SLURM") or k in kept}
