@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 
 from vclust.config.settings import Settings
-from vclust.model.errors import UsageError
+from vclust.model.errors import UsageError, VclustError
 from vclust.model.report import Reporter
 from vclust.model.request import Mount
 from vclust.vm import bzimage, kernel, qemu, warm
@@ -160,3 +160,13 @@ def test_trimming_images_keeps_the_latest_and_any_just_used(settings):
     assert [path.name for path, _ in cache.trim(3)] == ["4h"]
     cache.trim(0)
     assert cache.keys() == ["0h"]
+
+
+def test_zstd_is_read_without_its_program_and_damage_is_refused(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    # As in a kernel, the frame does not state its size. Each block repeats one byte 128 Ki times.
+    frame = bytes.fromhex("28b52ffd0088" + "02001078" * 19 + "03001079")
+    assert bzimage.decompress(frame + b"more") == b"x" * (19 << 17) + b"y" * (1 << 17)
+    for damaged in (frame[:-1], frame[:-4], frame[:6] + b"\xff" * 8):
+        with pytest.raises(VclustError, match="damaged compressed data"):
+            bzimage.decompress(damaged)

@@ -1,6 +1,7 @@
 """What can be learnt from an x86 kernel file."""
 
 import bz2
+import ctypes
 import lzma
 import mmap
 import re
@@ -53,8 +54,37 @@ def decompress(data: bytes) -> bytes:
     except (lzma.LZMAError, zlib.error, OSError) as error:
         raise VclustError(f"damaged compressed data: {error}.") from None
     if data.startswith(b"\x28\xb5\x2f\xfd"):
-        return spawn.run(["zstd", "--decompress", "--stdout"], feed=data)
+        return _decompress_zstd(data)
     return data
+
+
+class _Buffer(ctypes.Structure):
+    """ZSTD_inBuffer and ZSTD_outBuffer."""
+
+    _fields_ = (("start", ctypes.c_char_p), ("size", ctypes.c_size_t), ("used", ctypes.c_size_t))
+
+
+def _decompress_zstd(data: bytes) -> bytes:
+    """dpkg and rpm need the library, so hosts have it that lack the program."""
+    try:
+        zstd = ctypes.CDLL("libzstd.so.1")
+    except OSError:
+        return spawn.run(["zstd", "--decompress", "--stdout"], feed=data)
+    zstd.ZSTD_createDStream.restype = ctypes.c_void_p
+    zstd.ZSTD_decompressStream.restype = ctypes.c_ssize_t  # negative for an error, 0 at the end
+    stream = ctypes.c_void_p(zstd.ZSTD_createDStream())
+    source, piece, whole = _Buffer(data, len(data)), ctypes.create_string_buffer(1 << 20), []
+    try:
+        while True:
+            target = _Buffer(ctypes.addressof(piece), len(piece))
+            left = zstd.ZSTD_decompressStream(stream, ctypes.byref(target), ctypes.byref(source))
+            whole.append(ctypes.string_at(piece, target.used))
+            if not left:
+                return b"".join(whole)
+            if left < 0 or (source.used == source.size and not target.used):
+                raise VclustError("damaged compressed data: zstd cannot read it to its end.")
+    finally:
+        zstd.ZSTD_freeDStream(stream)
 
 
 def fastest_form(image: bytes) -> bytes:
