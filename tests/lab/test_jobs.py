@@ -41,7 +41,8 @@ def test_dependencies_see_the_jobs_status(plain):
     good = plain.out("vclust batch host -- vclust run -- true")
     bad = plain.out(f"vclust batch -d afterok:{good} host -- sh -c 'exit 3'")
     plain.sh(f"vclust batch -W --export=NONE -d afternotok:{bad} host -- vclust run -- true")
-    assert [plain.slurm(bad, field) for field in ("State", "exit_code")] == ["FAILED", "768"]
+    assert plain.slurm(bad, "State") == "FAILED"
+    assert " ExitCode=3:0" in plain.out(f"scontrol show job {bad}")
     assert "to start at" in plain.sh("vclust batch --test-only host").stderr
 
 

@@ -24,8 +24,8 @@ _CONFIGURATION_SECONDS = 3600
 _MOST_NAMED = 1000  # hosts in one argument, whose length is limited
 # Variables that would filter or reshape an answer.
 _SHAPING = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_JSON", "SLURM_YAML")
-_COLUMNS = "JobArrayID:|,State:|,exit_code:|,EndTime:|,RestartCnt:|,Reason:|,Command:|"
-_ROW = re.compile(r"([0-9_+]+)\|([A-Z_]+)\|([0-9]+)\|([^|]*)\|([0-9]+)\|([^|]*)\|(.*)")
+_COLUMNS = "JobArrayID:|,State:|,EndTime:|,RestartCnt:|,Reason:|,Command:|"
+_ROW = re.compile(r"([0-9_+]+)\|([A-Z_]+)\|([^|]*)\|([0-9]+)\|([^|]*)\|(.*)")
 
 
 class Configuration(NamedTuple):
@@ -36,7 +36,6 @@ class Configuration(NamedTuple):
 class Row(NamedTuple):
     id: str
     state: str
-    wait_status: int
     ended_at: int | None
     restarts: int
     reason: str
@@ -124,7 +123,7 @@ class Slurm:
         which = f"--jobs={job_id}" if job_id else f"--user={os.getuid()}"
         text = self.ask("squeue --noheader --all --array --states=all", which, "-O", _COLUMNS)
         return [
-            Row(m[1], m[2], int(m[3]), int(m[4]) if m[4].isdigit() else None, int(m[5]), m[6], m[7])
+            Row(m[1], m[2], int(m[3]) if m[3].isdigit() else None, int(m[4]), m[5], m[6])
             for m in filter(None, map(_ROW.fullmatch, text.split("\n")))
         ]
 
