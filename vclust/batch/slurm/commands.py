@@ -21,10 +21,11 @@ NO_ANSWER = re.compile(
 )
 _COMMAND_SECONDS = 120
 _CONFIGURATION_SECONDS = 3600
+_MOST_NAMED = 1000  # hosts in one argument, whose length is limited
 # Variables that would filter or reshape an answer.
 _SHAPING = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_JSON", "SLURM_YAML")
-_COLUMNS = "JobArrayID:|,State:|,exit_code:|,EndTime:|,RestartCnt:|,Reason:|,Command:|"
-_ROW = re.compile(r"([0-9_+]+)\|([A-Z_]+)\|([0-9]+)\|([^|]*)\|([0-9]+)\|([^|]*)\|(.*)")
+_COLUMNS = "JobArrayID:|,State:|,EndTime:|,RestartCnt:|,Reason:|,Command:|"
+_ROW = re.compile(r"([0-9_+]+)\|([A-Z_]+)\|([^|]*)\|([0-9]+)\|([^|]*)\|(.*)")
 
 
 class Configuration(NamedTuple):
@@ -35,7 +36,6 @@ class Configuration(NamedTuple):
 class Row(NamedTuple):
     id: str
     state: str
-    wait_status: int
     ended_at: int | None
     restarts: int
     reason: str
@@ -123,7 +123,7 @@ class Slurm:
         which = f"--jobs={job_id}" if job_id else f"--user={os.getuid()}"
         text = self.ask("squeue --noheader --all --array --states=all", which, "-O", _COLUMNS)
         return [
-            Row(m[1], m[2], int(m[3]), int(m[4]) if m[4].isdigit() else None, int(m[5]), m[6], m[7])
+            Row(m[1], m[2], int(m[3]) if m[3].isdigit() else None, int(m[4]), m[5], m[6])
             for m in filter(None, map(_ROW.fullmatch, text.split("\n")))
         ]
 
@@ -148,12 +148,13 @@ class Slurm:
         return re.findall(r"^NodeName=(\S+) .*? State=DOWN", self._describe(hosts), re.M)
 
     def addresses(self, hosts: Sequence[str]) -> dict[str, str]:
-        """None if the site keeps its nodes private."""
+        """Empty if the site keeps its nodes private."""
         return dict(re.findall(r"^NodeName=(\S+) .*? NodeAddr=(\S+)", self._describe(hosts), re.M))
 
     def _describe(self, hosts: Sequence[str]) -> str:
+        named = [",".join(hosts)] if len(hosts) < _MOST_NAMED else []
+        ours = {f"NodeName={host}" for host in hosts}
         with suppress(Unreachable):
-            named, ours = [",".join(hosts)] * (len(hosts) < 1000), {f"NodeName={h}" for h in hosts}
             lines = self.ask("scontrol --oneliner show node", *named).split("\n")
             return "\n".join(line for line in lines if line.partition(" ")[0] in ours)
         return ""
