@@ -117,9 +117,7 @@ def test_the_users_variables_win_over_the_site_and_memory_is_left_out_where_unco
 
 @given(st.sampled_from([*ALL_STATES.split(), "NEW"]), st.sampled_from(State), st.integers(0, 1))
 def test_a_job_ends_only_when_slurm_or_its_launcher_says_so(slurms, own, restarts):
-    job = states.reconcile(
-        replace(JOB, state=own), Row("1", slurms, None, restarts, "None", "/s")
-    )
+    job = states.reconcile(replace(JOB, state=own), Row("1", slurms, None, restarts, "None", "/s"))
     if slurms in FINAL.split():
         assert job.state.ended
         assert job.exit_status or job.state is own
