@@ -53,7 +53,8 @@ def test_mounts_are_shared_both_ways_and_ro_is_enforced_by_the_host(vms, start):
     vms.write("fixed/file", "kept\n")
     script = """
         cp "/my src/data" "/my src/copy$VCLUST_RANK" && cat "/my src/ro/file" &&
-        ! touch "/my src/ro/new" && mount -o remount,rw "/my src/ro" && ! rm "/my src/ro/file"
+        ! touch "/my src/ro/new" && mount -o remount,rw any "/my src/ro" &&
+        ! rm "/my src/ro/file"
     """
     mounts = "--mount 'fixed:/my src/ro:ro' --mount 'a,b: c:/my src'"
     found = vms.lines(f"vclust run --new tiny:2 {start} {mounts} -- sh -c '{script}'")
@@ -135,14 +136,17 @@ def test_kernel_boots_the_users_own_with_the_modules_beside_it(first_use, user):
 
 
 @pytest.mark.parametrize("start", ["", "--cold"])
-def test_a_guest_that_fails_to_boot_gives_the_end_of_its_console(first_use, user, start):
+def test_a_kernel_without_its_modules_says_what_it_lacks(first_use, user, start):
     directory, release = cached_kernel(user)
     user.write("boot/vmlinux", (directory / "kernel").read_bytes())
     user.write(f"lib/modules/{release}/none", "")
     error = user.sh(f"vclust alloc tiny:2 {start} --kernel boot/vmlinux -- true", 125).err
-    assert "failed to start: it powered off. Its console ends with" in error
-    assert "needs virtio_pci" in error
-    assert not list(user.local.glob("warm/*/memory"))
+    if (directory / "virtio_console.ko").exists():
+        assert "failed to start: it powered off. Its console ends with" in error
+        assert "needs virtio_pci" in error
+        assert not list(user.local.glob("warm/*/memory"))
+    else:  # Debian 13's kernel has that built in, and so gets further
+        assert "the kernel needs its driver, by default virtio_net" in error
 
 
 def test_a_guest_that_hangs_is_given_up_at_the_boot_timeout(imaged):

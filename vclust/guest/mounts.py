@@ -14,6 +14,8 @@ _OPTIONS = {
     "virtiofs": "rw",
 }
 _SET_ASIDE = "/run/vclust-mounts"
+# Linux 6.12 shows 9p's cache mode as a number, and takes only its name.
+_CACHE_MODES = {"1": "readahead", "5": "mmap", "f": "loose", "8f": "fscache"}
 
 
 def mounted() -> list[list[str]]:
@@ -57,9 +59,16 @@ def put_back() -> None:
     with ExitStack() as steps:  # in reverse order, and each even if the one before fails
         steps.callback(freezer.thaw)
         steps.callback(write, _SET_ASIDE, "")
-        for row in reversed(json.loads(read(_SET_ASIDE) or "[]")):
-            if row[:3] not in present:
-                steps.callback(_mount, *row)
+        for tag, path, kind, options in reversed(json.loads(read(_SET_ASIDE) or "[]")):
+            if [tag, path, kind] not in present:
+                options = ",".join(map(_as_given, options.split(",")))
+                steps.callback(_mount, tag, path, kind, options)
+
+
+def _as_given(option: str) -> str:
+    name, _, value = option.partition("=")
+    mode = _CACHE_MODES.get(value.removeprefix("0x"))
+    return f"cache={mode}" if name == "cache" and mode else option
 
 
 def _mount(tag: str, path: str, kind: str, options: str) -> None:
