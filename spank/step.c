@@ -22,13 +22,13 @@ static bool is_ours(spank_t spank)
            !spank_get_item(spank, S_JOB_STEPID, &step) && step < FIRST_SPECIAL_STEP;
 }
 
-static bool create(spank_t spank, const char *helper, uint32_t node, char *fault, size_t size)
+static bool create(spank_t spank, const char *helper, uint32_t node, const sigset_t *term,
+                   char *fault, size_t size)
 {
     char marker[MAX_MARKER], user[16], index[16], count[16];
     char handover[sizeof MARKERS + MAX_MARKER + sizeof ".handover"];
     const char *const argv[] = {helper, "step-create", marker, user, index, count, NULL};
     uint32_t nodes;
-    sigset_t term;
     uid_t uid;
     int error, cancel;
     bool is_done;
@@ -47,10 +47,7 @@ static bool create(spank_t spank, const char *helper, uint32_t node, char *fault
     snprintf(count, sizeof count, "%" PRIu32, nodes);
     snprintf(handover, sizeof handover, MARKERS "/%s.handover", marker);
     spank_setenv(spank, "VCLUST_HANDOVER", handover, 1);
-    /* Slurm blocks TERM here, so a cancelled job would otherwise have to wait for its KILL. */
-    sigemptyset(&term);
-    sigaddset(&term, SIGTERM);
-    cancel = signalfd(-1, &term, SFD_CLOEXEC);
+    cancel = signalfd(-1, term, SFD_CLOEXEC);
     is_done = vclust_helper_run(argv, vclust_request(), CREATE_SECONDS, cancel, fault, size);
     if (cancel >= 0)
         close(cancel);
@@ -67,16 +64,28 @@ static bool is_cancelled(void)
 int slurm_spank_task_init_privileged(spank_t spank, int count, char *arguments[])
 {
     char fault[768];
+    sigset_t term, before;
     uint32_t node;
+    bool is_done;
     int task;
 
     if (!is_ours(spank) || spank_get_item(spank, S_TASK_ID, &task) || task != 0 ||
-        spank_get_item(spank, S_JOB_NODEID, &node) ||
-        create(spank, vclust_helper_path(count, arguments), node, fault, sizeof fault))
+        spank_get_item(spank, S_JOB_NODEID, &node))
         return ESPANK_SUCCESS;
-    if (!is_cancelled())
+    /* TERM ends nothing here: Slurm 22.05 blocks it, and 24.11 catches it. So it is watched for,
+     * or a cancelled job would have to wait for its KILL. */
+    sigemptyset(&term);
+    sigaddset(&term, SIGTERM);
+    sigprocmask(SIG_BLOCK, &term, &before);
+    is_done = create(spank, vclust_helper_path(count, arguments), node, &term, fault, sizeof fault);
+    if (is_cancelled())
+        _exit(1);
+    if (!is_done) {
         slurm_error("vclust set-up failed on node %" PRIu32 " %s", node, fault);
-    _exit(1); /* This is the task's process. Slurm would ignore an optional plugin's error. */
+        _exit(1); /* This is the task's process. Slurm would ignore an optional plugin's error. */
+    }
+    sigprocmask(SIG_SETMASK, &before, NULL);
+    return ESPANK_SUCCESS;
 }
 
 int slurm_spank_exit(spank_t spank, int count, char *arguments[])
