@@ -101,6 +101,20 @@ def test_commands_get_term_then_a_grace_period_then_kill(vms, template):
     assert "it was cancelled" in vms.sh(f"vclust wait {job}", 143).err
 
 
+@pytest.mark.parametrize("how", ["cancel", "kill"])
+def test_run_says_that_the_jobs_end_has_ended_its_command(vms, how):
+    vms.detach("tiny,host")
+    client = started(vms, f"exec vclust run -- {WAIT}")
+    assert client.stdout.readline().endswith(b"ready\n")
+    if how == "cancel":
+        vms.sh("vclust cancel")
+    else:
+        processes("vclust.launcher")[0].kill()
+    assert client.wait(30) == 143
+    assert client.stderr.read() == b"vclust: vm[0-1]: the command has ended with its job\n"
+    assert vms.json("vclust ps --json") == []
+
+
 def test_the_jobs_command_can_use_the_cluster_during_its_grace_period(user):
     script = 'trap "vclust run -- echo saved; exit 0" TERM; echo ready; sleep 600 & wait'
     client = started(user, f"exec vclust alloc host -- sh -c '{script}'")

@@ -75,7 +75,7 @@ class _Agent:
             if self._order["time_limit"]:  # for a launcher that has been suspended
                 loop.call_later(self._order["time_limit"] + self._plan.grace + 1, self._time_out)
             await asyncio.wait([self._life])
-            self._is_ending = True
+            self._note_ending()
             if self._clients:
                 await self._clients.end_operations(self._plan.grace)
             await asyncio.gather(*(rank.stop() for rank in self._ranks.values()))
@@ -90,8 +90,14 @@ class _Agent:
 
     def _end(self, status: int) -> None:
         if not self._is_ending:
-            self._is_ending, self.status = True, status
+            self.status = status
+            self._note_ending()
             self._life.cancel()
+
+    def _note_ending(self) -> None:
+        self._is_ending = True
+        if self._clients:
+            self._clients.note_ending()
 
     def _time_out(self) -> None:
         tell(event="timeout")

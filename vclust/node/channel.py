@@ -40,7 +40,7 @@ class Channel:
         self._guest: tuple[Peer, int] | None = None
         self._backlog: list[tuple[Kind, bytes]] = []
         self._backstop: asyncio.TimerHandle | None = None
-        self.finished = False
+        self.is_job_ending = self.finished = False
 
     def attach(self, guest: Peer, number: int, grace: float, is_same_caller: bool = False) -> None:
         self._guest = guest, number
@@ -91,6 +91,8 @@ class Channel:
     def finish(self, result: Result) -> None:
         if not self.finished:
             self.finished = True
+            if self.is_job_ending and result.status and not result.reason:
+                result = result._replace(reason="the command has ended with its job")
             if self._on_result:
                 self._on_result(result)
             else:

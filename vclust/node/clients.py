@@ -58,6 +58,10 @@ class _Client:
                 self._channels[rank] = channel
                 ranks[rank].open(channel)
 
+    def note_ending(self) -> None:
+        for channel in self._channels.values():
+            channel.is_job_ending = True
+
     def _refuse(self, reason: str) -> None:
         self.link.send(Kind.REFUSED, 0, wire.encode({"reason": reason}))
 
@@ -96,6 +100,11 @@ class ClientServer:
         self._operations.add(operations)
         operations.task.add_done_callback(lambda _: self._operations.discard(operations))
         return operations
+
+    def note_ending(self) -> None:
+        """From now on, a command that fails says why."""
+        for client in self._clients:
+            client.note_ending()
 
     async def end_operations(self, seconds: float) -> None:
         for operations in self._operations:
