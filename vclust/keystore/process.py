@@ -74,11 +74,21 @@ def run_etcd(
             ready = select.select([notify.fileno(), gone], [], [], READY_SECONDS)[0]
             if gone in ready:
                 said = spawn.excerpt(log.read_bytes(), 3)
+                _check_space(log)
                 raise ServerExited(f"{program} {spawn.describe_exit(etcd.wait())}{said}")
             if not ready:
                 raise VclustError(f"{program} was not ready within {READY_SECONDS} s.")
 
         yield Server(etcd.pid, gone, await_ready)
+
+
+def _check_space(log: Path) -> None:
+    """On a full disk, etcd cannot say why it has exited."""
+    try:
+        with log.open("ab") as probe:
+            probe.write(b"\n" * 4096)
+    except OSError as error:
+        raise VclustError(f"etcd cannot write in {log.parent}: {error.strerror}.") from None
 
 
 def _stop(etcd: spawn.Child, grace: float) -> None:
