@@ -6,6 +6,7 @@ import pytest
 
 from tests.system.user import eventually
 
+from .cluster import LOGIN
 from .conftest import CONFIGURATION
 
 
@@ -96,6 +97,39 @@ def test_scancel_ends_an_alloc_as_cancelled(either):
     assert "it was cancelled" in either.finish(client, 143).stderr
 
 
+@pytest.mark.slow
+def test_scancel_is_named_also_if_srun_does_not_tell_of_it(plain):
+    job = plain.out("vclust alloc -d -w r2n1 host")
+    plain.processes("r2n1", "srun --jobid")[0].suspend()
+    plain.sh(f"scancel {job}")
+    assert plain.json(f"vclust wait --json {job}", status=143)["reason"] == "it was cancelled"
+
+
+@pytest.mark.slow
+def test_an_alloc_that_ends_while_slurm_is_away_frees_its_nodes(plain):
+    client = plain.start("vclust alloc host -- sh -c 'echo up; read line'")
+    client.stdout.readline()
+    (salloc,) = (it for it in plain.client("alloc").children() if it.name() == "salloc")
+    plain.processes(LOGIN, "slurmctld", users=["root"])[0].terminate()
+    try:
+        eventually(lambda: not plain.processes(LOGIN, "slurmctld", users=["root"]))
+        print(file=client.stdin, flush=True)
+        eventually(lambda: not salloc.is_running(), 90)
+    finally:
+        plain.as_root("slurmctld")
+    plain.finish(client)
+    assert plain.out("squeue -h -t running") == ""
+    eventually(lambda: not plain.out("squeue -h"), 150)
+
+
+def test_a_job_whose_end_slurm_has_missed_is_cancelled(plain):
+    job = plain.out("vclust batch -w r2n1 host -- sh -c 'until [ -e go ]; do sleep .1; done'")
+    plain.await_state(job, "running")
+    plain.processes("r2n1", f"slurmstepd: [{job}.batch]", users=["root"])[0].kill()
+    assert plain.json(f"touch go; vclust wait --json {job}; rm go")["state"] == "completed"
+    assert plain.slurm(job, "State") == "CANCELLED"
+
+
 def test_a_dead_vm_and_a_dead_node_agent_are_named(plain):
     client = plain.start("vclust alloc -N2 -c2 tiny:2 -- sh -c 'echo up; exec sleep 100'")
     client.stdout.readline()
@@ -154,6 +188,23 @@ for port in ({port}, {etcd_port}):
     assert plain.out(f"vclust run -j {job} -w vm1 -- hostname") == "host-r2n10"
     plain.sh(f"vclust cancel {job}")
     plain.sh(f"vclust cancel {other}", user="bob")
+
+
+def test_an_etcd_that_cannot_even_write_its_log_names_the_full_disk(plain):
+    start = """
+import pathlib
+from vclust.keystore.process import run_etcd
+try:
+    with run_etcd("etcd", pathlib.Path("/tmp/full"), []) as server:
+        server.await_ready()
+except Exception as error:
+    print(error)
+"""
+    plain.as_root("mkdir /tmp/full; mount -t tmpfs -o size=4k full /tmp/full; echo >/tmp/full/x")
+    try:
+        assert plain.python(start) == "etcd cannot write in /tmp/full: No space left on device."
+    finally:
+        plain.as_root("umount /tmp/full; rmdir /tmp/full")
 
 
 def test_sbatch_that_complains_or_times_out_gives_one_job(plain):

@@ -117,12 +117,32 @@ def test_the_users_variables_win_over_the_site_and_memory_is_left_out_where_unco
 
 @given(st.sampled_from([*ALL_STATES.split(), "NEW"]), st.sampled_from(State), st.integers(0, 1))
 def test_a_job_ends_only_when_slurm_or_its_launcher_says_so(slurms, own, restarts):
-    job = states.reconcile(replace(JOB, state=own), Row("1", slurms, None, restarts, "None", "/s"))
+    job = states.reconcile(
+        replace(JOB, state=own), Row("1", slurms, None, None, restarts, "None", "/s")
+    )
     if slurms in FINAL.split():
         assert job.state.ended
         assert job.exit_status or job.state is own
     elif not own.ended or restarts:
         assert not job.state.ended
+
+
+@pytest.mark.parametrize(
+    ("own", "slurms", "expected"),
+    [
+        ({}, {}, True),
+        ({"ended_at": 301}, {}, False),  # its launcher may be about to exit
+        ({"state": State.RUNNING}, {}, False),
+        ({"scheduler": {"cluster": "c", "is_borrowed": True}}, {}, False),
+        ({}, {"started_at": 201}, False),  # another job with that id
+        ({}, {"started_at": None}, False),
+        ({}, {"state": "STAGE_OUT"}, False),
+    ],
+)
+def test_only_the_allocation_of_a_cluster_that_is_long_over_is_left_over(own, slurms, expected):
+    job = replace(JOB, **{"state": State.COMPLETED, "ended_at": 200} | own)
+    row = Row("1", "RUNNING", 100, None, 0, "None", "/s")._replace(**slurms)
+    assert states.is_left_over(job, row, before=300) is expected
 
 
 @given(st.lists(st.text(max_size=3000), min_size=1, max_size=3))

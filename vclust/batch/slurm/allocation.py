@@ -164,6 +164,9 @@ class SlurmAllocation(ScheduledAllocation):
             holding = Slurm().holding(self._env["SLURM_JOB_ID"])
             if holding and holding.state in ENDINGS:
                 return Ending(*ENDINGS[holding.state], None)
+            if holding and holding.state == "COMPLETING" and not self._verdict:  # it hides which
+                is_late = holding.seconds_left is not None and holding.seconds_left <= 0
+                return lifecycle.timed_out() if is_late else lifecycle.cancelled()
         return None
 
     def _find_addresses(self) -> None:

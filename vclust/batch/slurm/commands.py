@@ -24,8 +24,8 @@ _CONFIGURATION_SECONDS = 3600
 _MOST_NAMED = 1000  # hosts in one argument, whose length is limited
 # Variables that would filter or reshape an answer.
 _SHAPING = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_JSON", "SLURM_YAML")
-_COLUMNS = "JobArrayID:|,State:|,EndTime:|,RestartCnt:|,Reason:|,Command:|"
-_ROW = re.compile(r"([0-9_+]+)\|([A-Z_]+)\|([^|]*)\|([0-9]+)\|([^|]*)\|(.*)")
+_COLUMNS = "JobArrayID:|,State:|,StartTime:|,EndTime:|,RestartCnt:|,Reason:|,Command:|"
+_ROW = re.compile(r"([0-9_+]+)\|([A-Z_]+)\|([^|]*)\|([^|]*)\|([0-9]+)\|([^|]*)\|(.*)")
 
 
 class Configuration(NamedTuple):
@@ -36,6 +36,7 @@ class Configuration(NamedTuple):
 class Row(NamedTuple):
     id: str
     state: str
+    started_at: int | None
     ended_at: int | None
     restarts: int
     reason: str
@@ -123,7 +124,7 @@ class Slurm:
         which = f"--jobs={job_id}" if job_id else f"--user={os.getuid()}"
         text = self.ask("squeue --noheader --all --array --states=all", which, "-O", _COLUMNS)
         return [
-            Row(m[1], m[2], int(m[3]) if m[3].isdigit() else None, int(m[4]), m[5], m[6])
+            Row(m[1], m[2], _time(m[3]), _time(m[4]), int(m[5]), m[6], m[7])
             for m in filter(None, map(_ROW.fullmatch, text.split("\n")))
         ]
 
@@ -158,6 +159,10 @@ class Slurm:
             lines = self.ask("scontrol --oneliner show node", *named).split("\n")
             return "\n".join(line for line in lines if line.partition(" ")[0] in ours)
         return ""
+
+
+def _time(text: str) -> int | None:
+    return int(text) if text.isdigit() else None
 
 
 def parse_holding(text: str) -> Holding:

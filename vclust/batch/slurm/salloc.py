@@ -21,6 +21,7 @@ _ROUTINE = re.compile(
     r"job allocation \d|job \d+ (queued|has been alloc)|Waiting for resource|ready for job", re.I
 )
 _RELEASE_SECONDS = 30
+_RETRY_SECONDS = 60
 
 
 class Salloc:
@@ -42,6 +43,7 @@ class Salloc:
         self._news: queue.SimpleQueue[str | dict[str, str] | None] = queue.SimpleQueue()
         self.on_line: Callable[[str], None] = lambda _: None
         self.job_id = ""
+        self._has_given_up = False  # on telling Slurm of the job's end
         self._errors = threading.Thread(target=self._read_errors, daemon=True)
         self._errors.start()
         threading.Thread(target=self._read_variables, daemon=True).start()
@@ -79,6 +81,19 @@ class Salloc:
         self._errors.join(_RELEASE_SECONDS)
         with suppress(subprocess.TimeoutExpired):  # then it goes on trying to tell Slurm
             self._child.wait(0 if self._errors.is_alive() else 5)
+        if self._has_given_up and self.job_id:
+            self._cancel()
+
+    def _cancel(self) -> None:
+        deadline = time.monotonic() + _RETRY_SECONDS
+        while time.monotonic() < deadline:
+            with suppress(Unreachable):
+                return commands.Slurm().cancel(self.job_id)
+            time.sleep(2)
+        raise Unreachable(
+            f"Slurm does not answer, so job {self.job_id} keeps its nodes. Once it does, run: "
+            f"scancel {self.job_id}"
+        )
 
     @staticmethod
     def _why(said: list[str]) -> str:
@@ -99,6 +114,7 @@ class Salloc:
         with self._child.stderr as errors:
             for line in errors:
                 text = line.decode(errors="replace").rstrip()
+                self._has_given_up |= "Unable to clean up" in text
                 self._news.put(text)
                 self.on_line(text)
 

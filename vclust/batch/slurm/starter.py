@@ -52,9 +52,11 @@ class SlurmStarter(Starter):
             assert job
             return SlurmAllocation(self._settings, request, job, env, salloc)
         except BaseException as error:
-            salloc.release(None)
-            if job:
-                record_failure(job, error)
+            try:
+                salloc.release(None)
+            finally:
+                if job:
+                    record_failure(job, error)
             raise
         finally:
             reporter.progress(None)

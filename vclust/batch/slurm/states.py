@@ -71,6 +71,16 @@ def reconcile(job: Job, row: Row | None) -> Job:
     return replace(job, state=state, reason=explain_wait(row) if state is State.PENDING else "")
 
 
+def is_left_over(job: Job, row: Row, before: float) -> bool:
+    """Whether Slurm still runs a job that was made for a cluster that ended before that time.
+
+    A job that started after that end only has the same id.
+    """
+    if origin_of(job).is_borrowed or row.state != "RUNNING" or not job.state.ended:
+        return False
+    return bool(row.started_at and job.ended_at and row.started_at <= job.ended_at < before)
+
+
 def whole_array(array: Job, tasks: Sequence[Job]) -> Job:
     """It lives while any task does, and its result is the worst of theirs."""
     if not tasks:

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ...config.settings import Settings
-from ...model.errors import UsageError
+from ...model.errors import Unreachable, UsageError
 from ...model.job import Job, State
 from ...system.job_records import latest_record
 from ..scheduled.store import Store, origin_of
@@ -18,6 +18,7 @@ from .commands import Row, Slurm, configuration
 from .environment import present_cluster
 
 _STEPLESS_SECONDS = 15
+_EXIT_SECONDS = 15  # beyond the grace period, from a cluster's end to its launcher's
 
 
 def step_name(job: Job) -> str:
@@ -116,6 +117,10 @@ class SlurmTracker(Tracker):
         has_own_directory = not is_part or job.job_dir != origin_of(job).submission
         if job.state.ended and not record.state.ended and has_own_directory:
             self._store.note_outcome(job)
+        before = time.time() - self._settings.grace_period - _EXIT_SECONDS
+        if row and states.is_left_over(job, row, before):  # Slurm has not heard of its end
+            with suppress(Unreachable):
+                self.slurm(origin_of(job).cluster).cancel(row.id)
         return job
 
     def _array(self, array: Job, rows: list[Row]) -> Job:
