@@ -130,6 +130,18 @@ def test_a_job_whose_end_slurm_has_missed_is_cancelled(plain):
     assert plain.slurm(job, "State") == "CANCELLED"
 
 
+@pytest.mark.slow
+def test_cancel_names_the_host_that_slurm_waits_for(plain):
+    job = plain.out("vclust alloc -d -N2 host:2")
+    (slurmd,) = (it for it in plain.processes("r2n10", users=["root"]) if it.name() == "slurmd")
+    slurmd.suspend()
+    try:
+        assert "no answer from r2n10 yet" in plain.sh(f"vclust cancel {job}", 125).stderr
+    finally:
+        slurmd.resume()
+    plain.sh(f"vclust wait {job}", 143)
+
+
 def test_a_dead_vm_and_a_dead_node_agent_are_named(plain):
     client = plain.start("vclust alloc -N2 -c2 tiny:2 -- sh -c 'echo up; exec sleep 100'")
     client.stdout.readline()

@@ -178,7 +178,9 @@ class Jobs:
             try:
                 self.wait(job, seconds)
             except TimeoutError:
-                raise VclustError(f"job {job.label} has not ended, even by force.") from None
+                delay = self._managers[job.backend].explain_delay(job)
+                text = delay or f"job {job.label} has not ended, even by force."
+                raise VclustError(text) from None
 
     def event_log(self, job: Job) -> Path:
         return self.directory(job).events

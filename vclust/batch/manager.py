@@ -194,6 +194,10 @@ class BatchManager(ABC):
     def kill(self, job: Job, force: bool) -> None:
         """End a job whose launcher does not answer. With `force`, without its host's evidence."""
 
+    def explain_delay(self, job: Job) -> str:
+        """Why a job that has been killed is not released, if the scheduler tells."""
+        return ""
+
     @abstractmethod
     def wait(self, job: Job, timeout: float | None) -> Job:
         """Return it once it has ended and is released. Raise TimeoutError."""

@@ -133,6 +133,11 @@ class Slurm:
         text = self.ask("squeue --noheader --all --steps", f"--user={os.getuid()}", "-o", "%i %j")
         return {name: step for step, name in re.findall(r"^(\S+) (\S+)$", text, re.M)}
 
+    def completing(self, job_id: str) -> str:
+        """The hosts that have yet to report the job's end."""
+        which = "squeue --noheader --all --states=completing"
+        return ",".join(self.ask(which, f"--jobs={job_id}", "-o", "%N").split())
+
     def cancel(self, *arguments: str) -> None:
         status, _, errors = call(["scancel", *self._cluster, *arguments])
         if status and not re.search("already completing|Invalid job id", errors):

@@ -144,6 +144,13 @@ class SlurmManager(ScheduledManager):
             self._signal_launcher(job, signal.SIGKILL)
         self._store.note_outcome(job.as_lost(time.time()))
 
+    def explain_delay(self, job: Job) -> str:
+        hosts = self._tracker.slurm(origin_of(job).cluster).completing(job.id)
+        return hosts and (
+            f"Slurm is ending job {job.label}, and has no answer from {hosts} yet. A host may be "
+            f"cut off, or its epilog slow. To wait on, run: vclust wait {job.id}"
+        )
+
     def wait(self, job: Job, timeout: float | None) -> Job:
         if not job.local_dir:
             from ..scheduled.keystore import registered
