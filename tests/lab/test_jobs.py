@@ -1,5 +1,6 @@
 """Slurm's states, what sbatch's users rely on, and failures."""
 
+import os
 import signal
 
 import pytest
@@ -217,6 +218,16 @@ except Exception as error:
         assert plain.python(start) == "etcd cannot write in /tmp/full: No space left on device."
     finally:
         plain.as_root("umount /tmp/full; rmdir /tmp/full")
+
+
+def test_a_job_that_finds_the_disk_full_at_its_start_says_so(plain):
+    job = plain.out("vclust batch -H -o /dev/null host")
+    before = os.statvfs(plain.home)
+    plain.as_root(f"mount -o remount,nr_inodes={before.f_files - before.f_ffree} /home")
+    try:
+        assert "No space left" in plain.sh(f"scontrol release {job}; vclust wait {job}", 125).stderr
+    finally:
+        plain.as_root(f"mount -o remount,nr_inodes={before.f_files} /home")
 
 
 def test_sbatch_that_complains_or_times_out_gives_one_job(plain):

@@ -20,7 +20,7 @@ from ..system.files import (
     update_record,
     write_record,
 )
-from ..system.job_records import RECORD, read_job
+from ..system.job_records import RECORD, SUBMITTED, read_job
 
 
 class Endpoint(NamedTuple):
@@ -48,6 +48,13 @@ class JobDirectory:
 
     def write(self, job: Job) -> None:
         update_record(self.path / RECORD, job.to_json())
+
+    def write_failure(self, job: Job) -> None:
+        """On a full disk, a job that has no record of its own takes that of its submission."""
+        try:
+            self.write(job)
+        except VclustError:
+            update_record(self.path / SUBMITTED, job.to_json())
 
     def read_placement(self) -> Placement:
         record = read_record(self.path / "placement.json")

@@ -6,6 +6,7 @@ from ..model.job import Job
 from .files import read_record, refresh
 
 # Each has one writer: the launcher, the submitter, and readers who learn of the end elsewhere.
+# Only a launcher that can make no file writes into the submitter's.
 RECORD, SUBMITTED, OUTCOME = "job.json", "submitted.json", "outcome.json"
 
 

@@ -156,4 +156,4 @@ def record_failure(job: Job, error: BaseException) -> None:
     if isinstance(error, KeyboardInterrupt) or str(error).endswith("it was cancelled."):
         job = job.as_cancelled()
     with suppress(VclustError):
-        JobDirectory(Path(job.job_dir)).write(job)
+        JobDirectory(Path(job.job_dir)).write_failure(job)
