@@ -119,7 +119,9 @@ class Driver(Lab):
         def on_hosts():
             found = self.as_root(self.LIST_BUSY).splitlines()
             for host in (LOGIN, *self.nodes):
-                found += self.processes(host)
+                for process in self.processes(host):
+                    with suppress(psutil.NoSuchProcess):
+                        found.append(f"on {host}: {shlex.join(process.cmdline())}")
                 found += self.root_of(host).glob("tmp/vclust-*/launchers/*")
             for host in self.nodes:
                 found += [*self.devices(host), *self.markers(host)]
