@@ -39,6 +39,17 @@ def test_a_client_that_ends_while_pending_leaves_no_job(plain, number):
     eventually(lambda: not plain.out("squeue -h"))
 
 
+def test_a_cluster_outlives_the_thread_that_allocated_it(plain):
+    code = """
+import concurrent.futures, contextlib, time, vclust
+with contextlib.ExitStack() as stack:
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        cluster = pool.submit(stack.enter_context, vclust.allocate("host")).result()
+    print(cluster.run("sleep 2; squeue -ho %T").stdout.decode())
+"""
+    assert plain.python(code) == "RUNNING"
+
+
 def test_dependencies_see_the_jobs_status(plain):
     good = plain.out("vclust batch host -- vclust run -- true")
     bad = plain.out(f"vclust batch -d afterok:{good} host -- sh -c 'exit 3'")

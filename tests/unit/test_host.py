@@ -1,7 +1,9 @@
 """This host's resources. Limits that the machine lacks are laid out as files."""
 
 import os
+import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -59,6 +61,39 @@ def test_a_handle_never_signals_another_process_with_its_pid(has_pidfd, monkeypa
         handle.wait(time.monotonic() + 10)
         assert not handle.alive
     assert child.returncode == -15
+
+
+TIED = """
+import signal
+print(flush=True)
+count = 0
+while signal.sigtimedwait([signal.SIGRTMIN], 0.5 if count else 20):  # these are not merged
+    count += 1
+print(count)
+"""
+OWNER = """
+import os, signal, subprocess, sys, threading
+from vclust.system.lifeline import Lifeline
+
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGRTMIN])
+with Lifeline() as line:
+    child = subprocess.Popen([sys.executable, "-c", sys.argv[1]], pass_fds=[line.fd])
+    line.tie(child.pid, signal.SIGRTMIN)
+if not os.fork():
+    os.close(1)
+    os._exit(len(sys.stdin.read()))
+for _ in range(8):
+    threading.Thread(target=signal.pause).start()
+print(flush=True)
+"""
+
+
+def test_a_child_gets_one_signal_from_a_killed_owner_with_threads_and_a_fork():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", OWNER, TIED], **pipes) as owner:
+        assert owner.stdout.read(2) == b"\n\n"
+        owner.send_signal(signal.SIGKILL)
+        assert owner.stdout.read() == b"1\n"
 
 
 def test_a_record_from_a_later_release_is_refused_and_a_torn_one_is_absent(tmp_path):

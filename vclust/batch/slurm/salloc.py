@@ -13,6 +13,7 @@ from contextlib import suppress
 from ...model.errors import Unreachable, VclustError
 from ...model.report import Reporter
 from ...system import spawn
+from ...system.lifeline import Lifeline
 from . import commands, environment, states
 
 # salloc's command hands over its environment, and stays until it is told the job's status.
@@ -28,15 +29,18 @@ class Salloc:
     def __init__(self, argv: Sequence[str]) -> None:
         self._env = environment.for_submission()
         try:
-            self._child = spawn.start(
-                [*argv, "/bin/sh", "-c", _HOLDER],
-                stdin=spawn.PIPE,
-                stdout=spawn.PIPE,
-                stderr=spawn.PIPE,
-                env=self._env,
-                session=True,
-                parent_death=signal.SIGHUP,  # after KILL, its job would stay
-            )
+            with Lifeline() as self._lifeline:
+                self._child = spawn.start(
+                    [*argv, "/bin/sh", "-c", _HOLDER],
+                    stdin=spawn.PIPE,
+                    stdout=spawn.PIPE,
+                    stderr=spawn.PIPE,
+                    env=self._env,
+                    fds=[self._lifeline.fd],
+                    session=True,
+                )
+                # After KILL, its job would stay. A second HUP can deadlock its handler.
+                self._lifeline.tie(self._child.pid, signal.SIGHUP)
         except OSError as error:
             raise commands.missing(argv[0], error) from None
         # Lines of its stderr, then the job's variables or None.
@@ -81,6 +85,8 @@ class Salloc:
         self._errors.join(_RELEASE_SECONDS)
         with suppress(subprocess.TimeoutExpired):  # then it goes on trying to tell Slurm
             self._child.wait(0 if self._errors.is_alive() else 5)
+        if self._child.returncode is not None:
+            self._lifeline.cut()
         if self._has_given_up and self.job_id:
             self._cancel()
 
