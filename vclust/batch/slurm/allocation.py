@@ -28,6 +28,7 @@ from .salloc import Salloc
 from .states import ENDINGS
 
 _LIMIT_MARGIN = 5  # beyond the grace period
+_IMPOSED = (State.CANCELLED, State.TIMEOUT)
 
 
 def fit(request: Request, job: Job, env: environment.Variables) -> tuple[Holding, Placement]:
@@ -63,6 +64,7 @@ class SlurmAllocation(ScheduledAllocation):
         self._holding, placement = fit(request, job, env)
         self._asked_at = time.monotonic()
         self._verdict: Ending | None = None
+        self._is_ended_by_slurm = False
         self._addresses: Future[dict[str, str]] = Future()
         self._look_again = threading.Event()
         origin = origin_of(job)._replace(number=env["SLURM_JOB_ID"])
@@ -133,11 +135,14 @@ class SlurmAllocation(ScheduledAllocation):
         ending = self._verdict
         is_unexplained = job.reason == lifecycle.signalled(signal.SIGTERM).reason
         if is_unexplained or (job.state is State.FAILED and job.reason):
-            ending = self._slurms_ending or ending
+            is_told = ending and ending.state in _IMPOSED  # more exactly than "cancelled"
+            if not (self._slurms_ending == lifecycle.cancelled() and is_told):
+                ending = self._slurms_ending or ending
             if ending and ending.reason.startswith("its host "):
                 return job.as_failed(ending.reason)
-        if not ending or ending.state not in (State.CANCELLED, State.TIMEOUT):
+        if not ending or ending.state not in _IMPOSED:
             return job
+        self._is_ended_by_slurm = True
         state, reason = ending.state, ending.reason
         status = 143 if job.exit_status in (0, 125) else job.exit_status
         return replace(job, state=state, reason=reason, exit_status=status)
@@ -146,7 +151,9 @@ class SlurmAllocation(ScheduledAllocation):
         with ExitStack() as steps:  # in reverse order, and each even if the one before fails
             if self._salloc:
                 steps.callback(self._salloc.release, job.exit_status)
-            is_asked = job.reason == lifecycle.cancelled().reason and not self._verdict
+            # A job that Slurm is ending may be on its way back to the queue: scancel would stop it.
+            is_known = self._verdict or self._is_ended_by_slurm
+            is_asked = job.reason == lifecycle.cancelled().reason and not is_known
             if is_asked and not origin_of(job).is_borrowed:  # so that Slurm has it as cancelled too
                 steps.callback(Slurm().cancel, job.id)
             steps.callback(super().release, job)
