@@ -118,6 +118,17 @@ def test_scancel_is_named_also_if_srun_does_not_tell_of_it(plain):
 
 
 @pytest.mark.slow
+def test_a_requeued_job_stays_queued_also_if_srun_does_not_tell_of_it(plain):
+    job = plain.out("vclust batch -w r2n1 host")
+    plain.await_state(job, "running")
+    plain.processes("r2n1", "srun --jobid")[0].suspend()
+    plain.as_root(f"scontrol requeue {job}")
+    eventually(lambda: plain.slurm(job, "State") != "COMPLETING", 90)
+    assert plain.slurm(job, "State") == "PENDING"
+    plain.sh(f"vclust cancel {job}")
+
+
+@pytest.mark.slow
 def test_an_alloc_that_ends_while_slurm_is_away_frees_its_nodes(plain):
     client = plain.start("vclust alloc host -- sh -c 'echo up; read line'")
     client.stdout.readline()
@@ -138,7 +149,12 @@ def test_a_job_whose_end_slurm_has_missed_is_cancelled(plain):
     job = plain.out("vclust batch -w r2n1 host -- sh -c 'until [ -e go ]; do sleep .1; done'")
     plain.await_state(job, "running")
     plain.processes("r2n1", f"slurmstepd: [{job}.batch]", users=["root"])[0].kill()
-    assert plain.json(f"touch go; vclust wait --json {job}; rm go")["state"] == "completed"
+    overdue = f"{plain.job(job)['directory']}/overdue.json"
+    eventually(lambda: plain.out(f"touch go; vclust ps >/dev/null; ls {overdue} || :"), 60)
+    plain.sh("rm go; vclust ps")
+    assert plain.slurm(job, "State") == "RUNNING"  # its report could be merely late
+    plain.sh(f"""echo '{{"format": 1, "since": 0}}' >{overdue}""")
+    assert plain.json(f"vclust wait --json {job}")["state"] == "completed"
     assert plain.slurm(job, "State") == "CANCELLED"
 
 

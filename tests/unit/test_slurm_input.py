@@ -135,6 +135,8 @@ def test_a_job_ends_only_when_slurm_or_its_launcher_says_so(slurms, own, restart
         ({"state": State.RUNNING}, {}, False),
         ({"scheduler": {"cluster": "c", "is_borrowed": True}}, {}, False),
         ({}, {"started_at": 201}, False),  # another job with that id
+        ({"state": State.LOST, "started_at": 101, "scheduler": {"cluster": "c"}}, {}, True),
+        ({"state": State.LOST, "started_at": 99, "scheduler": {"cluster": "c"}}, {}, False),
         ({}, {"started_at": None}, False),
         ({}, {"state": "STAGE_OUT"}, False),
     ],

@@ -88,6 +88,13 @@ class JobDirectory:
         with suppress(VclustError):
             write_record(self.path / "notices.json", {"texts": texts}, durable=False)
 
+    def overdue_since(self) -> float:
+        """When its scheduler was first seen to hold it past its end. The first call notes that."""
+        path = self.path / "overdue.json"
+        if not (record := read_record(path)):
+            write_record(path, record := {"since": time.time()}, durable=False)
+        return float(record["since"])
+
     def make_ssh_secret(self) -> str:
         secret = os.urandom(32).hex()
         write_record(make_directory(self.ssh) / "secret.json", {"secret": secret})

@@ -79,7 +79,7 @@ class Salloc:
         """Without a status, the job is cancelled, granted or not."""
         assert self._child.stdin
         if status is None:
-            self._child.send_signal(signal.SIGHUP)
+            self._lifeline.cut()
         with suppress(BrokenPipeError), self._child.stdin as holder:
             holder.write(b"" if status is None else f"{status}\n".encode())
         self._errors.join(_RELEASE_SECONDS)

@@ -74,11 +74,16 @@ def reconcile(job: Job, row: Row | None) -> Job:
 def is_left_over(job: Job, row: Row, before: float) -> bool:
     """Whether Slurm still runs a job that was made for a cluster that ended before that time.
 
-    A job that started after that end only has the same id.
+    A job that started after the cluster was last known to live only has the same id. A lost
+    cluster's end is when its loss was noticed, which can be days later.
     """
-    if origin_of(job).is_borrowed or row.state != "RUNNING" or not job.state.ended:
+    origin = origin_of(job)
+    if origin.is_borrowed or row.state != "RUNNING" or not job.state.ended:
         return False
-    return bool(row.started_at and job.ended_at and row.started_at <= job.ended_at < before)
+    alive_at = job.started_at if job.state is State.LOST and not origin.submission else job.ended_at
+    if not (row.started_at and alive_at and job.ended_at):
+        return False
+    return row.started_at <= alive_at and job.ended_at < before
 
 
 def whole_array(array: Job, tasks: Sequence[Job]) -> Job:

@@ -8,9 +8,10 @@ from functools import cached_property
 from pathlib import Path
 
 from ...config.settings import Settings
-from ...model.errors import Unreachable, UsageError
+from ...model.errors import UsageError, VclustError
 from ...model.job import Job, State
 from ...system.job_records import latest_record
+from ..job_dir import JobDirectory
 from ..scheduled.store import Store, origin_of
 from ..scheduled.tracker import Tracker
 from . import states
@@ -19,6 +20,7 @@ from .environment import present_cluster
 
 _STEPLESS_SECONDS = 15
 _EXIT_SECONDS = 15  # beyond the grace period, from a cluster's end to its launcher's
+_REPORT_SECONDS = 45  # slurmstepd repeats its report of a script's end every 15 s
 
 
 def step_name(job: Job) -> str:
@@ -118,10 +120,15 @@ class SlurmTracker(Tracker):
         if job.state.ended and not record.state.ended and has_own_directory:
             self._store.note_outcome(job)
         before = time.time() - self._settings.grace_period - _EXIT_SECONDS
-        if row and states.is_left_over(job, row, before):  # Slurm has not heard of its end
-            with suppress(Unreachable):
-                self.slurm(origin_of(job).cluster).cancel(row.id)
+        if row and states.is_left_over(job, row, before):
+            self._free(job)
         return job
+
+    def _free(self, job: Job) -> None:
+        """Slurm has not heard of its end. If slurmctld is just back, the report may yet come."""
+        with suppress(VclustError, OSError):
+            if time.time() - JobDirectory(Path(job.job_dir)).overdue_since() > _REPORT_SECONDS:
+                self.slurm(origin_of(job).cluster).cancel(job.id)
 
     def _array(self, array: Job, rows: list[Row]) -> Job:
         origin, queued = origin_of(array), {row.id: row for row in rows}
