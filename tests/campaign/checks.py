@@ -112,16 +112,29 @@ def doubles(game):
                 yield f"{pair[0].tag} and {pair[1].tag} both held {thing}"
 
 
+def _may_lose_its_log(game, player):
+    """Its launcher may have been killed, also by Slurm or `cancel`, or unable to write."""
+    return any(
+        re.match("SIGKILL (client|launcher|slurmstepd)|SIGSTOP launcher|full disk", it.plan.kind)
+        for it in game.faults_of(player)
+    )
+
+
 def tasks(game):
     """The log is read as it stands, and as vclust reads it."""
     for player in (it for it in game.players if it.accepted):
         home = game.arena.root_of() / "home" / player.plan.user
         lines = (home / f"{player.tag}.jsonl").read_text().split("\n")[:-1]
-        results = Counter(it["id"] for it in map(json.loads, lines) if it["event"] == "result")
+        events = list(map(json.loads, lines))
+        results = Counter(it["id"] for it in events if it["event"] == "result")
+        # The closing line is the result of what a job's end cuts short. A reader takes a log that
+        # lacks it for a dead launcher's, and gives those tasks their result itself.
+        may_lack = events[-1]["event"] == "close" or _may_lose_its_log(game, player)
         script = f"vclust task list --json --log {player.tag}.jsonl"
         listed = game.arena.json(script, user=player.plan.user, host=game.arena.desk)
         final = Counter(it["id"] for it in listed if it["state"] not in ("pending", "running"))
-        if odd := [n for n in player.accepted if results[n] > 1 or final[n] != 1]:
+        counts = (0, 1) if may_lack else (1,)
+        if odd := [n for n in player.accepted if results[n] not in counts or final[n] != 1]:
             yield f"{player.tag}: the tasks {odd} do not have exactly one final result"
         if not any(
             it.may_end(player) or it.plan.kind == "full disk" for it in game.faults_of(player)
@@ -130,6 +143,8 @@ def tasks(game):
             good = {it["id"] for it in listed if it["state"] == "succeeded"}
             if odd := [n for n in player.accepted if runs[n] != 1 or n not in good]:
                 yield f"{player.tag}: the tasks {odd} did not run once and succeed"
+        if player.has_seen_success and (odd := [n for n in player.accepted if not results[n]]):
+            yield f"{player.tag}: the tasks {odd} were reported done, and the log lacks them"
 
 
 CHECKS = (commands, bystanders, doubles, tasks)

@@ -37,10 +37,15 @@ class Plan(NamedTuple):
 
 
 def draw(seed, arena, number, fault_count=6):
-    """The kinds come from a shuffled deck, so that all are dealt before any is again."""
+    """The kinds come from a shuffled deck, so that all are dealt before any is again.
+
+    Every fifth round has a deck of its own, of the kinds after which nothing at all may be left.
+    """
     deck = [name for name, kind in KINDS.items() if arena.name in kind.arenas]
-    kinds = []
-    for index in range(number * fault_count, (number + 1) * fault_count):
+    kinds, dealt = [], number - number // 5
+    if number % 5 == 4:
+        deck, dealt = [name for name in deck if not KINDS[name].strands], number // 5
+    for index in range(dealt * fault_count, (dealt + 1) * fault_count):
         turn, place = divmod(index, len(deck))
         kinds.append(random.Random(f"{seed} {arena.name} {turn}").sample(deck, len(deck))[place])
     dice = random.Random(f"{seed} {arena.name} round {number}")

@@ -53,6 +53,7 @@ class Player(threading.Thread):
         self.stage, self.entered = "", {}
         self.reached = {stage: threading.Event() for stage in (*STAGES, "over")}
         self.calls, self.sightings, self.accepted = [], [], set()
+        self.has_seen_success = False  # of all its tasks
         self.id = self.start_call = self.result = self.error = self._holder = None
 
     def run(self):
@@ -151,7 +152,7 @@ class Player(threading.Thread):
         if call.out:
             first, _, last = call.out.partition("-")
             self.accepted = set(range(int(first), int(last or first) + 1))
-            self._persist(f"vclust task wait -j {self.id}")
+            self.has_seen_success = self._persist(f"vclust task wait -j {self.id}").status == 0
         while not self._game.await_faults(self, 4):
             if not self._look():
                 return False

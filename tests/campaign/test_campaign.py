@@ -35,5 +35,6 @@ def test_a_seed_gives_the_same_rounds_and_a_few_deal_every_kind_of_fault():
         plans = [draw(SEED, arena, number) for number in range(4)]
         assert plans == [draw(SEED, arena, number) for number in range(4)]
         assert plans[0] != draw(SEED + 1, arena, 0)
+        assert not any(KINDS[fault.kind].strands for fault in draw(SEED, arena, 4).faults)
         dealt |= {fault.kind for plan in plans for fault in plan.faults}
     assert dealt == set(KINDS)

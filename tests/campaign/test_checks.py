@@ -79,6 +79,16 @@ def test_a_command_that_hangs_or_hides_its_cause_is_found():
 
 
 @pytest.mark.slow
+def test_results_that_a_stricken_job_never_wrote_are_found():
+    patches = {
+        "tasks/log": "ending = lambda *fields, real=ending: real(*fields) * (fields[1] != 1)"
+    }
+    job = JobPlan("alice", "detached", "host", "job", tasks=2)
+    fault = FaultPlan("SIGKILL node agent", 0, "ending", 0, 0)
+    assert_found(run("local", patches, [job], [fault]), r"tasks \[1\] were reported done")
+
+
+@pytest.mark.slow
 def test_an_id_that_is_given_again_is_found():
     plan = Plan([JobPlan("alice", "attached", "host", "job", tasks=1)], [])
     patches = {
