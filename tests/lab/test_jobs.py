@@ -117,11 +117,12 @@ def test_scancel_is_named_also_if_srun_does_not_tell_of_it(plain):
     assert plain.json(f"vclust wait --json {job}", status=143)["reason"] == "it was cancelled"
 
 
-@pytest.mark.slow
-def test_a_requeued_job_stays_queued_also_if_srun_does_not_tell_of_it(plain):
-    job = plain.out("vclust batch -w r2n1 host")
-    plain.await_state(job, "running")
-    plain.processes("r2n1", "srun --jobid")[0].suspend()
+def test_a_job_that_is_requeued_before_its_step_exists_stays_queued(plain):
+    # As srun does while it waits for a step, this gives up with the job and does not say why.
+    plain.write("srun", "#!/bin/sh\nwhile squeue -h -t running | grep -q .; do sleep .1; done\n")
+    plain.sh("mkdir -p slow; chmod +x srun; mv srun slow")
+    job = plain.out("PATH=$PWD/slow:$PATH vclust batch -w r2n1 host")
+    eventually(lambda: plain.processes("r2n1", "slow/srun"), 60)
     plain.as_root(f"scontrol requeue {job}")
     eventually(lambda: plain.slurm(job, "State") != "COMPLETING", 90)
     assert plain.slurm(job, "State") == "PENDING"
