@@ -171,6 +171,21 @@ def test_cancel_names_the_host_that_slurm_waits_for(plain):
     plain.sh(f"vclust wait {job}", 143)
 
 
+def test_run_says_that_a_job_was_cancelled_before_its_launcher_began(plain):
+    (slurmd,) = (it for it in plain.processes("r2n1", users=["root"]) if it.name() == "slurmd")
+    slurmd.suspend()
+    try:
+        job = plain.out("vclust batch -w r2n1 host")
+        plain.await_state(job, "starting")
+        plain.sh(f"scancel {job}")
+        plain.await_state(job, "ending")
+        client = plain.start(f"vclust run -j {job} -- true")
+        assert plain.sh(f"timeout 2 vclust run -j {job} -- true", 124).stderr == ""
+    finally:
+        slurmd.resume()
+    assert "has ended: it was cancelled" in client.communicate(timeout=90)[1]
+
+
 def test_a_dead_vm_and_a_dead_node_agent_are_named(plain):
     client = plain.start("vclust alloc -N2 -c2 tiny:2 -- sh -c 'echo up; exec sleep 100'")
     client.stdout.readline()

@@ -53,6 +53,12 @@ def _only(jobs: list[Job]) -> Job:
     return jobs[0]
 
 
+def is_unready(job: Job) -> bool:
+    """Also one that is ending and never was ready, since it may have no hosts to reach."""
+    is_cut_short = job.state is State.ENDING and not job.started_at
+    return is_cut_short or job.state in (State.PENDING, State.STARTING)
+
+
 class Jobs:
     """This user's jobs. Opening them clears what any crashed launcher has left."""
 
@@ -137,7 +143,7 @@ class Jobs:
     def await_ready(self, job: Job, reporter: Reporter) -> Job:
         """Return it once it takes commands. Raise if it ends first."""
         self.directory(job)  # commands reach only the jobs that this host has a record of
-        if job.state in (State.PENDING, State.STARTING):
+        if is_unready(job):
             with reporter.working():
                 job = self._managers[job.backend].await_start(job, reporter)
             if job.state.ended and not job.started_at:

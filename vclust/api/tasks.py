@@ -11,7 +11,7 @@ from ..model.errors import Unreachable, UsageError, VclustError
 from ..model.job import Job, State
 from ..model.report import Reporter
 from ..model.task import UNFINISHED, Choice, Options, TaskState, Words, fold_ids, spans_of
-from .jobs import Jobs
+from .jobs import Jobs, is_unready
 from .queue_link import QueueLink
 from .submission import completed, log_path
 from .task_logs import Logs, living
@@ -168,7 +168,7 @@ class Tasks:
 
     def _await_start(self, deadline: float | None) -> bool:
         pause = _PAUSE_SECONDS / 10
-        while self.job.state in (State.PENDING, State.STARTING):
+        while is_unready(self.job):
             if deadline is None:
                 self.job = self._jobs.await_ready(self.job, self._reporter)
                 break
