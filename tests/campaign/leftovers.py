@@ -10,6 +10,7 @@ from .arena import PLAYERS
 
 # What vclust keeps between jobs on purpose: caches, their locks, and a private etcd's data.
 _KEPT = {"warm", "probes", "etcd", "locks"}
+_SLURMS_RETRY = 90  # a slurmstepd that was cut off reports its end again after a minute
 
 
 def _processes(arena):
@@ -52,7 +53,8 @@ def find(arena, seconds):
             found = list(_on_hosts(arena))
         except FileNotFoundError as error:
             found = [("scratch file", error.filename)]
-        if not found or time.monotonic() > deadline:
+        is_completing = any(kind == "job or node" and " CG " in it for kind, it in found)
+        if not found or time.monotonic() > deadline + _SLURMS_RETRY * is_completing:
             return found + [("key", key) for key in arena.lasting_keys()]
         time.sleep(0.5)
 
