@@ -58,10 +58,10 @@ class Design(NamedTuple):
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "Design":
-        fields = {k: tuple(v) if type(v) is list else v for k, v in value.items()}
+        fields: dict[str, Any] = {k: tuple(v) if type(v) is list else v for k, v in value.items()}
         fields["mounts"] = tuple(Mount(*mount) for mount in value["mounts"])
         fields["drives"] = tuple(Drive(*drive) for drive in value["drives"])
-        return cls(**fields)  # type: ignore[arg-type]
+        return cls(**fields)
 
     @property
     def files(self) -> list[str]:
