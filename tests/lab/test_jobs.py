@@ -186,6 +186,16 @@ def test_run_says_that_a_job_was_cancelled_before_its_launcher_began(plain):
     assert "has ended: it was cancelled" in client.communicate(timeout=90)[1]
 
 
+def test_a_job_that_is_cancelled_as_its_launcher_begins_counts_as_cancelled(plain):
+    # The launcher's first question to Slurm comes just after the scancel.
+    cancel = "trap '' TERM; [ -z $SLURM_JOB_ID ] || scancel $SLURM_JOB_ID"
+    plain.write("scontrol", f'#!/bin/sh\n{cancel}\nPATH=${{PATH#*late:}} exec scontrol "$@"\n')
+    plain.sh("mkdir -p late; chmod +x scontrol; mv scontrol late")
+    job = plain.out("PATH=$PWD/late:$PATH vclust batch host")
+    ended = plain.json(f"vclust wait --json {job}", status=143)
+    assert (ended["state"], ended["reason"]) == ("cancelled", "it was cancelled")
+
+
 def test_a_dead_vm_and_a_dead_node_agent_are_named(plain):
     client = plain.start("vclust alloc -N2 -c2 tiny:2 -- sh -c 'echo up; exec sleep 100'")
     client.stdout.readline()

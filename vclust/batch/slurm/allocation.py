@@ -35,6 +35,8 @@ def fit(request: Request, job: Job, env: environment.Variables) -> tuple[Holding
     """Ask Slurm what the job holds. Its variables do not say how much memory that is."""
     environment.refuse_heterogeneous(env)
     holding = Slurm().holding(env["SLURM_JOB_ID"])
+    if holding and holding.state in ("COMPLETING", "CANCELLED") and not origin_of(job).is_borrowed:
+        raise VclustError(f"job {job.label} has ended: it was cancelled.")
     if not holding or holding.state != "RUNNING" or not holding.shares:
         raise UsageError(
             f"SLURM_JOB_ID names job {job.id}, which is not running. Leave that job's shell, or "
