@@ -6,6 +6,10 @@ PROGRAM = r"""
 #include <mpi.h>
 #include <stdio.h>
 #include <unistd.h>
+/* Over TCP, MPICH 4.0 can deadlock in MPI_Finalize, under any launcher: a rank waits for UCX to
+   close a connection whose peer is in the last barrier already, and answers no more. This takes
+   the place of UCX's function, so that connections end with the process. */
+void *ucp_disconnect_nb(void *endpoint) { return NULL; }
 int main(int count, char **words) {
     int rank, size, sum;
     char host[64];
@@ -27,9 +31,9 @@ MPI = "vclust task submit --mpi -c 3 --env UCX_TLS=tcp,self"
 def test_a_real_mpi_program_runs_across_hosts_with_no_sshd_and_is_cancelled_whole(plain):
     plain.write("sum.c", PROGRAM)
     job = plain.out("mpicc.mpich -o sum sum.c && vclust alloc --detach -N3 host:3")
-    assert plain.sh(f"{MPI} --wait -- ./sum; vclust task output 1 | sort").stdout.splitlines() == [
-        "1",
-        *(f"{rank} of 3 on host-{host}: 3" for rank, host in enumerate(plain.nodes)),
+    assert plain.out(f"{MPI} --wait -- ./sum") == "1"
+    assert plain.out("vclust task output 1 | sort").splitlines() == [
+        f"{rank} of 3 on host-{host}: 3" for rank, host in enumerate(plain.nodes)
     ]
     plain.sh(f"{MPI} -- ./sum forever; vclust task submit -- true")
     eventually(lambda: plain.out("vclust task output 2").count("of 3") == 3)
