@@ -84,6 +84,9 @@ class Allocation(ABC):
     def on_warning(self) -> None:  # noqa: B027
         """The scheduler has signalled that the time limit is near."""
 
+    def wake(self) -> None:  # noqa: B027
+        """Continue node agents that may be stopped, if only they can clear their hosts."""
+
     def abandon(self, child: Child) -> None:
         """End node agents that have not come as far as reading their order."""
         child.kill()

@@ -32,6 +32,7 @@ class Nodes:
         secret = allocation.directory.make_ssh_secret() if has_disks else ""
         self._child, part = allocation.launch()
         self._hosts = allocation.placement.hosts
+        self._announced: set[str] = set()
         self._greetings: dict[str, sockets.Message] = {}
         self._unlinked = set(self._hosts) if "remote" in part else set()
         self._is_remote = bool(self._unlinked)
@@ -52,19 +53,27 @@ class Nodes:
 
     @property
     def silent(self) -> list[str]:
-        """The hosts that have not greeted or joined the others, or else all."""
-        absent = [host for host in self._hosts if host not in self._greetings]
-        return absent or [host for host in self._hosts if host in self._unlinked] or [*self._hosts]
+        """The hosts that have not come as far as the others, or else all."""
+        linked = set(self._hosts) - self._unlinked
+        for done in (self._announced | set(self._greetings), self._greetings, linked):
+            if done and (behind := [host for host in self._hosts if host not in done]):
+                return behind
+        return [*self._hosts]
 
     def stop(self) -> None:
         self._outbox.put(None)
-        is_starting = self._is_remote and len(self._greetings) < len(self._hosts)
-        seconds = _GREETING_SECONDS if is_starting else 2 * self._grace + self._margin
-        if not self._exited.wait(seconds):
+        if not self._await_exit():
             self._allocation.abandon(self._child)
             if not self._exited.wait(self._margin):
                 self._child.kill()
                 self._exited.wait(5)
+
+    def _await_exit(self) -> bool:
+        if self._is_remote and len(self._greetings) < len(self._hosts):
+            return self._exited.wait(_GREETING_SECONDS)
+        if not self._exited.wait(self._grace + _GREETING_SECONDS):
+            self._allocation.wake()
+        return self._exited.wait(self._grace + self._margin - _GREETING_SECONDS)
 
     def _write(self) -> None:
         """On a thread, since a scheduler reads nothing until it has started the agents."""
@@ -97,7 +106,9 @@ class Nodes:
 
     def _handle(self, event: sockets.Message) -> None:
         """No VM counts as running until clients and all other hosts can reach it."""
-        if event["event"] == "hello":
+        if event["event"] == "here":
+            self._announced.add(event["host"])
+        elif event["event"] == "hello":
             self._greetings[event["host"]] = event
             if len(self._greetings) == len(self._hosts):
                 self._introduce([self._greetings[host] for host in self._hosts])

@@ -185,7 +185,14 @@ async def _serve() -> int:
 
 
 def main() -> None:
-    """The arguments `vms` and `remote` say what to import while the order is on its way."""
+    """The arguments `vms` and `remote` say what to import while the order is on its way.
+
+    srun holds the order back until every host has started its agent. With `announce=VARIABLE`
+    this one first says `here`, with the host that the variable names, to show who is missing.
+    """
+    for name, _, variable in (argument.partition("=") for argument in sys.argv[1:]):
+        if name == "announce":
+            tell(event="here", host=os.environ.get(variable, ""))
     for argument, module in (("vms", "vm_rank"), ("remote", "outpost")):
         if argument in sys.argv[1:]:
             __import__(f"vclust.node.{module}")

@@ -26,6 +26,7 @@ from . import commands, environment, step
 from .commands import Holding, Slurm
 from .salloc import Salloc
 from .states import ENDINGS
+from .tracker import step_name
 
 _LIMIT_MARGIN = 5  # beyond the grace period
 _IMPOSED = (State.CANCELLED, State.TIMEOUT)
@@ -114,7 +115,7 @@ class SlurmAllocation(ScheduledAllocation):
         for work in (self._find_addresses, self._watch_limit):
             threading.Thread(target=work, daemon=True).start()
         remote = {
-            "host_variable": "SLURMD_NODENAME",
+            "host_variable": step.HOST_VARIABLE,
             "has_helper": site.spank_plugin,
             "cpus": {host: self._holding.shares[host].cpus for host in self.placement.hosts},
         }
@@ -127,6 +128,14 @@ class SlurmAllocation(ScheduledAllocation):
 
     def on_warning(self) -> None:
         self._look_again.set()
+
+    def wake(self) -> None:
+        """srun does not pass SIGCONT on. scancel would retry for minutes on a suspended job."""
+        with suppress(VclustError):
+            holding = Slurm().holding(self._env["SLURM_JOB_ID"])
+            is_running = holding and holding.state == "RUNNING"
+            if is_running and (ours := Slurm().steps().get(step_name(self.job))):
+                Slurm().cancel("--signal=CONT", ours)
 
     def abandon(self, child: spawn.Child) -> None:
         self._verdict = self._verdict or lifecycle.failed("")  # what srun says now is our doing
@@ -173,7 +182,8 @@ class SlurmAllocation(ScheduledAllocation):
             holding = Slurm().holding(self._env["SLURM_JOB_ID"])
             if holding and holding.state in ENDINGS:
                 return Ending(*ENDINGS[holding.state], None)
-            if holding and holding.state == "COMPLETING" and not self._verdict:  # it hides which
+            is_untold = not self._verdict or step.may_be_slurms_doing(self._verdict)
+            if holding and holding.state == "COMPLETING" and is_untold:  # it hides which
                 is_late = holding.seconds_left is not None and holding.seconds_left <= 0
                 return lifecycle.timed_out() if is_late else lifecycle.cancelled()
         return None

@@ -14,6 +14,8 @@ from ...system import spawn
 from ..scheduled.store import origin_of
 from .tracker import step_name
 
+HOST_VARIABLE = "SLURMD_NODENAME"
+_TERMINATED = "got SIGTERM."
 _BY_SLURM = {
     "DUE TO TIME LIMIT|exceeded its time limit": lifecycle.timed_out(),
     "DUE TO PREEMPTION": Ending(State.CANCELLED, "it was preempted", None),
@@ -40,6 +42,7 @@ def command_line(
         *spawn.module("vclust.node"),
         *["vms"] * has_vms,
         "remote",
+        f"announce={HOST_VARIABLE}",
     ]
 
 
@@ -79,5 +82,12 @@ def diagnose(line: str, hosts: Sequence[str]) -> Ending | None:
         cause = printable(found[2])
         return lifecycle.failed(f"Slurm could not start the node agent on {found[1]}: {cause}.")
     if found := re.search(r"srun: error: (\S+): tasks? \S+: (.*)", line):
+        if found[2] in ("Terminated", "Exited with exit code 143"):
+            return lifecycle.failed(f"the node agent on {found[1]} {_TERMINATED}")
         return lifecycle.failed(f"the node agent on {found[1]} ended: {printable(found[2])}.")
     return next((end for sign, end in _BY_SLURM.items() if re.search(sign, line)), None)
+
+
+def may_be_slurms_doing(ending: Ending) -> bool:
+    """A job's end reaches each host separately, and only the first host reports its cause."""
+    return ending.reason.endswith(_TERMINATED)
