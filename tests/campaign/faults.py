@@ -168,7 +168,7 @@ def _fill_disk(arena, job, choice):
         arena.as_root(f"mount -o remount,{limits} /{place}; rm /{place}/filler", host)
 
 
-_CUT_OFF = "reach(?!ed its time)|no answer|said nothing|host . failed|Slurm could not start"
+_CUT_OFF = "reach(?!ed its time)|no answer|host . failed|Slurm could not start|on . said nothing"
 _ANY = "starting running resting ending"
 _VICTIMS = {  # where each runs, and how its loss is named
     "client": (ARENAS, "launcher was killed"),  # until its launcher has taken over, it is that

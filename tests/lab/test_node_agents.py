@@ -4,14 +4,27 @@ import pytest
 
 from tests.system.user import eventually
 
+SCRATCH = "find /tmp/vclust-*/nodes -mindepth 1"
 
-def test_a_stopped_agent_is_woken_to_clear_its_host(plain):
-    job = plain.out("vclust alloc -d -N2 host:2")
-    scratch = "find /tmp/vclust-*/nodes -mindepth 1"
-    assert plain.out(scratch, host="r2n10")
+
+def test_a_stopped_agent_is_woken_and_has_time_to_clear_its_host(plain):
+    job = plain.out("vclust alloc -d -w r2n1,r2n10 host:2")
+    plain.sh(f"vclust service start -j {job} slow -- sh -c \"trap '' TERM; exec sleep 100\"")
+    assert plain.out(SCRATCH, host="r2n10")
     plain.processes("r2n10", "vclust.node")[0].suspend()
     plain.sh(f"vclust cancel {job}")
-    assert plain.out(scratch, host="r2n10") == ""
+    assert plain.out(SCRATCH, host="r2n10") == ""
+
+
+def test_an_agent_that_is_stopped_before_its_greeting_is_woken_too(plain):
+    plain.write("etcd", '#!/bin/sh\nkill -STOP $PPID; exec /usr/bin/etcd "$@"\n')
+    plain.sh("mkdir -p stopping; chmod +x etcd; mv etcd stopping")
+    client = plain.start("PATH=$PWD/stopping:$PATH vclust alloc -w r2n1 host -- true")
+    eventually(lambda: "stopped" in [it.status() for it in plain.processes("r2n1", "vclust.node")])
+    assert plain.out(SCRATCH, host="r2n1")
+    plain.client("alloc").terminate()
+    plain.finish(client, 143)
+    assert plain.out(SCRATCH, host="r2n1") == ""
 
 
 def test_scancel_is_named_also_if_it_reaches_only_another_hosts_agent(plain):

@@ -69,11 +69,14 @@ class Nodes:
                 self._exited.wait(5)
 
     def _await_exit(self) -> bool:
+        """Agents that are late may be stopped. A slow scheduler must not move the deadline."""
         if self._is_remote and len(self._greetings) < len(self._hosts):
-            return self._exited.wait(_GREETING_SECONDS)
-        if not self._exited.wait(self._grace + _GREETING_SECONDS):
-            self._allocation.wake()
-        return self._exited.wait(self._grace + self._margin - _GREETING_SECONDS)
+            late, last = _GREETING_SECONDS / 4, float(_GREETING_SECONDS)
+        else:
+            late, last = self._grace + _GREETING_SECONDS, 2 * self._grace + self._margin
+        if not self._exited.wait(late):
+            threading.Thread(target=self._allocation.wake, daemon=True).start()
+        return self._exited.wait(last - late)
 
     def _write(self) -> None:
         """On a thread, since a scheduler reads nothing until it has started the agents."""

@@ -4,7 +4,7 @@ Its launcher writes an order to its stdin, and reads events from its stdout. The
 which also comes when the launcher is killed, releases every rank.
 
 Under a scheduler, each agent then says `hello`, gets a line with all hosts' endpoints, and says
-`linked` once its switch has joined the others.
+`linked` once its switch has joined the others. Under Slurm it says `here` before all that.
 """
 
 import asyncio
