@@ -222,10 +222,14 @@ def test_a_job_that_is_cancelled_at_any_stage_of_set_up_leaves_nothing(site):
     site.sh("vclust alloc -N3 host:3 -- true")  # which clears what killed node agents left
 
 
-def test_jobs_outlive_etcd_and_their_keys_go_later(site):
-    job = site.out("vclust alloc -d -w a host")
+def test_jobs_outlive_etcd_and_their_keys_go_with_each_hosts_next_cluster(site):
+    job = site.out("vclust alloc -d -N2 -w a,b host,tiny")
     site.as_root("kill $(cat /run/etcd.pid)")
-    assert site.out("vclust run -- hostname") == "host-a"
+    assert site.out("vclust run -w vm0 -- hostname") == "host-a"
     site.sh(f"vclust cancel {job}")
+    site.await_nodes()
+    assert site.markers("b")
     site.start_etcd()
-    site.sh("vclust alloc -w a host -- true")
+    site.sh("vclust alloc -N2 -w a,b host:2 -- true")  # b has nothing of its own to tell etcd
+    site.await_nodes()
+    assert not site.markers("b")

@@ -119,6 +119,9 @@ class StepHelper:
                 marker.save(step=name, **({"job": job.to_json()} if who.host_index == 0 else {}))
                 with _stage("etcd"):
                     handover |= self._register(marker, name, request["password"])
+            else:
+                with suppress(VclustError, OSError):  # this step can do without etcd here
+                    self._finish_ended()
             if networks:
                 with _stage("network"):
                     handover["networks"] = self._connect(marker, who, networks, counts)
@@ -208,14 +211,18 @@ class StepHelper:
             Registry(self._client).release(job, CLUSTER_KEYS_SECONDS)
         self._step(step).leave()
 
-    def _sweep(self) -> None:
-        """Finish for steps that ended while etcd was away, or with a restart of this host."""
-        from ..keystore.steps import steps_on
-
+    def _finish_ended(self) -> None:
+        """Release the steps that ended while etcd was away. Without one, etcd is not asked."""
         for name in _markers():
             if (marker := peek(name, MARKERS)) and marker.get("is_over"):
                 with suppress(TimeoutError):
                     self.delete(name, 0)
+
+    def _sweep(self) -> None:
+        """Also those that ended with a restart of this host, of which only etcd knows."""
+        from ..keystore.steps import steps_on
+
+        self._finish_ended()
         for step, notes in steps_on(self._client, host_name()).items():
             marker = peek(notes["marker"], MARKERS)  # read second, as it is written first
             if not marker or marker.get("step") != step:
