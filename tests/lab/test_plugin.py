@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from tests.site.syslog_listener import listening
 from tests.system.user import eventually
 
 from .conftest import checked, started
@@ -229,6 +230,11 @@ def test_jobs_outlive_etcd_and_their_keys_go_with_each_hosts_next_cluster(site):
     site.sh(f"vclust cancel {job}")
     site.await_nodes()
     assert site.markers("b")
+    no_networks = request(counts="1,1", resource_set=None)
+    second_host = f"echo {no_networks} | {HELPER} step-create 99999.0 0 1 2"
+    logged = site.as_root(listening(f"{second_host}; {HELPER} step-delete 99999.0"), "b")
+    assert 'unreleased="Unreachable: ' in logged
+    assert logged.count("<86>") == 2  # both were granted
     site.start_etcd()
     site.sh("vclust alloc -N2 -w a,b host:2 -- true")  # b has nothing of its own to tell etcd
     site.await_nodes()

@@ -1,25 +1,9 @@
 """doctor, and the helper's log, at a site."""
 
 import json
-import shlex
 
 from .lab import HELPER
-
-# With a /dev of its own, so that the machine's log gets nothing.
-LISTEN = """
-mkdir /run/dev; cp -a /dev/null /dev/zero /dev/urandom /dev/tty /run/dev; mount -o remount,dev /run
-mount --bind /run/dev /dev
-python -c '
-import os, socket, subprocess, sys
-log = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-log.bind("/dev/log")
-os.chmod("/dev/log", 0o666)
-subprocess.Popen(["sh", "-c", sys.argv[1] + "; logger -d -u /dev/log the end"], stdout=2)
-while not (line := log.recv(9999)).endswith(b"the end"):
-    print(line.decode())
-' "$0"
-umount /dev; rm -r /run/dev
-"""
+from .syslog_listener import listening
 
 
 def test_the_helper_logs_who_asked_for_what_also_when_it_refuses(lab):
@@ -27,7 +11,7 @@ def test_the_helper_logs_who_asked_for_what_also_when_it_refuses(lab):
     alice = (
         f"HOME=/run/home/alice setpriv --reuid=alice --regid=alice --clear-groups sh -c '{asks}'"
     )
-    said = lab.sh("root", f"cd /; unshare -m sh -c {shlex.quote(LISTEN)} {shlex.quote(alice)}")
+    said = lab.sh("root", listening(alice))
     created, deleted, refused = (it for it in said.stdout.split("\n") if "vclust-setup[" in it)
     for line, priority in ((created, "<86>"), (deleted, "<86>"), (refused, "<84>")):
         assert line.startswith(priority)

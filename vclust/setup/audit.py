@@ -22,6 +22,7 @@ _LOGGED = (
     "counts",
     "resource_set",
     "force",
+    "unreleased",
 )
 
 

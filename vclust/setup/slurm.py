@@ -8,6 +8,7 @@ no process is moved. Hosts that have nothing to tell etcd do not load gRPC.
 import json
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -120,8 +121,10 @@ class StepHelper:
                 with _stage("etcd"):
                     handover |= self._register(marker, name, request["password"])
             else:
-                with suppress(VclustError, OSError):  # this step can do without etcd here
-                    self._finish_ended()
+                try:
+                    StepHelper(self._trust, _RELEASE_SECONDS)._finish_ended()
+                except Exception as error:  # this step can do without etcd here
+                    request["unreleased"] = f"{type(error).__name__}: {error}"
             if networks:
                 with _stage("network"):
                     handover["networks"] = self._connect(marker, who, networks, counts)
@@ -213,7 +216,10 @@ class StepHelper:
 
     def _finish_ended(self) -> None:
         """Release the steps that ended while etcd was away. Without one, etcd is not asked."""
+        deadline = time.monotonic() + _RELEASE_SECONDS
         for name in _markers():
+            if time.monotonic() > deadline:
+                return  # a new step is waiting, and the next one goes on with the rest
             if (marker := peek(name, MARKERS)) and marker.get("is_over"):
                 with suppress(TimeoutError):
                     self.delete(name, 0)
