@@ -16,6 +16,20 @@ def test_a_stopped_agent_is_woken_and_has_time_to_clear_its_host(plain):
     assert plain.out(SCRATCH, host="r2n10") == ""
 
 
+def test_an_agent_whose_slurmstepd_is_stopped_still_clears_its_host(plain):
+    job = plain.out("vclust alloc -d -w r2n1,r2n10 host:2")
+    assert plain.out(SCRATCH, host="r2n10")
+    stepd = plain.processes("r2n10", "vclust.node")[0].parent()
+    assert stepd.name() == "slurmstepd"
+    stepd.suspend()
+    try:
+        client = plain.start(f"vclust cancel {job}")
+        eventually(lambda: plain.out(SCRATCH, host="r2n10") == "", 30)
+    finally:
+        stepd.resume()
+    plain.finish(client)
+
+
 def test_an_agent_that_is_stopped_before_its_greeting_is_woken_too(plain):
     plain.write("etcd", '#!/bin/sh\nkill -STOP $PPID; exec /usr/bin/etcd "$@"\n')
     plain.sh("mkdir -p stopping; chmod +x etcd; mv etcd stopping")

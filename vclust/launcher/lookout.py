@@ -1,4 +1,4 @@
-"""Notices a node agent's end where the scheduler does not, as when its slurmstepd is killed.
+"""The launcher's direct way to node agents, for when a slurmstepd is killed or stopped.
 
 Only a refused connection proves that an agent has gone. Silence gets a notice, and ends nothing.
 """
@@ -13,6 +13,7 @@ from ..batch.job_dir import Endpoint
 from ..system import sockets, tls
 
 _PAUSE_SECONDS = 2  # in which the scheduler can give a better account
+_AT_ONCE = 64
 
 
 def watch(
@@ -52,3 +53,21 @@ def watch(
 
     with suppress(OSError):  # the job has ended, and its key is gone
         asyncio.run(follow_all())
+
+
+def dismiss(job_dir: Path, endpoints: Sequence[Endpoint]) -> None:
+    """Tell the agents to end, as the end of their stdin would."""
+
+    async def tell(context: tls.Context, peer: Endpoint, turn: asyncio.Semaphore) -> None:
+        with suppress(OSError):  # most have gone already
+            async with turn:
+                greeting = sockets.line(end=True)
+                _, writer = await tls.connect(context, peer.address, peer.port, greeting)
+                writer.transport.abort()
+
+    async def tell_all() -> None:
+        context, turn = tls.context(job_dir, server=False), asyncio.Semaphore(_AT_ONCE)
+        await asyncio.gather(*(tell(context, peer, turn) for peer in endpoints))
+
+    with suppress(OSError):
+        asyncio.run(tell_all())

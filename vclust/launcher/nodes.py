@@ -34,6 +34,7 @@ class Nodes:
         self._hosts = allocation.placement.hosts
         self._announced: set[str] = set()
         self._greetings: dict[str, sockets.Message] = {}
+        self._endpoints: list[Endpoint] = []
         self._unlinked = set(self._hosts) if "remote" in part else set()
         self._is_remote = bool(self._unlinked)
         self._withheld: list[sockets.Message] = []
@@ -69,14 +70,21 @@ class Nodes:
                 self._exited.wait(5)
 
     def _await_exit(self) -> bool:
-        """Agents that are late may be stopped. A slow scheduler must not move the deadline."""
+        """A late agent may be stopped, or its slurmstepd. Neither remedy may move the deadline."""
         if self._is_remote and len(self._greetings) < len(self._hosts):
             late, last = _GREETING_SECONDS / 4, float(_GREETING_SECONDS)
         else:
             late, last = self._grace + _GREETING_SECONDS, 2 * self._grace + self._margin
         if not self._exited.wait(late):
-            threading.Thread(target=self._allocation.wake, daemon=True).start()
+            for remedy in (self._allocation.wake, self._dismiss):
+                threading.Thread(target=remedy, daemon=True).start()
         return self._exited.wait(last - late)
+
+    def _dismiss(self) -> None:
+        if self._endpoints:
+            from .lookout import dismiss
+
+            dismiss(self._allocation.directory.path, self._endpoints)
 
     def _write(self) -> None:
         """On a thread, since a scheduler reads nothing until it has started the agents."""
@@ -135,6 +143,7 @@ class Nodes:
         except VclustError as error:
             self._on_event({"event": "gone", "text": str(error)})
         else:
+            self._endpoints = endpoints
             self._outbox.put(sockets.line(endpoints=[end._asdict() for end in endpoints]))
             threading.Thread(target=self._look_out, args=[endpoints], daemon=True).start()
 

@@ -1,7 +1,7 @@
 """The life of a node agent.
 
 Its launcher writes an order to its stdin, and reads events from its stdout. The end of stdin,
-which also comes when the launcher is killed, releases every rank.
+which also comes when the launcher is killed, releases every rank. So does `end` at the gateway.
 
 Under a scheduler, each agent then says `hello`, gets a line with all hosts' endpoints, and says
 `linked` once its switch has joined the others. Under Slurm it says `here` before all that.
@@ -126,7 +126,8 @@ class _Agent:
         outpost = self._outpost = Outpost(self._settings, self._order, held)
         directory, placement = outpost.settle(self._job.cluster)
         clients = self._start(directory, placement, held)
-        tell(event="hello", host=self._host, **await outpost.open(clients.admit, self._switch))
+        greeting = await outpost.open(clients.admit, partial(self._end, 0), self._switch)
+        tell(event="hello", host=self._host, **greeting)
         if introductions := await self._orders.readline():
             if self._switch and not outpost.networks:
                 await outpost.link(json.loads(introductions)["endpoints"])

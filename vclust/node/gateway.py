@@ -24,8 +24,9 @@ _RETRY_SECONDS = 1
 
 
 class Gateway:
-    def __init__(self, job_dir: Path) -> None:
+    def __init__(self, job_dir: Path, on_end: Callable[[], None]) -> None:
         self._job_dir = job_dir
+        self._on_end = on_end
         self._tasks: set[asyncio.Task[None]] = set()
         self._clients: set[asyncio.Task[None]] = set()
         self._listener = tls.listen()
@@ -82,6 +83,10 @@ class Gateway:
             return
         finally:
             turn.release()
+        if purpose.get("end"):
+            stream[1].close()
+            self._on_end()
+            return
         if purpose.get("link") or purpose.get("watch"):
             await (self._carry_frames if purpose.get("link") else tls.hold)(stream)
             return

@@ -56,10 +56,10 @@ class Outpost:
         return directory.path, Placement(slots)
 
     async def open(
-        self, on_client: Callable[[int], None], switch: "Switch | None"
+        self, on_client: Callable[[int], None], on_end: Callable[[], None], switch: "Switch | None"
     ) -> dict[str, Any]:
         """Return the greeting for the launcher."""
-        self.gateway = Gateway(self._job_dir)
+        self.gateway = Gateway(self._job_dir, on_end)
         self.gateway.serve(on_client, switch)
         etcd_port = 0
         if self._index == 0 and not self._remote["has_helper"]:
