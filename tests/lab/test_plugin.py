@@ -104,6 +104,17 @@ def test_a_failed_set_up_names_host_and_stage(site):
     site.sh("srun -w b --vm=" + request() + " true")
 
 
+def test_the_stage_is_named_also_if_srun_reports_the_exit_first(site):
+    """On busy hosts the two lines come in either order. This srun keeps the plugin's for last."""
+    hold = 'case $it in *"set-up failed"*) held=$it;; *) echo "$it";; esac'
+    script = f'/usr/bin/srun "$@" 2>&1 | {{ while read -r it; do {hold}; done; echo "$held"; }}'
+    site.write("srun", f"#!/bin/sh\n{script}\n")
+    site.sh("mkdir -p late; chmod +x srun; mv srun late")
+    with replaced(site, "b", "/etc/vclust/batch.yaml", "type: local"):
+        error = site.sh("PATH=$PWD/late:$PATH vclust alloc -w b host -- true", 125).stderr
+    assert "set-up failed on b, at the stage configuration" in error
+
+
 def test_a_plugin_that_cannot_load_leaves_other_jobs_alone(site):
     for host, cause in (("login", "srun here has not loaded it"), ("b", "on b, batch.yaml says")):
         with replaced(site, host, PLUGIN, "built for another Slurm"):

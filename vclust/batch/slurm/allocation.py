@@ -67,6 +67,7 @@ class SlurmAllocation(ScheduledAllocation):
         self._holding, placement = fit(request, job, env)
         self._asked_at = time.monotonic()
         self._verdict: Ending | None = None
+        self._better_reasons: dict[str, str] = {}
         self._is_ended_by_slurm = False
         self._addresses: Future[dict[str, str]] = Future()
         self._look_again = threading.Event()
@@ -122,9 +123,13 @@ class SlurmAllocation(ScheduledAllocation):
         return child, {"remote": remote, "variables": environment.for_guests(self._env)}
 
     def on_output(self, line: str) -> None:
-        if not self._verdict and (verdict := step.diagnose(line, self.placement.hosts)):
+        if not (verdict := step.diagnose(line, self.placement.hosts)):
+            return
+        if not self._verdict:
             self._verdict = verdict
             self._observer.on_end(verdict)
+        elif step.explains(verdict, self._verdict):
+            self._better_reasons[self._verdict.reason] = verdict.reason
 
     def on_warning(self) -> None:
         self._look_again.set()
@@ -143,6 +148,7 @@ class SlurmAllocation(ScheduledAllocation):
 
     def revise(self, job: Job) -> Job:
         """Slurm signals a job's processes before its reason arrives."""
+        job = replace(job, reason=self._better_reasons.get(job.reason, job.reason))
         ending = self._verdict
         is_unexplained = job.reason == lifecycle.signalled(signal.SIGTERM).reason
         if is_unexplained or (job.state is State.FAILED and job.reason):

@@ -88,6 +88,12 @@ def diagnose(line: str, hosts: Sequence[str]) -> Ending | None:
     return next((end for sign, end in _BY_SLURM.items() if re.search(sign, line)), None)
 
 
+def explains(later: Ending, first: Ending) -> bool:
+    """A task's exit and its output reach srun separately, so the plugin's line may come second."""
+    found = re.match(r"the node agent on (\S+) ended: ", first.reason)
+    return found is not None and later.reason.startswith(f"set-up failed on {found[1]}, ")
+
+
 def may_be_slurms_doing(ending: Ending) -> bool:
     """A job's end reaches each host separately, and only the first host reports its cause."""
     return ending.reason.endswith(_TERMINATED)
