@@ -13,8 +13,6 @@ from pathlib import Path
 from ..system import sockets, tls
 from .job_dir import Endpoint
 
-_AT_ONCE = 64
-
 
 def open_tunnels(job_dir: Path, endpoints: Sequence[Endpoint]) -> list[socket.socket | str]:
     """For each a plain socket, or why the host cannot be reached."""
@@ -24,7 +22,7 @@ def open_tunnels(job_dir: Path, endpoints: Sequence[Endpoint]) -> list[socket.so
     results = [Future[socket.socket | str]() for _ in endpoints]
 
     async def carry_all() -> None:
-        turn = asyncio.Semaphore(_AT_ONCE)
+        turn = asyncio.Semaphore(tls.CONNECTS_AT_ONCE)
         pairs = zip(endpoints, results, strict=True)
         await asyncio.gather(*(_carry(context, turn, *pair) for pair in pairs))
 

@@ -13,7 +13,6 @@ from ..batch.job_dir import Endpoint
 from ..system import sockets, tls
 
 _PAUSE_SECONDS = 2  # in which the scheduler can give a better account
-_AT_ONCE = 64
 
 
 def watch(
@@ -66,7 +65,7 @@ def dismiss(job_dir: Path, endpoints: Sequence[Endpoint]) -> None:
                 writer.transport.abort()
 
     async def tell_all() -> None:
-        context, turn = tls.context(job_dir, server=False), asyncio.Semaphore(_AT_ONCE)
+        context, turn = tls.context(job_dir, server=False), asyncio.Semaphore(tls.CONNECTS_AT_ONCE)
         await asyncio.gather(*(tell(context, peer, turn) for peer in endpoints))
 
     with suppress(OSError):

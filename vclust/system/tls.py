@@ -9,6 +9,7 @@ from pathlib import Path
 from .certificates import AUTHORITY, MEMBER, MEMBER_NAME
 
 CONNECT_SECONDS = 10
+CONNECTS_AT_ONCE = 64
 Context = ssl.SSLContext
 Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 _CHUNK = 256 << 10
