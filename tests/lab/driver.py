@@ -85,6 +85,13 @@ class Driver(Lab):
         path.chmod(mode)
         os.chown(path, USERS["alice"], USERS["alice"])
 
+    def shadow(self, path, script):
+        """Write alice a program at DIRECTORY/NAME. Returns what puts it first on a PATH."""
+        directory = os.path.dirname(path)
+        self.sh(f"mkdir -p {directory}")
+        self.write(path, f"#!/bin/sh\n{script}\n", 0o755)
+        return f"PATH=$PWD/{directory}:$PATH"
+
     def processes(self, host, *words, users=("alice", "bob")):
         found = []
         for process in self.init_of(host).children(recursive=True):

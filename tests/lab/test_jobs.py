@@ -119,9 +119,8 @@ def test_scancel_is_named_also_if_srun_does_not_tell_of_it(plain):
 
 def test_a_job_that_is_requeued_before_its_step_exists_stays_queued(plain):
     # As srun does while it waits for a step, this gives up with the job and does not say why.
-    plain.write("srun", "#!/bin/sh\nwhile squeue -h -t running | grep -q .; do sleep .1; done\n")
-    plain.sh("mkdir -p slow; chmod +x srun; mv srun slow")
-    job = plain.out("PATH=$PWD/slow:$PATH vclust batch -w r2n1 host")
+    path = plain.shadow("slow/srun", "while squeue -h -t running | grep -q .; do sleep .1; done")
+    job = plain.out(f"{path} vclust batch -w r2n1 host")
     eventually(lambda: plain.processes("r2n1", "slow/srun"), 60)
     plain.as_root(f"scontrol requeue {job}")
     eventually(lambda: plain.slurm(job, "State") != "COMPLETING", 90)
@@ -189,9 +188,8 @@ def test_run_says_that_a_job_was_cancelled_before_its_launcher_began(plain):
 def test_a_job_that_is_cancelled_as_its_launcher_begins_counts_as_cancelled(plain):
     # The launcher's first question to Slurm comes just after the scancel.
     cancel = "trap '' TERM; [ -z $SLURM_JOB_ID ] || scancel $SLURM_JOB_ID"
-    plain.write("scontrol", f'#!/bin/sh\n{cancel}\nPATH=${{PATH#*late:}} exec scontrol "$@"\n')
-    plain.sh("mkdir -p late; chmod +x scontrol; mv scontrol late")
-    job = plain.out("PATH=$PWD/late:$PATH vclust batch host")
+    path = plain.shadow("late/scontrol", f'{cancel}\nPATH=${{PATH#*late:}} exec scontrol "$@"')
+    job = plain.out(f"{path} vclust batch host")
     ended = plain.json(f"vclust wait --json {job}", status=143)
     assert (ended["state"], ended["reason"]) == ("cancelled", "it was cancelled")
 

@@ -31,9 +31,8 @@ def test_an_agent_whose_slurmstepd_is_stopped_still_clears_its_host(plain):
 
 
 def test_an_agent_that_is_stopped_before_its_greeting_is_woken_too(plain):
-    plain.write("etcd", '#!/bin/sh\nkill -STOP $PPID; exec /usr/bin/etcd "$@"\n')
-    plain.sh("mkdir -p stopping; chmod +x etcd; mv etcd stopping")
-    client = plain.start("PATH=$PWD/stopping:$PATH vclust alloc -w r2n1 host -- true")
+    path = plain.shadow("stopping/etcd", 'kill -STOP $PPID; exec /usr/bin/etcd "$@"')
+    client = plain.start(f"{path} vclust alloc -w r2n1 host -- true")
     eventually(lambda: "stopped" in [it.status() for it in plain.processes("r2n1", "vclust.node")])
     assert plain.out(SCRATCH, host="r2n1")
     plain.client("alloc").terminate()

@@ -108,10 +108,9 @@ def test_the_stage_is_named_also_if_srun_reports_the_exit_first(site):
     """On busy hosts the two lines come in either order. This srun keeps the plugin's for last."""
     hold = 'case $it in *"set-up failed"*) held=$it;; *) echo "$it";; esac'
     script = f'/usr/bin/srun "$@" 2>&1 | {{ while read -r it; do {hold}; done; echo "$held"; }}'
-    site.write("srun", f"#!/bin/sh\n{script}\n")
-    site.sh("mkdir -p late; chmod +x srun; mv srun late")
+    path = site.shadow("late/srun", script)
     with replaced(site, "b", "/etc/vclust/batch.yaml", "type: local"):
-        error = site.sh("PATH=$PWD/late:$PATH vclust alloc -w b host -- true", 125).stderr
+        error = site.sh(f"{path} vclust alloc -w b host -- true", 125).stderr
     assert "set-up failed on b, at the stage configuration" in error
 
 
