@@ -267,3 +267,16 @@ def test_a_result_is_recorded_where_no_new_file_can_be_made(user):
     user.sh(f"vclust alloc host -- sh -c 'chmod 500 {directory}; exit 7'", 7)
     user.sh(f"chmod 700 {directory}")
     assert (user.job(1)["state"], user.job(1)["exit_status"]) == ("failed", 7)
+
+
+def test_a_launcher_that_cannot_take_over_records_why(user):
+    """The pipes hold the client up after it has registered the job, until the launcher starts."""
+    user.sh(
+        f"""mkfifo out err; vclust batch -o out -e err host &
+        exec 3<out; cluster=$(find {user.local} -path '*/clusters/*' -prune)
+        chmod 500 $cluster; cat err; chmod 700 $cluster; wait $!"""
+    )
+    ended = user.json("vclust wait --json 1", status=125)
+    assert ended["state"] == "failed"
+    assert ended["reason"].startswith("cannot write ")
+    assert "Permission denied" in ended["reason"]

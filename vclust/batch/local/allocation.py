@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ...config.settings import Settings
 from ...keystore.server import PrivateServer
 from ...model.cores import Demand
-from ...model.errors import VclustError
+from ...model.errors import VclustError, describe
 from ...model.job import Job, State
 from ...model.placement import Placement
 from ...model.request import Request
@@ -90,13 +90,18 @@ class LocalAllocation(Allocation):
         job = directory.read() if directory else None
         if not directory or not job:
             raise VclustError(f"the record of the job in {path} is gone.")
-        cluster.record(job, directory)
-        placement = directory.read_placement()
-        self = cls(host, cluster, socket.socket(fileno=listener), placement, Demand(*demand))
-        self.job, self.directory = job, directory
-        self._is_settled = job.state is not State.PENDING and not host.authority.confines
-        if self._is_settled:
-            self._start_node_agent()
+        try:
+            cluster.record(job, directory)
+            placement = directory.read_placement()
+            self = cls(host, cluster, socket.socket(fileno=listener), placement, Demand(*demand))
+            self.job, self.directory = job, directory
+            self._is_settled = job.state is not State.PENDING and not host.authority.confines
+            if self._is_settled:
+                self._start_node_agent()
+        except (VclustError, OSError) as error:  # nobody may be reading stderr
+            with suppress(VclustError):  # a sweep releases the rest, and keeps this result
+                directory.write(replace(job.as_failed(describe(error)), ended_at=time.time()))
+            raise
         return self
 
     def begin(self, observer: Observer) -> None:
