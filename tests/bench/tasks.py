@@ -54,7 +54,7 @@ def measure(runs, scratch):
     return [
         Row(name, rate, "a second", "xargs -P, sh -c", SMALL / xargs, at_least=0.6),
         Row("  the same", rate, "a second", "GNU parallel", SMALL / parallel, at_least=3),
-        Row("  each through sh -c", SMALL / in_shell, "a second", "xargs -P, sh -c", SMALL / xargs),
+        Row("  each through bash", SMALL / in_shell, "a second", "xargs -P, sh -c", SMALL / xargs),
         Row(f"  a task of {LARGE:,}", 1e3 * large / LARGE, "ms", f"of {SMALL:,}", 1e3 / rate, 1.2),
         Row("  peak memory of launcher and agents then", memory, "MB", at_most=200),
         Row(f"{IN_GUESTS:,} tasks in tiny:{cores}", IN_GUESTS / in_guests, "a second"),

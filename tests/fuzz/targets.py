@@ -101,7 +101,7 @@ def manifests(data):
 
 def logs(data):
     with suppress(VclustError):
-        history = History("log").take(io.BytesIO(data))
+        history = History("log", {}).take(io.BytesIO(data))
         assert history.size <= len(data)
         json.dumps([task.describe() for task in history.tasks.values()], allow_nan=False)
 

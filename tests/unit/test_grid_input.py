@@ -22,6 +22,7 @@ from vclust.model.errors import UsageError
 from vclust.model.host_files import Host, find_host, parse_nodefile, parse_pe_hostfile
 from vclust.model.job import Job, State
 from vclust.model.request import Request
+from vclust.system.text import decode
 
 GUIDE = (Path(__file__).parents[2] / "doc/schedulers.md").read_text()
 JOB = Job("1", None, "u", "h", "tiny", 1, "c", "/l", 0, scheduler={"cluster": "grid"})
@@ -41,10 +42,10 @@ def asked(words, *lines, system="SGE 8.1.9", **fields):
 
 
 def test_host_files_from_the_field():
-    assert parse_pe_hostfile(PE_HOSTFILE) == [Host("host-a", 2, 0), Host("host-b", 1, 1)]
-    two_queues = b"n1.x 2 a@n1.x 0,0:0,1\nn2.x 1 a@n2.x <NULL>\nN1 3 b@n1.x <NULL>"
+    assert parse_pe_hostfile(decode(PE_HOSTFILE)) == [Host("host-a", 2, 0), Host("host-b", 1, 1)]
+    two_queues = "n1.x 2 a@n1.x 0,0:0,1\nn2.x 1 a@n2.x <NULL>\nN1 3 b@n1.x <NULL>"
     assert parse_pe_hostfile(two_queues) == [Host("n1.x", 5, 0), Host("n2.x", 1, 1)]
-    assert [host.name for host in parse_nodefile(b"n1.x\nn1.y\nn1\n")] == ["n1.x", "n1.y", "n1"]
+    assert [host.name for host in parse_nodefile("n1.x\nn1.y\nn1\n")] == ["n1.x", "n1.y", "n1"]
 
 
 @given(st.lists(st.tuples(NAMES, st.integers(1, 3)), min_size=1), st.data())
@@ -56,7 +57,7 @@ def test_a_host_file_means_the_same_however_it_was_saved(entries, data):
         (parse_pe_hostfile, [f"{name}\t{count} q@{name} UNDEFINED" for name, count in entries]),
         (parse_nodefile, [name for name, count in entries for _ in range(count)]),
     ):
-        hosts = parse((start + end.join(lines) + last).encode())
+        hosts = parse(decode((start + end.join(lines) + last).encode()))
         assert [host[:2] for host in hosts] == list(slots.items())
         names = [line.split()[0] for line in lines]
         assert [host.first_entry for host in hosts] == list(map(names.index, slots))
@@ -66,7 +67,7 @@ def test_a_host_file_means_the_same_however_it_was_saved(entries, data):
 def test_any_host_file_gives_safe_names_or_a_clear_error(data):
     for parse in (parse_pe_hostfile, parse_nodefile):
         try:
-            hosts = parse(data)
+            hosts = parse(data.decode(errors="surrogateescape"))
         except UsageError as error:
             assert re.match(r"line \d+: |it names 0 hosts|\S+ is past the limit", str(error))
         else:
@@ -137,7 +138,9 @@ def test_vms_are_spread_over_hosts_that_have_room_for_a_whole_one():
 )
 def test_launchers_name_a_host_in_their_own_ways(launcher, nodes, expected):
     words = site(f"launcher: {launcher}").grid.launcher_words
-    assert launch_command(words, parse_nodefile(nodes)[1], ["run", "a b"]) == shlex.split(expected)
+    assert launch_command(words, parse_nodefile(decode(nodes))[1], ["run", "a b"]) == shlex.split(
+        expected
+    )
 
 
 @given(st.text(st.characters(codec="utf-8")) | st.just("/%{host}/\udcff"))

@@ -12,6 +12,7 @@ from vclust.model.errors import UsageError
 from vclust.model.request import Mount, check_job_name, parse_mount
 from vclust.model.scheduler_options import parse_options
 from vclust.model.text import printable
+from vclust.vm.user_data import normalised
 
 PARSERS = [
     units.parse_time_limit,
@@ -130,6 +131,12 @@ def test_a_script_is_the_same_however_it_was_saved(body, newline, encoding, blan
 def test_a_unix_script_keeps_an_appended_payload(payload):
     text = b"#!/bin/sh\ntail -n +3 $0; exit\n\0" + payload + b"\r\n" * 9
     assert parse_script(text).text == text
+
+
+def test_a_unix_script_keeps_the_windows_lines_of_a_here_document():
+    text = b"#!/bin/sh\ncat <<E\n" + b"a\r\n" * 9 + b"E\n"
+    assert parse_script(text).text == text
+    assert normalised(text, "user-data").encode() == text
 
 
 @given(st.binary())

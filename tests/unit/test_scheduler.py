@@ -4,6 +4,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from vclust.tasks.scheduler import Scheduler, Shape
 
+from .work import lines_run
+
 RANKS = 3
 shapes = st.builds(
     Shape,
@@ -142,3 +144,22 @@ def test_tasks_are_spread_over_the_ranks():
     for task in range(1, 4):
         scheduler.add(task, 0, Shape(1))
     assert sorted(start_all(scheduler).values()) == [((0, 1),), ((1, 1),), ((2, 1),)]
+
+
+def test_a_task_for_one_rank_costs_the_same_however_many_ranks_have_tasks():
+    def cost(count):
+        scheduler = present(*[3] * count)
+        for task in range(4 * count):
+            scheduler.add(task, 0, Shape(2, (task % count,)))
+        running = list(start_all(scheduler))
+
+        def drain():
+            for task in running:
+                scheduler.finish(task)
+                running.extend(start_all(scheduler))
+
+        lines = lines_run(drain)
+        assert len(running) == 4 * count
+        return lines / count
+
+    assert cost(64) < 1.2 * cost(8)

@@ -4,6 +4,7 @@ import codecs
 import io
 import json
 import subprocess
+import tracemalloc
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,8 +14,10 @@ from hypothesis import strategies as st
 
 from vclust.api.task_lists import parse_commands
 from vclust.model.errors import UsageError, VclustError
+from vclust.model.shell import ANY_SHELL
 from vclust.model.task import MAX_TASKS, expand, fold_ids, parse_ids, task_argv
-from vclust.tasks.log import History
+from vclust.tasks import store
+from vclust.tasks.log import History, read_history
 
 # As the first release that had tasks wrote it.
 STORED = Path(__file__).with_name("task-log-format-1.jsonl")
@@ -23,7 +26,7 @@ LINES = LOG.splitlines(keepends=True)
 
 
 def read(data):
-    return History("log").take(io.BytesIO(data))
+    return History("log", {}).take(io.BytesIO(data))
 
 
 def facts(data):
@@ -136,12 +139,16 @@ def test_any_bytes_give_runnable_commands_or_a_reason(data):
     ("data", "fault"),
     [
         (b"\n# only a note\n", "holds no command"),
-        (b"a\n\nb \\\n  c\n", "continues line 3"),
+        (b"a\n\nb \\\n  c\n", "line 3 is continued"),
         (b"a\nb\0", "line 2 holds a NUL"),
-        (b"a\n" + b"b" * (128 << 10), "128 KiB for one command, in line 2"),
+        (b"a\n" + b"b" * (128 << 10), "line 2 is past the limit of 128 KiB"),
         (b"a\n" * (MAX_TASKS + 1), "limit of 1,000,000 tasks"),
+        (b"a\n#DISBATCH BARRIER\nb\n", "line 2 is a #DISBATCH directive"),
+        (b"#!/bin/sh\n#$ -t 1-9\nb\n", r"line 2 is a #\$ directive"),
+        (b"a & wait\nb \\&\nc &\n", "line 3 ends in &"),
+        ("a\nb".encode("utf-16")[:-1], "is not text"),
     ],
-    ids=["empty", "continued", "binary", "long", "many"],
+    ids=["empty", "continued", "binary", "long", "many", "barrier", "array", "background", "cut"],
 )
 def test_a_bad_list_of_commands_is_refused_with_its_cause(data, fault):
     with pytest.raises(ValueError, match=fault):
@@ -170,9 +177,42 @@ def test_a_line_that_needs_no_shell_gets_the_words_that_a_shell_would_give(argum
 
 @pytest.mark.parametrize("line", ["cd /tmp", "A=/b c", "~/a", "./a >b", "./a $B", "./a\n./b"])
 def test_builtins_assignments_and_expansions_go_to_the_shell(line):
-    assert task_argv(line) == ["/bin/sh", "-c", "--", line]
+    assert task_argv(line) == [*ANY_SHELL, line]
     assert task_argv("./a --b=c  d") == ["./a", "--b=c", "d"]
 
 
 def test_a_name_in_a_pattern_stays_text():
     assert expand("/a/%x-%t-%%t", 7, "../%t") == "/a/.._%t-7-%t"
+
+
+def test_without_bash_a_line_that_sh_would_misread_fails(tmp_path):
+    shell = [word.replace("/bin/bash", "/nowhere").replace("/bin/sh", "dash") for word in ANY_SHELL]
+    done = subprocess.run([*shell, "false &> log"], capture_output=True, cwd=tmp_path)
+    assert (done.returncode, b"misreads &>" in done.stderr) == (126, True)
+    assert subprocess.run([*shell, "exit 3"]).returncode == 3
+
+
+@pytest.mark.parametrize("start", [b"", b"\n", b"{", b'{"event":"open"'])
+def test_a_huge_file_that_is_no_log_is_refused_by_its_first_block(tmp_path, start):
+    with (path := tmp_path / "huge").open("wb") as file:
+        file.write(start)
+        file.truncate(1 << 30)
+    tracemalloc.start()
+    try:
+        with pytest.raises(UsageError, match="is not a task log"):
+            read_history(str(path))
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_device_is_no_log():
+    with pytest.raises(UsageError, match="must be a plain file"):
+        read_history("/dev/zero")
+
+
+@pytest.mark.parametrize("in_memory", range(4))
+def test_a_log_reads_the_same_through_a_temporary_file(monkeypatch, in_memory):
+    monkeypatch.setattr(store, "IN_MEMORY", in_memory)
+    history = History("log", store.TaskStore()).take(io.BytesIO(LOG))
+    assert [task.describe() for task in history.tasks.values()] == facts(LOG)

@@ -22,6 +22,8 @@ from vclust.vm.design import Design
 from vclust.vm.repository import Images
 from vclust.vm.user_data import normalised
 
+from .work import lines_run
+
 
 @pytest.fixture
 def load(tmp_path, monkeypatch):
@@ -176,3 +178,16 @@ def test_user_data_that_cloud_init_would_skip_is_refused():
     for data, cause in ((b"#cloud-config\na: [", "not valid YAML"), (b"echo hello", "neither")):
         with pytest.raises(UsageError, match=cause):
             normalised(data, "f")
+
+
+@pytest.mark.parametrize("root", ["tiny", "t0", "missing"])
+def test_a_long_line_of_inheritance_costs_the_same_for_each_template(load, root):
+    def cost(count):
+        parents = [*(f"t{n}" for n in range(1, count)), root]
+        catalogue = load("".join(f"t{n}: {{inherits: {it}}}\n" for n, it in enumerate(parents)))
+        found = []
+        lines = lines_run(lambda: found.extend(catalogue.problems(f"t{n}") for n in range(count)))
+        assert [bool(problems) for problems in found] == [root != "tiny"] * count
+        return lines / count
+
+    assert cost(200) < 1.5 * cost(20)

@@ -9,7 +9,7 @@ from ..model.task import Words, check_words
 from .targets import chosen_ranks
 
 PathLike = str | os.PathLike[str]
-# An argument list, or a line for `sh -c`.
+# An argument list, or a line of shell.
 CommandLike = str | Sequence[PathLike]
 # A set such as "vm[0-3]", a rank, or several of those.
 Vms = str | int | Iterable[str | int]

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 
@@ -29,7 +29,7 @@ class TaskFuture(Future[TaskInfo]):
 
     def info(self) -> TaskInfo:
         """The task as it is now. After `cancel`, it waits until the task's processes are gone."""
-        if self._final:
+        if self._final is not None:
             return self._final
         if self.cancelled():
             self._tasks.await_cancelled([self.id])
@@ -151,7 +151,7 @@ class Watcher:
             link.send(more=list(self._futures))
         link.answer(self._deliver)
 
-    def _deliver(self, descriptions: list[Description]) -> None:
+    def _deliver(self, descriptions: Iterable[Description]) -> None:
         for description in descriptions:
             with self._lock:
                 futures = self._futures.pop(description["id"], ())

@@ -3,7 +3,7 @@
 import json
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -66,14 +66,21 @@ class QueueLink:
             self._connection.sendall(sockets.line(**message))
 
     def answer(self, on_news: Callable[[Any], object] = lambda _: None) -> Any:
-        while True:
-            message = self._receive()
-            if "news" in message:
-                on_news(message["news"])
-            elif "error" in message:
-                raise (UsageError if message.get("is_usage") else VclustError)(message["error"])
-            elif "done" in message:
-                return message["done"]
+        while "done" not in (message := self._next()):
+            on_news(message["news"])
+        return message["done"]
+
+    def news(self) -> Iterator[Any]:
+        """For a request whose answer is all in its news. The queue sends as fast as it is read."""
+        while "done" not in (message := self._next()):
+            yield message["news"]
+
+    def _next(self) -> sockets.Message:
+        while not (message := self._receive()):  # a sign of life
+            pass
+        if "error" in message:
+            raise (UsageError if message.get("is_usage") else VclustError)(message["error"])
+        return message
 
     def _receive(self) -> sockets.Message:
         line = b""

@@ -21,6 +21,9 @@ class RunResult:
     def ok(self) -> bool:
         return self.status == 0
 
+    def __bool__(self) -> bool:
+        return self.ok
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TaskInfo:
@@ -47,6 +50,9 @@ class TaskInfo:
     @property
     def ok(self) -> bool:
         return self.state == "succeeded"
+
+    def __bool__(self) -> bool:
+        return self.ok
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

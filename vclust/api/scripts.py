@@ -1,12 +1,11 @@
 """Batch scripts, as people really save them."""
 
-import codecs
 import os
 import re
 from typing import NamedTuple
 
 from ..model.errors import UsageError
-from ..model.text import narrowed
+from ..system.text import decode, encode
 
 MAX_SCRIPT_SIZE = 4 << 20
 
@@ -36,17 +35,11 @@ def read_script(path: str) -> Script:
         raise UsageError(f"the script {path} {error}.") from None
 
 
-def parse_script(text: bytes) -> Script:
+def parse_script(data: bytes) -> Script:
     """Undo what an editor added. A Unix script keeps its odd CR, and any binary payload."""
-    text = narrowed(text).removeprefix(codecs.BOM_UTF8)
+    text = encode(decode(data))
     if not text.strip():
         raise ValueError("is empty")
-    if b"\n" not in text:
-        text = text.replace(b"\r", b"\n")
-    elif text.partition(b"\n")[0].endswith(b"\r") or (
-        b"\0" not in text and 2 * text.count(b"\r\n") >= text.count(b"\n")
-    ):
-        text = text.replace(b"\r\n", b"\n")
     first = text.lstrip().partition(b"\n")[0]
     if b"\0" in first:
         raise ValueError("is not text. To run a program, give it after --")

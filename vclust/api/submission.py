@@ -8,7 +8,9 @@ from pathlib import Path
 from ..config.settings import Settings
 from ..model.errors import UsageError
 from ..model.job import Job
+from ..model.shell import line_fault
 from ..model.task import MAX_TASKS, Options, Words, check_text, check_words, expand
+from ..model.text import quoted
 from .execution import with_caller
 
 
@@ -25,6 +27,8 @@ def completed(
         raise UsageError(f"{len(commands):,} tasks are past the limit of {MAX_TASKS:,}.")
     for words in commands:
         check_words(words)
+        if isinstance(words, str) and (fault := line_fault(words)):
+            raise UsageError(f"{quoted(words)} {fault}.")
     options.check()
     stdin, stdout, stderr = (
         None if pattern is None else _absolute(pattern, job)

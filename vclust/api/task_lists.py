@@ -1,12 +1,11 @@
 """Files of shell commands, one a line, as people really save them."""
 
-import codecs
-import os
 import re
 
 from ..model.errors import UsageError
+from ..model.shell import line_fault
 from ..model.task import MAX_TASKS, MAX_WORD
-from ..model.text import narrowed
+from ..system.text import decode, encode
 
 MAX_LIST_SIZE = 128 << 20
 
@@ -25,43 +24,42 @@ def read_commands(path: str) -> list[str]:
         raise UsageError(f"{name} {error}.") from None
 
 
-def parse_commands(text: bytes) -> list[str]:
+def parse_commands(data: bytes) -> list[str]:
     """Blank lines and comments are no tasks. A line's bytes reach the shell as they are."""
-    if len(text) > MAX_LIST_SIZE:
+    if len(data) > MAX_LIST_SIZE:
         raise ValueError(f"is past the limit of {MAX_LIST_SIZE >> 20} MiB")
-    text = narrowed(text)
-    if b"\0" in text:
-        number = text.count(b"\n", 0, text.index(b"\0")) + 1
+    text = decode(data)
+    if "\0" in text:
+        number = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"is not text: line {number} holds a NUL. Save it as UTF-8")
-    if b"\n" not in text.rstrip():
-        text = text.replace(b"\r", b"\n")
     commands = []
-    for found in re.finditer(rb"[^\s][^\n]*", text):
-        line = found[0].removeprefix(codecs.BOM_UTF8).rstrip(b"\r\x1a").lstrip()
-        if line and not line.startswith(b"#"):
-            commands.append(os.fsdecode(_trimmed(line)))
-        if fault := _fault(line, len(commands)):
-            raise ValueError(fault.format(text.count(b"\n", 0, found.start()) + 1))
+    for found in re.finditer(r"\S[^\n]*", text, re.ASCII):
+        line = _trimmed(found[0].rstrip("\r"))
+        if not line.startswith("#"):
+            commands.append(line)
+        if len(commands) > MAX_TASKS:
+            raise ValueError(f"is past the limit of {MAX_TASKS:,} tasks")
+        if fault := _fault(line):
+            number = text.count("\n", 0, found.start()) + 1
+            raise ValueError(f"cannot be queued: line {number} {fault}")
     if not commands:
         raise ValueError("holds no command")
     return commands
 
 
-def _is_escaping(line: bytes) -> bool:
-    return (len(line) - len(line.rstrip(b"\\"))) % 2 == 1
+def _is_escaping(line: str) -> bool:
+    return (len(line) - len(line.rstrip("\\"))) % 2 == 1
 
 
-def _trimmed(line: bytes) -> bytes:
+def _trimmed(line: str) -> str:
     """So that an editor's tidying does not make it a new task to --resume."""
-    bare = line.rstrip(b" \t")
+    bare = line.rstrip(" \t")
     return line[: len(bare) + _is_escaping(bare)]
 
 
-def _fault(line: bytes, count: int) -> str:
-    if count > MAX_TASKS:
-        return f"is past the limit of {MAX_TASKS:,} tasks"
-    if len(line) > MAX_WORD:
-        return "is past the limit of 128 KiB for one command, in line {}"
-    if line.endswith(b"\\") and _is_escaping(line) and not line.startswith(b"#"):
-        return "continues line {} with a backslash. Each task is one line"
-    return ""
+def _fault(line: str) -> str:
+    if len(encode(line)) > MAX_WORD:
+        return "is past the limit of 128 KiB for one command"
+    if line.endswith("\\") and _is_escaping(line) and not line.startswith("#"):
+        return "is continued with a backslash. Each task is one line"
+    return line_fault(line)

@@ -1,17 +1,21 @@
 """Tasks as their logs have them, with no queue to ask."""
 
+import heapq
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 from ..batch.job_dir import JobDirectory
 from ..model.errors import UsageError
 from ..model.job import Job
-from ..model.task import Choice
-from ..tasks.log import History
+from ..model.task import MAX_ID, Choice
+from ..tasks.log import read_history
 from ..tasks.shelf import listed_logs
-from ..tasks.task import Task, choose, tally
+from ..tasks.store import TaskStore
+from ..tasks.task import Task, no_such_ids, no_such_name, tally
 from .jobs import Jobs
 
 
@@ -25,33 +29,59 @@ def living(jobs: Jobs, holder: Sequence[str] | None) -> Job | None:
 
 
 class Logs:
-    def __init__(self, tasks: dict[int, Task]) -> None:
-        self._tasks = tasks
+    """With `is_of_job`, only the tasks that the job has taken count."""
+
+    def __init__(self, stores: Sequence[TaskStore], is_of_job: bool) -> None:
+        self._stores = stores
+        self._is_of_job = is_of_job
 
     @classmethod
     def of_file(cls, jobs: Jobs, path: str) -> "Logs":
-        history = History.read(path)
+        history = read_history(path)
         if not living(jobs, history.holder):
             history.settle()
-        return cls(history.tasks)
+        return cls([history.tasks], is_of_job=False)
 
     @classmethod
     def of_job(cls, job: Job, directory: JobDirectory) -> "Logs":
         """As it left them. A log may have more, and an id means the last task that took it."""
-        taken: list[tuple[float, Task]] = []
+        stores = []
         for path in listed_logs(directory):
-            history = History.read(path, job.cluster) if os.path.exists(path) else None
+            history = read_history(path, job.cluster) if os.path.exists(path) else None
             if not history or not history.has_met:
                 raise UsageError(
                     f"{path}, a task log of job {job.label}, has been removed or replaced. Read "
                     "any other with --log FILE."
                 )
             history.settle()
-            taken += ((since, history.tasks[it]) for it, since in history.taken.items())
-        return cls({task.id: task for _, task in sorted(taken, key=lambda pair: pair[0])})
+            stores.append(history.tasks)
+        return cls(stores, is_of_job=True)
 
-    def describe(self, choice: Choice) -> list[dict[str, Any]]:
-        return [task.describe() for task in choose(self._tasks, choice)]
+    def describe(self, choice: Choice) -> Iterator[dict[str, Any]]:
+        return map(Task.describe, self._choose(choice))
 
     def count(self, choice: Choice) -> dict[str, int]:
-        return tally(choose(self._tasks, choice))
+        return tally(self._choose(choice))
+
+    def _choose(self, choice: Choice) -> Iterator[Task]:
+        """By id. Raise UsageError at once if an id, a range of them or a name fits no task."""
+        for first, last in choice.spans or ():
+            if not any(self._between(first, last)):
+                raise no_such_ids(first, last)
+        if choice.name is not None and not any(self._named(choice)):
+            raise no_such_name(choice.name)
+        return (it for it in self._named(choice) if not choice.states or it.state in choice.states)
+
+    def _named(self, choice: Choice) -> Iterator[Task]:
+        done = -1  # spans may overlap
+        for first, last in [(0, MAX_ID)] if choice.spans is None else sorted(choice.spans):
+            found = self._between(max(first, done + 1), last)
+            yield from (task for task in found if choice.name in (None, task.name))
+            done = max(done, last)
+
+    def _between(self, first: int, last: int) -> Iterator[Task]:
+        key = attrgetter("id")
+        tasks = heapq.merge(*(store.values(first, last) for store in self._stores), key=key)
+        taken = (task for task in tasks if task.taken_at is not None or not self._is_of_job)
+        for _, same in itertools.groupby(taken, key):
+            yield sorted(same, key=lambda task: task.taken_at or 0)[-1]

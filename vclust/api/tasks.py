@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
@@ -116,7 +116,23 @@ class Tasks:
             except Unreachable:
                 if not self.has_ended():
                     raise
-        return self.logs().describe(choice)
+        return list(self.logs().describe(choice))
+
+    def stream(self, choice: Choice) -> Iterator[Description]:
+        """As `describe`, but a few at a time. If the job ends meanwhile, its logs give the rest."""
+        last = 0
+        if self.job.started_at and not self.job.state.ended:
+            try:
+                with closing(self.connect()) as link:
+                    link.send(do="list", choice=choice)
+                    for batch in link.news():
+                        yield from batch
+                        last = batch[-1]["id"]
+                return
+            except Unreachable:
+                if not self.has_ended():
+                    raise
+        yield from (it for it in self.logs().describe(choice) if it["id"] > last)
 
     def wait(
         self, choice: Choice, seconds: float | None, states: Sequence[str] = UNFINISHED

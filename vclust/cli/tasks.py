@@ -3,8 +3,9 @@
 import shlex
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import wraps
+from itertools import chain
 from typing import Any
 
 import click
@@ -20,7 +21,7 @@ from ..model.task import MAX_TASKS, Choice, TaskState, fold_ids, parse_ids
 from ..model.text import quoted
 from ..model.units import format_bytes, format_duration
 from . import options
-from .listing import brief, format_moment, print_facts, print_json, print_table
+from .listing import brief, format_moment, print_facts, print_json, print_json_list, print_table
 from .log_files import print_bytes
 from .messages import say
 from .task_submit import submit
@@ -51,9 +52,9 @@ def _choosing(*states: str) -> Callable[[Callable[..., Any]], Callable[..., Any]
 
 def _describe(
     choice: Choice, log: str | None, job_id: str | None, name: str | None
-) -> list[Description]:
+) -> Iterator[Description]:
     if log is None:
-        return open_tasks(job_id, name).describe(choice)
+        return open_tasks(job_id, name).stream(choice)
     if job_id is not None or name is not None:
         raise UsageError("--log reads a file, and -j or -J asks a job. Give one of them.")
     return Logs.of_file(Jobs(), log_path(log)).describe(choice)
@@ -95,13 +96,13 @@ def listing(choice: Choice, log: str | None, as_json: bool, **job: Any) -> None:
     """List tasks, also after their job has ended."""
     found = _describe(choice, log, **job)
     if as_json:
-        print_json(found)
+        print_json_list(found)
         return
-    rows = [
+    rows = (
         [it["id"], it["name"], it["state"], _result(it), _vms(it), _elapsed(it), brief(_line(it))]
         for it in found
-    ]
-    print_table([["ID", "NAME", "STATE", "RESULT", "VMS", "TIME", "COMMAND"], *rows])
+    )
+    print_table(chain([["ID", "NAME", "STATE", "RESULT", "VMS", "TIME", "COMMAND"]], rows))
 
 
 @task.command()
@@ -112,7 +113,7 @@ def listing(choice: Choice, log: str | None, as_json: bool, **job: Any) -> None:
 @options.verbose
 def show(task_id: int, log: str | None, as_json: bool, **job: Any) -> None:
     """Describe a task and its result."""
-    found = _describe(Choice([(task_id, task_id)]), log, **job)[0]
+    (found,) = _describe(Choice([(task_id, task_id)]), log, **job)
     if as_json:
         print_json(found)
         return
@@ -201,5 +202,6 @@ def output(choice: Choice, only_errors: bool, log: str | None, **job: Any) -> No
     for found in _describe(choice, log, **job):
         for key, stream in streams.items():
             if found["attempts"] and found[key] and found[key] not in seen:
-                seen.add(found[key])
+                if not found[key].startswith(f"{found['log']}.d/{found['id']}."):
+                    seen.add(found[key])
                 print_bytes(found[key], stream)

@@ -1,6 +1,6 @@
 """The site's templates and the user's, with what each inherits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,6 +47,7 @@ class Templates:
     def __init__(self, cache_dir: Path, images: Callable[[], list[str]]) -> None:
         self._images = images
         self._entries: dict[str, list[_Entry]] = {}
+        self._resolved: dict[tuple[str, int], dict[str, Value] | UsageError] = {}
         for level, directory in enumerate((SITE_DIR, xdg("XDG_CONFIG_HOME", ".config")), 1):
             for path in _files(directory):
                 cache = cache_dir / "templates" / f"{digest(path)}.json"
@@ -64,24 +65,40 @@ class Templates:
 
     def resolve(self, name: str) -> dict[str, Value]:
         """A key that is set to nothing takes back what it would inherit."""
-        values: dict[str, Value] = {}
-        for layer in reversed(list(self._ancestry(name))):
-            values = {k: v for k, v in values.items() if k not in _NOT_INHERITED} | layer
-        return {key: v for key, v in values.items() if v.value is not None or v.problem}
+        chain: dict[tuple[str, int], _Entry] = {}
+        found: dict[str, Value] | UsageError
+        try:
+            found = self._climb(name, chain)
+        except UsageError as error:
+            found = error
+        for key, entry in reversed(chain.items()):
+            if isinstance(found, dict):
+                found = {k: v for k, v in found.items() if k not in _NOT_INHERITED} | entry.values()
+            self._resolved[key] = found
+        if isinstance(found, UsageError):
+            raise UsageError(str(found))
+        return {key: v for key, v in found.items() if v.value is not None or v.problem}
 
-    def _ancestry(self, name: str) -> Iterator[dict[str, Value]]:
-        """One may inherit from the site's template, or the image, whose name it takes."""
-        chain: list[_Entry] = []
+    def _climb(
+        self, name: str, chain: dict[tuple[str, int], _Entry]
+    ) -> dict[str, Value] | UsageError:
+        """Add it and its ancestors to `chain`, and return what the last of those inherits.
+
+        One may inherit from the site's template, or the image, whose name it takes.
+        """
         level, asker = 2, ""
         while entry := self._find(name, level):
-            if entry in chain:
-                names = " -> ".join(link.name for link in (*chain[chain.index(entry) :], entry))
-                raise UsageError(f"{asker}templates inherit in a cycle: {names}.")
-            chain.append(entry)
-            yield (values := entry.values())
-            parent = values.get("inherits")
+            key = entry.name, entry.level
+            if key in self._resolved:
+                return self._resolved[key]
+            if key in chain:
+                cycle = [link for link, _ in (*list(chain)[list(chain).index(key) :], key)]
+                names = cycle if len(cycle) <= 10 else [*cycle[:8], "...", cycle[-1]]
+                raise UsageError(f"{asker}templates inherit in a cycle: {' -> '.join(names)}.")
+            chain[key] = entry
+            parent = entry.values().get("inherits")
             if not parent or not parent.value:
-                return
+                return {}
             asker, level = f"{parent.place}: {name}: inherits: ", entry.level
             if parent.value == name and (self._find(name, level - 1) or name in self._images()):
                 level -= 1
@@ -91,12 +108,11 @@ class Templates:
         if name in BUILT_IN:
             about = "A small Linux guest" if name == "tiny" else "A rank with no VM"
             given = {"description": about} | ({"image": name} if name == "tiny" else {})
-            yield {key: Value(value, "built in", "", 0) for key, value in given.items()}
-        elif name.partition("@")[0] in self._images():
-            yield {"image": Value(name, "image", "", 0)}
-        else:
-            advice = nearest(name[:80], self.names())
-            raise UsageError(f"{asker}there is no template {quoted(name)}. {printable(advice)}")
+            return {key: Value(value, "built in", "", 0) for key, value in given.items()}
+        if name.partition("@")[0] in self._images():
+            return {"image": Value(name, "image", "", 0)}
+        advice = nearest(name[:80], self.names())
+        raise UsageError(f"{asker}there is no template {quoted(name)}. {printable(advice)}")
 
     def _find(self, name: str, level: int) -> _Entry | None:
         *earlier, last = [None, *(e for e in self._entries.get(name, ()) if e.level <= level)]

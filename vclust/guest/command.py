@@ -23,7 +23,7 @@ class Command(NamedTuple):
     The `caller_` fields apply on `host` ranks only; the node agent keeps them from VMs.
 
     A command with `cores` is contained: it has a cgroup of that weight where there are any, and
-    all that it has started ends with it. An agent of level 1 ignores the fields from there on.
+    all that it has started ends with it.
     """
 
     argv: list[str]

@@ -20,20 +20,20 @@ class Host(NamedTuple):
     first_entry: int  # from 0; pbsdsh knows a host by this
 
 
-def parse_pe_hostfile(data: bytes) -> list[Host]:
+def parse_pe_hostfile(text: str) -> list[Host]:
     """Each line has a host, its slots, a queue and a binding. A host has a line for each queue."""
     entries = []
-    for number, (name, *rest) in _lines(data):
+    for number, (name, *rest) in _lines(text):
         if not rest or not re.fullmatch(r"0*[1-9][0-9]{0,8}", rest[0]):
             raise UsageError(f"line {number}: expected a host and then its number of slots.")
         entries.append((name, int(rest[0].lstrip("0"))))
     return _merged(entries)
 
 
-def parse_nodefile(data: bytes) -> list[Host]:
+def parse_nodefile(text: str) -> list[Host]:
     """Each line has a host, and stands for one slot."""
     entries = []
-    for number, (name, *rest) in _lines(data):
+    for number, (name, *rest) in _lines(text):
         if rest:
             raise UsageError(f"line {number}: expected one host, and {quoted(rest[0])} follows it.")
         entries.append((name, 1))
@@ -48,8 +48,8 @@ def find_host(hosts: Sequence[str], name: str) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
-def _lines(data: bytes) -> Iterator[tuple[int, list[str]]]:
-    for number, line in enumerate(data.decode("utf-8-sig", "replace").splitlines(), 1):
+def _lines(text: str) -> Iterator[tuple[int, list[str]]]:
+    for number, line in enumerate(text.splitlines(), 1):
         if words := line.partition("#")[0].split():
             if not _NAME.fullmatch(words[0]):
                 raise UsageError(f"line {number}: {quoted(words[0])} is not a host's name.")

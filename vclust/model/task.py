@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..guest.command import Command
 from .errors import UsageError
+from .shell import ANY_SHELL
 from .text import quoted
 from .units import MAX_SECONDS
 
@@ -18,7 +19,7 @@ MAX_RETRIES = 1000
 _MAX_NAME = 128
 _PLAIN_LINE = re.compile(r"[\w.+-]*/[\w./+-]*( +[\w./+,:=@%-]+)*", re.ASCII)
 
-# An argument list, or a line for `sh -c`.
+# An argument list, or a line of shell.
 Words = str | list[str]
 
 
@@ -125,7 +126,7 @@ def check_surroundings(command: Command) -> None:
 
 
 def argv_of(words: Words) -> list[str]:
-    return ["/bin/sh", "-c", "--", words] if isinstance(words, str) else words
+    return [*ANY_SHELL, words] if isinstance(words, str) else words
 
 
 def task_argv(words: Words) -> list[str]:

@@ -1,6 +1,7 @@
 """A rank with no VM: the guest agent as a process of this host."""
 
 import asyncio
+import os
 import signal
 import socket
 from contextlib import suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from ..guest.command import MARK, Command
 from ..model.errors import VclustError
+from ..model.shell import ANY_SHELL, BASH
 from ..system import spawn
 from ..system.processes import CLUSTER_MARK, Handle, descendants, terminate
 from .rank import Rank
@@ -19,6 +21,9 @@ class HostRank(Rank):
 
     def adapt(self, command: Command) -> Command:
         command = super().adapt(command)
+        if command.argv[:-1] == ANY_SHELL and os.access(BASH[0], os.X_OK):
+            # dash would drop exported functions, such as `module`, on the way.
+            command = command._replace(argv=[*BASH, command.argv[-1]])
         return command._replace(env=command.env | {CLUSTER_MARK: self._node.job.cluster})
 
     async def _run(self) -> None:

@@ -10,6 +10,7 @@ from ..guest.command import Command, Result
 from ..guest.wire import Kind, Payload
 from ..model.definition import vm_name
 from ..model.service import MAX_SERVICES, log_path
+from ..model.shell import shown
 from ..system.directories import make_directory
 from ..vm.console import Console
 from .rank import Node, Rank
@@ -89,7 +90,7 @@ class Service:
             "vm": vm_name(self._number),
             "state": ("stopped" if self._is_stopped else "ended") if self.result else "running",
             "tags": self.tags,
-            "command": self._command.argv,
+            "command": shown(self._command.argv),
             "pty": bool(self._command.terminal),
             "started_at": self._started_at,
             "ended_at": self._ended_at or None,

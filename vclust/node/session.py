@@ -27,7 +27,7 @@ class Session:
         self._on_fault = on_fault
         self._channels: dict[int, Channel] = {}
         self._held: list[tuple[Kind, int, bytes]] | None = None
-        self.leaving = self._is_first_level = False
+        self.leaving = False
         self._caller_env: dict[str, str] | None = None
         self._numbers = itertools.count(1)
         self._awaited: tuple[Kind, asyncio.Future[bytes]] | None = None
@@ -44,7 +44,6 @@ class Session:
         hello = wire.decode(await self._reply(Kind.HELLO))
         if hello.get("version") != wire.VERSION:
             raise ProtocolError("it is from another release of vclust")
-        self._is_first_level = "level" not in hello
 
     async def configure(self, machine: Machine) -> str:
         """Return why the guest could not do it, or nothing."""
@@ -65,8 +64,6 @@ class Session:
         env, earlier = channel.command.caller_env, self._caller_env
         self._caller_env = env or earlier
         channel.attach(through or self, number, self._grace, bool(env) and env is earlier)
-        if self._is_first_level and not channel.command.has_input:
-            channel.from_client(Kind.STDIN_END, b"")
         if channel.has_client and not channel.command.timeout:
             self._pulse.expect(lambda: channel.abort(_SILENT))
 
@@ -77,8 +74,6 @@ class Session:
         return errand
 
     def send(self, kind: Kind, channel: int, payload: Payload, /) -> None:
-        if kind is Kind.STOP and self._is_first_level:
-            kind = Kind.ABORT
         if self._held is None:
             self._link.send(kind, channel, payload)
         else:

@@ -1,6 +1,7 @@
 """A task's stdin, stdout and stderr, which are files of the host."""
 
 import errno
+import fcntl
 import os
 from contextlib import suppress
 from functools import cached_property
@@ -11,6 +12,7 @@ from ..system.sockets import Message
 
 # Opening a pipe by mistake must not stop the node agent.
 _WRITE = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
+_MAX_LINE = 1 << 20
 
 
 class TaskFiles:
@@ -23,6 +25,7 @@ class TaskFiles:
         self._name = name
         self.outputs: dict[str, int] = {}
         self._input = -1
+        self._unfinished: dict[Kind, bytes] = {}  # the last line of each stream to a shared file
 
     @cached_property
     def _paths(self) -> dict[Kind, str]:
@@ -44,6 +47,9 @@ class TaskFiles:
                 self._spare_input(self._paths[kind])
                 is_shared = options.appends and not is_per_task(pattern)
                 self._descriptor(self._paths[kind], 0 if is_shared else os.O_TRUNC)
+                if is_shared:
+                    streams = (it for it, path in self._paths.items() if path == self._paths[kind])
+                    self._unfinished |= dict.fromkeys(streams, b"")
             elif self._order["is_again"] and self._paths[kind] not in self.outputs:
                 with suppress(OSError):
                     os.unlink(self._paths[kind])
@@ -55,17 +61,27 @@ class TaskFiles:
             raise OSError(f"cannot read its stdin: {error.strerror}") from None
 
     def write(self, kind: Kind, data: Payload) -> None:
-        path, view = self._paths[kind], memoryview(data)
-        fd = self._descriptor(path, os.O_TRUNC)
-        try:
-            while view:
-                view = view[os.write(fd, view) :]
-        except OSError as error:
-            raise _cannot_write(path, error) from None
+        """A file that other tasks write too gets only whole lines."""
+        if kind not in self._unfinished:
+            self._append(self._paths[kind], data)
+            return
+        lines, newline, rest = (self._unfinished[kind] + data).rpartition(b"\n")
+        lines += newline
+        if len(rest) > _MAX_LINE:
+            lines, rest = lines + rest, b""
+        self._unfinished[kind] = rest
+        if lines:
+            self._append_shared(self._paths[kind], lines)
 
     def close(self) -> None:
         """With outputs, it blocks until they are durable: a success is never run again."""
         fault = None
+        for kind, rest in self._unfinished.items():
+            try:
+                if rest:
+                    self._append_shared(self._paths[kind], rest + b"\n")
+            except OSError as error:
+                fault = error
         if self._input >= 0:
             os.close(self._input)
         for path, fd in self.outputs.items():
@@ -76,6 +92,24 @@ class TaskFiles:
                     fault = fault if error.errno == errno.EINVAL else _cannot_write(path, error)
         if fault:
             raise fault
+
+    def _append(self, path: str, data: Payload) -> None:
+        fd, view = self._descriptor(path, os.O_TRUNC), memoryview(data)
+        try:
+            while view:
+                view = view[os.write(fd, view) :]
+        except OSError as error:
+            raise _cannot_write(path, error) from None
+
+    def _append_shared(self, path: str, lines: bytes) -> None:
+        """On NFS, only a lock keeps two hosts from appending at the same place."""
+        with suppress(OSError):  # the file system may have none
+            fcntl.lockf(self.outputs[path], fcntl.LOCK_EX)
+        try:
+            self._append(path, lines)
+        finally:
+            with suppress(OSError):
+                fcntl.lockf(self.outputs[path], fcntl.LOCK_UN)
 
     def _spare_input(self, path: str) -> None:
         is_file = self._input >= 0 and os.path.isfile(path)

@@ -15,7 +15,7 @@ from ..model.job import Job
 from ..system import files
 from . import log
 from .log import History
-from .task import outputs_of
+from .task import Task, outputs_of
 
 Facts = TypeVarTuple("Facts")
 _GROUP_SECONDS = 0.1
@@ -70,7 +70,7 @@ class Journal:
         if not stat.S_ISREG(os.fstat(self._fd).st_mode):
             raise UsageError(f"the task log {self.path} must be a plain file.")
         with open(self._fd, "rb", closefd=False) as file:
-            history = History(self.path).take(file)
+            history = History(self.path, dict[int, Task]()).take(file)
             length = file.tell()
         if history.holder and history.holder[1] not in (dead, job.cluster):
             raise Held(history.holder)

@@ -1,21 +1,24 @@
 """A task log's lines, and how they are read back. doc/tasks.md describes the format."""
 
-import codecs
 import json
+import os
+import stat
 from collections.abc import Iterable
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Generic, TypeVar
 
 from ..guest.command import CANCELLED, EXITED, NOT_STARTED, Result
 from ..guest.wire import ProtocolError, to_json
 from ..model.errors import UsageError, VclustError
 from ..model.job import Job
 from ..model.task import MAX_ID, Options, TaskState, Words, check_words
+from .store import TaskStore
 from .task import Shares, Task
 
 FORMAT = 1
 _BEGINNING = b'{"event":"open"'
 _BLOCK = 4096  # of zeros, which is all that a crash can leave of a first line
 _MAX_LINE = 128 << 20
+Store = TypeVar("Store", dict[int, Task], TaskStore)
 
 
 def line(event: str, **fields: Any) -> str:
@@ -53,33 +56,28 @@ def cut_short(task: Task) -> Result:
     return Result(NOT_STARTED, 125, "its job ended first")
 
 
-class History:
+class History(Generic[Store]):
     """What a log holds; with a `cluster`, what it held when that had done with it."""
 
-    def __init__(self, path: str, cluster: str | None = None) -> None:
+    def __init__(self, path: str, tasks: Store, cluster: str | None = None) -> None:
         self.path = path
         self._cluster = cluster
         self._is_past = self.has_met = False
-        self.taken: dict[int, float] = {}  # the tasks of that cluster, and since when
-        self.tasks: dict[int, Task] = {}
+        self.tasks: Store = tasks
+        self._is_settled = True
         self.size = 0  # of all that is whole
         self.lacks_newline = False
         self.holder: tuple[str, str] | None = None  # the job and cluster that have not closed it
         self._options: tuple[Options, float] | None = None
 
-    @classmethod
-    def read(cls, path: str, cluster: str | None = None) -> "History":
-        try:
-            with open(path, "rb") as file:
-                return cls(path, cluster).take(file)
-        except OSError as error:
-            raise UsageError(f"cannot read the task log {path}: {error.strerror}.") from None
-
-    def take(self, file: BinaryIO) -> "History":
+    def take(self, file: BinaryIO) -> "History[Store]":
         """A crash can tear the last line, or leave zeros in its place. No other may be damaged."""
         torn, has_begun = 0, False
-        for number, raw in enumerate(iter(lambda: file.readline(_MAX_LINE), b""), 1):
-            text = raw.removeprefix(codecs.BOM_UTF8).strip(b"\0 \t\r\n")
+        lines = iter(lambda: file.readline(_MAX_LINE if has_begun else _BLOCK + 1), b"")
+        for number, raw in enumerate(lines, 1):
+            if not has_begun and file.tell() > _BLOCK:
+                raise UsageError(self._foreign())
+            text = raw.strip(b"\0 \t\r\n")
             if text and torn:
                 raise UsageError(self._damage(torn))
             try:
@@ -96,16 +94,16 @@ class History:
                     raise UsageError(self._foreign())
                 self._try(record, number, has_begun)
                 has_begun, self.size, self.lacks_newline = True, file.tell(), raw[-1:] != b"\n"
-        if not has_begun and file.tell() > _BLOCK:
-            raise UsageError(self._foreign())
         return self
 
     def settle(self) -> None:
         """Its job is no more, so neither is what it left unfinished."""
         self.holder = None
-        for task in self.tasks.values():
+        for task in () if self._is_settled else self.tasks.values():
             if not task.has_ended:
                 task.end(cut_short(task), None)
+                self.tasks[task.id] = task
+        self._is_settled = True
 
     def _foreign(self) -> str:
         return f"{self.path} is not a task log. Choose another file."
@@ -139,22 +137,40 @@ class History:
         elif event == "submit":
             self._submit(record["id"], record["command"])
         elif event == "keep":
-            kept = (it for it in record["ids"] if self.has_met and it in self.tasks)
-            self.taken |= dict.fromkeys(kept, _moment(record["at"]))
+            at = _moment(record["at"])
+            for kept in filter(None, map(self._find, record["ids"] if self.has_met else ())):
+                kept.taken_at = at
+                self.tasks[kept.id] = kept
         elif event not in ("start", "attempt", "retry", "result"):
             raise ValueError
-        elif task := self.tasks.get(record["id"]):  # else its submission has been deleted
+        elif task := self._find(record["id"]):  # else its submission has been deleted
             _change(task, event, record)
+            self.tasks[task.id], self._is_settled = task, False
+
+    def _find(self, task_id: object) -> Task | None:
+        if type(task_id) is not int or not 0 <= task_id < MAX_ID:
+            raise ValueError
+        return self.tasks.get(task_id)
 
     def _submit(self, task_id: int, words: Words) -> None:
         check_words(words)
         if not self._options or type(task_id) is not int or not 0 < task_id < MAX_ID:
             raise ValueError
         task = Task(task_id, words, self._options[0], self.path, self._options[1])
-        task.attempts = self.tasks[task_id].attempts if task_id in self.tasks else 0
-        self.tasks[task_id] = task
-        if self.has_met:
-            self.taken[task_id] = task.submitted_at
+        if earlier := self.tasks.get(task_id):
+            task.attempts = earlier.attempts
+        task.taken_at = task.submitted_at if self.has_met else None
+        self.tasks[task_id], self._is_settled = task, False
+
+
+def read_history(path: str, cluster: str | None = None) -> History[TaskStore]:
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise UsageError(f"the task log {path} must be a plain file.")
+        with open(path, "rb") as file:
+            return History(path, TaskStore(), cluster).take(file)
+    except OSError as error:
+        raise UsageError(f"cannot read the task log {path}: {error.strerror}.") from None
 
 
 def _moment(value: Any) -> float:

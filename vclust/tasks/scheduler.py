@@ -48,6 +48,9 @@ class Scheduler:
         self._free: OrderedDict[int, int] = OrderedDict()  # the longest without a new task first
         self._lines: dict[Shape, _Line] = {}
         self._running: dict[int, tuple[int, Shares]] = {}
+        self._held: list[dict[int, int]] = [{} for _ in slots]  # cores, by the number of a start
+        self._shapes_on: dict[int | None, set[Shape]] = {}  # of the lines; None for any rank
+        self._changed: set[int] = set()  # the ranks where something new may be able to start
         self._alone: dict[tuple[int, int], Shares] = {}  # so that tasks share these
         self._starts = 0
         self.limit: int | None = None
@@ -62,15 +65,22 @@ class Scheduler:
         return sum(self._slots.values())
 
     def add(self, task_id: int, priority: int, shape: Shape) -> None:
-        line = self._lines.get(shape) or self._lines.setdefault(shape, _Line())
+        if not (line := self._lines.get(shape)):
+            line = self._lines[shape] = _Line()
+            for rank in shape.ranks or [None]:
+                self._shapes_on.setdefault(rank, set()).add(shape)
+        self._changed.update(shape.ranks)
         line.keys.add(key := _key(task_id, priority))
         heappush(line.heap, key)
 
     def remove(self, task_id: int, priority: int, shape: Shape) -> None:
+        self._changed.update(shape.ranks)
         self._leave(shape, _key(task_id, priority))
 
     def finish(self, task_id: int) -> None:
-        for rank, cores in self._running.pop(task_id)[1]:
+        number, shares = self._running.pop(task_id)
+        for rank, cores in shares:
+            del self._held[rank][number]
             self._use(rank, -cores)
 
     def set_present(self, rank: int, is_present: bool) -> None:
@@ -86,38 +96,65 @@ class Scheduler:
         self._slots[rank] = slots
         self._use(rank, 0)
         misfits = [shape for shape in self._lines if shape.cores > self.most(shape)]
-        return sorted(key % MAX_ID for shape in misfits for key in self._lines.pop(shape).keys)
+        return sorted(key % MAX_ID for shape in misfits for key in self._drop(shape).keys)
 
     def start_next(self) -> tuple[int, Shares] | None:
-        if not self._free or (self.limit is not None and len(self._running) >= self.limit):
+        if not self._free:
+            self._changed.clear()
+            return None
+        if self.limit is not None and len(self._running) >= self.limit:
             return None
         closed: set[int] = set()
-        for shape, line in sorted(self._lines.items(), key=lambda item: item[1].first()):
+        for shape, line in sorted(self._affected().items(), key=lambda item: item[1].first()):
             if shares := self._place(shape, closed):
                 return self._start(shape, line, shares), shares
             if line.blocked_since is None:
                 line.blocked_since = self._starts
             if shape.cores > 1:
                 closed.update(self._needed(shape, line.blocked_since, closed))
+        self._changed.clear()
         return None
+
+    def _affected(self) -> dict[Shape, _Line]:
+        """The lines that may use a changed rank, and all that compete with those for a rank."""
+        if self._shapes_on.get(None):
+            return self._lines
+        found: dict[Shape, _Line] = {}
+        ranks = list(self._changed)
+        for rank in ranks:
+            for shape in self._shapes_on.get(rank, ()):
+                if shape not in found:
+                    found[shape] = self._lines[shape]
+                    ranks += (it for it in shape.ranks if it not in self._changed)
+                    self._changed.update(shape.ranks)
+        return found
 
     def _start(self, shape: Shape, line: _Line, shares: Shares) -> int:
         key, line.blocked_since = line.first(), None
         self._leave(shape, key)
         self._running[key % MAX_ID] = self._starts, shares
-        self._starts += 1
         for rank, cores in shares:
+            self._held[rank][self._starts] = cores
             self._free.move_to_end(rank)
             self._use(rank, cores)
+        self._starts += 1
         return key % MAX_ID
 
     def _leave(self, shape: Shape, key: int) -> None:
         self._lines[shape].keys.remove(key)
         if not self._lines[shape].keys:
-            del self._lines[shape]
+            self._drop(shape)
+
+    def _drop(self, shape: Shape) -> _Line:
+        """The ranks that it has kept free are open to others again."""
+        for rank in shape.ranks or [None]:
+            self._shapes_on[rank].remove(shape)
+        self._changed.update(shape.ranks or self._free)
+        return self._lines.pop(shape)
 
     def _use(self, rank: int, cores: int) -> None:
         self._used[rank] += cores
+        self._changed.add(rank)
         if rank in self._present and self._slots[rank] > self._used[rank]:
             self._free[rank] = self._slots[rank] - self._used[rank]
         else:
@@ -141,12 +178,11 @@ class Scheduler:
 
     def _needed(self, shape: Shape, since: int, closed: Collection[int]) -> Iterable[int]:
         """The ranks in which only tasks that have passed it are in its way."""
-        usable = self._present.intersection(shape.ranks or self._present).difference(closed)
-        room = {rank: self._slots[rank] for rank in usable if self._slots[rank]}
-        for number, shares in self._running.values():
-            for rank, cores in shares if number < since else ():
-                if rank in room:
-                    room[rank] -= cores
+        room = {
+            rank: self._slots[rank] - sum(n for at, n in self._held[rank].items() if at < since)
+            for rank in shape.ranks or self._present
+            if rank in self._present and rank not in closed and self._slots[rank]
+        }
         if shape.is_spread:
             return room if sum(room.values()) >= shape.cores else ()
         enough = [rank for rank in sorted(room) if room[rank] >= shape.cores]

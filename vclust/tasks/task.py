@@ -36,6 +36,7 @@ class Task:
         "started_at",
         "state",
         "submitted_at",
+        "taken_at",
         "words",
     )
 
@@ -45,6 +46,7 @@ class Task:
         self.options = options
         self.log = log
         self.submitted_at = at
+        self.taken_at: float | None = None  # by the job that a log's reader asks about
         self.attempts = 0
         self.renew()
 
@@ -128,7 +130,7 @@ def choose(tasks: Mapping[int, Task], choice: Choice) -> list[Task]:
         ids = {task_id for span in choice.spans for task_id in _within(tasks, *span)}
     found = [tasks[task_id] for task_id in sorted(ids)]
     if choice.name is not None and not (found := [t for t in found if t.name == choice.name]):
-        raise UsageError(f"no task is named {quoted(choice.name)}. See: vclust task list")
+        raise no_such_name(choice.name)
     return [task for task in found if task.state in choice.states] if choice.states else found
 
 
@@ -136,5 +138,13 @@ def _within(tasks: Mapping[int, Task], first: int, last: int) -> list[int]:
     candidates = range(first, last + 1) if last - first < len(tasks) else tasks
     if found := [it for it in candidates if first <= it <= last and it in tasks]:
         return found
+    raise no_such_ids(first, last)
+
+
+def no_such_ids(first: int, last: int) -> UsageError:
     span = first if first == last else f"in {first}-{last}"
-    raise UsageError(f"there is no task {span}. See: vclust task list")
+    return UsageError(f"there is no task {span}. See: vclust task list")
+
+
+def no_such_name(name: str) -> UsageError:
+    return UsageError(f"no task is named {quoted(name)}. See: vclust task list")

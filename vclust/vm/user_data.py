@@ -1,9 +1,9 @@
 """The user's data for cloud-init, which would skip without a word what it cannot read."""
 
-import codecs
 from pathlib import Path
 
 from ..model.errors import UsageError
+from ..system.text import decode
 
 MAX_USER_DATA = 4 << 20
 GZIP = b"\x1f\x8b"
@@ -29,14 +29,12 @@ def normalised(data: bytes, origin: str) -> str:
     if data.startswith(GZIP):
         return data.decode("latin-1")
     try:
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeError:
+        text = decode(data)
+        is_typed = text.lstrip().lower().startswith(_KINDS)
+        text = text.lstrip() if is_typed else _cloud_config(text, origin)
+        return text.encode().decode("latin-1")
+    except ValueError:
         raise UsageError(f"{origin} is not UTF-8 text.") from None
-    text = text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
-    if text.lstrip().lower().startswith(_KINDS):
-        return text.lstrip().encode().decode("latin-1")
-    return _cloud_config(text, origin).encode().decode("latin-1")
 
 
 def _cloud_config(text: str, origin: str) -> str:

@@ -8,6 +8,7 @@ from ...model.errors import UsageError
 from ...model.host_files import Host, parse_nodefile, parse_pe_hostfile
 from ...system.directories import host_name
 from ...system.processes import unmarked_environment
+from ...system.text import decode
 
 Variables = Mapping[str, str]
 _MAX_FILE_SIZE = 32 << 20
@@ -57,7 +58,9 @@ def hosts(env: Variables) -> list[Host]:
                     data = file.read(_MAX_FILE_SIZE + 1)
                 if len(data) > _MAX_FILE_SIZE:
                     raise UsageError(f"it is past the limit of {_MAX_FILE_SIZE >> 20} MiB.")
-                return parse(data)
+                return parse(decode(data))
+            except ValueError as error:
+                raise UsageError(f"{variable} ({path}) {error}.") from None
             except OSError as error:
                 raise UsageError(
                     f"cannot read {path}, which {variable} names: {error.strerror}. Run this on "
