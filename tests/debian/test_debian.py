@@ -106,7 +106,7 @@ def test_clones_have_their_own_keys_and_are_reached_from_the_login_node_in_every
     assert not list(lab.home.glob(".local/state/vclust/**/ssh"))
 
 
-def test_nat_leads_out_and_only_without_passt_to_the_hosts_loopback(lab):
+def test_nat_leads_out_through_passt_and_never_to_the_hosts_loopback(lab):
     servers = [lab.start(_SERVER.format("10.77.0.1")), lab.start(_RESOLVER, "root", NODE)]
     servers += [lab.start(_SERVER.format("127.0.0.1"), host=NODE)]
     for server in servers:
@@ -119,7 +119,7 @@ def test_nat_leads_out_and_only_without_passt_to_the_hosts_loopback(lab):
     assert lab.out(f"XDG_CONFIG_HOME=~/off {restore}", feed=_FETCH).split() == ["closed"] * 3
     lab.as_root("mount --bind /dev/null /usr/bin/passt", NODE)
     try:
-        assert lab.out(restore, feed=_FETCH).split() == ["200", "200", "resolver"]
+        assert lab.out(restore, feed=_FETCH).split() == ["closed"] * 3
     finally:
         lab.as_root("umount /usr/bin/passt; rm -r /home/alice/nat", NODE)
     for server in servers:

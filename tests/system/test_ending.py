@@ -280,3 +280,9 @@ def test_a_launcher_that_cannot_take_over_records_why(user):
     assert ended["state"] == "failed"
     assert ended["reason"].startswith("cannot write ")
     assert "Permission denied" in ended["reason"]
+
+
+def test_a_job_whose_directory_is_removed_ends(user):
+    job = user.detach("host")
+    user.sh(f"rm -r {user.job(job)['directory']}")
+    eventually(lambda: not processes("vclust.launcher") and not processes("vclust.node"))

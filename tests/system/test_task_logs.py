@@ -95,7 +95,7 @@ def test_resume_tells_directories_apart_keeps_shared_output_and_survives_a_chang
     user.sh(f"cd a; {submit} -o all --from -", 1, b"echo one\ncat late")
     user.sh(f"cd a; echo two >late; {submit} -o all --from -", 0, b"cat late")
     assert (user.home / "a/all").read_text() == "one\ntwo\n"
-    spoiler = b"echo >>../log; sleep 0.5\ntrue"
+    spoiler = b"echo >>../log\nsleep 1\n:"
     user.sh(f"cd a; {submit} --from -", 1, spoiler)
     assert "another program has changed" in user.sh("vclust task show 6").out
     user.sh(f"vclust task submit -W -- true && cd a && {submit} --from -", 0, b"true")

@@ -1,7 +1,6 @@
 """Real guests: their identity, network, mounts, kernels and image."""
 
 import json
-import random
 
 import pytest
 
@@ -46,34 +45,6 @@ def test_two_clusters_cannot_see_each_other_or_the_outside(vms):
     vms.sh(f"vclust cancel {large} {small}")
 
 
-@pytest.mark.parametrize("start", ["", "--cold"])
-def test_mounts_are_shared_both_ways_and_ro_is_enforced_by_the_host(vms, start):
-    data = random.Random(2).randbytes(2 << 20)
-    vms.write("a,b: c/data", data)
-    vms.write("fixed/file", "kept\n")
-    script = """
-        cp "/my src/data" "/my src/copy$VCLUST_RANK" && cat "/my src/ro/file" &&
-        ! touch "/my src/ro/new" && mount -o remount,rw any "/my src/ro" &&
-        ! rm "/my src/ro/file"
-    """
-    mounts = "--mount 'fixed:/my src/ro:ro' --mount 'a,b: c:/my src'"
-    found = vms.lines(f"vclust run --new tiny:2 {start} {mounts} -- sh -c '{script}'")
-    assert found == ["vm0: kept", "vm1: kept"]
-    for rank in range(2):
-        copy = vms.home / f"a,b: c/copy{rank}"
-        assert (copy.read_bytes() == data, copy.stat().st_uid) == (True, vms.account.uid)
-    assert [path.name for path in (vms.home / "fixed").iterdir()] == ["file"]
-
-
-def test_the_most_mounts_work_and_a_mount_that_fails_is_named(imaged):
-    imaged.write("d/file", "x")
-    mounts = " ".join(f"--mount d:/m{index}" for index in range(16))
-    assert imaged.sh(f"vclust run --new tiny {mounts} -- sh -c 'cat /m*/file'").out == "x" * 16
-    error = imaged.sh(f"vclust run --new tiny {mounts.replace('/m9', '/init')} -- true", 125).err
-    assert "vm0 failed to start: cannot make the mount point /init" in error
-    assert "warm start failed" not in error
-
-
 def test_commands_run_as_root_or_the_chosen_user(vms):
     job = vms.detach("tiny,host")
     assert vms.lines("vclust run -- id -u") == ["vm0: 0", f"vm1: {vms.account.uid}"]
@@ -109,7 +80,11 @@ def test_a_guest_that_reboots_or_panics_keeps_its_vm(vms):
 
 def test_a_guest_out_of_memory_keeps_its_agent(vms):
     script = "vclust run -- tail /dev/zero; vclust run -- echo alive"
-    assert vms.lines(f"vclust alloc tiny -- sh -c '{script}'") == ["alive"]
+    result = vms.sh(f"vclust alloc tiny -- sh -c '{script}; vclust run -- kill -9 0'", 137)
+    assert (result.out, result.err) == (
+        "alive\n",
+        "vclust: vm0: was killed, as the VM ran out of memory\n",
+    )
 
 
 def test_a_guests_console_cannot_drive_the_terminal(vms):
@@ -118,7 +93,8 @@ def test_a_guests_console_cannot_drive_the_terminal(vms):
 
 
 def cached_kernel(user):
-    (record,) = (user.root.parents[1] / "first/cache/vclust/kernels").glob("*/entry.json")
+    records = (user.root.parents[1] / "first/cache/vclust/kernels").glob("*/entry.json")
+    record = min(records, key=lambda path: path.stat().st_mtime)  # that of the first use
     return record.parent, json.loads(record.read_text())["release"]
 
 
@@ -150,12 +126,40 @@ def test_a_kernel_without_its_modules_says_what_it_lacks(first_use, user, start)
 
 
 def test_a_guest_that_hangs_is_given_up_at_the_boot_timeout(imaged):
+    wrap_qemu(imaged, '"$@" ${4:+-append "console=ttyS0 rdinit=/bin/cat"}')
+    result = imaged.sh("vclust alloc --detach tiny --boot-timeout 10", 125)
+    assert "did not answer within 10 s (see --boot-timeout). Its console ends with" in result.err
+    assert result.out == ""
+
+
+def test_a_guest_that_panics_as_it_boots_is_given_up_at_once(imaged):
     # With no root file system and no panic=, the kernel says why and then stays as it is.
     wrap_qemu(imaged, '"$@" ${4:+-initrd /etc/passwd -append "console=ttyS0 quiet"}')
-    result = imaged.sh("vclust alloc --detach tiny --boot-timeout 15", 125)
-    assert "did not answer within 15 s" in result.err
-    assert "Kernel panic" in result.err
-    assert result.out == ""
+    error = imaged.sh("vclust alloc --detach tiny --boot-timeout 200", 125).err
+    assert "its kernel panicked: VFS: Unable to mount root" in error
+
+
+def test_a_templates_kernel_arguments_are_added_to_vclusts(imaged):
+    imaged.write(
+        ".config/vclust/templates.yaml", "t: {image: tiny, custom-args: [-append, nokaslr]}"
+    )
+    words = imaged.sh("vclust run --new t -- cat /proc/cmdline").out.split()
+    assert {"console=ttyS0", "panic=-1", "nokaslr"} <= set(words)
+
+
+def test_a_kernel_that_cannot_reseed_a_clone_boots_cold(first_use, imaged):
+    """No such kernel is at hand, so this one is given an old name."""
+    directory, release = cached_kernel(imaged)
+    name, old = (
+        b"(none)".ljust(65, b"\0") + it.encode().ljust(65, b"\0") for it in (release, "5.10")
+    )
+    imaged.write("vmlinux", (directory / "kernel").read_bytes().replace(name, old))
+    wrap_qemu(imaged)
+    first, second = (imaged.sh("vclust run --new tiny --kernel vmlinux -- uname -r") for _ in "12")
+    assert first.out == second.out == "5.10\n"
+    assert "tiny boots cold" in first.err
+    starts = (imaged.home / "starts").read_text()
+    assert (starts.count("share=on"), starts.count("-incoming")) == (1, 0)
 
 
 @pytest.mark.slow

@@ -169,7 +169,7 @@ def test_any_template_gives_a_design_or_a_clear_error(load, image, more):
 @pytest.mark.parametrize("header", ["", "#cloud-config\r\n", "\r\n#cloud-config \r\n"])
 def test_user_data_reaches_cloud_init_as_it_can_read_it(encoding, header):
     data = normalised(f"{header}runcmd:\r\n- é\r\n".encode(encoding), "f").encode("latin-1")
-    *_, last = email.message_from_bytes(seed._merged(data)).get_payload()
+    *_, last = email.message_from_bytes(seed.merged_user_data(data)).get_payload()
     text = base64.b64decode(last.get_payload()).decode()
     assert (text.splitlines()[0], yaml.safe_load(text)) == ("#cloud-config", {"runcmd": ["é"]})
 

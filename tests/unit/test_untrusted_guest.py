@@ -16,6 +16,7 @@ from vclust.guest.command import Command
 from vclust.guest.wire import NUMBER, Kind
 from vclust.node import pulse
 from vclust.node.channel import Channel
+from vclust.node.last_words import LastWords
 from vclust.node.session import Session
 from vclust.node.switch import Switch
 from vclust.vm import console
@@ -50,25 +51,6 @@ async def play(data):
         fault = await asyncio.wait_for(faults.get(), 10)
     assert not crashes
     return fault, client.frames
-
-
-def test_an_agent_from_before_tasks_gets_only_frames_that_it_knows():
-    async def converse():
-        loop, (ours, guest) = asyncio.get_running_loop(), socket.socketpair()
-        with guest:
-            guest.setblocking(False)
-            session = Session(ours.detach(), 1, pytest.fail)
-            greeting = asyncio.create_task(session.greet())
-            sync = await loop.sock_recv(guest, 100)
-            guest.send(sync + wire.frame(Kind.HELLO, 0, wire.encode({"version": 1})))
-            await greeting
-            channel = Channel(SilentClient(), 0, Command(["cat"], {}, has_input=False), WINDOW)
-            session.open(channel)
-            channel.stop(1)
-            session.close()
-            return [kind for kind, _, _ in wire.Decoder(999).feed(memoryview(guest.recv(999)))]
-
-    assert asyncio.run(converse()) == [Kind.START, Kind.STDIN_END, Kind.ABORT]
 
 
 results = st.fixed_dictionaries(
@@ -176,15 +158,28 @@ def test_a_command_is_given_up_only_in_a_guest_that_should_answer_and_does_not(
             sync = await loop.sock_recv(guest, 100)
             guest.send(sync + wire.frame(Kind.HELLO, 0, wire.encode({"version": wire.VERSION})))
             await greeting
+            session.monitor(lambda is_frozen: None)
             if guest_is == "checkpointed":
                 session.hold()
             session.open(Channel(client, 0, Command(["sleep", "9"], {}), WINDOW))
             if guest_is == "answering":
                 guest.send(wire.frame(Kind.STDIN_END, 1, b""))
-            for _ in range(10):
+            for _ in range(20):
                 await asyncio.sleep(0.01)
             session.close()
             return [wire.decode(data) for kind, data in client.frames if kind is Kind.RESULT]
 
     results = asyncio.run(converse())
     assert [it["outcome"] for it in results] == ["lost"] * (guest_is == "frozen")
+
+
+@given(st.lists(st.binary(max_size=40), max_size=6), st.integers(1, 50))
+def test_a_panic_is_read_however_the_console_cuts_it_and_cannot_drive_a_terminal(noise, size):
+    text = b"\n".join([*noise, b"BUG: here\r", b"Kernel panic - not syncing: \x1b[2J\r", *noise])
+    words = LastWords()
+    signs = [words.hear(text[at : at + size]) for at in range(0, len(text), size)]
+    stall = words.take()
+    assert (sum(signs), stall.state, words.take()) == (1, "panicked", None)
+    assert stall.reason.endswith("panicked: \\x1b[2J")
+    assert stall.oops.startswith("BUG: here\n")
+    assert stall.oops.replace("\n", "").replace("\t", "").isprintable()

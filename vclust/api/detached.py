@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..batch.job_dir import JobDirectory
 from ..batch.manager import Handover
+from ..guest.command import GUEST_SCRIPT
 from ..launcher.detached import write_request
 from ..launcher.work import HostCommand
 from ..model.errors import UsageError
@@ -17,8 +18,6 @@ from ..system.files import write_atomically
 from ..system.processes import CLUSTER_MARK
 from .prepare import prepare
 from .scripts import Script, read_script
-
-_GUEST_SCRIPT = "/tmp/vclust-script"
 
 
 class Batch(NamedTuple):
@@ -79,6 +78,6 @@ def _in_first_rank(directory: JobDirectory, script: Script, is_vm: bool) -> Host
     copy = _keep(directory, "guest-script", script)
     run = [*spawn.module("vclust"), "run", "-w", "vm0", "--"]
     if not is_vm:
-        return HostCommand([*run, *script.interpreter, copy])
-    receive = ["sh", "-c", f'cat >{_GUEST_SCRIPT} && exec "$@" {_GUEST_SCRIPT} </dev/null', "sh"]
-    return HostCommand([*run, *receive, *script.interpreter], stdin=copy)
+        return HostCommand([*run, *script.interpreter, copy], is_relay=True)
+    receive = ["sh", "-c", f'cat >{GUEST_SCRIPT} && exec "$@" {GUEST_SCRIPT} </dev/null', "sh"]
+    return HostCommand([*run, *receive, *script.interpreter], stdin=copy, is_relay=True)

@@ -55,6 +55,7 @@ class Execution:
         self._sending = threading.Lock()
         self._requests: queue.SimpleQueue[tuple[Kind, bytes] | None] = queue.SimpleQueue()
         self.results: dict[int, Result] = {}
+        self.on_notice: Callable[[int, str], None] = lambda rank, text: None
         request = {"version": wire.VERSION, "window": self._window, "command": command._asdict()}
         if len(wire.encode(request | {"ranks": ranks})) > wire.MAX_REQUEST - 4096:
             raise UsageError(f"the command is past the limit of {wire.MAX_REQUEST >> 20} MiB.")
@@ -121,6 +122,8 @@ class Execution:
             self._deliver(kind, rank, payload)
         elif kind is Kind.REFUSED:
             raise VclustError(wire.decode(payload)["reason"])
+        elif kind is Kind.NOTICE:
+            self.on_notice(rank, bytes(payload).decode())
         elif kind is Kind.CREDIT:
             self._feeder.credit(rank, wire.number(payload))
         else:

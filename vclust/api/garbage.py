@@ -1,18 +1,15 @@
 """Clearing what crashes have left on this host, and trimming what vclust keeps between jobs."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ..batch.backends import backends_in_use
 from ..batch.cluster_dir import ClusterDirectory, clear_abandoned, clear_dead_agents
-from ..batch.job_dir import JobDirectory
 from ..config.settings import Settings, load_settings
-from ..model.errors import Unreachable, UsageError
+from ..model.errors import Unreachable
 from ..model.report import Reporter
-from ..node.plan import Plan
-from ..system.files import disk_usage, entries, read_record, remove_tree
+from ..system.files import disk_usage, entries, remove_tree
 from ..vm import warm
 from ..vm.cache import IN_USE_SECONDS, KEPT_ENTRIES, Cache
 from ..vm.repository import Images
@@ -30,6 +27,7 @@ def collect_garbage(everything: bool, dry_run: bool, reporter: Reporter) -> Iter
     settings = load_settings()
     yield from _clusters(settings, dry_run, reporter)
     for manager in backends_in_use(settings):
+        manager.jobs()  # notes those that have ended in the queue, and so hold nothing any more
         try:
             yield from (Garbage("keys", key, 0) for key in manager.release_orphans(dry_run))
         except Unreachable as error:
@@ -40,24 +38,11 @@ def collect_garbage(everything: bool, dry_run: bool, reporter: Reporter) -> Iter
             remove_tree(damaged)
     room = 0 if everything else settings.warm_cache_size << 20
     yield from _of("snapshot", warm.trim(settings.local("warm"), room, dry_run))
-    keep, spared = 0 if everything else KEPT_ENTRIES, set(_awaited(settings))
+    keep = 0 if everything else KEPT_ENTRIES
     for kind in ("images", "kernels"):
-        yield from _of("cache", Cache(settings, kind).trim(keep, dry_run, spared))
+        yield from _of("cache", Cache(settings, kind).trim(keep, dry_run))
     patience = {"patience": IN_USE_SECONDS} if everything else {}
     yield from _of("image", Images(settings).own.purge(dry_run=dry_run, **patience))
-
-
-def _awaited(settings: Settings) -> Iterator[Path]:
-    """What was made for jobs that have not started. Their hosts may be offline, and unable to."""
-    for manager in backends_in_use(settings):
-        for job in (it for it in manager.recorded() if not it.started_at):
-            with suppress(UsageError):  # it may have ended since
-                directory = (
-                    JobDirectory(Path(job.job_dir)) if job.job_dir else manager.directory(job)
-                )
-                request = read_record(directory.request)
-                for design in Plan.from_json(request["plan"]).all_designs if request else ():
-                    yield from (Path(path).parent for path in design.files)
 
 
 def _of(kind: str, removed: Iterable[tuple[Path, int]]) -> Iterator[Garbage]:

@@ -11,8 +11,8 @@ from ..model.report import Reporter
 from ..model.units import format_bytes, parse_size
 from ..system import spawn
 from ..system.files import sync
-from ..vm import bundle, disks, parts
-from ..vm.repository import Images, Repository, Revision, check_name
+from ..vm import bundle, disks, locks, parts
+from ..vm.repository import Deleted, Images, Repository, Revision, check_name, reading
 
 _KINDS = {".raw": "raw", ".img": "raw"}
 
@@ -50,7 +50,9 @@ class ImageStore:
         if name == "tiny":
             raise UsageError("only a file from `vclust image export tiny` can be named tiny.")
         kind, qemu_img = disks.format_of(path, stated), disks.find_qemu_img(self._settings)
-        disk = disks.chain([path], kind)
+        if locks.is_being_written(path):
+            raise UsageError(f"another program is writing {source}. Shut its VM down first.")
+        disk = disks.chain([path], kind, locks.has_locks(path))
         try:
             size = disks.virtual_size(qemu_img, disk)
         except VclustError as error:
@@ -74,7 +76,7 @@ class ImageStore:
             raise UsageError(f"{reference} has no disk, so --format does not apply.")
         temporary = path.with_name(f".vclust-{os.urandom(6).hex()}")
         try:
-            with self._reporter.working():
+            with self._reporter.working(), reading(revision):
                 self._write(revision, temporary, kind or _KINDS.get(path.suffix, "qcow2"))
             sync(temporary)
             temporary.replace(path)
@@ -96,7 +98,7 @@ class ImageStore:
         with self._target.staging() as staged, self._reporter.working(f"resizing {old.name}"):
             layers, near = [], self._target.revisions_of(old.name)
             for layer in old.layers:
-                with closing(parts.Held(layer)) as held:
+                with reading(old), closing(parts.Held(layer)) as held:
                     layers.append(held.keep(staged, parts.Progress(), near))
             spawn.run(disks.creation(disks.find_qemu_img(self._settings), staged / "new", size))
             layers.append(parts.seal(staged / "new", "qcow2"))
@@ -111,9 +113,9 @@ class ImageStore:
             raise UsageError(f"{name} is the site's. An admin deletes it with --site.")
         if repository.delete(name, numbers):
             self._reporter.notice(
-                "its files stay for 30 days, for running jobs"
+                "its files stay for 30 days, for jobs that use it"
                 if repository.is_site
-                else "a running job keeps its files; `vclust gc` frees them once that has ended"
+                else "a job keeps its files; `vclust gc` frees them once that has ended"
             )
 
     def _write(self, revision: Revision | None, path: Path, kind: str) -> None:
@@ -137,6 +139,8 @@ class ImageStore:
         for number in numbers:
             try:
                 found.append(_facts(repository, repository.read(name, number)))
+            except Deleted:
+                continue
             except VclustError as error:
                 self._reporter.notice(str(error))
         return found
@@ -154,7 +158,7 @@ def _facts(repository: Repository, revision: Revision) -> dict[str, Any]:
         "repository": "site" if repository.is_site else "user",
         "kind": "disk" if revision.layers else "kernel",
         "size": revision.size,
-        "bytes": sum(map(os.path.getsize, revision.files)),
+        "bytes": revision.stored,
         "layers": len(revision.layers),
         "created_at": revision.created,
         "note": revision.note,

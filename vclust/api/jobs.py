@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -171,22 +172,30 @@ class Jobs:
 
     @property
     def release_seconds(self) -> float:
-        """A job's commands, its ranks and their leftovers each get one grace period."""
-        return 4 * self.settings.grace_period + 20
+        """Its commands, its -b script, its ranks and their leftovers each get a grace period."""
+        return 5 * self.settings.grace_period + 20
 
     def await_release(self, job: Job, force: bool = False) -> None:
         """Of a job that has been told to end."""
-        seconds = self.release_seconds
+        seconds, noted = self.release_seconds, None
+        while True:
+            with suppress(TimeoutError):
+                self.wait(job, _STALE_SECONDS if job.state is State.STALE else seconds)
+                return
+            earlier, noted = noted, self._last_shutdown_note(job)
+            if force or noted == earlier:
+                break
+        self._managers[job.backend].kill(job, force)
         try:
-            self.wait(job, _STALE_SECONDS if job.state is State.STALE else seconds)
+            self.wait(job, seconds)
         except TimeoutError:
-            self._managers[job.backend].kill(job, force)
-            try:
-                self.wait(job, seconds)
-            except TimeoutError:
-                delay = self._managers[job.backend].explain_delay(job)
-                text = delay or f"job {job.label} has not ended, even by force."
-                raise VclustError(text) from None
+            delay = self._managers[job.backend].explain_delay(job)
+            raise VclustError(delay or f"job {job.label} has not ended, even by force.") from None
+
+    def _last_shutdown_note(self, job: Job) -> float | None:
+        with suppress(UsageError):  # another user's, or an array
+            return self.directory(job).last_shutdown_note()
+        return None
 
     def event_log(self, job: Job) -> Path:
         return self.directory(job).events

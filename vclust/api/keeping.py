@@ -5,12 +5,15 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from ..config.settings import Settings
 from ..model.definition import vm_name
 from ..model.errors import UsageError, VclustError
 from ..model.job import Job
 from ..model.report import Reporter
+from ..model.request import Use
+from ..system.directories import make_directory
 from ..vm import checkpoint, disks, in_use, parts
 from ..vm.design import SavedVm
 from ..vm.repository import Images, Revision, check_name
@@ -75,11 +78,13 @@ def make_checkpoint(
     if not place:
         raise UsageError("the checkpoint's directory has no name.")
     checkpoint.check_place(directory)
-    is_new, files = not directory.exists(), checkpoint.begin(directory)
+    is_new, files = not directory.exists(), checkpoint.new_generation(directory)
     # Another job that saves to the same directory must not take these files for old ones.
-    claim = in_use.claimed([(str(directory), files.name)], files.name, jobs.directory(job).path)
+    claim = in_use.claimed([Use(str(directory), files.name)], files.name, jobs.directory(job).path)
     try:
         with claim, closing(Calls(job, range(job.vm_count), reporter)) as calls:
+            make_directory(files)
+            _name_commands(calls.ask("check", "checking", directory=str(files)), reporter)
             size, vms = _write(calls, files)
             reporter.progress(None)
             if goes_on and any(vm.design.drives for vm in vms):
@@ -97,9 +102,20 @@ def make_checkpoint(
         jobs.await_release(job)
 
 
+def _name_commands(answers: list[dict[str, Any]], reporter: Reporter) -> None:
+    named = [title for answer in answers for title in answer["commands"]][:20]
+    if others := sum(answer["count"] for answer in answers) - len(named):
+        named.append(f"and {others} more")
+    if named:
+        reporter.notice(
+            "after a restore these run on, but their output and exit status are lost:\n  "
+            + "\n  ".join(named)
+        )
+
+
 def _write(calls: Calls, files: Path) -> tuple[int, list[SavedVm]]:
     try:
-        request = calls.ask("prepare", "unmounting", directory=str(files))[0]
+        request = calls.ask("prepare", "unmounting")[0]
         calls.ask("pause", "pausing")
         found = calls.ask("write", "saving", directory=str(files))
         calls.ask("seal", "saving")

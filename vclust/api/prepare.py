@@ -22,13 +22,17 @@ class Prepared(NamedTuple):
     plan: Plan
 
 
-def prepare(request: Request, reporter: Reporter, may_nest: bool, script: bytes = b"") -> Prepared:
-    """`script` may hold options for the scheduler."""
+def prepare(
+    request: Request, reporter: Reporter, may_nest: bool, script: bytes | None = None
+) -> Prepared:
+    """A batch job has a `script`, which may be empty, or hold options for the scheduler."""
     with reporter.working():
         return _prepare(request, reporter, may_nest, script)
 
 
-def _prepare(request: Request, reporter: Reporter, may_nest: bool, script: bytes) -> Prepared:
+def _prepare(
+    request: Request, reporter: Reporter, may_nest: bool, script: bytes | None
+) -> Prepared:
     settings = load_settings()
     manager = backend_for_allocation(settings, request.backend)
     jobs = Jobs(settings, manager)
@@ -41,11 +45,11 @@ def _prepare(request: Request, reporter: Reporter, may_nest: bool, script: bytes
     if request.restore is not None:
         from .restoring import restoring
 
-        request, saved = restoring(settings, request, reporter)
-        request = manager.refine(request, script)
+        request, saved = restoring(settings, request, reporter, is_waited_for=script is None)
+        request = manager.refine(request, script or b"")
     else:
         catalogue = Catalogue(settings)
-        request = manager.refine(catalogue.size(request), script)
+        request = manager.refine(catalogue.size(request), script or b"")
     request.templates()
     manager.check(request)
     if not saved:
@@ -56,7 +60,8 @@ def _prepare(request: Request, reporter: Reporter, may_nest: bool, script: bytes
     seconds = [design.boot_timeout for design in (*designs.values(), *(vm.design for vm in saved))]
     longest = max(seconds, default=request.boot_timeout or settings.boot_timeout)
     plan = Plan(designs, longest, settings.grace_period, request.to_json(), tuple(saved))
-    return Prepared(jobs, manager, request, plan)
+    uses = {use for design in designs.values() for use in design.uses}
+    return Prepared(jobs, manager, replace(request, uses=tuple(uses)), plan)
 
 
 def _checked(

@@ -1,6 +1,7 @@
 """The request that a checkpoint stands for."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from ..model.report import Reporter
 from ..model.request import Request
 from ..model.scheduler_options import parse_options
 from ..vm import checkpoint, drives
+from ..vm.catalogue import Catalogue
 from ..vm.design import SavedVm, checked_mount, is_late
+from ..vm.parts import Progress
 
 _FIXED = {
     "cpus": "-c",
@@ -25,7 +28,7 @@ _KEPT_OPTIONS = ("partition", "account", "qos", "constraint")
 
 
 def restoring(
-    settings: Settings, request: Request, reporter: Reporter
+    settings: Settings, request: Request, reporter: Reporter, is_waited_for: bool
 ) -> tuple[Request, list[SavedVm]]:
     for field in _FIXED.keys() & request.stated:
         raise UsageError(
@@ -37,8 +40,11 @@ def restoring(
         for mount in vm.design.mounts:
             if not is_late(mount.host):
                 checked_mount(mount)
-        if all(os.path.exists(drive.path) for drive in vm.design.drives):  # else its host checks
-            drives.check_unchanged(vm)
+        # Its host checks in any case. A job that may wait may find a later checkpoint.
+        if is_waited_for and all(os.path.isfile(drive.path) for drive in vm.design.drives):
+            drives.check_unchanged(vm, Progress())
+    if opened := _with_user_network(settings, {vm.design.name for vm in vms if vm.nat == "user"}):
+        vms = [_with_way_out(vm) if vm.design.name in opened else vm for vm in vms]
     if request.boot_timeout:
         vms = [v._replace(design=v.design._replace(boot_timeout=request.boot_timeout)) for v in vms]
     sizes: dict[str, Template] = {}
@@ -59,3 +65,17 @@ def restoring(
         directives=tuple(kept) if request.backend == earlier.backend else (),
     )
     return request, vms
+
+
+def _with_user_network(settings: Settings, names: set[str]) -> set[str]:
+    """Of those templates, the ones that ask for QEMU's user network today."""
+    found = set()
+    for name in names:
+        with suppress(UsageError, KeyError):
+            if Catalogue(settings).templates.resolve(name)["nat"].value == "user":
+                found.add(name)
+    return found
+
+
+def _with_way_out(vm: SavedVm) -> SavedVm:
+    return vm._replace(design=vm.design._replace(user_network=True))

@@ -16,6 +16,7 @@ from ..system.files import (
     await_shared,
     entries,
     read_record,
+    refresh,
     remove_tree,
     update_record,
     write_record,
@@ -87,6 +88,15 @@ class JobDirectory:
     def write_notices(self, texts: Sequence[str]) -> None:
         with suppress(VclustError):
             write_record(self.path / "notices.json", {"texts": texts}, durable=False)
+
+    def note_shutdown(self) -> None:
+        """VMs are still writing to their drives, so the job's end must not be forced."""
+        with suppress(VclustError):
+            write_record(self.path / "shutdown.json", {"at": time.time()}, durable=False)
+
+    def last_shutdown_note(self) -> float | None:
+        refresh(self.path)
+        return (read_record(self.path / "shutdown.json") or {}).get("at")
 
     def overdue_since(self) -> float:
         """When its scheduler was first seen to hold it past its end. The first call notes that."""

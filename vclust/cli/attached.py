@@ -93,6 +93,7 @@ def run_attached(
     stdin = None if (len(ranks) > 1 and os.isatty(0)) or not command.has_input else 0
     with _raw_terminal() if command.terminal and os.isatty(0) else nullcontext():
         execution = Execution(job, ranks, command, stdin, output.feed)
+        execution.on_notice = lambda rank, text: say(f"{fold([rank])} {text}")
         if command.terminal:
             signals.handle([signal.SIGWINCH], lambda _: execution.resize(*terminal_size()))
         forwarding = _Signals(execution, output, patience)

@@ -63,6 +63,8 @@ class Agent:
             self._link.send(Kind.HELLO, 0, wire.encode(hello))
         elif kind is Kind.CONFIGURE:
             self._configure(wire.decode(payload))
+        elif kind is Kind.PING:
+            self._link.send(kind)
         elif kind is Kind.SHUTDOWN:
             self._shut_down()
         elif kind is Kind.START:

@@ -4,7 +4,6 @@ import _socket
 import _thread
 import errno
 import fcntl
-import json
 import os
 import select
 import signal
@@ -12,8 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from . import access, mounts
-from .files import read
+from . import cloud_init, mounts
 
 PREFIX = "vclust:"
 _FIFREEZE, _FITHAW = 0xC0045877, 0xC0045878
@@ -69,16 +67,6 @@ def _copy(source: int, target: int) -> None:
             data = data[os.write(target, data) :]
 
 
-def _await_cloud_init() -> None:
-    """It has no event for this, and its own `status --wait` takes seconds to start."""
-    while not (text := read("/run/cloud-init/result.json")).endswith("}\n"):
-        time.sleep(_POLL_SECONDS)
-    access.keep_host_key()
-    if errors := json.loads(text)["v1"]["errors"]:
-        output = read("/var/log/cloud-init-output.log").splitlines()[-12:]
-        raise OSError("\n".join(line[:300] for line in (*output, *map(str, errors[:8]))))
-
-
 def _freeze() -> None:
     """Until stdin ends. Whatever becomes of the host's side, the file systems thaw."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -104,7 +92,7 @@ def _resume(now: str) -> None:
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "connect": _connect,
-    "await-cloud-init": _await_cloud_init,
+    "await-cloud-init": cloud_init.await_end,
     "freeze": _freeze,
     "unmount": mounts.set_aside,
     "resume": _resume,

@@ -12,6 +12,7 @@ LOST = "lost"
 CANCELLED = "cancelled"  # of tasks only, and never said by a guest
 CONSOLE = "vclust:console"  # as a command, it joins the VM's serial console
 ATTACH = "vclust:attach"  # with `service NAME` or `task ID`, it joins that
+GUEST_SCRIPT = "/tmp/vclust-script"  # where a batch job's -b script is in its VM
 MARK = "VCLUST_COMMAND"  # a variable by which the processes of a task or a service are known
 UNATTENDED_SIZE = 24, 80  # of a terminal, until somebody attaches
 _OUTCOMES = (EXITED, SIGNALLED, TIMED_OUT, NOT_STARTED, LOST)

@@ -25,12 +25,18 @@ def append(path: str, lines: str) -> None:
         file.write(os.fsencode(lines))
 
 
-def write_block(path: str, text: str, first: bool = False) -> None:
-    """vclust's lines in one of the guest's files, in place of any from an earlier boot."""
+def write_block(path: str, text: str, first: bool = False, after: str = "") -> None:
+    """vclust's lines in one of the guest's files, in place of any from an earlier boot.
+
+    A first line that begins with `after` stays the first.
+    """
     before, _, rest = read(path).partition(_BEGIN)
     others = before + rest.partition(_END)[2]
     others += _missing_newline(others)
     block = _BEGIN + text + _END
+    if after and others.startswith(after):
+        header, _, others = others.partition("\n")
+        block = f"{header}\n{block}"
     write(path, block + others if first else others + block)
 
 

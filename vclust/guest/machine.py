@@ -10,7 +10,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from . import access, mounts
-from .files import read, write, write_block
+from .files import read, write
+from .names import BLANK_NAME, set_names
+from .programs import run
 
 NETWORK = (10 << 24) | (200 << 16)  # 10.200.0.0/16 in every cluster, then 10.201.0.0/16 and so on
 BLANK = 65_100  # the rank of a VM that is booted to be cloned
@@ -23,6 +25,7 @@ _SIOCSIFFLAGS = 0x8914
 _SIOCSIFADDR = 0x8916
 _SIOCSIFNETMASK = 0x891C
 _SIOCSIFMTU = 0x8922
+_SIOCSIFNAME = 0x8923
 _SIOCSIFHWADDR = 0x8924
 _UP_BROADCAST_MULTICAST = 0x1003
 
@@ -42,6 +45,8 @@ class Machine(NamedTuple):
     share_kind: str = "9p"
     ssh: dict[str, str] | None = None  # None in tiny
     is_restored: bool = False
+    own_names: list[str] | None = None  # from its user-data, the host name first
+    aliases: dict[str, int] | None = None  # the rank of each name from any VM's user-data
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "Machine":
@@ -49,7 +54,7 @@ class Machine(NamedTuple):
 
 
 def hostname(rank: int) -> str:
-    return "vm" if rank == BLANK else f"vm{rank}"
+    return BLANK_NAME if rank == BLANK else f"vm{rank}"
 
 
 def address(rank: int, card: int = 0) -> str:
@@ -66,6 +71,8 @@ def configure(machine: Machine) -> None:
     time.clock_settime(time.CLOCK_REALTIME, machine.time)
     if not machine.is_restored:
         _name(machine)
+    if machine.is_clone and machine.ssh is not None:
+        _renew_boot_id()
     access.add_user(*machine.user)
     for card, mtu in enumerate(machine.mtus):
         _join_network(machine, card, mtu)
@@ -82,18 +89,38 @@ def configure(machine: Machine) -> None:
 
 
 def _name(machine: Machine) -> None:
-    name = hostname(machine.rank)
-    _socket.sethostname(name)
-    write("/etc/hostname", f"{name}\n")
-    hosts = "".join(f"{address(rank)} {hostname(rank)}\n" for rank in range(machine.vm_count))
-    local = "127.0.0.1 localhost\n::1 localhost\n" + "127.0.1.1 vm\n" * (machine.rank == BLANK)
-    write_block("/etc/hosts", local + hosts, first=True)
+    own = machine.own_names or [hostname(machine.rank)]
+    names = {rank: [hostname(rank)] for rank in range(machine.vm_count)}
+    for name, rank in ((machine.aliases or {}) | dict.fromkeys(own, machine.rank)).items():
+        if rank in names and name not in names[rank]:
+            names[rank].append(name)
+    if machine.rank in names:  # the first is what `hostname -f` says
+        names[machine.rank].sort(key=lambda name: (name not in own, "." not in name))
+    hosts = "127.0.0.1 localhost\n::1 localhost\n"
+    if machine.rank == BLANK:
+        hosts += f"127.0.1.1 {' '.join(own)}\n"
+    hosts += "".join(f"{address(rank)} {' '.join(words)}\n" for rank, words in names.items())
+    set_names(own[0], hosts, has_cloud_init=machine.ssh is not None)
     earlier = read("/etc/machine-id").strip()
     with suppress(OSError):  # an image may have it read-only
         write("/etc/machine-id", f"{machine.machine_id}\n")
         for journals in ("/var/log/journal", "/run/log/journal"):  # journald stays with the old id
             if earlier and os.path.isdir(f"{journals}/{earlier}"):
                 os.symlink(earlier, f"{journals}/{machine.machine_id}")
+
+
+def _renew_boot_id() -> None:
+    """The kernel draws it when it is first read, which a guest with an init does as it boots."""
+    write("/run/vclust/boot_id", read("/proc/sys/kernel/random/uuid"), 0o444)
+    # A user's container may mount /proc only while one is mounted that has nothing covered.
+    script = """
+        mkdir -p -m 700 /run/vclust/whole && mkdir /run/vclust/whole/proc &&
+            mount -t proc proc /run/vclust/whole/proc
+        mount --bind /run/vclust/boot_id /proc/sys/kernel/random/boot_id || exit
+        systemctl try-restart systemd-journald >/dev/null 2>&1 &
+    """
+    if complaint := run("sh", "-c", script):
+        raise OSError(f"cannot give a clone its own boot id ({complaint}); use --cold")
 
 
 def _reseed(seed: bytes, required: bool) -> None:
@@ -119,6 +146,15 @@ def _interface(rank: int, card: int) -> tuple[bytes, bool]:
     raise OSError(errno.ENODEV, "no such device")
 
 
+def _rename(control: int, name: bytes, wanted: bytes) -> bytes:
+    """Return the name that the card has now. It keeps its own if another card has the new one."""
+    if name == wanted or os.path.exists(b"/sys/class/net/" + wanted):
+        return name
+    fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16s24x", name))
+    fcntl.ioctl(control, _SIOCSIFNAME, struct.pack("16s24s", name, wanted))
+    return wanted
+
+
 def _join_network(machine: Machine, card: int, mtu: int) -> None:
     def internet(value: bytes) -> bytes:
         return struct.pack("H2x", _socket.AF_INET) + value
@@ -127,6 +163,8 @@ def _join_network(machine: Machine, card: int, mtu: int) -> None:
     control = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
     try:
         name, is_own = _interface(machine.rank, card)
+        if not machine.is_restored:
+            name = _rename(control.fileno(), name, b"eth%d" % card)
         steps = [(_SIOCSIFMTU, struct.pack("i", mtu))]
         if not machine.is_restored:
             steps += [(_SIOCSIFHWADDR, struct.pack("H", 1) + own)] * (not is_own)

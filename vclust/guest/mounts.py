@@ -6,13 +6,17 @@ from contextlib import ExitStack
 
 from . import freezer
 from .files import read, write
+from .kernel import kernel_version
 from .programs import run
 
 NO_9P = "this kernel has no 9p file system"
 _OPTIONS = {
-    "9p": "trans=virtio,version=9p2000.L,msize=512000,cache=mmap,access=any",
+    "9p": "trans=virtio,version=9p2000.L,msize=512000,access=any",
     "virtiofs": "rw",
 }
+# From this kernel on, the only 9p modes that can map a file for writing also hold writes back,
+# and two VMs that append to one file then overwrite each other.
+_CACHES_WRITES = (6, 4)
 _SET_ASIDE = "/run/vclust-mounts"
 # Linux 6.12 shows 9p's cache mode as a number, and takes only its name.
 _CACHE_MODES = {"1": "readahead", "5": "mmap", "f": "loose", "8f": "fscache"}
@@ -32,7 +36,12 @@ def mounted() -> list[list[str]]:
 def share(tag: str, path: str, read_only: bool, kind: str) -> None:
     """Unless the guest has mounted it by itself."""
     if not any(row[0] == tag and row[2] == kind for row in mounted()):
-        _mount(tag, path, kind, _OPTIONS[kind] + ",ro" * read_only)
+        options = [_OPTIONS[kind]]
+        if kind == "9p" and kernel_version(os.uname().release) < _CACHES_WRITES:
+            options.append("cache=mmap")
+        if read_only:
+            options.append("ro")
+        _mount(tag, path, kind, ",".join(options))
 
 
 def set_aside() -> None:

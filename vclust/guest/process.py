@@ -13,6 +13,7 @@ from resource import struct_rusage
 from . import cgroups
 from . import command as outcomes
 from .command import MARK, Command, Result
+from .kernel import oom_kills
 from .link import BULK, Outbox, widen
 from .loop import Loop
 from .offspring import Offspring, has_child
@@ -64,6 +65,7 @@ class Process:
         self._last_bytes: dict[Kind, int] | None = None
         self._cgroup = cgroups.create(command.cores, in_vm) if command.cores else ""
         self._is_killing = self._is_cut_short = False
+        self._oom_kills = oom_kills() if in_vm else None
         self.pid = self._start(command, in_vm)
         self._offspring: Offspring | None = None
         if command.cores:
@@ -279,11 +281,21 @@ class Process:
         elif self._is_cut_short:
             how = outcomes.LOST, 125, "was shut down"
         elif code < 0:
-            how = outcomes.SIGNALLED, 128 - code, ""
+            how = outcomes.SIGNALLED, 128 - code, self._memory_fault(code)
+        elif refusal:
+            how = outcomes.NOT_STARTED, code, refusal
         else:
-            how = outcomes.NOT_STARTED if refusal else outcomes.EXITED, code, refusal
+            how = outcomes.EXITED, code, self._memory_fault(code)
         self._result = Result(*how, usage.ru_utime + usage.ru_stime, usage.ru_maxrss << 10)
         self._loop.call_later(LINGER_SECONDS, self._end_linger)
+
+    def _memory_fault(self, code: int) -> str:
+        """The process that was killed may be one that the command had started."""
+        if not code or self._stopping or self._oom_kills is None or oom_kills() == self._oom_kills:
+            return ""
+        if code in (-signal.SIGKILL, 128 + signal.SIGKILL):
+            return "was killed, as the VM ran out of memory"
+        return "failed after the VM had run out of memory, and killed a process"
 
     def finish_if_done(self) -> None:
         if not self._result or self._outputs or self._finished:

@@ -13,7 +13,7 @@ from enum import IntEnum
 from typing import Any
 
 VERSION = 1
-LEVEL = 2  # what a guest agent knows within that version. STOP came with 2
+LEVEL = 3  # what a guest agent knows within that version. Stored agents of level 2 lack PING
 OTHER_RELEASE = "the job was started by another release of vclust. Use that one."
 HEADER = struct.Struct("!BII")
 NUMBER = struct.Struct("!I")
@@ -43,6 +43,7 @@ class Kind(IntEnum):
     CALL = 9  # JSON, from a client: an operation of the node agent's, and its arguments
     REPLY = 10  # JSON, to a client: progress, or that operation's result or error
     DIVERT = 11  # JSON, to a node agent: what the connection is for, in JSON lines from now on
+    PING = 12  # echoed by the guest agent
     SYNC = 0xF5  # a nonce, echoed: finds the start of a frame again after a reboot
     # Towards a command.
     START = 16  # JSON: window, command; is_same_caller, in place of the last caller_env again
@@ -56,6 +57,7 @@ class Kind(IntEnum):
     STDOUT = 32
     STDERR = 33
     RESULT = 34  # JSON: a Result, the last frame of its channel
+    NOTICE = 35  # text from the node agent, for the client's user
     # Both ways.
     CREDIT = 48  # NUMBER
     STDIN_END = 49  # no more will be sent, or no more is wanted

@@ -4,10 +4,11 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from math import inf
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..batch.manager import Allocation
@@ -18,9 +19,11 @@ from ..model.job import Job, State, VmState
 from ..model.lifecycle import Ending, Lifecycle
 from ..model.report import Reporter
 from ..node.plan import Plan
+from ..system.job_records import RECORD
 from ..system.sockets import Message
-from ..vm import in_use
 from .control import ControlServer
+from .drives import DriveWatch
+from .holdings import holding
 from .nodes import Nodes, name_some
 from .work import HostCommand, Work
 
@@ -51,6 +54,9 @@ class Launcher:
         self._nodes: Nodes | None = None
         self._desk: Desk | None = None  # the task queue, from its first client on
         self._notices: list[str] = []
+        slots = enumerate(allocation.placement.slots)
+        self._drives = DriveWatch(r for r, it in slots if it.is_vm and plan.design(r, it).drives)
+        self._drive_fault = ""
         self._control = ControlServer(
             allocation.listener, partial(self.on_end, lifecycle.cancelled())
         )
@@ -83,10 +89,13 @@ class Launcher:
                 self._allocation.begin(self)
                 self._handle_events(until=lambda: bool(self._begun))
                 if not self._life.ending:
-                    held.enter_context(self._claim_images())
+                    claim = holding(self._plan, self.job.cluster, self._allocation.directory.path)
+                    self._plan = held.enter_context(claim)
+                    self._last_news = time.monotonic()
                     self._nodes = Nodes(self._allocation, self._plan, self._post_node_event)
                     held.callback(self._nodes.stop)
                     held.callback(self._conclude)
+                    held.callback(self._await_drives)
                     held.callback(self._close_desk)
                     held.callback(self._work.stop, self._plan.grace)
                     self._handle_events(until=lambda: False)
@@ -96,10 +105,6 @@ class Launcher:
                 self._life.end(lifecycle.failed(f"its launcher failed: {error!r}"))
             self._reporter.progress(None if self._commands else "releasing the cluster")
         return self.job
-
-    def _claim_images(self) -> AbstractContextManager[None]:
-        uses = {(design.home, design.revision) for design in self._plan.all_designs if design.home}
-        return in_use.claimed(uses, self.job.cluster, self._allocation.directory.path)
 
     def _handle_events(self, until: Callable[[], bool]) -> None:
         while not self._life.ending and not until():
@@ -111,8 +116,9 @@ class Launcher:
         with suppress(queue.Empty):
             self._queue.get(timeout=min(max(left, 0), _DIRECTORY_CHECK_SECONDS))()
         self._drain()
-        if not self._allocation.cluster_dir.exists():  # nobody could reach the job, or end it
-            self._life.end(lifecycle.failed(f"{self._allocation.cluster_dir} was removed."))
+        for path in (self._allocation.cluster_dir, self._allocation.directory.path / RECORD):
+            if _is_gone(path):  # nobody could reach the job, or end it
+                self._life.end(lifecycle.failed(f"{path} was removed."))
         for deadline, ending in self._deadlines():
             if deadline <= time.monotonic():
                 self._life.end(ending)
@@ -142,7 +148,9 @@ class Launcher:
         self._queue.put(partial(self._life.command_ended, status))
 
     def _post_node_event(self, event: Message) -> None:
-        self._queue.put(partial(self._on_node_event, event))
+        self._drives.hear(event)
+        if event["event"] != "writing":
+            self._queue.put(partial(self._on_node_event, event))
 
     def _on_node_event(self, event: Message) -> None:
         self._last_news = time.monotonic()
@@ -150,6 +158,8 @@ class Launcher:
             return
         if event["event"] == "vm":
             self._on_vm_change(event["rank"], VmState(event["state"]), event["reason"])
+        elif event["event"] == "crash":
+            self._tell_of_stall(event["rank"], event["text"])
         elif event["event"] == "caller":
             self._desk = self._desk or self._open_desk()
             self._desk.on_caller(event["rank"], event["ticket"])
@@ -174,10 +184,28 @@ class Launcher:
             self._desk.on_vm_change(rank, state)
         if state is VmState.FAILED and not self._life.ending:
             self._notice(f"{vm_name(rank)} {reason}")
+        elif state.is_stalled:
+            self._tell_of_stall(rank, reason)
         elif reason and state is not VmState.FAILED:
             self._log(f"{vm_name(rank)} {reason}")
         if not self._life.ready:
             self._show_progress()
+
+    def _tell_of_stall(self, rank: int, text: str) -> None:
+        """Its first line is for the user, and any oops for the log."""
+        summary, _, oops = text.partition("\n")
+        self._notice(f"{vm_name(rank)} {summary}")
+        if oops:
+            self._log(f"{vm_name(rank)}'s last words:\n{oops.rstrip()}")
+
+    def _await_drives(self) -> None:
+        def on_wait() -> None:
+            self._reporter.progress("shutting down the VMs that have drives")
+            self._allocation.directory.note_shutdown()
+
+        if self._nodes and self._life.ready and self._drives.is_needed:
+            self._nodes.stop_ranks()
+            self._drive_fault = self._drives.wait(2 * self._plan.grace, on_wait)
 
     def _open_desk(self) -> "Desk":
         from ..tasks.desk import Desk, Owner
@@ -231,7 +259,10 @@ class Launcher:
         job = replace(self.job, state=state, exit_status=status, reason=reason)
         job = replace(job, ended_at=time.time())
         with suppress(VclustError):  # nothing may keep the job from its release
-            return self._allocation.revise(job)
+            job = self._allocation.revise(job)
+        if self._drive_fault:
+            reason = "; ".join(filter(None, (job.reason.rstrip("."), self._drive_fault)))
+            job = replace(job.as_failed(reason), exit_status=job.exit_status or VclustError.status)
         return job
 
     def _conclude(self) -> None:
@@ -270,3 +301,12 @@ class Launcher:
             self._allocation.directory.events.open("a", errors="replace") as log,
         ):
             log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+
+
+def _is_gone(path: Path) -> bool:
+    """Storage that fails says nothing of that."""
+    try:
+        path.stat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False

@@ -61,6 +61,10 @@ class Nodes:
                 return behind
         return [*self._hosts]
 
+    def stop_ranks(self) -> None:
+        """The agents stay, and say how the VMs with drives have ended."""
+        self._outbox.put(sockets.line(stop=True))
+
     def stop(self) -> None:
         self._outbox.put(None)
         if not self._await_exit():

@@ -31,6 +31,7 @@ from .shell import interactive_shell
 class HostCommand(NamedTuple):
     argv: Sequence[str]  # empty: the user's shell
     stdin: str | None = None  # a file
+    is_relay: bool = False  # it only runs a script in a rank
 
 
 def _path_with_vclust(path: str) -> str:
@@ -58,6 +59,7 @@ class Work:
         self._on_exit = on_exit
         self._reporter = reporter
         self._roots: list[Handle] = []
+        self._relays: list[Handle] = []
         self._waiters: list[threading.Thread] = []
         self._shell: Handle | None = None
         self._inherited = _inherited_descriptors() if attached else []
@@ -91,6 +93,8 @@ class Work:
         self._waiters.append(waiter)
         if handle:
             self._roots.append(handle)
+            if command.is_relay:
+                self._relays.append(handle)
             self._shell = None if command.argv else handle
 
     def send_signal(self, number: int) -> None:
@@ -102,6 +106,8 @@ class Work:
         interrupted = any(root.alive for root in self._roots)
         if self._shell:  # it ignores TERM
             self._shell.send_signal(signal.SIGHUP)
+        if self._relays:  # the host's commands may use the cluster, with that script still alive
+            terminate(self._without_relays, grace)
         if self._waiters:
             terminate(self._processes, grace)
         for waiter in self._waiters:
@@ -115,6 +121,9 @@ class Work:
         else:  # the launcher has a session of its own
             found = session_members()
         return found.union(*(family(root, self._attached) for root in self._roots))
+
+    def _without_relays(self) -> set[Handle]:
+        return self._processes().difference(*(family(it, self._attached) for it in self._relays))
 
     def _spawn(self, argv: Sequence[str], stdin: str | None, env: dict[str, str]) -> spawn.Child:
         with open(stdin or os.devnull, "rb") as file:

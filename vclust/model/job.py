@@ -32,8 +32,17 @@ _LIVE = (State.PENDING, State.STARTING, State.RUNNING, State.SUSPENDED, State.EN
 class VmState(StrEnum):
     BOOTING = "booting"
     RUNNING = "running"
+    # In these four it takes no commands, and may yet come back.
+    FROZEN = "frozen"  # its agent does not answer
+    HALTED = "halted"
+    PANICKED = "panicked"
+    STOPPED = "stopped"  # by QEMU, after an error
     OFF = "off"
     FAILED = "failed"
+
+    @property
+    def is_stalled(self) -> bool:
+        return self in (VmState.FROZEN, VmState.HALTED, VmState.PANICKED, VmState.STOPPED)
 
 
 @dataclass(frozen=True)

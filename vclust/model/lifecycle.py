@@ -74,7 +74,7 @@ class Lifecycle:
             self.ready = len(self._booted) == self._vm_count
             return
         self.unusual[rank] = state
-        if state is VmState.BOOTING:
+        if state is VmState.BOOTING or state.is_stalled:
             return
         self._gone.add(rank)
         if state is VmState.FAILED or not self.ready:

@@ -22,6 +22,13 @@ class Mount(NamedTuple):
     tag: str = ""  # a template's name for it
 
 
+class Use(NamedTuple):
+    """Something that a job needs, and that nothing may remove meanwhile."""
+
+    home: str  # a repository, a cache or a checkpoint
+    id: str
+
+
 def parse_mount(text: str) -> Mount:
     """Read `HOST:GUEST[:ro]`. HOST may contain colons."""
     paths, _, mode = text.rpartition(":")
@@ -80,6 +87,7 @@ class Request:
     directives: tuple[str, ...] = ()  # the same, from a batch script
     stated: tuple[str, ...] = ()  # the fields above that the command line or the script has set
     catalogue: tuple[Template, ...] = tuple(BUILT_IN.values())  # those that the definition names
+    uses: tuple[Use, ...] = ()  # held from its submission
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -89,6 +97,7 @@ class Request:
         fields: dict[str, Any] = {k: tuple(v) if type(v) is list else v for k, v in value.items()}
         fields["mounts"] = tuple(Mount(*mount) for mount in value["mounts"])
         fields["catalogue"] = tuple(Template(*template) for template in value["catalogue"])
+        fields["uses"] = tuple(Use(*use) for use in value.get("uses", ()))
         return cls(**fields)
 
     def memory(self, template: Template) -> int:

@@ -2,6 +2,7 @@
 
 Its launcher writes an order to its stdin, and reads events from its stdout. The end of stdin,
 which also comes when the launcher is killed, releases every rank. So does `end` at the gateway.
+If VMs have drives, a line `stop` comes first, and `drives` then tells how each of those has ended.
 
 Under a scheduler, each agent then says `hello`, gets a line with all hosts' endpoints, and says
 `linked` once its switch has joined the others. Under Slurm it says `here` before all that.
@@ -36,6 +37,7 @@ from .rank import Node, Rank
 if TYPE_CHECKING:
     from .outpost import Outpost
     from .switch import Switch
+    from .vm_rank import VmRank
 
 _MAX_ORDER = 256 << 20
 
@@ -60,6 +62,8 @@ class _Agent:
         self._switch: Switch | None = None
         self._outpost: Outpost | None = None
         self._clients: ClientServer | None = None
+        self._with_drives: dict[int, VmRank] = {}
+        self._stopping: asyncio.Task[None] | None = None
         self._is_ending = False
         self.status = 0
 
@@ -76,9 +80,7 @@ class _Agent:
                 loop.call_later(self._order["time_limit"] + self._plan.grace + 1, self._time_out)
             await asyncio.wait([self._life])
             self._note_ending()
-            if self._clients:
-                await self._clients.end_operations(self._plan.grace)
-            await asyncio.gather(*(rank.stop() for rank in self._ranks.values()))
+            await self._begin_to_stop()
         # What a killed host agent left behind has become ours, whatever its environment says.
         terminate(descendants, self._plan.grace)
         if self._clients:
@@ -87,6 +89,24 @@ class _Agent:
             await self._outpost.gateway.close(self._plan.grace)
         if not self._life.cancelled():
             self._life.result()
+
+    def _begin_to_stop(self) -> "asyncio.Task[None]":
+        self._stopping = self._stopping or asyncio.create_task(self._stop_ranks())
+        return self._stopping
+
+    async def _stop_ranks(self) -> None:
+        """VMs with drives go last, since they may hold what the others write."""
+        if self._clients:
+            self._clients.note_ending()
+            await self._clients.end_operations(self._plan.grace)
+
+        async def stop(number: int, vm: "VmRank") -> None:
+            await vm.stop()
+            tell(event="drives", rank=number, fault=vm.drive_fault)
+
+        others = (rank for number, rank in self._ranks.items() if number not in self._with_drives)
+        await asyncio.gather(*(rank.stop() for rank in others))
+        await asyncio.gather(*(stop(*pair) for pair in self._with_drives.items()))
 
     def _end(self, status: int) -> None:
         if not self._is_ending:
@@ -116,7 +136,8 @@ class _Agent:
             else:
                 placement = Placement.from_json(self._order["placement"])
                 self._start(Path(self._order["cluster_dir"]), placement, held)
-            await self._orders.read()
+            while await self._orders.readline():
+                self._begin_to_stop()
         except (VclustError, OSError) as error:
             tell(event="gone", text=f"on {self._host}, {describe(error)}")
 
@@ -162,15 +183,15 @@ class _Agent:
         from .vm_rank import VmRank
 
         plan, slots = node.plan, node.placement.slots
-        designs = [
-            plan.saved[r].design if plan.saved else plan.designs[slots[r].template] for r in ranks
-        ]
+        designs = [plan.design(rank, slots[rank]) for rank in ranks]
         kits = {design: equip(node.settings, design, _ToLauncher()) for design in set(designs)}
         snapshots = Snapshots(node)
         self._switch = Switch(asyncio.get_running_loop())
         held.push_async_callback(snapshots.close)
         for rank, design in zip(ranks, designs, strict=True):
-            self._ranks[rank] = VmRank(node, rank, kits[design], snapshots, self._switch)
+            self._ranks[rank] = vm = VmRank(node, rank, kits[design], snapshots, self._switch)
+            if design.drives:
+                self._with_drives[rank] = vm
 
 
 async def _serve() -> int:

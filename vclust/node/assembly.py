@@ -1,21 +1,24 @@
 """All that one QEMU needs on its host: disks, taps, and the daemons for NAT and virtiofs."""
 
+import asyncio
 import os
 import shutil
 import socket
-from collections.abc import Sequence
-from contextlib import ExitStack
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from pathlib import Path
 
 from ..guest.machine import BLANK
 from ..model.definition import vm_name
+from ..model.units import format_bytes
 from ..system import spawn
 from ..system.directories import make_directory
-from ..system.files import remove_tree
 from ..vm.command_line import ROOT_NODE, Attachments, Hardware
 from ..vm.design import SavedVm, checked_mount
 from ..vm.kit import Kit
-from ..vm.parts import Held
+from ..vm.parts import Held, Progress
+from ..vm.repository import relocated
 from ..vm.warm import Snapshot
 from .rank import Node
 from .taps import open_tap
@@ -32,20 +35,23 @@ class Assembly:
         self._held = ExitStack()
         self._passed = self._held.enter_context(ExitStack())  # needed only until QEMU has them
         self._fds: list[int] = []
+        design = relocated(hardware.design).for_rank(rank, str(node.job_dir))
         self.kit = kit
-        self.hardware = hardware._replace(design=hardware.design.for_rank(rank, str(node.job_dir)))
-        self.directory = node.cluster_dir / f"{vm_name(rank)}-{os.urandom(4).hex()}"
+        self.hardware = hardware._replace(design=design)
         mtus = [network.mtu for network in node.networks] + [_SWITCH_MTU] * hardware.card_count
         self.mtus = mtus[: hardware.card_count]
         self.files: dict[str, Held] = {}  # by their paths in the design
         self.layers: list[Held] = []
-        self.overlay = self.directory / "overlay"
+        self.overlay = Path()
         self.top = ROOT_NODE  # QEMU's name for that
-        self._held.callback(remove_tree, self.directory)
 
     async def attach(
-        self, snapshot: Snapshot | None = None, saved: SavedVm | None = None
+        self,
+        snapshot: Snapshot | None = None,
+        saved: SavedVm | None = None,
+        overlay: Path | None = None,
     ) -> Attachments:
+        """Without an `overlay`, what the guest writes lasts as long as this process."""
         design, is_blank = self.hardware.design, self._rank == BLANK
         empty = str(make_directory(self._node.cluster_dir / "empty"))
         mounts = [
@@ -59,13 +65,15 @@ class Assembly:
             self._fds.append(snapshot.memory)
             ends = ends._replace(memory_file=(snapshot.memory, False))
         if design.layers:
-            ends = await self._with_disks(ends, snapshot, saved)
+            ends = await self._with_disks(ends, snapshot, saved, overlay)
         if self.hardware.nat == "passt":
             ends = ends._replace(passt=self._start_passt())
         if self.hardware.uses_virtiofs:
             from .virtiofs import start_virtiofsd
 
-            served = (start_virtiofsd(self.directory, it, self._start) for it in ends.shares)
+            served = (
+                start_virtiofsd(self._node.cluster_dir, it, self._serve) for it in ends.shares
+            )
             ends = ends._replace(virtiofs=[self._pass(end.detach()) for end in served])
         self.ends = ends._replace(fds=self._fds)
         return self.ends
@@ -74,6 +82,28 @@ class Assembly:
         held = Held(path, suffix)
         self._held.callback(held.close)
         return held
+
+    async def new_overlay(self, path: Path | None = None) -> Path:
+        from ..vm.disks import creation
+
+        path, size = path or self._unnamed_file(), self.hardware.design.disk_size
+        await self._node.children.run(creation(self.kit.qemu_img, path, size))
+        return path
+
+    def guard(self) -> AbstractContextManager[Callable[[], None] | None]:
+        """Start QEMU within it, and pass it on as `confine`."""
+        is_writing = any(not share.read_only for share in self.ends.shares)
+        return self._guard() if is_writing and not self.hardware.uses_virtiofs else nullcontext()
+
+    def _guard(self) -> AbstractContextManager[Callable[[], None]]:
+        from .set_id_guard import SetIdGuard
+
+        return self._held.enter_context(closing(SetIdGuard())).starting()
+
+    def _unnamed_file(self) -> Path:
+        """It goes when the last process that has it open does, however that ends."""
+        file = self._held.enter_context(tempfile.TemporaryFile(dir=self._node.cluster_dir))  # noqa: SIM115
+        return Path("/proc", os.readlink("/proc/self"), "fd", str(file.fileno()))
 
     def hand_over(self) -> None:
         self._passed.close()
@@ -94,20 +124,21 @@ class Assembly:
         return [self._pass(open_tap(network.taps[index])) for network in networks]
 
     async def _with_disks(
-        self, ends: Attachments, snapshot: Snapshot | None, saved: SavedVm | None
+        self,
+        ends: Attachments,
+        snapshot: Snapshot | None,
+        saved: SavedVm | None,
+        overlay: Path | None,
     ) -> Attachments:
-        from ..vm.disks import creation
-
         design = self.hardware.design
-        make_directory(self.directory)
-        self._attach_drives(saved)
+        ends = ends._replace(locked_drives=await self._attach_drives(saved))
         self.layers = [self.files[path] for path in design.layers]
         if snapshot:
             self.layers.append(self.hold(f"/proc/self/fd/{snapshot.disk}", "qcow2"))
         self._fds += [layer.fd for layer in self.layers]
-        await self._node.children.run(creation(self.kit.qemu_img, self.overlay, design.disk_size))
+        self.overlay = await self.new_overlay(overlay)
         if design.firmware:
-            variables = shutil.copyfile(design.firmware_variables, self.directory / "variables")
+            variables = shutil.copyfile(design.firmware_variables, self._unnamed_file())
             ends = ends._replace(firmware_variables=str(variables))
         if design.cloud_init:
             seed = saved.seed if saved else str(self._write_seed(ends.mac_rank))
@@ -115,7 +146,8 @@ class Assembly:
             ends = ends._replace(seed=seed)
         return ends._replace(layers=[it.alias for it in self.layers], overlay=str(self.overlay))
 
-    def _attach_drives(self, saved: SavedVm | None) -> None:
+    async def _attach_drives(self, saved: SavedVm | None) -> list[str]:
+        """Return those that QEMU is to lock."""
         from ..vm import drives
 
         design, node = self.hardware.design, self._node
@@ -123,20 +155,25 @@ class Assembly:
         for drive in checked:
             name = vm_name(self._rank)
             self._held.enter_context(drives.attached(drive, node.job.id, node.job_dir, name))
-        if saved:
-            drives.check_unchanged(saved)
+        if saved and checked:
+            self._held.callback((progress := Progress()).abandoned.set)
+            check = asyncio.create_task(asyncio.to_thread(drives.check_unchanged, saved, progress))
+            while not (await asyncio.wait([check], timeout=1))[0]:
+                node.tell(event="progress", text=f"checking drives: {format_bytes(progress.bytes)}")
+            check.result()
         self.hardware = self.hardware._replace(design=design._replace(drives=checked))
+        return [drive.path for drive in checked if drives.is_lockable(drive)]
 
     def _write_seed(self, rank: int) -> Path:
         from ..vm.seed import write_seed
-        from ..vm.user_data import read_user_data
+        from ..vm.user_data import with_own_user_data
 
         design = self.hardware.design
         if design.user_data_file:
-            design = design._replace(user_data=read_user_data(design.user_data_file))
+            design = with_own_user_data(design)
             self.hardware = self.hardware._replace(design=design)
-        write_seed(self.directory / "seed.iso", design, rank, self.mtus)
-        return self.directory / "seed.iso"
+        write_seed(path := self._unnamed_file(), design, rank, self.mtus)
+        return path
 
     def _start_passt(self) -> int:
         ours, theirs = socket.socketpair()
@@ -144,10 +181,18 @@ class Assembly:
             self._start([*self.kit.passt, "--fd", str(theirs.fileno())], theirs.fileno())
         return self._pass(ours.detach())
 
-    def _start(self, argv: Sequence[str], fd: int) -> None:
+    def _serve(self, argv: Sequence[str], fd: int) -> None:
+        with self._guard() as confine:
+            self._start(argv, fd, confine)
+
+    def _start(
+        self, argv: Sequence[str], fd: int, confine: Callable[[], None] | None = None
+    ) -> None:
         """A daemon, which also ends by itself when QEMU hangs up."""
         children, log = self._node.children, self._node.job_dir / f"logs/{vm_name(self._rank)}.log"
         with log.open("ab") as errors:
-            child = spawn.start(argv, stderr=errors, fds=[fd], parent_death=spawn.KILL)
+            child = spawn.start(
+                argv, stderr=errors, fds=[fd], parent_death=spawn.KILL, confine=confine
+            )
         children.watch(child)
         self._held.callback(children.send_signal, child, spawn.KILL)

@@ -103,8 +103,12 @@ class Attempt:
         self._conclude(result)
 
     def _note_loss(self, result: Result, rank: int, has_begun: bool) -> None:
-        """The queue then runs it again, without counting that as a retry."""
-        if result.outcome == LOST and not self._verdict:
+        """The queue then runs it again, without counting that as a retry.
+
+        After a panic it does not: the task may be the cause, and would crash one VM after another.
+        """
+        is_suspect = has_begun and self._rank.has_panicked
+        if result.outcome == LOST and not self._verdict and not is_suspect:
             is_out = rank == self._order["shares"][0][0] and self._rank.is_out
             self._report |= {"lost_rank": rank, "has_begun": has_begun, "is_out": is_out}
 

@@ -65,7 +65,7 @@ async def _await_other_ending(guest: Guest, deadline: float) -> None:
         said = guest.console.tail[max(0, len(guest.console.tail) - guest.console.total + start) :]
         if re.search(rb"No bootable (device|option)", said):
             raise VclustError("its disk does not boot. Its `firmware` may be the wrong one.")
-        if re.search(rb"Kernel panic - |\(initramfs\) $", said):
+        if re.search(rb"\(initramfs\) $", said):
             raise VclustError("its kernel did not start its system.")
         prompts += b" login: " in said
         drives = await guest.qemu.execute("query-blockstats")
@@ -113,6 +113,8 @@ async def configure(
         share_kind=guest.design.share_kind or "9p",
         ssh=ssh,
         is_restored=is_restored,
+        own_names=list(guest.design.host_names),
+        aliases={} if is_blank else node.aliases,
     )
     if refusal := await guest.watch(guest.session.configure(machine)):
         raise Refusal(refusal)
@@ -123,8 +125,7 @@ async def finish(node: Node, guest: Guest, rank: int, machine_id: str, deadline:
     if not guest.design.layers:
         return await configure(node, guest, rank, machine_id)
     # A share can be mounted only once, and user-data written for pcocc does that itself.
-    data = guest.design.user_data
-    theirs = [it.tag for it in guest.design.mounts if it.tag and "9p" in data and it.tag in data]
+    theirs = guest.design.self_mounted
     for _ in range(_MAX_RESETS):
         try:
             await configure(node, guest, rank, machine_id, withheld=theirs)

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Protocol
 
 from ..guest import wire
-from ..guest.command import NOT_STARTED, TIMED_OUT, Command, Result
+from ..guest.command import NOT_STARTED, SIGNALLED, TIMED_OUT, Command, Result
 from ..guest.wire import Kind, Payload, ProtocolError
 from ..model.text import printable
 
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _TIMEOUT_MARGIN = 5
 
 
@@ -69,6 +70,8 @@ class Channel:
             raise ProtocolError("a client overran its window")
         if self._guest and not self.finished:
             self._guest[0].send(kind, self._guest[1], payload)
+        elif kind is Kind.SIGNAL and wire.number(payload) in ENDING_SIGNALS:
+            self.finish(Result(SIGNALLED, 128 + wire.number(payload), "the command had not begun"))
         elif not self.finished:
             self._backlog.append((kind, bytes(payload)))
 
@@ -100,6 +103,10 @@ class Channel:
         if self._backstop:
             self._backstop.cancel()
 
+    def notice(self, text: str) -> None:
+        if self.has_client and not self.finished:
+            self._client.send(Kind.NOTICE, self._rank, text.encode())
+
     def abort(self, result: Result) -> None:
         self.from_client(Kind.ABORT, b"")
         self.finish(result)
@@ -108,6 +115,11 @@ class Channel:
     def has_client(self) -> bool:
         """One in another process."""
         return not self._on_result
+
+    @property
+    def is_task(self) -> bool:
+        """Or a part of one. The queue can run it elsewhere."""
+        return bool(self.command.cores) and "VCLUST_TASK_ID" in self.command.env
 
     @property
     def has_begun(self) -> bool:
@@ -140,7 +152,8 @@ class Errand:
     """A command of the node agent's own. Its output is bounded by one window."""
 
     def __init__(self, argv: list[str]) -> None:
-        self._said = b""
+        self._said = self.output = b""
+        self.on_end: Callable[[], object] = lambda: None
         self._result: Result | None = None
         self._ended = asyncio.Event()
         self.heard = asyncio.Event()  # it has written to stdout, or ended
@@ -150,12 +163,14 @@ class Errand:
         if kind is Kind.STDERR:
             self._said += payload
         elif kind is Kind.STDOUT:
+            self.output += payload
             self.heard.set()
 
     def _end(self, result: Result) -> None:
         self._result = result
         self._ended.set()
         self.heard.set()
+        self.on_end()
 
     def end_input(self) -> None:
         self.channel.from_client(Kind.STDIN_END, b"")

@@ -9,19 +9,32 @@ from typing import Any, TypeVar
 
 from ..guest.wire import ProtocolError
 from ..model.errors import VclustError
+from ..model.job import VmState
 from ..system import spawn
 from ..vm.command_line import Sockets, command_line
 from ..vm.console import Console
 from ..vm.instance import Instance, QemuFailed
 from .assembly import Assembly
+from .last_words import LastWords, Stall
 from .rank import Node
 from .session import Session
 
 T = TypeVar("T")
+_DOUBT_SECONDS = 2  # for the rest of an oops, and for a guest that has only quoted one
 
 
 class Reset(VclustError):
-    pass
+    """With a `stall`, a panic has caused it."""
+
+    def __init__(self, stall: Stall | None) -> None:
+        super().__init__(f"it {stall.reason if stall else 'crashed or rebooted'}.")
+        self.stall = stall
+
+
+class Stalled(VclustError):
+    def __init__(self, stall: Stall) -> None:
+        super().__init__(f"it {stall.reason}.")
+        self.stall = stall
 
 
 class PoweredOff(VclustError):
@@ -54,17 +67,27 @@ class Guest:
         self.awaited = "its agent did not answer"
         self._events: deque[str] = deque()
         self._woken = asyncio.Event()
+        self.is_closed = False
+        self._last_words = LastWords()
+        self._doubt: asyncio.Task[None] | None = None
         fds = assembly.ends.fds
-        self.qemu = Instance(node.children, arguments, console, self._on_event, fds, cpus)
+        with assembly.guard() as confine:
+            self.qemu = Instance(
+                node.children, arguments, console, self._on_event, fds, cpus, confine
+            )
         self.session = Session(self.qemu.agent, node.plan.grace, self._on_event)
+        console.listeners.add(self._hear)
         assembly.hand_over()
 
     async def reset(self) -> None:
         await self.qemu.execute("system_reset")
+        if self.qemu.stopped_by:
+            self.qemu.stopped_by = ""
+            await self.qemu.execute("cont")
         self._on_event("RESET")
 
     async def watch(self, work: Coroutine[Any, Any, T]) -> T:
-        """Do `work`, but raise if the VM resets, powers off or fails first."""
+        """Do `work`, but raise if the VM resets, stalls, powers off or fails first."""
         task, woken = asyncio.create_task(work), asyncio.create_task(self._woken.wait())
         try:
             await asyncio.wait([task, woken], return_when=asyncio.FIRST_COMPLETED)
@@ -80,7 +103,15 @@ class Guest:
         if not self._events:
             self._woken.clear()
         if event in ("RESET", "HANGUP"):
-            raise Reset("it crashed or rebooted.")
+            stall = self._take_last_words()
+            raise Reset(stall if stall and stall.state is VmState.PANICKED else None)
+        if event == "DIED":
+            raise Stalled(self._take_last_words() or Stall(VmState.HALTED, "has halted"))
+        if event == "STOPPED":
+            cause, _, said = self.qemu.stopped_by.partition("\n")
+            raise Stalled(
+                Stall(VmState.STOPPED, f"was stopped by QEMU: {cause.rstrip(':.')}", said)
+            )
         if event == "POWEROFF":
             raise PoweredOff("it powered off.")
         if event == "EXIT":
@@ -108,6 +139,9 @@ class Guest:
         raise VclustError(f"{fault} Its console is empty.")
 
     async def close(self) -> None:
+        self.is_closed = True
+        self.console.listeners.discard(self._hear)
+        self._take_last_words()
         self.session.close()
         await self.qemu.stop()
         self.assembly.close()
@@ -117,6 +151,28 @@ class Guest:
     def take_network(self) -> int:
         fd, self.qemu.network = self.qemu.network, -1
         return fd
+
+    def _hear(self, data: bytes) -> None:
+        if self._last_words.hear(data):
+            self._doubt = asyncio.create_task(self._confirm_death())
+
+    async def _confirm_death(self) -> None:
+        if not self.session.is_monitored:
+            await asyncio.sleep(_DOUBT_SECONDS)
+        elif await self.session.answers(_DOUBT_SECONDS):
+            self._last_words.take()
+            return
+        self._on_event("DIED")
+
+    def _take_last_words(self) -> Stall | None:
+        self.qemu.drain()
+        if self._doubt:
+            self._doubt.cancel()
+        if "DIED" in self._events:
+            self._events.remove("DIED")
+            if not self._events:
+                self._woken.clear()
+        return self._last_words.take()
 
     def _on_event(self, event: str) -> None:
         # A closed connection is empty, and followed by EXIT. Resets in a row count once.

@@ -9,18 +9,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..guest.command import GUEST_SCRIPT, Command
 from ..model.definition import vm_name
 from ..model.errors import UsageError, VclustError
-from ..vm import drives, parts
+from ..model.shell import ANY_SHELL
+from ..model.text import quoted
+from ..vm import cpu_features, drives, parts
 from ..vm.command_line import block_node
 from ..vm.design import SavedVm
-from ..vm.disks import creation
 from .channel import Errand
 from .rank import Node
+from .session import Session
 from .vm_rank import VmRank
 
 T = TypeVar("T")
 _GUEST_SECONDS = 90
+_ANSWER_SECONDS = 15
 _STALL_SECONDS = 60
 
 
@@ -33,6 +37,7 @@ class Keeping:
         self._guest, self._session = vm.running()
         self._assembly = self._guest.assembly
         self._is_paused = False
+        self._unmounting: Errand | None = None
         self.complaint = ""  # from going on
 
     async def save_disk(self, directory: Path, near: Sequence[Path]) -> dict[str, object]:
@@ -40,28 +45,34 @@ class Keeping:
         assembly, design = self._assembly, self._guest.design
         if not design.layers:
             raise UsageError(f"{self._name} has no disk to save. `vclust ckpt` keeps its memory.")
-        overlay = assembly.directory / f"overlay-{os.urandom(4).hex()}"
         with self._vm.being_saved():
-            await self._node.children.run(
-                creation(assembly.kit.qemu_img, overlay, design.disk_size)
-            )
-            node = block_node(overlay.name, str(overlay), design.disk_cache)
+            await self._check_agent()
+            overlay, name = await assembly.new_overlay(), f"overlay-{os.urandom(4).hex()}"
+            node = block_node(name, str(overlay), design.disk_cache)
             await self._guest.qemu.execute("blockdev-add", **node)
             async with self._frozen():
-                await _to_the_end(self._switch_to(overlay))
+                await _to_the_end(self._switch_to(overlay, name))
             layers = [await self._keep(layer, directory, near) for layer in assembly.layers]
         facts = {"size": design.disk_size, "image": design.image, "was_frozen": bool(self._session)}
         return facts | {"layers": layers}
 
-    @asynccontextmanager
-    async def prepared(self) -> AsyncIterator[None]:
-        """For a checkpoint. However the block ends, the VM goes on, unless it has been retired."""
+    async def check(self) -> list[str]:
+        """That it can be saved, without disturbing it. Return the commands that run in it."""
+        if self._vm.trouble:
+            raise UsageError(f"{self._name} {self._vm.trouble}. Reset it, and try again.")
         if self._assembly.hardware.uses_virtiofs:
             paths = ", ".join(mount.guest for mount in self._guest.design.mounts)
             raise UsageError(
                 f"{self._name} has {paths} through virtiofs, and QEMU cannot save such a VM. Use "
                 "an image whose kernel has 9p, or no mount."
             )
+        await self._check_agent()
+        commands = self._session.commands if self._session else []
+        return [f"{self._name}: {title}" for it in commands if (title := _title(it.command))]
+
+    @asynccontextmanager
+    async def prepared(self) -> AsyncIterator[None]:
+        """For a checkpoint. However the block ends, the VM goes on, unless it has been retired."""
         with self._vm.being_saved():
             try:
                 await self._prepare()
@@ -96,6 +107,10 @@ class Keeping:
             user_data="",  # the seed has it
             is_cached=False,
         )
+        stamps = [
+            await self._in_thread(partial(drives.stamp, drive, self._progress))
+            for drive in design.drives
+        ]
         return SavedVm(
             design=design,
             memory_file=memory,
@@ -108,17 +123,23 @@ class Keeping:
             mac_rank=assembly.ends.mac_rank,
             machine_id=self._vm.machine_id,
             has_agent=bool(self._session),
-            drive_stamps=list(map(drives.stamp, design.drives)),
+            drive_stamps=stamps,
+            cpu_features=await cpu_features.present(qemu, assembly.kit.design),
         )
 
     def retire(self) -> None:
         self._is_paused, self._session = False, None
         self._vm.retire()
 
+    async def _check_agent(self) -> None:
+        if self._session and not await self._session.answers(_ANSWER_SECONDS):
+            raise VclustError(f"{self._name} gave no answer for {_ANSWER_SECONDS} s.")
+
     async def _prepare(self) -> None:
         if self._session:
             self._session.hold()
-            await self._see_through(self._session.errand("unmount"), "unmount", UsageError)
+            self._unmounting = self._session.errand("unmount")
+            await self._see_through(self._unmounting, "unmount", UsageError)
         if reasons := (await self._guest.qemu.execute("query-migrate")).get("blocked-reasons"):
             raise UsageError(f"QEMU cannot save {self._name}: {'; '.join(reasons)}.")
 
@@ -126,8 +147,8 @@ class Keeping:
         try:
             if self._is_paused:
                 await self._guest.qemu.execute("cont")
-            if self._session:
-                await self._see_through(self._session.errand("resume", str(time.time())), "remount")
+            if self._session and not self._vm.trouble:
+                await self._resume(self._session)
         except VclustError as error:
             self.complaint = f"after the checkpoint, {error}"
             self._node.tell(event="notice", text=self.complaint)
@@ -135,11 +156,22 @@ class Keeping:
             if self._session:
                 self._session.let_through()
 
-    async def _switch_to(self, overlay: Path) -> None:
+    async def _resume(self, session: Session) -> None:
+        """A guest that has not come to unmounting is not waited for a second time."""
+
+        def start() -> Errand:
+            return session.errand("resume", str(time.time()))
+
+        if self._unmounting and not self._unmounting.channel.finished:
+            self._unmounting.on_end = start
+        else:
+            await self._see_through(start(), "remount")
+
+    async def _switch_to(self, overlay: Path, name: str) -> None:
         assembly = self._assembly
-        await self._guest.qemu.execute("blockdev-snapshot", node=assembly.top, overlay=overlay.name)
+        await self._guest.qemu.execute("blockdev-snapshot", node=assembly.top, overlay=name)
         assembly.layers.append(assembly.hold(str(assembly.overlay), "qcow2"))
-        assembly.overlay, assembly.top = overlay, overlay.name
+        assembly.overlay, assembly.top = overlay, name
 
     @asynccontextmanager
     async def _frozen(self) -> AsyncIterator[None]:
@@ -175,6 +207,19 @@ class Keeping:
     async def _in_thread(self, work: Callable[[], T]) -> T:
         """It stops soon after its client has gone."""
         return await _to_the_end(asyncio.to_thread(work))
+
+
+def _title(command: Command) -> str:
+    """Of a command that has a result to lose."""
+    if command.argv[0].startswith("vclust:"):
+        return ""
+    if "VCLUST_SERVICE" in command.env:
+        return f"service {command.env['VCLUST_SERVICE']}"
+    if "VCLUST_TASK_ID" in command.env:
+        return f"task {command.env['VCLUST_TASK_ID']}"
+    if GUEST_SCRIPT in " ".join(command.argv):
+        return "the -b script"
+    return quoted(command.argv[-1] if command.argv[:-1] == ANY_SHELL else " ".join(command.argv))
 
 
 async def _to_the_end(work: Coroutine[Any, Any, T]) -> T:

@@ -24,6 +24,7 @@ from .vm_rank import VmRank
 
 T = TypeVar("T")
 _AT_ONCE = 4
+_MAX_NAMED = 20
 _PROGRESS_SECONDS = 0.5
 
 
@@ -120,9 +121,15 @@ class Operations:
             remove_tree(staged)
             raise
 
-    async def _do_prepare(self, ranks: list[int], directory: str) -> object:
+    async def _do_check(self, ranks: list[int], directory: str) -> object:
+        """No VM on any host is held for a checkpoint before all have passed this."""
         self._unfinished = await self._shared(directory, "Choose a place that is.")
         self._prepared = {r: Keeping(self._node, r, self._vm(r), self._progress) for r in ranks}
+        found = await _each((vm.check() for vm in self._prepared.values()), len(ranks))
+        titles = [title for of_vm in found for title in of_vm]
+        return {"commands": titles[:_MAX_NAMED], "count": len(titles)}
+
+    async def _do_prepare(self, ranks: list[int]) -> object:
         exits = [AsyncExitStack() for _ in ranks]
         self._begun.push_async_callback(lambda: _each((it.aclose() for it in exits), len(exits)))
         pairs = zip(exits, self._prepared.values(), strict=True)

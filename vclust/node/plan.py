@@ -25,6 +25,10 @@ class Plan(NamedTuple):
         saved = tuple(map(SavedVm.from_json, value["saved"]))
         return cls(**value)._replace(designs=designs, saved=saved)
 
+    def design(self, rank: int, slot: Slot) -> Design:
+        """Of a VM."""
+        return self.saved[rank].design if self.saved else self.designs[slot.template]
+
     def cpus(self, rank: int, slot: Slot) -> int:
         """Those that its commands see."""
         if self.saved:

@@ -1,4 +1,4 @@
-"""Finds out that a guest has frozen, where a client would otherwise wait for it for ever."""
+"""Finds out that a guest has frozen. A command may be silent, so the guest is asked."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,39 +8,37 @@ SILENCE_SECONDS = 60
 
 
 class Pulse:
-    """A command may be silent, so the guest is asked something that it must answer.
+    """It counts its own ticks, so a job that is suspended as a whole has no frozen guests."""
 
-    A guest that answers once keeps that command, whatever befalls it later: it may be continued.
-    """
-
-    def __init__(self, ask: Callable[[], object], is_paused: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        ask: Callable[[], object],
+        is_paused: Callable[[], bool],
+        on_change: Callable[[bool], None],
+    ) -> None:
+        """`on_change` learns whether the guest is frozen."""
         self._ask = ask
         self._is_paused = is_paused
+        self._on_change = on_change
         self._loop = asyncio.get_running_loop()
-        self._waiting: list[Callable[[], None]] = []
-        self._timer: asyncio.TimerHandle | None = None
+        self._ticks = 0  # since it was last heard
+        self._is_frozen = False
+        self._timer = self._loop.call_later(ASKING_SECONDS, self._tick)
 
-    def expect(self, on_silence: Callable[[], None]) -> None:
-        self._waiting.append(on_silence)
-        self._timer = self._timer or self._loop.call_later(ASKING_SECONDS, self._probe)
+    def hear(self) -> None:
+        self._ticks = 0
+        if self._is_frozen:
+            self._is_frozen = False
+            self._on_change(False)
 
-    def forget(self) -> None:
-        """The guest has been heard, or has gone."""
-        if self._timer:
-            self._timer.cancel()
-            self._timer, self._waiting = None, []
+    def stop(self) -> None:
+        self._timer.cancel()
 
-    def _probe(self) -> None:
-        if self._is_paused():
-            self._timer = self._loop.call_later(ASKING_SECONDS, self._probe)
-        else:
-            self._timer = self._loop.call_later(SILENCE_SECONDS - ASKING_SECONDS, self._give_up)
+    def _tick(self) -> None:
+        self._timer = self._loop.call_later(ASKING_SECONDS, self._tick)
+        self._ticks = 0 if self._is_paused() else self._ticks + 1
+        if self._ticks == 2:
             self._ask()
-
-    def _give_up(self) -> None:
-        if self._is_paused():
-            self._probe()
-            return
-        waiting, self._timer, self._waiting = self._waiting, None, []
-        for on_silence in waiting:
-            on_silence()
+        elif self._ticks * ASKING_SECONDS > SILENCE_SECONDS and not self._is_frozen:
+            self._is_frozen = True
+            self._on_change(True)

@@ -17,7 +17,7 @@ from ..model.placement import Placement
 from ..system.children import Children
 from .channel import Channel
 from .plan import Plan
-from .session import Session
+from .session import FROZEN, Session
 
 if TYPE_CHECKING:
     from ..system.ssh_keys import SshKeys
@@ -58,6 +58,21 @@ class Node:
 
         return SshKeys(self.ssh_secret, self.job.vm_count)
 
+    @cached_property
+    def aliases(self) -> dict[str, int]:
+        """The names that user-data gives, each with the first rank that has it."""
+        found: dict[str, int] = {}
+        for rank, slot in enumerate(self.placement.slots):
+            design = self.plan.design(rank, slot) if slot.is_vm else None
+            if design and design.user_data_file and not self.plan.saved:
+                from ..vm.user_data import with_own_user_data
+
+                with suppress(VclustError):  # its own host reports that
+                    design = with_own_user_data(design.for_rank(rank, str(self.job_dir)))
+            for name in design.host_names if design else ():
+                found.setdefault(name, rank)
+        return found
+
 
 class Rank(ABC):
     def __init__(self, node: Node, rank: int) -> None:
@@ -68,7 +83,8 @@ class Rank(ABC):
         self._waiting: list[Channel] = []
         self._gone = ""
         self._unable = ""  # why it runs, and takes no commands
-        self._has_run = False
+        self.trouble = ""  # why it does not run, though it may again
+        self.has_panicked = self._has_run = False
         self.services: dict[str, Service] = {}
         self.joinable: dict[str, Unattended] = {}  # by `service NAME` or `task ID`
         self._life = asyncio.create_task(self._live())
@@ -76,7 +92,7 @@ class Rank(ABC):
     @property
     def is_out(self) -> bool:
         """Whether it refuses commands."""
-        return bool(self._gone or self._unable)
+        return bool(self._gone or self.trouble or self._unable)
 
     def adapt(self, command: Command) -> Command:
         """The command with the environment that it gets in this rank."""
@@ -92,7 +108,7 @@ class Rank(ABC):
 
     def open(self, channel: Channel) -> None:
         if self.is_out:
-            channel.finish(Result.lost(self._gone or self._unable))
+            channel.finish(Result.lost(self._gone or self.trouble or self._unable))
         elif channel.command.argv[0] == CONSOLE:
             channel.finish(Result(NOT_STARTED, 2, "a host rank has no console"))
         elif channel.command.argv[0] == ATTACH:
@@ -115,11 +131,14 @@ class Rank(ABC):
         self._life.cancel()
         await asyncio.wait([self._life])
         self._gone = self._gone or "was released, as its job ended"
+        await self._wind_down()
+        self._lose_commands(self._gone)
+        await self._release()
+
+    async def _wind_down(self) -> None:
         if self._session:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._session.shut_down(), self._node.plan.grace + 2)
-        self._lose_commands(self._gone)
-        await self._release()
 
     async def _live(self) -> None:
         state, reason = VmState.FAILED, ""
@@ -140,21 +159,30 @@ class Rank(ABC):
 
     def _ready(self, session: Session) -> None:
         self._session, self._unable, self._has_run = session, "", True
+        self.trouble, self.has_panicked = "", False
+        session.monitor(self._on_frozen)
         waiting, self._waiting = self._waiting, []
         for channel in waiting:
             if not channel.finished:
                 session.open(channel)
         self._report(VmState.RUNNING)
 
+    def _on_frozen(self, is_frozen: bool) -> None:
+        self.trouble = FROZEN if is_frozen else ""
+        if is_frozen:
+            self._report(VmState.FROZEN, FROZEN)
+        else:
+            self._report(VmState.RUNNING, "answers again")
+
     def _ready_without_agent(self, reason: str) -> None:
         self._unable, self._has_run = reason, True
         self._lose_commands(reason)
         self._report(VmState.RUNNING)
 
-    def _lose_session(self, reason: str) -> None:
+    def _lose_session(self, reason: str, last_words: str = "") -> None:
         session, self._session = self._session, None
         if session:
-            session.lose_commands(reason)
+            session.lose_commands(reason, last_words.encode())
 
     def _lose_commands(self, reason: str) -> None:
         self._lose_session(reason)

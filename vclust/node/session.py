@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import os
 from collections.abc import Callable
+from contextlib import suppress
 
 from ..guest import wire
 from ..guest.command import Result
@@ -11,11 +12,13 @@ from ..guest.link import Link
 from ..guest.machine import Machine
 from ..guest.wire import Kind, Payload, ProtocolError
 from ..model.text import printable
-from .channel import Channel, Errand, Peer
+from .channel import ENDING_SIGNALS, Channel, Errand, Peer
 from .pulse import SILENCE_SECONDS, Pulse
 
 _MAX_UNREAD = 2 * wire.MAX_REQUEST
-_SILENT = Result.lost(f"gave no answer for {SILENCE_SECONDS} s: it has frozen, or was stopped")
+FROZEN = f"gave no answer for {SILENCE_SECONDS} s: it has frozen, or was stopped"
+_SIGNAL_SECONDS = 10
+_DEAF = Result.lost("does not answer. If it runs again, the command gets the signal and is ended")
 
 
 class Session:
@@ -27,11 +30,16 @@ class Session:
         self._on_fault = on_fault
         self._channels: dict[int, Channel] = {}
         self._held: list[tuple[Kind, int, bytes]] | None = None
-        self.leaving = False
+        self._deferred: list[Channel] = []  # opened while frames were held
+        self._unheard: list[Channel] = []  # opened since the guest last spoke
+        self._chases: dict[int, asyncio.Task[None]] = {}
+        self._echoed = asyncio.Event()
+        self._moved = asyncio.Event()  # a command has ended
+        self.leaving = self._has_ping = False
         self._caller_env: dict[str, str] | None = None
         self._numbers = itertools.count(1)
         self._awaited: tuple[Kind, asyncio.Future[bytes]] | None = None
-        self._pulse = Pulse(lambda: self.errand("nothing"), lambda: self._held is not None)
+        self._pulse: Pulse | None = None
         self._link = Link(self._loop, fd, wire.Decoder(0), self._on_frame, self._on_end)
 
     async def greet(self) -> None:
@@ -44,6 +52,29 @@ class Session:
         hello = wire.decode(await self._reply(Kind.HELLO))
         if hello.get("version") != wire.VERSION:
             raise ProtocolError("it is from another release of vclust")
+        self._has_ping = hello.get("level") != 2
+
+    def monitor(self, on_change: Callable[[bool], None]) -> None:
+        """Until its commands are lost, tell `on_change` when the guest freezes or thaws."""
+
+        def changed(is_frozen: bool) -> None:
+            on_change(is_frozen)
+            if is_frozen:
+                self._give_up()
+
+        self._stop_pulse()
+        self._pulse = Pulse(self._ask, lambda: self._held is not None, changed)
+
+    @property
+    def is_monitored(self) -> bool:
+        return bool(self._pulse)
+
+    async def answers(self, seconds: float) -> bool:
+        self._echoed.clear()
+        self._ask()
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(self._echoed.wait(), seconds)
+        return False
 
     async def configure(self, machine: Machine) -> str:
         """Return why the guest could not do it, or nothing."""
@@ -58,22 +89,47 @@ class Session:
         if not self._link.closed:
             await self._reply(Kind.STOPPED)
 
+    async def stop_commands(self) -> None:
+        """Return when they have ended. Unlike after `shut_down`, the agent takes new ones."""
+        for channel in list(self._channels.values()):
+            channel.stop(self._grace)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._grace + 2):
+                while self._channels:
+                    self._moved.clear()
+                    await self._moved.wait()
+
+    @property
+    def commands(self) -> list[Channel]:
+        return [channel for channel in self._channels.values() if not channel.finished]
+
     def open(self, channel: Channel, through: Peer | None = None) -> None:
+        if self._held is not None and not through:
+            self._deferred.append(channel)
+            return
         number = next(self._numbers)
         self._channels[number] = channel
         env, earlier = channel.command.caller_env, self._caller_env
         self._caller_env = env or earlier
         channel.attach(through or self, number, self._grace, bool(env) and env is earlier)
         if channel.has_client and not channel.command.timeout:
-            self._pulse.expect(lambda: channel.abort(_SILENT))
+            self._unheard.append(channel)
 
     def errand(self, name: str, *arguments: str) -> Errand:
         """One of the guest agent's own commands. It is not held."""
-        errand = Errand([f"vclust:{name}", *arguments])
+        return self.run([f"vclust:{name}", *arguments])
+
+    def run(self, argv: list[str]) -> Errand:
+        """A program of the guest's, for the node agent. It is not held."""
+        errand = Errand(argv)
         self.open(errand.channel, self._link)
         return errand
 
     def send(self, kind: Kind, channel: int, payload: Payload, /) -> None:
+        is_ending = kind is Kind.SIGNAL and wire.number(payload) in ENDING_SIGNALS
+        if is_ending and channel not in self._chases:
+            self._chases[channel] = chase = asyncio.create_task(self._chase(channel))
+            chase.add_done_callback(lambda _: self._chases.pop(channel))
         if self._held is None:
             self._link.send(kind, channel, payload)
         else:
@@ -87,19 +143,56 @@ class Session:
         held, self._held = self._held or [], None
         for frame in held:
             self._link.send(*frame)
+        deferred, self._deferred = self._deferred, []
+        for channel in deferred:
+            if not channel.finished:
+                self.open(channel)
 
-    def lose_commands(self, reason: str) -> None:
+    def lose_commands(self, reason: str, last_words: bytes = b"") -> None:
+        """`last_words` go to the stderr of each."""
         for _ in range(64):  # results may be waiting in the socket
             if not self._link.receive():
                 break
-        for channel in self._channels.values():
+        self._stop_pulse()
+        for channel in [*self._channels.values(), *self._deferred]:
+            if channel.has_begun and (words := last_words[: channel.room]):
+                channel.from_guest(Kind.STDERR, words)
             channel.finish(Result.lost(reason))
-        self._channels.clear()
-        self._pulse.forget()
+        for channels in (self._channels, self._deferred, self._unheard):
+            channels.clear()
 
     def close(self) -> None:
-        self._pulse.forget()
+        self._stop_pulse()
         self._link.close()
+
+    def _stop_pulse(self) -> None:
+        if self._pulse:
+            self._pulse.stop()
+            self._pulse = None
+
+    def _ask(self) -> None:
+        if self._has_ping:
+            self._link.send(Kind.PING)
+        else:
+            self.errand("nothing").on_end = self._echoed.set
+
+    def _give_up(self) -> None:
+        """A client's command that the guest has taken is kept, since it may be continued."""
+        for channel in self.commands:
+            if channel.is_task or channel in self._unheard:
+                channel.abort(Result.lost(FROZEN))
+            else:
+                channel.notice(f"{FROZEN}. Its command is waited for; Ctrl-C gives up")
+
+    async def _chase(self, number: int) -> None:
+        """Whoever signals a command to end must not wait for a guest that cannot hear it."""
+        if self._held is None:
+            is_deaf = not await self.answers(_SIGNAL_SECONDS)
+        else:
+            await asyncio.sleep(_SIGNAL_SECONDS)
+            is_deaf = self._held is not None
+        if is_deaf and number in self._channels:
+            self._channels[number].abort(_DEAF)
 
     async def _reply(self, kind: Kind) -> bytes:
         self._awaited = kind, self._loop.create_future()
@@ -108,11 +201,15 @@ class Session:
     def _on_frame(self, kind: Kind, number: int, payload: Payload) -> None:
         if self._link.outbox.pending > _MAX_UNREAD + wire.MAX_WINDOW * len(self._channels):
             raise ProtocolError("it writes and never reads")
-        self._pulse.forget()
+        self._unheard.clear()
+        if self._pulse:
+            self._pulse.hear()
         if kind is Kind.SYNC and self._awaited and self._awaited[0] is Kind.HELLO:
             return
         if self._awaited and kind is self._awaited[0]:
             self._answer(bytes(payload))
+        elif kind is Kind.PING:
+            self._echoed.set()
         elif kind is Kind.LEAVING:
             self.leaving = True
         elif number not in self._channels:
@@ -120,6 +217,7 @@ class Session:
         elif kind is Kind.RESULT:
             result = Result.from_json(wire.decode(payload))
             self._channels.pop(number).finish(result)
+            self._moved.set()
         else:
             self._channels[number].from_guest(kind, payload)
 

@@ -5,8 +5,10 @@ import os
 import threading
 from concurrent.futures import Future
 
+from ..guest.kernel import kernel_version
 from ..guest.machine import BLANK
 from ..model.errors import VclustError
+from ..model.text import printable
 from ..system.files import acquire, disk_usage, is_in_memory
 from ..vm import warm
 from ..vm.command_line import Hardware
@@ -17,6 +19,12 @@ from . import boot
 from .assembly import Assembly
 from .guest import Guest
 from .rank import Node
+
+_RESEEDS = (5, 12)  # before it, RNDRESEEDCRNG is missing, or leaves most of the state as it was
+
+
+class _OldKernel(Exception):
+    pass
 
 
 class Snapshots:
@@ -63,7 +71,11 @@ class Snapshots:
     async def _obtain(self, kit: Kit, hardware: Hardware, console: Console) -> warm.Snapshot | None:
         seconds, root = hardware.design.boot_timeout, self._node.settings.local("warm")
         deadline = asyncio.get_running_loop().time() + seconds
+        unfit = self._node.settings.local("probes") / "old-kernel"
         try:
+            unfit = unfit.with_name(f"{unfit.name}-{warm.snapshot_key(hardware)}")
+            if unfit.exists():
+                return None
             if hardware.memory << 20 > self._limit and is_in_memory(root):
                 raise OSError(f"{root} is in memory, and the VM is larger than warm-cache-size.")
             entry = self._entries[hardware] = warm.Entry(root, hardware)
@@ -83,6 +95,10 @@ class Snapshots:
                 return entry.open()
             finally:
                 os.close(lock)
+        except _OldKernel as error:
+            self._node.tell(event="notice", text=str(error))
+            unfit.touch()
+            return None
         except (QemuFailed, OSError) as error:  # such as a full disk
             self._give_up(error)
             return None
@@ -90,9 +106,9 @@ class Snapshots:
     async def _build(
         self, entry: warm.Entry, assembly: Assembly, console: Console, deadline: float
     ) -> None:
-        memory, assembly.overlay = entry.begin(), entry.disk
+        memory = entry.begin()
         try:
-            ends = await assembly.attach()
+            ends = await assembly.attach(overlay=entry.disk)
             assembly.ends = ends._replace(memory_file=(memory, True), fds=[*ends.fds, memory])
             guest = Guest(self._node, assembly, "warm", console)
             try:
@@ -100,6 +116,7 @@ class Snapshots:
                     await guest.qemu.boot()
                     if not await boot.first_answer(guest, deadline):
                         raise OSError(f"{guest.design.name} has no cloud-init.")
+                    await _check_kernel(guest)
                     if guest.design.layers:
                         await boot.finish(self._node, guest, BLANK, os.urandom(16).hex(), deadline)
                     state = await guest.qemu.save()
@@ -119,6 +136,17 @@ class Snapshots:
             text = f"a snapshot of {size >> 20} MiB will not be kept; raise warm-cache-size"
             self._node.tell(event="notice", text=text)
         self._trim()
+
+
+async def _check_kernel(guest: Guest) -> None:
+    errand = guest.session.run(["uname", "-r"])
+    await guest.watch(errand.complaint())
+    release = printable(errand.output[:64].decode(errors="replace").strip())
+    if kernel_version(release) < _RESEEDS:
+        raise _OldKernel(
+            f"{guest.design.name} boots cold: clones of its kernel ({release}), which is older "
+            "than 5.12, could share their random numbers"
+        )
 
 
 async def _acquire_later(lock: int, seconds: float) -> bool:

@@ -11,7 +11,17 @@ from ..system import sockets, spawn
 
 # Root in a user namespace can make the daemon's sandbox, and a mount that is read-only.
 _AS_ROOT = ("unshare", "--map-root-user", "--mount")
-_READ_ONLY = 'mount --rbind "$0" "$0" && mount -o remount,bind,ro "$0" && exec "$@"'
+# Arguments: the share, each mount beneath it, `--`, and the command. A mount that is covered by
+# another, or out of this user's reach, is out of the guest's too.
+_READ_ONLY = """
+mount --rbind "$0" "$0" && mount -o remount,bind,ro "$0" || exit
+while [ "$1" != -- ]; do
+    ! mountpoint -q "$1" || mount -o remount,bind,ro "$1" || exit
+    shift
+done
+shift
+exec "$@"
+"""
 
 
 @cache
@@ -28,6 +38,15 @@ def find_virtiofsd() -> tuple[str, bool]:
     return path, b"FUSE" not in version
 
 
+def _read_only(share: str) -> list[str]:
+    """The start of a command that sees the share read-only, with all that is mounted in it."""
+    import psutil
+
+    places = {mount.mountpoint for mount in psutil.disk_partitions(all=True)}
+    inner = sorted(it for it in places if Path(share) in Path(it).parents)
+    return ["sh", "-c", _READ_ONLY, share, *inner, "--"]
+
+
 def start_virtiofsd(
     directory: Path, mount: Mount, start: Callable[[Sequence[str], int], None]
 ) -> socket.socket:
@@ -36,7 +55,7 @@ def start_virtiofsd(
     source = "source=" + mount.host.replace("\\", "\\\\").replace(",", "\\,")
     options = ["--shared-dir", mount.host] if is_rust else ["-o", source, "--rlimit-nofile=0"]
     options += ["--log-level=error"] if is_rust else ["-o", "log_level=err"]
-    guard = ["sh", "-c", _READ_ONLY, mount.host] * mount.read_only
+    guard = _read_only(mount.host) if mount.read_only else []
     with sockets.listen(directory / "virtiofs") as listener:
         end = sockets.connect(directory / "virtiofs")
         start(

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 
 from ..guest.command import CONSOLE, Command, Result
@@ -12,6 +12,7 @@ from ..model.definition import vm_name
 from ..model.errors import UsageError, VclustError
 from ..model.job import VmState
 from ..system.files import digest
+from ..vm import cpu_features
 from ..vm.command_line import Hardware
 from ..vm.console import Console
 from ..vm.design import SavedVm
@@ -22,7 +23,9 @@ from .assembly import Assembly
 from .binding import bind_threads
 from .channel import Channel
 from .console_tap import ConsoleTap
-from .guest import Guest, PoweredOff, Refusal, Reset
+from .events import tell
+from .guest import Guest, PoweredOff, Refusal, Reset, Stalled
+from .last_words import Stall
 from .rank import Node, Rank
 from .session import Session
 from .snapshots import Snapshots
@@ -49,6 +52,8 @@ class VmRank(Rank):
         self._port: Port | None = None
         self.machine_id = self._saved.machine_id if self._saved else os.urandom(16).hex()
         self._is_being_saved = False
+        self._is_settled = True  # it holds no data that its drives lack
+        self.drive_fault = ""  # once it has stopped: why they may lack some
 
     def adapt(self, command: Command) -> Command:
         return super().adapt(command)._replace(caller_env=None, caller_cwd=None)
@@ -66,7 +71,8 @@ class VmRank(Rank):
 
     def running(self, is_up: bool = True) -> tuple[Guest, Session | None]:
         """With its session, if it has an agent. Raise if it is off, or with `is_up` booting."""
-        is_booting = not self._unable and (not self._session or self._session.leaving)
+        is_idle = self._unable or self.trouble
+        is_booting = not is_idle and (not self._session or self._session.leaving)
         if self._gone or not self._guest or (is_up and is_booting):
             raise VclustError(f"{self._name} {self._gone or 'is booting'}.")
         if self._is_being_saved:
@@ -90,7 +96,7 @@ class VmRank(Rank):
 
     def retire(self) -> None:
         """It is paused, and is never to run again."""
-        self._gone = "was saved as a checkpoint"
+        self._gone, self._is_settled = "was saved as a checkpoint", True
         self._lose_commands(self._gone)
 
     async def _run(self) -> None:
@@ -98,20 +104,57 @@ class VmRank(Rank):
         guest = self._guest
         assert guest
         await bind_threads(guest, self._slot.cores)
+        self._is_settled = not guest.design.drives
+        step = self._serve(guest, has_agent)
         while True:
             try:
-                if not has_agent:
-                    await self._do_without_agent(guest)
-                self._ready(guest.session)
-                await guest.watch(asyncio.Event().wait())
+                await step
             except PoweredOff:
+                self._is_settled = True
                 return
-            except Reset:
-                self._lose_session("rebooted")
-                self._report(VmState.BOOTING, "is rebooting")
-                if (outcome := await self._reboot(guest)) is None:
-                    return
-                has_agent = outcome
+            except Reset as reset:
+                step = self._come_back(guest, reset.stall)
+            except Stalled as stalled:
+                step = self._stay_down(guest, stalled.stall)
+
+    async def _serve(self, guest: Guest, has_agent: bool) -> None:
+        if not has_agent:
+            await self._do_without_agent(guest)
+        self._ready(guest.session)
+        await guest.watch(asyncio.Event().wait())
+
+    async def _come_back(self, guest: Guest, panic: Stall | None) -> None:
+        if panic:
+            self._stall(panic)
+            self._node.tell(event="crash", rank=self._rank, text=f"{panic.reason}\n{panic.oops}")
+        self._lose_session("rebooted")
+        self.trouble, self._is_settled = "", not guest.design.drives
+        self._report(VmState.BOOTING, "is rebooting")
+        await self._serve(guest, await self._reboot(guest))
+
+    async def _stay_down(self, guest: Guest, stall: Stall) -> None:
+        """Until it is reset: by its user, or by itself once it has written a crash dump."""
+        self._stall(stall)
+        self._lose_commands(stall.reason)
+        self._report(stall.state, f"{stall.reason}\n{stall.oops}")
+        self._is_settled |= stall.state is VmState.HALTED
+        await guest.watch(asyncio.Event().wait())
+
+    def _stall(self, stall: Stall) -> None:
+        self.trouble, self.has_panicked = stall.reason, stall.state is VmState.PANICKED
+        self._lose_session(stall.reason, stall.oops)
+
+    async def _wind_down(self) -> None:
+        if self._is_settled or not self._guest:
+            await super()._wind_down()
+        elif self.trouble or self._guest.is_closed:
+            self.drive_fault = f"it {self.trouble or self._gone}"
+        else:
+            from .shutdown import power_off
+
+            on_wait = partial(tell, event="writing")
+            grace = self._node.plan.grace
+            self.drive_fault = await power_off(self._guest, self._session, grace, on_wait)
 
     async def _do_without_agent(self, guest: Guest) -> None:
         """Until one answers after all."""
@@ -205,10 +248,16 @@ class VmRank(Rank):
             )
         # QEMU's user network has a state of its own, which nothing else can take.
         nat = "closed" if kit.nat == "passt" and saved.nat != "passt" else kit.nat
-        nat = "user" if saved.nat == "user" and kit.nat != "closed" else nat
+        if nat != kit.nat:
+            text = (
+                f"{kit.design.name} has no way out of its cluster: it was saved without passt. "
+                "With `nat: user` in its template, it gets QEMU's user network"
+            )
+            self._node.tell(event="notice", text=text)
         hardware = Hardware(kit.qemu, kit.design, saved.cpus, saved.memory, saved.card_count, nat)
         async with self._node.starting:
             guest = await self._create(hardware, saved=saved)
+            await cpu_features.check(guest.qemu, saved.cpu_features, kit.design)
             progress = partial(self._node.tell, event="progress", text="restoring the checkpoint")
             await guest.qemu.restore(saved.memory_file, progress)
             async with guest.booting(self._deadline(), self._seconds):
@@ -219,15 +268,17 @@ class VmRank(Rank):
                     )
         return saved.has_agent
 
-    async def _reboot(self, guest: Guest) -> bool | None:
-        """Whether it has an agent; None if it was powering off."""
+    async def _reboot(self, guest: Guest) -> bool:
+        """Whether it has an agent. An agent also leaves when its guest powers off or halts."""
         deadline, guest.awaited = self._deadline(), "its agent did not answer"
         async with guest.booting(deadline, self._seconds):
-            with suppress(PoweredOff):
+            try:
                 if has_agent := await boot.find_agent(guest, deadline):
                     await self._finish_again(guest, deadline)
                 return has_agent
-        return None
+            except (PoweredOff, Stalled) as error:
+                ending = error
+        raise ending
 
     async def _finish_again(self, guest: Guest, deadline: float) -> None:
         """The job is under way, so a complaint does not cost it the VM."""

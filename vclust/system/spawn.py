@@ -97,13 +97,14 @@ def start(
     parent_death: int = 0,
     adopts_orphans: bool = False,
     cpus: Sequence[int] = (),
+    confine: Callable[[], None] | None = None,
 ) -> Child:
     """`parent_death` is a signal for the child, should this thread end first.
 
-    The last three run Python in the child, so are not for a process that has loaded gRPC.
+    The last four run Python in the child, so are not for a process that has loaded gRPC.
     """
     prepare = None
-    if parent_death or adopts_orphans or cpus:
+    if parent_death or adopts_orphans or cpus or confine:
         prctl, parent, bind_memory = _prctl(), os.getpid(), _memory_binder(cpus)
 
         def prepare() -> None:
@@ -116,6 +117,8 @@ def start(
                 prctl(_PR_SET_PDEATHSIG, parent_death)
                 if os.getppid() != parent:
                     os._exit(1)
+            if confine:
+                confine()
 
     return subprocess.Popen(
         argv,

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from ..system.files import (
     remove_tree,
     write_record,
 )
+from . import in_use
 
 # An entry that was used this recently may be about to boot, here or on another host. A VM that
 # has started no longer needs it.
@@ -76,12 +77,10 @@ class Cache:
             return found
         raise VclustError(f"{self._root / key} vanished as soon as it was made. Try again.")
 
-    def trim(
-        self, keep: int, dry_run: bool = False, spared: Collection[Path] = ()
-    ) -> list[tuple[Path, int]]:
-        """Remove all but the most recently used. Return what went, with its size."""
+    def trim(self, keep: int, dry_run: bool = False) -> list[tuple[Path, int]]:
+        """Remove all but the most recently used, and those of jobs. Return what went, with its size."""
         with self._locked():
-            return self._trim(keep, dry_run, spared)
+            return self._trim(keep, dry_run)
 
     def _locked(self) -> AbstractContextManager[None]:
         lock = self._settings.local("locks") / self._kind
@@ -104,19 +103,18 @@ class Cache:
                 if not self.find(key):
                     raise
 
-    def _trim(
-        self, keep: int, dry_run: bool = False, spared: Collection[Path] = ()
-    ) -> list[tuple[Path, int]]:
+    def _trim(self, keep: int, dry_run: bool = False) -> list[tuple[Path, int]]:
         used = []
         for key in self.keys():
             with suppress(FileNotFoundError):  # another host trims too
                 used.append((self._root / key).stat().st_mtime)
         used.sort(reverse=True)
         horizon = min([time.time() - IN_USE_SECONDS, *used[:keep]])
-        removed = []
+        removed, spared = [], in_use.ids_in_use(self._root) | {in_use.DIRECTORY}
         for path in entries(self._root):
             with suppress(FileNotFoundError):
-                if path == self._scratch or (path.stat().st_mtime < horizon and path not in spared):
+                is_old = path.stat().st_mtime < horizon and path.name not in spared
+                if is_old or path == self._scratch:
                     removed.append((path, disk_usage(path)))
                     if not dry_run:
                         remove_tree(path)

@@ -174,13 +174,14 @@ class _Reading:
         return design._replace(mounts=tuple(mounts), share_kind=kind if self._has_disk else "9p")
 
     def _with_disk(self, design: Design) -> Design:
-        from .user_data import normalised, read_user_data
+        from .user_data import normalised, read_user_data, with_user_data
 
         firmware = self._get("firmware", "bios")
         design = design._replace(
             is_cached=True,
             cloud_init=self._is_on("cloud-init", True),
-            nat=self._settings.nat and self._is_on("nat", True),
+            nat=self._settings.nat and (self._is_on("nat", True) or self._get("nat") == "user"),
+            user_network=self._get("nat") == "user",
             firmware="uefi" * (firmware == "uefi"),
         )
         if firmware not in ("bios", "uefi"):
@@ -192,11 +193,11 @@ class _Reading:
         with self.blaming("user-data"):
             given = self._get("user-data", "")
             if "\n" in given or given.startswith("#"):
-                design = design._replace(user_data=normalised(given.encode(), "it"))
+                design = with_user_data(design, normalised(given.encode(), "it"))
             elif given and is_late(path := self._path("user-data", given)):
                 design = design._replace(user_data_file=path)
             elif given:
-                design = design._replace(user_data=read_user_data(path))
+                design = with_user_data(design, read_user_data(path))
         with self.blaming("persistent-drives"):
             drives = tuple(map(self._drive, self._get("persistent-drives", ())))
         return design._replace(drives=drives)

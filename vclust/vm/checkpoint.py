@@ -16,7 +16,15 @@ from typing import Any
 from ..model.errors import UsageError, VclustError
 from ..model.request import Request
 from ..system.directories import make_directory
-from ..system.files import entries, read_record, refresh, remove_tree, sync, write_record
+from ..system.files import (
+    entries,
+    fingerprint,
+    read_record,
+    refresh,
+    remove_tree,
+    sync,
+    write_record,
+)
 from . import parts
 from .design import SavedVm
 from .in_use import ids_in_use
@@ -36,9 +44,9 @@ def check_place(directory: Path) -> None:
         raise UsageError(f"{directory} has other files, and no checkpoint. Choose a new directory.")
 
 
-def begin(directory: Path) -> Path:
-    """Return where the files are to go."""
-    return make_directory(directory / f"files-{os.urandom(8).hex()}")
+def new_generation(directory: Path) -> Path:
+    """Where the files are to go. Claim it before it is made, or it is taken for an old one."""
+    return make_directory(directory) / f"files-{os.urandom(8).hex()}"
 
 
 def commit(files: Path, request: dict[str, Any], vms: Sequence[SavedVm]) -> int:
@@ -50,30 +58,55 @@ def commit(files: Path, request: dict[str, Any], vms: Sequence[SavedVm]) -> int:
     sync(files)
     write_record(files.with_name(MANIFEST), content | {"sha256": _digest(content)})
     sync(files.parent)
-    kept = ids_in_use(files.parent) | {files.name, _current(files.parent)}  # read in this order
-    for path in entries(files.parent):
-        if re.fullmatch(_FILES, path.name) and path.name not in kept:
-            remove_tree(path)
+    prune(files.parent)
     return sum(sizes.values())
+
+
+def prune(directory: Path) -> None:
+    """Remove the generations that have been replaced, and that no job uses."""
+    with suppress(OSError, VclustError):
+        found, kept = entries(directory), ids_in_use(directory)  # read in this order
+        latest = current(directory)
+        for path in found if re.fullmatch(_FILES, latest) else ():
+            if re.fullmatch(_FILES, path.name) and path.name not in {*kept, latest}:
+                remove_tree(path)
 
 
 def discard(files: Path, and_directory: bool = False) -> None:
     """Unless it has become the checkpoint. The directory goes only if it is empty."""
     with suppress(OSError, VclustError):
-        if _current(files.parent) != files.name:
+        if current(files.parent) != files.name:
             remove_tree(files)
             if and_directory:
                 for path in (*files.parent.glob(".in-use"), files.parent):
                     path.rmdir()
 
 
-def _current(directory: Path) -> str:
+def current(directory: Path) -> str:
+    """The name of the generation that is the checkpoint now."""
     refresh(directory)
     return str((read_record(directory / MANIFEST) or {}).get("directory"))
 
 
 def load(directory: Path) -> tuple[Request, list[SavedVm]]:
-    """Read every byte of it."""
+    """Read every byte of it. If it is replaced meanwhile, read the new one."""
+    while True:
+        generation = _generation(directory)
+        try:
+            return _load(directory)
+        except (UsageError, FileNotFoundError):
+            if _generation(directory) == generation:
+                raise
+
+
+def _generation(directory: Path) -> list[int] | None:
+    refresh(directory)
+    with suppress(OSError):
+        return fingerprint(directory / MANIFEST)
+    return None
+
+
+def _load(directory: Path) -> tuple[Request, list[SavedVm]]:
     path = directory / MANIFEST
     if not path.is_file():
         raise UsageError(f"{directory} is not a checkpoint: it has no {MANIFEST}.")

@@ -65,6 +65,7 @@ class Attachments(NamedTuple):
     overlay: str = ""
     seed: str = ""
     firmware_variables: str = ""
+    locked_drives: Sequence[str] = ()  # those that QEMU is to lock, by their paths
     passt: int = -1
     virtiofs: Sequence[int] = ()
     fds: Sequence[int] = ()  # all that QEMU is to inherit
@@ -90,22 +91,40 @@ def command_line(hardware: Hardware, name: str, sockets: Sockets, ends: Attachme
     if hardware.qemu.can_sandbox:
         options += [("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny")]
     fixed = [hardware.qemu.path, "-nodefaults", "-no-user-config", "-no-shutdown", "-S"]
-    return [*fixed, *(word for option in options for word in option), *hardware.design.custom_args]
+    argv = [*fixed, *(word for option in options for word in option)]
+    return _with_custom_args(argv, hardware.design.custom_args)
+
+
+def _with_custom_args(argv: list[str], custom: Sequence[str]) -> list[str]:
+    """QEMU heeds only the last -append, so the user's is joined to vclust's."""
+    own, words = argv.index("-append") + 1 if "-append" in argv else 0, iter(custom)
+    for word in words:
+        if own and word in ("-append", "--append"):
+            argv[own] += " " + next(words, "")
+        else:
+            argv.append(word)
+    return argv
 
 
 def block_node(
-    name: str, path: str, cache: str | None, below: str | None = None, kind: str = "qcow2"
+    name: str,
+    path: str,
+    cache: str | None,
+    below: str | None = None,
+    kind: str = "qcow2",
+    is_locked: bool = False,
 ) -> dict[str, Any]:
     """With no `cache`, it is read-only."""
     modes = {"direct": cache in ("none", "directsync"), "no-flush": cache == "unsafe"}
     protocol = "host_device" if path.startswith("/dev/") and "/shm/" not in path else "file"
+    locking = "on" if is_locked else "off"
     return {
         "node-name": name,
         "driver": kind,
         "read-only": not cache,
         "discard": "unmap" if cache else "ignore",
         "cache": modes,
-        "file": {"driver": protocol, "filename": path, "locking": "off", "cache": modes},
+        "file": {"driver": protocol, "filename": path, "locking": locking, "cache": modes},
     } | ({"backing": below} if kind == "qcow2" else {})
 
 
@@ -189,7 +208,8 @@ def _disks(design: Design, ends: Attachments) -> Options:
         below = f"layer{index}"
     disks = [(block_node(ROOT_NODE, ends.overlay, design.disk_cache, below), design.disk_cache)]
     for index, drive in enumerate(design.drives):
-        node = block_node(f"drive{index}", drive.path, drive.cache, kind=drive.format)
+        is_locked = drive.path in ends.locked_drives
+        node = block_node(f"drive{index}", drive.path, drive.cache, None, drive.format, is_locked)
         disks.append((node, drive.cache))
     if design.disk_model == "virtio-scsi":
         yield "-device", "virtio-scsi-pci"
@@ -201,6 +221,8 @@ def _disks(design: Design, ends: Attachments) -> Options:
         # On a full disk QEMU would pause the VM, and nobody would hear of it.
         device += f",drive={node['node-name']},serial={node['node-name']},werror=report"
         device += ",write-cache=off" * (cache in ("writethrough", "directsync"))
+        if index and design.drives[index - 1].mmp == "cluster":
+            device += ",share-rw=on"
         yield _json(node)
         yield "-device", device + ",bootindex=1" * (not index)
     for name, path in (("seed", ends.seed), ("runtime", design.runtime)) * design.cloud_init:

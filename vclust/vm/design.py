@@ -1,12 +1,12 @@
 """How to make the VMs of one template: all that its keys, its image and the request say."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..model.errors import UsageError
-from ..model.request import Mount
+from ..model.request import Mount, Use
 
 # Known only on the VM's host. All other variables are replaced before a job is submitted.
 RANK, CLUSTER_DIR = "%{vm_rank}", "%{clusterdir}"
@@ -55,6 +55,9 @@ class Design(NamedTuple):
     disk_cache: str = "unsafe"
     emulator_cores: int = 0
     bind_vcpus: bool = False
+    user_network: bool = False  # NAT through QEMU, which shows the host's loopback
+    host_names: tuple[str, ...] = ()  # that its user-data gives it, the host name first
+    self_mounted: tuple[str, ...] = ()  # the tags of the shares that its user-data mounts
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "Design":
@@ -67,6 +70,14 @@ class Design(NamedTuple):
     def files(self) -> list[str]:
         """Those that QEMU only reads."""
         return [path for path in (*(getattr(self, name) for name in _FILES), *self.layers) if path]
+
+    @property
+    def uses(self) -> set[Use]:
+        """Its image or checkpoint, and the entries of vclust's cache."""
+        made = [self.runtime] if self.layers else [self.kernel, self.initramfs]
+        entries = (Path(path).parent for path in made if path and self.is_cached)
+        uses = {Use(str(entry.parent), entry.name) for entry in entries}
+        return uses | {Use(self.home, self.revision)} if self.home else uses
 
     def with_files(self, change: Callable[[str], str]) -> "Design":
         changed: dict[str, Any] = {n: change(getattr(self, n)) for n in _FILES if getattr(self, n)}
@@ -101,6 +112,7 @@ class SavedVm(NamedTuple):
     machine_id: str
     has_agent: bool
     drive_stamps: list[list[int]]
+    cpu_features: Sequence[str] = ()
 
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | {"design": self.design._asdict()}

@@ -19,6 +19,14 @@ MAX_DISK_SIZE = 64 << 40
 QCOW2 = b"QFI\xfb"
 _OTHER_DISKS = (b"KDMV", b"vhdxfile", b"conectix", b"<<< ", b"# Disk Descriptor", b"QED\0")
 _PACKED = (b"\x1f\x8b\x08", b"\xfd7zXZ", b"BZh", b"PK\x03\x04", b"\x28\xb5\x2f\xfd")
+# Where each lies: a boot sector or MBR, GPT with either size of sector, ext, XFS, btrfs, ISO 9660,
+# SquashFS, EROFS, F2FS, LUKS and LVM.
+_RAW_SIGNS = (
+    *((510, b"\x55\xaa"), (512, b"EFI PART"), (4096, b"EFI PART"), (1080, b"\x53\xef")),
+    *((0, b"XFSB"), (0x10040, b"_BHRfS_M"), (0x8001, b"CD001"), (0, b"hsqs")),
+    *((1024, b"\xe2\xe1\xf5\xe0"), (1024, b"\x10\x20\xf5\xf2"), (0, b"LUKS\xba\xbe")),
+    (512, b"LABELONE"),
+)
 _EXTERNAL_DATA = 4
 _ONLY_LEAKS = 3
 
@@ -38,7 +46,7 @@ def format_of(path: Path | str, stated: str = "") -> str:
     """Refuse a file that is not one whole disk."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            head = file.read(512) if file.seekable() else None
+            head = file.read(68 << 10) if file.seekable() else None
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None
     if not head:
@@ -56,6 +64,11 @@ def format_of(path: Path | str, stated: str = "") -> str:
         raise UsageError(f"{path} is compressed, or an archive. Unpack it first.")
     if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
         raise UsageError(f"{path} is a web page. Its download may have failed.")
+    if not any(head.startswith(sign, place) for place, sign in _RAW_SIGNS):
+        raise UsageError(
+            f"{path} is no disk: it is not qcow2, and has no partition table, boot sector or file "
+            "system. To take it as a raw disk all the same, add --format raw."
+        )
     return "raw"
 
 
@@ -71,12 +84,12 @@ def _check_header(path: Path | str, head: bytes) -> None:
         raise UsageError(f"{path} is encrypted. Convert it with `qemu-img convert`.")
 
 
-def chain(layers: Sequence[str], kind: str = "qcow2") -> str:
-    """A name for qemu-img."""
+def chain(layers: Sequence[str], kind: str = "qcow2", is_locked: bool = False) -> str:
+    """A name for qemu-img. While it reads a locked one, no QEMU can begin to write that."""
     node: dict[str, Any] | None = None
     for layer in layers:
         protocol = "host_device" if Path(layer).is_block_device() else "file"
-        file = {"driver": protocol, "filename": layer, "locking": "off"}
+        file = {"driver": protocol, "filename": layer, "locking": "on" if is_locked else "off"}
         node = {"driver": kind, "file": file} | ({"backing": node} if kind == "qcow2" else {})
     return "json:" + json.dumps(node)
 

@@ -1,15 +1,18 @@
 """Persistent drives, which a VM writes to directly."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..model.errors import UsageError
-from ..system.files import write_record
+from ..system.files import read_record, write_record
+from . import locks
 from .design import Drive, SavedVm
 from .disks import QCOW2, format_of
 from .in_use import live_records
+from .parts import Progress
 
 
 def checked_drive(drive: Drive) -> Drive:
@@ -44,6 +47,8 @@ def attached(drive: Drive, job_id: str, job_dir: Path, vm: str) -> Iterator[None
             if path != own and not (is_friend and drive.mmp == "cluster"):
                 holder = other.get("holder") or f"another user's job (see {path})"
                 raise UsageError(f"the drive {drive.path} is attached to {holder}; see `mmp`.")
+        if locks.is_held(drive.path, may_share=drive.mmp == "cluster"):
+            raise UsageError(f"another program holds the drive {drive.path}. End that first.")
         yield
     finally:
         with suppress(OSError):
@@ -51,16 +56,44 @@ def attached(drive: Drive, job_id: str, job_dir: Path, vm: str) -> Iterator[None
             holders.rmdir()
 
 
-def stamp(drive: Drive) -> list[int]:
-    """A block device has no time of its last write."""
-    found = os.stat(drive.path)
-    return [found.st_size, found.st_mtime_ns] if os.path.isfile(drive.path) else []
+def is_lockable(drive: Drive) -> bool:
+    """QEMU cannot lock a qcow2 file for several writers."""
+    is_wanted = drive.mmp == "yes" or (drive.mmp == "cluster" and drive.format == "raw")
+    return is_wanted and locks.has_locks(drive.path)
 
 
-def check_unchanged(vm: SavedVm) -> None:
-    for drive, then in zip(vm.design.drives, vm.drive_stamps, strict=True):
-        if stamp(drive) != then:
+def is_device(drive: Drive) -> bool:
+    return Path(drive.path).is_block_device()
+
+
+def stamp(drive: Drive, progress: Progress) -> list[int]:
+    """Changes with any write. A block device has no time of its last one, so it is read whole."""
+    if not is_device(drive):
+        found = os.stat(drive.path)
+        return [found.st_size, found.st_mtime_ns]
+    content = hashlib.sha256()
+    with open(drive.path, "rb") as file:
+        while data := file.read(1 << 20):
+            if progress.abandoned.is_set():
+                raise InterruptedError
+            content.update(data)
+            progress.bytes += len(data)
+    return [int(content.hexdigest(), 16)]
+
+
+def check_unchanged(vm: SavedVm, progress: Progress) -> None:
+    for index, (drive, then) in enumerate(zip(vm.design.drives, vm.drive_stamps, strict=True)):
+        now = stamp(drive, progress)
+        if now != (then or _first_stamp(vm, index, now)):
             raise UsageError(
                 f"the drive {drive.path} has been written to since the checkpoint, and the "
                 "restored VM would corrupt it."
             )
+
+
+def _first_stamp(vm: SavedVm, index: int, now: list[int]) -> list[int]:
+    """Release 0.1.0 stored none for a block device, so the first restore does."""
+    path = Path(f"{vm.memory_file}.drive{index}.json")
+    if not (record := read_record(path)):
+        write_record(path, record := {"stamp": now})
+    return list(record["stamp"])

@@ -19,6 +19,7 @@ from .console import Console
 
 logging.getLogger("qemu.qmp").addHandler(logging.NullHandler())
 _EXIT_SECONDS = 3
+_FAULTS = ("internal-error", "io-error", "guest-panicked", "watchdog")
 _RESTORED_AT_ONCE = 64 << 20
 
 
@@ -27,7 +28,8 @@ class QemuFailed(VclustError):
 
 
 class Instance:
-    """Starts paused. `on_event` hears RESET, POWEROFF and, when the agent leaves, HANGUP; and EXIT.
+    """Starts paused. `on_event` hears RESET, POWEROFF and EXIT; HANGUP when the agent leaves; and
+    STOPPED when QEMU has stopped the VM for the cause in `stopped_by`.
 
     The caller owns `agent` and `network`, its ends of those two connections.
     """
@@ -40,6 +42,7 @@ class Instance:
         on_event: Callable[[str], None],
         fds: Sequence[int] = (),
         cpus: Sequence[int] = (),
+        confine: Callable[[], None] | None = None,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._children = children
@@ -49,6 +52,7 @@ class Instance:
         self._listener: asyncio.Task[None] | None = None
         self._migrated: asyncio.Future[str] = self._loop.create_future()
         self._complaints = b""
+        self.stopped_by = ""
         ours, theirs = zip(*(socket.socketpair() for _ in range(5)), strict=True)
         sockets = Sockets(*(end.fileno() for end in theirs[:4]))
         try:
@@ -58,6 +62,7 @@ class Instance:
                 fds=[*sockets, *fds],
                 parent_death=spawn.KILL,
                 cpus=cpus,
+                confine=confine,
             )
         finally:
             for end in theirs:
@@ -84,7 +89,7 @@ class Instance:
                     break
 
     async def boot(self) -> None:
-        await self._connect()
+        await self.connect()
         await self.execute("cont")
 
     async def resume(self, state: bytes) -> None:
@@ -165,7 +170,9 @@ class Instance:
             self._complaints = (self._complaints + data)[-4096:]
         return bool(data)
 
-    async def _connect(self) -> None:
+    async def connect(self) -> None:
+        if self._listener:
+            return
         try:
             await self._qmp.connect(self._monitor)
         except QMPError as error:
@@ -192,11 +199,17 @@ class Instance:
                 self._on_event("HANGUP")
             elif event["event"] in ("RESET", "SHUTDOWN") and data.get("guest"):
                 self._on_event("RESET" if event["event"] == "RESET" else "POWEROFF")
+            elif event["event"] == "STOP":
+                with suppress(QemuFailed):
+                    if (status := (await self.execute("query-status"))["status"]) in _FAULTS:
+                        self.drain()
+                        self.stopped_by = f"{status}{spawn.excerpt(self._complaints, 30)}"
+                        self._on_event("STOPPED")
 
     @asynccontextmanager
     async def _incoming(self, without_memory: bool) -> AsyncIterator[socket.socket]:
         """The stream to write a VM's state to. After that, the VM runs."""
-        await self._connect()
+        await self.connect()
         with await self._migration_stream(without_memory) as stream:
             await self.execute("migrate-incoming", uri="fd:state")
             with suppress(OSError):  # QEMU has given up, and says why

@@ -12,6 +12,7 @@ from ..system import spawn
 from .design import Design, is_late
 from .image import completed
 from .qemu import Qemu, explain_emulation, find_qemu
+from .repository import relocated
 
 _FIRMWARE = (
     ("OVMF/OVMF_CODE_4M.fd", "OVMF_VARS_4M.fd"),
@@ -37,7 +38,7 @@ class Kit(NamedTuple):
 
 def equip(settings: Settings, design: Design, reporter: Reporter, is_trial: bool = False) -> Kit:
     """Raise UsageError if this host lacks something."""
-    qemu = find_qemu(settings, design.qemu_bin)
+    qemu, design = find_qemu(settings, design.qemu_bin), relocated(design)
     if design.mounts and not qemu.can_share and design.share_kind != "virtiofs":
         if design.share_kind:
             raise UsageError(
@@ -82,11 +83,17 @@ def _with_firmware(design: Design, qemu: Qemu) -> Design:
 
 
 def _with_nat(kit: Kit, reporter: Reporter) -> Kit:
-    """A passt that fails leaves no way out, rather than one that shows the host's loopback."""
+    """Without a passt that works there is no way out, rather than one to the host's loopback."""
+    if kit.design.user_network:
+        return kit._replace(nat="user")
     try:
         argv = (spawn.find_program(None, ["passt"], "", ""), *_PASST.split())
     except UsageError:
-        return kit._replace(nat="user")
+        reporter.notice(
+            f"{kit.design.name} has no way out of its cluster, as passt is not installed. Install "
+            "it, or put `nat: user` in the template, which opens the host's loopback to the guest"
+        )
+        return kit
     ours, theirs = socket.socketpair()
     with ours, theirs:
         fd = theirs.fileno()

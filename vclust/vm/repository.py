@@ -2,7 +2,7 @@
 
 A revision is a directory NAME/NUMBER with a record and all of its files. It is made elsewhere and
 renamed into place. Revisions and checkpoints share files as hard links, so removing one never harms
-another. What a running VM reads is only set aside, until its job has ended.
+another. What a job needs is only set aside, until that has ended.
 """
 
 import errno
@@ -28,12 +28,18 @@ from ..system.files import (
     sync,
     write_record,
 )
+from .design import Design
 from .in_use import ids_in_use
 
 _RECORD = "revision.json"
 _BOOT = ("kernel", "initramfs")
 _ABANDONED_SECONDS = 86400
 _SITE_KEEPS_SECONDS = 30 * 86400  # users' jobs can leave no record there
+
+
+class Deleted(UsageError):
+    def __init__(self, label: str) -> None:
+        super().__init__(f"{label} has just been deleted.")
 
 
 class Revision(NamedTuple):
@@ -47,6 +53,7 @@ class Revision(NamedTuple):
     layers: tuple[str, ...]
     kernel: str  # an image like tiny has this and the next, and no layers
     initramfs: str
+    stored: int  # bytes
 
     @property
     def label(self) -> str:
@@ -55,6 +62,28 @@ class Revision(NamedTuple):
     @property
     def files(self) -> list[str]:
         return [path for path in (*self.layers, self.kernel, self.initramfs) if path]
+
+
+@contextmanager
+def reading(revision: Revision | None) -> Iterator[None]:
+    """A failure to read its files is put down to its deletion, if that has come between."""
+    try:
+        yield
+    except (VclustError, OSError):
+        if revision and not os.path.exists(revision.files[0]):
+            raise Deleted(revision.label) from None
+        raise
+
+
+def relocated(design: Design) -> Design:
+    """With its image's files where they are now, if that has been deleted since the submission."""
+    is_in_place = all(map(os.path.exists, design.files))
+    aside = [] if is_in_place or not design.home else entries(Path(design.home, ".deleted"))
+    for directory in (it for it in aside if it.stem == design.revision):
+        moved = {path: directory / os.path.basename(path) for path in design.files}
+        places = {path: str(new if new.exists() else path) for path, new in moved.items()}
+        return design.with_files(places.__getitem__)
+    return design
 
 
 def check_name(name: str) -> None:
@@ -86,7 +115,10 @@ class Repository:
                 facts = {key: record[key] for key in ("id", "created", "note", "size")}
                 facts |= {k: record[k] and str(directory / record[k]) for k in _BOOT}
                 facts["layers"] = tuple(str(directory / layer) for layer in record["layers"])
+                facts["stored"] = sum(record["files"].values())
                 return Revision(self.root, name, number, **facts)
+        if number not in self.numbers(name):
+            raise Deleted(f"{name}@{number}")
         raise UsageError(
             f"{directory} is damaged. Use another revision, or: vclust image delete {name}@{number}"
         )
@@ -135,19 +167,15 @@ class Repository:
         return [self.root / name / str(number) for number in self.numbers(name)]
 
     def delete(self, name: str, numbers: list[int]) -> bool:
-        """Return whether a running job holds some of it back."""
+        """Return whether a job holds some of it back."""
         aside, moved = make_directory(self.root / ".deleted"), []
         for number in numbers:
             directory = self.root / name / str(number)
             known = (read_record(directory / _RECORD) or {}).get("id", "")
             (self.root / name / f".was-{number}").touch()  # so that no number is given twice
-            moved.append(directory.rename(aside / f"{known}.{os.urandom(4).hex()}"))
-            os.utime(moved[-1])
-        if not self.numbers(name):
-            for path in (self.root / name).glob(".was-*"):
-                path.unlink()
-            with suppress(OSError):  # a new revision has just come
-                (self.root / name).rmdir()
+            with suppress(FileNotFoundError):  # another command has just deleted it
+                moved.append(directory.rename(aside / f"{known}.{os.urandom(4).hex()}"))
+                os.utime(moved[-1])
         self.purge()
         return any(map(Path.exists, moved))
 

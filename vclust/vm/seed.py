@@ -43,7 +43,7 @@ def write_seed(path: Path, design: Design, rank: int, mtus: Sequence[int]) -> No
     iso = Iso("cidata")
     iso.add_file("meta-data", json.dumps(identity).encode(), 0o400)
     iso.add_file("network-config", json.dumps(_network(design, rank, mtus)).encode(), 0o400)
-    iso.add_file("user-data", _merged(design.user_data.encode("latin-1")), 0o400)
+    iso.add_file("user-data", merged_user_data(design.user_data.encode("latin-1")), 0o400)
     iso.write(path)
 
 
@@ -59,7 +59,7 @@ def _network(design: Design, rank: int, mtus: Sequence[int]) -> dict[str, Any]:
     return {"version": 1, "config": [{"type": "physical"} | card for card in cards]}
 
 
-def _merged(users: bytes) -> bytes:
+def merged_user_data(users: bytes) -> bytes:
     boundary = b"vclust-" + os.urandom(8).hex().encode()
     parts = [
         _part("text/cloud-boothook", "vclust-agent", _BOOTHOOK.encode()),

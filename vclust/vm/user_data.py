@@ -1,9 +1,11 @@
 """The user's data for cloud-init, which would skip without a word what it cannot read."""
 
+import re
 from pathlib import Path
 
 from ..model.errors import UsageError
 from ..system.text import decode
+from .design import Design
 
 MAX_USER_DATA = 4 << 20
 GZIP = b"\x1f\x8b"
@@ -12,6 +14,22 @@ _KINDS = (
     *("#!", "#cloud-config-", "#cloud-boothook", "#include", "#part-handler", "## template:"),
     *MIME_BEGINNINGS,
 )
+
+
+def with_user_data(design: Design, data: str) -> Design:
+    """`data` is normalised. The design has its mounts already."""
+    if not re.search("hostname|fqdn|9p|base64|\\A\x1f\x8b", data):  # spare the imports
+        return design._replace(user_data=data)
+    from .user_wishes import Wishes
+
+    wishes = Wishes(data.encode("latin-1"))
+    tags = tuple(it.tag for it in design.mounts if it.tag and wishes.mounts(it.tag))
+    return design._replace(user_data=data, host_names=wishes.host_names, self_mounted=tags)
+
+
+def with_own_user_data(design: Design) -> Design:
+    """For a rank whose user-data is in a file of its own."""
+    return with_user_data(design, read_user_data(design.user_data_file))
 
 
 def read_user_data(path: str) -> str:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ..guest import wire
 from ..model.errors import VclustError
 from ..system.files import (
     acquire,
@@ -50,7 +51,7 @@ def snapshot_key(hardware: Hardware) -> str:
     return digest(
         command_line(hardware, "", Sockets(0, 0, 0, 0), Attachments(shares)),
         [list(map(os.path.basename, design.layers)), design.user_data, design.instance_id],
-        hardware.qemu.version,
+        [hardware.qemu.version, wire.LEVEL],  # the checks on a snapshot come with the level
         [fingerprint(path) for path in (hardware.qemu.path, *design._replace(layers=()).files)],
         [cpu.get(name) for name in ("model name", "stepping", "microcode", "flags")],
     )

@@ -19,6 +19,7 @@ from ...model.request import Request
 from ...system import sockets, spawn
 from ...system.directories import host_name, user_name
 from ...system.processes import CLUSTER_MARK, unmarked_environment
+from ...vm import in_use
 from .. import outputs
 from ..cluster_dir import LAUNCHER_SOCKET, ClusterDirectory, job_directory_of
 from ..control import follow_start
@@ -213,6 +214,8 @@ class LocalAllocation(Allocation):
         self.job = replace(self.job, state=State.PENDING if admission.waiting else State.STARTING)
         self.directory.write_placement(self.placement)
         self.directory.write(self.job)
+        if not as_launcher:  # it may wait its turn
+            in_use.claim(request.uses, self.job.cluster, self.directory.path)
         forget_expired(store, ids)
 
     def _take_id(self, job: Job) -> bool:

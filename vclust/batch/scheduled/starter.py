@@ -18,6 +18,7 @@ from ...system import spawn
 from ...system.directories import host_name, user_name
 from ...system.files import read_record, remove_tree, write_record
 from ...system.processes import unmarked_environment
+from ...vm import in_use
 from ..job_dir import JobDirectory
 from ..manager import Allocation, Handover
 from .store import Origin, Store, origin_of
@@ -70,6 +71,7 @@ class Starter(ABC):
     def _new_job(self, request: Request, name: str | None) -> Job:
         self._store.forget_expired(self._tracker.current)
         origin, directory = Origin(self._tracker.here), self._store.create()
+        in_use.claim(request.uses, directory.path.name, directory.path)
         return Job(
             id="",
             name=name,

@@ -56,7 +56,7 @@ def refine(request: Request, script: bytes) -> Request:
     if cpus is not None and "cpus" not in request.stated:
         if not (cpus.isascii() and cpus.isdigit() and len(cpus) < 9):
             raise UsageError(f"the script's --cpus-per-task={cpus} is not a number.")
-        request = replace(request, cpus=int(cpus))
+        request = replace(request, cpus=int(cpus), stated=(*request.stated, "cpus"))
     is_overruled = any(o.name in _MEMORY for o in parse_options(request.scheduler_args)) or any(
         _variable("sbatch", name) for name in _MEMORY
     )

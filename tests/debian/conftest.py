@@ -1,0 +1,15 @@
+import pytest
+
+from tests.system.conftest import account, base, user
+from tests.system.guests.conftest import offline
+
+from . import image
+
+__all__ = ["account", "base", "user"]
+
+
+@pytest.fixture
+def owner(user):
+    """An ordinary user with the image `debian`, whose guests have no way out."""
+    offline(user).sh(f"vclust image import {image.obtain()} debian")
+    return user

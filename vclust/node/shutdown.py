@@ -1,0 +1,80 @@
+"""Shuts a VM with persistent drives down in order, for as long as it writes to them."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+import psutil
+
+from ..model.errors import VclustError
+from ..model.job import VmState
+from .guest import Guest, PoweredOff, Reset, Stalled
+from .session import Session
+
+IDLE_SECONDS = 120  # systemd gives each service 90
+# Without the first sync, the init's own time limits could cut the bulk of the writing short.
+_POWER_OFF = ["sh", "-c", "sync; poweroff"]
+
+
+async def power_off(
+    guest: Guest, session: Session | None, grace: float, on_wait: Callable[[], None]
+) -> str:
+    """Return what went wrong, or nothing. `on_wait` is called every second."""
+    asking = asyncio.create_task(_ask(guest, session))
+    ending = asyncio.create_task(_await_end(guest))
+    written, idle, waited = -1, 0, 0
+    try:
+        while not (await asyncio.wait([ending], timeout=1))[0]:
+            on_wait()
+            earlier, written = written, await _writes(guest)
+            idle = 0 if written != earlier or _is_waiting_for_disk(guest) else idle + 1
+            waited += 1
+            if not session and not written and idle > grace:  # it has made no use of them
+                return ""
+            if idle > IDLE_SECONDS + grace:
+                return f"it neither wrote nor powered off for {idle} s"
+            if not session and waited > guest.design.boot_timeout:
+                return f"it did not heed its power button for {waited} s"
+        return ending.result()
+    except VclustError as error:
+        return str(error).partition("\n")[0].rstrip(".:")
+    finally:
+        asking.cancel()
+        ending.cancel()
+
+
+async def _ask(guest: Guest, session: Session | None) -> None:
+    if session:
+        await session.stop_commands()
+    if not session or await session.run(_POWER_OFF).complaint():
+        with suppress(VclustError):
+            await guest.qemu.execute("system_powerdown")
+
+
+async def _await_end(guest: Guest) -> str:
+    while True:
+        try:
+            await guest.watch(asyncio.Event().wait())
+        except PoweredOff:
+            return ""
+        except (Reset, Stalled) as event:  # as which the agent's leaving counts too
+            if event.stall:
+                return "" if event.stall.state is VmState.HALTED else f"it {event.stall.reason}"
+
+
+async def _writes(guest: Guest) -> int:
+    """A number that grows with each write to a drive. A QEMU that does not answer writes none."""
+    try:
+        devices = await asyncio.wait_for(guest.qemu.execute("query-blockstats"), IDLE_SECONDS)
+    except TimeoutError:
+        raise VclustError(f"its QEMU did not answer for {IDLE_SECONDS} s") from None
+    drives = (it["stats"] for it in devices if it.get("node-name", "").startswith("drive"))
+    return sum(stats["wr_bytes"] for stats in drives)
+
+
+def _is_waiting_for_disk(guest: Guest) -> bool:
+    """One flush of the host's cache can take minutes."""
+    with suppress(psutil.Error):
+        threads = (psutil.Process(it.id) for it in psutil.Process(guest.qemu.pid).threads())
+        return any(thread.status() == psutil.STATUS_DISK_SLEEP for thread in threads)
+    return False
