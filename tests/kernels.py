@@ -30,7 +30,3 @@ def newer():
         (work / "kept").rename(place)
         shutil.rmtree(work)
     return place / "vmlinuz"
-
-
-if __name__ == "__main__":
-    newer()

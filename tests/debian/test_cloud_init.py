@@ -37,7 +37,8 @@ with socket.socket(socket.AF_UNIX) as monitor:
 """
 FILL = """
 mount /dev/vdb /mnt
-systemd-run -q -p RemainAfterExit=yes -p 'ExecStop=/bin/sh -c "sleep 3; echo stopped >/mnt/last"' true
+stop='/bin/sh -c "sleep 3; echo stopped >/mnt/last"'
+systemd-run -q -p RemainAfterExit=yes -p "ExecStop=$stop" true
 yes | head -c 40000000 >/mnt/file
 """
 
@@ -64,8 +65,8 @@ def test_cold_and_warm_guests_form_one_cluster_whose_end_loses_nothing(owner):
         *(owner.account.name, "root", "head")
     ]
     facts = (
-        "echo $(hostname) $(ls /sys/class/net)"
-        " $(for name in head worker vm0 vm1 vm2; do getent ahostsv4 $name | grep -om1 ^10[.0-9]*; done)"
+        "echo $(hostname) $(ls /sys/class/net) $(for name in head worker vm0 vm1 vm2;"
+        " do getent ahostsv4 $name | grep -om1 ^10[.0-9]*; done)"
     )
     assert owner.lines(f"vclust run -- sh -c '{facts}'") == [
         f"vm{rank}: {name} eth0 lo nat0 10.200.0.1 10.200.0.{own} 10.200.0.1 10.200.0.2 10.200.0.3"

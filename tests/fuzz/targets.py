@@ -77,7 +77,7 @@ def hosts(data):
 @cache
 def _checkpoint():
     scratch = tempfile.TemporaryDirectory(prefix="vclust-fuzz-")
-    files = checkpoint.begin(Path(scratch.name))
+    (files := checkpoint.new_generation(Path(scratch.name))).mkdir()
     (files / "part").write_text("memory")
     name = (files / "part").rename(files / f"{parts.checksum(files / 'part')}.memory").name
     saved = SavedVm(Design("tiny", name), name, "", 1, 256, 1, "", "tcg", 0, "0" * 32, True, [])

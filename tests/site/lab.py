@@ -64,7 +64,7 @@ signal.signal(signal.SIGCHLD, signal.SIG_IGN); print(flush=True); sys.stdin.read
 """
 
 
-def install(target):
+def install(target, checkout=CHECKOUT):
     """A copy of vclust and its dependencies that only root can write, as an admin would have."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", target], check=True)
     (packages,) = target.glob("lib/python*/site-packages")
@@ -79,9 +79,10 @@ def install(target):
                 if ".." not in file.parts and file.locate().exists():
                     (packages / file).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copy2(file.locate(), packages / file)
-    shutil.copytree(CHECKOUT / "vclust", packages / "vclust")
+    shutil.rmtree(packages / "vclust", ignore_errors=True)
+    shutil.copytree(checkout / "vclust", packages / "vclust")
     for name in ("schemas", "etc"):
-        shutil.copytree(CHECKOUT / name, packages / "vclust/data" / name)
+        shutil.copytree(checkout / name, packages / "vclust/data" / name)
     shutil.copy(Path(__file__).with_name("inside.py"), packages)
     compileall.compile_dir(packages / "vclust", quiet=1)
     for name, module in _SCRIPTS.items():

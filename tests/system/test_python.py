@@ -10,7 +10,13 @@ import pytest
 import vclust
 
 ROOT = Path(__file__).parents[2]
-EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "doc/python.md").read_text(), re.DOTALL)
+
+
+def examples_in(checkout):
+    return re.findall(r"```python\n(.*?)```", (checkout / "doc/python.md").read_text(), re.DOTALL)
+
+
+EXAMPLES = examples_in(ROOT)
 
 
 def test_the_manuals_examples_run(vms):

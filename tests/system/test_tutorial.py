@@ -4,7 +4,11 @@ from .accounts import CHECKOUT
 
 
 def test_the_tutorials_commands_do_what_it_says(vms):
-    blocks = re.findall(r"```sh\n(.*?)```", (CHECKOUT / "doc/tutorial.md").read_text(), re.DOTALL)
+    follow_tutorial(vms, CHECKOUT)
+
+
+def follow_tutorial(vms, checkout):
+    blocks = re.findall(r"```sh\n(.*?)```", (checkout / "doc/tutorial.md").read_text(), re.DOTALL)
     said = vms.sh("set -e\n" + "".join(blocks), timeout=240)
     lines = said.out.splitlines()
     assert {"vm0: root", "vm1: root"} <= set(lines)

@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from vclust.model.errors import VclustError
-from vclust.system.unpacking import unpack
+from vclust.system.unpacking import Unpacker
 
 FILE, LINK, HARD = tarfile.REGTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE
 paths = st.lists(st.sampled_from(["top", "a", "..", ".", "secret"]), min_size=1, max_size=4)
@@ -40,8 +40,8 @@ def test_no_archive_touches_anything_outside_its_target(members):
         secret.write_text("mine")
         inner.mkdir()
         before = secret.stat()
-        with suppress(VclustError):
-            unpack(stream, "top", str(inner), "copy", lambda _: None)
+        with suppress(VclustError), Unpacker("top", str(inner), "copy") as unpacker:
+            unpacker.unpack(stream, lambda _: None)
         assert secret.stat() == before
         assert {*Path(outer).iterdir(), *inner.iterdir()} <= {secret, inner, inner / "copy"}
         assert not any(path.lstat().st_mode & 0o6000 for path in inner.iterdir())

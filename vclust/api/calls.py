@@ -73,4 +73,5 @@ class Calls:
             data = connection.recv(1 << 16)
         if not data:
             return [{"error": f"{fold(ranks)}: the job has ended, or the node agent has."}]
-        return [wire.decode(payload) for _, _, payload in decoder.feed(memoryview(data))]
+        frames = [(kind, wire.decode(body)) for kind, _, body in decoder.feed(memoryview(data))]
+        return [{"error": it["reason"]} if kind is Kind.REFUSED else it for kind, it in frames]

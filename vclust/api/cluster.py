@@ -1,4 +1,4 @@
-"""Clusters whose launcher is a thread of this process."""
+"""Clusters whose launcher is a thread of this process, which must be vclust's own."""
 
 import signal
 import threading
@@ -35,6 +35,10 @@ class HeldCluster:
     def wait(self) -> Job:
         self._ended.wait()
         return self.job
+
+    def end(self, ending: lifecycle.Ending) -> None:
+        """From any thread. It does not wait."""
+        self._launcher.on_end(ending)
 
     def _run(self) -> None:
         try:

@@ -2,12 +2,13 @@
 
 import os
 import posixpath
+import socket
 import tarfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
-from typing import IO
+from contextlib import contextmanager
+from typing import IO, Literal
 
 from ..guest.command import LOST, Command
 from ..guest.wire import Kind, Payload
@@ -15,28 +16,79 @@ from ..model.errors import UsageError, VclustError
 from ..model.job import Job
 from ..model.report import Reporter
 from ..model.text import printable
-from ..system.unpacking import unpack
+from ..system.unpacking import Unpacker
 from .execution import Execution, with_caller
 from .targets import fold
 
 _WITH_TAR = "PATH=$PATH:/run/vclust/runtime/bin; unset CDPATH TAR_OPTIONS\n"
-# Arguments: the target, and the name of the one source if that may take the target's name.
-_RECEIVE = """
+# Arguments: the target, and the name of the one source if that may take the target's name; how
+# the directories for unfinished work begin; and `file` if that source is a plain file.
+# All is unpacked beside the target first, and then renamed into place.
+_RECEIVE = r"""
+prefix=$3 work= inner=
+trap 'rm -rf "$work" "$inner"' EXIT
+trap 'exit 1' TERM HUP
+fail() { printf '%s\n' "$1" >&2; exit 1; }
+exists() { [ -e "$1" ] || [ -L "$1" ]; }
+is_tree() { [ -d "$1" ] && [ ! -L "$1" ]; }
+device() { stat -Lc %d "$1"; }
+
+put() {
+    if is_tree "$1"; then
+        if [ -d "$2" ]; then (merge "$1" "$2") || exit
+        elif exists "$2"; then fail "cannot overwrite the file $2 with a directory"
+        else mv "$1" "$2" || exit; fi
+    elif is_tree "$2" || { [ -d "$2" ] && [ ! -L "$1" ]; }; then
+        fail "cannot overwrite the directory $2 with a file"
+    elif [ -L "$1" ] || [ ! -f "$1" ]; then
+        { [ ! -d "$2" ] || rm "$2"; } && mv -f "$1" "$2" || exit
+    elif [ -e "$2" ] && [ ! -f "$2" ]; then
+        cat "$1" >"$2" || exit
+    elif [ -L "$2" ] && [ -f "$2" ]; then
+        real=$(readlink -f "$2") && (beside "$1" "${real%/*}/"; mv -f "$inner/it" "$real") || exit
+    else
+        mv -f "$1" "$2" || exit
+    fi
+}
+
+# Moves $1 to the file system of the directory $2, where a rename can put it in place.
+beside() {
+    inner=$(mktemp -d "$2/$prefix.XXXXXX") || exit
+    trap 'rm -rf "$inner"' EXIT
+    trap 'exit 1' TERM HUP
+    mv "$1" "$inner/it" || exit
+}
+
+merge() {
+    from=$1 to=$2
+    if [ "$(device "$from")" != "$(device "$to")" ]; then beside "$from" "$to"; from=$inner/it; fi
+    chmod u+w "$from"
+    set --
+    for path in "$from"/* "$from"/.[!.]* "$from"/..?*; do
+        place=$to/${path##*/}
+        if ! exists "$path"; then continue
+        elif ! exists "$place" || { [ -f "$place" ] && [ ! -L "$place" ] && ! is_tree "$path"; }
+        then set -- "$@" "$path"
+        else put "$path" "$place"; fi
+        [ $# -lt 200 ] || { mv -f "$@" "$to/" || exit; set --; }
+    done
+    [ $# = 0 ] || mv -f "$@" "$to/" || exit
+}
+
 [ "$2" != . ] || [ -d "$1" ] || mkdir "$1" || exit
-case $(tar --version 2>&1) in *GNU*) careful='--keep-directory-symlink --no-overwrite-dir' ;; esac
-if [ -d "$1" ]; then cd "$1" && exec tar ${careful:-} -xof -; exit; fi
-[ -n "$2" ] || { echo "$1 is not a directory" >&2; exit 1; }
-parent=$(dirname "$1")
-[ -d "$parent" ] || { echo "there is no directory $parent" >&2; exit 1; }
-work=$(mktemp -d "$parent/.vclust.XXXXXX") || exit
-trap 'rm -rf "$work"' EXIT
-trap 'exit 1' TERM
-(cd "$work" && tar -xof -) && mv -f "$work/$2" "$1"
+if [ -d "$1" ]; then parent=$1
+elif [ -z "$2" ]; then fail "$1 is not a directory"
+elif [ "$4" = file ] && [ -e "$1" ] && [ ! -f "$1" ]; then tar -xOf - >"$1"; exit
+else parent=$(dirname "$1"); fi
+[ -d "$parent" ] || fail "there is no directory $parent"
+work=$(mktemp -d "$parent/$prefix.XXXXXX") && (cd "$work" && tar -xof -) || exit
+if [ -d "$1" ]; then (merge "$work" "$1"); else put "$work/$2" "$1"; fi
 """
 _SEND = """
 [ -e "$1" ] || [ -L "$1" ] || { echo "there is no $1" >&2; exit 1; }
 cd "$2" && exec tar -cf - "./$3"
 """
+_LAST_SECONDS = 5  # for a thread that has been cut off to remove its unfinished file
 _MAX_COMPLAINT = 2000
 _BROKEN_PIPE = 141  # this side has given up, and says why
 
@@ -56,20 +108,24 @@ class Copier:
         names = [_name(source) for source in sources]
         may_rename = len(names) == 1 and (not target.endswith("/") or os.path.isdir(sources[0]))
 
+        prefix = f".vclust-{os.urandom(4).hex()}"
+
+        def wanted(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
+            """The target may be a mount of a source."""
+            return None if os.path.basename(entry.name).startswith(prefix) else entry
+
         def pack(stream: IO[bytes]) -> None:
             with tarfile.open(fileobj=stream, mode="w|", format=tarfile.GNU_FORMAT) as archive:
                 for source, name in zip(sources, names, strict=True):
                     for part in [name] if name != "." else sorted(os.listdir(source)):
-                        path = os.path.realpath(source)
-                        archive.add(path if name != "." else os.path.join(path, part), part)
+                        path = source if name != "." else os.path.join(source, part)
+                        archive.add(path, part, filter=wanted)
 
-        reader, writer = os.pipe()
-        packed = _beside(pack, writer, "wb")
-        try:
-            arguments = _guarded(target.rstrip("/") or target), names[0] * may_rename
-            self._run(ranks, _RECEIVE, arguments, reader, None, packed)
-        finally:
-            os.close(reader)
+        is_file = os.path.isfile(sources[0]) and not os.path.islink(sources[0])
+        place, name = _guarded(target.rstrip("/") or target), names[0] if may_rename else ""
+        arguments = place, name, prefix, "file" if is_file else ""
+        with _beside(pack, "wb") as (end, packed):
+            self._run(ranks, _RECEIVE, arguments, end, None, packed)
 
     def from_vm(self, rank: int, source: str, target: str) -> None:
         source = _guarded(source)
@@ -86,22 +142,20 @@ class Copier:
                 raise UsageError(f"there is no directory {target}.")
 
         def take(stream: IO[bytes]) -> None:
-            unpack(stream, name, directory, new_name, self._reporter.notice)
+            unpacker.unpack(stream, self._reporter.notice)
             while stream.read(1 << 16):
                 pass
 
-        reader, writer = os.pipe()
-        taken = _beside(take, reader, "rb")
-        with open(writer, "wb", buffering=0) as sink:
-            self._run([rank], _SEND, (source, parent or "/", name), None, sink, taken)
+        with Unpacker(name, directory, new_name) as unpacker, _beside(take, "rb") as (end, taken):
+            self._run([rank], _SEND, (source, parent or "/", name), None, end, taken)
 
     def _run(
         self,
         ranks: Sequence[int],
         script: str,
         arguments: Sequence[str],
-        stdin: int | None,
-        stdout: IO[bytes] | None,
+        stdin: socket.socket | None,
+        stdout: socket.socket | None,
         own_half: "Future[None]",
     ) -> None:
         said = dict.fromkeys(ranks, b"")
@@ -110,15 +164,15 @@ class Copier:
             view = memoryview(data)
             if kind is Kind.STDERR or not stdout:
                 said[rank] = (said[rank] + view)[-_MAX_COMPLAINT:]
-            while kind is Kind.STDOUT and stdout and view:
-                view = view[stdout.write(view) :]
+            else:
+                stdout.sendall(view, socket.MSG_NOSIGNAL)
 
         argv = ["sh", "-c", _WITH_TAR + script, "sh", *arguments]
         command = with_caller(Command(argv, {}, user=self._user))
         with self._reporter.working("copying"):
-            results = Execution(self._job, ranks, command, stdin, hear).wait()
+            results = Execution(self._job, ranks, command, stdin and stdin.fileno(), hear).wait()
         if stdout:
-            stdout.close()
+            stdout.shutdown(socket.SHUT_WR)
         faults: dict[str, list[int]] = {}
         for rank, result in results.items():
             if result.status and result.status != _BROKEN_PIPE:
@@ -132,6 +186,8 @@ class Copier:
             raise own_fault
         if faults:
             raise VclustError("\n".join(f"{fold(some)}: {text}" for text, some in faults.items()))
+        if any(result.status for result in results.values()):
+            raise VclustError(f"{fold(list(ranks))}: the copy was cut short.")
 
 
 def _name(source: str) -> str:
@@ -146,17 +202,29 @@ def _guarded(path: str) -> str:
     return path if path.startswith("/") else f"./{path}"
 
 
-def _beside(work: Callable[[IO[bytes]], None], fd: int, mode: str) -> "Future[None]":
+@contextmanager
+def _beside(
+    work: Callable[[IO[bytes]], None], mode: Literal["rb", "wb"]
+) -> Iterator[tuple[socket.socket, "Future[None]"]]:
+    """Runs it on a thread, at the far end of a socket: unlike a pipe, no fork can hold that open."""
     outcome: Future[None] = Future()
+    near, far = socket.socketpair()
 
     def run() -> None:
-        with suppress(BrokenPipeError), open(fd, mode) as stream:
+        with far:
             try:
-                work(stream)
+                with far.makefile(mode) as stream:
+                    work(stream)
             except Exception as error:
                 outcome.set_exception(error)  # before the other side can notice
             else:
                 outcome.set_result(None)
+            far.shutdown(socket.SHUT_RDWR)
 
-    threading.Thread(target=run, daemon=True).start()
-    return outcome
+    with near:
+        (thread := threading.Thread(target=run, daemon=True)).start()
+        try:
+            yield near, outcome
+        finally:
+            near.shutdown(socket.SHUT_RDWR)
+            thread.join(_LAST_SECONDS)

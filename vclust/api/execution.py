@@ -47,7 +47,9 @@ class Execution:
         self, job: Job, ranks: Sequence[int], command: Command, stdin: int | None, sink: Sink
     ) -> None:
         self._sink = sink
+        self._job = job
         self._ranks = ranks
+        self._stdin = stdin
         self._window = max(_MIN_WINDOW, min(wire.MAX_WINDOW, _ALL_WINDOWS // len(ranks)))
         self._owed = dict.fromkeys(ranks, 0)
         self._broken: set[Kind] = set()
@@ -56,22 +58,32 @@ class Execution:
         self._requests: queue.SimpleQueue[tuple[Kind, bytes] | None] = queue.SimpleQueue()
         self.results: dict[int, Result] = {}
         self.on_notice: Callable[[int, str], None] = lambda rank, text: None
-        request = {"version": wire.VERSION, "window": self._window, "command": command._asdict()}
-        if len(wire.encode(request | {"ranks": ranks})) > wire.MAX_REQUEST - 4096:
+        self._command = command
+        self._request = {
+            "version": wire.VERSION,
+            "window": self._window,
+            "command": command._asdict(),
+        }
+        if len(wire.encode(self._request | {"ranks": ranks})) > wire.MAX_REQUEST - 4096:
             raise UsageError(f"the command is past the limit of {wire.MAX_REQUEST >> 20} MiB.")
         self._hosts: dict[socket.socket, list[int]] = {}
         self._socket_of: dict[int, socket.socket] = {}
-        for here, connection in open_routes(job, ranks):
+        self._has_started = False
+
+    def start(self) -> None:
+        """`wait` does it too, and only that tidies up after an interruption."""
+        self._has_started = True
+        for here, connection in open_routes(self._job, self._ranks):
             if isinstance(connection, str):
                 self._lose(here, Result.lost(connection))
                 continue
             widen(connection.fileno())
             self._hosts[connection] = here
             self._socket_of |= dict.fromkeys(here, connection)
-            self._send(Kind.RUN, here[0], wire.encode(request | {"ranks": here}))
-        self._watchdog = Watchdog(list(self._hosts), command.timeout)
+            self._send(Kind.RUN, here[0], wire.encode(self._request | {"ranks": here}))
+        self._watchdog = Watchdog(list(self._hosts), self._command.timeout)
         threading.Thread(target=self._send_requests, daemon=True).start()
-        self._feeder.start(stdin, partial(self._send_to_all, Kind.STDIN_END))
+        self._feeder.start(self._stdin, partial(self._send_to_all, Kind.STDIN_END))
 
     def send_signal(self, number: int) -> None:
         """Safe in a signal handler, as is `resize`."""
@@ -83,10 +95,12 @@ class Execution:
     def wait(self) -> dict[int, Result]:
         """Feed the sink until every rank has a result. Leaving early ends the command."""
         poll, buffer = select.poll(), memoryview(bytearray(wire.CHUNK))
-        hosts = {c.fileno(): (c, wire.Decoder(wire.MAX_REPLY)) for c in self._hosts}
-        for fd in hosts:
-            poll.register(fd, select.POLLIN)
         try:
+            if not self._has_started:
+                self.start()
+            hosts = {c.fileno(): (c, wire.Decoder(wire.MAX_REPLY)) for c in self._hosts}
+            for fd in hosts:
+                poll.register(fd, select.POLLIN)
             while len(self.results) < len(self._ranks):
                 for fd in self._await_readable(poll):
                     connection, decoder = hosts[fd]

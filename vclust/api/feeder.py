@@ -4,6 +4,7 @@ import errno
 import os
 import select
 import signal
+import socket
 import stat
 import threading
 from collections.abc import Callable, Iterable
@@ -23,10 +24,14 @@ class Feeder:
         self._send = send
         self._credit = dict.fromkeys(ranks, window)  # of the ranks that want input
         self._credited = threading.Condition()
+        self._stop: socket.socket | None = None
         self.fault = ""
 
     def start(self, stdin: int | None, on_end: Callable[[], None]) -> None:
-        self._stopped, self._stop = os.pipe()
+        if stdin is None:
+            on_end()
+            return
+        self._stopped, self._stop = socket.socketpair()
         threading.Thread(target=self._run, args=(stdin, on_end), daemon=True).start()
 
     def credit(self, rank: int, size: int) -> None:
@@ -42,33 +47,34 @@ class Feeder:
             self._credited.notify()
 
     def stop(self) -> None:
-        os.close(self._stop)
+        if self._stop:
+            self._stop.shutdown(socket.SHUT_RDWR)  # a fork may have a copy
+            self._stop.close()
         with self._credited:
             self._credit.clear()
             self._credited.notify()
 
-    def _run(self, stdin: int | None, on_end: Callable[[], None]) -> None:
+    def _run(self, stdin: int, on_end: Callable[[], None]) -> None:
         # With SIGTTIN blocked, reading the terminal from the background fails, and stops nothing.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            if stdin is not None:
-                self._copy(stdin)
+            self._copy(stdin)
         except OSError as error:
-            if stdin is not None and not _is_unreadable(stdin, error):
+            if not _is_unreadable(stdin, error):
                 self.fault = error.strerror or str(error)
-        os.close(self._stopped)
+        self._stopped.close()
         on_end()
 
     def _copy(self, stdin: int) -> None:
         poll, buffer = select.poll(), memoryview(bytearray(wire.CHUNK))
         is_terminal = os.isatty(stdin)
-        for fd in (stdin, self._stopped):
+        for fd in (stdin, self._stopped.fileno()):
             poll.register(fd, select.POLLIN)
         while True:
             with self._credited:
                 self._credited.wait_for(lambda: all(self._credit.values()))
                 room = min(self._credit.values(), default=0)
-            if not room or self._stopped in dict(poll.poll()):
+            if not room or self._stopped.fileno() in dict(poll.poll()):
                 return
             was_in_background = is_terminal and _is_in_background(stdin)
             try:

@@ -1,13 +1,15 @@
 """Tasks as `concurrent.futures` futures."""
 
+import os
 import threading
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 
-from ..model.errors import Unreachable, VclustError
+from ..model.errors import Busy, Unreachable, VclustError
 from ..model.task import Choice, TaskState, spans_of
+from ..system.forks import reset_in_child
 from .queue_link import QueueLink
 from .reports import TaskInfo, from_description
 from .tasks import RECONNECT_SECONDS, Description, Tasks
@@ -26,6 +28,22 @@ class TaskFuture(Future[TaskInfo]):
         self._tasks = tasks
         self._final: TaskInfo | None = None
         self._settling = threading.RLock()
+        self._owner = os.getpid()
+
+    def result(self, timeout: float | None = None) -> TaskInfo:
+        self._catch_up(timeout)
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._catch_up(timeout)
+        return super().exception(timeout)
+
+    def _catch_up(self, timeout: float | None) -> None:
+        """In the child of a fork, no thread completes it."""
+        if os.getpid() != self._owner and not self.done():
+            if self._tasks.wait(self._choice, timeout).get("is_late"):
+                raise TimeoutError
+            self._settle(self.info())
 
     def info(self) -> TaskInfo:
         """The task as it is now. After `cancel`, it waits until the task's processes are gone."""
@@ -82,11 +100,15 @@ class Watcher:
     def __init__(self, tasks: Tasks, own: Tasks) -> None:
         self._tasks = tasks
         self._own = own  # so that a caller who is waiting does not hold this thread up
+        self._is_closed = False
+        self._begin()
+        reset_in_child(self, Watcher._begin)
+
+    def _begin(self) -> None:
         self._lock = threading.Lock()
         self._futures: dict[int, list[TaskFuture]] = {}
         self._link: QueueLink | None = None
         self._thread: threading.Thread | None = None
-        self._is_closed = False
 
     def watch(self, ids: Sequence[int]) -> list[TaskFuture]:
         futures = [TaskFuture(task_id, self._tasks) for task_id in ids]
@@ -95,8 +117,8 @@ class Watcher:
                 self._futures.setdefault(future.id, []).append(future)
             link = self._link
             if not self._thread:
-                self._thread = threading.Thread(target=self._run, daemon=True)
-                self._thread.start()
+                (thread := threading.Thread(target=self._run, daemon=True)).start()
+                self._thread = thread
         if link:
             link.send(more=ids)
         return futures
@@ -129,7 +151,12 @@ class Watcher:
         heard = time.monotonic()
         while True:
             with suppress(Unreachable):
-                link = self._own.connect()
+                try:
+                    link = self._own.connect()
+                except Busy:  # idle connections must not keep out those that are waited on
+                    heard = time.monotonic()
+                    self._tasks.close()
+                    raise
                 try:
                     self._listen(link)
                 finally:

@@ -1,5 +1,6 @@
 """All that is checked or made before a job is allocated."""
 
+import os
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from ..model.errors import UsageError
 from ..model.report import Reporter
 from ..model.request import Request
 from ..node.plan import Plan
+from ..system import limits
 from ..vm.catalogue import Catalogue
 from ..vm.design import Design, SavedVm
 from .jobs import Jobs
@@ -52,6 +54,7 @@ def _prepare(
         request = manager.refine(catalogue.size(request), script or b"")
     request.templates()
     manager.check(request)
+    limits.check_threads(_threads(request, manager))
     if not saved:
         found = catalogue.designs(request).items()
         designs = {name: _checked(settings, manager, design, reporter) for name, design in found}
@@ -62,6 +65,15 @@ def _prepare(
     plan = Plan(designs, longest, settings.grace_period, request.to_json(), tuple(saved))
     uses = {use for design in designs.values() for use in design.uses}
     return Prepared(jobs, manager, replace(request, uses=tuple(uses)), plan)
+
+
+def _threads(request: Request, manager: BatchManager) -> int:
+    """A generous count of those that the job starts on this host."""
+    launcher = 12 + min(os.cpu_count() or 1, 16)  # gRPC has one for each core, up to that
+    if not manager.runs_here:
+        return launcher + 12  # the scheduler's commands
+    ranks = sum(5 + request.cpus_of(it) if it.is_vm else 1 for it in request.templates())
+    return launcher + 16 + ranks  # etcd and the node agent
 
 
 def _checked(

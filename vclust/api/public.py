@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self, TypedDict, Unpack
 
@@ -30,6 +30,7 @@ from .copying import Copier
 from .execution import Execution, with_caller
 from .futures import TaskFuture, Watcher
 from .jobs import Jobs
+from .launcher_process import held
 from .reports import RunResult, ServiceInfo, TaskInfo, from_description
 from .services import SETTLE_SECONDS, Service, Services
 from .tasks import Tasks
@@ -76,7 +77,7 @@ def _command(argv: list[str], given: Mapping[str, Any], known: Iterable[str]) ->
 
 
 class Cluster:
-    """A running job. It comes from `allocate` or `connect`, and any thread may use it."""
+    """A running job. It comes from `allocate` or `connect`, and any thread or child may use it."""
 
     def __init__(self, jobs: Jobs, job: Job) -> None:
         self._jobs = jobs
@@ -89,6 +90,9 @@ class Cluster:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __reduce__(self) -> tuple[Callable[[Job], "Cluster"], tuple[Job]]:
+        return _reopened, (self._job,)
 
     def __repr__(self) -> str:
         return f"<vclust.Cluster {self._job.label}: {self._job.definition}>"
@@ -245,6 +249,10 @@ class Cluster:
         return Services(self._jobs, self._job, _QUIET)
 
 
+def _reopened(job: Job) -> Cluster:
+    return Cluster(Jobs(), job)
+
+
 @contextmanager
 def _readable(data: bytes | str | None) -> Iterator[int | None]:
     if data is None:
@@ -281,8 +289,6 @@ def allocate(
     As numbers, `memory_per_cpu` is in MiB and `time_limit` in seconds. As text, they and `mounts`
     are written as for `vclust alloc`.
     """
-    from .cluster import allocate as hold
-
     if isinstance(scheduler_args, str):
         raise UsageError("scheduler_args is a list of words.")
     if not isinstance(time_limit, str | None):
@@ -297,11 +303,7 @@ def allocate(
         "scheduler_args": tuple(scheduler_args) or None,
     }
     stated = {key: value for key, value in asked.items() if value is not None}
-    with (
-        ExitStack() as last,
-        hold(Request(definition, name, stated=(*stated,), **stated), _QUIET) as held,
-    ):
-        if not held.await_ready():
-            raise VclustError(held.job.epitaph)
+    request = Request(definition, name, stated=(*stated,), **stated)
+    with ExitStack() as last, held(request) as job:
         # Closed after the release, so that each future gets what the log says in the end.
-        yield last.enter_context(Cluster(Jobs(), held.job))
+        yield last.enter_context(Cluster(Jobs(), job))

@@ -10,7 +10,7 @@ from typing import Any
 from ..batch.control import divert
 from ..batch.job_dir import JobDirectory
 from ..batch.routes import open_routes
-from ..model.errors import Unreachable, UsageError, VclustError
+from ..model.errors import Busy, Unreachable, UsageError, VclustError
 from ..model.job import Job
 from ..system import sockets
 from ..system.directories import host_name
@@ -47,7 +47,8 @@ class QueueLink:
         self._connection = divert(found, to="queue")
         self._lines = found.makefile("rb")
         try:
-            self._receive()
+            if refusal := self._receive().get("busy"):
+                raise Busy(refusal)
         except BaseException:
             self.close()
             raise
@@ -58,6 +59,7 @@ class QueueLink:
             self._connection.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
+        self.interrupt()  # a fork may have a copy
         self._lines.close()
         self._connection.close()
 

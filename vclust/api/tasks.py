@@ -1,16 +1,18 @@
 """The tasks of one job: from its queue while it runs, and from its logs afterwards."""
 
 import os
+import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
-from ..model.errors import Unreachable, UsageError, VclustError
+from ..model.errors import Busy, Unreachable, UsageError, VclustError
 from ..model.job import Job, State
 from ..model.report import Reporter
 from ..model.task import UNFINISHED, Choice, Options, TaskState, Words, fold_ids, spans_of
+from ..system.forks import reset_in_child
 from .jobs import Jobs, is_unready
 from .queue_link import QueueLink
 from .submission import completed, log_path
@@ -18,6 +20,7 @@ from .task_logs import Logs, living
 
 RECONNECT_SECONDS = 300
 _PAUSE_SECONDS = 1
+_BUSY_SECONDS = 30
 _CANCEL_MARGIN = 15  # beyond the grace period
 
 Description = dict[str, Any]
@@ -37,6 +40,10 @@ class Tasks:
         self.job = job
         self._reporter = reporter
         self._directory = jobs.directory(job)
+        self._begin()
+        reset_in_child(self, Tasks._begin)
+
+    def _begin(self) -> None:
         self._link: QueueLink | None = None
         self._turn = threading.RLock()
 
@@ -48,6 +55,14 @@ class Tasks:
 
     def connect(self) -> QueueLink:
         return QueueLink(self.job, self._directory)
+
+    def _await_room(self) -> QueueLink:
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while time.monotonic() < deadline:
+            with suppress(Busy):
+                return self.connect()
+            time.sleep(random.uniform(0, 2 * _PAUSE_SECONDS))
+        return self.connect()
 
     def submit(
         self,
@@ -123,7 +138,7 @@ class Tasks:
         last = 0
         if self.job.started_at and not self.job.state.ended:
             try:
-                with closing(self.connect()) as link:
+                with closing(self._await_room()) as link:
                     link.send(do="list", choice=choice)
                     for batch in link.news():
                         yield from batch
@@ -159,7 +174,8 @@ class Tasks:
                     with closing(self.connect()) as link:  # its own, so that it holds nobody up
                         link.send(do="wait", choice=choice, states=states, seconds=left)
                         return dict(link.answer(on_news))
-                except Unreachable:
+                except Unreachable as error:
+                    heard = time.monotonic() if isinstance(error, Busy) else heard
                     limit = min(heard + RECONNECT_SECONDS, deadline or float("inf"))
                     if not self.has_ended() and time.monotonic() > limit:
                         raise
@@ -199,6 +215,8 @@ class Tasks:
         self.job = self._jobs.await_ready(self.job, self._reporter)
         try:
             return self._ask(what, lambda _: None, **arguments)
+        except Busy:
+            raise
         except Unreachable as error:
             if self.has_ended():
                 raise UsageError(self.job.epitaph) from None
@@ -206,7 +224,7 @@ class Tasks:
 
     def _ask(self, what: str, on_news: Callable[[Any], object], **arguments: Any) -> Any:
         with self._turn:
-            self._link = self._link or self.connect()
+            self._link = self._link or self._await_room()
             try:
                 self._link.send(do=what, **arguments)
                 return self._link.answer(on_news)

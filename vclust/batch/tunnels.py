@@ -18,7 +18,8 @@ def open_tunnels(job_dir: Path, endpoints: Sequence[Endpoint]) -> list[socket.so
     """For each a plain socket, or why the host cannot be reached."""
     context = tls.context(job_dir, server=False)
     least, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(least + 3 * len(endpoints), most), most))
+    if (needed := 6 * len(endpoints)) > least:  # three each, and as many for all else
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, most), most))
     results = [Future[socket.socket | str]() for _ in endpoints]
 
     async def carry_all() -> None:
@@ -28,10 +29,24 @@ def open_tunnels(job_dir: Path, endpoints: Sequence[Endpoint]) -> list[socket.so
 
     def run() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        asyncio.run(carry_all())
+        try:
+            asyncio.run(carry_all())
+        except (OSError, RuntimeError) as error:  # it has no descriptor or thread to spare
+            for result in (it for it in results if not it.done()):
+                result.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
-    return [result.result() for result in results]
+    try:
+        threading.Thread(target=run, daemon=True).start()
+        return [result.result() for result in results]
+    except BaseException:
+        for result in results:
+            result.add_done_callback(_close)
+        raise
+
+
+def _close(result: "Future[socket.socket | str]") -> None:
+    if not result.exception() and isinstance(tunnel := result.result(), socket.socket):
+        tunnel.close()
 
 
 async def _carry(

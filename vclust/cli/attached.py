@@ -94,6 +94,7 @@ def run_attached(
     with _raw_terminal() if command.terminal and os.isatty(0) else nullcontext():
         execution = Execution(job, ranks, command, stdin, output.feed)
         execution.on_notice = lambda rank, text: say(f"{fold([rank])} {text}")
+        execution.start()
         if command.terminal:
             signals.handle([signal.SIGWINCH], lambda _: execution.resize(*terminal_size()))
         forwarding = _Signals(execution, output, patience)

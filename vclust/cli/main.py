@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 from .. import __version__
+from ..api.failures import name_limits
 from ..model.errors import Interrupted, UsageError, VclustError, describe, nearest
 from ..model.text import quoted
 from . import signals
@@ -126,14 +127,13 @@ def _explain(error: BaseException) -> int:
         path = error.ctx.command_path if error.ctx else "vclust"
         say(f"{error.format_message()} See `{path} --help`.")
         return 2
-    if isinstance(error, VclustError):
-        say(str(error))
-        return error.status
-    if isinstance(error, OSError):
-        say(describe(error))
+    if isinstance(error, VclustError | OSError):
+        say(name_limits(describe(error)))
+    elif (explained := name_limits(f"{error!r}.")) != f"{error!r}.":
+        say(explained)
     else:
         say(f"internal error: {error!r}." + " Run it again with -v for details." * (not verbose))
-    return 125
+    return error.status if isinstance(error, VclustError) else 125
 
 
 def _fill_closed_streams() -> None:

@@ -1,5 +1,6 @@
 """The parts of an etcd transaction. Importing this is what loads gRPC and python-etcd3."""
 
+import importlib
 import os
 import sys
 import warnings
@@ -9,28 +10,37 @@ from typing import Any, NamedTuple
 
 
 @contextmanager
-def _import_environment() -> Iterator[None]:
+def _for_grpc() -> Iterator[None]:
+    """Its C core takes these only from the environment. `os.environ`, which commands get, stays."""
+    wanted = {
+        "GRPC_ENABLE_FORK_SUPPORT": "0",  # its fork handlers crash children
+        "GRPC_VERBOSITY": "NONE",
+    }
+    for name, value in wanted.items():
+        os.putenv(name, value)
+    try:
+        yield
+    finally:
+        for name in wanted:
+            if name in os.environ:
+                os.putenv(name, os.environ[name])
+            else:
+                os.unsetenv(name)
+
+
+@contextmanager
+def _python_protobuf() -> Iterator[None]:
     """python-etcd3's generated code needs protobuf's Python implementation.
 
     That is chosen at protobuf's first import, so a copy that the program already has is set aside.
     """
-    wanted = {
-        "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": "python",
-        "GRPC_ENABLE_FORK_SUPPORT": "0",  # its fork handlers crash children
-        "GRPC_VERBOSITY": "NONE",
-    }
-    before = {name: os.environ.get(name) for name in wanted}
     theirs = {n: sys.modules.pop(n) for n in list(sys.modules) if n.startswith("google.protobuf")}
-    os.environ.update(wanted)
     try:
         with warnings.catch_warnings(action="ignore"):  # that code is deprecated too
+            choice = importlib.import_module("google.protobuf.internal.api_implementation")
+            vars(choice).update(_implementation_type="python", _c_module=None)
             yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
         if theirs:
             for name in [n for n in sys.modules if n.startswith("google.protobuf")]:
                 del sys.modules[name]
@@ -38,7 +48,7 @@ def _import_environment() -> Iterator[None]:
             vars(sys.modules["google"])["protobuf"] = theirs["google.protobuf"]
 
 
-with _import_environment():
+with _for_grpc(), _python_protobuf():
     import grpc
     from etcd3 import etcdrpc as rpc
     from etcd3.etcdrpc import auth_pb2

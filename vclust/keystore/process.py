@@ -13,6 +13,8 @@ from ..system import sockets, spawn
 
 READY_SECONDS = 25
 _PEER = "unix://peer:0"
+# Go would take a thread for each core, which a login node's limit on processes counts.
+_ENVIRONMENT = {"NOTIFY_SOCKET": "/proc/self/cwd/notify", "GOMAXPROCS": "4"}
 _OPTIONS = [
     "--data-dir=data",
     f"--listen-peer-urls={_PEER}",
@@ -59,7 +61,7 @@ def run_etcd(
             etcd = spawn.start(
                 [program, *_OPTIONS, *options],
                 stderr=errors,
-                env=spawn.essential_environment() | {"NOTIFY_SOCKET": "/proc/self/cwd/notify"},
+                env=spawn.essential_environment() | _ENVIRONMENT,
                 cwd=directory,
                 fds=(*fds, alive),
                 parent_death=spawn.KILL,

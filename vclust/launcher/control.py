@@ -1,13 +1,16 @@
 """The launcher's socket, where clients cancel the job or follow its start."""
 
+import errno
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from ..system import sockets
 
 _REQUEST_SECONDS = 2
+_RETRY_SECONDS = 0.5
 
 
 class ControlServer:
@@ -52,8 +55,11 @@ class ControlServer:
         while True:
             try:
                 connection = self._listener.accept()[0]
-            except OSError:
-                return
+            except OSError as error:
+                if error.errno not in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+                    return
+                time.sleep(_RETRY_SECONDS)  # the job must stay open to `cancel`
+                continue
             connection.settimeout(_REQUEST_SECONDS)
             request = None
             with suppress(OSError, ValueError), connection.makefile("rb") as stream:

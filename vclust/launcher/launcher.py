@@ -19,6 +19,7 @@ from ..model.job import Job, State, VmState
 from ..model.lifecycle import Ending, Lifecycle
 from ..model.report import Reporter
 from ..node.plan import Plan
+from ..system import limits
 from ..system.job_records import RECORD
 from ..system.sockets import Message
 from .control import ControlServer
@@ -256,7 +257,7 @@ class Launcher:
     def _result(self) -> Job:
         self._drain()
         state, status, reason = self._life.result()
-        job = replace(self.job, state=state, exit_status=status, reason=reason)
+        job = replace(self.job, state=state, exit_status=status, reason=limits.named(reason))
         job = replace(job, ended_at=time.time())
         with suppress(VclustError):  # nothing may keep the job from its release
             job = self._allocation.revise(job)

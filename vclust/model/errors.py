@@ -33,6 +33,10 @@ class Unreachable(VclustError):
     """A service did not answer. That says nothing about any job."""
 
 
+class Busy(Unreachable):
+    """It has as many clients as it can take."""
+
+
 class Denied(VclustError):
     """A service answered, and refused. Trying again will not help."""
 

@@ -169,8 +169,8 @@ class _Agent:
             networks=self._outpost.networks if self._outpost else (),
             variables=self._order.get("variables", {}),
         )
-        self._clients = ClientServer(sockets.listen(directory / NODE_SOCKET), node, self._ranks)
-        here = placement.ranks_on(self._host)
+        here, listener = placement.ranks_on(self._host), sockets.listen(directory / NODE_SOCKET)
+        self._clients = ClientServer(listener, node, self._ranks, here)
         if node.plan.all_designs:
             self._start_vms(node, [rank for rank in here if placement.slots[rank].is_vm], held)
         self._ranks |= {rank: HostRank(node, rank) for rank in here if rank not in self._ranks}

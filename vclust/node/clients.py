@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -13,11 +13,13 @@ from ..guest.link import Link
 from ..guest.wire import Kind, Payload, ProtocolError
 from .channel import Channel
 from .rank import Node, Rank
+from .room import COMMAND, Room
 
 if TYPE_CHECKING:
     from .diversions import Diversions
     from .operations import Operations
 
+_RETRY_SECONDS = 0.5
 _RELAYED = frozenset(
     {Kind.STDIN, Kind.STDIN_END, Kind.CREDIT, Kind.SIGNAL, Kind.RESIZE, Kind.CLOSE, Kind.STOP}
 )
@@ -28,12 +30,17 @@ class _Client:
         self._server = server
         self._channels: dict[int, Channel] = {}
         self.operations: Operations | None = None
+        self.has_room = False
         decoder = wire.Decoder(wire.MAX_REQUEST)
         self.link = Link(asyncio.get_running_loop(), fd, decoder, self._on_frame, self._on_end)
 
     def _on_frame(self, kind: Kind, rank: int, payload: Payload) -> None:
         if kind in _RELAYED and rank in self._channels:
             self._channels[rank].from_client(kind, payload)
+        elif kind in (Kind.RUN, Kind.CALL) and not self._server.make_room(self):
+            self._refuse(self._server.room.refusal)
+            self.link.close()
+            self._server.forget(self)
         elif kind is Kind.RUN and not self._channels:
             self._run(payload)
         elif self._channels:
@@ -74,24 +81,38 @@ class _Client:
 
 
 class ClientServer:
-    def __init__(self, listener: socket.socket, node: Node, ranks: Mapping[int, Rank]) -> None:
+    def __init__(
+        self, listener: socket.socket, node: Node, ranks: Mapping[int, Rank], here: Sequence[int]
+    ) -> None:
+        """`ranks` is still to be filled with those that are `here`."""
         self._node = node
         self._operations: set[Operations] = set()
         self.ranks = ranks
         self._listener = listener
         self._clients: set[_Client] = set()
         self._left = asyncio.Event()
+        slots, hosts = node.placement.slots, node.placement.hosts
+        self.room = Room([slots[rank] for rank in here], len(hosts), bool(node.job.job_dir))
+        self.room.on_change = self._listen
+        self._is_listening = False
         listener.setblocking(False)
-        asyncio.get_running_loop().add_reader(listener, self._accept)
+        self._listen()
 
     def admit(self, fd: int) -> None:
         self._clients.add(_Client(self, fd))
+        self.room.note_undecided(1)
+
+    def make_room(self, client: _Client) -> bool:
+        if not client.has_room and self.room.take(COMMAND):
+            client.has_room = True
+            self.room.note_undecided(-1)
+        return client.has_room
 
     @cached_property
     def diversions(self) -> "Diversions":
         from .diversions import Diversions
 
-        return Diversions(self._node, self.ranks)
+        return Diversions(self._node, self.ranks, self.room)
 
     def start_operations(self, link: Link) -> "Operations":
         from .operations import Operations
@@ -114,6 +135,10 @@ class ClientServer:
 
     def forget(self, client: _Client) -> None:
         self._clients.discard(client)
+        if client.has_room:
+            self.room.give_back(COMMAND)
+        else:
+            self.room.note_undecided(-1)
         self._left.set()
 
     async def close(self, seconds: float) -> None:
@@ -129,5 +154,20 @@ class ClientServer:
             client.link.close()
 
     def _accept(self) -> None:
-        with suppress(OSError):
+        try:
             self.admit(self._listener.accept()[0].detach())
+        except BlockingIOError:
+            return
+        except OSError:  # such as too many open files, which trying again at once will not cure
+            self._listen(is_wanted=False)
+            asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._listen)
+
+    def _listen(self, is_wanted: bool = True) -> None:
+        """Clients wait in the socket's queue meanwhile."""
+        is_wanted = is_wanted and self.room.is_open
+        if is_wanted != self._is_listening and self._listener.fileno() >= 0:
+            self._is_listening = is_wanted
+            if is_wanted:
+                asyncio.get_running_loop().add_reader(self._listener, self._accept)
+            else:
+                asyncio.get_running_loop().remove_reader(self._listener)

@@ -13,13 +13,15 @@ from contextlib import suppress
 
 from ..system import sockets, tls
 from .rank import Node, Rank
+from .room import QUEUE_CLIENT, Room
 from .runner import Runner
 
 _CALL_BACK_SECONDS = 60
 
 
 class Diversions:
-    def __init__(self, node: Node, ranks: Mapping[int, Rank]) -> None:
+    def __init__(self, node: Node, ranks: Mapping[int, Rank], room: Room) -> None:
+        self._room = room
         self._node = node
         self._ranks = ranks
         self._runner = Runner(node, ranks)
@@ -30,6 +32,10 @@ class Diversions:
     def admit(self, fd: int, purpose: sockets.Message) -> None:
         if purpose["to"] == "tasks":
             self._runner.connect(fd, purpose["epoch"])
+        elif purpose["to"] == "queue" and not self._room.take(QUEUE_CLIENT):
+            with suppress(OSError):
+                os.write(fd, sockets.line(busy=self._room.refusal))
+            os.close(fd)
         elif purpose["to"] == "queue":
             self._waiting[ticket := next(self._tickets)] = fd
             asyncio.get_running_loop().call_later(_CALL_BACK_SECONDS, self._dismiss, ticket)
@@ -38,16 +44,17 @@ class Diversions:
             splice = asyncio.create_task(_splice(self._waiting.pop(purpose["ticket"]), fd))
             self._splices.add(splice)
             splice.add_done_callback(self._splices.discard)
+            splice.add_done_callback(lambda _: self._room.give_back(QUEUE_CLIENT))
         else:
             os.close(fd)
 
     def _dismiss(self, ticket: int) -> None:
         if ticket in self._waiting:
             os.close(self._waiting.pop(ticket))
+            self._room.give_back(QUEUE_CLIENT)
 
 
 async def _splice(client: int, queue: int) -> None:
     with suppress(OSError):
         stream = await asyncio.open_unix_connection(sock=socket.socket(fileno=client))
-        stream[1].write(sockets.line())  # it may speak now
         await tls.relay(stream, socket.socket(fileno=queue))

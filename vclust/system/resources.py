@@ -17,9 +17,11 @@ def allowed_cpus() -> tuple[int, ...]:
     return tuple(sorted(os.sched_getaffinity(0)))
 
 
-def allow_many_files() -> None:
+def allow_many_files() -> int:
+    """Return how many."""
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
+    return min(most, 1 << 20)
 
 
 def read_numbers(path: Path) -> tuple[int, ...]:

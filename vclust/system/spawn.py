@@ -125,7 +125,7 @@ def start(
         stdin=stdin,
         stdout=stdout,
         stderr=stderr,
-        env=env,
+        env=os.environ if env is None else env,
         cwd=cwd,
         pass_fds=fds,
         start_new_session=session,

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import tarfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,8 @@ from ..model.text import quoted
 
 _MAX_HEADER = 1 << 20  # tarfile reads a long name or a pax header whole
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
+_POUR = os.O_WRONLY | os.O_TRUNC | os.O_NOCTTY
+_SYSTEMS_LINKS = ("/dev", "/dev/fd", "/dev/mapper")  # such as /dev/stdout
 
 
 class _Entry(tarfile.TarInfo):
@@ -23,34 +26,111 @@ class _Entry(tarfile.TarInfo):
         return entry
 
 
-def unpack(
-    stream: IO[bytes], name: str, directory: str, new_name: str, on_skip: Callable[[str], None]
-) -> None:
-    """The archive's tree `name` becomes `new_name` in `directory`. Either may be `.`."""
+class Unpacker:
+    """The archive's tree `name` becomes `new_name` in `directory`. Either may be `.`.
 
-    def place(path: str) -> list[str]:
+    Files that were there are replaced only if the block ends well: a tar that cannot read a file
+    sends zeros for it, and says so only with its status.
+    """
+
+    def __init__(self, name: str, directory: str, new_name: str) -> None:
+        self._name = name
+        self._directory = directory
+        self._new_name = new_name
+        self._waiting: dict[tuple[str, ...], str] = {}  # the present name of each replacement
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        try:
+            for steps, new in [] if failure else list(self._waiting.items()):
+                with _parent(self._directory, list(steps)) as parent:
+                    os.replace(new, steps[-1], src_dir_fd=parent, dst_dir_fd=parent)
+                del self._waiting[steps]
+        finally:
+            for steps, new in list(self._waiting.items()):
+                with suppress(VclustError), _parent(self._directory, list(steps)) as parent:
+                    os.unlink(new, dir_fd=parent)
+
+    def unpack(self, stream: IO[bytes], on_skip: Callable[[str], None]) -> None:
+        unfinished: list[tuple[list[str], tarfile.TarInfo]] = []
+        with tarfile.open(fileobj=stream, mode="r|", tarinfo=_Entry) as archive:
+            while entry := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]
+                steps = self._place(entry.name)
+                _finish(self._directory, unfinished, steps)
+                with _parent(self._directory, steps) as parent:
+                    present = _kind(steps[-1], parent)
+                    if present and entry.isdir() != (present == stat.S_IFDIR):
+                        raise OSError(f"it is {'not ' if entry.isdir() else ''}a directory")
+                    if entry.isdir():
+                        if not present:
+                            os.mkdir(steps[-1], 0o700, dir_fd=parent)
+                            unfinished.append((steps, entry))
+                    elif entry.isreg() and self._is_stream(steps, present):
+                        _pour(archive, entry, os.open(steps[-1], _POUR, dir_fd=parent))
+                    elif entry.isreg() or entry.issym() or entry.islnk():
+                        self._write(archive, entry, parent, steps, bool(present))
+                    else:
+                        on_skip(f"skipped {quoted(entry.name)}, which is a device or a pipe")
+        _finish(self._directory, unfinished, [])
+
+    def _place(self, path: str) -> list[str]:
         steps = [step for step in path.split("/") if step not in ("", ".")]
-        if ".." in steps or (name != "." and steps[:1] != [name]):
+        if ".." in steps or (self._name != "." and steps[:1] != [self._name]):
             raise VclustError(f"the VM sent {quoted(path)}, which was not asked for.")
-        return [new_name, *steps[name != "." :]]
+        return [self._new_name, *steps[self._name != "." :]]
 
-    unfinished: list[tuple[list[str], tarfile.TarInfo]] = []
-    with tarfile.open(fileobj=stream, mode="r|", tarinfo=_Entry) as archive:
-        while entry := archive.next():
-            archive.members.clear()  # type: ignore[attr-defined]
-            steps = place(entry.name)
-            _finish(directory, unfinished, steps)
-            with _parent(directory, steps) as parent:
-                if entry.isdir():
-                    with suppress(FileExistsError):
-                        os.mkdir(steps[-1], 0o700, dir_fd=parent)
-                        unfinished.append((steps, entry))
-                elif entry.isreg() or entry.issym() or entry.islnk():
-                    original = place(entry.linkname) if entry.islnk() else []
-                    _write(archive, entry, parent, steps[-1], directory, original)
-                else:
-                    on_skip(f"skipped {quoted(entry.name)}, which is a device or a pipe")
-    _finish(directory, unfinished, [])
+    def _is_stream(self, steps: list[str], present: int) -> bool:
+        """A device or a pipe. Of links only the system's are followed: a guest can make others."""
+        if present == stat.S_IFLNK:
+            return len(steps) == 1 and os.path.abspath(self._directory) in _SYSTEMS_LINKS
+        return present in (stat.S_IFCHR, stat.S_IFBLK, stat.S_IFIFO)
+
+    def _write(
+        self,
+        archive: tarfile.TarFile,
+        entry: tarfile.TarInfo,
+        parent: int,
+        steps: list[str],
+        is_present: bool,
+    ) -> None:
+        if earlier := self._waiting.get(tuple(steps)):
+            os.unlink(earlier, dir_fd=parent)
+        new = self._waiting[tuple(steps)] = f".vclust-{os.urandom(6).hex()}"
+        if entry.islnk():
+            original = self._place(entry.linkname)
+            name = self._waiting.get(tuple(original), original[-1])
+            with _parent(self._directory, original) as home:
+                os.link(name, new, src_dir_fd=home, dst_dir_fd=parent, follow_symlinks=False)
+        elif entry.issym():
+            os.symlink(entry.linkname, new, dir_fd=parent)
+        else:
+            fd = os.open(new, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
+            _pour(archive, entry, fd, is_stamped=True)
+        if not is_present:
+            os.replace(new, steps[-1], src_dir_fd=parent, dst_dir_fd=parent)
+            del self._waiting[tuple(steps)]
+
+
+def _kind(name: str, parent: int) -> int:
+    """Zero if there is no such file."""
+    try:
+        return stat.S_IFMT(os.lstat(name, dir_fd=parent).st_mode)
+    except FileNotFoundError:
+        return 0
+
+
+def _pour(
+    archive: tarfile.TarFile, entry: tarfile.TarInfo, fd: int, is_stamped: bool = False
+) -> None:
+    with open(fd, "wb") as file:
+        if content := archive.extractfile(entry):
+            shutil.copyfileobj(content, file, 1 << 20)
+        file.flush()
+        if is_stamped:
+            _stamp(fd, entry)
 
 
 @contextmanager
@@ -67,36 +147,6 @@ def _parent(directory: str, steps: list[str]) -> Iterator[int]:
         raise VclustError(f"cannot write {os.path.join(directory, *steps)}: {cause}.") from None
     finally:
         os.close(fd)
-
-
-def _write(
-    archive: tarfile.TarFile,
-    entry: tarfile.TarInfo,
-    parent: int,
-    name: str,
-    directory: str,
-    original: list[str],
-) -> None:
-    """Under another name first, so that a failure leaves the old file whole."""
-    new = f".vclust-{os.urandom(6).hex()}"
-    try:
-        if original:
-            with _parent(directory, original) as home:
-                os.link(
-                    original[-1], new, src_dir_fd=home, dst_dir_fd=parent, follow_symlinks=False
-                )
-        elif entry.issym():
-            os.symlink(entry.linkname, new, dir_fd=parent)
-        elif content := archive.extractfile(entry):
-            fd = os.open(new, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
-            with open(fd, "wb") as file:
-                shutil.copyfileobj(content, file, 1 << 20)
-                file.flush()
-                _stamp(fd, entry)
-        os.replace(new, name, src_dir_fd=parent, dst_dir_fd=parent)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(new, dir_fd=parent)
 
 
 def _finish(

@@ -12,6 +12,7 @@ from ..batch.job_dir import JobDirectory
 from ..model.errors import VclustError
 from ..model.job import Job, VmState
 from ..model.placement import Placement
+from ..system.resources import allow_many_files
 from .caller import Caller
 from .hosts import reach
 from .intake import Intake
@@ -21,6 +22,8 @@ from .task import Task
 
 _COUNTS_SECONDS = 5  # between two writes to etcd
 _CLOSE_SECONDS = 30
+_AT_ONCE = 8  # clients that are being called back
+_OWN, _A_TUNNEL = 64, 6  # descriptors
 
 
 class Owner(NamedTuple):
@@ -49,6 +52,10 @@ class Desk:
         self._loop.set_exception_handler(lambda _, context: self._fail(context))
         self._closing = asyncio.Event()
         self._work: set[asyncio.Task[None]] = set()
+        self._limit = allow_many_files()  # the job's commands have started, with their own limit
+        each = _A_TUNNEL if job.job_dir else 1
+        self._room = max((self._limit - _OWN) // each - len(placement.hosts) - _AT_ONCE, 4)
+        self._calling = asyncio.Semaphore(_AT_ONCE)
         self._next_counts = 0.0
         self._are_counts_due = False
         self._queue.listeners.add(self._on_change)
@@ -96,8 +103,24 @@ class Desk:
             self._start(host.keep_link(fds.get(host.ranks[0])))
 
     async def _call_back(self, rank: int, ticket: int) -> None:
-        for fd in (await reach(self._job, [rank], to="caller", ticket=ticket)).values():
-            await Caller(fd, self._queue, self._intake).serve()
+        async with self._calling:
+            fds = await reach(self._job, [rank], to="caller", ticket=ticket)
+            if not fds:
+                return
+            caller = Caller(fds[rank], self._queue, self._intake)
+            if self._room <= 0:
+                refusal = f"the job's queue has as many clients as {self._limit} open files allow"
+                caller.link.send(
+                    {"busy": f"{refusal} (ulimit -n). Try again when others have left."}
+                )
+                caller.link.close()
+                return
+            self._room -= 1
+        try:
+            caller.link.send({})  # it may speak now
+            await caller.serve()
+        finally:
+            self._room += 1
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         self._work.add(task := self._loop.create_task(work))

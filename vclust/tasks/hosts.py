@@ -29,7 +29,7 @@ class Observer(Protocol):
 
 async def reach(job: Job, ranks: Sequence[int], **purpose: object) -> dict[int, int]:
     """A descriptor for each host that answers, by the first of its ranks."""
-    with suppress(VclustError, OSError):
+    with suppress(VclustError, OSError, RuntimeError):  # the last, if no thread can start
         routes = await asyncio.to_thread(open_routes, job, ranks)
         return {
             here[0]: divert(connection, **purpose).detach()

@@ -78,7 +78,7 @@ class Cache:
         raise VclustError(f"{self._root / key} vanished as soon as it was made. Try again.")
 
     def trim(self, keep: int, dry_run: bool = False) -> list[tuple[Path, int]]:
-        """Remove all but the most recently used, and those of jobs. Return what went, with its size."""
+        """Remove all but the most recently used and jobs' own. Return what went, with its size."""
         with self._locked():
             return self._trim(keep, dry_run)
 

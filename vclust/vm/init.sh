@@ -15,6 +15,7 @@ ip link set lo up
 # IPv6 would have every VM announce itself to all the others as it starts.
 [ ! -d /proc/sys/net/ipv6 ] || echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6
 echo -1000 >/proc/self/oom_score_adj
+ulimit -n 65536 # the agent has pipes to every command
 
 for module in /.vclust/modules/*.ko; do
     [ ! -f "$module" ] || insmod "$module"

@@ -27,8 +27,10 @@ def test_a_pending_job_keeps_its_tiny_from_the_caches_trim(first_use, user):
     trim = """
 from vclust.config.settings import load_settings
 from vclust.vm.cache import Cache
-print([len(Cache(load_settings(), kind).keys()) for kind in ("kernels", "images") if
-    [Cache(load_settings(), kind).trim(0)]])"""
+caches = [Cache(load_settings(), kind) for kind in ("kernels", "images")]
+for cache in caches:
+    cache.trim(0)
+print([len(cache.keys()) for cache in caches])"""
     age = "touch -d yesterday $XDG_CACHE_HOME/vclust/*/*"
     user.sh(age)
     assert user.python(trim) == "[1, 1]\n"
@@ -96,7 +98,7 @@ def test_a_job_whose_vm_with_a_drive_is_killed_fails_and_says_so(bare):
 
 @pytest.mark.parametrize(("nat", "netdev"), [("yes", "restrict=on"), ("user", "restrict=off")])
 def test_without_passt_a_guest_has_nat_only_if_its_template_asks_for_qemus(bare, nat, netdev):
-    """The guest is a boot sector, which sends nothing, and it has a network namespace of its own."""
+    """The guest is a boot sector, which sends nothing, in a network namespace of its own."""
     bare.configure("grace-period: 1\n")
     templates(bare, f"t: {{inherits: quick, nat: {nat}}}")
     hide = "mount --bind /dev/null /usr/bin/passt && exec vclust alloc t -- sh -c 'echo; cat'"

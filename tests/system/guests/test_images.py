@@ -64,7 +64,10 @@ def test_a_bad_request_or_a_failed_write_changes_nothing(bare):
         ("show bar", "Did you mean 'bare'"),
     ):
         assert cause in bare.sh(f"vclust image {command}", 2).err
-    bare.sh("head -c 9M /dev/urandom >big; ulimit -f 4096; vclust image import big bare", 125)
+    bare.sh(
+        "head -c 9M /dev/urandom >big; ulimit -f 4096; vclust image import --format raw big bare",
+        125,
+    )
     assert (revisions(bare, "bare"), len(stored(bare))) == ([1], 1)
     assert not list(bare.home.glob(".local/share/vclust/images/.staging/*"))
 
@@ -80,7 +83,7 @@ def test_the_sites_images_are_read_only_and_a_save_of_one_stands_alone(bare):
 
 def test_a_running_vm_keeps_its_deleted_image_and_many_saves_are_merged(bare):
     job = bare.detach("quick")
-    assert "running job" in bare.sh("vclust image delete bare; vclust gc").err
+    assert "a job keeps its files" in bare.sh("vclust image delete bare; vclust gc").err
     assert stored(bare)
     bare.sh("for n in $(seq 17); do vclust save -d many || exit; done")
     layers = [it["layers"] for it in bare.json("vclust image show --json many")["revisions"]]
@@ -99,7 +102,7 @@ def test_an_image_without_cloud_init_boots_with_its_console(bare):
     assert bare.sh("vclust console vm0", feed=b"typed").out.endswith("typed")
     assert "has no agent" in bare.sh("vclust run -- true", 125).err
     bare.sh("vclust cancel")
-    bare.sh("truncate -s 1M empty; vclust image import empty empty")
+    bare.sh("truncate -s 1M empty; vclust image import --format raw empty empty")
     assert "its disk does not boot" in bare.sh("vclust alloc empty -- true", 125).err
 
 

@@ -49,7 +49,8 @@ def test_a_guest_cannot_make_a_set_id_program_and_set_gid_directories_work(vms, 
     script = """
         cd /d; touch uid gid; ! chmod 4755 uid && ! chmod 2755 gid && chmod 755 uid &&
         mkdir inner other && chmod 2750 inner && chmod g-s other &&
-        cp /.vclust/bin/busybox /x && chmod 6755 /x && { cp -p /x copied; tar -cC / x | tar -x; true; }
+        cp /.vclust/bin/busybox /x && chmod 6755 /x &&
+        { cp -p /x copied; tar -cC / x | tar -x; true; }
     """
     vms.sh(f"vclust run --new tiny {new} --mount d:/d -- sh -c '{script}'")
     modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in vms.home.glob("d/*")}

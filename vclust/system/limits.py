@@ -1,0 +1,64 @@
+"""Names the resource limit behind a failure, which its errno does not."""
+
+import os
+import re
+import resource
+from contextlib import suppress
+
+from ..model.errors import UsageError
+from ..model.units import format_bytes
+
+_NO_MEMORY = (
+    "Cannot allocate memory|MemoryError|failed to map segment|failed to reserve|bad_alloc"
+    "|runtime: out of memory|Failed to allocate"
+)
+_NO_THREAD = (
+    "Resource temporarily unavailable|can't start new thread|failed to create new OS thread"
+    "|Cannot fork"
+)
+# What the system, Python, Go and QEMU say on meeting each, and ulimit's option for it.
+_LIMITS = (
+    (resource.RLIMIT_NOFILE, "Too many open files", "n", "{} open files"),
+    (resource.RLIMIT_NPROC, _NO_THREAD, "u", "{} processes and threads"),
+    (resource.RLIMIT_AS, f"{_NO_MEMORY}|{_NO_THREAD}", "v", "{} of address space"),
+    (resource.RLIMIT_DATA, f"{_NO_MEMORY}|{_NO_THREAD}", "d", "{} of data"),
+    (resource.RLIMIT_FSIZE, "File too large|File size limit exceeded", "f", "{} in a file"),
+    (resource.RLIMIT_CPU, "CPU time limit exceeded|killed by signal 9 ", "t", "{} s of CPU time"),
+)
+
+
+def named(text: str) -> str:
+    """A failure's message, with the limits that are set here and can have caused it."""
+    found = []
+    for kind, signs, option, words in _LIMITS:
+        most = resource.getrlimit(kind)[0]
+        if most != resource.RLIM_INFINITY and re.search(signs, text, re.IGNORECASE):
+            amount = format_bytes(most) if option in "vdf" else most
+            found.append(f"{words.format(amount)} (ulimit -{option})")
+    if not found or "(ulimit -" in text:
+        return text
+    return f"{text}\nThis host limits you to {' and '.join(found)}."
+
+
+def check_threads(needed: int) -> None:
+    """gRPC aborts its process when it cannot start one, so this is asked beforehand."""
+    most = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+    if most == resource.RLIM_INFINITY or not os.getuid() or most > _of_all_users() + needed:
+        return
+    import psutil
+
+    used = 0
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            used += process.num_threads() if process.uids().real == os.getuid() else 0
+    if used + needed > most:
+        raise UsageError(
+            f"this needs about {needed} more processes and threads. You have {used}, and this host "
+            f"limits you to {most} (ulimit -u)."
+        )
+
+
+def _of_all_users() -> int:
+    """It is far quicker to learn than one user's count."""
+    with open("/proc/loadavg") as file:
+        return int(file.read().split()[3].partition("/")[2])
