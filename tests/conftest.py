@@ -2,6 +2,10 @@ import signal
 
 from hypothesis import HealthCheck, settings
 
+from .system.fixtures import account, base, first_use, imaged, one, user, vms
+
+__all__ = ["account", "base", "first_use", "imaged", "one", "user", "vms"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

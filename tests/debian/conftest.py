@@ -1,11 +1,8 @@
 import pytest
 
-from tests.system.conftest import account, base, user
 from tests.system.guests.conftest import offline
 
 from . import image
-
-__all__ = ["account", "base", "user"]
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import hashlib
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -55,9 +54,3 @@ def unpack_grid():
         quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
         subprocess.run(argv, umask=0o022, check=True, **quiet)
         stamp.write_text(" ".join(_UNPACKED))
-
-
-if __name__ == "__main__":
-    with ThreadPoolExecutor() as pool:
-        for step in [pool.submit(prepare), pool.submit(unpack_grid)]:
-            step.result()

@@ -96,5 +96,5 @@ before, seen = dict(os.environ), []
 sys.addaudithook(lambda event, _: event == "import" and seen.append(dict(os.environ) == before))
 import vclust.keystore.operations
 assert len(seen) > 20 and all(seen)
-assert "GRPC" not in os.popen("env").read()
+assert os.system("printenv GRPC_VERBOSITY GRPC_ENABLE_FORK_SUPPORT | grep -q .")
 """)

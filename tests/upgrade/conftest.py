@@ -1,11 +1,8 @@
 import pytest
 
-from tests.system.conftest import account, base, first_use, imaged, user, vms
 from tests.system.guests.conftest import offline
 
 from . import release
-
-__all__ = ["account", "base", "first_use", "imaged", "user", "vms"]
 
 
 @pytest.fixture

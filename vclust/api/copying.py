@@ -170,7 +170,9 @@ class Copier:
         argv = ["sh", "-c", _WITH_TAR + script, "sh", *arguments]
         command = with_caller(Command(argv, {}, user=self._user))
         with self._reporter.working("copying"):
-            results = Execution(self._job, ranks, command, stdin and stdin.fileno(), hear).wait()
+            results = Execution(
+                self._job, ranks, command, stdin.fileno() if stdin else None, hear
+            ).wait()
         if stdout:
             stdout.shutdown(socket.SHUT_WR)
         faults: dict[str, list[int]] = {}
@@ -206,7 +208,7 @@ def _guarded(path: str) -> str:
 def _beside(
     work: Callable[[IO[bytes]], None], mode: Literal["rb", "wb"]
 ) -> Iterator[tuple[socket.socket, "Future[None]"]]:
-    """Runs it on a thread, at the far end of a socket: unlike a pipe, no fork can hold that open."""
+    """Runs it on a thread, at the far end of a socket, which no fork can keep from ending."""
     outcome: Future[None] = Future()
     near, far = socket.socketpair()
 

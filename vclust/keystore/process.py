@@ -1,6 +1,7 @@
 """Runs an etcd of one member, for a user or for a job."""
 
 import os
+import re
 import select
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -29,6 +30,8 @@ _OPTIONS = [
     "--max-wals=1",
     "--auto-compaction-mode=revision",
     "--auto-compaction-retention=1000",
+    # It maps a tenth more than this. By default that is 10 GB, which `ulimit -v` often denies.
+    f"--quota-backend-bytes={512 << 20}",
     "--enable-grpc-gateway=false",
     "--logger=zap",
     "--log-level=error",
@@ -75,7 +78,10 @@ def run_etcd(
         def await_ready() -> None:
             ready = select.select([notify.fileno(), gone], [], [], READY_SECONDS)[0]
             if gone in ready:
-                said = spawn.excerpt(log.read_bytes(), 3)
+                before_traceback = re.split(rb"\n(?:goroutine |runtime stack:)", log.read_bytes())[
+                    0
+                ]
+                said = spawn.excerpt(before_traceback, 3)
                 _check_space(log)
                 raise ServerExited(f"{program} {spawn.describe_exit(etcd.wait())}{said}")
             if not ready:

@@ -33,13 +33,14 @@ class Diversions:
         if purpose["to"] == "tasks":
             self._runner.connect(fd, purpose["epoch"])
         elif purpose["to"] == "queue" and not self._room.take(QUEUE_CLIENT):
-            with suppress(OSError):
-                os.write(fd, sockets.line(busy=self._room.refusal))
-            os.close(fd)
+            _refuse(fd, self._room.refusal)
         elif purpose["to"] == "queue":
             self._waiting[ticket := next(self._tickets)] = fd
             asyncio.get_running_loop().call_later(_CALL_BACK_SECONDS, self._dismiss, ticket)
             self._node.tell(event="caller", rank=min(self._ranks), ticket=ticket)
+        elif purpose["to"] == "caller" and purpose["busy"]:
+            self._dismiss(purpose["ticket"], purpose["busy"])
+            os.close(fd)
         elif purpose["to"] == "caller" and purpose["ticket"] in self._waiting:
             splice = asyncio.create_task(_splice(self._waiting.pop(purpose["ticket"]), fd))
             self._splices.add(splice)
@@ -48,13 +49,21 @@ class Diversions:
         else:
             os.close(fd)
 
-    def _dismiss(self, ticket: int) -> None:
+    def _dismiss(self, ticket: int, refusal: str = "") -> None:
         if ticket in self._waiting:
-            os.close(self._waiting.pop(ticket))
+            _refuse(self._waiting.pop(ticket), refusal)
             self._room.give_back(QUEUE_CLIENT)
+
+
+def _refuse(client: int, reason: str) -> None:
+    with suppress(OSError):
+        if reason:
+            os.write(client, sockets.line(busy=reason))
+    os.close(client)
 
 
 async def _splice(client: int, queue: int) -> None:
     with suppress(OSError):
         stream = await asyncio.open_unix_connection(sock=socket.socket(fileno=client))
+        stream[1].write(sockets.line())  # it may speak now
         await tls.relay(stream, socket.socket(fileno=queue))

@@ -103,22 +103,14 @@ class Desk:
             self._start(host.keep_link(fds.get(host.ranks[0])))
 
     async def _call_back(self, rank: int, ticket: int) -> None:
-        async with self._calling:
-            fds = await reach(self._job, [rank], to="caller", ticket=ticket)
-            if not fds:
-                return
-            caller = Caller(fds[rank], self._queue, self._intake)
-            if self._room <= 0:
-                refusal = f"the job's queue has as many clients as {self._limit} open files allow"
-                caller.link.send(
-                    {"busy": f"{refusal} (ulimit -n). Try again when others have left."}
-                )
-                caller.link.close()
-                return
-            self._room -= 1
+        self._room -= 1
+        refusal = f"the job's queue has as many clients as {self._limit} open files allow"
+        busy = f"{refusal} (ulimit -n). Try again when others have left." if self._room < 0 else ""
         try:
-            caller.link.send({})  # it may speak now
-            await caller.serve()
+            async with self._calling:
+                fds = await reach(self._job, [rank], to="caller", ticket=ticket, busy=busy)
+            for fd in fds.values():
+                await Caller(fd, self._queue, self._intake).serve()
         finally:
             self._room += 1
 
