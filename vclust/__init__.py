@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .api.reports import RunResult, ServiceInfo, TaskInfo
     from .model.errors import UsageError, VclustError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "Cluster",

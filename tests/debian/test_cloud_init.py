@@ -14,6 +14,7 @@ head:
   custom-args: [-qmp, 'unix:%{homedir}/qmp,server=on,wait=off']
   user-data:
     hostname: head
+    users: [{name: OWNER, groups: [adm, lab], shell: /bin/dash}]
     manage_etc_hosts: true
     runcmd: ['getent hosts worker vm2 >/resolved']
 worker:
@@ -57,12 +58,16 @@ def check_drive(owner):
 
 
 def test_cold_and_warm_guests_form_one_cluster_whose_end_loses_nothing(owner):
-    templates(owner, MIXED)
+    templates(owner, MIXED.replace("OWNER", owner.account.name))
     owner.sh("truncate -s 100M drive; /usr/sbin/mke2fs -qt ext4 drive")
     client = owner.start("exec vclust alloc --boot-timeout 1000 head,worker:2 -- sh -c 'echo; cat'")
     assert client.stdout.readline(), client.stderr.read()
     assert owner.sh("vclust ssh vm1 'id -un; sudo id -un; ssh vm0 hostname'").out.split() == [
         *(owner.account.name, "root", "head")
+    ]
+    assert owner.sh("vclust ssh vm0 'echo $SHELL $(id -Gn)'").out.split()[::2] == [
+        "/bin/dash",
+        "adm",
     ]
     facts = (
         "echo $(hostname) $(ls /sys/class/net) $(for name in head worker vm0 vm1 vm2;"

@@ -68,3 +68,8 @@ def test_listing_a_queue_takes_memory_that_does_not_grow_with_it(user):
     assert len(many[1].splitlines()) == 40_001
     assert many[0] < few[0] + 8
     user.sh(f"vclust cancel {job}")
+
+
+def test_a_job_that_ends_before_its_tasks_has_not_succeeded(user):
+    error = user.sh("vclust alloc host -- vclust task submit -- sleep 1000", 1).err
+    assert "it ended before its tasks had" in error

@@ -6,7 +6,7 @@ import pytest
 
 from vclust.vm.qemu import kvm_obstacle
 
-from .user import wrap_qemu
+from .user import processes, wrap_qemu
 
 
 def test_first_use_makes_the_image_and_says_so_once(first_use):
@@ -22,6 +22,16 @@ def test_vms_reach_each_other_by_name(vms, start):
     ping = "for peer in vm0 vm1 vm2; do ping -c1 -s1472 $peer >/dev/null || exit; done; hostname"
     found = vms.lines(f"vclust alloc {start} tiny:3 -- vclust run -- sh -c '{ping}'")
     assert found == ["vm0: vm0", "vm1: vm1", "vm2: vm2"]
+
+
+def test_a_first_packet_waits_for_a_peer_that_is_slow_to_answer(vms):
+    job = vms.detach("tiny:2")
+    (peer := processes("qemu", "-vm1 ")[0]).suspend()
+    ping = vms.start("exec vclust run -w vm0 -- ping -c1 -W30 vm1")
+    vms.sh("vclust run -w vm0 -- sh -c 'until ip neigh | grep -q .; do :; done; sleep 4'")
+    peer.resume()
+    assert ping.wait(60) == 0
+    vms.sh(f"vclust cancel {job}")
 
 
 def test_tcp_between_vms_carries_bulk_data_intact(vms):

@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 
 from vclust.batch.scheduled.placement import HOST_OVERHEAD, Share, place, spread
 from vclust.batch.slurm import states, step
-from vclust.batch.slurm.arguments import Arguments
+from vclust.batch.slurm.arguments import Arguments, refine
 from vclust.batch.slurm.commands import Row
 from vclust.config.document import load_schema
 from vclust.config.networks import load_networks
 from vclust.model.cores import Core, deal
+from vclust.model.definition import BUILT_IN
 from vclust.model.errors import UsageError, VclustError
 from vclust.model.host_lists import format_counts, parse_counts, parse_hosts
 from vclust.model.job import Job, State
@@ -187,3 +188,8 @@ def test_a_step_that_srun_could_not_start_is_not_taken_for_cancelled():
     assert step.diagnose(line, ["a", "b"]).reason == (
         "Slurm could not start the node agent on b: Socket timed out."
     )
+
+
+def test_a_scripts_one_cpu_overrides_the_templates_four():
+    request = Request("tiny", catalogue=(BUILT_IN["tiny"]._replace(cpus=4),))
+    assert refine(request, b"#SBATCH --cpus-per-task=1\n").most_cpus == 1

@@ -86,7 +86,16 @@ if [ -d "$1" ]; then (merge "$work" "$1"); else put "$work/$2" "$1"; fi
 """
 _SEND = """
 [ -e "$1" ] || [ -L "$1" ] || { echo "there is no $1" >&2; exit 1; }
-cd "$2" && exec tar -cf - "./$3"
+cd "$2" || exit
+# The files of /proc, /sys, cgroups, debugfs and tracefs have no true size, which tar goes by.
+case $(stat -fc %t "./$3" 2>/dev/null) in 9fa0 | 62656572 | 63677270 | 27e0eb | 64626720 | 74726163)
+    work=$(mktemp -d) || exit
+    trap 'chmod -R u+w "$work"; rm -rf "$work"' EXIT
+    trap 'exit 1' TERM HUP
+    cp -R "./$3" "$work" && cd "$work" && tar -cf - "./$3"
+    exit
+esac
+exec tar -cf - "./$3"
 """
 _LAST_SECONDS = 5  # for a thread that has been cut off to remove its unfinished file
 _MAX_COMPLAINT = 2000

@@ -29,6 +29,17 @@ def add_user(name: str, uid: int, gid: int) -> None:
             os.chown(home, uid, gid)
 
 
+def adjust_user(name: str, shell: str, *groups: str) -> None:
+    steps = [("groupadd", "-f", group) for group in groups]
+    if groups:
+        steps.append(("usermod", "-aG", ",".join(groups), name))
+    if shell:
+        steps.append(("usermod", "-s", shell, name))
+    for step in steps:
+        if complaint := run(*step):
+            raise OSError(f"cannot set up {name} as the user-data says: {complaint}")
+
+
 def allow_sudo(name: str) -> None:
     os.makedirs("/etc/sudoers.d", 0o750, exist_ok=True)
     rule = f"#{pwd.getpwnam(name).pw_uid} ALL=(ALL:ALL) NOPASSWD: ALL\n"

@@ -1,4 +1,4 @@
-"""Holds the guest's processes still, which they cannot notice. It needs cgroup v2."""
+"""Holds the guest's processes still, which they cannot notice. It needs Linux 5.2."""
 
 import os
 import select
@@ -7,21 +7,25 @@ from contextlib import suppress
 
 from . import cgroups
 from .files import read, write
+from .programs import run
 
 _NOTES = "/run/vclust-frozen"
+_SPARE = "/run/vclust-cgroup"
+_CANNOT = "its kernel cannot hold processes still while shares are unmounted. Unmount them first"
 _SECONDS = 5
 _PF_KTHREAD = 0x200000
 
 
 def freeze() -> None:
     """All but this process and the agent. Those that share their cgroup move to one below it."""
-    own = cgroups.own()
-    if not own:
-        return
+    root, own = _places()
     held, groups = f"{own}/vclust-held", list[str]()
     os.makedirs(held, exist_ok=True)
+    if not os.path.exists(f"{held}/cgroup.freeze"):
+        os.rmdir(held)
+        raise OSError(_CANNOT)
     path = own
-    while len(path) >= len(cgroups.ROOT):
+    while len(path) >= len(root):
         found = (entry.path for entry in os.scandir(path) if entry.is_dir())
         groups += (it for it in found if not f"{own}/".startswith(f"{it}/"))
         path = os.path.dirname(path)
@@ -36,11 +40,23 @@ def freeze() -> None:
 
 def thaw() -> None:
     if groups := read(_NOTES).splitlines():
-        _move(f"{cgroups.own()}/vclust-held", cgroups.own())
+        own = _places()[1]
+        _move(f"{own}/vclust-held", own)
         _set(groups, "0")
         write(_NOTES, "")
         with suppress(OSError):
-            os.rmdir(f"{cgroups.own()}/vclust-held")
+            os.rmdir(f"{own}/vclust-held")
+
+
+def _places() -> tuple[str, str]:
+    """The top of cgroup v2, and this process's cgroup. A guest on v1 gets v2 mounted beside it."""
+    if own := cgroups.own():
+        return cgroups.ROOT, own
+    os.makedirs(_SPARE, exist_ok=True)
+    if not os.path.exists(f"{_SPARE}/cgroup.procs") and run("mount", "-t", "cgroup2", "v2", _SPARE):
+        raise OSError(_CANNOT)
+    path = ("\n" + read("/proc/self/cgroup")).partition("\n0::")[2].partition("\n")[0]
+    return _SPARE, (_SPARE + path).rstrip("/")
 
 
 def _await_frozen(group: str, deadline: float) -> None:

@@ -45,6 +45,7 @@ class Machine(NamedTuple):
     share_kind: str = "9p"
     ssh: dict[str, str] | None = None  # None in tiny
     is_restored: bool = False
+    account: list[str] | None = None  # the owner's shell and groups, from its user-data
     own_names: list[str] | None = None  # from its user-data, the host name first
     aliases: dict[str, int] | None = None  # the rank of each name from any VM's user-data
 
@@ -74,6 +75,8 @@ def configure(machine: Machine) -> None:
     if machine.is_clone and machine.ssh is not None:
         _renew_boot_id()
     access.add_user(*machine.user)
+    if machine.account and not (machine.is_clone or machine.is_restored):
+        access.adjust_user(machine.user[0], *machine.account)
     for card, mtu in enumerate(machine.mtus):
         _join_network(machine, card, mtu)
     if machine.ssh is not None:
@@ -175,6 +178,10 @@ def _join_network(machine: Machine, card: int, mtu: int) -> None:
             ]
         for request, value in steps:
             fcntl.ioctl(control.fileno(), request, struct.pack("16s24s", name, value))
+        # With three tries, a packet is dropped if a peer on a busy host takes 3 s to answer ARP.
+        with suppress(OSError):
+            tries = min(max(machine.vm_count, 10), 60)
+            write(f"/proc/sys/net/ipv4/neigh/{os.fsdecode(name)}/mcast_solicit", str(tries))
     except OSError as error:
         if not machine.is_restored:  # else the guest has changed its card, as it may
             raise OSError(

@@ -261,6 +261,9 @@ class Launcher:
         job = replace(job, ended_at=time.time())
         with suppress(VclustError):  # nothing may keep the job from its release
             job = self._allocation.revise(job)
+        is_done = job.state is State.COMPLETED and self._life.ending != lifecycle.checkpointed()
+        if is_done and self._desk and self._desk.unfinished:
+            job = replace(job.as_failed("it ended before its tasks had"), exit_status=1)
         if self._drive_fault:
             reason = "; ".join(filter(None, (job.reason.rstrip("."), self._drive_fault)))
             job = replace(job.as_failed(reason), exit_status=job.exit_status or VclustError.status)

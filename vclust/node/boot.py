@@ -113,6 +113,7 @@ async def configure(
         share_kind=guest.design.share_kind or "9p",
         ssh=ssh,
         is_restored=is_restored,
+        account=list(guest.design.account),
         own_names=list(guest.design.host_names),
         aliases={} if is_blank else node.aliases,
     )

@@ -56,6 +56,7 @@ class Desk:
         each = _A_TUNNEL if job.job_dir else 1
         self._room = max((self._limit - _OWN) // each - len(placement.hosts) - _AT_ONCE, 4)
         self._calling = asyncio.Semaphore(_AT_ONCE)
+        self.unfinished = 0  # once it is closed: the tasks that the job's end has cut short
         self._next_counts = 0.0
         self._are_counts_due = False
         self._queue.listeners.add(self._on_change)
@@ -83,6 +84,7 @@ class Desk:
         await self._closing.wait()
         async with self._intake.turn:
             unfinished = self._queue.close()
+            self.unfinished = len(unfinished)
             for work in self._work:
                 work.cancel()
             for journal in self._queue.journals.values():

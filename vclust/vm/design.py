@@ -57,6 +57,7 @@ class Design(NamedTuple):
     bind_vcpus: bool = False
     user_network: bool = False  # NAT through QEMU, which shows the host's loopback
     host_names: tuple[str, ...] = ()  # that its user-data gives it, the host name first
+    account: tuple[str, ...] = ()  # the shell and the groups that its user-data gives the owner
     self_mounted: tuple[str, ...] = ()  # the tags of the shares that its user-data mounts
 
     @classmethod

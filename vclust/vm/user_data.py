@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from ..model.errors import UsageError
+from ..system.directories import user_name
 from ..system.text import decode
 from .design import Design
 
@@ -18,13 +19,14 @@ _KINDS = (
 
 def with_user_data(design: Design, data: str) -> Design:
     """`data` is normalised. The design has its mounts already."""
-    if not re.search("hostname|fqdn|9p|base64|\\A\x1f\x8b", data):  # spare the imports
+    if not re.search("hostname|fqdn|users|9p|base64|\\A\x1f\x8b", data):  # spare the imports
         return design._replace(user_data=data)
     from .user_wishes import Wishes
 
     wishes = Wishes(data.encode("latin-1"))
     tags = tuple(it.tag for it in design.mounts if it.tag and wishes.mounts(it.tag))
-    return design._replace(user_data=data, host_names=wishes.host_names, self_mounted=tags)
+    design = design._replace(user_data=data, host_names=wishes.host_names, self_mounted=tags)
+    return design._replace(account=wishes.account(user_name()))
 
 
 def with_own_user_data(design: Design) -> Design:

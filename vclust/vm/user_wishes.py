@@ -1,4 +1,4 @@
-"""What user-data asks of cloud-init that vclust must go along with: names, and mounts."""
+"""What user-data asks of cloud-init that vclust must go along with: names, account, mounts."""
 
 import email
 import re
@@ -19,6 +19,7 @@ _MOUNTING_KEYS = ("mounts", "bootcmd", "runcmd", "write_files")
 class Wishes:
     def __init__(self, data: bytes) -> None:
         self._settings: dict[str, str] = {}
+        self._users: list[dict[str, str]] = []
         self._commands: list[list[str]] = []  # the words of each, and of each line of an fstab
         for text in _parts(data):
             if text.startswith("#cloud-config") or "\n#cloud-config" in text[:40]:
@@ -38,6 +39,12 @@ class Wishes:
         is_kept = self._is_on("preserve_hostname")
         return () if is_kept else tuple(dict.fromkeys(filter(_HOST_NAME.fullmatch, names)))
 
+    def account(self, name: str) -> tuple[str, ...]:
+        """The shell and then the groups. cloud-init sets neither for an account that exists."""
+        for user in (it for it in self._users if it.get("name") == name):
+            return user.get("shell", ""), *re.findall(r"\w[\w.-]*", user.get("groups", ""))
+        return ()
+
     def mounts(self, tag: str) -> bool:
         """Whether it mounts that share through 9p."""
         return any(
@@ -54,6 +61,8 @@ class Wishes:
             for key, value in root.value if isinstance(root, yaml.MappingNode) else ():
                 if isinstance(key, yaml.ScalarNode) and isinstance(value, yaml.ScalarNode):
                     self._settings[key.value] = "" if value.tag.endswith(":null") else value.value
+                elif key.value == "users" and isinstance(value, yaml.SequenceNode):
+                    self._users += map(_fields, {id(it): it for it in value.value}.values())
                 elif key.value in _MOUNTING_KEYS and isinstance(value, yaml.SequenceNode):
                     for item in {id(it): it for it in value.value}.values():
                         self._read_item(item)
@@ -65,6 +74,16 @@ class Wishes:
             nodes = [value for key, value in item.value if key.value == "content"]
         words = [node.value for node in nodes if isinstance(node, yaml.ScalarNode)]
         self._commands += _commands(" ".join(words))
+
+
+def _fields(node: yaml.Node) -> dict[str, str]:
+    """Those of a mapping that are text, or a list of it."""
+    found = {}
+    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        items = value.value if isinstance(value, yaml.SequenceNode) else [value]
+        if isinstance(key, yaml.ScalarNode):
+            found[key.value] = ",".join(it.value for it in items if isinstance(it, yaml.ScalarNode))
+    return found
 
 
 def _parts(data: bytes) -> Iterator[str]:

@@ -71,3 +71,8 @@ def test_a_copy_that_the_vm_cannot_finish_replaces_no_file(user):
     kept = user.write("near/far/a", "old")
     user.sh("vclust alloc host -- vclust cp vm0:far near", 125)
     assert (os.listdir(kept.parent), kept.read_text()) == (["a"], "old")
+
+
+def test_a_file_of_the_kernels_comes_out_with_its_content(rank):
+    found = rank.sh("vclust cp vm0:/proc/sys/kernel/ostype vm0:/sys/class/net/lo/type .; cat *type")
+    assert found.out == "Linux\n772\n"
