@@ -145,7 +145,7 @@ def test_any_bytes_give_runnable_commands_or_a_reason(data):
         (b"a\n" * (MAX_TASKS + 1), "limit of 1,000,000 tasks"),
         (b"a\n#DISBATCH BARRIER\nb\n", "line 2 is a #DISBATCH directive"),
         (b"#!/bin/sh\n#$ -t 1-9\nb\n", r"line 2 is a #\$ directive"),
-        (b"a & wait\nb \\&\nc &\n", "line 3 ends in &"),
+        (b"a & wait\nb \\&\nc & # later\n", "line 3 ends in &"),
         ("a\nb".encode("utf-16")[:-1], "is not text"),
     ],
     ids=["empty", "continued", "binary", "long", "many", "barrier", "array", "background", "cut"],
@@ -153,6 +153,10 @@ def test_any_bytes_give_runnable_commands_or_a_reason(data):
 def test_a_bad_list_of_commands_is_refused_with_its_cause(data, fault):
     with pytest.raises(ValueError, match=fault):
         parse_commands(data)
+
+
+def test_lists_from_windows_can_be_joined_and_keep_a_carriage_return_within_a_line():
+    assert parse_commands("a '\r'\r\n".encode("utf-8-sig") * 2) == ["a '\r'"] * 2
 
 
 def test_a_line_keeps_its_bytes_and_an_escaped_space():

@@ -36,6 +36,7 @@ def read(text, pack=bytes):
         ("bootcmd: [[mount, -t, 9p, home, /x]]", True),
         ("write_files: [{path: /etc/fstab, content: 'home /x 9p defaults'}]", True),
         ("#!/bin/sh\nmount -t 9p \\\n  'home' /x", True),
+        ("#!/bin/sh\nfor t in a home; do mount -t 9p $t /$t; done", True),
         ("ssh_authorized_keys: [ssh-rsa AA9pB me]\nruncmd: [ls /home/me]", False),
         ("runcmd: ['modprobe 9p; cd home', 'mount -t 9p other /home']", False),
         ("#!/bin/sh\n# mount -t 9p home /x", False),

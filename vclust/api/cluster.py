@@ -27,6 +27,10 @@ class HeldCluster:
     def job(self) -> Job:
         return self._launcher.job
 
+    @property
+    def drive_fault(self) -> str:
+        return self._launcher.drive_fault
+
     def await_ready(self) -> bool:
         """False if it has ended first; the job then says why."""
         self._launcher.settled.wait()

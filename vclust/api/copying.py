@@ -3,6 +3,7 @@
 import os
 import posixpath
 import socket
+import stat
 import tarfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -17,86 +18,10 @@ from ..model.job import Job
 from ..model.report import Reporter
 from ..model.text import printable
 from ..system.unpacking import Unpacker
+from .copy_scripts import RECEIVE, SEND, WITH_TAR
 from .execution import Execution, with_caller
 from .targets import fold
 
-_WITH_TAR = "PATH=$PATH:/run/vclust/runtime/bin; unset CDPATH TAR_OPTIONS\n"
-# Arguments: the target, and the name of the one source if that may take the target's name; how
-# the directories for unfinished work begin; and `file` if that source is a plain file.
-# All is unpacked beside the target first, and then renamed into place.
-_RECEIVE = r"""
-prefix=$3 work= inner=
-trap 'rm -rf "$work" "$inner"' EXIT
-trap 'exit 1' TERM HUP
-fail() { printf '%s\n' "$1" >&2; exit 1; }
-exists() { [ -e "$1" ] || [ -L "$1" ]; }
-is_tree() { [ -d "$1" ] && [ ! -L "$1" ]; }
-device() { stat -Lc %d "$1"; }
-
-put() {
-    if is_tree "$1"; then
-        if [ -d "$2" ]; then (merge "$1" "$2") || exit
-        elif exists "$2"; then fail "cannot overwrite the file $2 with a directory"
-        else mv "$1" "$2" || exit; fi
-    elif is_tree "$2" || { [ -d "$2" ] && [ ! -L "$1" ]; }; then
-        fail "cannot overwrite the directory $2 with a file"
-    elif [ -L "$1" ] || [ ! -f "$1" ]; then
-        { [ ! -d "$2" ] || rm "$2"; } && mv -f "$1" "$2" || exit
-    elif [ -e "$2" ] && [ ! -f "$2" ]; then
-        cat "$1" >"$2" || exit
-    elif [ -L "$2" ] && [ -f "$2" ]; then
-        real=$(readlink -f "$2") && (beside "$1" "${real%/*}/"; mv -f "$inner/it" "$real") || exit
-    else
-        mv -f "$1" "$2" || exit
-    fi
-}
-
-# Moves $1 to the file system of the directory $2, where a rename can put it in place.
-beside() {
-    inner=$(mktemp -d "$2/$prefix.XXXXXX") || exit
-    trap 'rm -rf "$inner"' EXIT
-    trap 'exit 1' TERM HUP
-    mv "$1" "$inner/it" || exit
-}
-
-merge() {
-    from=$1 to=$2
-    if [ "$(device "$from")" != "$(device "$to")" ]; then beside "$from" "$to"; from=$inner/it; fi
-    chmod u+w "$from"
-    set --
-    for path in "$from"/* "$from"/.[!.]* "$from"/..?*; do
-        place=$to/${path##*/}
-        if ! exists "$path"; then continue
-        elif ! exists "$place" || { [ -f "$place" ] && [ ! -L "$place" ] && ! is_tree "$path"; }
-        then set -- "$@" "$path"
-        else put "$path" "$place"; fi
-        [ $# -lt 200 ] || { mv -f "$@" "$to/" || exit; set --; }
-    done
-    [ $# = 0 ] || mv -f "$@" "$to/" || exit
-}
-
-[ "$2" != . ] || [ -d "$1" ] || mkdir "$1" || exit
-if [ -d "$1" ]; then parent=$1
-elif [ -z "$2" ]; then fail "$1 is not a directory"
-elif [ "$4" = file ] && [ -e "$1" ] && [ ! -f "$1" ]; then tar -xOf - >"$1"; exit
-else parent=$(dirname "$1"); fi
-[ -d "$parent" ] || fail "there is no directory $parent"
-work=$(mktemp -d "$parent/$prefix.XXXXXX") && (cd "$work" && tar -xof -) || exit
-if [ -d "$1" ]; then (merge "$work" "$1"); else put "$work/$2" "$1"; fi
-"""
-_SEND = """
-[ -e "$1" ] || [ -L "$1" ] || { echo "there is no $1" >&2; exit 1; }
-cd "$2" || exit
-# The files of /proc, /sys, cgroups, debugfs and tracefs have no true size, which tar goes by.
-case $(stat -fc %t "./$3" 2>/dev/null) in 9fa0 | 62656572 | 63677270 | 27e0eb | 64626720 | 74726163)
-    work=$(mktemp -d) || exit
-    trap 'chmod -R u+w "$work"; rm -rf "$work"' EXIT
-    trap 'exit 1' TERM HUP
-    cp -R "./$3" "$work" && cd "$work" && tar -cf - "./$3"
-    exit
-esac
-exec tar -cf - "./$3"
-"""
 _LAST_SECONDS = 5  # for a thread that has been cut off to remove its unfinished file
 _MAX_COMPLAINT = 2000
 _BROKEN_PIPE = 141  # this side has given up, and says why
@@ -130,11 +55,13 @@ class Copier:
                         path = source if name != "." else os.path.join(source, part)
                         archive.add(path, part, filter=wanted)
 
-        is_file = os.path.isfile(sources[0]) and not os.path.islink(sources[0])
+        kind = {stat.S_IFREG: "file", stat.S_IFDIR: "tree"}.get(
+            stat.S_IFMT(os.lstat(sources[0]).st_mode), ""
+        )
         place, name = _guarded(target.rstrip("/") or target), names[0] if may_rename else ""
-        arguments = place, name, prefix, "file" if is_file else ""
+        arguments = place, name, prefix, kind
         with _beside(pack, "wb") as (end, packed):
-            self._run(ranks, _RECEIVE, arguments, end, None, packed)
+            self._run(ranks, RECEIVE, arguments, end, None, packed)
 
     def from_vm(self, rank: int, source: str, target: str) -> None:
         source = _guarded(source)
@@ -156,7 +83,7 @@ class Copier:
                 pass
 
         with Unpacker(name, directory, new_name) as unpacker, _beside(take, "rb") as (end, taken):
-            self._run([rank], _SEND, (source, parent or "/", name), None, end, taken)
+            self._run([rank], SEND, (source, parent or "/", name), None, end, taken)
 
     def _run(
         self,
@@ -176,7 +103,7 @@ class Copier:
             else:
                 stdout.sendall(view, socket.MSG_NOSIGNAL)
 
-        argv = ["sh", "-c", _WITH_TAR + script, "sh", *arguments]
+        argv = ["sh", "-c", WITH_TAR + script, "sh", *arguments]
         command = with_caller(Command(argv, {}, user=self._user))
         with self._reporter.working("copying"):
             results = Execution(

@@ -1,7 +1,8 @@
 """A Python program's cluster, whose launcher is a process of its own.
 
 No fork, signal or change of environment in the program reaches it. They speak in JSON lines: the
-request, then the ready job or an error, then how the program's block has ended.
+request, then the ready job or an error, then how the program's block has ended, and last an error
+if the release has lost data.
 """
 
 import os
@@ -37,12 +38,12 @@ def held(request: Request) -> Iterator[Job]:
     """The ready job. It is released when this process, and no fork of it, leaves the block."""
     owner, ending = os.getpid(), "failed"
     link, theirs = socket.socketpair()
-    with link:
+    with link, link.makefile("rb") as lines:
         with theirs:
             argv = [*spawn.module(__name__), str(theirs.fileno())]
             launcher = spawn.start(argv, fds=[theirs.fileno()], session=True)
         try:
-            yield _await_job(link, launcher, request)
+            yield _await_job(link, answers := sockets.messages(lines), launcher, request)
             ending = "finished"
         except KeyboardInterrupt:
             ending = "interrupted"
@@ -50,14 +51,18 @@ def held(request: Request) -> Iterator[Job]:
         finally:
             if os.getpid() == owner:
                 _release(link, launcher, ending)
+        if os.getpid() == owner:
+            link.shutdown(socket.SHUT_RD)
+            if last := next(answers, None):
+                raise VclustError(last["error"])
 
 
-def _await_job(link: socket.socket, launcher: spawn.Child, request: Request) -> Job:
+def _await_job(
+    link: socket.socket, answers: Iterator[sockets.Message], launcher: spawn.Child, request: Request
+) -> Job:
     with suppress(ConnectionError):
         link.sendall(sockets.line(request=request.to_json(), owner=Handle.of(os.getpid())))
-    with link.makefile("rb") as lines:
-        answer = next(sockets.messages(lines), None)
-    if not answer:
+    if not (answer := next(answers, None)):
         raise VclustError(limits.named(f"the launcher {spawn.describe_exit(launcher.wait())}."))
     if "job" in answer:
         return Job.from_json(answer["job"])
@@ -103,6 +108,8 @@ def _serve(link: socket.socket) -> None:
         with suppress(ConnectionError):
             link.sendall(sockets.line(job=cluster.job.to_json()))
         cluster.wait()
+        if cluster.drive_fault:
+            raise VclustError(cluster.job.epitaph)
 
 
 def _explain(error: BaseException) -> bytes:
@@ -132,7 +139,9 @@ def main() -> NoReturn:
     link.set_inheritable(False)
     try:
         _serve(link)
-    except BaseException as error:
+    except KeyboardInterrupt:
+        pass  # a program that still waits for its job learns that the launcher has gone
+    except Exception as error:
         with suppress(OSError):
             link.sendall(_explain(error))
     finally:

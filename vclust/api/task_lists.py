@@ -33,7 +33,7 @@ def parse_commands(data: bytes) -> list[str]:
         number = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"is not text: line {number} holds a NUL. Save it as UTF-8")
     commands = []
-    for found in re.finditer(r"\S[^\n]*", text, re.ASCII):
+    for found in re.finditer(r"[^\s\ufeff][^\n]*", text, re.ASCII):  # lists may have been joined
         line = _trimmed(found[0].rstrip("\r"))
         if not line.startswith("#"):
             commands.append(line)

@@ -30,7 +30,7 @@ def add_user(name: str, uid: int, gid: int) -> None:
 
 
 def adjust_user(name: str, shell: str, *groups: str) -> None:
-    steps = [("groupadd", "-f", group) for group in groups]
+    steps: list[tuple[str, ...]] = [("groupadd", "-f", group) for group in groups]
     if groups:
         steps.append(("usermod", "-aG", ",".join(groups), name))
     if shell:

@@ -57,7 +57,7 @@ class Launcher:
         self._notices: list[str] = []
         slots = enumerate(allocation.placement.slots)
         self._drives = DriveWatch(r for r, it in slots if it.is_vm and plan.design(r, it).drives)
-        self._drive_fault = ""
+        self.drive_fault = ""  # why drives may lack data, once the job has ended
         self._control = ControlServer(
             allocation.listener, partial(self.on_end, lifecycle.cancelled())
         )
@@ -206,7 +206,7 @@ class Launcher:
 
         if self._nodes and self._life.ready and self._drives.is_needed:
             self._nodes.stop_ranks()
-            self._drive_fault = self._drives.wait(2 * self._plan.grace, on_wait)
+            self.drive_fault = self._drives.wait(2 * self._plan.grace, on_wait)
 
     def _open_desk(self) -> "Desk":
         from ..tasks.desk import Desk, Owner
@@ -264,8 +264,8 @@ class Launcher:
         is_done = job.state is State.COMPLETED and self._life.ending != lifecycle.checkpointed()
         if is_done and self._desk and self._desk.unfinished:
             job = replace(job.as_failed("it ended before its tasks had"), exit_status=1)
-        if self._drive_fault:
-            reason = "; ".join(filter(None, (job.reason.rstrip("."), self._drive_fault)))
+        if self.drive_fault:
+            reason = "; ".join(filter(None, (job.reason.rstrip("."), self.drive_fault)))
             job = replace(job.as_failed(reason), exit_status=job.exit_status or VclustError.status)
         return job
 

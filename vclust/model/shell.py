@@ -14,7 +14,7 @@ exec /bin/sh -c -- "$1"
 ANY_SHELL = ["/bin/sh", "-c", _CHOOSE, "sh"]  # like BASH, it takes the line as one more argument
 
 _DIRECTIVE = re.compile(r"#(DISBATCH|SBATCH|PBS|BSUB|HQ|SWARM|COBALT|MSUB|OAR|FLUX)\b|#\$\s+-")
-_BACKGROUND = re.compile(r"(?<![&\\])&\Z")
+_BACKGROUND = re.compile(r"""(?<![&\\])&(\s+#[^'"&]*)?\Z""")
 
 
 def line_fault(line: str) -> str:

@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from ..system import sockets, tls
 from .rank import Node, Rank
-from .room import QUEUE_CLIENT, Room
+from .room import Room
 from .runner import Runner
 
 _CALL_BACK_SECONDS = 60
@@ -32,7 +32,7 @@ class Diversions:
     def admit(self, fd: int, purpose: sockets.Message) -> None:
         if purpose["to"] == "tasks":
             self._runner.connect(fd, purpose["epoch"])
-        elif purpose["to"] == "queue" and not self._room.take(QUEUE_CLIENT):
+        elif purpose["to"] == "queue" and not self._room.take(self._room.queue_client):
             _refuse(fd, self._room.refusal)
         elif purpose["to"] == "queue":
             self._waiting[ticket := next(self._tickets)] = fd
@@ -45,14 +45,14 @@ class Diversions:
             splice = asyncio.create_task(_splice(self._waiting.pop(purpose["ticket"]), fd))
             self._splices.add(splice)
             splice.add_done_callback(self._splices.discard)
-            splice.add_done_callback(lambda _: self._room.give_back(QUEUE_CLIENT))
+            splice.add_done_callback(lambda _: self._room.give_back(self._room.queue_client))
         else:
             os.close(fd)
 
     def _dismiss(self, ticket: int, refusal: str = "") -> None:
         if ticket in self._waiting:
             _refuse(self._waiting.pop(ticket), refusal)
-            self._room.give_back(QUEUE_CLIENT)
+            self._room.give_back(self._room.queue_client)
 
 
 def _refuse(client: int, reason: str) -> None:

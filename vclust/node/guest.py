@@ -157,7 +157,7 @@ class Guest:
             self._doubt = asyncio.create_task(self._confirm_death())
 
     async def _confirm_death(self) -> None:
-        if not self.session.is_monitored:
+        if not self.session.has_greeted:
             await asyncio.sleep(_DOUBT_SECONDS)
         elif await self.session.answers(_DOUBT_SECONDS):
             self._last_words.take()

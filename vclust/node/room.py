@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 
 from ..model.placement import Slot
 
-_OWN, _A_HOST, _A_VM, _A_HOST_RANK, _A_TASK = 32, 6, 32, 2, 4
-_LEAST = 8
+_OWN, _A_HOST, _A_VM, _A_HOST_RANK, _A_TASK = 32, 6, 16, 2, 3
 _UNDECIDED = 16  # connections past the limit, until they have said whose they are
-COMMAND, QUEUE_CLIENT = 4, 2  # a host rank's agent, which has this limit too, needs the pipes
+COMMAND = 4  # a host rank's agent, which has this limit too, needs that many for its pipes
 
 
 class Room:
@@ -19,7 +18,8 @@ class Room:
         ranks = sum((_A_VM if it.is_vm else _A_HOST_RANK) + _A_TASK * it.cpus for it in slots)
         free = self._limit - _OWN - _A_HOST * host_count - ranks
         share = 3 if is_remote else 1  # a connection through the gateway has three
-        self._most = max(free // share - _UNDECIDED, _LEAST)
+        self._most = max(free - share * _UNDECIDED, self._limit // 8)
+        self.queue_client = 2 * share  # its own connection, and the launcher's
         self._granted = self._undecided = 0
         self.on_change: Callable[[], None] = lambda: None
 

@@ -35,16 +35,17 @@ class Session:
         self._chases: dict[int, asyncio.Task[None]] = {}
         self._echoed = asyncio.Event()
         self._moved = asyncio.Event()  # a command has ended
-        self.leaving = self._has_ping = False
+        self.leaving = self.has_greeted = self._has_ping = False
         self._caller_env: dict[str, str] | None = None
         self._numbers = itertools.count(1)
         self._awaited: tuple[Kind, asyncio.Future[bytes]] | None = None
         self._pulse: Pulse | None = None
+        self._probe: Errand | None = None
         self._link = Link(self._loop, fd, wire.Decoder(0), self._on_frame, self._on_end)
 
     async def greet(self) -> None:
         """Wait for the agent, whatever an earlier boot left half sent in either direction."""
-        self.leaving, self._held = False, None
+        self.leaving, self.has_greeted, self._held = False, False, None
         sync = wire.SYNC_HEADER + os.urandom(wire.NONCE_SIZE)
         self._link.decoder = wire.Decoder(wire.MAX_REPLY, sync)
         self._link.outbox.discard()
@@ -53,6 +54,7 @@ class Session:
         if hello.get("version") != wire.VERSION:
             raise ProtocolError("it is from another release of vclust")
         self._has_ping = hello.get("level") != 2
+        self.has_greeted = True
 
     def monitor(self, on_change: Callable[[bool], None]) -> None:
         """Until its commands are lost, tell `on_change` when the guest freezes or thaws."""
@@ -64,10 +66,6 @@ class Session:
 
         self._stop_pulse()
         self._pulse = Pulse(self._ask, lambda: self._held is not None, changed)
-
-    @property
-    def is_monitored(self) -> bool:
-        return bool(self._pulse)
 
     async def answers(self, seconds: float) -> bool:
         self._echoed.clear()
@@ -154,6 +152,7 @@ class Session:
             if not self._link.receive():
                 break
         self._stop_pulse()
+        self.has_greeted = False
         for channel in [*self._channels.values(), *self._deferred]:
             if channel.has_begun and (words := last_words[: channel.room]):
                 channel.from_guest(Kind.STDERR, words)
@@ -173,8 +172,9 @@ class Session:
     def _ask(self) -> None:
         if self._has_ping:
             self._link.send(Kind.PING)
-        else:
-            self.errand("nothing").on_end = self._echoed.set
+        elif not self._probe or self._probe.channel.finished:
+            self._probe = self.errand("nothing")
+            self._probe.on_end = self._echoed.set
 
     def _give_up(self) -> None:
         """A client's command that the guest has taken is kept, since it may be continued."""
@@ -208,7 +208,7 @@ class Session:
             return
         if self._awaited and kind is self._awaited[0]:
             self._answer(bytes(payload))
-        elif kind is Kind.PING:
+        elif kind is Kind.PING and self._has_ping:
             self._echoed.set()
         elif kind is Kind.LEAVING:
             self.leaving = True

@@ -9,17 +9,26 @@ import psutil
 from ..model.errors import VclustError
 from ..model.job import VmState
 from .guest import Guest, PoweredOff, Reset, Stalled
+from .last_words import Stall
 from .session import Session
 
 IDLE_SECONDS = 120  # systemd gives each service 90
+_PRESS_SECONDS = 5  # between two presses of its power button
 # Without the first sync, the init's own time limits could cut the bulk of the writing short.
 _POWER_OFF = ["sh", "-c", "sync; poweroff"]
 
 
 async def power_off(
-    guest: Guest, session: Session | None, grace: float, on_wait: Callable[[], None]
+    guest: Guest,
+    session: Session | None,
+    stall: Stall | None,
+    grace: float,
+    on_wait: Callable[[], None],
 ) -> str:
-    """Return what went wrong, or nothing. `on_wait` is called every second."""
+    """Return what went wrong, or nothing. `on_wait` is called every second.
+
+    A guest with a `stall` is asked too, since only its console says that it is down.
+    """
     asking = asyncio.create_task(_ask(guest, session))
     ending = asyncio.create_task(_await_end(guest))
     written, idle, waited = -1, 0, 0
@@ -29,7 +38,11 @@ async def power_off(
             earlier, written = written, await _writes(guest)
             idle = 0 if written != earlier or _is_waiting_for_disk(guest) else idle + 1
             waited += 1
-            if not session and not written and idle > grace:  # it has made no use of them
+            if stall and idle > grace + _PRESS_SECONDS:
+                return _fault(stall)
+            if (
+                not session and not stall and not written and idle > grace
+            ):  # it has made no use of them
                 return ""
             if idle > IDLE_SECONDS + grace:
                 return f"it neither wrote nor powered off for {idle} s"
@@ -46,9 +59,15 @@ async def power_off(
 async def _ask(guest: Guest, session: Session | None) -> None:
     if session:
         await session.stop_commands()
-    if not session or await session.run(_POWER_OFF).complaint():
-        with suppress(VclustError):
+        await session.run(_POWER_OFF).complaint()
+    with suppress(VclustError):
+        while True:  # a guest that is booting misses it
             await guest.qemu.execute("system_powerdown")
+            await asyncio.sleep(_PRESS_SECONDS)
+
+
+def _fault(stall: Stall) -> str:
+    return "" if stall.state is VmState.HALTED else f"it {stall.reason}"
 
 
 async def _await_end(guest: Guest) -> str:
@@ -59,7 +78,7 @@ async def _await_end(guest: Guest) -> str:
             return ""
         except (Reset, Stalled) as event:  # as which the agent's leaving counts too
             if event.stall:
-                return "" if event.stall.state is VmState.HALTED else f"it {event.stall.reason}"
+                return _fault(event.stall)
 
 
 async def _writes(guest: Guest) -> int:

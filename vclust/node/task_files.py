@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import time
 from contextlib import suppress
 from functools import cached_property
 
@@ -13,6 +14,7 @@ from ..system.sockets import Message
 # Opening a pipe by mistake must not stop the node agent.
 _WRITE = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
 _MAX_LINE = 1 << 20
+_LOCK_SECONDS = 0.25
 
 
 class TaskFiles:
@@ -25,6 +27,7 @@ class TaskFiles:
         self._name = name
         self.outputs: dict[str, int] = {}
         self._input = -1
+        self._can_lock = True
         self._unfinished: dict[Kind, bytes] = {}  # the last line of each stream to a shared file
 
     @cached_property
@@ -103,8 +106,7 @@ class TaskFiles:
 
     def _append_shared(self, path: str, lines: bytes) -> None:
         """On NFS, only a lock keeps two hosts from appending at the same place."""
-        with suppress(OSError):  # the file system may have none
-            fcntl.lockf(self.outputs[path], fcntl.LOCK_EX)
+        self._can_lock = self._can_lock and _lock(self.outputs[path])
         try:
             self._append(path, lines)
         finally:
@@ -125,6 +127,19 @@ class TaskFiles:
             except OSError as error:
                 raise _cannot_write(path, error) from None
         return self.outputs[path]
+
+
+def _lock(fd: int) -> bool:
+    """All of this host's ranks wait meanwhile, so a holder that does not let go is passed over."""
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while True:
+        try:
+            fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        except OSError as error:  # the file system may have no locks
+            if error.errno not in (errno.EAGAIN, errno.EACCES) or time.monotonic() > deadline:
+                return False
+        time.sleep(0.002)
 
 
 def _cannot_write(path: str, error: OSError) -> OSError:

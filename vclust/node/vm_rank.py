@@ -52,6 +52,7 @@ class VmRank(Rank):
         self._port: Port | None = None
         self.machine_id = self._saved.machine_id if self._saved else os.urandom(16).hex()
         self._is_being_saved = False
+        self._last_stall: Stall | None = None
         self._is_settled = True  # it holds no data that its drives lack
         self.drive_fault = ""  # once it has stopped: why they may lack some
 
@@ -133,28 +134,29 @@ class VmRank(Rank):
         await self._serve(guest, await self._reboot(guest))
 
     async def _stay_down(self, guest: Guest, stall: Stall) -> None:
-        """Until it is reset: by its user, or by itself once it has written a crash dump."""
+        """Until it is reset, as after a crash dump, or its agent answers after all."""
         self._stall(stall)
         self._lose_commands(stall.reason)
         self._report(stall.state, f"{stall.reason}\n{stall.oops}")
-        self._is_settled |= stall.state is VmState.HALTED
-        await guest.watch(asyncio.Event().wait())
+        await guest.watch(guest.session.greet())
+        await self._serve(guest, has_agent=True)
 
     def _stall(self, stall: Stall) -> None:
         self.trouble, self.has_panicked = stall.reason, stall.state is VmState.PANICKED
+        self._last_stall = stall
         self._lose_session(stall.reason, stall.oops)
 
     async def _wind_down(self) -> None:
         if self._is_settled or not self._guest:
             await super()._wind_down()
-        elif self.trouble or self._guest.is_closed:
+        elif self._guest.is_closed or (self.trouble and self._session):  # failed, or frozen
             self.drive_fault = f"it {self.trouble or self._gone}"
         else:
             from .shutdown import power_off
 
             on_wait = partial(tell, event="writing")
-            grace = self._node.plan.grace
-            self.drive_fault = await power_off(self._guest, self._session, grace, on_wait)
+            grace, stall = self._node.plan.grace, self._last_stall if self.trouble else None
+            self.drive_fault = await power_off(self._guest, self._session, stall, grace, on_wait)
 
     async def _do_without_agent(self, guest: Guest) -> None:
         """Until one answers after all."""

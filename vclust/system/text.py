@@ -1,7 +1,5 @@
 """The one place where the bytes of a user's file become text."""
 
-import io
-
 
 def decode(data: bytes) -> str:
     """UTF-8, or what a byte order mark names. `encode` gives other bytes back as they were.
@@ -16,9 +14,9 @@ def decode(data: bytes) -> str:
     except UnicodeError:
         raise ValueError("is not text. Save it as UTF-8") from None
     first, newline, _ = text.partition("\n")
-    if newline and not first.endswith("\r"):
-        return text
-    return io.IncrementalNewlineDecoder(None, translate=True).decode(text, final=True)
+    if not newline:
+        return text.replace("\r", "\n")
+    return text.replace("\r\n", "\n") if first.endswith("\r") else text
 
 
 def encode(text: str) -> bytes:

@@ -47,9 +47,11 @@ class Wishes:
 
     def mounts(self, tag: str) -> bool:
         """Whether it mounts that share through 9p."""
-        return any(
-            f"What={tag}" in words or (tag in words and {"9p", "-t9p", "--types=9p"} & set(words))
-            for words in self._commands
+        mounting = [it for it in self._commands if {"9p", "-t9p", "--types=9p"} & set(it)]
+        if any("$" in word for words in mounting for word in words):  # its tag may be a variable
+            mounting = self._commands
+        return any(tag in it for it in mounting) or any(
+            f"What={tag}" in it for it in self._commands
         )
 
     def _is_on(self, key: str) -> bool:
@@ -99,4 +101,4 @@ def _parts(data: bytes) -> Iterator[str]:
 def _commands(script: str) -> list[list[str]]:
     lines = (it for it in script.replace("\\\n", " ").splitlines() if it.lstrip()[:1] != "#")
     commands = (command for line in lines for command in re.split(r"[;&|]", line))
-    return [re.split(r"""[\s'"()]+""", it) for it in commands if "9p" in it or "What=" in it]
+    return [re.split(r"""[\s'"()]+|(?<!What)(?<!types)=""", it) for it in commands]

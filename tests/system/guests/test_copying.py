@@ -76,3 +76,16 @@ def test_a_copy_that_the_vm_cannot_finish_replaces_no_file(user):
 def test_a_file_of_the_kernels_comes_out_with_its_content(rank):
     found = rank.sh("vclust cp vm0:/proc/sys/kernel/ostype vm0:/sys/class/net/lo/type .; cat *type")
     assert found.out == "Linux\n772\n"
+
+
+def test_read_only_directories_and_ranks_that_share_the_target_are_no_obstacle(user):
+    user.sh("mkdir -p d/ro d/sub far/closed/d; touch d/ro/f d/sub/f; chmod 555 d/ro far/closed")
+    script = """set -e
+        vclust cp d vm0:far/closed
+        chmod 755 d/ro
+        for n in 1 2 3 4 5; do mkdir far/$n; vclust cp d "vm[0-3]:far/$n"; done"""
+    user.sh("vclust alloc host:4 -- sh", feed=script.encode())
+    assert user.sh("stat -c %a far/closed/d/ro; chmod -R u+w far").out == "555\n"
+    for place in (user.home / "far").iterdir():
+        found = sorted(str(path.relative_to(place)) for path in place.rglob("*"))
+        assert found == ["d", "d/ro", "d/ro/f", "d/sub", "d/sub/f"]

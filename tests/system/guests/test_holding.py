@@ -106,3 +106,15 @@ def test_without_passt_a_guest_has_nat_only_if_its_template_asks_for_qemus(bare,
     client.stdout.readline()
     assert any(netdev in word for word in processes("qemu", "-name")[0].cmdline())
     assert (b"passt is not installed" in client.communicate(timeout=60)[1]) == (nat == "yes")
+
+
+def test_a_python_program_hears_of_a_drive_that_may_lack_data(bare):
+    bare.write("disk", boot_sector_disk())
+    templates(bare, "t: {inherits: quick, persistent-drives: ['~/disk']}")
+    bare.python("""
+import psutil, pytest, vclust
+with pytest.raises(vclust.VclustError, match="not shut down in order"), vclust.allocate("t,host"):
+    (qemu,) = (it for it in psutil.Process().children(True) if "qemu" in it.name())
+    qemu.kill()
+    qemu.wait()
+""")
