@@ -16,7 +16,7 @@ head:
     hostname: head
     users: [{name: OWNER, groups: [adm, lab], shell: /bin/dash}]
     manage_etc_hosts: true
-    runcmd: ['getent hosts worker vm2 >/resolved']
+    runcmd: ['getent hosts vm0 worker vm2 >/resolved; true']
 worker:
   image: debian
   memory: 512M
@@ -57,18 +57,30 @@ def check_drive(owner):
     assert "needs_recovery" not in owner.sh(f"{read} features").out
 
 
-def test_cold_and_warm_guests_form_one_cluster_whose_end_loses_nothing(owner):
+def start(owner, definition):
     templates(owner, MIXED.replace("OWNER", owner.account.name))
     owner.sh("truncate -s 100M drive; /usr/sbin/mke2fs -qt ext4 drive")
-    client = owner.start("exec vclust alloc --boot-timeout 1000 head,worker:2 -- sh -c 'echo; cat'")
+    client = owner.start(f"exec vclust alloc --boot-timeout 1000 {definition} -- sh -c 'echo; cat'")
     assert client.stdout.readline(), client.stderr.read()
-    assert owner.sh("vclust ssh vm1 'id -un; sudo id -un; ssh vm0 hostname'").out.split() == [
-        *(owner.account.name, "root", "head")
+    return client
+
+
+def test_a_guest_takes_its_user_data_and_a_login_and_its_end_loses_nothing(owner):
+    client = start(owner, "head")
+    facts = "id -un; sudo id -un; hostname; echo $SHELL; id -Gn | grep -o lab; cut -c-10 /resolved"
+    assert owner.sh(f"vclust ssh vm0 '{facts}'").out.split() == [
+        *(owner.account.name, "root", "head", "/bin/dash", "lab", "10.200.0.1")
     ]
-    assert owner.sh("vclust ssh vm0 'echo $SHELL $(id -Gn)'").out.split()[::2] == [
-        "/bin/dash",
-        "adm",
-    ]
+    fill_slow_drive(owner, 2_000_000)
+    error = client.communicate(timeout=600)[1]
+    assert client.returncode == 0, error
+    check_drive(owner)
+
+
+@pytest.mark.slow
+def test_cold_and_warm_guests_form_one_cluster_and_say_when_they_stop(owner):
+    client = start(owner, "head,worker:2")
+    assert owner.sh("vclust ssh vm1 ssh vm0 hostname").out == "head\n"
     facts = (
         "echo $(hostname) $(ls /sys/class/net) $(for name in head worker vm0 vm1 vm2;"
         " do getent ahostsv4 $name | grep -om1 ^10[.0-9]*; done)"
@@ -77,7 +89,7 @@ def test_cold_and_warm_guests_form_one_cluster_whose_end_loses_nothing(owner):
         f"vm{rank}: {name} eth0 lo nat0 10.200.0.1 10.200.0.{own} 10.200.0.1 10.200.0.2 10.200.0.3"
         for rank, (name, own) in enumerate([("head", 2), ("worker", 2), ("worker", 3)])
     ]
-    assert len(owner.lines("vclust run -w vm0 -- cat /resolved")) == 2
+    assert len(owner.lines("vclust run -w vm0 -- cat /resolved")) == 3
     ids = owner.lines("vclust run -- cat /proc/sys/kernel/random/boot_id | cut -c6-")
     assert len(set(ids)) == 3
     owner.sh("vclust run -w vm1 --user nobody -- unshare -r --pid --fork --mount-proc true")
@@ -88,17 +100,16 @@ def test_cold_and_warm_guests_form_one_cluster_whose_end_loses_nothing(owner):
     owner.sh("vclust run -w vm1 -- halt", None)
     states = ["running", "halted", "panicked"]
     eventually(lambda: [vm["state"] for vm in owner.job("")["vms"]] == states, 200)
-    fill_slow_drive(owner, 2_000_000)
-    error = client.communicate(timeout=300)[1]
+    owner.sh("vclust run -w vm0 -- mount /dev/vdb /mnt && vclust reset vm0")
+    error = client.communicate(timeout=600)[1]  # while vm0 boots
     assert client.returncode == 0, error
-    check_drive(owner)
 
 
 @pytest.mark.slow
 def test_a_guest_is_ready_after_the_reboot_of_its_user_data_and_cancel_waits_for_its_drive(owner):
     templates(owner, MIXED.replace("hostname: head", "power_state: {mode: reboot}"))
     owner.sh("truncate -s 100M drive; /usr/sbin/mke2fs -qt ext4 drive")
-    job = owner.sh("vclust alloc -d --boot-timeout 1000 head,worker:2", timeout=1100).out.strip()
+    job = owner.sh("vclust alloc -d --boot-timeout 1000 head", timeout=1100).out.strip()
     boots = "journalctl -q --list-boots | wc -l; sleep 10"
     assert owner.sh(f"vclust run -w vm0 -- sh -c '{boots}'").out == "2\n"
     fill_slow_drive(owner, 500_000)

@@ -40,7 +40,7 @@ def test_resume_after_a_killed_launcher_runs_only_what_has_not_succeeded(user):
 def test_a_job_that_ends_first_says_so_and_its_log_alone_is_enough_to_resume(user):
     submit = "vclust task submit --log sweep.jsonl --env A=1 -- sh -c 'echo $A$B >x'"
     user.write("script", f"vclust task limit 0; {submit}")
-    assert "--resume --log" in user.sh("vclust alloc host -- sh script").err
+    assert "--resume --log" in user.sh("vclust alloc host -- sh script", 1).err
     assert user.job(1)["tasks"]["failed"] == 1
     other = "vclust task submit -W -- true; vclust task submit -W --resume --log ../sweep.jsonl"
     resumed = user.sh(f"mkdir away; cd away; B=2 vclust alloc host -- sh -c '{other}'")
@@ -97,6 +97,6 @@ def test_resume_tells_directories_apart_keeps_shared_output_and_survives_a_chang
     assert (user.home / "a/all").read_text() == "one\ntwo\n"
     spoiler = b"echo >>../log\nsleep 1\n:"
     user.sh(f"cd a; {submit} --from -", 1, spoiler)
-    assert "another program has changed" in user.sh("vclust task show 6").out
+    assert "another program has changed" in user.sh("vclust task show 7").out
     user.sh(f"vclust task submit -W -- true && cd a && {submit} --from -", 0, b"true")
     user.sh("vclust cancel")

@@ -49,7 +49,7 @@ def peak_of_listing(user, arguments):
     return int(result.err) / 1024, result.out
 
 
-@pytest.mark.parametrize("form", ["", "--json"])
+@pytest.mark.parametrize("form", [pytest.param("", marks=pytest.mark.slow), "--json"])
 def test_listing_a_log_takes_memory_that_does_not_grow_with_it(user, form):
     peaks = []
     for count in (10_000, 50_000):

@@ -157,6 +157,7 @@ def test_a_templates_kernel_arguments_are_added_to_vclusts(imaged):
     assert {"console=ttyS0", "panic=-1", "nokaslr"} <= set(words)
 
 
+@pytest.mark.slow
 def test_a_kernel_that_cannot_reseed_a_clone_boots_cold(first_use, imaged):
     """No such kernel is at hand, so this one is given an old name."""
     directory, release = cached_kernel(imaged)

@@ -9,6 +9,7 @@ from tests.system.user import eventually, processes
 from .conftest import offline, templates
 
 PANIC = "echo c >/proc/sysrq-trigger"
+WATCHDOG = "printf '\\17' | dd of=/dev/port bs=1 seek=1091"
 
 
 def states(user):
@@ -46,7 +47,7 @@ def test_a_guest_that_stays_down_after_a_panic_shows_so_until_it_is_reset(vms):
 
 @pytest.mark.parametrize(
     ("state", "cause"),
-    [("halted", "halt -f"), ("stopped", "printf '\\17' | dd of=/dev/port bs=1 seek=1091")],
+    [("halted", "halt -f"), pytest.param("stopped", WATCHDOG, marks=pytest.mark.slow)],
     ids=["halted", "stopped"],
 )
 def test_the_tasks_of_a_vm_that_stops_move_and_ckpt_refuses_it_at_once(vms, state, cause):
