@@ -126,7 +126,7 @@ def test_virtiofs_loses_no_line_and_makes_no_set_id_program(owner):
     script = """
         cd /d; for i in $(seq 50); do echo $i >>log; done; f=file$VCLUST_RANK; touch $f
         ! chmod 4755 $f && ! chmod 2755 $f && mkdir $f.d && chmod 2750 $f.d &&
-        ! python3 -c "import os; os.open(\\"$f.new\\", os.O_CREAT, 0o4755)"
+        ! python3 -c "import os; os.open(\\"$f.new\\", os.O_CREAT, 0o4755)" 2>/dev/null
     """
     owner.sh("mkdir -m 2775 d")
     owner.sh(f"vclust run --new t:2 --boot-timeout 1000 -- sh -c '{script}'", timeout=1100)

@@ -195,7 +195,7 @@ def test_concurrent_first_uses_build_the_image_and_the_snapshot_once(first_use, 
     result = user.sh(script)
     assert result.out == "vm0\n" * 3
     assert result.err.count("making the tiny image") == 1
-    assert len(list(images.iterdir())) == 1
+    assert len([it for it in images.iterdir() if it.name != ".in-use"]) == 1
     starts = (user.home / "starts").read_text()
     assert (starts.count("share=on"), starts.count("-incoming")) == (1, 3)
 
@@ -210,7 +210,7 @@ def test_a_killed_build_or_a_truncated_image_is_made_again(first_use, user):
     (initramfs,) = images.glob("*/initramfs")
     initramfs.write_bytes(b"07070")
     assert "making the tiny image" in user.sh("vclust run --new tiny -- true").err
-    assert len(list(images.iterdir())) == 1
+    assert len([it for it in images.iterdir() if it.name != ".in-use"]) == 1
 
 
 @pytest.mark.timeout(900)

@@ -37,4 +37,11 @@ def _add_to_templates(hosts: str) -> None:
     """With `manage_etc_hosts`, cloud-init makes /etc/hosts from one, before the user's commands."""
     for name in os.listdir(_TEMPLATES) if os.path.isdir(_TEMPLATES) else ():
         if name.startswith("hosts.") and name.endswith(".tmpl"):
-            write_block(f"{_TEMPLATES}/{name}", hosts, first=True, after="## template:")
+            path = f"{_TEMPLATES}/{name}"
+            write(path, "".join(map(_off_loopback, read(path).splitlines(keepends=True))))
+            write_block(path, hosts, first=True, after="## template:")
+
+
+def _off_loopback(line: str) -> str:
+    """A server that binds to the VM's name must not end up where no other VM can reach it."""
+    return f"# {line}" if line.startswith(("127.", "::1")) and "{{" in line else line

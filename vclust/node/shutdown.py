@@ -29,14 +29,13 @@ async def power_off(
 
     A guest with a `stall` is asked too, since only its console says that it is down.
     """
-    asking = asyncio.create_task(_ask(guest, session))
-    ending = asyncio.create_task(_await_end(guest))
-    written, idle, waited = -1, 0, 0
+    ending = asyncio.create_task(_bring_down(guest, session))
+    activity, idle, waited = -1, 0, 0
     try:
         while not (await asyncio.wait([ending], timeout=1))[0]:
             on_wait()
-            earlier, written = written, await _writes(guest)
-            idle = 0 if written != earlier or _is_waiting_for_disk(guest) else idle + 1
+            earlier, (written, activity) = activity, await _activity(guest, is_booting=not session)
+            idle = 0 if activity != earlier or _is_waiting_for_disk(guest) else idle + 1
             waited += 1
             if stall and idle > grace + _PRESS_SECONDS:
                 return _fault(stall)
@@ -52,43 +51,51 @@ async def power_off(
     except VclustError as error:
         return str(error).partition("\n")[0].rstrip(".:")
     finally:
-        asking.cancel()
         ending.cancel()
 
 
+async def _bring_down(guest: Guest, session: Session | None) -> str:
+    while True:
+        try:
+            await guest.watch(_ask(guest, session))
+        except PoweredOff:
+            return ""
+        except (Reset, Stalled) as event:  # as which the agent's leaving counts too
+            if event.stall:
+                return _fault(event.stall)
+            session = None
+
+
 async def _ask(guest: Guest, session: Session | None) -> None:
+    """It never returns. A guest that is booting misses its button, and has no agent yet."""
     if session:
         await session.stop_commands()
-        await session.run(_POWER_OFF).complaint()
-    with suppress(VclustError):
-        while True:  # a guest that is booting misses it
-            await guest.qemu.execute("system_powerdown")
+    while True:
+        if session:
+            await session.run(_POWER_OFF).complaint()
+        await guest.qemu.execute("system_powerdown")
+        if session:
             await asyncio.sleep(_PRESS_SECONDS)
+        else:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(guest.session.greet(), _PRESS_SECONDS)
+                session = guest.session
 
 
 def _fault(stall: Stall) -> str:
     return "" if stall.state is VmState.HALTED else f"it {stall.reason}"
 
 
-async def _await_end(guest: Guest) -> str:
-    while True:
-        try:
-            await guest.watch(asyncio.Event().wait())
-        except PoweredOff:
-            return ""
-        except (Reset, Stalled) as event:  # as which the agent's leaving counts too
-            if event.stall:
-                return _fault(event.stall)
-
-
-async def _writes(guest: Guest) -> int:
-    """A number that grows with each write to a drive. A QEMU that does not answer writes none."""
+async def _activity(guest: Guest, is_booting: bool) -> tuple[int, int]:
+    """The bytes written to its drives, and a number that grows while it gets on."""
     try:
         devices = await asyncio.wait_for(guest.qemu.execute("query-blockstats"), IDLE_SECONDS)
     except TimeoutError:
         raise VclustError(f"its QEMU did not answer for {IDLE_SECONDS} s") from None
     drives = (it["stats"] for it in devices if it.get("node-name", "").startswith("drive"))
-    return sum(stats["wr_bytes"] for stats in drives)
+    written = sum(stats["wr_bytes"] for stats in drives)
+    read = sum(it["stats"]["rd_bytes"] for it in devices) if is_booting else 0
+    return written, written + read
 
 
 def _is_waiting_for_disk(guest: Guest) -> bool:
