@@ -1,5 +1,6 @@
 """Files of shell commands, one a line, as people really save them."""
 
+import os
 import re
 
 from ..model.errors import UsageError
@@ -36,7 +37,7 @@ def parse_commands(data: bytes) -> list[str]:
     for found in re.finditer(r"[^\s\ufeff][^\n]*", text, re.ASCII):  # lists may have been joined
         line = _trimmed(found[0].rstrip("\r"))
         if not line.startswith("#"):
-            commands.append(line)
+            commands.append(os.fsdecode(encode(line)))
         if len(commands) > MAX_TASKS:
             raise ValueError(f"is past the limit of {MAX_TASKS:,} tasks")
         if fault := _fault(line):
