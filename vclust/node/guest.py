@@ -20,7 +20,7 @@ from .rank import Node
 from .session import Session
 
 T = TypeVar("T")
-_DOUBT_SECONDS = 2  # for the rest of an oops, and for a guest that has only quoted one
+_DOUBT_SECONDS = 5  # for the rest of an oops, and for a guest that has only quoted one
 
 
 class Reset(VclustError):

@@ -37,7 +37,7 @@ def test_a_panic_fails_its_command_or_task_at_once_and_shows_the_oops(vms):
 
 def test_a_guest_that_stays_down_after_a_panic_shows_so_until_it_is_reset(vms):
     offline(vms).detach("tiny")
-    vms.sh("vclust run -- sh -c 'echo Kernel panic - not syncing: a quote >/dev/console; sleep 3'")
+    vms.sh("vclust run -- sh -c 'echo Kernel panic - not syncing: a quote >/dev/console; sleep 6'")
     error = vms.sh(f"vclust run -- sh -c 'sysctl kernel.panic=0; {PANIC}'", 125).err
     assert "its kernel panicked: sysrq triggered crash" in error
     eventually(lambda: states(vms) == ["panicked"])
