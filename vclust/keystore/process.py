@@ -13,6 +13,7 @@ from ..model.errors import VclustError
 from ..system import sockets, spawn
 
 READY_SECONDS = 25
+_GO_TRACEBACK = re.compile(rb"\n(?:goroutine |runtime stack:)")
 _PEER = "unix://peer:0"
 # Go would take a thread for each core, which a login node's limit on processes counts.
 _ENVIRONMENT = {"NOTIFY_SOCKET": "/proc/self/cwd/notify", "GOMAXPROCS": "4"}
@@ -78,10 +79,7 @@ def run_etcd(
         def await_ready() -> None:
             ready = select.select([notify.fileno(), gone], [], [], READY_SECONDS)[0]
             if gone in ready:
-                before_traceback = re.split(rb"\n(?:goroutine |runtime stack:)", log.read_bytes())[
-                    0
-                ]
-                said = spawn.excerpt(before_traceback, 3)
+                said = spawn.excerpt(_GO_TRACEBACK.split(log.read_bytes())[0], 3)
                 _check_space(log)
                 raise ServerExited(f"{program} {spawn.describe_exit(etcd.wait())}{said}")
             if not ready:

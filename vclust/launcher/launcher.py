@@ -8,7 +8,6 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from math import inf
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..batch.manager import Allocation
@@ -20,6 +19,7 @@ from ..model.lifecycle import Ending, Lifecycle
 from ..model.report import Reporter
 from ..node.plan import Plan
 from ..system import limits
+from ..system.files import is_gone
 from ..system.job_records import RECORD
 from ..system.sockets import Message
 from .control import ControlServer
@@ -118,7 +118,7 @@ class Launcher:
             self._queue.get(timeout=min(max(left, 0), _DIRECTORY_CHECK_SECONDS))()
         self._drain()
         for path in (self._allocation.cluster_dir, self._allocation.directory.path / RECORD):
-            if _is_gone(path):  # nobody could reach the job, or end it
+            if is_gone(path):  # nobody could reach the job, or end it
                 self._life.end(lifecycle.failed(f"{path} was removed."))
         for deadline, ending in self._deadlines():
             if deadline <= time.monotonic():
@@ -305,12 +305,3 @@ class Launcher:
             self._allocation.directory.events.open("a", errors="replace") as log,
         ):
             log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
-
-
-def _is_gone(path: Path) -> bool:
-    """Storage that fails says nothing of that."""
-    try:
-        path.stat()
-    except OSError as error:
-        return isinstance(error, FileNotFoundError)
-    return False

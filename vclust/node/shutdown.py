@@ -39,9 +39,8 @@ async def power_off(
             waited += 1
             if stall and idle > grace + _PRESS_SECONDS:
                 return _fault(stall)
-            if (
-                not session and not stall and not written and idle > grace
-            ):  # it has made no use of them
+            has_made_no_use = not session and not stall and not written
+            if has_made_no_use and idle > grace:
                 return ""
             if idle > IDLE_SECONDS + grace:
                 return f"it neither wrote nor powered off for {idle} s"

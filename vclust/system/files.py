@@ -104,6 +104,15 @@ def entries(directory: Path) -> list[Path]:
         return []
 
 
+def is_gone(path: Path | str) -> bool:
+    """Storage that fails says nothing of that."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
+
+
 def refresh(directory: Path) -> None:
     """Opening it makes NFS look again, where it would trust its cache for up to a minute."""
     with suppress(OSError):

@@ -73,10 +73,14 @@ class Design(NamedTuple):
         return [path for path in (*(getattr(self, name) for name in _FILES), *self.layers) if path]
 
     @property
+    def made_files(self) -> list[str]:
+        """Those that vclust makes in its cache, if it `is_cached`. Each is empty until then."""
+        return [self.runtime] if self.layers else [self.kernel, self.initramfs]
+
+    @property
     def uses(self) -> set[Use]:
         """Its image or checkpoint, and the entries of vclust's cache."""
-        made = [self.runtime] if self.layers else [self.kernel, self.initramfs]
-        entries = (Path(path).parent for path in made if path and self.is_cached)
+        entries = (Path(path).parent for path in self.made_files if path and self.is_cached)
         uses = {Use(str(entry.parent), entry.name) for entry in entries}
         return uses | {Use(self.home, self.revision)} if self.home else uses
 

@@ -19,8 +19,7 @@ from .kernel import obtain_kernel
 
 def completed(settings: Settings, design: Design, reporter: Reporter) -> Design:
     """With its files from the cache, unless those that it names are on this host too."""
-    made = [design.runtime] if design.layers else [design.kernel, design.initramfs]
-    if not design.is_cached or all(map(os.path.exists, made)):
+    if not design.is_cached or all(map(os.path.exists, design.made_files)):
         return design
     if design.layers:
         return design._replace(runtime=_obtain_runtime(settings, reporter))

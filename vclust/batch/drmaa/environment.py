@@ -1,12 +1,12 @@
 """What Grid Engine's and PBS's variables say of the present job."""
 
-import os
 import re
 from collections.abc import Mapping
 
 from ...model.errors import UsageError
 from ...model.host_files import Host, parse_nodefile, parse_pe_hostfile
 from ...system.directories import host_name
+from ...system.files import is_gone
 from ...system.processes import unmarked_environment
 from ...system.text import decode
 
@@ -43,11 +43,7 @@ def job_id(env: Variables) -> str | None:
 
 def has_ended(env: Variables) -> bool:
     """Both schedulers remove a job's files, even where they cannot find all its processes."""
-    try:
-        os.stat(next(filter(None, map(env.get, _JOB_FILES))))
-    except OSError as error:
-        return isinstance(error, FileNotFoundError)
-    return False
+    return is_gone(next(filter(None, map(env.get, _JOB_FILES))))
 
 
 def hosts(env: Variables) -> list[Host]:
