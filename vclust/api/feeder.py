@@ -7,6 +7,7 @@ import signal
 import socket
 import stat
 import threading
+import time
 from collections.abc import Callable, Iterable
 
 from ..guest import wire
@@ -84,7 +85,7 @@ class Feeder:
             except OSError as error:
                 if error.errno != errno.EIO or not (was_in_background or _is_in_background(stdin)):
                     raise
-                select.select([self._stopped], [], [], _FOREGROUND_CHECK_SECONDS)
+                time.sleep(_FOREGROUND_CHECK_SECONDS)
                 continue
             if not size:
                 return
