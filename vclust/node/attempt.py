@@ -31,6 +31,7 @@ class Attempt:
         self._files = TaskFiles(options, order, self._name)
         self._main: Unattended | None = None
         self._verdict: Result | None = None  # why it was stopped
+        self._has_peer_panicked = False  # another of its VMs, if it has several
         self._report: Message = {"started_at": None}
 
     def begin(self) -> None:
@@ -107,7 +108,7 @@ class Attempt:
 
         After a panic it does not: the task may be the cause, and would crash one VM after another.
         """
-        is_suspect = has_begun and self._rank.has_panicked
+        is_suspect = has_begun and (self._rank.has_panicked or self._has_peer_panicked)
         if result.outcome == LOST and not self._verdict and not is_suspect:
             is_out = rank == self._order["shares"][0][0] and self._rank.is_out
             self._report |= {"lost_rank": rank, "has_begun": has_begun, "is_out": is_out}

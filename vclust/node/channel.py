@@ -91,7 +91,8 @@ class Channel:
     def room(self) -> int:
         return self._window - self._output
 
-    def finish(self, result: Result) -> None:
+    def finish(self, result: Result, is_panic: bool = False) -> None:
+        """`is_panic` says that the guest's kernel panicked while the command ran."""
         if not self.finished:
             self.finished = True
             if self.is_job_ending and result.status and not result.reason:
@@ -99,7 +100,8 @@ class Channel:
             if self._on_result:
                 self._on_result(result)
             else:
-                self._client.send(Kind.RESULT, self._rank, wire.encode(result._asdict()))
+                last = result._asdict() | {"is_panic": is_panic}
+                self._client.send(Kind.RESULT, self._rank, wire.encode(last))
         if self._backstop:
             self._backstop.cancel()
 

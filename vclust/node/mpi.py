@@ -171,7 +171,9 @@ class MpiAttempt(Attempt):
                 self._record(kind, payload)
                 link.send(Kind.CREDIT, rank, NUMBER.pack(len(payload)))
             elif kind is Kind.RESULT:
-                end(Result.from_json(wire.decode(payload)))
+                last = wire.decode(payload)
+                self._has_peer_panicked |= bool(last.get("is_panic"))
+                end(Result.from_json(last))
 
         def end(result: Result) -> None:
             with suppress(asyncio.InvalidStateError):

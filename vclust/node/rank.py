@@ -182,7 +182,7 @@ class Rank(ABC):
     def _lose_session(self, reason: str, last_words: str = "") -> None:
         session, self._session = self._session, None
         if session:
-            session.lose_commands(reason, last_words.encode())
+            session.lose_commands(reason, last_words.encode(), self.has_panicked)
 
     def _lose_commands(self, reason: str) -> None:
         self._lose_session(reason)

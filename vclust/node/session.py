@@ -146,7 +146,7 @@ class Session:
             if not channel.finished:
                 self.open(channel)
 
-    def lose_commands(self, reason: str, last_words: bytes = b"") -> None:
+    def lose_commands(self, reason: str, last_words: bytes = b"", is_panic: bool = False) -> None:
         """`last_words` go to the stderr of each."""
         for _ in range(64):  # results may be waiting in the socket
             if not self._link.receive():
@@ -156,7 +156,7 @@ class Session:
         for channel in [*self._channels.values(), *self._deferred]:
             if channel.has_begun and (words := last_words[: channel.room]):
                 channel.from_guest(Kind.STDERR, words)
-            channel.finish(Result.lost(reason))
+            channel.finish(Result.lost(reason), is_panic and channel.has_begun)
         for channels in (self._channels, self._deferred, self._unheard):
             channels.clear()
 

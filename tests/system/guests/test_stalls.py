@@ -35,6 +35,15 @@ def test_a_panic_fails_its_command_or_task_at_once_and_shows_the_oops(vms):
     vms.sh("vclust cancel")
 
 
+def test_an_mpi_task_that_crashes_another_of_its_vms_is_not_queued_again(vms):
+    mpirun = f"sh -c '$VCLUST_RSH vm1 \"{PANIC}\"' %{{slots}} %{{machinefile}}"
+    offline(vms, f"mpirun: {mpirun}").detach("tiny:2")
+    vms.sh("vclust task submit --wait --mpi -c 2 -- unused", 1)
+    task = vms.json("vclust task show --json 1")
+    assert (task["attempts"], "kernel panicked" in task["reason"]) == (1, True)
+    vms.sh("vclust cancel")
+
+
 def test_a_guest_that_stays_down_after_a_panic_shows_so_until_it_is_reset(vms):
     offline(vms).detach("tiny")
     vms.sh("vclust run -- sh -c 'echo Kernel panic - not syncing: a quote >/dev/console; sleep 6'")
