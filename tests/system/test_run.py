@@ -191,7 +191,10 @@ def test_term_ends_run_although_its_reader_has_stalled(user):
 
 def test_a_background_run_leaves_the_terminal_alone_until_it_is_in_the_foreground(user):
     run = "vclust run --new host -- sh -c 'echo ready; read x; echo run-got-$x'"
-    with Terminal(user, f"set -m; {run} & read a; echo shell-got-$a; fg") as terminal:
+    # Its own descriptors are then past 1023, the last that `select` takes.
+    crowd = 'ulimit -n 2048; for fd in {3..1100}; do eval "exec $fd</dev/null"; done'
+    script = f"set -m; ({crowd}; exec {run}) & read a; echo shell-got-$a; fg"
+    with Terminal(user, script) as terminal:
         terminal.expect("ready")
         terminal.type("one\n")
         terminal.expect("shell-got-one")

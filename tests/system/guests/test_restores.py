@@ -32,6 +32,17 @@ def test_a_lesser_cpu_is_refused_by_what_it_lacks(vms):
     assert "made on a CPU with popcnt, sse4.2, which this one lacks" in error
 
 
+def test_ckpt_names_the_commands_whose_results_a_restore_loses(vms):
+    offline(vms).detach("tiny")
+    vms.sh("vclust service start idler -- sleep 1000 && vclust task submit -- sleep 1000")
+    client = vms.start("exec vclust run -- sh -c 'echo; exec sleep 1000'")
+    client.stdout.readline()
+    named = vms.sh("vclust ckpt ck").err
+    for title in ("service idler", "task 1", "exec sleep 1000"):
+        assert title in named
+    client.communicate(timeout=30)
+
+
 def test_the_hosts_script_saves_the_guests_alive_and_ckpt_names_it(vms):
     vms.write("guest", "echo ready; exec sleep 1000")
     vms.write("host", "trap 'sleep 1; vclust ckpt --continue ck; exit' TERM; sleep 1000 & wait")
