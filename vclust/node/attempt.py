@@ -108,8 +108,11 @@ class Attempt:
 
         After a panic it does not: the task may be the cause, and would crash one VM after another.
         """
-        is_suspect = has_begun and (self._rank.has_panicked or self._has_peer_panicked)
-        if result.outcome == LOST and not self._verdict and not is_suspect:
+        if result.outcome != LOST or self._verdict:
+            return
+        if has_begun and (self._rank.has_panicked or self._has_peer_panicked):
+            self._report["panicked_rank"] = rank
+        else:
             is_out = rank == self._order["shares"][0][0] and self._rank.is_out
             self._report |= {"lost_rank": rank, "has_begun": has_begun, "is_out": is_out}
 

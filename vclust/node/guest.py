@@ -159,7 +159,7 @@ class Guest:
     async def _confirm_death(self) -> None:
         if not self.session.has_greeted:
             await asyncio.sleep(_DOUBT_SECONDS)
-        elif await self.session.answers(_DOUBT_SECONDS):
+        elif await self.session.proves_alive(_DOUBT_SECONDS):
             self._last_words.take()
             return
         self._on_event("DIED")

@@ -30,12 +30,12 @@ class Session:
         self._on_fault = on_fault
         self._channels: dict[int, Channel] = {}
         self._held: list[tuple[Kind, int, bytes]] | None = None
-        self._deferred: list[Channel] = []  # opened while frames were held
+        self._deferred: list[Channel] = []  # opened while frames were held, or in doubt
         self._unheard: list[Channel] = []  # opened since the guest last spoke
         self._chases: dict[int, asyncio.Task[None]] = {}
         self._echoed = asyncio.Event()
         self._moved = asyncio.Event()  # a command has ended
-        self.leaving = self.has_greeted = self._has_ping = False
+        self.leaving = self.has_greeted = self._has_ping = self._is_in_doubt = False
         self._caller_env: dict[str, str] | None = None
         self._numbers = itertools.count(1)
         self._awaited: tuple[Kind, asyncio.Future[bytes]] | None = None
@@ -45,7 +45,8 @@ class Session:
 
     async def greet(self) -> None:
         """Wait for the agent, whatever an earlier boot left half sent in either direction."""
-        self.leaving, self.has_greeted, self._held = False, False, None
+        self.leaving = self.has_greeted = self._is_in_doubt = False
+        self._held = None
         sync = wire.SYNC_HEADER + os.urandom(wire.NONCE_SIZE)
         self._link.decoder = wire.Decoder(wire.MAX_REPLY, sync)
         self._link.outbox.discard()
@@ -73,6 +74,15 @@ class Session:
         with suppress(TimeoutError):
             return await asyncio.wait_for(self._echoed.wait(), seconds)
         return False
+
+    async def proves_alive(self, seconds: float) -> bool:
+        """Until it does, new commands wait, so that none is taken for the cause of its death."""
+        self._is_in_doubt = True
+        if not await self.answers(seconds):
+            return False
+        self._is_in_doubt = False
+        self._open_deferred()
+        return True
 
     async def configure(self, machine: Machine) -> str:
         """Return why the guest could not do it, or nothing."""
@@ -102,7 +112,7 @@ class Session:
         return [channel for channel in self._channels.values() if not channel.finished]
 
     def open(self, channel: Channel, through: Peer | None = None) -> None:
-        if self._held is not None and not through:
+        if (self._held is not None or self._is_in_doubt) and not through:
             self._deferred.append(channel)
             return
         number = next(self._numbers)
@@ -141,6 +151,9 @@ class Session:
         held, self._held = self._held or [], None
         for frame in held:
             self._link.send(*frame)
+        self._open_deferred()
+
+    def _open_deferred(self) -> None:
         deferred, self._deferred = self._deferred, []
         for channel in deferred:
             if not channel.finished:

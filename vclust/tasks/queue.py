@@ -130,6 +130,10 @@ class Queue:
     def _judge(self, task: Task, result: Result, report: Message) -> tuple[Result, bool]:
         """Also whether it gets another attempt."""
         if (rank := report.get("lost_rank")) is None:
+            if "panicked_rank" in report:
+                result = result._replace(
+                    reason=f"{vm_name(report['panicked_rank'])} {result.reason}"
+                )
             has_failed = state_after(result) is TaskState.FAILED
             task.failures += has_failed
             return result, has_failed and task.failures <= task.options.retries

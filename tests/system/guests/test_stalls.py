@@ -32,6 +32,8 @@ def test_a_panic_fails_its_command_or_task_at_once_and_shows_the_oops(vms):
     assert "sysrq_handle_crash" in vms.sh("vclust task output 1").err
     (log,) = vms.home.glob(".local/state/vclust/jobs/*/1/logs/vclust.log")
     assert log.read_text().count("sysrq_handle_crash") == 2
+    once = f"[ $VCLUST_TASK_ATTEMPT = 2 ] || {PANIC}"
+    vms.sh(f"vclust task submit --wait --retries 1 -- sh -c '{once}'")
     vms.sh("vclust cancel")
 
 
@@ -40,7 +42,18 @@ def test_an_mpi_task_that_crashes_another_of_its_vms_is_not_queued_again(vms):
     offline(vms, f"mpirun: {mpirun}").detach("tiny:2")
     vms.sh("vclust task submit --wait --mpi -c 2 -- unused", 1)
     task = vms.json("vclust task show --json 1")
-    assert (task["attempts"], "kernel panicked" in task["reason"]) == (1, True)
+    assert task["attempts"] == 1
+    assert task["reason"].startswith("vm1 crashed, as its kernel panicked")
+    vms.sh("vclust cancel")
+
+
+def test_a_task_that_comes_just_after_a_panic_is_not_blamed_for_it(vms):
+    offline(vms).detach("tiny:2")
+    crashing = vms.start(f"exec vclust run -w vm0 -- sh -c 'sysctl kernel.panic=0; {PANIC}'")
+    eventually(lambda: "Kernel panic" in vms.sh("vclust logs -w vm0").out)
+    vms.sh("vclust task submit --wait -- true")
+    assert vms.json("vclust task show --json 1")["vms"] == ["vm1"]
+    crashing.communicate(timeout=30)
     vms.sh("vclust cancel")
 
 
