@@ -5,7 +5,7 @@ import signal
 import jsonschema
 import pytest
 
-from tests.system.user import eventually
+from tests.system.user import TWO_CPUS, eventually
 from vclust.config.document import load_schema
 
 FIXTURES = {"local": "plain", "slurm": "plain", "slurm with the plugin": "site", "drmaa": "grid"}
@@ -104,6 +104,6 @@ def test_a_signal_to_the_client_releases_everything(lab, number):
 def test_vms_reach_each_other_and_share_a_directory(lab):
     lab.sh("mkdir -p shared; echo hello >shared/file")
     script = "ping -c1 -W20 vm$((1 - VCLUST_RANK)) >/dev/null && cat /src/file"
-    options = "-c2 --mount shared:/src --boot-timeout 120"  # two cold boots, beside all other tests
+    options = f"{TWO_CPUS} --mount shared:/src"
     run = f"vclust run --new tiny:2 {lab.where} {options} -- sh -c '{script}' | sort"
     assert lab.out(f"{lab.attached} {run}") == "vm0: hello\nvm1: hello"

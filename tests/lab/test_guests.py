@@ -5,6 +5,7 @@ import pytest
 from tests.system.guests.conftest import boot_sector_disk
 from tests.system.guests.test_checkpoints import CONVERSATION, say
 from tests.system.guests.test_restores import COUNT
+from tests.system.user import TWO_CPUS
 
 
 @pytest.mark.parametrize(
@@ -12,7 +13,7 @@ from tests.system.guests.test_restores import COUNT
 )
 def test_a_checkpoint_is_restored_on_other_hosts(either):
     first, second, third = either.nodes
-    either.sh(f"vclust alloc -d -p debug -c2 -N2 -w {first},{second} tiny:2")
+    either.sh(f"vclust alloc -d -p debug {TWO_CPUS} -N2 -w {first},{second} tiny:2")
     assert either.out(CONVERSATION + say(40)) == "40"
     assert "shares" in either.sh("vclust ckpt /tmp/ck", 2).stderr
     either.sh("vclust ckpt ck")

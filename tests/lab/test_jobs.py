@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.system.user import eventually
+from tests.system.user import TWO_CPUS, eventually
 
 from .cluster import LOGIN
 from .conftest import CONFIGURATION
@@ -195,7 +195,7 @@ def test_a_job_that_is_cancelled_as_its_launcher_begins_counts_as_cancelled(plai
 
 
 def test_a_dead_vm_and_a_dead_node_agent_are_named(plain):
-    client = plain.start("vclust alloc -N2 -c2 tiny:2 -- sh -c 'echo up; exec sleep 100'")
+    client = plain.start(f"vclust alloc -N2 {TWO_CPUS} tiny:2 -- sh -c 'echo up; exec sleep 100'")
     client.stdout.readline()
     plain.processes("r2n10", "qemu-system")[0].kill()
     eventually(lambda: "vm1 on r2n10 failed: QEMU was killed" in client.stderr.readline())

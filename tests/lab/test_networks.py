@@ -2,6 +2,8 @@
 
 import re
 
+from tests.system.user import TWO_CPUS
+
 NETWORKS = """
 private: {type: ethernet, settings: {first-id: 7, last-id: 8}}
 storage: {type: ethernet, settings: {interface: eth0, mtu: 1200, first-id: 9, last-id: 9}}
@@ -14,7 +16,7 @@ def in_vm(lab, job, rank, script, user="alice", **options):
 
 
 def test_full_packets_cross_hosts_and_two_users_clusters_stay_apart(either):
-    lab, size = either, "-N3 -c2 -m cyclic --ntasks-per-node=1 tiny:3"
+    lab, size = either, f"-N3 {TWO_CPUS} -m cyclic --ntasks-per-node=1 tiny:3"
     starts = [lab.start(f"vclust alloc -d {size}", user) for user in ("alice", "bob")]
     mine, theirs = (lab.finish(start).stdout for start in starts)
     mtu = int(in_vm(lab, mine, 0, "cat /sys/class/net/eth0/mtu"))

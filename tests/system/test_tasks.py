@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from .user import eventually, processes
+from .user import TWO_CPUS, eventually, processes
 
 AWAIT = "until [ -e {} ]; do sleep 0.02; done"
 
@@ -23,7 +23,7 @@ def two(user):
 
 @pytest.fixture
 def two_vms(vms):
-    yield from inside(vms, "-c2 --mem-per-cpu 128 tiny:2")
+    yield from inside(vms, f"{TWO_CPUS} --mem-per-cpu 128 tiny:2")
 
 
 def tasks(user, arguments=""):

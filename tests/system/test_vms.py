@@ -6,7 +6,7 @@ import pytest
 
 from vclust.vm.qemu import kvm_obstacle
 
-from .user import processes, wrap_qemu
+from .user import TWO_CPUS, processes, wrap_qemu
 
 
 def test_first_use_makes_the_image_and_says_so_once(first_use):
@@ -69,7 +69,7 @@ def test_commands_run_as_root_or_the_chosen_user(vms):
 def test_cpus_and_memory_are_as_asked(imaged):
     script = "nproc; grep MemTotal /proc/meminfo"
     words = imaged.sh(
-        f"vclust run --new tiny -c2 --mem-per-cpu 200M -- sh -c '{script}'"
+        f"vclust run --new tiny {TWO_CPUS} --mem-per-cpu 200M -- sh -c '{script}'"
     ).out.split()
     assert words[0] == "2"
     assert 320 << 10 < int(words[2]) < 400 << 10

@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 
 BIN = Path(sys.executable).parent
+# Such a VM has no snapshot yet, and beside all other tests its boot can take over a minute.
+TWO_CPUS = "-c2 --boot-timeout 110"
 CLIENT = """
 import json
 from vclust.batch.etcd_access import EtcdAccess

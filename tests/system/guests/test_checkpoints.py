@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.system.user import eventually, processes
+from tests.system.user import TWO_CPUS, eventually, processes
 
 from .conftest import offline
 
@@ -24,7 +24,7 @@ def generations(user):
 
 def test_memory_connections_and_mounts_survive_any_number_of_restores(vms):
     vms.write("shared/file", "text\n")
-    job = offline(vms).detach("-c2 --mount shared:/src tiny:2")
+    job = offline(vms).detach(f"{TWO_CPUS} --mount shared:/src tiny:2")
     assert vms.sh(CONVERSATION + say(40)).out == "40\n"
     attached = vms.start("exec vclust run -w vm0 -- sh -c 'echo; exec sleep 1000'")
     attached.stdout.readline()
