@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.system.user import TWO_CPUS
 
 NETWORKS = """
@@ -15,6 +17,9 @@ def in_vm(lab, job, rank, script, user="alice", **options):
     return lab.out(f"vclust run -j {job} -w vm{rank} -- sh -c '{script}'", user=user, **options)
 
 
+@pytest.mark.parametrize(
+    "either", [pytest.param("plain", marks=pytest.mark.slow), "site"], indirect=True
+)
 def test_full_packets_cross_hosts_and_two_users_clusters_stay_apart(either):
     lab, size = either, f"-N3 {TWO_CPUS} -m cyclic --ntasks-per-node=1 tiny:3"
     starts = [lab.start(f"vclust alloc -d {size}", user) for user in ("alice", "bob")]

@@ -75,6 +75,7 @@ def test_cpus_and_memory_are_as_asked(imaged):
     assert 320 << 10 < int(words[2]) < 400 << 10
 
 
+@pytest.mark.slow
 def test_a_guest_that_reboots_or_panics_keeps_its_vm(vms):
     vms.write("d/file", "shared\n")
     job = vms.detach("tiny --mount d:/d")
@@ -142,6 +143,7 @@ def test_a_guest_that_hangs_is_given_up_at_the_boot_timeout(imaged):
     assert result.out == ""
 
 
+@pytest.mark.slow
 def test_a_guest_that_panics_as_it_boots_is_given_up_at_once(imaged):
     # With no root file system and no panic=, the kernel says why and then stays as it is.
     wrap_qemu(imaged, '"$@" ${4:+-initrd /etc/passwd -append "console=ttyS0 quiet"}')

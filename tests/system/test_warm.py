@@ -91,6 +91,7 @@ def test_a_damaged_snapshot_is_rebuilt(imaged):
         assert starts(imaged) == ["source", "clone"]
 
 
+@pytest.mark.slow
 def test_a_snapshot_that_qemu_rejects_falls_back_to_a_cold_boot_and_is_rebuilt(imaged):
     wrap_qemu(imaged)
     imaged.sh("vclust run --new tiny -- true")
@@ -147,6 +148,7 @@ def test_the_cache_is_bounded_and_gc_never_harms_a_running_vm(imaged):
 
 
 @pytest.mark.parametrize(("option", "left"), [("", 1), ("--all", 0)])
+@pytest.mark.slow
 def test_gc_removes_a_sound_snapshot_only_with_all(imaged, option, left):
     output = imaged.sh(f"vclust run --new tiny -- true && vclust gc {option}").out
     assert output.count(f"removed {imaged.local}/warm/") == 1 - left
