@@ -2,7 +2,7 @@ import signal
 
 from hypothesis import HealthCheck, settings
 
-from .system.fixtures import account, base, first_use, imaged, one, user, vms
+from .support.fixtures import account, base, first_use, imaged, one, user, vms
 
 __all__ = ["account", "base", "first_use", "imaged", "one", "user", "vms"]
 

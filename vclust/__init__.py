@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .api.futures import TaskFuture
     from .api.public import Cluster, allocate, connect
-    from .api.reports import RunResult, ServiceInfo, TaskInfo
+    from .api.results import RunResult, ServiceInfo, TaskInfo
     from .model.errors import UsageError, VclustError
 
 __version__ = "0.2.0.dev0"

@@ -11,7 +11,7 @@ from pathlib import Path
 from vclust.config.settings import load_settings
 from vclust.system.resources import cpu_description
 from vclust.system.spawn import adopt_orphans
-from vclust.vm.qemu import find_qemu
+from vclust.vm.qemu.binary import find_qemu
 
 from . import guests, registry, rows, slurm, tasks
 

@@ -12,12 +12,12 @@ from vclust.config.settings import load_settings
 from vclust.guest import wire
 from vclust.guest.command import Command
 from vclust.guest.wire import Kind
+from vclust.images.tiny.build import obtain_tiny
 from vclust.model.report import Reporter
 from vclust.vm import warm
-from vclust.vm.command_line import Attachments, Hardware, Sockets, command_line
-from vclust.vm.design import Design
-from vclust.vm.image import obtain_tiny
-from vclust.vm.qemu import find_qemu
+from vclust.vm.qemu.binary import find_qemu
+from vclust.vm.qemu.command_line import Attachments, Hardware, Sockets, command_line
+from vclust.vm.spec import VmSpec
 
 
 class BareVm:
@@ -81,7 +81,7 @@ class BareVm:
 class Bare:
     def __init__(self, empty):
         self.settings, self.empty = load_settings(), str(empty)
-        design = Design("tiny", *obtain_tiny(self.settings, "", Reporter()))
+        design = VmSpec("tiny", *obtain_tiny(self.settings, "", Reporter()))
         self.hardware = Hardware(find_qemu(self.settings), design, 1, 256)
 
     def cold_boot(self):

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from tests.debian import image
+from tests.support import debian_image
 
 from .rows import ALLOC, VCLUST, Row, command, medians, seconds
 
@@ -12,7 +12,7 @@ def measure(runs, scratch):
     templates = Path(os.environ["XDG_CONFIG_HOME"], "vclust/templates.yaml")
     templates.parent.mkdir(parents=True, exist_ok=True)
     templates.write_text("debian: {inherits: debian, warm: true, nat: false}\n")
-    seconds(VCLUST, "image", "import", image.obtain(), "debian")
+    seconds(VCLUST, "image", "import", debian_image.obtain(), "debian")
     ssh = ["debian", "--", VCLUST, "ssh", "vm0", "true"]
     warm, cold = command(VCLUST, *ALLOC, *ssh), command(VCLUST, *ALLOC, "--cold", *ssh)
     warm()

@@ -11,15 +11,16 @@ from functools import partial
 
 from vclust.config.batch import BatchSettings
 from vclust.config.settings import load_settings
+from vclust.jobs.record import Job
 from vclust.keystore import records
 from vclust.keystore.client import Client
 from vclust.keystore.connection import Connection
 from vclust.keystore.endpoints import SiteEndpoints
 from vclust.keystore.operations import delete, grpc, put, rpc, unchanged
 from vclust.keystore.registry import Registry
-from vclust.keystore.server import find_etcd
+from vclust.keystore.server.private import find_etcd
 from vclust.model import cores
-from vclust.model.job import Job, State
+from vclust.model.states import State
 
 from .rows import VCLUST, Row, command, medians
 

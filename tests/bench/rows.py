@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import psutil
 
-from vclust.batch.cluster_dir import launcher_of
 from vclust.config.settings import load_settings
-from vclust.keystore.server import PrivateServer
+from vclust.jobs.cluster_dir import launcher_of
+from vclust.keystore.server.private import PrivateServer
 
 from .bare import Bare
 
@@ -71,7 +71,10 @@ def etcd_running():
 def stop_etcd():
     directory = str(load_settings().local("etcd"))
     for process in psutil.Process().children():
-        if process.status() != "zombie" and "vclust.keystore.keeper" in process.cmdline():
+        if (
+            process.status() != "zombie"
+            and "vclust.keystore.server.supervisor" in process.cmdline()
+        ):
             assert process.cwd() == directory
             process.terminate()
             process.wait(30)

@@ -7,8 +7,8 @@ import shlex
 import time
 from contextlib import closing
 
-from tests.lab.driver import Driver
-from tests.lab.software import prepare
+from tests.support.lab.driver import Driver
+from tests.support.lab.software import prepare
 from vclust.batch.scheduled.placement import Share, place
 from vclust.model.placement import Placement
 from vclust.model.request import Request
@@ -25,7 +25,7 @@ print(time.perf_counter() - begun)
 """
 _METRICS = """
 import json, os, ssl, time, urllib.request
-from vclust.api.jobs import Jobs
+from vclust.client.jobs import Jobs
 directory = Jobs().select().job_dir
 first = json.load(open(directory + "/endpoints.json"))["hosts"][0]
 tls = ssl.create_default_context(cafile=directory + "/authority.pem")

@@ -5,8 +5,8 @@ import subprocess
 
 import psutil
 
-from vclust.batch.cluster_dir import launcher_of
 from vclust.config.settings import load_settings
+from vclust.jobs.cluster_dir import launcher_of
 
 from .rows import VCLUST, Row, cluster, medians, peak_memory, seconds
 

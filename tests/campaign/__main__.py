@@ -9,7 +9,7 @@ import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.lab.software import prepare
+from tests.support.lab.software import prepare
 
 from .arena import ARENAS
 from .campaign import account, rounds

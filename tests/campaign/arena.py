@@ -5,8 +5,8 @@ import os
 import shlex
 import shutil
 
-from tests.lab.cluster import LOGIN, USERS, guide_commands
-from tests.lab.driver import AS_ETCD_ADMIN, LIST_KEYS, Driver, lasting
+from tests.support.lab.cluster import LOGIN, USERS, guide_commands
+from tests.support.lab.driver import AS_ETCD_ADMIN, LIST_KEYS, Driver, lasting
 
 ARENAS = ("local", "local-site", "slurm", "slurm-site")
 PLAYERS = ("alice", "bob")

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.lab.software import prepare
+from tests.support.lab.software import prepare
 
 
 @pytest.fixture(scope="package", autouse=True)

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
-from tests.lab.cluster import USERS
-from tests.system.user import eventually
+from tests.support.lab.cluster import USERS
+from tests.support.user import eventually
 
 from . import census
 from .arena import ARENAS, MEMBERS
@@ -130,7 +130,7 @@ def _restart_controller(arena, job, choice):
 @contextmanager
 def _expire_tokens(arena, job, choice):
     """A new user makes etcd refuse every token. They also expire by age, after 10 s."""
-    arena.as_etcd_admin(f"""from vclust.keystore.accounts import Accounts
+    arena.as_etcd_admin(f"""from vclust.keystore.auth.accounts import Accounts
 Accounts(client.connection).provision("new{os.urandom(4).hex()}", "x")""")
     yield "all tokens"
 

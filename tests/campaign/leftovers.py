@@ -3,7 +3,7 @@
 import stat
 import time
 
-from tests.lab.cluster import USERS
+from tests.support.lab.cluster import USERS
 
 from . import census
 from .arena import PLAYERS

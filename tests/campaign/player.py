@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.system.user import eventually
+from tests.support.user import eventually
 
 from . import census
 from .plan import STAGES

@@ -36,7 +36,7 @@ def test_doubles_leftovers_and_miscounted_tasks_are_found():
         "keystore/records": "name_key = lambda job, real=name_key: real(job) + job.cluster",
         "keystore/registry": "Registry.release = lambda *_: None",
         "model/cores": "choose = lambda job, m, d, _, real=choose, **__: real(job, m, d, [])",
-        "batch/cluster_dir": """
+        "jobs/cluster_dir": """
             ClusterDirectory.remove = ClusterDirectory.end_processes = lambda *_: None
         """,
         "launcher/launcher": """
@@ -66,7 +66,7 @@ def test_a_command_that_hangs_or_hides_its_cause_is_found():
                 self, allocation, plan, lambda event: tell(event | {"text": "something went wrong"})
             )
         """,
-        "api/tasks": "__import__('time').sleep(999 * ('wait' in __import__('sys').argv))",
+        "client/tasks/queue": "__import__('time').sleep(999 * ('wait' in __import__('sys').argv))",
     }
     jobs = [JobPlan(user, "attached", "host", "job", tasks=2) for user in ("alice", "bob")]
     fault = FaultPlan("SIGKILL node agent", 0, "running", 0, 0)
@@ -94,7 +94,7 @@ def test_an_id_that_is_given_again_is_found():
     patches = {
         "keystore/records": "ended_key = lambda _: ENDED + __import__('os').urandom(4).hex()",
         "keystore/registry": "Registry.next_id = lambda *_: '1'",
-        "batch/job_dir": """
+        "jobs/directory": """
             JobStore.create = lambda self, job_id, real=JobStore.create: (
                 remove_tree(self.directory(job_id).path) or real(self, job_id)
             )
@@ -109,16 +109,16 @@ def test_an_id_that_is_given_again_is_found():
 @pytest.mark.slow
 def test_a_job_that_dies_of_an_outage_and_leaves_its_cgroup_is_found():
     patches = {
-        "batch/local/presence": """
+        "batch/local/status_publisher": """
             def _await_cancel(self, board):
-                board = Board(self._host.access.connect(2))
+                board = JobStatus(self._host.access.connect(2))
                 with suppress(VclustError):
                     while not self._stopped.wait(0.2):
                         board.find(self._allocation.job.id)
                 self._observer.on_end(lifecycle.failed("etcd is gone"))
-            Presence._await_cancel = _await_cancel
+            StatusPublisher._await_cancel = _await_cancel
         """,
-        "setup/cgroups": "JobCgroups.remove = lambda self, spared, _: self._send_home(spared)",
+        "privileged/cgroups": "JobCgroups.remove = lambda self, spared, _: self._send_home(spared)",
     }
     job = JobPlan("alice", "detached", "host", "job", tasks=2)
     outage = FaultPlan("loss of quorum", 0, "running", 4, 10)
@@ -131,7 +131,7 @@ def test_a_shared_network_id_and_what_is_left_on_a_node_are_found():
         "keystore/steps": """
             Step.join = lambda self, *given, real=Step.join: real(self, *given) and [10]
         """,
-        "setup/devices": """
+        "privileged/devices": """
             def remove(_):
                 drain = "scontrol update nodename=a state=drain reason=sabotage"
                 __import__("os").system(f"PATH=/usr/bin; mount -t tmpfs left /mnt; {drain}")

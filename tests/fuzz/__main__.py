@@ -13,10 +13,10 @@ from pathlib import Path
 
 import atheris
 
-_WATCHED = ["vclust.model", "vclust.guest.wire", "vclust.guest.command", "vclust.api.targets"]
+_WATCHED = ["vclust.model", "vclust.guest.wire", "vclust.guest.command", "vclust.client.vm_sets"]
 _WATCHED += [
-    "vclust.api.task_lists",
-    "vclust.setup.requests",
+    "vclust.client.tasks.lists",
+    "vclust.privileged.requests",
     "vclust.tasks",
     "vclust.vm.checkpoint",
 ]

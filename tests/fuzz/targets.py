@@ -7,17 +7,18 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from vclust.api.targets import parse_targets
-from vclust.api.task_lists import parse_commands
+from vclust.client.tasks.lists import parse_commands
+from vclust.client.vm_sets import parse_targets
 from vclust.guest import wire
 from vclust.guest.command import Result
+from vclust.images import blobs
 from vclust.model import definition, host_lists
 from vclust.model.errors import VclustError
 from vclust.model.request import Request
-from vclust.setup.requests import parse_request
+from vclust.privileged.requests import parse_request
 from vclust.tasks.log import History
-from vclust.vm import checkpoint, parts
-from vclust.vm.design import Design, SavedVm
+from vclust.vm import checkpoint
+from vclust.vm.spec import SavedVm, VmSpec
 
 CLUSTER = "0" * 8 + "-0000" * 3 + "-" + "0" * 12
 VERBS = ("init", "create", "delete", "step-create")
@@ -79,8 +80,8 @@ def _checkpoint():
     scratch = tempfile.TemporaryDirectory(prefix="vclust-fuzz-")
     (files := checkpoint.new_generation(Path(scratch.name))).mkdir()
     (files / "part").write_text("memory")
-    name = (files / "part").rename(files / f"{parts.checksum(files / 'part')}.memory").name
-    saved = SavedVm(Design("tiny", name), name, "", 1, 256, 1, "", "tcg", 0, "0" * 32, True, [])
+    name = (files / "part").rename(files / f"{blobs.checksum(files / 'part')}.memory").name
+    saved = SavedVm(VmSpec("tiny", name), name, "", 1, 256, 1, "", "tcg", 0, "0" * 32, True, [])
     checkpoint.commit(files, Request("tiny").to_json(), [saved])
     content = json.loads((files.parent / checkpoint.MANIFEST).read_bytes())
     del content["sha256"], content["format"], content["directory"]
@@ -131,7 +132,7 @@ def seeds(name):
         "hosts": lambda: [b"a[0010,0011],b5,c[1-3]x[7]", b"2(x3),1", b"vm[0-3,7]!vm2"],
         "manifest": lambda: [json.dumps(_checkpoint()[2]).encode()],
         "task-log": lambda: [
-            (Path(__file__).parents[1] / "unit/task-log-format-1.jsonl").read_bytes()
+            (Path(__file__).parents[1] / "unit/tasks/task-log-format-1.jsonl").read_bytes()
         ],
         "task-list": lambda: [b"\xef\xbb\xbfecho 1\r\n\r\n# note\r\necho \\ \n"],
     }[name]()

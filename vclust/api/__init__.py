@@ -1,4 +1,1 @@
-"""What the command line and the Python interface are built on. Only `vclust.__all__` is public.
-
-Nothing here prints, exits or installs a signal handler.
-"""
+"""The public Python interface: the names in `vclust.__all__`."""

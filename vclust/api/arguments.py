@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterable, Sequence
 
+from ..client.vm_sets import chosen_ranks
 from ..model.definition import vm_name
 from ..model.errors import UsageError
 from ..model.task import Words, check_words
-from .targets import chosen_ranks
 
 PathLike = str | os.PathLike[str]
 # An argument list, or a line of shell.

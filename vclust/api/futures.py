@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 
+from ..client.tasks.queue import RECONNECT_SECONDS, Description, Tasks
+from ..client.tasks.queue_link import QueueLink
 from ..model.errors import Busy, Unreachable, VclustError
 from ..model.task import Choice, TaskState, spans_of
 from ..system.forks import reset_in_child
-from .queue_link import QueueLink
-from .reports import TaskInfo, from_description
-from .tasks import RECONNECT_SECONDS, Description, Tasks
+from .results import TaskInfo, from_description
 
 
 class TaskFuture(Future[TaskInfo]):

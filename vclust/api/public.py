@@ -1,4 +1,4 @@
-"""The Python interface, which `vclust` exports. doc/python.md is its manual."""
+"""The Python interface, which `vclust` exports. doc/guide/python.md is its manual."""
 
 import math
 import os
@@ -6,11 +6,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self, TypedDict, Unpack
 
+from ..client.allocation.launcher_process import held
+from ..client.copy.transfer import Copier
+from ..client.jobs import Jobs
+from ..client.run.execution import Execution, with_caller
+from ..client.services import SETTLE_SECONDS, Service, Services
+from ..client.tasks.queue import Tasks
 from ..guest.command import UNATTENDED_SIZE, Command
 from ..guest.wire import Kind, Payload
+from ..jobs.record import Job
 from ..model.definition import vm_name
 from ..model.errors import UsageError, VclustError
-from ..model.job import Job
 from ..model.report import Reporter
 from ..model.request import Request, parse_mount
 from ..model.service import parse_signal
@@ -26,14 +32,8 @@ from .arguments import (
     text_of,
     words_of,
 )
-from .copying import Copier
-from .execution import Execution, with_caller
 from .futures import TaskFuture, Watcher
-from .jobs import Jobs
-from .launcher_process import held
-from .reports import RunResult, ServiceInfo, TaskInfo, from_description
-from .services import SETTLE_SECONDS, Service, Services
-from .tasks import Tasks
+from .results import RunResult, ServiceInfo, TaskInfo, from_description
 
 _QUIET = Reporter()
 _MAX_OUTPUT = 1 << 30  # of one `run`, which holds it in memory

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from ..guest import wire
-from ..model.job import Job
+from ..jobs.cluster_dir import LAUNCHER_SOCKET, cluster_path
+from ..jobs.record import Job
 from ..system import sockets
-from .cluster_dir import LAUNCHER_SOCKET, cluster_path
 
 
 def _ask(job: Job, request: str) -> socket.socket | None:

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING
 
 from ..config.settings import Settings
 from ..keystore import keys
-from ..keystore.server import PrivateServer
+from ..keystore.server.private import PrivateServer
 from ..model.errors import Unreachable
 from ..system.directories import user_name
 from ..system.files import digest
 from .sudo import call_helper
 
 if TYPE_CHECKING:
+    from ..keystore.auth.credentials import UserCredentials
     from ..keystore.client import Client
     from ..keystore.connection import Credentials
-    from ..keystore.credentials import UserCredentials
 
 
 class EtcdAccess:
@@ -53,15 +53,15 @@ class EtcdAccess:
         return self._settings.state_dir / "passwords" / digest(sorted(self._site.endpoints))
 
     def _credentials(self) -> "Credentials | None":
-        from ..keystore.credentials import RootCredentials
+        from ..keystore.auth.credentials import RootCredentials
 
         if self._site.auth_type == "none":
             return None
         return self._own_credentials() if os.getuid() else RootCredentials()
 
     def _own_credentials(self) -> "UserCredentials":
-        from ..keystore.credentials import UserCredentials
-        from ..keystore.munge import ask_broker
+        from ..keystore.auth.credentials import UserCredentials
+        from ..keystore.auth.munge import ask_broker
 
         if not self._user_credentials and self._site.auth_type == "munge":
             self._user_credentials = UserCredentials(

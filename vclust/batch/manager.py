@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from ..jobs.directory import Endpoint, JobDirectory
+from ..jobs.record import Job
 from ..model.errors import UsageError
 from ..model.findings import Finding
-from ..model.job import Job
 from ..model.lifecycle import Ending
 from ..model.placement import Placement
 from ..model.report import Reporter
@@ -17,7 +18,6 @@ from ..model.request import Request
 from ..system.directories import user_name
 from ..system.sockets import Message
 from ..system.spawn import Child
-from .job_dir import Endpoint, JobDirectory
 
 
 class Handover(NamedTuple):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+from ..jobs.record import Job
 from ..model.errors import UsageError
-from ..model.job import Job
 from .manager import Handover
 
 DEFAULT = "vclust-%j.out"

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 from .. import __version__
-from ..api.failures import name_limits
 from ..model.errors import Interrupted, UsageError, VclustError, describe, nearest
 from ..model.text import quoted
+from ..system import limits
 from . import signals
-from .messages import say
+from .output.messages import say
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -35,16 +35,16 @@ COMMANDS = {
     "cp": ("access", "Copy files and trees to or from VMs, with no sshd."),
     "nc": ("access", "Connect stdin and stdout to a port of a VM."),
     "console": ("access", "Join a VM's serial console, or print its log."),
-    "reset": ("keeping", "Reset VMs, as their reset button would."),
-    "save": ("keeping", "Save a VM's disk as an image."),
-    "ckpt": ("keeping", "Save a whole cluster, memory included, as a checkpoint."),
+    "reset": ("checkpoints", "Reset VMs, as their reset button would."),
+    "save": ("checkpoints", "Save a VM's disk as an image."),
+    "ckpt": ("checkpoints", "Save a whole cluster, memory included, as a checkpoint."),
     "template": ("templates", "List and describe templates."),
     "image": ("images", "Import, list, export, resize and delete images."),
-    "task": ("tasks", "Queue commands in a cluster, and follow them."),
+    "task": ("task.manage", "Queue commands in a cluster, and follow them."),
     "service": ("services", "Start, list and stop long-running commands."),
     "attach": ("services", "Join a service or a running task."),
     "doctor": ("doctor", "Check this host or the compute nodes, and say what to fix."),
-    "gc": ("garbage", "Clear what crashes have left, and trim the caches."),
+    "gc": ("gc", "Clear what crashes have left, and trim the caches."),
     "admin": ("admin", "Set up a site, as root."),
     "completion": ("reference", "Print a script for a shell's completion."),
     "manpages": ("reference", "Write the man pages."),
@@ -71,7 +71,7 @@ class _Commands(click.Group):
             raise UsageError(
                 f"there is no command {quoted(cmd_name)}. {nearest(cmd_name, COMMANDS)}"
             )
-        module = importlib.import_module(f"{__package__}.{COMMANDS[cmd_name][0]}")
+        module = importlib.import_module(f"{__package__}.commands.{COMMANDS[cmd_name][0]}")
         command: click.Command = getattr(module, cmd_name)
         if ctx.resilient_parsing:
             _offer_paths(command)
@@ -128,8 +128,8 @@ def _explain(error: BaseException) -> int:
         say(f"{error.format_message()} See `{path} --help`.")
         return 2
     if isinstance(error, VclustError | OSError):
-        say(name_limits(describe(error)))
-    elif (explained := name_limits(f"{error!r}.")) != f"{error!r}.":
+        say(limits.named(describe(error)))
+    elif (explained := limits.named(f"{error!r}.")) != f"{error!r}.":
         say(explained)
     else:
         say(f"internal error: {error!r}." + " Run it again with -v for details." * (not verbose))

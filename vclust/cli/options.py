@@ -49,7 +49,7 @@ def _refuse_count(text: str) -> None:
 
 def complete_job(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
     """From the job directories alone, since a key press must not wait for a scheduler."""
-    from ..api.completing import job_words
+    from ..client.completion import job_words
 
     return [word for word in job_words(param.name) if word.startswith(begun)]
 
@@ -59,7 +59,7 @@ def complete_backend(ctx: click.Context, param: click.Parameter, begun: str) -> 
 
 
 def complete_template(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
-    from ..api.completing import template_names
+    from ..client.completion import template_names
 
     earlier, comma, last = begun.rpartition(",")
     return [earlier + comma + name for name in template_names() if name.startswith(last)]

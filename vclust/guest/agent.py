@@ -11,10 +11,10 @@ from . import wire
 from .command import NOT_STARTED, Command, Result
 from .link import Link
 from .loop import Loop
-from .machine import Machine, configure
-from .offspring import has_child, signal_children
 from .process import Process
+from .process_tree import has_child, signal_children
 from .programs import BUSYBOX
+from .setup.machine import Machine, configure
 from .wire import Kind, Payload
 
 # What busybox's halt, poweroff and reboot send to process 1. TERM also stops a service.

@@ -11,7 +11,8 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from . import cloud_init, mounts
+from . import cloud_init
+from .setup import mounts
 
 PREFIX = "vclust:"
 _FIFREEZE, _FITHAW = 0xC0045877, 0xC0045878
@@ -32,8 +33,8 @@ def perform(argv: list[str], in_vm: bool) -> int:
     return 0
 
 
-def _connect(port: str, patience: str, *addresses: str) -> None:
-    deadline = time.monotonic() + float(patience)
+def _connect(port: str, timeout: str, *addresses: str) -> None:
+    deadline = time.monotonic() + float(timeout)
     while not (peer := _first_to_answer(addresses, int(port))):
         if time.monotonic() > deadline:
             raise OSError(f"nothing listens on port {port}")

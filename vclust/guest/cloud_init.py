@@ -6,9 +6,9 @@ import signal
 import time
 from contextlib import suppress
 
-from . import access, names
 from .files import read
 from .programs import run
+from .setup import access, names
 
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 60

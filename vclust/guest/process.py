@@ -16,7 +16,7 @@ from .command import MARK, Command, Result
 from .kernel import oom_kills
 from .link import BULK, Outbox, widen
 from .loop import Loop
-from .offspring import Offspring, has_child
+from .process_tree import Offspring, has_child
 from .spawn import spawn, spawn_plainly
 from .wire import CHUNK, NUMBER, Kind, Payload, encode
 

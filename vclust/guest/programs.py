@@ -19,5 +19,5 @@ def run(*argv: str) -> str:
             pid = os.posix_spawn(program, argv, {"PATH": GUEST_PATH}, file_actions=actions)
         finally:
             os.close(writer)
-        complaint = " ".join(os.fsdecode(errors.read()).split())
-    return (complaint or f"{argv[0]} failed") if os.waitpid(pid, 0)[1] else ""
+        error_text = " ".join(os.fsdecode(errors.read()).split())
+    return (error_text or f"{argv[0]} failed") if os.waitpid(pid, 0)[1] else ""

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from ..model.errors import Denied, Unreachable, VclustError
 from ..model.text import printable
-from .credentials import Login
+from .auth.credentials import Login
 from .endpoints import Endpoints
 from .keys import ROOT
 from .operations import grpc, rpc

@@ -8,7 +8,7 @@ from ..config.batch import BatchSettings
 from ..model.errors import Unreachable, UsageError
 from ..system.certificates import AUTHORITY, MEMBER, MEMBER_NAME
 from .operations import grpc
-from .server import PrivateServer
+from .server.private import PrivateServer
 
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),

@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Callable
 
+from ..jobs.record import Job
 from ..model.errors import VclustError
-from ..model.job import Job
 from ..model.placement import Placement
-from .board import Board
+from .job_status import JobStatus
 
 LEASE_SECONDS = 15
 
@@ -15,7 +15,11 @@ class Heartbeat:
     """Owns the board. `on_unregistered` is called if etcd does not know the job."""
 
     def __init__(
-        self, board: Board, job: Job, placement: Placement, on_unregistered: Callable[[Board], None]
+        self,
+        board: JobStatus,
+        job: Job,
+        placement: Placement,
+        on_unregistered: Callable[[JobStatus], None],
     ) -> None:
         self._board = board
         self._latest = job, placement

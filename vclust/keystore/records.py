@@ -1,12 +1,13 @@
-"""Jobs as etcd holds them. doc/architecture.md lists the keys."""
+"""Jobs as etcd holds them. doc/internals/architecture.md lists the keys."""
 
 import json
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from ..jobs.record import Job
 from ..model.cores import Claim
-from ..model.job import Job, State, VmState
+from ..model.states import State, VmState
 from ..model.task import TaskState
 from . import keys
 

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from ..jobs.record import RETENTION_SECONDS, Job
 from ..model.cores import EXCLUSIVE, SHARED, WAITING, Claim
 from ..model.errors import Denied, UsageError, VclustError
-from ..model.job import RETENTION_SECONDS, Job
 from . import keys, records
 from .client import Client
 from .connection import Refused

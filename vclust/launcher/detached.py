@@ -9,15 +9,15 @@ from contextlib import suppress
 from typing import NoReturn
 
 from ..batch.backends import open_backend
-from ..batch.job_dir import JobDirectory
 from ..config.settings import load_settings
+from ..jobs.directory import JobDirectory
 from ..model import lifecycle
 from ..model.errors import VclustError, describe
 from ..model.report import Reporter
 from ..node.plan import Plan
 from ..system.files import read_record, write_record
+from .host_commands import HostCommand
 from .launcher import Launcher
-from .work import HostCommand
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGALRM)
@@ -57,7 +57,7 @@ def _run(signals: int, reporter: Reporter) -> int:
     threading.Thread(target=relay, daemon=True).start()
     job = launcher.run()
     if job.reason:
-        reporter.notice(job.epitaph)
+        reporter.notice(job.end_message)
     return allocation.exit_status(job)
 
 

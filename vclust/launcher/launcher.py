@@ -11,25 +11,26 @@ from math import inf
 from typing import TYPE_CHECKING
 
 from ..batch.manager import Allocation
+from ..jobs.record import Job
+from ..jobs.record_files import RECORD
 from ..model import lifecycle
 from ..model.definition import vm_name
 from ..model.errors import VclustError, describe
-from ..model.job import Job, State, VmState
 from ..model.lifecycle import Ending, Lifecycle
 from ..model.report import Reporter
+from ..model.states import State, VmState
 from ..node.plan import Plan
 from ..system import limits
 from ..system.files import is_gone
-from ..system.job_records import RECORD
 from ..system.sockets import Message
 from .control import ControlServer
 from .drives import DriveWatch
-from .holdings import holding
+from .host_commands import HostCommand, Work
+from .leases import holding
 from .nodes import Nodes, name_some
-from .work import HostCommand, Work
 
 if TYPE_CHECKING:
-    from ..tasks.desk import Desk
+    from ..tasks.server import Desk
 
 _DIRECTORY_CHECK_SECONDS = 5
 
@@ -209,7 +210,7 @@ class Launcher:
             self.drive_fault = self._drives.wait(2 * self._plan.grace, on_wait)
 
     def _open_desk(self) -> "Desk":
-        from ..tasks.desk import Desk, Owner
+        from ..tasks.server import Desk, Owner
 
         owner = Owner(
             on_counts=lambda counts: self._queue.put(partial(self._count_tasks, counts)),

@@ -5,10 +5,10 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..batch.job_dir import Endpoint
 from ..batch.manager import Allocation
+from ..jobs.directory import Endpoint
 from ..model.errors import VclustError
-from ..model.job import VmState
+from ..model.states import VmState
 from ..node.events import EVENT_START, EventReader
 from ..node.plan import Plan
 from ..system import sockets, spawn
@@ -86,7 +86,7 @@ class Nodes:
 
     def _dismiss(self) -> None:
         if self._endpoints:
-            from .lookout import dismiss
+            from .agent_monitor import dismiss
 
             dismiss(self._allocation.directory.path, self._endpoints)
 
@@ -160,7 +160,7 @@ class Nodes:
             self._on_event({"event": "gone", "text": f"the node agent on {host} has gone."})
 
         if not self._exited.wait(_LOOKOUT_SECONDS):
-            from .lookout import watch
+            from .agent_monitor import watch
 
             watch(self._allocation.directory.path, endpoints, on_silent, on_gone)
 

@@ -5,7 +5,7 @@ import pwd
 from contextlib import suppress
 from pathlib import Path
 
-from ..model.job import Job
+from ..jobs.record import Job
 
 # Start-up files set the prompt, so the label is added after those have run.
 _BASH = """\

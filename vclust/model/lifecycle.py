@@ -4,7 +4,7 @@ from signal import Signals
 from typing import NamedTuple
 
 from .definition import vm_name
-from .job import State, VmState
+from .states import State, VmState
 
 
 class Ending(NamedTuple):

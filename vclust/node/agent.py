@@ -18,10 +18,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..batch.cluster_dir import NODE_SOCKET
 from ..config.settings import load_settings
+from ..jobs.cluster_dir import NODE_SOCKET
+from ..jobs.record import Job
 from ..model.errors import VclustError, describe
-from ..model.job import Job
 from ..model.placement import Placement
 from ..model.report import Reporter
 from ..system import sockets, spawn
@@ -35,9 +35,9 @@ from .plan import Plan
 from .rank import Node, Rank
 
 if TYPE_CHECKING:
-    from .outpost import Outpost
-    from .switch import Switch
-    from .vm_rank import VmRank
+    from ..network.switch import Switch
+    from .remote_setup import RemoteSetup
+    from .vm.rank import VmRank
 
 _MAX_ORDER = 256 << 20
 
@@ -60,7 +60,7 @@ class _Agent:
         self._host = order.get("host") or os.environ.get(order["remote"]["host_variable"], "")
         self._ranks: dict[int, Rank] = {}
         self._switch: Switch | None = None
-        self._outpost: Outpost | None = None
+        self._outpost: RemoteSetup | None = None
         self._clients: ClientServer | None = None
         self._with_drives: dict[int, VmRank] = {}
         self._stopping: asyncio.Task[None] | None = None
@@ -142,9 +142,9 @@ class _Agent:
             tell(event="gone", text=f"on {self._host}, {describe(error)}")
 
     async def _start_remotely(self, held: AsyncExitStack) -> None:
-        from .outpost import Outpost
+        from .remote_setup import RemoteSetup
 
-        outpost = self._outpost = Outpost(self._settings, self._order, held)
+        outpost = self._outpost = RemoteSetup(self._settings, self._order, held)
         directory, placement = outpost.settle(self._job.cluster)
         clients = self._start(directory, placement, held)
         greeting = await outpost.open(clients.admit, partial(self._end, 0), self._switch)
@@ -177,15 +177,15 @@ class _Agent:
         return self._clients
 
     def _start_vms(self, node: Node, ranks: list[int], held: AsyncExitStack) -> None:
-        from ..vm.kit import equip
-        from .snapshots import Snapshots
-        from .switch import Switch
-        from .vm_rank import VmRank
+        from ..network.switch import Switch
+        from ..vm.host_tools import equip
+        from .vm.rank import VmRank
+        from .vm.warm_images import WarmImages
 
         plan, slots = node.plan, node.placement.slots
         designs = [plan.design(rank, slots[rank]) for rank in ranks]
         kits = {design: equip(node.settings, design, _ToLauncher()) for design in set(designs)}
-        snapshots = Snapshots(node)
+        snapshots = WarmImages(node)
         self._switch = Switch(asyncio.get_running_loop())
         held.push_async_callback(snapshots.close)
         for rank, design in zip(ranks, designs, strict=True):
@@ -215,7 +215,7 @@ def main() -> None:
     for name, _, variable in (argument.partition("=") for argument in sys.argv[1:]):
         if name == "announce":
             tell(event="here", host=os.environ.get(variable, ""))
-    for argument, module in (("vms", "vm_rank"), ("remote", "outpost")):
+    for argument, module in (("vms", "vm.rank"), ("remote", "remote_setup")):
         if argument in sys.argv[1:]:
             __import__(f"vclust.node.{module}")
     allow_many_files()

@@ -11,9 +11,9 @@ from ..guest import wire
 from ..guest.command import Command, Result
 from ..guest.link import Link
 from ..guest.wire import Kind, Payload, ProtocolError
-from .channel import Channel
+from .commands.channel import Channel
+from .descriptor_budget import COMMAND, Room
 from .rank import Node, Rank
-from .room import COMMAND, Room
 
 if TYPE_CHECKING:
     from .diversions import Diversions

@@ -12,9 +12,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from ..system import sockets, tls
+from .commands.runner import Runner
+from .descriptor_budget import Room
 from .rank import Node, Rank
-from .room import Room
-from .runner import Runner
 
 _CALL_BACK_SECONDS = 60
 

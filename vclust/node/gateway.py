@@ -11,12 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..batch.job_dir import Endpoint
+from ..jobs.directory import Endpoint
 from ..model.errors import VclustError
 from ..system import sockets, tls
 
 if TYPE_CHECKING:
-    from .switch import Switch
+    from ..network.switch import Switch
 
 _HANDSHAKES = 64  # each holds memory, and anybody can begin one
 _LINK_SECONDS = 30

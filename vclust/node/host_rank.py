@@ -12,8 +12,8 @@ from ..model.errors import VclustError
 from ..model.shell import ANY_SHELL, BASH
 from ..system import spawn
 from ..system.processes import CLUSTER_MARK, Handle, descendants, terminate
+from .commands.session import Session
 from .rank import Rank
-from .session import Session
 
 
 class HostRank(Rank):

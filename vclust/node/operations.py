@@ -12,15 +12,15 @@ from typing import Any, TypeVar
 from ..guest import wire
 from ..guest.link import Link
 from ..guest.wire import Kind
+from ..images.blobs import Progress
 from ..model.definition import vm_name
 from ..model.errors import UsageError, VclustError
 from ..system.files import await_shared, remove_tree
 from ..vm import checkpoint
-from ..vm.parts import Progress
-from . import services
-from .keeping import Keeping
+from .commands import services
 from .rank import Node, Rank
-from .vm_rank import VmRank
+from .vm.rank import VmRank
+from .vm.save import VmSaver
 
 T = TypeVar("T")
 _AT_ONCE = 4
@@ -36,7 +36,7 @@ class Operations:
         self._requests: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
         self._progress = Progress()
         self._begun = AsyncExitStack()
-        self._prepared: dict[int, Keeping] = {}
+        self._prepared: dict[int, VmSaver] = {}
         self._unfinished: Path | None = None
         self.task = asyncio.create_task(self._serve())
 
@@ -114,7 +114,7 @@ class Operations:
 
     async def _do_save(self, ranks: list[int], directory: str, near: list[str]) -> object:
         staged = await self._shared(directory, "Set `image-dir` in config.yaml to a place that is.")
-        keeping = Keeping(self._node, ranks[0], self._vm(ranks[0]), self._progress)
+        keeping = VmSaver(self._node, ranks[0], self._vm(ranks[0]), self._progress)
         try:
             return await keeping.save_disk(staged, list(map(Path, near)))
         except BaseException:
@@ -124,7 +124,7 @@ class Operations:
     async def _do_check(self, ranks: list[int], directory: str) -> object:
         """No VM on any host is held for a checkpoint before all have passed this."""
         self._unfinished = await self._shared(directory, "Choose a place that is.")
-        self._prepared = {r: Keeping(self._node, r, self._vm(r), self._progress) for r in ranks}
+        self._prepared = {r: VmSaver(self._node, r, self._vm(r), self._progress) for r in ranks}
         found = await _each((vm.check() for vm in self._prepared.values()), len(ranks))
         titles = [title for of_vm in found for title in of_vm]
         return {"commands": titles[:_MAX_NAMED], "count": len(titles)}
@@ -149,7 +149,7 @@ class Operations:
 
     async def _do_continue(self, ranks: list[int]) -> object:
         await self._begun.aclose()
-        return [vm.complaint for vm in self._prepared.values() if vm.complaint][:10]
+        return [vm.error_text for vm in self._prepared.values() if vm.error_text][:10]
 
     async def _do_retire(self, ranks: list[int]) -> None:
         for vm in self._prepared.values():

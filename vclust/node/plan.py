@@ -3,11 +3,11 @@
 from typing import Any, NamedTuple
 
 from ..model.placement import Slot
-from ..vm.design import Design, SavedVm
+from ..vm.spec import SavedVm, VmSpec
 
 
 class Plan(NamedTuple):
-    designs: dict[str, Design]  # by template; `host` has none
+    designs: dict[str, VmSpec]  # by template; `host` has none
     boot_timeout: float  # the longest
     grace: float
     request: dict[str, Any]  # for a checkpoint to keep
@@ -21,11 +21,11 @@ class Plan(NamedTuple):
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "Plan":
-        designs = {name: Design.from_json(design) for name, design in value["designs"].items()}
+        designs = {name: VmSpec.from_json(design) for name, design in value["designs"].items()}
         saved = tuple(map(SavedVm.from_json, value["saved"]))
         return cls(**value)._replace(designs=designs, saved=saved)
 
-    def design(self, rank: int, slot: Slot) -> Design:
+    def design(self, rank: int, slot: Slot) -> VmSpec:
         """Of a VM."""
         return self.saved[rank].design if self.saved else self.designs[slot.template]
 
@@ -36,5 +36,5 @@ class Plan(NamedTuple):
         return slot.cpus - (self.designs[slot.template].emulator_cores if slot.is_vm else 0)
 
     @property
-    def all_designs(self) -> list[Design]:
+    def all_designs(self) -> list[VmSpec]:
         return [*self.designs.values(), *(vm.design for vm in self.saved)]

@@ -11,18 +11,19 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..config.settings import Settings
 from ..guest.command import ATTACH, CONSOLE, NOT_STARTED, Command, Result
+from ..jobs.record import Job
 from ..model.errors import VclustError
-from ..model.job import Job, VmState
 from ..model.placement import Placement
+from ..model.states import VmState
 from ..system.children import Children
-from .channel import Channel
+from .commands.channel import Channel
+from .commands.session import FROZEN, Session
 from .plan import Plan
-from .session import FROZEN, Session
 
 if TYPE_CHECKING:
     from ..system.ssh_keys import SshKeys
-    from .services import Service
-    from .unattended import Unattended
+    from .commands.background import BackgroundCommand
+    from .commands.services import Service
 
 _ORDER_SECONDS = 1  # a client can be quicker than the queue's order to start its task
 
@@ -65,7 +66,7 @@ class Node:
         for rank, slot in enumerate(self.placement.slots):
             design = self.plan.design(rank, slot) if slot.is_vm else None
             if design and design.user_data_file and not self.plan.saved:
-                from ..vm.user_data import with_own_user_data
+                from ..vm.boot.user_data import with_own_user_data
 
                 with suppress(VclustError):  # its own host reports that
                     design = with_own_user_data(design.for_rank(rank, str(self.job_dir)))
@@ -86,7 +87,7 @@ class Rank(ABC):
         self.trouble = ""  # why it does not run, though it may again
         self.has_panicked = self._has_run = False
         self.services: dict[str, Service] = {}
-        self.joinable: dict[str, Unattended] = {}  # by `service NAME` or `task ID`
+        self.joinable: dict[str, BackgroundCommand] = {}  # by `service NAME` or `task ID`
         self._life = asyncio.create_task(self._live())
 
     @property

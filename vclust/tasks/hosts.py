@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import Protocol
 
 from ..batch.control import divert
-from ..batch.routes import open_routes
+from ..jobs.record import Job
+from ..jobs.routes import open_routes
 from ..model.errors import VclustError
-from ..model.job import Job
 from ..model.task import Options
 from ..system.line_link import LineLink
 from ..system.sockets import Message

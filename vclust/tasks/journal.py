@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVarTuple
 
+from ..jobs.record import Job
 from ..model.errors import UsageError, VclustError
-from ..model.job import Job
 from ..system import files
 from . import log
 from .log import History
@@ -49,7 +49,7 @@ class Journal:
         """It blocks, and needs no loop. `dead` is a cluster that is known to have ended."""
         self.path = path
         self.fault = ""
-        self.is_spoilt = False
+        self.is_corrupt = False
         self._on_change = on_change
         self._lines: list[tuple[Callable[..., str], tuple[object, ...]]] = []
         self._turn = asyncio.Lock()
@@ -98,13 +98,13 @@ class Journal:
     @property
     def is_in_place(self) -> bool:
         try:
-            return not self.is_spoilt and os.path.samestat(os.fstat(self._fd), os.stat(self.path))
+            return not self.is_corrupt and os.path.samestat(os.fstat(self._fd), os.stat(self.path))
         except OSError:
             return False
 
     def note(self, make_line: Callable[[*Facts], str], *facts: *Facts) -> None:
         """It will be durable soon. Lines are made a group at a time, which is much cheaper."""
-        if self.is_spoilt:
+        if self.is_corrupt:
             return
         self._lines.append((make_line, facts))
         if not self._flusher:
@@ -142,15 +142,15 @@ class Journal:
             except _Spoilt as error:
                 self._lines.clear()
                 fault = _cannot_write(self.path, error)
-                if not self.is_spoilt:
-                    self.is_spoilt, self.fault = True, fault
+                if not self.is_corrupt:
+                    self.is_corrupt, self.fault = True, fault
                     self._on_change(self)
                 return fault if text else ""
             except OSError as error:
                 self._lines[:0], fault = lines, _cannot_write(self.path, error)
                 if lines and not self._flusher:
                     self._flusher = asyncio.create_task(self._flush())
-            if lines and fault != self.fault and not self.is_spoilt:
+            if lines and fault != self.fault and not self.is_corrupt:
                 self.fault = fault
                 self._on_change(self)
             return fault
@@ -174,7 +174,7 @@ class Journal:
             found = os.fstat(self._fd)
         except OSError as error:  # how NFS says that another host has removed it
             raise _Spoilt(error.strerror) if error.errno == errno.ESTALE else error from None
-        if self.is_spoilt or not found.st_nlink or found.st_size != self._size:
+        if self.is_corrupt or not found.st_nlink or found.st_size != self._size:
             raise _Spoilt("another program has changed or removed it")
 
 

@@ -1,4 +1,4 @@
-"""A task log's lines, and how they are read back. doc/tasks.md describes the format."""
+"""A task log's lines, and how they are read back. doc/guide/tasks.md describes the format."""
 
 import json
 import os
@@ -8,8 +8,8 @@ from typing import Any, BinaryIO, Generic, TypeVar
 
 from ..guest.command import CANCELLED, EXITED, NOT_STARTED, Result
 from ..guest.wire import ProtocolError, to_json
+from ..jobs.record import Job
 from ..model.errors import UsageError, VclustError
-from ..model.job import Job
 from ..model.task import MAX_ID, Options, TaskState, Words, check_words
 from .store import TaskStore
 from .task import Shares, Task

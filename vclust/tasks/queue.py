@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from ..guest.command import CANCELLED, NOT_STARTED, Result
+from ..jobs.record import Job
 from ..model.definition import vm_name
-from ..model.job import Job, VmState
 from ..model.placement import Placement
+from ..model.states import VmState
 from ..model.task import Options, TaskState
 from ..system.sockets import Message
 from . import log
@@ -116,7 +117,7 @@ class Queue:
             result, now = Result(*report["result"]), report["at"]
             task.started_at = report["started_at"]
             result, is_again = self._judge(task, result, report)
-        is_again &= not self.journals[task.log].is_spoilt
+        is_again &= not self.journals[task.log].is_corrupt
         if is_again and not task.is_cancelled:
             self.journals[task.log].note(
                 log.ending, "attempt", task.id, result, task.started_at, now

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..batch.job_dir import JobDirectory
+from ..jobs.directory import JobDirectory
 from ..system.files import read_record, write_record
 
 _LIST = "task-logs.json"

@@ -6,15 +6,7 @@ from typing import Any
 from ..guest.command import CANCELLED, EXITED, Result
 from ..model.definition import vm_name
 from ..model.errors import UsageError
-from ..model.task import (
-    UNFINISHED,
-    Choice,
-    Options,
-    TaskState,
-    Words,
-    name_of,
-    output_files,
-)
+from ..model.task import UNFINISHED, Choice, Options, TaskState, Words, name_of, output_files
 from ..model.text import quoted
 
 # Ranks, each with the slots that a task has there. It starts in the first.

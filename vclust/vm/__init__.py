@@ -1,1 +1,1 @@
-"""QEMU, the tiny image and warm start."""
+"""A VM's specification, QEMU, checkpoints and warm start."""

@@ -10,14 +10,14 @@ from typing import Any
 from ..config.batch import TRUE
 from ..config.settings import Settings
 from ..config.templates import Templates, Value
+from ..images.repository import Images
 from ..model.definition import BUILT_IN, Template, parse_parts
 from ..model.errors import UsageError
 from ..model.request import MAX_CPUS, Mount, Request, check_mounts, mount_point
 from ..model.text import printable, quoted
 from ..model.units import parse_size
 from ..system.directories import user_name
-from .design import CLUSTER_DIR, Design, Drive, checked_mount, is_late
-from .repository import Images
+from .spec import CLUSTER_DIR, Drive, VmSpec, checked_mount, is_late
 
 _WITH_DISK = Template("", is_vm=True, memory=1024, least_memory=128, overhead=192)
 _DISK_TIMEOUT_FACTOR = 10
@@ -50,7 +50,7 @@ class Catalogue:
             request = replace(request, resource_set=chosen)
         return request
 
-    def designs(self, request: Request) -> dict[str, Design]:
+    def designs(self, request: Request) -> dict[str, VmSpec]:
         """What vclust makes itself, tiny and the runtime, is still to be filled in."""
         vms = (template for template in request.catalogue if template.is_vm)
         return {t.name: self._reading(t.name).design(request, request.cpus_of(t)) for t in vms}
@@ -102,10 +102,10 @@ class _Reading:
             name=self._name, cpus=cpus, memory=memory, full_node=self._is_on("full-node")
         )
 
-    def design(self, request: Request, cpus: int) -> Design:
+    def design(self, request: Request, cpus: int) -> VmSpec:
         seconds = self._settings.boot_timeout * (_DISK_TIMEOUT_FACTOR if self._has_disk else 1)
         plain = {key.replace("-", "_"): self._get(key) for key in _AS_THEY_ARE if self._get(key)}
-        design = Design(self._name, boot_timeout=request.boot_timeout or seconds, **plain)
+        design = VmSpec(self._name, boot_timeout=request.boot_timeout or seconds, **plain)
         design = self._with_boot(design, request)
         with self.blaming("custom-args"):
             design = design._replace(custom_args=tuple(map(_expand, self._get("custom-args", ()))))
@@ -137,7 +137,7 @@ class _Reading:
                 raise
             raise UsageError(self._blame(key, str(error))) from None
 
-    def _with_boot(self, design: Design, request: Request) -> Design:
+    def _with_boot(self, design: VmSpec, request: Request) -> VmSpec:
         kernel = os.path.abspath(os.path.expanduser(request.kernel)) if request.kernel else ""
         kernel = kernel or self._file("kernel")
         if not (revision := self._revision):
@@ -154,7 +154,7 @@ class _Reading:
             revision=revision.id,
         )
 
-    def _with_mounts(self, design: Design, request: Request) -> Design:
+    def _with_mounts(self, design: VmSpec, request: Request) -> VmSpec:
         mounts, kinds = [], set()
         with self.blaming("mount-points"):
             for tag, given in self._get("mount-points", {}).items():
@@ -173,8 +173,8 @@ class _Reading:
         kind = {"virtio-9p": "9p", "virtio-fs": "virtiofs"}.get(min(kinds, default=""), "")
         return design._replace(mounts=tuple(mounts), share_kind=kind if self._has_disk else "9p")
 
-    def _with_disk(self, design: Design) -> Design:
-        from .user_data import normalised, read_user_data, with_user_data
+    def _with_disk(self, design: VmSpec) -> VmSpec:
+        from .boot.user_data import normalised, read_user_data, with_user_data
 
         firmware = self._get("firmware", "bios")
         design = design._replace(
@@ -208,7 +208,7 @@ class _Reading:
         mmp = "cluster" if fields["mmp"] == "cluster" else "yes" if fields["mmp"] in TRUE else "no"
         return Drive(self._path("persistent-drives", path), fields["cache"], mmp, fields["format"])
 
-    def _with_warmth(self, design: Design, request: Request) -> Design:
+    def _with_warmth(self, design: VmSpec, request: Request) -> VmSpec:
         obstacles = {
             "persistent-drives": design.drives,
             "`cloud-init: false`": not design.cloud_init,

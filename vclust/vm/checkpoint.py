@@ -13,6 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..images import blobs
+from ..images.leases import ids_in_use
 from ..model.errors import UsageError, VclustError
 from ..model.request import Request
 from ..system.directories import make_directory
@@ -25,9 +27,7 @@ from ..system.files import (
     sync,
     write_record,
 )
-from . import parts
-from .design import SavedVm
-from .in_use import ids_in_use
+from .spec import SavedVm
 
 MANIFEST = "manifest.json"
 _FILES = r"files-[0-9a-f]{16}"
@@ -118,7 +118,7 @@ def _load(directory: Path) -> tuple[Request, list[SavedVm]]:
         request = Request.from_json(content["request"])
         names = {name for vm in vms for name in vm.files}
         is_sound = re.fullmatch(_FILES, content["directory"]) and names == sizes.keys()
-        if not is_sound or not all(re.fullmatch(parts.NAME, name) for name in names):
+        if not is_sound or not all(re.fullmatch(blobs.NAME, name) for name in names):
             raise ValueError
         if [vm.design.name for vm in vms] != [t.name for t in request.templates()]:
             raise ValueError
@@ -140,7 +140,7 @@ def _verify(files: Path, sizes: dict[str, int]) -> None:
             raise _damaged(files.parent, f"{files.name}/{name} is missing, or has another size")
     pool = ThreadPoolExecutor(4)
     try:
-        sums = pool.map(parts.checksum, (files / name for name in sizes))
+        sums = pool.map(blobs.checksum, (files / name for name in sizes))
         for name, found in zip(sizes, sums, strict=True):
             if not name.startswith(found):
                 raise _damaged(files.parent, f"{files.name}/{name} has changed")

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ..images.blobs import Progress
+from ..images.disks import QCOW2, format_of
+from ..images.leases import live_records
 from ..model.errors import UsageError
 from ..system.files import read_record, write_record
-from . import locks
-from .design import Drive, SavedVm
-from .disks import QCOW2, format_of
-from .in_use import live_records
-from .parts import Progress
+from . import drive_locks
+from .spec import Drive, SavedVm
 
 
 def checked_drive(drive: Drive) -> Drive:
@@ -47,7 +47,7 @@ def attached(drive: Drive, job_id: str, job_dir: Path, vm: str) -> Iterator[None
             if path != own and not (is_friend and drive.mmp == "cluster"):
                 holder = other.get("holder") or f"another user's job (see {path})"
                 raise UsageError(f"the drive {drive.path} is attached to {holder}; see `mmp`.")
-        if locks.is_held(drive.path, may_share=drive.mmp == "cluster"):
+        if drive_locks.is_held(drive.path, may_share=drive.mmp == "cluster"):
             raise UsageError(f"another program holds the drive {drive.path}. End that first.")
         yield
     finally:
@@ -59,7 +59,7 @@ def attached(drive: Drive, job_id: str, job_dir: Path, vm: str) -> Iterator[None
 def is_lockable(drive: Drive) -> bool:
     """QEMU cannot lock a qcow2 file for several writers."""
     is_wanted = drive.mmp == "yes" or (drive.mmp == "cluster" and drive.format == "raw")
-    return is_wanted and locks.has_locks(drive.path)
+    return is_wanted and drive_locks.has_locks(drive.path)
 
 
 def is_device(drive: Drive) -> bool:

@@ -26,12 +26,12 @@ from ..system.files import (
     write_record,
 )
 from ..system.resources import boot_id, cpu_description
-from .command_line import Attachments, Hardware, Sockets, command_line
+from .qemu.command_line import Attachments, Hardware, Sockets, command_line
 
 _MEMORY, _STATE, _DISK, _RECORD = "memory", "state", "disk", "snapshot.json"
 
 
-class Snapshot(NamedTuple):
+class WarmImage(NamedTuple):
     memory: int  # a descriptor
     state: bytes
     disk: int | None  # a descriptor of what the guest has written while it booted
@@ -81,7 +81,7 @@ class Entry:
     def close(self) -> None:
         os.close(self._pin)
 
-    def open(self) -> Snapshot | None:
+    def open(self) -> WarmImage | None:
         return _open(self._directory)
 
     def begin(self) -> int:
@@ -118,13 +118,13 @@ def _describe(state: bytes, files: Iterable[Path | str]) -> dict[str, object]:
     return {"files": list(map(fingerprint, files)), "state": zlib.crc32(state), "boot": boot_id()}
 
 
-def _open(directory: Path) -> Snapshot | None:
+def _open(directory: Path) -> WarmImage | None:
     """The snapshot, if it is there and exactly as it was written."""
     with suppress(OSError, VclustError):
         record, state = read_record(directory / _RECORD), (directory / _STATE).read_bytes()
         memory = os.open(directory / _MEMORY, os.O_RDONLY)
         disk = os.open(directory / _DISK, os.O_RDONLY) if (directory / _DISK).exists() else None
-        found = Snapshot(memory, state, disk)
+        found = WarmImage(memory, state, disk)
         if record == _describe(state, (f"/proc/self/fd/{fd}" for fd in found.fds)):
             return found
         found.close()

@@ -11,13 +11,13 @@ from dataclasses import replace
 
 from ...config.grid import fill
 from ...config.settings import Settings
+from ...jobs.record import Job
 from ...model import lifecycle
 from ...model.errors import UsageError
-from ...model.host_files import Host, find_host
-from ...model.job import Job, State
 from ...model.placement import Placement
 from ...model.request import Request
 from ...model.scheduler_options import parse_options, value_of
+from ...model.states import State
 from ...system import sockets, spawn, tls
 from ...system.directories import host_name
 from ...system.files import read_record
@@ -26,8 +26,9 @@ from ..manager import Observer
 from ..scheduled.allocation import ScheduledAllocation
 from ..scheduled.placement import Share, counts_in, first_hosts, place
 from ..scheduled.store import origin_of
-from . import environment, remote, wiring
-from .traces import BEAT_SECONDS, Traces
+from . import environment, launch_protocol, remote
+from .host_files import Host, find_host
+from .status_files import BEAT_SECONDS, Traces
 
 # Grid Engine would run the job again for 99, and keep it in the queue for 100.
 _SPECIAL_STATUSES = (99, 100)
@@ -70,7 +71,7 @@ class DrmaaAllocation(ScheduledAllocation):
         placement = fit(request, job, hosts)
         self._hosts = {host.name: host for host in hosts}
         self._near = find_host(list(self._hosts), host_name())
-        self._begun, self._used_before = time.monotonic(), wiring.usage()
+        self._begun, self._used_before = time.monotonic(), launch_protocol.usage()
         self.time_limit = request.time_limit or None
         self._port = tls.listen()
         notes = {
@@ -118,7 +119,7 @@ class DrmaaAllocation(ScheduledAllocation):
             child.stdin.write(setup)
             child.stdin.flush()
         part = {
-            "host_variable": wiring.HOST_VARIABLE,
+            "host_variable": launch_protocol.HOST_VARIABLE,
             "has_helper": False,
             "slots": {host: self._hosts[host].slots for host in hosts},
         }
@@ -126,7 +127,10 @@ class DrmaaAllocation(ScheduledAllocation):
 
     def revise(self, job: Job) -> Job:
         """The scheduler cannot count what ssh has started."""
-        near, far = wiring.usage(), read_record(self.cluster_dir / wiring.FAR_USAGE) or {}
+        near, far = (
+            launch_protocol.usage(),
+            read_record(self.cluster_dir / launch_protocol.FAR_USAGE) or {},
+        )
         cpu = near["cpu_seconds"] - self._used_before["cpu_seconds"] + far.get("cpu_seconds", 0)
         usage = {
             "wall_seconds": round(time.monotonic() - self._begun, 2),
@@ -148,11 +152,11 @@ class DrmaaAllocation(ScheduledAllocation):
 
     def _command(self, index: int, host: str) -> list[str]:
         address = "127.0.0.1" if host == self._near else self.job.scheduler["address"]
-        tether = remote.command("tether", self.job.job_dir)
-        tether += [address, str(self.job.scheduler["port"]), str(index)]
+        shim = remote.command("remote_shim", self.job.job_dir)
+        shim += [address, str(self.job.scheduler["port"]), str(index)]
         if host == self._near:
-            return tether
-        return launch_command(self._settings.batch.grid.launcher_words, self._hosts[host], tether)
+            return shim
+        return launch_command(self._settings.batch.grid.launcher_words, self._hosts[host], shim)
 
     def _beat(self) -> None:
         traces = Traces(self.job)

@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 
 from ...model.errors import UsageError
-from ...model.host_files import Host, parse_nodefile, parse_pe_hostfile
 from ...system.directories import host_name
 from ...system.files import is_gone
 from ...system.processes import unmarked_environment
 from ...system.text import decode
+from .host_files import Host, parse_nodefile, parse_pe_hostfile
 
 Variables = Mapping[str, str]
 _MAX_FILE_SIZE = 32 << 20

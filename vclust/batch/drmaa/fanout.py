@@ -1,7 +1,7 @@
-"""Starts a tether on each host, and is to the launcher what srun is under Slurm.
+"""Starts a shim on each host, and is to the launcher what srun is under Slurm.
 
 After a first line that describes the job, its stdin goes to every node agent, and their lines come
-out on its stdout. Its argument is the descriptor of the port that the tethers call.
+out on its stdout. Its argument is the descriptor of the port that the shims call.
 """
 
 import asyncio
@@ -13,17 +13,17 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from ...jobs.cluster_dir import clear_abandoned
 from ...model.errors import VclustError
 from ...system import sockets, spawn, tls
 from ...system.children import Children
 from ...system.files import write_record
 from ...system.resources import allow_many_files
-from ..cluster_dir import clear_abandoned
-from . import wiring
+from . import launch_protocol
 
 _MAX_SETUP = 256 << 20
 _STARTING_AT_ONCE = 32
-_EXIT_SECONDS = 2  # for a launcher, once its tether has ended
+_EXIT_SECONDS = 2  # for a launcher, once its shim has ended
 
 
 def _say(line: bytes) -> None:
@@ -41,7 +41,7 @@ class _Fanout:
             loop.create_future() for _ in setup["commands"]
         ]
         self._ending: asyncio.Future[None] = loop.create_future()
-        self._orders = b""  # so far, for tethers that are still to come
+        self._orders = b""  # so far, for shims that are still to come
         self._writers: list[asyncio.StreamWriter] = []
         self.usage = {"cpu_seconds": 0.0, "max_rss_mib": 0.0}  # on other hosts
 
@@ -56,9 +56,9 @@ class _Fanout:
         ]
         while data := await orders.read(1 << 20):
             self._send(data)
-        self._send(wiring.END)
+        self._send(launch_protocol.END)
         self._ending.set_result(None)
-        await asyncio.wait(hosts, timeout=2 * wiring.stop_seconds(self._setup["grace"]))
+        await asyncio.wait(hosts, timeout=2 * launch_protocol.stop_seconds(self._setup["grace"]))
 
     def _send(self, data: bytes) -> None:
         self._orders += data
@@ -94,7 +94,9 @@ class _Fanout:
                 self._fail(f"cannot run {argv[0]} for {host}: {error.strerror}. {advice}.")
                 return
             exited, said = self._children.watch(child), bytearray()
-            listening = asyncio.create_task(_keep_last(await wiring.reading(child.stdout), said))
+            listening = asyncio.create_task(
+                _keep_last(await launch_protocol.reading(child.stdout), said)
+            )
             events = (arrival, exited, self._ending)
             await asyncio.wait(events, return_when=asyncio.FIRST_COMPLETED)
         if arrival.done():
@@ -112,7 +114,7 @@ class _Fanout:
     async def _relay(self, host: str, stream: tls.Stream) -> None:
         reader, writer = stream
         tls.keep_alive(stream)
-        variables = self._setup["variables"] | {wiring.HOST_VARIABLE: host}
+        variables = self._setup["variables"] | {launch_protocol.HOST_VARIABLE: host}
         brief = sockets.line(
             agent=self._setup["agent"], grace=self._setup["grace"], variables=variables
         )
@@ -120,7 +122,7 @@ class _Fanout:
         self._writers.append(writer)
         other, fault = b"", f"the node agent on {host} has gone, or its host has."
         while line := await _next_line(reader):
-            if line.startswith(wiring.END):
+            if line.startswith(launch_protocol.END):
                 report = json.loads(line[1:])
                 how = spawn.describe_exit(report["code"]) + spawn.excerpt(other)
                 fault = f"the node agent on {host} {how}"
@@ -155,14 +157,14 @@ async def _keep_last(reader: asyncio.StreamReader, kept: bytearray) -> None:
 
 
 async def _serve() -> None:
-    orders = await wiring.reading(sys.stdin.buffer, _MAX_SETUP)
+    orders = await launch_protocol.reading(sys.stdin.buffer, _MAX_SETUP)
     if not (first := await orders.readline()).endswith(b"\n"):
         return
     setup = json.loads(first)
     fanout, cluster_dir = _Fanout(setup), Path(setup["cluster_dir"])
     await fanout.run(orders, socket.socket(fileno=int(sys.argv[1])))
     with suppress(VclustError):
-        write_record(cluster_dir / wiring.FAR_USAGE, fanout.usage, durable=False)
+        write_record(cluster_dir / launch_protocol.FAR_USAGE, fanout.usage, durable=False)
     # If the launcher has been killed, no other command may come to this host to tidy up.
     clear_abandoned([cluster_dir], setup["grace"])
 

@@ -10,18 +10,19 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ...config.settings import Settings
+from ...jobs.cluster_dir import clear_dead_agents
+from ...jobs.record import Job
 from ...model.errors import UsageError, VclustError
 from ...model.findings import FAILURE, WARNING, Finding, examine
-from ...model.job import Job, State
 from ...model.report import Reporter
 from ...model.request import Request
+from ...model.states import State
 from ...system.directories import host_name
-from ..cluster_dir import clear_dead_agents
 from ..manager import Handover
 from ..scheduled.manager import ScheduledManager
 from ..scheduled.store import origin_of
 from . import environment
-from .traces import Traces, notes_of
+from .status_files import Traces, notes_of
 from .tracker import DrmaaTracker, is_here
 
 if TYPE_CHECKING:

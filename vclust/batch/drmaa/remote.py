@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from urllib.parse import quote, unquote
 
+from ...jobs.directory import JobDirectory
 from ...system import spawn
-from ..job_dir import JobDirectory
 
 _FOR_PYTHON = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE")
 

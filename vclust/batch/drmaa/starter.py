@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ...jobs.directory import JobDirectory
+from ...jobs.record import Job
 from ...model.errors import Denied, Unreachable, UsageError, VclustError
-from ...model.job import Job
 from ...model.report import Reporter
 from ...model.request import Request
 from ...model.text import quoted
 from ...system.files import read_record, remove_tree, write_record
 from .. import outputs
-from ..job_dir import JobDirectory
 from ..manager import Handover
 from ..scheduled.starter import Order, Starter, record_failure
 from ..scheduled.store import Store, origin_of

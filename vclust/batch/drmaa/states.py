@@ -3,7 +3,8 @@
 import time
 from dataclasses import replace
 
-from ...model.job import Job, State
+from ...jobs.record import Job
+from ...model.states import State
 from ...model.text import printable
 from ...system.sockets import Message
 

@@ -8,16 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...config.settings import Settings
+from ...jobs.cluster_dir import clear_abandoned, cluster_path
+from ...jobs.record import Job
+from ...jobs.record_files import latest_record
 from ...model.errors import Denied, Unreachable, UsageError
-from ...model.job import Job, State
+from ...model.states import State
 from ...system.directories import host_name
-from ...system.job_records import latest_record
-from ..cluster_dir import clear_abandoned, cluster_path
 from ..scheduled.store import Store, origin_of
 from ..scheduled.tracker import Tracker
 from . import states
 from .session import Session, cell
-from .traces import BEAT_SECONDS, Traces, notes_of
+from .status_files import BEAT_SECONDS, Traces, notes_of
 
 # Of a launcher's silence.
 _LOST_SECONDS = 5 * BEAT_SECONDS  # if its port is closed too

@@ -10,28 +10,29 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...config.settings import Settings
-from ...keystore.server import PrivateServer
+from ...images import leases
+from ...jobs.cluster_dir import LAUNCHER_SOCKET, ClusterDirectory, job_directory_of
+from ...jobs.directory import JobStore
+from ...jobs.record import Job
+from ...keystore.server.private import PrivateServer
 from ...model.cores import Demand
 from ...model.errors import VclustError, describe
-from ...model.job import Job, State
 from ...model.placement import Placement
 from ...model.request import Request
+from ...model.states import State
 from ...system import sockets, spawn
 from ...system.directories import host_name, user_name
 from ...system.processes import CLUSTER_MARK, unmarked_environment
-from ...vm import in_use
 from .. import outputs
-from ..cluster_dir import LAUNCHER_SOCKET, ClusterDirectory, job_directory_of
 from ..control import follow_start
 from ..etcd_access import EtcdAccess
-from ..job_dir import JobStore
 from ..manager import Allocation, Handover, Observer
-from .authority import Admission, Application, Authority
 from .placement import demand_of, memory_limit, with_cores
 from .records import clear, forget_expired
+from .registrar import Admission, Application, Registrar
 
 if TYPE_CHECKING:
-    from .presence import Presence
+    from .status_publisher import StatusPublisher
 
 
 class Host(NamedTuple):
@@ -40,7 +41,7 @@ class Host(NamedTuple):
     settings: Settings
     store: JobStore
     access: EtcdAccess
-    authority: Authority
+    authority: Registrar
     sweep: Callable[[], None]
 
 
@@ -57,7 +58,7 @@ class LocalAllocation(Allocation):
         self._cluster = cluster
         self._demand = demand
         self._node: spawn.Child | None = None
-        self._presence: Presence | None = None
+        self._presence: StatusPublisher | None = None
         self._is_settled = True  # it has its cores, and this process is in its cgroup
         self.cluster_dir = cluster.path
         self.listener = listener
@@ -109,7 +110,7 @@ class LocalAllocation(Allocation):
         self.time_limit = self.job.time_limit
         if self._is_settled and not self._node:
             self._start_node_agent()
-        from .presence import Presence
+        from .status_publisher import StatusPublisher
 
         def on_admission(admission: Admission) -> None:
             if not admission.waiting:
@@ -117,7 +118,7 @@ class LocalAllocation(Allocation):
                 self.directory.write_placement(self.placement)
             observer.on_turn(admission.waiting)
 
-        self._presence = Presence(self._host, self, self._demand, observer)
+        self._presence = StatusPublisher(self._host, self, self._demand, observer)
         if self._is_settled:
             observer.on_turn(False)
         else:
@@ -215,7 +216,7 @@ class LocalAllocation(Allocation):
         self.directory.write_placement(self.placement)
         self.directory.write(self.job)
         if not as_launcher:  # it may wait its turn
-            in_use.claim(request.uses, self.job.cluster, self.directory.path)
+            leases.claim(request.uses, self.job.cluster, self.directory.path)
         forget_expired(store, ids)
 
     def _take_id(self, job: Job) -> bool:

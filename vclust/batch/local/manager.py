@@ -8,20 +8,21 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ...config.settings import Settings
+from ...jobs.cluster_dir import ClusterDirectory, cluster_path, job_directory_of, launcher_of
+from ...jobs.directory import JobDirectory, JobStore
+from ...jobs.record import Job
 from ...model.errors import UnknownOption, Unreachable, UsageError, VclustError
-from ...model.job import Job, State
 from ...model.placement import Placement
 from ...model.report import Reporter
 from ...model.request import Request
+from ...model.states import State
 from ...system.directories import host_name, user_name
 from ...system.files import entries
-from ..cluster_dir import ClusterDirectory, cluster_path, job_directory_of, launcher_of
 from ..control import follow_start, request_cancel
-from ..job_dir import JobDirectory, JobStore
 from ..manager import Allocation, BatchManager, Handover
 
 if TYPE_CHECKING:
-    from ...keystore.board import Board
+    from ...keystore.job_status import JobStatus
     from .allocation import Host
 
 
@@ -42,10 +43,10 @@ class LocalManager(BatchManager):
     def _host(self) -> "Host":
         from ..etcd_access import EtcdAccess
         from .allocation import Host
-        from .authority import open_authority
+        from .registrar import open_registrar
 
         access = EtcdAccess(self._settings)
-        authority = open_authority(self._settings, access)
+        authority = open_registrar(self._settings, access)
         return Host(self._settings, self._store, access, authority, self.sweep)
 
     def check(self, request: Request) -> None:
@@ -55,7 +56,7 @@ class LocalManager(BatchManager):
         self._place(request)
 
     def _place(self, request: Request) -> Placement:
-        from ...keystore.server import find_etcd
+        from ...keystore.server.private import find_etcd
         from .placement import check_cores, demand_of, place
 
         if not self._is_site:
@@ -204,15 +205,15 @@ class LocalManager(BatchManager):
             clear(self._settings, self._host.authority, cluster)
 
     @contextmanager
-    def _board(self) -> Iterator["Board"]:
-        from ...keystore.board import Board
+    def _board(self) -> Iterator["JobStatus"]:
+        from ...keystore.job_status import JobStatus
 
         with closing(self._host.access.connect(self._host.access.brief_seconds)) as client:
-            yield Board(client)
+            yield JobStatus(client)
 
     def _has_news(self, own: list[Job]) -> bool:
         """A private etcd is not worth starting for a listing; a launcher will start it again."""
-        from ...keystore.server import PrivateServer
+        from ...keystore.server.private import PrivateServer
 
         is_busy = any(not job.state.ended for job in own)
         return self._is_site or (is_busy and PrivateServer(self._settings).running)

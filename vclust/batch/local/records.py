@@ -4,16 +4,16 @@ import time
 from contextlib import suppress
 
 from ...config.settings import Settings
+from ...jobs.cluster_dir import ClusterDirectory, cluster_path, job_directory_of
+from ...jobs.directory import JobStore
 from ...model.errors import VclustError
 from ...system.files import remove_tree
-from ..cluster_dir import ClusterDirectory, cluster_path, job_directory_of
-from ..job_dir import JobStore
-from .authority import Authority
+from .registrar import Registrar
 
 _EXPIRED_AT_ONCE = 256
 
 
-def clear(settings: Settings, authority: Authority, cluster: ClusterDirectory) -> None:
+def clear(settings: Settings, authority: Registrar, cluster: ClusterDirectory) -> None:
     """Finish for a launcher that did not. If etcd is out of reach, a later command tries again."""
     try:
         cluster.end_processes(settings.grace_period)

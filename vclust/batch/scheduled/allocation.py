@@ -8,15 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...config.settings import Settings
-from ...model.job import Job, State
+from ...jobs.cluster_dir import LAUNCHER_SOCKET, ClusterDirectory, cluster_path
+from ...jobs.directory import Endpoint, JobDirectory
+from ...jobs.record import Job
 from ...model.placement import Placement
 from ...model.request import Request
+from ...model.states import State
 from ...system import certificates, sockets
 from ...system.directories import host_name
-from ..cluster_dir import LAUNCHER_SOCKET, ClusterDirectory, cluster_path
-from ..job_dir import Endpoint, JobDirectory
 from ..manager import Allocation, Observer
-from .keystore import Presence
+from .keystore import StatusPublisher
 from .store import origin_of
 
 _FLUSH_SECONDS = 5
@@ -30,7 +31,7 @@ class ScheduledAllocation(Allocation):
     ) -> None:
         self._settings = settings
         self._request = request
-        self._presence: Presence | None = None
+        self._presence: StatusPublisher | None = None
         self._released = threading.Event()
         self._has_vms = any(template.is_vm for template in request.templates())
         self.placement = placement
@@ -103,7 +104,9 @@ class ScheduledAllocation(Allocation):
     def _admit_agents(self) -> None:
         """Call it once they are starting, which takes longer."""
         certificates.issue(self.directory.path, self.job.cluster)
-        self._presence = Presence(self._settings, self.job, self.placement, self._observer.on_end)
+        self._presence = StatusPublisher(
+            self._settings, self.job, self.placement, self._observer.on_end
+        )
 
     @abstractmethod
     def _host_addresses(self) -> dict[str, str]:

@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...config.settings import Settings
+from ...jobs.directory import JobDirectory
+from ...jobs.record import Job
 from ...model import lifecycle
 from ...model.errors import Unreachable, VclustError
-from ...model.job import Job
 from ...model.placement import Placement
 from ...system.directories import user_name
 from ..etcd_access import EtcdAccess
-from ..job_dir import JobDirectory
 from .store import origin_of
 
 if TYPE_CHECKING:
-    from ...keystore.board import Board
     from ...keystore.heartbeat import Heartbeat
+    from ...keystore.job_status import JobStatus
 
 _RETRY_SECONDS = 5
 
@@ -29,23 +29,23 @@ def registered(settings: Settings, job: Job) -> Job:
     return replace(job, id=f"{origin_of(job).number or job.id}@{settings.batch.slurm_cluster}")
 
 
-def open_board(settings: Settings, job: Job | None, timeout: float = 20) -> "Board":
+def open_board(settings: Settings, job: Job | None, timeout: float = 20) -> "JobStatus":
     from ...keystore import keys
-    from ...keystore.board import Board
     from ...keystore.client import Client
     from ...keystore.connection import Connection
     from ...keystore.endpoints import JobEndpoint
+    from ...keystore.job_status import JobStatus
 
     hosts = JobDirectory(Path(job.job_dir)).read_endpoints() if job and job.job_dir else []
     if job and hosts and hosts[0].etcd_port:
         endpoint = JobEndpoint(hosts[0].address, hosts[0].etcd_port, Path(job.job_dir))
-        return Board(Client(Connection(endpoint, timeout), keys.receipts(user_name())))
+        return JobStatus(Client(Connection(endpoint, timeout), keys.receipts(user_name())))
     if not settings.batch.spank_plugin:
         raise Unreachable("the job's etcd has not started yet.")
-    return Board(EtcdAccess(settings).connect(timeout))
+    return JobStatus(EtcdAccess(settings).connect(timeout))
 
 
-class Presence:
+class StatusPublisher:
     """A launcher's threads that speak to etcd. The cluster never waits for them."""
 
     def __init__(
@@ -61,7 +61,7 @@ class Presence:
         self._lock = threading.Lock()
         self._can_connect, self._beating, self._stopped = (threading.Event() for _ in range(3))
         self._heartbeat: Heartbeat | None = None
-        self._watching: Board | None = None
+        self._watching: JobStatus | None = None
         threading.Thread(target=self._run, daemon=True).start()
 
     def connect(self) -> None:
@@ -89,7 +89,7 @@ class Presence:
 
     def _run(self) -> None:
         if self._settings.batch.spank_plugin:  # its result will be awaited, so gRPC loads early
-            __import__("vclust.keystore.board")
+            __import__("vclust.keystore.job_status")
         self._can_connect.wait()
         while not self._stopped.is_set():
             with suppress(VclustError, OSError):
@@ -112,7 +112,7 @@ class Presence:
                 self._heartbeat = Heartbeat(board, *self._latest, lambda _: None)
         self._beating.set()
 
-    def _register(self, board: "Board") -> None:
+    def _register(self, board: "JobStatus") -> None:
         """In the job's own etcd, the user plays root."""
         from ...keystore.registry import Registry
 

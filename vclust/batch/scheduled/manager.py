@@ -8,22 +8,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...config.settings import Settings
+from ...jobs.cluster_dir import clear_abandoned, cluster_path, launcher_of
+from ...jobs.directory import JobDirectory
+from ...jobs.record import Job
 from ...model.errors import Unreachable, VclustError
-from ...model.job import Job, State
 from ...model.placement import Placement
 from ...model.report import Reporter
 from ...model.request import Request
+from ...model.states import State
 from ...system.directories import host_name, user_name
 from ...system.files import entries
-from ..cluster_dir import clear_abandoned, cluster_path, launcher_of
 from ..control import request_cancel
-from ..job_dir import JobDirectory
 from ..manager import Allocation, BatchManager, Handover
 from .store import Store, origin_of
 from .tracker import Tracker
 
 if TYPE_CHECKING:
-    from ...keystore.board import Board
+    from ...keystore.job_status import JobStatus
     from .starter import Starter
 
 _ETCD_SECONDS = 5
@@ -117,7 +118,7 @@ class ScheduledManager(BatchManager):
             return [job for job in self._tracker.on_record() if ended or not job.state.ended]
 
     @contextmanager
-    def _board(self, job: Job | None) -> Iterator["Board"]:
+    def _board(self, job: Job | None) -> Iterator["JobStatus"]:
         from .keystore import open_board
 
         board = open_board(self._settings, job, _ETCD_SECONDS)

@@ -9,17 +9,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...config.settings import Settings
+from ...images import leases
+from ...jobs.directory import JobDirectory
+from ...jobs.record import Job
 from ...model.errors import UsageError, VclustError
-from ...model.job import Job, State
 from ...model.report import Reporter
 from ...model.request import Request
 from ...model.scheduler_options import Option, parse_options
+from ...model.states import State
 from ...system import spawn
 from ...system.directories import host_name, user_name
 from ...system.files import read_record, remove_tree, write_record
 from ...system.processes import unmarked_environment
-from ...vm import in_use
-from ..job_dir import JobDirectory
 from ..manager import Allocation, Handover
 from .store import Origin, Store, origin_of
 from .tracker import Tracker
@@ -71,7 +72,7 @@ class Starter(ABC):
     def _new_job(self, request: Request, name: str | None) -> Job:
         self._store.forget_expired(self._tracker.current)
         origin, directory = Origin(self._tracker.here), self._store.create()
-        in_use.claim(request.uses, directory.path.name, directory.path)
+        leases.claim(request.uses, directory.path.name, directory.path)
         return Job(
             id="",
             name=name,

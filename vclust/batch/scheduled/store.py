@@ -12,12 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ...jobs.directory import JobDirectory
+from ...jobs.record import RETENTION_SECONDS, Job
+from ...jobs.record_files import OUTCOME, SUBMITTED, latest_record
 from ...model.errors import VclustError
-from ...model.job import RETENTION_SECONDS, Job
 from ...system.directories import make_directory
 from ...system.files import entries, refresh, remove_tree, write_record
-from ...system.job_records import OUTCOME, SUBMITTED, latest_record
-from ..job_dir import JobDirectory
 
 _EXPIRED_AT_ONCE = 32
 

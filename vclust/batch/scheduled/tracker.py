@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 
+from ...jobs.record import Job
 from ...model.errors import Unreachable
-from ...model.job import Job
 
 
 class Tracker(ABC):

@@ -9,13 +9,14 @@ from dataclasses import replace
 from functools import cached_property
 
 from ...config.settings import Settings
+from ...jobs.record import Job
 from ...model import lifecycle
 from ...model.errors import Unreachable, UsageError, VclustError
-from ...model.job import Job, State
 from ...model.lifecycle import Ending
 from ...model.placement import Placement
 from ...model.request import Request
 from ...model.scheduler_options import parse_options, value_of
+from ...model.states import State
 from ...system import sockets, spawn
 from ..etcd_access import EtcdAccess
 from ..manager import Observer

@@ -11,9 +11,9 @@ from ...config.settings import Settings
 from ...model.errors import UsageError, VclustError
 from ...model.findings import Finding, examine
 from ...model.host_lists import parse_hosts
-from ...setup.plugin import PLUGIN, find_slurm
 from ..manager import Visit
 from .commands import Slurm, call, said
+from .plugin import PLUGIN, find_slurm
 
 _AT_ONCE = 16
 _TURN_SECONDS = 15

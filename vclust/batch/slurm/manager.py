@@ -9,14 +9,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ...config.settings import Settings
+from ...jobs.directory import JobDirectory
+from ...jobs.record import Job
 from ...model.errors import Unreachable, UsageError, VclustError
 from ...model.findings import Finding
-from ...model.job import Job, State
 from ...model.placement import Placement
 from ...model.report import Reporter
 from ...model.request import Request
+from ...model.states import State
 from ...system.directories import host_name, user_name
-from ..job_dir import JobDirectory
 from ..manager import Visit
 from ..scheduled.manager import ScheduledManager
 from ..scheduled.store import origin_of

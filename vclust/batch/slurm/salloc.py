@@ -13,7 +13,7 @@ from contextlib import suppress
 from ...model.errors import Unreachable, VclustError
 from ...model.report import Reporter
 from ...system import spawn
-from ...system.lifeline import Lifeline
+from ...system.death_signal import Lifeline
 from . import commands, environment, states
 
 # salloc's command hands over its environment, and stays until it is told the job's status.

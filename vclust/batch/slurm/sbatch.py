@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ...jobs.directory import JobDirectory
 from ...model.errors import Finished, Unreachable
 from ...model.report import Reporter
 from ...system import spawn
 from ...system.files import write_atomically
-from ..job_dir import JobDirectory
 from . import commands, environment
 
 _SEARCH_SECONDS = 30

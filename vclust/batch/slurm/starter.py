@@ -5,14 +5,15 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from ...jobs.directory import JobDirectory
+from ...jobs.record import Job
 from ...model.errors import Unreachable, UsageError, VclustError
-from ...model.job import Job, State
 from ...model.report import Reporter
 from ...model.request import Request
 from ...model.scheduler_options import Option, value_of
+from ...model.states import State
 from ...system.files import remove_tree
 from .. import outputs
-from ..job_dir import JobDirectory
 from ..manager import Handover
 from ..scheduled.starter import Order, Starter, record_failure
 from ..scheduled.store import Origin, Store, origin_of

@@ -4,7 +4,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...model.job import Job, State
+from ...jobs.record import Job
+from ...model.states import State
 from ..scheduled.store import origin_of
 from .commands import Row
 

@@ -4,11 +4,12 @@ import json
 import re
 from collections.abc import Sequence
 
+from ...jobs.record import Job
 from ...model import lifecycle
 from ...model.host_lists import format_counts
-from ...model.job import Job, State
 from ...model.lifecycle import Ending
 from ...model.placement import Placement
+from ...model.states import State
 from ...model.text import printable
 from ...system import spawn
 from ..scheduled.store import origin_of

@@ -8,10 +8,11 @@ from functools import cached_property
 from pathlib import Path
 
 from ...config.settings import Settings
+from ...jobs.directory import JobDirectory
+from ...jobs.record import Job
+from ...jobs.record_files import latest_record
 from ...model.errors import UsageError, VclustError
-from ...model.job import Job, State
-from ...system.job_records import latest_record
-from ..job_dir import JobDirectory
+from ...model.states import State
 from ..scheduled.store import Store, origin_of
 from ..scheduled.tracker import Tracker
 from . import states

@@ -1,0 +1,90 @@
+"""`cp` treats odd files as `cp -R` does, and a failed one damages nothing."""
+
+import os
+import signal
+import stat
+
+import pytest
+
+from tests.support.guests import offline
+from tests.support.user import eventually
+
+
+@pytest.fixture(params=["tiny", "host"])
+def rank(request, vms):
+    """Each starts in the directory `far`. A host rank has GNU's tools, and tiny busybox's."""
+    far = vms.mkdir(vms.home / "far")
+    mount = "--mount far:/root" if request.param == "tiny" else ""
+    vms.far = "vm0:" if mount else f"vm0:{far}/"
+    job = offline(vms).detach(f"{mount} {request.param}")
+    yield vms
+    vms.sh(f"vclust cancel {job}")
+
+
+def test_links_devices_and_directories_fare_as_with_cp(rank):
+    far = rank.far
+    rank.sh(
+        "mkdir src far/out empty; echo new >src/file; cd src; ln -s file link; ln -s no dangling"
+    )
+    rank.sh("cd far; echo old >real; ln -s ../real out/file; ln -s .. out/link; echo kept >plain")
+    rank.sh(f"vclust cp src/* {far}out")
+    links = {path.name: os.readlink(path) for path in rank.home.glob("far/out/*")}
+    assert links == {"file": "../real", "link": "file", "dangling": "no"}
+    assert (rank.home / "far/real").read_text() == "new\n"
+    assert "cannot overwrite" in rank.sh(f"vclust cp empty {far}plain", 125).err
+    assert "is not a directory" in rank.sh(f"mkdir far/void; vclust cp {far}void src/file", 125).err
+    rank.sh("vclust cp src/file vm0:/dev/null && vclust run -- test -c /dev/null")
+    piped = rank.sh(f"mkfifo pipe; cat pipe & vclust cp {far}plain pipe; wait").out
+    assert (piped, stat.S_ISFIFO((rank.home / "pipe").stat().st_mode)) == ("kept\n", True)
+    assert rank.sh(f"vclust cp {far}plain /dev/stdout >out; cat out").out == "kept\n"
+
+
+def test_a_tree_is_merged_into_one_that_is_there(rank):
+    for side, names in (("near", ["a", ".b", "d/c", "d/e/f"]), ("far", ["a", "d/c", "d/own"])):
+        for name in names:
+            rank.write(f"{side}/tree/{name}", side)
+    rank.sh(f"vclust cp near/tree {rank.far}")
+    files = (path for path in (rank.home / "far").rglob("*") if path.is_file())
+    assert {path.name: path.read_text() for path in files} == {
+        **dict.fromkeys(["a", ".b", "c", "f"], "near"),
+        "own": "far",
+    }
+
+
+def test_an_interrupted_copy_onto_its_own_source_leaves_that_whole(rank):
+    with (only := rank.write("far/only", "")).open("wb") as file:
+        file.truncate(4 << 30)
+    before = only.stat()
+    for words in (f"far/only {rank.far}", f"{rank.far}only far"):
+        client = rank.start(f"exec vclust cp {words}")
+        eventually(lambda: only.stat().st_ino != before.st_ino or len(os.listdir(only.parent)) > 1)
+        client.send_signal(signal.SIGINT)
+        client.communicate(timeout=60)
+        eventually(lambda: os.listdir(only.parent) == ["only"])
+        assert (only.stat().st_size, only.stat().st_ino) == (before.st_size, before.st_ino)
+
+
+def test_a_copy_that_the_vm_cannot_finish_replaces_no_file(user):
+    user.write("far/a", "new")
+    user.write("far/unreadable", "", 0)
+    kept = user.write("near/far/a", "old")
+    user.sh("vclust alloc host -- vclust cp vm0:far near", 125)
+    assert (os.listdir(kept.parent), kept.read_text()) == (["a"], "old")
+
+
+def test_a_file_of_the_kernels_comes_out_with_its_content(rank):
+    found = rank.sh("vclust cp vm0:/proc/sys/kernel/ostype vm0:/sys/class/net/lo/type .; cat *type")
+    assert found.out == "Linux\n772\n"
+
+
+def test_read_only_directories_and_ranks_that_share_the_target_are_no_obstacle(user):
+    user.sh("mkdir -p d/ro d/sub far/closed/d; touch d/ro/f d/sub/f; chmod 555 d/ro far/closed")
+    script = """set -e
+        vclust cp d vm0:far/closed
+        chmod 755 d/ro
+        for n in 1 2 3 4 5; do mkdir far/$n; vclust cp d "vm[0-3]:far/$n"; done"""
+    user.sh("vclust alloc host:4 -- sh", feed=script.encode())
+    assert user.sh("stat -c %a far/closed/d/ro; chmod -R u+w far").out == "555\n"
+    for place in (user.home / "far").iterdir():
+        found = sorted(str(path.relative_to(place)) for path in place.rglob("*"))
+        assert found == ["d", "d/ro", "d/ro/f", "d/sub", "d/sub/f"]

@@ -1,0 +1,32 @@
+"""Debian's kernels for tiny, fetched once and kept in the environment."""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+from vclust.images.tiny import kernel_package
+from vclust.model.report import Reporter
+
+# Debian 12's own is 6.1. In Debian 13 the second name is the first's.
+_NEWER = ("linux-image-6.12-amd64", "linux-image-amd64")
+
+
+def newer():
+    """Linux 6.12, whose 9p caches otherwise than 6.1's does."""
+    place = Path(sys.prefix, "kernels", "6.12")
+    if not place.exists():
+        place.parent.mkdir(exist_ok=True)
+        work = Path(tempfile.mkdtemp(dir=place.parent))
+        with patch.object(kernel_package, "_META_PACKAGES", _NEWER):
+            kernel = kernel_package.fetch_kernel(work, Reporter())
+        release = kernel.name.removeprefix("vmlinuz-")
+        assert release.startswith("6.12."), release
+        (modules := work / "kept/lib/modules" / release).mkdir(parents=True)
+        for module in work.glob("*.ko*"):
+            module.rename(modules / module.name)
+        kernel.rename(work / "kept/vmlinuz")
+        (work / "kept").rename(place)
+        shutil.rmtree(work)
+    return place / "vmlinuz"

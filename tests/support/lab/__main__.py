@@ -1,0 +1,80 @@
+"""Runs COMMAND, or a shell, as an ordinary user on the login node of a new Slurm cluster."""
+
+import argparse
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import closing
+
+import psutil
+
+from vclust.system.spawn import shell_status
+
+from .cluster import Lab, LabError
+from .software import prepare
+
+MAX_NODES = 100
+
+
+def node_names(text):
+    names = text.split(",")
+    if not all(re.fullmatch(r"[A-Za-z][A-Za-z0-9-]{0,39}", name) for name in names):
+        raise argparse.ArgumentTypeError("write names of letters, digits and '-', as in a,b,c")
+    if len(set(names) - {"login"}) < len(names) or len(names) > MAX_NODES:
+        raise argparse.ArgumentTypeError(f"give up to {MAX_NODES} different names, none 'login'")
+    return names
+
+
+def parse(arguments):
+    usage = "%(prog)s [--nodes a,b,c] [--no-plugin] [-- COMMAND...]"
+    parser = argparse.ArgumentParser("bootstrap lab", usage, __doc__)
+    parser.add_argument("--nodes", type=node_names, default="a,b,c", help="the nodes' names")
+    parser.add_argument(
+        "--no-plugin", action="store_true", help="plain Slurm: no plugin, etcd or /etc/vclust"
+    )
+    parser.add_argument("command", nargs="*", help=argparse.SUPPRESS)
+    return parser.parse_args(arguments)
+
+
+def run(lab, command):
+    variables = {"TERM": os.environ["TERM"]} if "TERM" in os.environ else {}
+    if not command and os.isatty(0):
+        sys.stderr.write(
+            "lab: try `sinfo` and `vclust alloc -N3 tiny:3`. `exit` removes the lab.\n"
+        )
+        # A shell controls jobs only on a terminal whose process groups it can see.
+        command = ["script", "--quiet", "--return", "--command", "bash", "/dev/null"]
+    with subprocess.Popen(lab.command("alice", command or ["bash"], variables=variables)) as child:
+
+        def pass_on(number, _):
+            for process in psutil.Process(child.pid).children():
+                process.send_signal(number)
+
+        signal.signal(signal.SIGTERM, pass_on)
+        signal.signal(signal.SIGHUP, pass_on)
+        signal.signal(signal.SIGINT, lambda *_: None)  # a terminal sends it to the command too
+        return shell_status(child.wait())
+
+
+def main():
+    options = parse(sys.argv[1:])
+    try:
+        prepare()
+        if os.getuid():
+            sys.stderr.write("lab: making users and mounts in namespaces takes sudo\n")
+            os.execvp(
+                "sudo", ["sudo", sys.executable, "-B", "-m", "tests.support.lab", *sys.argv[1:]]
+            )
+        with closing(Lab(options.nodes, not options.no_plugin)) as lab:
+            return run(lab, options.command)
+    except (LabError, OSError, subprocess.CalledProcessError) as error:
+        sys.stderr.write(f"lab: {error}\n")
+        return 125
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

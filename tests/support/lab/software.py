@@ -1,0 +1,56 @@
+"""What the lab needs from the network, made once outside it: a wheel, a kernel, packages."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parents[3]
+STORE = Path(sys.prefix, "lab")
+INSTALLATION = STORE / "vclust"
+CACHE = STORE / "cache"
+GRID = STORE / "grid"
+# Installing Grid Engine would bring a mail server, and installing sshd would start one.
+_UNPACKED = ("gridengine-master", "gridengine-exec", "gridengine-drmaa1.0", "openssh-server")
+_SHIPPED = ("vclust", "schemas", "etc", "spank")
+_MAKE_IMAGE = """
+from vclust.config.settings import load_settings
+from vclust.model.report import Reporter
+from vclust.images.tiny.build import obtain_tiny
+obtain_tiny(load_settings(), "", Reporter())
+"""
+
+
+def _digest():
+    found = hashlib.sha256(sys.version.encode() + (CHECKOUT / "pyproject.toml").read_bytes())
+    for path in sorted(path for top in _SHIPPED for path in (CHECKOUT / top).rglob("*")):
+        if path.is_file() and "__pycache__" not in path.parts:
+            found.update(bytes(path) + path.read_bytes())
+    return found.hexdigest()
+
+
+def prepare():
+    stamp, digest = STORE / "stamp", _digest()
+    if stamp.exists() and stamp.read_text() == digest:
+        return
+    sys.stderr.write("lab: installing vclust from a wheel, and making the tiny image\n")
+    python = INSTALLATION / "bin/python"
+    env = os.environ | {"XDG_CACHE_HOME": str(CACHE), "VCLUST_LOCAL_DIR": str(STORE / "local")}
+    for argv in (
+        *[[sys.executable, "-m", "venv", INSTALLATION]] * (not (INSTALLATION / "bin/pip").exists()),
+        [python, "-m", "pip", "install", "-qq", "--use-pep517", f"{CHECKOUT}[drmaa]"],
+        [python, "-I", "-c", _MAKE_IMAGE],
+    ):
+        subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=2, env=env, cwd="/", check=True)
+    stamp.write_text(digest)
+
+
+def unpack_grid():
+    stamp = GRID / "stamp"
+    if not stamp.exists() or stamp.read_text().split() != list(_UNPACKED):
+        sys.stderr.write("lab: unpacking Grid Engine and sshd\n")
+        argv = ["sh", CHECKOUT / "scripts/unpack-packages", GRID, *_UNPACKED]
+        quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
+        subprocess.run(argv, umask=0o022, check=True, **quiet)
+        stamp.write_text(" ".join(_UNPACKED))

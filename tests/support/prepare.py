@@ -1,0 +1,18 @@
+"""Makes or fetches, side by side, all that the tests need from the network."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from . import debian_image, kernels, release
+from .lab import software
+
+if __name__ == "__main__":
+    steps = (
+        debian_image.obtain,
+        software.prepare,
+        software.unpack_grid,
+        kernels.newer,
+        release.install,
+    )
+    with ThreadPoolExecutor() as pool:
+        for step in [pool.submit(step) for step in steps]:
+            step.result()

@@ -1,0 +1,196 @@
+"""What is read from Slurm, and what is said to it."""
+
+import json
+import shlex
+from dataclasses import replace
+
+import jsonschema
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vclust.batch.scheduled.placement import HOST_OVERHEAD, Share, place, spread
+from vclust.batch.slurm import states, step
+from vclust.batch.slurm.arguments import Arguments, refine
+from vclust.batch.slurm.commands import Row
+from vclust.config.document import load_schema
+from vclust.config.networks import load_networks
+from vclust.jobs.record import Job
+from vclust.model.cores import Core, deal
+from vclust.model.definition import BUILT_IN
+from vclust.model.errors import UsageError, VclustError
+from vclust.model.host_lists import format_counts, parse_counts, parse_hosts
+from vclust.model.request import Mount, Request
+from vclust.model.scheduler_options import Option, parse_directives, parse_options
+from vclust.model.states import State
+from vclust.node.events import EventReader, encode
+from vclust.system.directories import shipped
+
+# From the manual of squeue.
+ALL_STATES = """BOOT_FAIL CANCELLED COMPLETED CONFIGURING COMPLETING DEADLINE FAILED NODE_FAIL
+OUT_OF_MEMORY PENDING PREEMPTED RUNNING RESV_DEL_HOLD REQUEUE_FED REQUEUE_HOLD REQUEUED RESIZING
+REVOKED SIGNALING SPECIAL_EXIT STAGE_OUT STOPPED SUSPENDED TIMEOUT"""
+FINAL = """BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED REVOKED
+TIMEOUT"""
+JOB = Job(
+    "1", None, "u", "h", "tiny", 1, "c", "/l", 0, scheduler={"cluster": "x", "submission": "/s"}
+)
+
+
+def test_hosts_and_counts_from_the_field():
+    assert parse_hosts("a[0010,0011],b5,c7") == ["a0010", "a0011", "b5", "c7"]
+    shares = dict.fromkeys("wxyz", Share((0, 1), 0))
+    placement = place(Request("tiny:7"), shares, parse_counts("2(x3),1"))
+    assert [placement.host_index(rank) for rank in range(7)] == [0, 0, 1, 1, 2, 2, 3]
+
+
+@given(st.text("ab019[],-(x)", max_size=30))
+def test_any_list_is_read_or_refused(text):
+    for parse in (parse_hosts, parse_counts):
+        try:
+            assert 0 < len(parse(text)) <= 65536
+        except VclustError as error:
+            assert "is not a list" in str(error)
+
+
+@given(st.lists(st.integers(0, 3), min_size=1))
+def test_counts_survive_being_written(counts):
+    assert parse_counts(format_counts(counts)) == counts
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=8), st.data())
+def test_ranks_are_spread_evenly_within_each_hosts_room(room, data):
+    count = data.draw(st.integers(0, sum(room)))
+    counts = spread(count, room)
+    assert sum(counts) == count
+    assert all(
+        n == most or max(counts) - 1 <= n < most for n, most in zip(counts, room, strict=True)
+    )
+
+
+@given(st.integers(1, 9), st.sampled_from([0, 1 << 20]) | st.integers(1, 4000))
+def test_the_vms_of_a_host_fit_its_memory_or_are_refused(count, limit):
+    try:
+        slots = place(Request(f"tiny:{count}"), {"a": Share((0,), limit)}, [count]).slots
+    except UsageError:
+        assert 0 < limit < count * (128 + 64 + 8) + HOST_OVERHEAD
+    else:
+        assert all(128 <= slot.memory <= 256 for slot in slots)
+        assert not limit or sum(slot.memory + 64 for slot in slots) + HOST_OVERHEAD <= limit
+
+
+def test_vms_get_whole_cores_and_only_the_granted_ones():
+    machine = [Core((n, n + 4), n // 2) for n in range(4)]
+    assert deal(machine, range(8), 2, 4) == ([(0, 1, 4, 5), (2, 3, 6, 7)], False)
+    assert deal(machine, range(4, 8), 2, 1) == ([(2, 6), (3, 7)], False)
+    assert deal(machine, range(2), 2, 1) == ([(0,), (4,)], False)
+    assert deal(machine[:1], range(8), 2, 4) == ([(0, 4)] * 2, True)
+
+
+@given(st.lists(st.tuples(st.sampled_from(["comment", "qos", "new-thing"]), st.text())))
+def test_a_value_stays_text_on_the_command_line_and_in_a_directive(pairs):
+    options = [Option(name, value) for name, value in pairs if not {"\0", "\n"} & set(value)]
+    words = [word for option in options for word in option.words]
+    assert parse_options(words) == options
+    assert parse_directives(f"#!/bin/sh\n#SBATCH {shlex.join(words)}\n".encode()) == options
+
+
+@given(st.binary())
+def test_any_directive_is_read_or_refused_with_its_line(text):
+    try:
+        assert all(option.name is not None for option in parse_directives(b"#SBATCH " + text))
+    except UsageError as error:
+        assert str(error).startswith("line ")
+
+
+@pytest.mark.parametrize("option", ["--mem-per-gpu=1G", "--mem=1G"])
+def test_no_second_memory_option_is_added(option):
+    request = Request("tiny", scheduler_args=("-HN3", option))
+    argv = Arguments("sbatch", request, ["--mem-per-cpu", "5", "-N1"]).argv(counts_memory=True)
+    assert [word for word in argv if word.startswith(("--mem", "--nodes"))] == ["--nodes=3", option]
+
+
+def test_the_users_variables_win_over_the_site_and_memory_is_left_out_where_uncounted(monkeypatch):
+    monkeypatch.setenv("SBATCH_PARTITION", "mine")
+    argv = Arguments("sbatch", Request("tiny"), ["-p", "site", "-A", "site"]).argv(False)
+    assert argv[1:] == ["--job-name=vclust", "--account=site", "--ntasks=1", "--cpus-per-task=1"]
+
+
+@given(st.sampled_from([*ALL_STATES.split(), "NEW"]), st.sampled_from(State), st.integers(0, 1))
+def test_a_job_ends_only_when_slurm_or_its_launcher_says_so(slurms, own, restarts):
+    job = states.reconcile(
+        replace(JOB, state=own), Row("1", slurms, None, None, restarts, "None", "/s")
+    )
+    if slurms in FINAL.split():
+        assert job.state.ended
+        assert job.exit_status or job.state is own
+    elif not own.ended or restarts:
+        assert not job.state.ended
+
+
+@pytest.mark.parametrize(
+    ("own", "slurms", "expected"),
+    [
+        ({}, {}, True),
+        ({"ended_at": 301}, {}, False),  # its launcher may be about to exit
+        ({"state": State.RUNNING}, {}, False),
+        ({"scheduler": {"cluster": "c", "is_borrowed": True}}, {}, False),
+        ({}, {"started_at": 201}, False),  # another job with that id
+        ({"state": State.LOST, "started_at": 101, "scheduler": {"cluster": "c"}}, {}, True),
+        ({"state": State.LOST, "started_at": 99, "scheduler": {"cluster": "c"}}, {}, False),
+        ({}, {"started_at": None}, False),
+        ({}, {"state": "STAGE_OUT"}, False),
+    ],
+)
+def test_only_the_allocation_of_a_cluster_that_is_long_over_is_left_over(own, slurms, expected):
+    job = replace(JOB, **{"state": State.COMPLETED, "ended_at": 200} | own)
+    row = Row("1", "RUNNING", 100, None, 0, "None", "/s")._replace(**slurms)
+    assert states.is_left_over(job, row, before=300) is expected
+
+
+@given(st.lists(st.text(max_size=3000), min_size=1, max_size=3))
+def test_events_of_any_length_survive_sruns_merging(texts):
+    events = [{"event": "notice", "text": text * 20} for text in texts]
+    streams, reader, seen = [list(encode(event)) for event in events], EventReader(), []
+    for turn in range(max(map(len, streams))):
+        for line in (stream[turn] for stream in streams if turn < len(stream)):
+            assert len(line) <= 1024
+            seen += filter(None, [reader.feed(line)])
+    assert sorted(seen, key=str) == sorted(events, key=str)
+
+
+def test_a_request_survives_storage():
+    request = Request("tiny", mounts=(Mount("/a", "/b"),), scheduler_args=("-N2",))
+    assert Request.from_json(json.loads(json.dumps(request.to_json()))) == request
+
+
+def test_the_samples_of_networks_are_valid_however_they_are_saved(tmp_path):
+    for name in ("networks", "resources"):
+        text = shipped(f"etc/{name}.yaml").read_text().replace("#i", "i").replace("#m", "m")
+        jsonschema.validate(yaml.safe_load(text), load_schema(name))
+        (tmp_path / f"{name}.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    (network,) = load_networks("", tmp_path)
+    assert network[:4] == ("private", "ib0", 1450, 4789)
+    assert load_networks("encrypted", tmp_path) == []
+
+
+def test_every_fault_of_a_network_is_given_with_its_line(tmp_path):
+    text = "a:\n  settings:\n    mtu: 5\n    prot: 1\n    first-id: 9\n    last-id: 3\nb c: {}\n"
+    (tmp_path / "networks.yaml").write_text(text)
+    with pytest.raises(UsageError) as caught:
+        load_networks("", tmp_path)
+    assert [line.split(":")[1] for line in str(caught.value).splitlines()] == list("13467")
+    assert "Did you mean 'port'" in str(caught.value)
+
+
+def test_a_step_that_srun_could_not_start_is_not_taken_for_cancelled():
+    line = "srun: error: Task launch for StepId=3.0 failed on node b: Socket timed out"
+    assert step.diagnose(line, ["a", "b"]).reason == (
+        "Slurm could not start the node agent on b: Socket timed out."
+    )
+
+
+def test_a_scripts_one_cpu_overrides_the_templates_four():
+    request = Request("tiny", catalogue=(BUILT_IN["tiny"]._replace(cpus=4),))
+    assert refine(request, b"#SBATCH --cpus-per-task=1\n").most_cpus == 1

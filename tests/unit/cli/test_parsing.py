@@ -1,0 +1,35 @@
+"""Which words of a command line are vclust's, and which it passes on."""
+
+import pytest
+
+from vclust.cli.commands.allocate import alloc
+from vclust.cli.commands.ssh import ssh
+from vclust.cli.main import vclust
+
+
+def parse(command, line):
+    """With vclust's settings, since click keeps the help option that a command first gets."""
+    return command.make_context(command.name, line.split(), **vclust.context_settings).params
+
+
+@pytest.mark.parametrize(
+    ("line", "own", "passed_on"),
+    [
+        ("-dt 5 -p debug tiny", {"detach": True, "time_limit": 300}, "-p debug"),
+        ("-t5 --new-flag tiny", {"time_limit": 300}, "--new-flag"),
+        (
+            "--qos high -c 2 tiny -- ls -p x",
+            {"cpus": 2, "command": ["ls", "-p", "x"]},
+            "--qos high",
+        ),
+    ],
+)
+def test_unknown_options_are_the_schedulers_and_never_take_the_definition(line, own, passed_on):
+    expected = own | {"words": ("tiny",), "scheduler_args": tuple(passed_on.split())}
+    assert expected.items() <= parse(alloc, line).items()
+
+
+@pytest.mark.parametrize("own", ["-j 7", "-j7", "--job=7"])
+def test_all_from_the_first_other_word_on_is_sshs(own):
+    found = parse(ssh, f"{own} -v vm0 make -j 4 -- x")
+    assert (found["job_id"], found["words"]) == ("7", ["-v", "vm0", "make", "-j", "4", "--", "x"])

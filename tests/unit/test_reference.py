@@ -1,5 +1,0 @@
-from tests import reference
-
-
-def test_the_command_reference_is_current():
-    assert reference.PATH.read_text() == reference.render(), "run: python -m tests.reference"

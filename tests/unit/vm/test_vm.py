@@ -1,0 +1,187 @@
+import gzip
+import lzma
+import os
+import struct
+import time
+from itertools import pairwise
+
+import pytest
+
+from vclust.config.settings import Settings
+from vclust.images.cache import Cache
+from vclust.images.tiny import bzimage, kernel
+from vclust.model.errors import UsageError, VclustError
+from vclust.model.report import Reporter
+from vclust.model.request import Mount
+from vclust.vm import warm
+from vclust.vm.qemu import binary
+from vclust.vm.qemu.binary import Qemu
+from vclust.vm.qemu.command_line import Attachments, Hardware, Sockets, command_line
+from vclust.vm.spec import Drive, VmSpec
+
+PVH_KERNEL = b"\x7fELF" + struct.pack("<III", 4, 8, 18) + b"Xen\0" + b"Linux version 6.1-x (a)"
+
+
+@pytest.fixture
+def settings(tmp_path):
+    return Settings(*(tmp_path / name for name in ("local", "state", "cache", "jobs", "images")))
+
+
+@pytest.fixture
+def hardware(tmp_path):
+    for name in ("qemu", "kernel", "initramfs"):
+        (tmp_path / name).write_text(name)
+    program = Qemu(str(tmp_path / "qemu"), "7.2", "q35", "tcg", True, True)
+    design = VmSpec("tiny", str(tmp_path / "kernel"), str(tmp_path / "initramfs"))
+    return Hardware(program, design, 1, 256)
+
+
+def changed(hardware, **fields):
+    return hardware._replace(design=hardware.design._replace(**fields))
+
+
+def mounts(count):
+    return tuple(Mount(f"/{n}", f"/{n}", n % 2 == 0) for n in range(count))
+
+
+def test_the_snapshot_key_covers_all_that_could_make_a_snapshot_wrong(hardware, monkeypatch):
+    keys = [warm.snapshot_key(hardware)]
+    assert warm.snapshot_key(changed(hardware, mounts=mounts(4))) == keys[0]
+    for change in ({"cpus": 2}, {"memory": 512}, {"card_count": 2}, {"nat": "user"}):
+        keys.append(warm.snapshot_key(hardware._replace(**change)))
+    for change in (
+        {"mounts": mounts(5)},
+        {"layers": ("/a",)},
+        {"layers": ("/b",)},
+        {"user_data": "#!"},
+        {"custom_args": ("-x",)},
+    ):
+        keys.append(warm.snapshot_key(changed(hardware, **change)))
+    for change in (
+        {"version": "8"},
+        {"machine": "pc"},
+        {"accelerator": "kvm"},
+        {"can_share": False},
+    ):
+        keys.append(warm.snapshot_key(hardware._replace(qemu=hardware.qemu._replace(**change))))
+    for path in (hardware.qemu.path, *hardware.design.files):  # the agent is part of the initramfs
+        with open(path, "a") as file:
+            file.write("changed")
+        keys.append(warm.snapshot_key(hardware))
+    monkeypatch.setattr(warm, "cpu_description", lambda: {"model name": "another"})
+    keys.append(warm.snapshot_key(hardware))
+    assert len(set(keys)) == len(keys) == 18
+
+
+def test_a_snapshot_from_before_a_reboot_of_the_host_is_not_used(hardware, tmp_path, monkeypatch):
+    entry = warm.Entry(tmp_path, hardware)
+    os.close(entry.begin())
+    entry.publish(b"state")
+    snapshot = entry.open()
+    os.close(snapshot.memory)
+    assert snapshot.state == b"state"
+    monkeypatch.setattr(warm, "boot_id", lambda: "another")
+    assert entry.open() is None
+    entry.close()
+
+
+def test_a_snapshot_is_not_used_once_its_disk_has_changed_or_gone(hardware, tmp_path):
+    entry = warm.Entry(tmp_path, hardware)
+    os.close(entry.begin())
+    entry.disk.write_text("written while it booted")
+    entry.publish(b"state")
+    entry.open().close()
+    entry.disk.write_text("other")
+    assert entry.open() is None
+    entry.disk.unlink()
+    assert entry.open() is None
+    entry.close()
+
+
+def test_kvm_gets_the_hosts_cpu_and_keeps_the_guests_mitigations(hardware):
+    hardware = hardware._replace(qemu=hardware.qemu._replace(accelerator="kvm"))
+    line = " ".join(command_line(hardware, "n", Sockets(3, 4, 5, 6), Attachments(())))
+    assert "-accel kvm -cpu host" in line
+    assert "mitigations" not in line
+
+
+def test_the_devices_are_those_that_checkpoints_have_been_saved_from(hardware):
+    drive = Drive("/d", "writeback", "no", "raw")
+    hardware = changed(hardware, layers=("/a",), drives=(drive,))._replace(nat="user")
+    argv = command_line(hardware, "n", Sockets(3, 4, 5, 6), Attachments(hardware.shares(())))
+    devices = [value.partition(",")[0] for key, value in pairwise(argv) if key == "-device"]
+    assert [name.removeprefix("virtio-").removesuffix("-pci") for name in devices] == [
+        *("serial", "virtserialport", "net", "net", "blk", "blk", "blk", "blk", "rng"),
+        *["9p"] * 4,
+    ]
+
+
+def test_kvm_needs_the_cpu_flag_as_well_as_the_device(monkeypatch):
+    monkeypatch.setattr(binary, "cpu_description", lambda: {"flags": "fpu svm_lock"})
+    assert "no hardware virtualisation" in binary.kvm_obstacle()
+
+
+def packed(payload, size):
+    header = bytearray(1024)
+    header[0x1F1], header[0x202:0x206], header[0x300:0x306] = 1, b"HdrS", b"6.1-x "
+    struct.pack_into("<H", header, 0x20E, 0x100)
+    struct.pack_into("<II", header, 0x248, 0, len(payload + size))
+    return bytes(header) + payload + size
+
+
+def test_a_kernel_is_uncompressed_only_if_qemu_can_boot_the_result():
+    size = len(PVH_KERNEL).to_bytes(4, "little")
+    for image in (packed(lzma.compress(PVH_KERNEL), size), packed(gzip.compress(PVH_KERNEL), b"")):
+        assert bzimage.release(image) == "6.1-x"
+        assert bzimage.fastest_form(image) == PVH_KERNEL
+    for payload in (lzma.compress(PVH_KERNEL.replace(b"Xen", b"GNU")), b"\xfd7zXZ damaged", b"lz4"):
+        assert bzimage.fastest_form(packed(payload, size)) == packed(payload, size)
+
+
+def test_the_machines_own_kernel_is_used_with_its_modules_in_order(settings, tmp_path, monkeypatch):
+    release = tmp_path / "modules/6.1-x"
+    (release / "kernel").mkdir(parents=True)
+    (release / "vmlinuz").write_bytes(PVH_KERNEL)
+    (release / "kernel/virtio_pci.ko.xz").write_bytes(lzma.compress(b"\0depends=ring-a,built_in\0"))
+    (release / "kernel/ring-a.ko").write_bytes(b"\0depends=\0")
+    (release / "kernel/unwanted.ko").write_bytes(b"\0depends=\0")
+    monkeypatch.setattr(kernel, "_MODULES", tmp_path / "modules")
+    found = kernel.obtain_kernel(settings, None, Reporter())
+    assert found.path.read_bytes() == PVH_KERNEL
+    assert [module.name for module in found.modules] == ["ring_a.ko", "virtio_pci.ko"]
+
+
+def test_a_kernel_that_is_cut_short_is_refused(settings, tmp_path):
+    (tmp_path / "short").write_bytes(packed(bytes(100), b"")[:-1])
+    with pytest.raises(UsageError, match="cut short"):
+        kernel.obtain_kernel(settings, str(tmp_path / "short"), Reporter())
+
+
+def test_with_no_kernel_and_no_apt_the_user_is_told_what_to_do(settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(kernel, "_MODULES", tmp_path / "none")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UsageError, match="Give one with --kernel"):
+        kernel.obtain_kernel(settings, None, Reporter())
+    assert list((settings.cache_dir / "kernels").iterdir()) == []
+
+
+def test_trimming_images_keeps_the_latest_and_any_just_used(settings):
+    cache = Cache(settings, "images")
+    paths = {
+        hours: cache.obtain(f"{hours}h", lambda _: {}, Reporter())[0] for hours in (0, 2, 3, 4)
+    }
+    for hours, path in paths.items():
+        os.utime(path, (time.time() - 3600 * hours,) * 2)
+    assert [path.name for path, _ in cache.trim(3)] == ["4h"]
+    cache.trim(0)
+    assert cache.keys() == ["0h"]
+
+
+def test_zstd_is_read_without_its_program_and_damage_is_refused(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    # As in a kernel, the frame does not state its size. Each block repeats one byte 128 Ki times.
+    frame = bytes.fromhex("28b52ffd0088" + "02001078" * 19 + "03001079")
+    assert bzimage.decompress(frame + b"more") == b"x" * (19 << 17) + b"y" * (1 << 17)
+    for damaged in (frame[:-1], frame[:-4], frame[:6] + b"\xff" * 8):
+        with pytest.raises(VclustError, match="damaged compressed data"):
+            bzimage.decompress(damaged)

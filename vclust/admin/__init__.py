@@ -1,0 +1,1 @@
+"""Setting up a site, and checking a host."""

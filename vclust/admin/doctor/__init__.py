@@ -1,0 +1,1 @@
+"""`vclust doctor`: checks of a host, each with the fix for what it finds."""

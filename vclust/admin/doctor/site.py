@@ -1,0 +1,89 @@
+"""What an admin has added: the helper with its sudo rules, and networks across hosts."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+from ...batch.sudo import call_helper
+from ...config.batch import BatchSettings
+from ...config.networks import Network, all_networks
+from ...model.errors import UsageError, VclustError
+from ...model.findings import FAILURE, OK, WARNING, Finding, examine
+from ...privileged.devices import find_underlay
+from ...privileged.requests import VERBS
+from ...privileged.trust import BATCH_FILE, Trust
+
+_INIT = "As root, run: vclust admin init"
+_LEAST_MTU = 1280  # IPv6 needs it
+
+
+def check_helper(site: BatchSettings) -> Iterator[Finding]:
+    if site.setup_helper:
+        fix = "As root, make it root's and writable by root alone (chown root, chmod go-w)."
+        yield from examine("helper", partial(_helper, site.setup_helper), fix)
+    if site.setup_helper and site.type == "local":
+        fix = f"As root, add the user to the group {site.sudo_group}." if site.sudo_group else _INIT
+        yield from examine("sudo", partial(_sudo, site), fix)
+
+
+def _helper(path: str) -> str:
+    if not os.access(path, os.X_OK):
+        raise UsageError(f"{path} is not a program. {_INIT}")
+    try:
+        for place in (path, BATCH_FILE):
+            Trust().check(place)
+    except UsageError as error:
+        raise UsageError(str(error).partition(". ")[0]) from None
+    return f"only root can change {path} and {BATCH_FILE}"
+
+
+def _sudo(site: BatchSettings) -> str:
+    """`sudo -l` does not say whether a rule wants a password. The helper refuses this request."""
+    if not os.getuid():
+        return "root needs no rule; run this as a user to check theirs"
+    for verb in VERBS:
+        try:
+            call_helper(site, verb, {"doctor": True})
+        except VclustError as error:
+            if "the request is malformed" not in str(error):
+                raise UsageError(" ".join(str(error).split("\n")[:2]).partition(". ")[0]) from None
+    return f"you may run the helper's {', '.join(VERBS)}"
+
+
+def check_networks(site: BatchSettings) -> Iterator[Finding]:
+    def each() -> Iterator[Finding]:
+        for network in all_networks():
+            yield from examine("mtu", partial(_network, site, network), "Bring its interface up.")
+
+    if site.spank_plugin:
+        yield from examine("mtu", each, "As root, correct that file.")
+    else:
+        yield Finding("mtu", OK, "guests' frames travel through TCP, which any MTU suits")
+
+
+def _network(site: BatchSettings, network: Network) -> Iterator[Finding]:
+    underlay = find_underlay(network.interface, site.endpoints[0])
+    detail = f"{network.name} can have an MTU of {underlay.mtu} over {underlay.interface}"
+    fix = f"As root, raise the MTU of {underlay.interface}"
+    if (network.mtu or 0) > underlay.mtu:
+        fix += f" by {(network.mtu or 0) - underlay.mtu}, or lower `mtu` in networks.yaml."
+        yield Finding("mtu", FAILURE, f"{detail}, and asks for {network.mtu}", fix)
+    elif underlay.mtu < _LEAST_MTU:
+        yield Finding("mtu", WARNING, f"{detail}, too little for IPv6", f"{fix}.")
+    else:
+        yield Finding("mtu", OK, detail)
+
+
+def compare_networks(hosts: Mapping[str, Sequence[Finding]]) -> Iterator[tuple[str, Finding]]:
+    """A cluster gets the least MTU of its hosts."""
+    sizes: dict[str, dict[str, int]] = {}
+    for host, findings in hosts.items():
+        for finding in findings:
+            if found := re.match(r"(\S+) can have an MTU of (\d+)", finding.detail):
+                sizes.setdefault(found[1], {})[host] = int(found[2])
+    for name, of_host in sizes.items():
+        most = max(of_host.values())
+        for host in (host for host, size in of_host.items() if size < most):
+            detail = f"other hosts carry {most} on {name}, and this one holds its jobs below that"
+            yield host, Finding("mtu", WARNING, detail, "As root, give all hosts the same MTU.")

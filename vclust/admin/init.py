@@ -1,0 +1,233 @@
+"""`vclust admin init`: finds what a site lacks, and then supplies it."""
+
+import os
+import re
+import secrets
+import sysconfig
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from ..batch.slurm import plugin
+from ..config.batch import TRUE, BatchSettings, parse_batch
+from ..config.networks import NETWORKS_FILE, RESOURCES_FILE, load_networks
+from ..config.reading import SITE_DIR, read_text
+from ..keystore import keys, records
+from ..keystore.auth.accounts import READERS, Accounts
+from ..keystore.auth.credentials import ROOT_PASSWORD, RootCredentials, read_secret
+from ..keystore.client import Client
+from ..keystore.keys import ROOT_USER
+from ..keystore.operations import delete, get, put, unchanged
+from ..model.errors import Denied, UsageError
+from ..privileged import users
+from ..privileged.trust import BATCH_FILE, Trust, check_site
+from ..privileged.users import USER_SECRET
+from ..system import spawn
+from ..system.directories import shipped
+from ..system.files import write_atomically
+
+SUDOERS = Path("/etc/sudoers.d/vclust")
+_SAMPLE_HELPER = "/opt/vclust/bin/vclust-setup"
+_ANYONE = "ALL"
+
+
+class Options(NamedTuple):
+    type: str | None
+    settings: dict[str, Any]  # as in batch.yaml; those left out keep their present values
+    root_password_file: str | None
+
+
+class Step(NamedTuple):
+    description: str
+    action: Callable[[], object]
+    content: str = ""  # of a file that is no secret
+
+
+def initialise(options: Options, dry_run: bool, on_step: Callable[[Step], None]) -> None:
+    """Everything is checked before anything is changed, and users are let in last."""
+    if os.geteuid():
+        raise UsageError("only root can set up a site. Run this with sudo.")
+    trust = Trust()
+    trust.check_code()
+    trust.check(BATCH_FILE)
+    site, configuration, slurm = _configuration(options)
+    check_site(trust, site)
+    _check_readable(site)
+    rules = list(_sudo_rules(site))
+    if slurm:  # before batch.yaml says that it is there
+        configuration[:0] = _plugin(trust, site, slurm)
+    password = _root_password(options) if site.auth_type != "none" else None
+    with closing(users.connect(site, RootCredentials(password) if password else None)) as client:
+        steps = [*_accounts(site, client, password)] if password else []
+        steps += _compaction(client, site.compaction)
+        for step in [*steps, *configuration, *rules]:
+            on_step(step)
+            if not dry_run:
+                step.action()
+
+
+def _install(path: Path, text: str | bytes, mode: int) -> None:
+    if not path.parent.exists():
+        path.parent.mkdir()
+        path.parent.chmod(0o755)
+    write_atomically(path, os.fsencode(text), mode=mode)
+
+
+def _configuration(options: Options) -> tuple[BatchSettings, list[Step], plugin.Slurm | None]:
+    before = read_text(BATCH_FILE)
+    old = parse_batch(BATCH_FILE, before, complete=False) if before else {}
+    kind = options.type or old.get("type", "local")
+    settings = old.get("settings", {}) | options.settings
+    if not settings.get("etcd-servers"):
+        raise UsageError("name the site's etcd with --etcd-servers.")
+    if "etcd-ca-cert" in settings:
+        settings.setdefault("etcd-protocol", "https")
+    if not old.get("settings"):
+        settings.setdefault("etcd-auth-type", "password")
+    settings.setdefault("setup-helper", f"{sysconfig.get_path('scripts')}/vclust-setup")
+    slurm = None
+    if kind == "slurm" and settings.setdefault("spank-plugin", "true") in TRUE:
+        slurm = plugin.find_slurm()
+        settings.setdefault("slurm-cluster", slurm.cluster)
+    elif kind == "local":
+        settings.pop("spank-plugin", None)
+    new = {"type": kind, "settings": settings}
+    text = yaml.safe_dump(new, sort_keys=False)
+    site = BatchSettings.from_values(parse_batch(Path("the new batch.yaml"), text.encode()))
+    if new == old:
+        return site, [], slurm
+    steps = [Step(f"write {BATCH_FILE}", partial(_install, BATCH_FILE, text, 0o644), text)]
+    if before:
+        copy = BATCH_FILE.with_name("batch.yaml.old")
+        keep = partial(write_atomically, copy, before, mode=0o644)
+        steps.insert(0, Step(f"keep the present {BATCH_FILE} as {copy.name}", keep))
+    return site, steps, slurm
+
+
+def _plugin(trust: Trust, site: BatchSettings, slurm: plugin.Slurm) -> Iterator[Step]:
+    for path in (NETWORKS_FILE, RESOURCES_FILE):
+        trust.check(path)
+    if not NETWORKS_FILE.exists() and not RESOURCES_FILE.exists():
+        for path in (NETWORKS_FILE, RESOURCES_FILE):
+            text = shipped(f"etc/{path.name}").read_text()
+            yield Step(f"write {path}", partial(_install, path, text, 0o644), text)
+    load_networks("")
+    _check_helper(site)
+    trust.check(shipped("spank"))
+    trust.check(plugin.PLUGIN)
+    built = plugin.build(slurm)
+    if not plugin.PLUGIN.exists() or plugin.PLUGIN.read_bytes() != built:
+        yield Step(
+            f"build and install {plugin.PLUGIN}", partial(_install, plugin.PLUGIN, built, 0o644)
+        )
+    present = os.fsdecode(read_text(slurm.plugstack) or b"")
+    path, text = plugin.plugstack_entry(slurm, site.setup_helper or "", present)
+    if os.fsencode(text) != read_text(path):
+        install = partial(_install, path.resolve(), text, 0o644)
+        yield Step(f"write {path}; then restart every slurmd", install, text)
+
+
+def _check_helper(site: BatchSettings) -> None:
+    path = site.setup_helper or ""
+    if not re.fullmatch(r"[\w/.+-]+", path, re.ASCII) or not os.access(path, os.X_OK):
+        raise UsageError(f"{path} must be a program, with a path of plain characters.")
+
+
+def _check_readable(site: BatchSettings) -> None:
+    """By others or by a group, since each user's own vclust speaks to etcd."""
+    for name in filter(None, (site.ca_cert, site.client_cert, site.client_key)):
+        path = Path(name).resolve()
+        if not path.is_file():
+            raise UsageError(f"there is no file {name}. Put it there, or name another.")
+        for step, bit in [(path, 0o4), *((parent, 0o1) for parent in path.parents)]:
+            found = step.stat()
+            if not found.st_mode & (bit | (bit << 3 if found.st_gid else 0)):
+                raise UsageError(
+                    f"users must be able to read {name}, and {step} is closed to them."
+                )
+
+
+def _root_password(options: Options) -> str:
+    if options.root_password_file:
+        if password := read_secret(Path(options.root_password_file)):
+            return password
+        raise UsageError(f"{options.root_password_file} is missing or empty.")
+    return read_secret(ROOT_PASSWORD) or secrets.token_hex(32)
+
+
+def _accounts(site: BatchSettings, client: Client, password: str) -> Iterator[Step]:
+    accounts, is_open = Accounts(client.connection), users.is_open(site)
+    try:
+        root_roles = accounts.roles_of(ROOT_USER)
+    except Denied:
+        raise Denied(
+            f"etcd already has authentication, and not with a password in {ROOT_PASSWORD}. Copy "
+            f"{SITE_DIR} from the host where you first ran this, or give --root-password-file."
+        ) from None
+    if is_open and client.connection.has_token:
+        raise UsageError(
+            "etcd lets a client in without a password, by the name in its certificate. Use a "
+            "client certificate whose common name is no etcd user."
+        )
+    readable = [keys.GLOBAL, keys.PUBLIC]
+    has_readers = accounts.has_role(READERS, readable, [])
+    if read_secret(ROOT_PASSWORD) != password:
+        yield Step(
+            f"write {ROOT_PASSWORD}", partial(_install, ROOT_PASSWORD, password + "\n", 0o600)
+        )
+    if not read_secret(USER_SECRET):
+        if has_readers:
+            raise UsageError(f"this etcd is set up already. Copy {SITE_DIR} from one of its hosts.")
+        secret = secrets.token_hex(32) + "\n"
+        yield Step(f"write {USER_SECRET}", partial(_install, USER_SECRET, secret, 0o600))
+    if ROOT_USER not in (root_roles or ()):
+        yield Step("add etcd's role root", partial(accounts.ensure_role, ROOT_USER, [], []))
+        yield Step(
+            "add etcd's user root", partial(accounts.ensure_user, ROOT_USER, password, [ROOT_USER])
+        )
+    if is_open and root_roles is not None:
+        yield Step(
+            "set the password of etcd's user root",
+            partial(accounts.set_password, ROOT_USER, password),
+        )
+    if not has_readers:
+        yield Step(
+            f"add etcd's role {READERS}", partial(accounts.ensure_role, READERS, readable, [])
+        )
+    if is_open:
+        yield Step("turn on etcd's authentication, for all its clients", accounts.enable)
+
+
+def _compaction(client: Client, wanted: bool) -> list[Step]:
+    found = client.transact([get(records.COMPACTION)]).entries
+    if bool(found) == wanted:
+        return []
+    if found:
+        stop = partial(client.transact, [delete(records.COMPACTION)])
+        return [Step("stop compacting etcd's history", stop)]
+    write = put(records.COMPACTION, records.encode(time=time.time()))
+    action = partial(client.transact, [write], [unchanged(records.COMPACTION, 0)])
+    return [Step("have the helper compact etcd's history every hour", action)]
+
+
+def _sudo_rules(site: BatchSettings) -> Iterator[Step]:
+    present = (read_text(SUDOERS) or b"").decode(errors="replace")
+    if site.type != "local" or not site.setup_helper:
+        if _SAMPLE_HELPER.rpartition("/")[2] in present:
+            yield Step(f"remove {SUDOERS}", SUDOERS.unlink)
+        return
+    _check_helper(site)
+    who = f"%{site.sudo_group}" if site.sudo_group else _ANYONE
+    text = shipped("etc/sudoers").read_text().replace(_SAMPLE_HELPER, site.setup_helper)
+    text = text.replace(f"\n{_ANYONE} ALL =", f"\n{who} ALL =")
+    visudo = next(filter(os.path.exists, ("/usr/sbin/visudo", "/sbin/visudo")), None)
+    if not visudo or not SUDOERS.parent.is_dir():
+        raise UsageError(f"the helper needs sudo, with {SUDOERS.parent}. Install it first.")
+    spawn.run([visudo, "--check", "--file", "-"], feed=text.encode())
+    if text != present:
+        yield Step(f"write {SUDOERS}", partial(_install, SUDOERS, text, 0o440), text)

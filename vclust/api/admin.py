@@ -1,5 +1,0 @@
-"""Setting up a site."""
-
-from ..setup.admin import Options, Step, initialise
-
-__all__ = ["Options", "Step", "initialise"]

@@ -1,0 +1,112 @@
+"""Runs on each host, and keeps its node agent for as long as the launcher's connection lasts.
+
+Arguments: the job's directory, the launcher's address and port, and this host's index.
+"""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+from contextlib import suppress
+from typing import Any
+
+from ...config.settings import load_settings
+from ...jobs.cluster_dir import clear_dead_agents
+from ...jobs.directory import JobDirectory
+from ...model.errors import VclustError
+from ...system import sockets, spawn, tls
+from ...system.children import Children
+from ...system.processes import descendants, terminate, unmarked_environment
+from . import launch_protocol
+from .remote import directory_in
+
+_FLUSH_SECONDS = 2
+
+
+async def _pass_orders(far: asyncio.StreamReader, agent: asyncio.WriteTransport) -> None:
+    with suppress(OSError):
+        while data := await far.read(1 << 16):
+            orders, end, _ = data.partition(launch_protocol.END)
+            if not agent.is_closing():
+                agent.write(orders)
+            if end:
+                return
+
+
+async def _pass_output(agent: asyncio.StreamReader, far: asyncio.StreamWriter) -> None:
+    while data := await agent.read(1 << 16):
+        if not far.is_closing():
+            far.write(data.replace(launch_protocol.END, b""))
+
+
+async def _keep(stream: tls.Stream, brief: sockets.Message) -> int:
+    """Return the agent's exit code, once nothing that it started is left."""
+    os.environ.update(brief["variables"])
+    loop, children = asyncio.get_running_loop(), Children()
+    agent = spawn.start(
+        [*spawn.module("vclust.node"), *brief["agent"]],
+        stdin=spawn.PIPE,
+        stdout=spawn.PIPE,
+        stderr=spawn.MERGED,
+        env=unmarked_environment(),
+        cwd="/",
+        session=True,  # so that it can tidy up after a KILL for this process's group
+    )
+    exited = children.watch(agent)
+    stdin, _ = await loop.connect_write_pipe(asyncio.Protocol, agent.stdin)
+    orders = asyncio.create_task(_pass_orders(stream[0], stdin))
+    output = asyncio.create_task(
+        _pass_output(await launch_protocol.reading(agent.stdout), stream[1])
+    )
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        loop.add_signal_handler(number, orders.cancel)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's warnings, for the launcher
+        loop.add_signal_handler(number, lambda: None)
+    events: list[asyncio.Future[Any]] = [orders, exited]
+    await asyncio.wait(events, return_when=asyncio.FIRST_COMPLETED)
+    stdin.close()
+    await asyncio.wait([exited], timeout=launch_protocol.stop_seconds(brief["grace"]))
+    children.send_signal(agent, signal.SIGKILL)
+    await asyncio.wait([exited], timeout=_FLUSH_SECONDS)
+    terminate(descendants, brief["grace"])
+    if agent.returncode:
+        with suppress(VclustError, OSError):
+            clear_dead_agents(load_settings().local_dir)
+    await asyncio.wait([output], timeout=_FLUSH_SECONDS)
+    return exited.result() if exited.done() else -signal.SIGKILL
+
+
+async def _serve(directory: JobDirectory, address: str, port: int, index: int) -> None:
+    directory.await_key()
+    context = tls.context(directory.path, server=False)
+    try:
+        reader, writer = stream = await tls.connect(context, address, port, b"%d\n" % index)
+    except OSError as error:
+        raise VclustError(f"this host cannot reach the job's launcher at {error}") from None
+    tls.keep_alive(stream)
+    if (brief := await reader.readline()).endswith(b"\n"):
+        code = await _keep(stream, json.loads(brief))
+        with suppress(OSError):
+            writer.write(
+                b"\n" + launch_protocol.END + sockets.line(code=code, **launch_protocol.usage())
+            )
+            writer.close()
+            await asyncio.wait_for(writer.wait_closed(), _FLUSH_SECONDS)
+
+
+def main() -> None:
+    directory, address = directory_in(sys.argv[1]), sys.argv[2]
+    spawn.adopt_orphans()
+    try:
+        work = _serve(directory, address, *map(int, sys.argv[3:5]))
+        asyncio.new_event_loop().run_until_complete(work)
+    except (VclustError, OSError) as error:
+        with suppress(OSError):
+            os.write(2, os.fsencode(f"{error}\n"))
+        os._exit(VclustError.status)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

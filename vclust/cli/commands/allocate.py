@@ -1,0 +1,125 @@
+"""`alloc` and `batch`."""
+
+import os
+from typing import Any
+
+import click
+
+from ...model.errors import UsageError, VclustError
+from .. import options
+from ..output.messages import TerminalReporter
+from ..parsing import ForScheduler
+
+_USAGE = "[OPTIONS] DEFINITION [-- COMMAND...]"
+
+
+def _definition(words: tuple[str, ...], given: dict[str, Any]) -> str:
+    if given["restore"] is not None:
+        if words:
+            raise UsageError(f"a checkpoint has its own definition. Drop {words[0]}.")
+        return ""
+    if not words:
+        raise UsageError("say which VMs to start, as TEMPLATE[:COUNT],... For example: tiny:4")
+    if len(words) > 1 and {"-pe", "-l"} & set(given["scheduler_args"]):
+        raise UsageError("give qsub's own options with --native, as in --native '-pe mpi 4'.")
+    if len(words) > 1:
+        raise UsageError(
+            f"expected one definition, and got {len(words)} words. Join templates with commas, and "
+            f"put -- before a command: {words[0]} -- {' '.join(words[1:])}"
+        )
+    return words[0]
+
+
+def _print_id(job_id: str) -> None:
+    try:
+        os.write(1, f"{job_id}\n".encode())
+    except OSError as error:
+        raise VclustError(
+            f"job {job_id} runs, but its id cannot be printed: {error.strerror}."
+        ) from None
+
+
+@click.command(cls=ForScheduler, options_metavar=_USAGE)
+@click.argument("words", nargs=-1, shell_complete=options.complete_template)
+@click.option(
+    "-d", "--detach", is_flag=True, help="Print the job's id once it is ready, and return."
+)
+@options.new_name
+@options.restore
+@options.allocation
+@options.verbose
+def alloc(
+    words: tuple[str, ...], command: list[str], detach: bool, name: str | None, **rest: Any
+) -> int:
+    """Start a cluster, and run COMMAND or a shell on this host with the cluster as its target.
+
+    The cluster ends with it. DEFINITION is TEMPLATE[:COUNT],... A template is an image, one of
+    `template list`, tiny (a small Linux VM) or host (a rank with no VM). Under a scheduler, any
+    other option is passed on to it.
+    """
+    request = options.make_request(_definition(words, rest), name, rest)
+    reporter = TerminalReporter()
+    if detach:
+        from ...client.allocation.detached import allocate_detached
+
+        if command:
+            raise UsageError("--detach takes no command. Run one in the background with `batch`.")
+        _print_id(allocate_detached(request, reporter).id)
+        return 0
+    from ...client.allocation.attached import allocate
+
+    with allocate(request, reporter, command) as cluster:
+        job = cluster.wait()
+    if job.reason:
+        reporter.notice(job.end_message)
+    return job.exit_status or 0
+
+
+@click.command(cls=ForScheduler, options_metavar=_USAGE)
+@click.argument("words", nargs=-1, shell_complete=options.complete_template)
+@click.option("-E", "--host-script", metavar="FILE", help="Run this script on the host.")
+@click.option(
+    "-b", "--batch-script", "guest_script", metavar="FILE", help="Run this script in vm0."
+)
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    help="Write output here; %j is the job's id, %x its name [vclust-%j.out].",
+)
+@click.option("-e", "--error", metavar="FILE", help="Write errors here, not with the output.")
+@click.option("-W", "--wait", is_flag=True, help="Wait for its end, and exit with its status.")
+@options.new_name
+@options.restore
+@options.allocation
+@options.verbose
+def batch(
+    words: tuple[str, ...],
+    command: list[str],
+    host_script: str | None,
+    guest_script: str | None,
+    output: str | None,
+    error: str | None,
+    wait: bool,
+    name: str | None,
+    **rest: Any,
+) -> int:
+    """Start a cluster in the background, and print the job's id.
+
+    The job ends when COMMAND, which runs on this host, and the scripts have. With none, it runs
+    until it is cancelled, reaches its time limit, or its last VM powers off. Under a scheduler,
+    any other option is passed on to it, and so are the scripts' #SBATCH lines. Grid Engine and PBS
+    take --queue, --pe, --account, --hold, and qsub's own options within --native.
+    """
+    from ...client.allocation.detached import Batch, submit
+
+    request = options.make_request(_definition(words, rest), name, rest)
+    work = Batch(command, host_script, guest_script, output, error)
+    job = submit(request, work, TerminalReporter())
+    _print_id(job.id)
+    if not wait:
+        return 0
+    from ...client.jobs import Jobs
+    from .jobs import await_end
+
+    return await_end(Jobs(), job)

@@ -1,0 +1,60 @@
+"""`reset`, `save` and `ckpt`."""
+
+import shlex
+
+import click
+
+from ...client import checkpoints
+from ...client.jobs import Jobs
+from ...client.vm_sets import parse_target, parse_targets
+from ...model.units import format_bytes
+from .. import options, signals
+from ..job_selection import ready_job
+from ..output.messages import TerminalReporter, say
+
+
+@click.command()
+@click.argument("vms")
+@options.selection
+@options.verbose
+def reset(vms: str, job_id: str | None, name: str | None) -> None:
+    """Reset VMS, such as vm0 or 'vm[0-3]', and return at once. `run` waits until they are up."""
+    job = ready_job(Jobs(), job_id, name)
+    checkpoints.reset(job, parse_targets(vms, job.vm_count), TerminalReporter())
+
+
+@click.command()
+@click.argument("vm", default="vm0")
+@click.option("-d", "--dest", metavar="IMAGE", help="Save to this image, which may be new.")
+@options.selection
+@options.verbose
+def save(vm: str, dest: str | None, job_id: str | None, name: str | None) -> None:
+    """Save the disk of VM as a new revision of its image, and print that revision's name.
+
+    Its file systems are frozen for a moment, and the VM goes on.
+    """
+    jobs = Jobs()
+    job = ready_job(jobs, job_id, name)
+    rank = parse_target(vm, job.vm_count)
+    click.echo(checkpoints.save(jobs.settings, job, rank, dest, TerminalReporter()).label)
+
+
+@click.command()
+@click.argument("directory", metavar="DIR")
+@click.option("--continue", "goes_on", is_flag=True, help="Let the cluster run on afterwards.")
+@options.selection
+@options.verbose
+def ckpt(directory: str, goes_on: bool, job_id: str | None, name: str | None) -> None:
+    """Save every VM's memory and disk in DIR, and end the cluster. `alloc -r DIR` restores it.
+
+    A checkpoint that is there already is replaced, once the new one is whole.
+    """
+
+    def on_saved(size: int) -> None:
+        signals.ignore_from_now()  # the job's end may bring TERM
+        advice = f"Restore it with: vclust alloc -r {shlex.quote(directory)}"
+        say(f"saved {format_bytes(size)}. {advice}")
+
+    jobs = Jobs()
+    job = ready_job(jobs, job_id, name)
+    checkpoints.make_checkpoint(jobs, job, directory, goes_on, TerminalReporter(), on_saved)

@@ -1,0 +1,82 @@
+"""`doctor`."""
+
+import os
+import textwrap
+from collections.abc import Iterable
+
+import click
+
+from ...client.vm_sets import fold_names
+from ...model.errors import UsageError
+from ...model.findings import FAILURE, OK, Finding
+from ...model.text import printable
+from .. import options
+from ..output.messages import TerminalReporter
+from ..output.tables import print_json
+from ..parsing import ForScheduler
+
+_MARGIN = " " * 22
+
+
+def _print(finding: Finding, hosts: str = "") -> None:
+    text = printable(hosts + finding.detail + f"\nFix: {finding.fix}" * bool(finding.fix), "\n")
+    status = finding.status.upper() if finding.status == FAILURE else finding.status
+    click.echo(f"{status:9}{finding.check:13}{textwrap.indent(text, _MARGIN).lstrip()}")
+
+
+def _print_folded(findings: dict[str, list[Finding]]) -> None:
+    """A line for each check that hosts have passed, and one for each different fault."""
+    alike: dict[Finding, list[str]] = {}
+    for host, of_host in findings.items():
+        faulty = {it.check for it in of_host if it.status != OK}
+        for it in (it for it in of_host if it.status != OK or it.check not in faulty):
+            alike.setdefault(it._replace(detail="") if it.status == OK else it, []).append(host)
+    for finding, hosts in sorted(alike.items(), key=lambda pair: pair[0].status != OK):
+        _print(finding, fold_names(hosts) + ": " * bool(finding.detail))
+
+
+def _as_they_come(findings: Iterable[Finding], as_json: bool) -> Iterable[Finding]:
+    for finding in findings:
+        if not as_json:
+            _print(finding)
+        yield finding
+
+
+@click.command(cls=ForScheduler, options_metavar="[OPTIONS] [--nodes [LIST]]")
+@click.argument("hosts", required=False)
+@click.option(
+    "--nodes", is_flag=True, help="Check the compute nodes: all, or a LIST such as n[1-4]."
+)
+@click.option("--backend", metavar="NAME", help="Check for this backend, not the default one.")
+@click.option("--token", hidden=True)
+@options.as_json
+@options.verbose
+def doctor(
+    hosts: str | None,
+    nodes: bool,
+    backend: str | None,
+    token: str | None,
+    as_json: bool,
+    command: list[str],
+    scheduler_args: tuple[str, ...],
+) -> int:
+    """Check this host, or the compute nodes, and say how to fix what is wrong.
+
+    The status is 1 if a check fails. A warning limits vclust, and does not stop it. With --nodes,
+    each node gets a short job, to which any other option is passed on.
+    """
+    from ...client.doctor import check_host, check_nodes
+
+    if command or (not nodes and (hosts or scheduler_args)):
+        word = [*command, *scheduler_args, hosts][0]
+        raise UsageError(f"doctor takes no {word}. To check compute nodes, write: --nodes [LIST]")
+    if nodes:
+        with TerminalReporter().working("checking the nodes"):
+            findings = check_nodes(backend, hosts, scheduler_args)
+    else:
+        findings = {os.uname().nodename: list(_as_they_come(check_host(backend, token), as_json))}
+    if as_json:
+        print_json([{"host": host, **it._asdict()} for host in findings for it in findings[host]])
+    elif nodes:
+        _print_folded(findings)
+    return int(any(it.status == FAILURE for of_host in findings.values() for it in of_host))

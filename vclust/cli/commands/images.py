@@ -1,0 +1,100 @@
+"""`image`."""
+
+import time
+from typing import Any
+
+import click
+
+from ...client.images import ImageStore
+from ...model.units import format_bytes
+from .. import options
+from ..output.messages import TerminalReporter
+from ..output.tables import print_facts, print_json, print_table
+
+_site = click.option("--site", is_flag=True, help="In the site's repository, as its admin.")
+_FORMATS = click.Choice(["qcow2", "raw"])
+
+
+def _sizes(facts: dict[str, Any]) -> list[str | None]:
+    created = time.strftime("%Y-%m-%d %H:%M", time.localtime(facts["created_at"]))
+    return [
+        *(format_bytes(facts[k]) if facts[k] else None for k in ("size", "bytes")),
+        created,
+    ]
+
+
+@click.group(no_args_is_help=False)
+def image() -> None:
+    """Disks to start VMs from. An IMAGE is NAME, or NAME@REVISION."""
+
+
+@image.command("import")
+@click.argument("file")
+@click.argument("name")
+@click.option("--format", "kind", type=_FORMATS, help="FILE's format [by its content].")
+@_site
+@options.verbose
+def add(file: str, name: str, kind: str | None, site: bool) -> None:
+    """Copy FILE in as the image NAME, or as its next revision, and print that."""
+    click.echo(ImageStore(TerminalReporter(), site).add(file, name, kind or "").label)
+
+
+@image.command("list")
+@options.as_json
+@options.verbose
+def listing(as_json: bool) -> None:
+    """List your images and the site's."""
+    images = ImageStore(TerminalReporter()).listing()
+    if as_json:
+        print_json(images)
+        return
+    rows = [[it["name"], it["revision"], it["repository"], *_sizes(it)] for it in images]
+    print_table([["NAME", "REVISION", "REPOSITORY", "SIZE", "STORED", "CREATED"], *rows])
+
+
+@image.command()
+@click.argument("reference", metavar="IMAGE")
+@options.as_json
+@options.verbose
+def show(reference: str, as_json: bool) -> None:
+    """Describe an image and its revisions."""
+    facts = ImageStore(TerminalReporter()).show(reference)
+    if as_json:
+        print_json(facts)
+        return
+    print_facts({key: facts[key] for key in ("name", "repository", "kind", "directory")})
+    click.echo()
+    rows = [[it["revision"], it["layers"], *_sizes(it), it["note"]] for it in facts["revisions"]]
+    print_table([["REVISION", "LAYERS", "SIZE", "STORED", "CREATED", "NOTE"], *rows])
+
+
+@image.command()
+@click.argument("reference", metavar="IMAGE")
+@click.argument("file")
+@click.option("--format", "kind", type=_FORMATS, help="[raw for .raw and .img, else qcow2]")
+@click.option("--force", is_flag=True, help="Replace FILE if it exists.")
+@options.verbose
+def export(reference: str, file: str, kind: str | None, force: bool) -> None:
+    """Write an image, or tiny, as one file."""
+    ImageStore(TerminalReporter()).export(reference, file, kind or "", force)
+
+
+@image.command()
+@click.argument("reference", metavar="IMAGE")
+@click.argument("size")
+@_site
+@options.verbose
+def resize(reference: str, size: str, site: bool) -> None:
+    """Add a revision with a larger disk, and print it. SIZE is such as 20G, or +5G."""
+    click.echo(ImageStore(TerminalReporter(), site).resize(reference, size).label)
+
+
+@image.command()
+@click.argument("references", metavar="IMAGE...", nargs=-1, required=True)
+@_site
+@options.verbose
+def delete(references: tuple[str, ...], site: bool) -> None:
+    """Delete one revision, or all. Other revisions, checkpoints and running VMs stay whole."""
+    store = ImageStore(TerminalReporter(), site)
+    for reference in references:
+        store.delete(reference)

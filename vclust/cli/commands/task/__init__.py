@@ -1,0 +1,1 @@
+"""`vclust task` and its subcommands."""

@@ -1,0 +1,214 @@
+"""`task`."""
+
+import shlex
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import wraps
+from itertools import chain
+from typing import Any
+
+import click
+
+from ....client.jobs import Jobs
+from ....client.tasks.logs import Logs
+from ....client.tasks.queue import Description
+from ....client.tasks.submission import log_path
+from ....client.vm_sets import fold
+from ....model.definition import rank_of
+from ....model.errors import UsageError
+from ....model.task import MAX_TASKS, Choice, TaskState, fold_ids, parse_ids
+from ....model.text import quoted
+from ....model.units import format_bytes, format_duration
+from ... import options
+from ...output.log_files import print_bytes
+from ...output.messages import say
+from ...output.tables import (
+    brief,
+    format_moment,
+    print_facts,
+    print_json,
+    print_json_list,
+    print_table,
+)
+from .submit import submit
+from .waiting import await_tasks, open_tasks
+
+_from_log = click.option("--log", metavar="FILE", help="Read this log, in place of a job.")
+
+
+def _choosing(*states: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Turns IDS, --name and a flag for each of the states into `choice`."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def call(ids: tuple[str, ...], task_name: str | None, **rest: Any) -> Any:
+            spans = [span for text in ids for span in parse_ids(text)] or None
+            chosen = tuple(state for state in states if rest.pop(state))
+            return function(Choice(spans, task_name, chosen), **rest)
+
+        return options.group(
+            click.argument("ids", nargs=-1),
+            click.option("--name", "task_name", metavar="NAME", help="Only those with this name."),
+            *(click.option(f"--{it}", is_flag=True, help=f"Only {it} tasks.") for it in states),
+            options.selection,
+        )(call)
+
+    return decorate
+
+
+def _describe(
+    choice: Choice, log: str | None, job_id: str | None, name: str | None
+) -> Iterator[Description]:
+    if log is None:
+        return open_tasks(job_id, name).stream(choice)
+    if job_id is not None or name is not None:
+        raise UsageError("--log reads a file, and -j or -J asks a job. Give one of them.")
+    return Logs.of_file(Jobs(), log_path(log)).describe(choice)
+
+
+def _line(task: Description) -> str:
+    return task["command"] if isinstance(task["command"], str) else shlex.join(task["command"])
+
+
+def _result(task: Description) -> str | None:
+    if task["outcome"] == "signalled":
+        return f"signal {task['status'] - 128}"
+    return f"status {task['status']}" if task["outcome"] == "exited" else task["outcome"]
+
+
+def _vms(task: Description) -> str | None:
+    return fold([rank_of(vm) for vm in task["vms"]]) if task["vms"] else None
+
+
+def _elapsed(task: Description) -> str | None:
+    end = time.time() if task["state"] == TaskState.RUNNING else task["ended_at"]
+    return format_duration(end - task["started_at"]) if end and task["started_at"] else None
+
+
+@click.group(no_args_is_help=False)
+def task() -> None:
+    """A queue of commands inside a job. IDS are written as 7, 1-100 or 1-5,9."""
+
+
+task.add_command(submit)
+
+
+@task.command("list")
+@_choosing(*TaskState)
+@_from_log
+@options.as_json
+@options.verbose
+def listing(choice: Choice, log: str | None, as_json: bool, **job: Any) -> None:
+    """List tasks, also after their job has ended."""
+    found = _describe(choice, log, **job)
+    if as_json:
+        print_json_list(found)
+        return
+    rows = (
+        [it["id"], it["name"], it["state"], _result(it), _vms(it), _elapsed(it), brief(_line(it))]
+        for it in found
+    )
+    print_table(chain([["ID", "NAME", "STATE", "RESULT", "VMS", "TIME", "COMMAND"]], rows))
+
+
+@task.command()
+@click.argument("task_id", metavar="ID", type=click.IntRange(0))
+@_from_log
+@options.as_json
+@options.selection
+@options.verbose
+def show(task_id: int, log: str | None, as_json: bool, **job: Any) -> None:
+    """Describe a task and its result."""
+    (found,) = _describe(Choice([(task_id, task_id)]), log, **job)
+    if as_json:
+        print_json(found)
+        return
+    facts = {
+        **{key: found[key] for key in ("id", "name", "state")},
+        "command": _line(found),
+        "result": _result(found),
+        "reason": found["reason"] or None,
+        "vms": _vms(found),
+        **{key: found[key] for key in ("cores", "priority", "attempts")},
+        **{key: format_moment(found[f"{key}_at"]) for key in ("submitted", "started", "ended")},
+        "time": _elapsed(found),
+        "cpu time": None if found["cpu_time"] is None else f"{found['cpu_time']:.2f} s",
+        "peak memory": found["peak_memory"] and format_bytes(found["peak_memory"]),
+        **{key: found[key] for key in ("stdout", "stderr", "log")},
+    }
+    print_facts(facts)
+
+
+@task.command()
+@_choosing()
+@options.timeout("Give up after this long, with status 124. The tasks go on.")
+@options.as_json
+@options.verbose
+def wait(choice: Choice, timeout: float | None, as_json: bool, **job: Any) -> int:
+    """Wait for tasks, by default all. The status is 1 unless each has succeeded."""
+    return await_tasks(open_tasks(**job), choice, timeout, as_json)
+
+
+@task.command()
+@_choosing(TaskState.PENDING, TaskState.RUNNING)
+@click.option("--all", "is_all", is_flag=True, help="All that have not ended.")
+@options.verbose
+def cancel(choice: Choice, is_all: bool, **job: Any) -> None:
+    """Cancel tasks, and return when all that they have started is gone."""
+    if choice == Choice() and not is_all:
+        raise UsageError("say which tasks: IDS, --name, --pending, --running or --all.")
+    tasks = open_tasks(**job)
+    tasks.await_cancelled(ids := tasks.cancel(choice))
+    say(f"cancelled {fold_ids(ids, 10)}." if ids else "none of those is pending or running.")
+
+
+@task.command()
+@_choosing(TaskState.FAILED, TaskState.CANCELLED)
+@options.verbose
+def retry(choice: Choice, **job: Any) -> None:
+    """Queue failed or cancelled tasks again, and print their ids."""
+    if choice == Choice():
+        raise UsageError("say which tasks: IDS, --name, --failed or --cancelled.")
+    if ids := open_tasks(**job).retry(choice):
+        click.echo(fold_ids(ids))
+    elif choice.states:
+        say(f"there is no such {' or '.join(choice.states)} task.")
+    else:
+        raise UsageError("none of those has failed or was cancelled. A success is never run again.")
+
+
+@task.command()
+@click.argument("count", required=False, metavar="[N|none]")
+@options.as_json
+@options.selection
+@options.verbose
+def limit(count: str | None, as_json: bool, **job: Any) -> None:
+    """Run at most N tasks at once, or print the limit. 0 pauses the queue; running tasks go on."""
+    is_number = bool(count and count.isascii() and count.isdigit() and len(count) < 8)
+    if count not in (None, "none") and not is_number:
+        raise UsageError(f"{quoted(str(count))} is not a limit. Write 0 to {MAX_TASKS}, or none.")
+    found = open_tasks(**job).limit(count is not None, int(str(count)) if is_number else None)
+    if as_json:
+        print_json(found)
+    elif count is None:
+        click.echo("none" if found["limit"] is None else found["limit"])
+
+
+@task.command()
+@_choosing(TaskState.FAILED, TaskState.SUCCEEDED)
+@click.option("--stderr", "only_errors", is_flag=True, help="Only their errors, on stdout.")
+@_from_log
+@options.verbose
+def output(choice: Choice, only_errors: bool, log: str | None, **job: Any) -> None:
+    """Print what tasks have written so far, in the order of their ids, each stream to its own."""
+    streams = (
+        {"stderr": sys.stdout} if only_errors else {"stdout": sys.stdout, "stderr": sys.stderr}
+    )
+    seen = set()  # tasks may share a file
+    for found in _describe(choice, log, **job):
+        for key, stream in streams.items():
+            if found["attempts"] and found[key] and found[key] not in seen:
+                if not found[key].startswith(f"{found['log']}.d/{found['id']}."):
+                    seen.add(found[key])
+                print_bytes(found[key], stream)

@@ -1,0 +1,121 @@
+"""`task submit`."""
+
+from typing import Any
+
+import click
+
+from ....client.tasks.lists import read_commands
+from ....client.vm_sets import chosen_ranks
+from ....guest.command import UNATTENDED_SIZE, Command
+from ....model.errors import UsageError
+from ....model.task import Choice, Options, Words, fold_ids, spans_of
+from ... import options
+from ...command_options import surroundings, targets_option
+from ...output.messages import say
+from ...output.tables import print_json
+from .waiting import await_tasks, open_tasks
+
+
+@click.command(options_metavar="[OPTIONS]", context_settings={"allow_interspersed_args": False})
+@click.argument("words", nargs=-1, metavar="[-- COMMAND...]")
+@click.option(
+    "-f",
+    "--from",
+    "source",
+    metavar="FILE",
+    help="A task for each line, a shell command; - is stdin.",
+)
+@click.option("--log", metavar="FILE", help="Keep the record here, and outputs in FILE.d.")
+@click.option("--resume", is_flag=True, help="Skip what has succeeded according to the log.")
+@click.option("-W", "--wait", is_flag=True, help="Wait for these tasks, as `task wait` does.")
+@click.option("--name", "task_name", metavar="NAME", help="Name the tasks [their program's name].")
+@click.option("-c", "--cores", type=int, metavar="N", help="Slots that a task takes [1].")
+@click.option("--mpi", is_flag=True, help="Take them across VMs, and start it with mpirun.")
+@targets_option
+@click.option("-p", "--priority", type=int, metavar="N", help="Higher goes first [0].")
+@options.timeout("End an attempt after this long.")
+@click.option("--retries", type=int, metavar="N", help="Attempts to add after a failure [0].")
+@surroundings
+@click.option("-i", "--stdin", metavar="FILE", help="Read this file of the host.")
+@click.option(
+    "-o",
+    "--stdout",
+    metavar="FILE",
+    help="Write this file of the host; %t is the task's id, %x its name, %j the job's id.",
+)
+@click.option("-e", "--stderr", metavar="FILE", help="The same, for errors.")
+@click.option("--merge", is_flag=True, help="Write errors with the output.")
+@click.option("--pty", is_flag=True, help="Give each task a terminal, for `vclust attach`.")
+@options.as_json
+@options.selection
+@options.verbose
+def submit(
+    words: tuple[str, ...],
+    source: str | None,
+    log: str | None,
+    resume: bool,
+    wait: bool,
+    as_json: bool,
+    job_id: str | None,
+    name: str | None,
+    **asked: Any,
+) -> int:
+    """Queue COMMAND, or the lines of a file, and print the tasks' ids.
+
+    With --log and --resume alone, it queues again all that has not succeeded in that log.
+
+    \b
+      vclust task submit -c 4 -- ./solve case1
+      vclust task submit --from cases.txt --log sweep.jsonl --resume
+    """
+    commands = _commands(words, source, bool(log and resume))
+    if resume and log is None:
+        raise UsageError("--resume needs the log of the earlier run. Add --log FILE.")
+    if commands is None and (given := options.given(asked)):
+        flag = next(param.opts[-1] for param in submit.params if param.name in given)
+        raise UsageError(f"the log's tasks keep their options. To change {flag}, add --from FILE.")
+    tasks = open_tasks(job_id, name)
+    spec = _options(tasks.job.vm_count, **asked)._replace(appends=source is not None)
+    accepted = tasks.submit(commands, spec, asked["mpi"], log, resume, source)
+    if as_json:
+        print_json(accepted._asdict())
+    elif accepted.ids:
+        click.echo(fold_ids(accepted.ids))
+    if accepted.skipped:
+        say(
+            f"{len(accepted.ids) - accepted.skipped} queued; {accepted.skipped} need not run again."
+        )
+    return await_tasks(tasks, Choice(spans_of(accepted.ids)), None) if wait else 0
+
+
+def _commands(words: tuple[str, ...], source: str | None, may_lack: bool) -> list[Words] | None:
+    if words and source is not None:
+        raise UsageError("give a COMMAND or --from FILE, not both.")
+    if source is not None:
+        return [*read_commands(source)]
+    if not words and not may_lack:
+        raise UsageError("say what to run: a COMMAND after --, or --from FILE.")
+    return [list(words)] if words else None
+
+
+def _options(vm_count: int, **asked: Any) -> Options:
+    command = Command(
+        [],
+        dict(asked["env"]),
+        asked["cwd"],
+        asked["user"],
+        asked["timeout"],
+        UNATTENDED_SIZE if asked["pty"] else None,
+        cores=1 if asked["cores"] is None else asked["cores"],
+        is_merged=asked["merge"],
+    )
+    return Options(
+        command,
+        name=asked["task_name"],
+        priority=asked["priority"] or 0,
+        ranks=tuple(chosen_ranks(asked["targets"], vm_count) if asked["targets"] else ()),
+        retries=asked["retries"] or 0,
+        stdin=asked["stdin"],
+        stdout=asked["stdout"],
+        stderr=asked["stderr"],
+    )

@@ -1,0 +1,31 @@
+"""What `task wait` and `task submit --wait` share."""
+
+from ....client.jobs import Jobs
+from ....client.tasks.queue import Tasks, summary
+from ....model.task import Choice, TaskState
+from ...output.messages import TerminalReporter, say
+from ...output.tables import print_json
+
+
+def open_tasks(job_id: str | None, name: str | None) -> Tasks:
+    jobs = Jobs()
+    return Tasks(jobs, jobs.select(job_id, name), TerminalReporter())
+
+
+def await_tasks(tasks: Tasks, choice: Choice, seconds: float | None, as_json: bool = False) -> int:
+    counts = tasks.wait(choice, seconds)
+    is_late = counts.pop("is_late", False)
+    if as_json:
+        print_json(counts)
+    if is_late:
+        say(f"after {seconds:g} s: {summary(counts)}.")
+        return 124
+    has_all_succeeded = counts[TaskState.SUCCEEDED] == sum(counts.values())
+    if tasks.job.state.ended and not has_all_succeeded:
+        say(tasks.job.end_message)
+    if not as_json:
+        say(
+            f"{summary(counts)}."
+            + " See: vclust task list --failed" * bool(counts[TaskState.FAILED])
+        )
+    return 0 if has_all_succeeded else 1

@@ -1,0 +1,54 @@
+"""`template`."""
+
+import json
+
+import click
+
+from ...client.templates import list_templates, show_template
+from .. import options
+from ..output.messages import say
+from ..output.tables import brief, print_json, print_table
+
+_FAULTY = "(has a fault; see `template show`)"
+
+
+def _brief(value: object) -> str | None:
+    return None if value is None else brief(value if isinstance(value, str) else json.dumps(value))
+
+
+@click.group(no_args_is_help=False)
+def template() -> None:
+    """How VMs are made. Yours are in ~/.config/vclust/templates.yaml and templates.d/."""
+
+
+@template.command("list")
+@options.as_json
+@options.verbose
+def listing(as_json: bool) -> None:
+    """List templates, and where each is defined."""
+    found = list_templates()
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        [it["name"], it["image"], it["source"], _FAULTY if it["problems"] else it["description"]]
+        for it in found
+    ]
+    print_table([["NAME", "IMAGE", "SOURCE", "DESCRIPTION"], *rows])
+
+
+@template.command()
+@click.argument("name")
+@options.as_json
+@options.verbose
+def show(name: str, as_json: bool) -> None:
+    """Print a template's values, and where each comes from. --json has them in full."""
+    found = show_template(name)
+    if as_json:
+        print_json(found)
+        return
+    values = found["values"].items()
+    rows = [[key, _brief(it["value"]), it["template"], it["source"]] for key, it in values]
+    print_table([["KEY", "VALUE", "FROM", "SOURCE"], *rows])
+    for problem in found["problems"]:
+        say(problem)

@@ -1,0 +1,49 @@
+"""Tables for people, and JSON for programs."""
+
+import json
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice, zip_longest
+
+import click
+
+from ...model.text import printable
+
+_WIDEST = 60
+_AT_ONCE = 2000  # rows, so that a long listing takes no more memory than a short one
+
+
+def brief(text: str) -> str:
+    return text if len(text) <= _WIDEST else text[: _WIDEST - 3] + "..."
+
+
+def format_moment(seconds: float | None) -> str | None:
+    return None if seconds is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def print_json_list(items: Iterable[object]) -> None:
+    """The same text as `print_json` gives for a list."""
+    left, opening = iter(items), "["
+    while batch := list(islice(left, _AT_ONCE)):
+        click.echo(opening + json.dumps(batch, indent=2)[1:-2], nl=False)
+        opening = ","
+    click.echo("[]" if opening == "[" else "\n]")
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    """In a long table, a column widens where it must."""
+    left, widths = iter(rows), list[int]()
+    while batch := list(islice(left, _AT_ONCE)):
+        cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in batch]
+        needed = (max(map(len, column)) for column in zip(*cells, strict=True))
+        widths = list(map(max, zip_longest(needed, widths, fillvalue=0)))
+        click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+
+
+def print_facts(facts: Mapping[str, object]) -> None:
+    """A line for each that is known."""
+    print_table([(f"{key}:", value) for key, value in facts.items() if value is not None])

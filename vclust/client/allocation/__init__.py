@@ -1,0 +1,1 @@
+"""Starting a cluster: checks, and the ways to run its launcher."""

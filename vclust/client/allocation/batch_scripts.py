@@ -1,0 +1,50 @@
+"""Batch scripts, as people really save them."""
+
+import os
+import re
+from typing import NamedTuple
+
+from ...model.errors import UsageError
+from ...system.text import decode, encode
+
+MAX_SCRIPT_SIZE = 4 << 20
+
+
+class Script(NamedTuple):
+    interpreter: list[str]
+    text: bytes
+
+    @property
+    def header(self) -> bytes:
+        """The comments and blank lines before its first command."""
+        first_command = re.search(rb"^[ \t]*[^#\s]", self.text, re.MULTILINE)
+        return self.text[: first_command.start()] if first_command else self.text
+
+
+def read_script(path: str) -> Script:
+    try:
+        with open(path, "rb") as file:
+            text = file.read(MAX_SCRIPT_SIZE + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read the script {path}: {error.strerror}.") from None
+    if len(text) > MAX_SCRIPT_SIZE:
+        raise UsageError(f"the script {path} is past the limit of {MAX_SCRIPT_SIZE >> 20} MiB.")
+    try:
+        return parse_script(text)
+    except ValueError as error:
+        raise UsageError(f"the script {path} {error}.") from None
+
+
+def parse_script(data: bytes) -> Script:
+    """Undo what an editor added. A Unix script keeps its odd CR, and any binary payload."""
+    text = encode(decode(data))
+    if not text.strip():
+        raise ValueError("is empty")
+    first = text.lstrip().partition(b"\n")[0]
+    if b"\0" in first:
+        raise ValueError("is not text. To run a program, give it after --")
+    if not first.startswith(b"#!"):
+        return Script(["/bin/sh"], text)
+    # As the kernel does: an interpreter, and all the rest as one argument.
+    interpreter = [os.fsdecode(word) for word in first[2:].strip().split(None, 1)]
+    return Script(interpreter or ["/bin/sh"], text.lstrip())

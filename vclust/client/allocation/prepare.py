@@ -1,0 +1,88 @@
+"""All that is checked or made before a job is allocated."""
+
+import os
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...batch.backends import backend_for_allocation
+from ...batch.manager import BatchManager
+from ...config.settings import Settings, load_settings
+from ...model.errors import UsageError
+from ...model.report import Reporter
+from ...model.request import Request
+from ...node.plan import Plan
+from ...system import limits
+from ...vm.catalogue import Catalogue
+from ...vm.spec import SavedVm, VmSpec
+from ..jobs import Jobs
+
+
+class Prepared(NamedTuple):
+    jobs: Jobs
+    manager: BatchManager
+    request: Request
+    plan: Plan
+
+
+def prepare(
+    request: Request, reporter: Reporter, may_nest: bool, script: bytes | None = None
+) -> Prepared:
+    """A batch job has a `script`, which may be empty, or hold options for the scheduler."""
+    with reporter.working():
+        return _prepare(request, reporter, may_nest, script)
+
+
+def _prepare(
+    request: Request, reporter: Reporter, may_nest: bool, script: bytes | None
+) -> Prepared:
+    settings = load_settings()
+    manager = backend_for_allocation(settings, request.backend)
+    jobs = Jobs(settings, manager)
+    if outer := None if may_nest else jobs.enclosing():
+        raise UsageError(
+            f"this is already inside vclust job {outer.label}. Use `vclust run` here, or leave the "
+            "job first."
+        )
+    request, saved, designs = replace(request, backend=manager.name), list[SavedVm](), {}
+    if request.restore is not None:
+        from .restore import restoring
+
+        request, saved = restoring(settings, request, reporter, is_waited_for=script is None)
+        request = manager.refine(request, script or b"")
+    else:
+        catalogue = Catalogue(settings)
+        request = manager.refine(catalogue.size(request), script or b"")
+    request.templates()
+    manager.check(request)
+    limits.check_threads(_threads(request, manager))
+    if not saved:
+        found = catalogue.designs(request).items()
+        designs = {name: _checked(settings, manager, design, reporter) for name, design in found}
+    for vm in saved if manager.runs_here else ():
+        _checked(settings, manager, vm.design, reporter)
+    seconds = [design.boot_timeout for design in (*designs.values(), *(vm.design for vm in saved))]
+    longest = max(seconds, default=request.boot_timeout or settings.boot_timeout)
+    plan = Plan(designs, longest, settings.grace_period, request.to_json(), tuple(saved))
+    uses = {use for design in designs.values() for use in design.uses}
+    return Prepared(jobs, manager, replace(request, uses=tuple(uses)), plan)
+
+
+def _threads(request: Request, manager: BatchManager) -> int:
+    """A generous count of those that the job starts on this host."""
+    launcher = 12 + min(os.cpu_count() or 1, 16)  # gRPC has one for each core, up to that
+    if not manager.runs_here:
+        return launcher + 12  # the scheduler's commands
+    ranks = sum(5 + request.cpus_of(it) if it.is_vm else 1 for it in request.templates())
+    return launcher + 16 + ranks  # etcd and the node agent
+
+
+def _checked(
+    settings: Settings, manager: BatchManager, design: VmSpec, reporter: Reporter
+) -> VmSpec:
+    """What vclust makes is made here in any case, since other hosts may be offline."""
+    from ...images.tiny.build import completed
+    from ...vm.host_tools import equip
+
+    if manager.runs_here:
+        return equip(settings, design, reporter, is_trial=True).design
+    return completed(settings, design, reporter)

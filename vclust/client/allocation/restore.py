@@ -1,0 +1,81 @@
+"""The request that a checkpoint stands for."""
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ...config.settings import Settings
+from ...images.blobs import Progress
+from ...model.definition import Template
+from ...model.errors import UsageError
+from ...model.report import Reporter
+from ...model.request import Request
+from ...model.scheduler_options import parse_options
+from ...vm import checkpoint, drives
+from ...vm.catalogue import Catalogue
+from ...vm.spec import SavedVm, checked_mount, is_late
+
+_FIXED = {
+    "cpus": "-c",
+    "memory_per_cpu": "--mem-per-cpu",
+    "mounts": "--mount",
+    "kernel": "--kernel",
+    "cold": "--cold",
+}
+# They say where a job may run, and not where it happened to.
+_KEPT_OPTIONS = ("partition", "account", "qos", "constraint")
+
+
+def restoring(
+    settings: Settings, request: Request, reporter: Reporter, is_waited_for: bool
+) -> tuple[Request, list[SavedVm]]:
+    for field in _FIXED.keys() & request.stated:
+        raise UsageError(
+            f"a checkpoint's VMs come back as they were, so {_FIXED[field]} cannot apply."
+        )
+    reporter.progress("checking the checkpoint")
+    earlier, vms = checkpoint.load(Path(os.path.abspath(request.restore or "")))
+    for vm in vms:
+        for mount in vm.design.mounts:
+            if not is_late(mount.host):
+                checked_mount(mount)
+        # Its host checks in any case. A job that may wait may find a later checkpoint.
+        if is_waited_for and all(os.path.isfile(drive.path) for drive in vm.design.drives):
+            drives.check_unchanged(vm, Progress())
+    if opened := _with_user_network(settings, {vm.design.name for vm in vms if vm.nat == "user"}):
+        vms = [_with_way_out(vm) if vm.design.name in opened else vm for vm in vms]
+    if request.boot_timeout:
+        vms = [v._replace(design=v.design._replace(boot_timeout=request.boot_timeout)) for v in vms]
+    sizes: dict[str, Template] = {}
+    for template, vm in zip(earlier.templates(), vms, strict=True):
+        known = sizes.get(template.name, template._replace(cpus=0, memory=0, full_node=False))
+        cpus, memory = vm.cpus + vm.design.emulator_cores, max(known.memory, vm.memory)
+        sizes[template.name] = known._replace(
+            cpus=max(known.cpus, cpus), memory=memory, least_memory=memory, is_fixed=True
+        )
+    options = parse_options((*earlier.directives, *earlier.scheduler_args))
+    kept = [word for it in options if it.name in _KEPT_OPTIONS for word in it.words]
+    has_sets = settings.batch.spank_plugin and request.backend != "local"
+    request = replace(
+        request,
+        definition=earlier.definition,
+        catalogue=tuple(sizes.values()),
+        resource_set=request.resource_set or (earlier.resource_set if has_sets else None),
+        directives=tuple(kept) if request.backend == earlier.backend else (),
+    )
+    return request, vms
+
+
+def _with_user_network(settings: Settings, names: set[str]) -> set[str]:
+    """Of those templates, the ones that ask for QEMU's user network today."""
+    found = set()
+    for name in names:
+        with suppress(UsageError, KeyError):
+            if Catalogue(settings).templates.resolve(name)["nat"].value == "user":
+                found.add(name)
+    return found
+
+
+def _with_way_out(vm: SavedVm) -> SavedVm:
+    return vm._replace(design=vm.design._replace(user_network=True))

@@ -1,0 +1,99 @@
+"""Checks of this host, or of a scheduler's."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ..admin.doctor import etcd, machine, site
+from ..batch.backends import backend_for_allocation
+from ..batch.manager import Visit
+from ..config.batch import BatchSettings
+from ..config.settings import Settings, load_settings
+from ..model.findings import FAILURE, OK, WARNING, Finding, examine
+from ..system import spawn
+from ..system.directories import make_directory
+from ..system.files import refresh
+from .templates import list_templates
+
+_CORRECT = "Correct that file."
+
+
+def check_host(backend: str | None, token: str | None = None) -> Iterator[Finding]:
+    """A compute node gets a `token`: a file that it sees if it shares the job directories."""
+    found: list[Settings] = []
+
+    def read() -> str:
+        found.append(load_settings())
+        return "config.yaml and batch.yaml are valid, or absent"
+
+    yield from examine("settings", read, _CORRECT)
+    if not found:
+        return
+    manager = backend_for_allocation(found[0], backend)
+    is_for_another = found[0].batch.type not in (None, manager.name)
+    settings = replace(found[0], batch=BatchSettings()) if is_for_another else found[0]
+    holds_vms = manager.runs_here or token is not None
+    if token is None:
+        yield from examine("templates", _templates, _CORRECT)
+        yield from machine.check_tiny(settings)
+    if holds_vms:
+        yield from machine.check_vms(settings)
+    yield from machine.check_room(settings)
+    if token is not None:
+        yield _sharing(Path(token))
+    yield from etcd.check_etcd(settings, holds_vms)
+    yield from site.check_helper(settings.batch)
+    yield from manager.diagnose()
+    if holds_vms:
+        yield from site.check_networks(settings.batch)
+
+
+def check_nodes(
+    backend: str | None, hosts: str | None, options: Sequence[str]
+) -> dict[str, list[Finding]]:
+    settings = load_settings()
+    manager = backend_for_allocation(settings, backend)
+    with tempfile.NamedTemporaryFile(
+        prefix=".doctor-", dir=make_directory(settings.job_dir)
+    ) as token:
+        argv = [*spawn.module("vclust"), "doctor", "--json", "--backend", manager.name]
+        visits = manager.visit([*argv, "--token", token.name], hosts, options)
+    findings = {host: findings_of(visit) for host, visit in visits.items()}
+    if all(it.check == "node" for of_host in findings.values() for it in of_host):  # none was seen
+        return {host: [it._replace(status=FAILURE) for it in findings[host]] for host in findings}
+    for host, finding in list(site.compare_networks(findings)):
+        findings[host].append(finding)
+    return findings
+
+
+def _templates() -> Iterator[Finding]:
+    templates = list_templates()
+    for it in (it for it in templates if it["problems"]):
+        fix = f"See: vclust template show {it['name']}"
+        yield Finding("templates", WARNING, it["problems"][0].partition(". ")[0], fix)
+    yield Finding("templates", OK, f"{sum(not it['problems'] for it in templates)} are valid")
+
+
+def _sharing(token: Path) -> Finding:
+    refresh(token.parent)
+    if os.path.exists(token):
+        return Finding("job-dir", OK, f"{token.parent} is shared with the submitting host")
+    fix = "Set `job-dir` in config.yaml, or VCLUST_JOB_DIR, to a place that all hosts share."
+    return Finding(
+        "job-dir", FAILURE, f"{token.parent} is not shared with the submitting host", fix
+    )
+
+
+def findings_of(visit: Visit) -> list[Finding]:
+    """A prolog may speak before the node's report, and an epilog after it."""
+    try:
+        records, _ = json.JSONDecoder().raw_decode(visit.output, visit.output.index("[\n"))
+        return [Finding(*map(record.get, Finding._fields)) for record in records]
+    except ValueError:
+        install = "Install vclust at the same path on every node, or on storage that they share."
+        return [
+            Finding("node", WARNING if visit.fix else FAILURE, visit.fault, visit.fix or install)
+        ]

@@ -1,0 +1,167 @@
+"""Importing, describing, exporting, resizing and deleting images."""
+
+import os
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from ..config.settings import load_settings
+from ..images import blobs, bundle, disks
+from ..images.repository import Deleted, Images, Repository, Revision, check_name, reading
+from ..model.errors import UsageError, VclustError
+from ..model.report import Reporter
+from ..model.units import format_bytes, parse_size
+from ..system import spawn
+from ..system.files import sync
+from ..vm import drive_locks
+
+_KINDS = {".raw": "raw", ".img": "raw"}
+
+
+class ImageStore:
+    """With `site`, it changes the site's first repository in place of the user's."""
+
+    def __init__(self, reporter: Reporter, site: bool = False) -> None:
+        self._settings = load_settings()
+        self._reporter = reporter
+        self._images = Images(self._settings)
+        if site and not self._images.sites:
+            raise UsageError("`site-images` in config.yaml names no repository.")
+        self._target = self._images.sites[0] if site else self._images.own
+
+    def listing(self) -> list[dict[str, Any]]:
+        """The latest revision of each."""
+        found = []
+        for repository in self._images.all:
+            for name in repository.names():
+                found += self._describe(repository, name, repository.numbers(name)[-1:])
+        return sorted(found, key=lambda image: image["name"])
+
+    def show(self, reference: str) -> dict[str, Any]:
+        repository, name, numbers = self._images.locate(reference)
+        latest = _facts(repository, repository.read(name, numbers[-1]))
+        return latest | {"revisions": self._describe(repository, name, numbers)}
+
+    def add(self, source: str, name: str, stated: str) -> Revision:
+        check_name(name)
+        path, note = os.path.abspath(source), f"imported from {os.path.basename(source)}"
+        if not stated and bundle.is_bundle(path):
+            with self._target.staging() as staged:
+                return self._target.publish(staged, name, note, **bundle.unpack(path, staged))
+        if name == "tiny":
+            raise UsageError("only a file from `vclust image export tiny` can be named tiny.")
+        kind, qemu_img = disks.format_of(path, stated), disks.find_qemu_img(self._settings)
+        if drive_locks.is_being_written(path):
+            raise UsageError(f"another program is writing {source}. Shut its VM down first.")
+        disk = disks.chain([path], kind, drive_locks.has_locks(path))
+        try:
+            size = disks.virtual_size(qemu_img, disk)
+        except VclustError as error:
+            raise UsageError(f"{source} is damaged: {error}") from None
+        _check_size(size)
+        if kind == "qcow2":
+            disks.check_whole(qemu_img, path)
+        with self._target.staging() as staged, self._reporter.working():
+            self._convert(disk, staged / "new", "qcow2", f"importing {name}")
+            layers = [blobs.seal(staged / "new", "qcow2")]
+            return self._target.publish(staged, name, note, size=size, layers=layers)
+
+    def export(self, reference: str, target: str, kind: str, replaces: bool) -> None:
+        path = Path(target)
+        if os.path.lexists(path) and not (replaces and path.is_file()):
+            raise UsageError(f"{target} exists." + " Add --force to replace it." * path.is_file())
+        if not path.parent.is_dir():
+            raise UsageError(f"there is no directory {path.parent}.")
+        revision = self._images.for_template(reference)
+        if kind and not (revision and revision.layers):
+            raise UsageError(f"{reference} has no disk, so --format does not apply.")
+        temporary = path.with_name(f".vclust-{os.urandom(6).hex()}")
+        try:
+            with self._reporter.working(), reading(revision):
+                self._write(revision, temporary, kind or _KINDS.get(path.suffix, "qcow2"))
+            sync(temporary)
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+    def resize(self, reference: str, text: str) -> Revision:
+        """`text` is the new size, or with `+` what to add."""
+        old = self._images.find(reference)
+        if not old.layers:
+            raise UsageError(f"{old.name} has no disk.")
+        size = (parse_size(text.removeprefix("+")) << 20) + old.size * text.startswith("+")
+        if size <= old.size:
+            raise UsageError(
+                f"{old.name} has {format_bytes(old.size)} already, and shrinking it would "
+                "cut off data. Give a larger size, such as +5G."
+            )
+        _check_size(size)
+        with self._target.staging() as staged, self._reporter.working(f"resizing {old.name}"):
+            layers, near = [], self._target.revisions_of(old.name)
+            for layer in old.layers:
+                with reading(old), closing(blobs.Held(layer)) as held:
+                    layers.append(held.keep(staged, blobs.Progress(), near))
+            spawn.run(disks.creation(disks.find_qemu_img(self._settings), staged / "new", size))
+            layers.append(blobs.seal(staged / "new", "qcow2"))
+            note = f"resized from {old.label}"
+            return self._target.publish(staged, old.name, note, size=size, layers=layers)
+
+    def delete(self, reference: str) -> None:
+        """One revision, or all."""
+        among = [self._target] if self._target.is_site else None
+        repository, name, numbers = self._images.locate(reference, among)
+        if repository is not self._target:
+            raise UsageError(f"{name} is the site's. An admin deletes it with --site.")
+        if repository.delete(name, numbers):
+            self._reporter.notice(
+                "its files stay for 30 days, for jobs that use it"
+                if repository.is_site
+                else "a job keeps its files; `vclust gc` frees them once that has ended"
+            )
+
+    def _write(self, revision: Revision | None, path: Path, kind: str) -> None:
+        if not revision:
+            from ..images.tiny.build import obtain_tiny
+
+            bundle.pack(path, *obtain_tiny(self._settings, "", self._reporter))
+        elif revision.layers:
+            self._convert(disks.chain(revision.layers), path, kind, f"exporting {revision.label}")
+        else:
+            bundle.pack(path, revision.kernel, revision.initramfs)
+
+    def _convert(self, disk: str, target: Path, kind: str, doing: str) -> None:
+        qemu_img, report = disks.find_qemu_img(self._settings), self._reporter.progress
+        disks.convert(qemu_img, disk, target, kind, lambda done: report(f"{doing}: {done}"))
+
+    def _describe(
+        self, repository: Repository, name: str, numbers: list[int]
+    ) -> list[dict[str, Any]]:
+        found = []
+        for number in numbers:
+            try:
+                found.append(_facts(repository, repository.read(name, number)))
+            except Deleted:
+                continue
+            except VclustError as error:
+                self._reporter.notice(str(error))
+        return found
+
+
+def _check_size(size: int) -> None:
+    if size > disks.MAX_DISK_SIZE:
+        raise UsageError(f"the disk is past the limit of {disks.MAX_DISK_SIZE >> 40} TiB.")
+
+
+def _facts(repository: Repository, revision: Revision) -> dict[str, Any]:
+    return {
+        "name": revision.name,
+        "revision": revision.number,
+        "repository": "site" if repository.is_site else "user",
+        "kind": "disk" if revision.layers else "kernel",
+        "size": revision.size,
+        "bytes": revision.stored,
+        "layers": len(revision.layers),
+        "created_at": revision.created,
+        "note": revision.note,
+        "directory": str(repository.root / revision.name / str(revision.number)),
+    }

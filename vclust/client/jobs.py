@@ -1,0 +1,241 @@
+"""Finding, describing, awaiting and cancelling jobs."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..batch.backends import backends_in_use
+from ..batch.manager import BatchManager
+from ..config.settings import Settings, load_settings
+from ..jobs.cluster_dir import NODE_SOCKET, cluster_path
+from ..jobs.directory import JobDirectory
+from ..jobs.record import RETENTION_SECONDS, Job
+from ..model.definition import vm_name
+from ..model.errors import UsageError, VclustError
+from ..model.report import Reporter
+from ..model.states import State
+from ..model.text import quoted
+from ..system.directories import user_name
+from ..system.processes import CLUSTER_MARK, SESSION_MARK
+
+_STALE_SECONDS = 0.1
+_PUBLIC_FIELDS = (
+    "id",
+    "name",
+    "user",
+    "state",
+    "definition",
+    "host",
+    "vm_count",
+    "submitted_at",
+    "started_at",
+    "ended_at",
+    "time_limit",
+    "exit_status",
+    "reason",
+    "backend",
+    "tasks",
+    "usage",
+    "accounting",
+)
+
+
+def summary(job: Job) -> dict[str, Any]:
+    """The job as `--json` shows it."""
+    return {name: getattr(job, name) for name in _PUBLIC_FIELDS}
+
+
+def _only(jobs: list[Job]) -> Job:
+    if len(jobs) > 1:
+        choices = "".join(f"\n  {job.label}: {job.definition} on {job.host}" for job in jobs)
+        raise UsageError(f"you have several jobs. Choose one with -j ID or -J NAME:{choices}")
+    return jobs[0]
+
+
+def is_unready(job: Job) -> bool:
+    """Also one that is ending and never was ready, since it may have no hosts to reach."""
+    is_cut_short = job.state is State.ENDING and not job.started_at
+    return is_cut_short or job.state in (State.PENDING, State.STARTING)
+
+
+class Jobs:
+    """This user's jobs. Opening them clears what any crashed launcher has left."""
+
+    def __init__(
+        self, settings: Settings | None = None, manager: BatchManager | None = None
+    ) -> None:
+        self.settings = settings or load_settings()
+        managers = [*backends_in_use(self.settings), *([manager] if manager else [])]
+        self._managers = {manager.name: manager for manager in managers}
+        for manager in self._managers.values():
+            manager.sweep()
+
+    def listing(
+        self, user: str | None, everyone: bool, ended: bool, reporter: Reporter
+    ) -> list[Job]:
+        """By default this user's."""
+        user = user or (None if everyone else user_name())
+        found = (job for m in self._managers.values() for job in m.survey(user, ended, reporter))
+        return sorted(found, key=lambda job: job.order)
+
+    def enclosing(self) -> Job | None:
+        """The job that this process runs in, if that still lives."""
+        inside = os.environ.get("VCLUST_JOB_ID")
+        found = self._find(inside) if inside else None
+        return found if found and found.local_dir and not found.state.ended else None
+
+    def is_within(self, job: Job) -> bool:
+        outer = self.enclosing() or self._schedulers_present()
+        return bool(outer and outer.cluster == job.cluster)
+
+    def select(self, job_id: str | None = None, name: str | None = None) -> Job:
+        """By id, else by name, else the job that this process is in, else the only one."""
+        if job_id is None and name is None:
+            job_id = os.environ.get("VCLUST_JOB_ID") or None
+            if job_id is None and (job := self._schedulers_present()):
+                return job
+        if job_id is not None:
+            if job := self._find(job_id):
+                return job
+            raise UsageError(
+                f"there is no job {quoted(job_id)}; an ended job is on record for "
+                f"{RETENTION_SECONDS // 86400} days. List yours with: vclust ps --ended"
+            )
+        if live := [job for job in self._live() if name in (None, job.name)]:
+            return _only(live if name is None else self._wholes(live))
+        if name is None:
+            raise UsageError(
+                "you have no running job. Start one with `vclust alloc tiny`, or name an ended one "
+                "from `vclust ps --ended`."
+            )
+        known = [job for job in self.listing(None, False, True, Reporter()) if job.name == name]
+        if elsewhere := [job for job in known if not job.state.ended]:
+            return _only(elsewhere)
+        if known:
+            return self._wholes([max(known, key=lambda job: job.submitted_at)])[0]
+        raise UsageError(f"no job is named {quoted(name)}. List yours with: vclust ps --ended")
+
+    def select_by_word(self, word: str) -> Job:
+        """An id, or else a name."""
+        if not re.fullmatch(r"([a-z]+:)?[0-9]+([_+][0-9]+)?", word):
+            return self.select(name=word)
+        named = [job for job in self._live() if job.name == word and job.id != word]
+        if named and not self._find(word):
+            return self.select(name=word)
+        if named:
+            raise UsageError(
+                f"{word} is one job's id, and the name of job {named[0].id}. Use -j or -J."
+            )
+        return self.select(word)
+
+    def describe(self, job: Job, reporter: Reporter) -> tuple[Job, dict[str, Any]]:
+        """The job as it is now, and all that `show` says of it."""
+        manager = self._managers[job.backend]
+        job, placement = manager.inspect(job, reporter)
+        directory = job.job_dir or (str(manager.directory(job).path) if job.local_dir else None)
+        vms = [
+            {"rank": rank, "name": vm_name(rank), "state": job.vm_state(rank), **slot._asdict()}
+            for rank, slot in enumerate(placement.slots if placement else ())
+        ]
+        return job, summary(job) | {"directory": directory, "vms": vms}
+
+    def await_ready(self, job: Job, reporter: Reporter) -> Job:
+        """Return it once it takes commands. Raise if it ends first."""
+        self.directory(job)  # commands reach only the jobs that this host has a record of
+        if is_unready(job):
+            with reporter.working():
+                job = self._managers[job.backend].await_start(job, reporter)
+            if job.state.ended and not job.started_at:
+                raise VclustError(job.end_message)
+        if job.state.ended:
+            raise UsageError(job.end_message)
+        return job
+
+    def is_reachable(self, job: Job) -> bool:
+        """Whether its node agents are there yet."""
+        if job.job_dir:
+            return bool(self.directory(job).read_endpoints())
+        return (cluster_path(job) / NODE_SOCKET).exists()
+
+    def wait(self, job: Job, timeout: float | None) -> Job:
+        """Raise TimeoutError if it has not ended by then."""
+        return self._managers[job.backend].wait(job, timeout)
+
+    def cancel(self, jobs: Sequence[Job], force: bool = False) -> None:
+        """Return when they are released."""
+        for job in jobs:
+            self._managers[job.backend].cancel(job)
+        for job in jobs:
+            self.await_release(job, force)
+
+    @property
+    def release_seconds(self) -> float:
+        """Its commands, its -b script, its ranks and their leftovers each get a grace period."""
+        return 5 * self.settings.grace_period + 20
+
+    def await_release(self, job: Job, force: bool = False) -> None:
+        """Of a job that has been told to end."""
+        seconds, noted = self.release_seconds, None
+        while True:
+            with suppress(TimeoutError):
+                self.wait(job, _STALE_SECONDS if job.state is State.STALE else seconds)
+                return
+            earlier, noted = noted, self._last_shutdown_note(job)
+            if force or noted == earlier:
+                break
+        self._managers[job.backend].kill(job, force)
+        try:
+            self.wait(job, seconds)
+        except TimeoutError:
+            delay = self._managers[job.backend].explain_delay(job)
+            raise VclustError(delay or f"job {job.label} has not ended, even by force.") from None
+
+    def _last_shutdown_note(self, job: Job) -> float | None:
+        with suppress(UsageError):  # another user's, or an array
+            return self.directory(job).last_shutdown_note()
+        return None
+
+    def event_log(self, job: Job) -> Path:
+        return self.directory(job).events
+
+    def console_logs(self, job: Job, rank: int) -> Iterator[Path]:
+        """The older part first."""
+        from ..vm.console import older
+
+        log = self.directory(job).logs / f"{vm_name(rank)}.log"
+        return filter(Path.exists, (older(log), log))
+
+    def output_files(self, job: Job) -> list[Path]:
+        return [Path(path) for path in self.directory(job).read_outputs()]
+
+    def directory(self, job: Job) -> JobDirectory:
+        return self._managers[job.backend].directory(job)
+
+    def _wholes(self, jobs: list[Job]) -> list[Job]:
+        """A name stands for a whole array, whose tasks have ids like 7_1."""
+        found = {f"{job.backend}:{job.id.partition('_')[0]}": job for job in jobs}
+        return [("_" in job.id and self._find(whole)) or job for whole, job in found.items()]
+
+    def _live(self) -> list[Job]:
+        return [job for manager in self._managers.values() for job in manager.jobs()]
+
+    def _schedulers_present(self) -> Job | None:
+        present = ((manager, manager.present()) for manager in self._managers.values())
+        found = (manager.find(job_id) for manager, job_id in present if job_id)
+        return next((job for job in found if job and not job.state.ended), None)
+
+    def _find(self, job_id: str) -> Job | None:
+        """Two backends can give the same id. `local:7` or `slurm:7` then says which is meant."""
+        backend, _, number = job_id.rpartition(":")
+        managers = (m for m in self._managers.values() if backend in ("", m.name))
+        found = [job for manager in managers if (job := manager.find(number))]
+        marks = (os.environ.get(CLUSTER_MARK), os.environ.get(SESSION_MARK))
+        found = [job for job in found if job.cluster in marks] or found
+        found = [job for job in found if job.local_dir] or found
+        if len(live := [job for job in found if not job.state.ended]) > 1:
+            choices = " or ".join(f"{job.backend}:{job.id}" for job in live)
+            raise UsageError(f"two of your jobs have the id {number}. Write {choices}.")
+        return max(live or found, key=lambda job: job.submitted_at, default=None)

@@ -1,0 +1,1 @@
+"""Running one command in ranks, with its streams."""

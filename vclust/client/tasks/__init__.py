@@ -1,0 +1,1 @@
+"""Submitting tasks, and asking the queue or the logs about them."""

@@ -1,0 +1,66 @@
+"""Files of shell commands, one a line, as people really save them."""
+
+import os
+import re
+
+from ...model.errors import UsageError
+from ...model.shell import line_fault
+from ...model.task import MAX_TASKS, MAX_WORD
+from ...system.text import decode, encode
+
+MAX_LIST_SIZE = 128 << 20
+
+
+def read_commands(path: str) -> list[str]:
+    """`-` is standard input."""
+    name = "standard input" if path == "-" else path
+    try:
+        with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
+            text = file.read(MAX_LIST_SIZE + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {name}: {error.strerror}.") from None
+    try:
+        return parse_commands(text)
+    except ValueError as error:
+        raise UsageError(f"{name} {error}.") from None
+
+
+def parse_commands(data: bytes) -> list[str]:
+    """Blank lines and comments are no tasks. A line's bytes reach the shell as they are."""
+    if len(data) > MAX_LIST_SIZE:
+        raise ValueError(f"is past the limit of {MAX_LIST_SIZE >> 20} MiB")
+    text = decode(data)
+    if "\0" in text:
+        number = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"is not text: line {number} holds a NUL. Save it as UTF-8")
+    commands = []
+    for found in re.finditer(r"[^\s\ufeff][^\n]*", text, re.ASCII):  # lists may have been joined
+        line = _trimmed(found[0].rstrip("\r"))
+        if not line.startswith("#"):
+            commands.append(os.fsdecode(encode(line)))
+        if len(commands) > MAX_TASKS:
+            raise ValueError(f"is past the limit of {MAX_TASKS:,} tasks")
+        if fault := _fault(line):
+            number = text.count("\n", 0, found.start()) + 1
+            raise ValueError(f"cannot be queued: line {number} {fault}")
+    if not commands:
+        raise ValueError("holds no command")
+    return commands
+
+
+def _is_escaping(line: str) -> bool:
+    return (len(line) - len(line.rstrip("\\"))) % 2 == 1
+
+
+def _trimmed(line: str) -> str:
+    """So that an editor's tidying does not make it a new task to --resume."""
+    bare = line.rstrip(" \t")
+    return line[: len(bare) + _is_escaping(bare)]
+
+
+def _fault(line: str) -> str:
+    if len(encode(line)) > MAX_WORD:
+        return "is past the limit of 128 KiB for one command"
+    if line.endswith("\\") and _is_escaping(line) and not line.startswith("#"):
+        return "is continued with a backslash. Each task is one line"
+    return line_fault(line)

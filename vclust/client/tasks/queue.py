@@ -1,0 +1,241 @@
+"""The tasks of one job: from its queue while it runs, and from its logs afterwards."""
+
+import os
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
+
+from ...jobs.record import Job
+from ...model.errors import Busy, Unreachable, UsageError, VclustError
+from ...model.report import Reporter
+from ...model.states import State
+from ...model.task import UNFINISHED, Choice, Options, TaskState, Words, fold_ids, spans_of
+from ...system.forks import reset_in_child
+from ..jobs import Jobs, is_unready
+from .logs import Logs, living
+from .queue_link import QueueLink
+from .submission import completed, log_path
+
+RECONNECT_SECONDS = 300
+_PAUSE_SECONDS = 1
+_BUSY_SECONDS = 30
+_CANCEL_MARGIN = 15  # beyond the grace period
+
+Description = dict[str, Any]
+
+
+class Accepted(NamedTuple):
+    ids: list[int]  # one for each command
+    skipped: int  # how many of those had succeeded, or were under way
+    log: str
+
+
+class Tasks:
+    """Any thread may use it."""
+
+    def __init__(self, jobs: Jobs, job: Job, reporter: Reporter) -> None:
+        self._jobs = jobs
+        self.job = job
+        self._reporter = reporter
+        self._directory = jobs.directory(job)
+        self._begin()
+        reset_in_child(self, Tasks._begin)
+
+    def _begin(self) -> None:
+        self._link: QueueLink | None = None
+        self._turn = threading.RLock()
+
+    def close(self) -> None:
+        with self._turn:
+            if self._link:
+                self._link.close()
+                self._link = None
+
+    def connect(self) -> QueueLink:
+        return QueueLink(self.job, self._directory)
+
+    def _await_room(self) -> QueueLink:
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while time.monotonic() < deadline:
+            with suppress(Busy):
+                return self.connect()
+            time.sleep(random.uniform(0, 2 * _PAUSE_SECONDS))
+        return self.connect()
+
+    def submit(
+        self,
+        commands: Sequence[Words] | None,
+        options: Options,
+        is_mpi: bool = False,
+        log: str | None = None,
+        resumes: bool = False,
+        source: str | None = None,
+    ) -> Accepted:
+        """With no commands, all that the log holds. `source` is the file that they came from."""
+        log = None if log is None else log_path(log)
+        spared = [path for path in (log, source) if path]
+        options = completed(options, commands or (), self.job, self._jobs.settings, is_mpi, spared)
+        if log and commands is None and not os.path.exists(log):
+            raise UsageError(f"there is no task log {log}.")
+        request = {
+            "commands": commands,
+            "options": options.to_json(),
+            "log": log,
+            "resumes": resumes,
+        }
+        answer = self._demand("submit", **request, dead=None)
+        while holder := answer.get("holder"):  # two jobs on one log would run its tasks twice
+            if other := living(self._jobs, holder):
+                raise UsageError(
+                    f"job {other.label} is using {log}. Resume it when that has ended."
+                )
+            answer = self._demand("submit", **request, dead=holder[1])
+        if answer["elsewhere"]:
+            self._reporter.notice(
+                f"{answer['elsewhere']} of these were submitted from another directory before, so "
+                "here they are new tasks."
+            )
+        if displaced := answer["displaced"]:
+            self._reporter.notice(
+                f"the ids {fold_ids(displaced, 5)} now mean tasks of {log}. Those that had them "
+                "have ended, and are still in their own log."
+            )
+        return Accepted(answer["ids"], answer["skipped"], answer["log"])
+
+    def retry(self, choice: Choice) -> list[int]:
+        return list(self._demand("retry", choice=choice))
+
+    def limit(self, is_changed: bool, limit: int | None = None) -> dict[str, int | None]:
+        return dict(self._demand("limit", is_changed=is_changed, limit=limit))
+
+    def cancel(self, choice: Choice) -> list[int]:
+        """Return those that had not ended."""
+        return list(self._demand("cancel", choice=choice))
+
+    def await_cancelled(self, ids: Sequence[int]) -> None:
+        seconds = self._jobs.settings.grace_period + _CANCEL_MARGIN
+        if ids and self.wait(Choice(spans_of(ids)), seconds).get("is_late"):
+            raise VclustError(
+                f"some of those tasks have not ended after {seconds:g} s, as their host does not "
+                "answer. They are stopped when it does."
+            )
+
+    def describe(self, choice: Choice) -> list[Description]:
+        found: list[Description] = []
+        if self.job.started_at and not self.job.state.ended:
+            try:
+                self._ask("list", found.extend, choice=choice)
+                return found
+            except Unreachable:
+                if not self.has_ended():
+                    raise
+        return list(self.logs().describe(choice))
+
+    def stream(self, choice: Choice) -> Iterator[Description]:
+        """As `describe`, but a few at a time. If the job ends meanwhile, its logs give the rest."""
+        last = 0
+        if self.job.started_at and not self.job.state.ended:
+            try:
+                with closing(self._await_room()) as link:
+                    link.send(do="list", choice=choice)
+                    for batch in link.news():
+                        yield from batch
+                        last = batch[-1]["id"]
+                return
+            except Unreachable:
+                if not self.has_ended():
+                    raise
+        yield from (it for it in self.logs().describe(choice) if it["id"] > last)
+
+    def wait(
+        self, choice: Choice, seconds: float | None, states: Sequence[str] = UNFINISHED
+    ) -> dict[str, int]:
+        """Until none is in those states. Return the counts, with `is_late` if time ran out."""
+        deadline = None if seconds is None else time.monotonic() + seconds
+        if not self._await_start(deadline):
+            return dict.fromkeys(TaskState, 0) | {"is_late": True}
+        heard, fault = time.monotonic(), ""
+
+        def on_news(news: dict[str, Any]) -> None:
+            nonlocal heard, fault
+            heard = time.monotonic()
+            if news["fault"] not in ("", fault):
+                self._reporter.notice(f"{news['fault']} No task starts until that works again.")
+            fault = news["fault"]
+            paused = " (paused by `task limit 0`)" * (news["limit"] == 0)
+            self._reporter.progress(summary(news["counts"]) + paused)
+
+        try:
+            while not self.job.state.ended:
+                left = deadline and max(0.01, deadline - time.monotonic())
+                try:
+                    with closing(self.connect()) as link:  # its own, so that it holds nobody up
+                        link.send(do="wait", choice=choice, states=states, seconds=left)
+                        return dict(link.answer(on_news))
+                except Unreachable as error:
+                    heard = time.monotonic() if isinstance(error, Busy) else heard
+                    limit = min(heard + RECONNECT_SECONDS, deadline or float("inf"))
+                    if not self.has_ended() and time.monotonic() > limit:
+                        raise
+        finally:
+            self._reporter.progress(None)
+        return self.logs().count(choice)
+
+    def logs(self) -> Logs:
+        return Logs.of_job(self.job, self._directory)
+
+    def has_ended(self, at_once: bool = False) -> bool:
+        """After a connection was lost. It waits a moment for that."""
+        for pause in [0] if at_once else [0, _PAUSE_SECONDS]:
+            time.sleep(pause)
+            record = self._directory.read()
+            is_ending = record and (record.state is State.ENDING or record.state.ended)
+            with suppress(TimeoutError):
+                seconds = self._jobs.release_seconds if is_ending else 0
+                self.job = self._jobs.wait(self.job, seconds)
+                return True
+        return False
+
+    def _await_start(self, deadline: float | None) -> bool:
+        pause = _PAUSE_SECONDS / 10
+        while is_unready(self.job):
+            if deadline is None:
+                self.job = self._jobs.await_ready(self.job, self._reporter)
+                break
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(max(0, min(pause := min(2 * pause, 10), deadline - time.monotonic())))
+            self.job = self._jobs.select(f"{self.job.backend}:{self.job.id}")
+        return True
+
+    def _demand(self, what: str, **arguments: Any) -> Any:
+        """What only a running job can do."""
+        self.job = self._jobs.await_ready(self.job, self._reporter)
+        try:
+            return self._ask(what, lambda _: None, **arguments)
+        except Busy:
+            raise
+        except Unreachable as error:
+            if self.has_ended():
+                raise UsageError(self.job.end_message) from None
+            raise Unreachable(f"{error} `vclust task list` shows what it has done.") from None
+
+    def _ask(self, what: str, on_news: Callable[[Any], object], **arguments: Any) -> Any:
+        with self._turn:
+            self._link = self._link or self._await_room()
+            try:
+                self._link.send(do=what, **arguments)
+                return self._link.answer(on_news)
+            except UsageError:
+                raise
+            except BaseException:  # an answer may still come, and be taken for the next one's
+                self.close()
+                raise
+
+
+def summary(counts: dict[str, int]) -> str:
+    order = (*list(TaskState)[2:], TaskState.RUNNING, TaskState.PENDING)
+    return ", ".join(f"{counts[state]} {state}" for state in order if counts[state]) or "no tasks"

@@ -1,1 +1,0 @@
-"""Checks of a host, each with the fix for what it finds."""

@@ -1,0 +1,47 @@
+"""A VM's host name, and the names of all the cluster's VMs in its /etc/hosts."""
+
+import _socket
+import os
+
+from ..files import read, write, write_block
+
+BLANK_NAME = "vm"  # of a VM that is booted to be cloned
+_KEPT = "/run/vclust/hosts"
+_TEMPLATES = "/etc/cloud/templates"
+
+
+def set_names(own: str, hosts: str, has_cloud_init: bool) -> None:
+    """`hosts` are lines for /etc/hosts."""
+    _socket.sethostname(own)
+    write("/etc/hostname", f"{own}\n")
+    write_block("/etc/hosts", hosts, first=True)
+    if has_cloud_init:
+        write(_KEPT, f"{own}\n{hosts}")
+        _add_to_templates(hosts)
+
+
+def restore_names() -> None:
+    """After cloud-init, whose data may have replaced /etc/hosts, or named the VM."""
+    own, _, hosts = read(_KEPT).partition("\n")
+    present = os.uname().nodename
+    if present == BLANK_NAME:  # a clone's seed has that name
+        _socket.sethostname(own)
+        write("/etc/hostname", f"{own}\n")
+    elif present not in hosts.split():
+        rows = (row + f" {present}" if own in row.split() else row for row in hosts.splitlines())
+        hosts = "".join(f"{row}\n" for row in rows)
+    write_block("/etc/hosts", hosts, first=True)
+
+
+def _add_to_templates(hosts: str) -> None:
+    """With `manage_etc_hosts`, cloud-init makes /etc/hosts from one, before the user's commands."""
+    for name in os.listdir(_TEMPLATES) if os.path.isdir(_TEMPLATES) else ():
+        if name.startswith("hosts.") and name.endswith(".tmpl"):
+            path = f"{_TEMPLATES}/{name}"
+            write(path, "".join(map(_off_loopback, read(path).splitlines(keepends=True))))
+            write_block(path, hosts, first=True, after="## template:")
+
+
+def _off_loopback(line: str) -> str:
+    """A server that binds to the VM's name must not end up where no other VM can reach it."""
+    return f"# {line}" if line.startswith(("127.", "::1")) and "{{" in line else line

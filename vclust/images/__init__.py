@@ -1,0 +1,1 @@
+"""Stored images, the cache, and the leases that keep them while jobs use them."""

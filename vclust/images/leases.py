@@ -1,0 +1,73 @@
+"""Records that a job uses something, on storage that may be shared and may have no locks.
+
+A record names its job's directory, and counts until that says that the job has ended.
+"""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from ..jobs.record_files import latest_record
+from ..model.errors import VclustError
+from ..model.request import Use
+from ..system.directories import make_directory
+from ..system.files import entries, read_record, refresh, write_record
+
+DIRECTORY = ".in-use"
+_SUBMISSION_SECONDS = 3600  # in which a job has a directory, and no record yet
+
+
+def live_records(directory: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """It removes the others. One that cannot be read is another user's, and counts."""
+    refresh(directory)
+    for path in entries(directory):
+        if path.name.startswith("."):
+            continue
+        try:
+            record = read_record(path)
+            is_live = record and _is_live(Path(record["job_dir"]))
+        except OSError:
+            yield path, {}
+        else:
+            if record and is_live:
+                yield path, record
+            else:
+                with suppress(OSError):
+                    path.unlink()
+
+
+def _is_live(job_dir: Path) -> bool:
+    job = latest_record(job_dir)
+    if job:
+        return not job.state.ended
+    return job_dir.exists() and time.time() - job_dir.stat().st_mtime < _SUBMISSION_SECONDS
+
+
+def claim(uses: Iterable[Use], name: str, job_dir: Path) -> list[Path]:
+    """Return the records. A home that is read-only gets none."""
+    homes: dict[Path, set[str]] = {}
+    for home, revision in uses:
+        homes.setdefault(Path(home, DIRECTORY, name), set()).add(revision)
+    for path, ids in homes.items():
+        with suppress(VclustError, OSError):
+            if path.parents[1].is_dir():
+                make_directory(path.parent)
+                write_record(path, {"job_dir": str(job_dir), "ids": sorted(ids)}, durable=False)
+    return list(homes)
+
+
+@contextmanager
+def claimed(uses: Iterable[Use], name: str, job_dir: Path) -> Iterator[None]:
+    records = claim(uses, name, job_dir)
+    try:
+        yield
+    finally:
+        for path in records:
+            with suppress(OSError):
+                path.unlink()
+
+
+def ids_in_use(home: Path) -> set[str]:
+    return {it for _, record in live_records(home / DIRECTORY) for it in record.get("ids", ())}

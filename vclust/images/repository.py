@@ -1,0 +1,261 @@
+"""Images: the user's repository, and the site's.
+
+A revision is a directory NAME/NUMBER with a record and all of its files. It is made elsewhere and
+renamed into place. Revisions and checkpoints share files as hard links, so removing one never harms
+another. What a job needs is only set aside, until that has ended.
+"""
+
+import errno
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..config.settings import Settings
+from ..model.definition import NAME
+from ..model.errors import UsageError, VclustError, nearest
+from ..model.text import quoted
+from ..system.directories import make_directory
+from ..system.files import (
+    disk_usage,
+    entries,
+    read_record,
+    refresh,
+    remove_tree,
+    sync,
+    write_record,
+)
+from ..vm.spec import VmSpec
+from .leases import ids_in_use
+
+_RECORD = "revision.json"
+_BOOT = ("kernel", "initramfs")
+_ABANDONED_SECONDS = 86400
+_SITE_KEEPS_SECONDS = 30 * 86400  # users' jobs can leave no record there
+
+
+class Deleted(UsageError):
+    def __init__(self, label: str) -> None:
+        super().__init__(f"{label} has just been deleted.")
+
+
+class Revision(NamedTuple):
+    repository: Path
+    name: str
+    number: int
+    id: str
+    created: float
+    note: str
+    size: int  # of the disk
+    layers: tuple[str, ...]
+    kernel: str  # an image like tiny has this and the next, and no layers
+    initramfs: str
+    stored: int  # bytes
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}@{self.number}"
+
+    @property
+    def files(self) -> list[str]:
+        return [path for path in (*self.layers, self.kernel, self.initramfs) if path]
+
+
+@contextmanager
+def reading(revision: Revision | None) -> Iterator[None]:
+    """A failure to read its files is put down to its deletion, if that has come between."""
+    try:
+        yield
+    except (VclustError, OSError):
+        if revision and not os.path.exists(revision.files[0]):
+            raise Deleted(revision.label) from None
+        raise
+
+
+def relocated(design: VmSpec) -> VmSpec:
+    """With its image's files where they are now, if that has been deleted since the submission."""
+    is_in_place = all(map(os.path.exists, design.files))
+    aside = [] if is_in_place or not design.home else entries(Path(design.home, ".deleted"))
+    for directory in (it for it in aside if it.stem == design.revision):
+        moved = {path: directory / os.path.basename(path) for path in design.files}
+        places = {path: str(new if new.exists() else path) for path, new in moved.items()}
+        return design.with_files(places.__getitem__)
+    return design
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(NAME, name) or name == "host":
+        raise UsageError(
+            f"{quoted(name)} cannot name an image. Use up to 64 letters, digits, '_', '.', '+' and "
+            "'-', and not `host`."
+        )
+
+
+class Repository:
+    def __init__(self, root: Path, is_site: bool) -> None:
+        self.root = root
+        self.is_site = is_site
+
+    def names(self) -> list[str]:
+        found = (name for name in self._listing(self.root) if re.fullmatch(NAME, name))
+        return sorted(filter(self.numbers, found))
+
+    def numbers(self, name: str) -> list[int]:
+        found = self._listing(self.root / name)
+        return sorted(int(word) for word in found if re.fullmatch("[1-9][0-9]*", word))
+
+    def read(self, name: str, number: int) -> Revision:
+        directory = self.root / name / str(number)
+        record = read_record(directory / _RECORD) or {}
+        with suppress(KeyError, TypeError, AttributeError, FileNotFoundError):
+            if all((directory / it).stat().st_size == size for it, size in record["files"].items()):
+                facts = {key: record[key] for key in ("id", "created", "note", "size")}
+                facts |= {k: record[k] and str(directory / record[k]) for k in _BOOT}
+                facts["layers"] = tuple(str(directory / layer) for layer in record["layers"])
+                facts["stored"] = sum(record["files"].values())
+                return Revision(self.root, name, number, **facts)
+        if number not in self.numbers(name):
+            raise Deleted(f"{name}@{number}")
+        raise UsageError(
+            f"{directory} is damaged. Use another revision, or: vclust image delete {name}@{number}"
+        )
+
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        if self.is_site:
+            self._make_public(self.root)
+        self.purge()
+        directory = make_directory(self.root / ".staging" / os.urandom(8).hex())
+        try:
+            yield directory
+        except OSError as error:
+            raise VclustError(f"cannot write in {self.root}: {error.strerror or error}.") from None
+        finally:
+            remove_tree(directory)
+
+    def publish(self, staged: Path, name: str, note: str, **content: Any) -> Revision:
+        """`content` is `size` and `layers`, or `kernel` and `initramfs`, by their files' names."""
+
+        record = {"id": staged.name, "created": time.time(), "note": note, "size": 0, "layers": []}
+        record |= {"kernel": "", "initramfs": ""} | content
+        listed = [*content.get("layers", ()), content.get("kernel"), content.get("initramfs")]
+        refresh(staged)
+        record["files"] = {it: (staged / it).stat().st_size for it in listed if it}
+        write_record(staged / _RECORD, record)
+        if self.is_site:
+            for path in (*staged.iterdir(), staged):
+                path.chmod(0o755 if path == staged else 0o444)
+        sync(staged)
+        home = self._make_public(self.root / name) if self.is_site else self.root / name
+        make_directory(home)
+        used = (path.name.removeprefix(".was-") for path in home.iterdir())
+        number = max((int(word) for word in used if word.isdecimal()), default=0)
+        while True:
+            try:
+                staged.rename(home / str(number := number + 1))
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                    raise
+            else:
+                sync(home)
+                return self.read(name, number)
+
+    def revisions_of(self, name: str) -> list[Path]:
+        return [self.root / name / str(number) for number in self.numbers(name)]
+
+    def delete(self, name: str, numbers: list[int]) -> bool:
+        """Return whether a job holds some of it back."""
+        aside, moved = make_directory(self.root / ".deleted"), []
+        for number in numbers:
+            directory = self.root / name / str(number)
+            known = (read_record(directory / _RECORD) or {}).get("id", "")
+            (self.root / name / f".was-{number}").touch()  # so that no number is given twice
+            with suppress(FileNotFoundError):  # another command has just deleted it
+                moved.append(directory.rename(aside / f"{known}.{os.urandom(4).hex()}"))
+                os.utime(moved[-1])
+        self.purge()
+        return any(map(Path.exists, moved))
+
+    def purge(
+        self, timeout: float = _ABANDONED_SECONDS, dry_run: bool = False
+    ) -> list[tuple[Path, int]]:
+        """Remove what was deleted and is not in use, and what killed commands have left."""
+        aside, removed = entries(self.root / ".deleted"), []
+        in_use = ids_in_use(self.root)
+        doomed = [path for path in aside if path.stem not in in_use]
+        if self.is_site:
+            doomed = [path for path in doomed if _age(path) > _SITE_KEEPS_SECONDS]
+        doomed += [p for p in entries(self.root / ".staging") if _age(p) > timeout]
+        for path in doomed:
+            removed.append((path, disk_usage(path)))
+            if not dry_run:
+                remove_tree(path)
+        return removed
+
+    @staticmethod
+    def _listing(directory: Path) -> list[str]:
+        """A site may keep an image, or a whole repository, for some of its users."""
+        refresh(directory)
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            return os.listdir(directory)
+        return []
+
+    @classmethod
+    def _make_public(cls, path: Path) -> Path:
+        if not path.is_dir():
+            cls._make_public(path.parent)
+            make_directory(path).chmod(0o755)
+        return path
+
+
+def _age(directory: Path) -> float:
+    with suppress(OSError):
+        return time.time() - max(p.stat().st_mtime for p in (directory, *directory.iterdir()))
+    return 0
+
+
+class Images:
+    """The user's own hide the site's of the same name."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.own = Repository(settings.image_dir, is_site=False)
+        self.sites = [Repository(Path(root), is_site=True) for root in settings.site_images]
+        self.all = [self.own, *self.sites]
+
+    def names(self) -> list[str]:
+        return sorted({name for repository in self.all for name in repository.names()})
+
+    def locate(
+        self, reference: str, among: list[Repository] | None = None
+    ) -> tuple[Repository, str, list[int]]:
+        """The revisions that `[user:|site:]NAME[@NUMBER]` means."""
+        scope, _, rest = reference.rpartition(":")
+        scopes = {"": self.all, "user": [self.own], "site": self.sites, "global": self.sites}
+        name, at, number = rest.partition("@")
+        if scope not in scopes or not re.fullmatch(NAME, name):
+            raise UsageError(
+                f"{quoted(reference)} is not the name of an image. To use a file, run: vclust "
+                "image import FILE NAME"
+            )
+        for repository in scopes[scope] if among is None else among:
+            if numbers := repository.numbers(name):
+                if at and number not in map(str, numbers):
+                    known = ", ".join(map(str, numbers))
+                    raise UsageError(f"{name} has no revision {quoted(number)}. It has {known}.")
+                return repository, name, [int(number)] if at else numbers
+        names = [other for other in self.names() if other != name]
+        advice = nearest(name, names) if names else "Add it with: vclust image import FILE NAME"
+        raise UsageError(f"there is no image {quoted(reference)}. {advice}")
+
+    def find(self, reference: str) -> Revision:
+        repository, name, numbers = self.locate(reference)
+        return repository.read(name, numbers[-1])
+
+    def for_template(self, reference: str) -> Revision | None:
+        """None for a tiny that vclust is to make."""
+        if reference == "tiny" and not any(repository.numbers("tiny") for repository in self.all):
+            return None
+        return self.find(reference)

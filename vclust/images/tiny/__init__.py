@@ -1,0 +1,1 @@
+"""Building the `tiny` image, and the runtime that other guests get their agent from."""

@@ -1,0 +1,101 @@
+"""What can be learnt from an x86 kernel file."""
+
+import bz2
+import ctypes
+import lzma
+import mmap
+import re
+import struct
+import zlib
+
+from ...model.errors import VclustError
+from ...system import spawn
+
+_ELF = b"\x7fELF"
+# The header of the ELF note that gives the PVH entry point: type 18, named Xen.
+_PVH_NOTE = re.compile(rb"\x04\0\0\0[\x04\x08]\0\0\0\x12\0\0\0Xen\0")
+
+
+def is_kernel(image: bytes | mmap.mmap) -> bool:
+    if image[:4] == _ELF:
+        return bool(_PVH_NOTE.search(image))
+    return image[0x202:0x206] == b"HdrS" and len(image) > 0x250
+
+
+def _payload(image: bytes | mmap.mmap) -> slice:
+    offset, length = struct.unpack_from("<II", image, 0x248)
+    start = 512 * ((image[0x1F1] or 4) + 1) + offset
+    return slice(start, start + length)
+
+
+def is_whole(image: bytes | mmap.mmap) -> bool:
+    return image[:4] == _ELF or bool(_payload(image).stop <= len(image))
+
+
+def release(image: bytes | mmap.mmap) -> str:
+    """What `uname -r` will say, or an empty string."""
+    if image[:4] == _ELF:
+        match = re.search(rb"Linux version ([0-9][\w.+~-]*) ", image)
+    else:
+        start = 0x200 + struct.unpack_from("<H", image, 0x20E)[0]
+        match = re.match(rb"([0-9][\w.+~-]*)", image[start : start + 256])
+    return match[1].decode() if match else ""
+
+
+def decompress(data: bytes) -> bytes:
+    """Undo any compression that kernels and modules come in. Trailing bytes are ignored."""
+    try:
+        if data.startswith(b"\xfd7zXZ"):
+            return lzma.LZMADecompressor().decompress(data)
+        if data.startswith(b"\x1f\x8b"):
+            return zlib.decompressobj(31).decompress(data)
+        if data.startswith(b"BZh"):
+            return bz2.BZ2Decompressor().decompress(data)
+    except (lzma.LZMAError, zlib.error, OSError) as error:
+        raise VclustError(f"damaged compressed data: {error}.") from None
+    if data.startswith(b"\x28\xb5\x2f\xfd"):
+        return _decompress_zstd(data)
+    return data
+
+
+class _Buffer(ctypes.Structure):
+    """ZSTD_inBuffer and ZSTD_outBuffer."""
+
+    _fields_ = (("start", ctypes.c_char_p), ("size", ctypes.c_size_t), ("used", ctypes.c_size_t))
+
+
+def _decompress_zstd(data: bytes) -> bytes:
+    """dpkg and rpm need the library, so hosts have it that lack the program."""
+    try:
+        zstd = ctypes.CDLL("libzstd.so.1")
+    except OSError:
+        return spawn.run(["zstd", "--decompress", "--stdout"], feed=data)
+    zstd.ZSTD_createDStream.restype = ctypes.c_void_p
+    zstd.ZSTD_decompressStream.restype = ctypes.c_ssize_t  # negative for an error, 0 at the end
+    stream = ctypes.c_void_p(zstd.ZSTD_createDStream())
+    source, piece, whole = _Buffer(data, len(data)), ctypes.create_string_buffer(1 << 20), []
+    try:
+        while True:
+            target = _Buffer(ctypes.addressof(piece), len(piece))
+            left = zstd.ZSTD_decompressStream(stream, ctypes.byref(target), ctypes.byref(source))
+            whole.append(ctypes.string_at(piece, target.used))
+            if not left:
+                return b"".join(whole)
+            if left < 0 or (source.used == source.size and not target.used):
+                raise VclustError("damaged compressed data: zstd cannot read it to its end.")
+    finally:
+        zstd.ZSTD_freeDStream(stream)
+
+
+def fastest_form(image: bytes) -> bytes:
+    """The kernel uncompressed, if QEMU can boot that. It halves the time of an emulated boot."""
+    if image[:4] == _ELF:
+        return image
+    payload = image[_payload(image)]
+    try:
+        # Every format but gzip has the size appended to it.
+        inner = decompress(payload if payload.startswith(b"\x1f\x8b") else payload[:-4])
+    except VclustError:
+        return image
+    whole = len(inner) == int.from_bytes(payload[-4:], "little")
+    return inner if whole and inner.startswith(_ELF) and is_kernel(inner) else image

@@ -1,0 +1,1 @@
+"""A job's record and directory, and the clean-up after a crash."""

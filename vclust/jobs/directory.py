@@ -1,0 +1,168 @@
+"""Job directories: what is known of a job without etcd. They may be on NFS, so nothing locks."""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ..model.errors import VclustError
+from ..model.placement import Placement
+from ..system.certificates import MEMBER
+from ..system.directories import make_directory
+from ..system.files import (
+    await_shared,
+    entries,
+    read_record,
+    refresh,
+    remove_tree,
+    update_record,
+    write_record,
+)
+from .record import RETENTION_SECONDS, Job
+from .record_files import RECORD, SUBMITTED, read_job
+
+
+class Endpoint(NamedTuple):
+    """Where a node agent is, under a scheduler."""
+
+    host: str  # as the scheduler calls it
+    hostname: str
+    address: str
+    port: int
+    socket: str  # for clients on that host
+    etcd_port: int  # 0 unless the job has its own etcd there
+
+
+class JobDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.logs = path / "logs"
+        self.events = self.logs / "vclust.log"
+        self.request = path / "request.json"
+        self.environment = path / "environment.json"  # a submitter's, until its job starts
+        self.ssh = path / "ssh"
+
+    def read(self) -> Job | None:
+        return read_job(self.path / RECORD)
+
+    def write(self, job: Job) -> None:
+        update_record(self.path / RECORD, job.to_json())
+
+    def write_failure(self, job: Job) -> None:
+        """On a full disk, a job that has no record of its own takes that of its submission."""
+        try:
+            self.write(job)
+        except VclustError:
+            update_record(self.path / SUBMITTED, job.to_json())
+
+    def read_placement(self) -> Placement:
+        record = read_record(self.path / "placement.json")
+        if not record:
+            raise VclustError(f"{self.path}/placement.json is missing or damaged.")
+        return Placement.from_json(record["slots"])
+
+    def write_placement(self, placement: Placement) -> None:
+        write_record(self.path / "placement.json", {"slots": placement.to_json()})
+
+    def read_endpoints(self) -> list[Endpoint]:
+        """In the order of the hosts; none until all have started."""
+        record = read_record(self.path / "endpoints.json") or {}
+        return [Endpoint(**fields) for fields in record.get("hosts", ())]
+
+    def write_endpoints(self, endpoints: Sequence[Endpoint]) -> None:
+        write_record(self.path / "endpoints.json", {"hosts": [e._asdict() for e in endpoints]})
+
+    def read_outputs(self) -> list[str]:
+        """A batch job's stdout file, and its stderr file if that is another."""
+        return list((read_record(self.path / "outputs.json") or {}).get("files", ()))
+
+    def write_outputs(self, files: Sequence[str]) -> None:
+        write_record(self.path / "outputs.json", {"files": files})
+
+    def read_notices(self) -> list[str]:
+        """What the launcher has said while starting, for a client on another host."""
+        return list((read_record(self.path / "notices.json") or {}).get("texts", ()))
+
+    def write_notices(self, texts: Sequence[str]) -> None:
+        with suppress(VclustError):
+            write_record(self.path / "notices.json", {"texts": texts}, durable=False)
+
+    def note_shutdown(self) -> None:
+        """VMs are still writing to their drives, so the job's end must not be forced."""
+        with suppress(VclustError):
+            write_record(self.path / "shutdown.json", {"at": time.time()}, durable=False)
+
+    def last_shutdown_note(self) -> float | None:
+        refresh(self.path)
+        return (read_record(self.path / "shutdown.json") or {}).get("at")
+
+    def overdue_since(self) -> float:
+        """When its scheduler was first seen to hold it past its end. The first call notes that."""
+        path = self.path / "overdue.json"
+        if not (record := read_record(path)):
+            write_record(path, record := {"since": time.time()}, durable=False)
+        return float(record["since"])
+
+    def make_ssh_secret(self) -> str:
+        secret = os.urandom(32).hex()
+        write_record(make_directory(self.ssh) / "secret.json", {"secret": secret})
+        return secret
+
+    def read_ssh_secret(self) -> str | None:
+        return (read_record(self.ssh / "secret.json") or {}).get("secret")
+
+    def await_key(self) -> None:
+        """On a host that the launcher has just started something on."""
+        if not await_shared(self.path / MEMBER):
+            raise VclustError(
+                f"the job directory {self.path} is not on storage that this host shares. "
+                "Set `job-dir` in config.yaml, or VCLUST_JOB_DIR, to a place that is."
+            )
+
+    def forget_key(self) -> None:
+        if self.ssh.exists():
+            remove_tree(self.ssh)
+        for secret in (self.path / MEMBER, self.environment):
+            with suppress(OSError):
+                secret.unlink()
+
+
+class JobStore:
+    """The directories of jobs whose ids are numbers."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def directory(self, job_id: str) -> JobDirectory:
+        return JobDirectory(self._root / job_id)
+
+    def ids(self) -> list[str]:
+        names = (path.name for path in entries(self._root))
+        return sorted((name for name in names if name.isascii() and name.isdigit()), key=int)
+
+    def create(self, job_id: str) -> JobDirectory | None:
+        """None if the id is taken."""
+        directory = self.directory(job_id)
+        make_directory(self._root)
+        try:
+            directory.path.mkdir(0o700)
+        except FileExistsError:
+            return None
+        directory.logs.mkdir(0o700)
+        return directory
+
+    def set_aside(self, job_id: str) -> None:
+        """A site whose etcd was replaced gives old ids again. The old job gets a leading zero."""
+        older = self.directory(job_id).path
+        if older.exists():
+            self.set_aside("0" + job_id)
+            older.rename(self.directory("0" + job_id).path)
+
+    def is_old(self, job_id: str) -> bool:
+        """Whether nothing has been recorded there for as long as results are kept."""
+        try:
+            return time.time() - self.directory(job_id).path.stat().st_mtime > RETENTION_SECONDS
+        except FileNotFoundError:
+            return False

@@ -1,0 +1,42 @@
+"""How a client reaches the node agents that hold some ranks."""
+
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..model.errors import VclustError
+from ..system import sockets
+from ..system.directories import host_name
+from .cluster_dir import NODE_SOCKET, cluster_path
+from .directory import Endpoint, JobDirectory
+from .record import Job
+
+# Ranks of one host, and the connection to it or why there is none.
+Route = tuple[list[int], socket.socket | str]
+
+
+def open_routes(job: Job, ranks: Sequence[int]) -> list[Route]:
+    ending = VclustError(f"job {job.label} is ending, and takes no more commands.")
+    if not job.job_dir:
+        connection = sockets.connect(cluster_path(job) / NODE_SOCKET)
+        if not connection:
+            raise ending
+        return [(list(ranks), connection)]
+    directory, wanted = JobDirectory(Path(job.job_dir)), dict[Endpoint, list[int]]()
+    endpoints, placement = directory.read_endpoints(), directory.read_placement()
+    if not endpoints:
+        raise VclustError(f"{directory.path} does not say where the job's hosts are.")
+    for rank in ranks:
+        wanted.setdefault(endpoints[placement.host_index(rank)], []).append(rank)
+    found: dict[Endpoint, socket.socket | str] = {}
+    for endpoint in wanted:
+        if endpoint.hostname == host_name() and (near := sockets.connect(Path(endpoint.socket))):
+            found[endpoint] = near
+    if far := [endpoint for endpoint in wanted if endpoint not in found]:
+        from .tunnels import open_tunnels
+
+        try:
+            found |= zip(far, open_tunnels(directory.path, far), strict=True)
+        except FileNotFoundError:  # the key goes with the cluster
+            raise ending from None
+    return [(ranks, found[endpoint]) for endpoint, ranks in wanted.items()]

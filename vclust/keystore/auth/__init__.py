@@ -1,0 +1,1 @@
+"""etcd's accounts and passwords at a site."""

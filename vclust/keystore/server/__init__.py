@@ -1,0 +1,1 @@
+"""The etcd servers that vclust starts itself: one for a user, or one for a job."""

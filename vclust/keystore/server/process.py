@@ -1,0 +1,105 @@
+"""Runs an etcd of one member, for a user or for a job."""
+
+import os
+import re
+import select
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ...model.errors import VclustError
+from ...system import sockets, spawn
+
+READY_SECONDS = 25
+_GO_TRACEBACK = re.compile(rb"\n(?:goroutine |runtime stack:)")
+_PEER = "unix://peer:0"
+# Go would take a thread for each core, which a login node's limit on processes counts.
+_ENVIRONMENT = {"NOTIFY_SOCKET": "/proc/self/cwd/notify", "GOMAXPROCS": "4"}
+_OPTIONS = [
+    "--data-dir=data",
+    f"--listen-peer-urls={_PEER}",
+    f"--initial-advertise-peer-urls={_PEER}",
+    f"--initial-cluster=default={_PEER}",
+    # One member has nobody to wait for in an election.
+    "--heartbeat-interval=2",
+    "--election-timeout=10",
+    # Keep the history, and so the disk use and the replay at each start, short.
+    "--snapshot-count=500",
+    "--max-snapshots=2",
+    "--max-wals=1",
+    "--auto-compaction-mode=revision",
+    "--auto-compaction-retention=1000",
+    # It maps a tenth more than this. By default that is 10 GB, which `ulimit -v` often denies.
+    f"--quota-backend-bytes={512 << 20}",
+    "--enable-grpc-gateway=false",
+    "--logger=zap",
+    "--log-level=error",
+]
+
+
+class ServerExited(VclustError):
+    pass
+
+
+class Server(NamedTuple):
+    pid: int
+    gone: int  # a descriptor that becomes readable if it exits
+    await_ready: Callable[[], None]
+
+
+@contextmanager
+def run_etcd(
+    program: str, directory: Path, options: Sequence[str], fds: Sequence[int] = (), grace: float = 5
+) -> Iterator[Server]:
+    log = directory / "log"
+    with ExitStack() as held:
+        for name in ("notify", "peer:0"):
+            held.callback((directory / name).unlink, missing_ok=True)
+        notify = held.enter_context(sockets.bind(directory / "notify", socket.SOCK_DGRAM))
+        errors = held.enter_context(log.open("wb"))
+        gone, alive = os.pipe()
+        held.callback(os.close, gone)
+        try:
+            etcd = spawn.start(
+                [program, *_OPTIONS, *options],
+                stderr=errors,
+                env=spawn.essential_environment() | _ENVIRONMENT,
+                cwd=directory,
+                fds=(*fds, alive),
+                parent_death=spawn.KILL,
+            )
+        except OSError as error:
+            raise VclustError(f"cannot run {program}: {error.strerror}.") from None
+        finally:
+            os.close(alive)
+        held.callback(_stop, etcd, grace)
+
+        def await_ready() -> None:
+            ready = select.select([notify.fileno(), gone], [], [], READY_SECONDS)[0]
+            if gone in ready:
+                said = spawn.excerpt(_GO_TRACEBACK.split(log.read_bytes())[0], 3)
+                _check_space(log)
+                raise ServerExited(f"{program} {spawn.describe_exit(etcd.wait())}{said}")
+            if not ready:
+                raise VclustError(f"{program} was not ready within {READY_SECONDS} s.")
+
+        yield Server(etcd.pid, gone, await_ready)
+
+
+def _check_space(log: Path) -> None:
+    """On a full disk, etcd cannot say why it has exited."""
+    try:
+        with log.open("ab") as probe:
+            probe.write(b"\n" * 4096)
+    except OSError as error:
+        raise VclustError(f"etcd cannot write in {log.parent}: {error.strerror}.") from None
+
+
+def _stop(etcd: spawn.Child, grace: float) -> None:
+    etcd.terminate()
+    with suppress(spawn.TimeoutExpired):
+        etcd.wait(grace)
+    etcd.kill()
+    etcd.wait()

@@ -1,0 +1,97 @@
+"""The process that runs a user's private etcd, and stops it when nobody needs it.
+
+Clients hold it by staying connected to the keeper's socket, so a killed client lets go too. Each
+is told, in one line, that the server is ready or why it is not.
+"""
+
+import os
+import select
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ...model.errors import VclustError
+from ...system import sockets
+from ...system.files import acquire, locked, remove_tree
+from ...system.resources import allow_many_files
+from .process import ServerExited, run_etcd
+
+KEEPER_SOCKET = "keeper"
+CLIENT_SOCKET = "client:0"  # etcd insists on a port
+START_LOCK = "start.lock"
+START_SECONDS = 30
+_OPTIONS = [f"--{kind}-client-urls=unix://{CLIENT_SOCKET}" for kind in ("listen", "advertise")]
+
+
+@contextmanager
+def _server(program: str, lock: int) -> Iterator[int]:
+    """Yield a descriptor that becomes readable if etcd exits."""
+    try:
+        with run_etcd(program, Path(), _OPTIONS, [lock]) as server:
+            server.await_ready()
+            yield server.gone
+    finally:
+        Path(CLIENT_SOCKET).unlink(missing_ok=True)
+
+
+def _serve(listener: socket.socket, answer: bytes, idle: float, gone: int | None = None) -> None:
+    poll = select.poll()
+    for fd in (listener.fileno(), *([] if gone is None else [gone])):
+        poll.register(fd, select.POLLIN)
+    holders: dict[int, socket.socket] = {}
+    while events := poll.poll(None if holders else 1000 * min(idle, 86400)):
+        for fd, _ in events:
+            if fd in holders:
+                poll.unregister(fd)
+                holders.pop(fd).close()
+            elif fd == gone:
+                return
+            else:
+                holder = listener.accept()[0]
+                with suppress(OSError):
+                    holder.sendall(answer)
+                holders[holder.fileno()] = holder
+                poll.register(holder, select.POLLIN)
+
+
+def _keep(listener: socket.socket, program: str, idle: float) -> None:
+    # etcd inherits this lock, so a successor waits until the data is really free. It also tells
+    # systemd's cleaner of /tmp to leave the directory alone.
+    lock = os.open(".", os.O_RDONLY)
+    if not acquire(lock, 10):
+        raise VclustError("the previous etcd did not stop within 10 s.")
+    had_data = os.path.exists("data")
+    while True:
+        try:
+            with _server(program, lock) as gone:
+                return _serve(listener, sockets.line(error=None), idle, gone)
+        except ServerExited:
+            if not had_data:
+                remove_tree(Path("data"))
+                raise
+        # A cleaner of /tmp may have taken part of the data. Nothing is lost with the rest: job
+        # directories hold every result, and running jobs register again.
+        had_data = False
+        remove_tree(Path("data.damaged"))
+        os.rename("data", "data.damaged")
+
+
+def main() -> None:
+    """Arguments: the listening descriptor, etcd's path, seconds to stay idle."""
+    allow_many_files()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    with socket.socket(fileno=int(sys.argv[1])) as listener:
+        try:
+            _keep(listener, sys.argv[2], float(sys.argv[3]))
+        except (VclustError, OSError) as error:
+            _serve(listener, sockets.line(error=str(error)), 0)
+        finally:
+            with locked(Path(START_LOCK), START_SECONDS, "a client"):
+                Path(KEEPER_SOCKET).unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""The states of a job, and of its VMs."""
+
+from enum import StrEnum
+
+
+class State(StrEnum):
+    PENDING = "pending"  # waits for its resources
+    STARTING = "starting"
+    RUNNING = "running"
+    SUSPENDED = "suspended"  # by the scheduler
+    ENDING = "ending"
+    STALE = "stale"  # only ever shown: not ended, but its heartbeat has lapsed
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    TIMEOUT = "timeout"
+    LOST = "lost"
+
+    @property
+    def ended(self) -> bool:
+        return self not in _LIVE
+
+
+_LIVE = (State.PENDING, State.STARTING, State.RUNNING, State.SUSPENDED, State.ENDING, State.STALE)
+
+
+class VmState(StrEnum):
+    BOOTING = "booting"
+    RUNNING = "running"
+    # In these four it takes no commands, and may yet come back.
+    FROZEN = "frozen"  # its agent does not answer
+    HALTED = "halted"
+    PANICKED = "panicked"
+    STOPPED = "stopped"  # by QEMU, after an error
+    OFF = "off"
+    FAILED = "failed"
+
+    @property
+    def is_stalled(self) -> bool:
+        return self in (VmState.FROZEN, VmState.HALTED, VmState.PANICKED, VmState.STOPPED)

@@ -1,0 +1,1 @@
+"""A cluster's private network on one host."""

@@ -1,0 +1,1 @@
+"""What runs in ranks: commands, tasks and services."""

@@ -1,0 +1,141 @@
+"""Services: named commands that run until they are stopped."""
+
+import asyncio
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ...guest.command import Command, Result
+from ...guest.wire import Kind, Payload
+from ...model.definition import vm_name
+from ...model.service import MAX_SERVICES, log_path
+from ...model.shell import shown
+from ...system.directories import make_directory
+from ...vm.console import Console
+from ..rank import Node, Rank
+from .background import BackgroundCommand
+
+# Arguments: the limit on core dumps, the init command, and the service's own. The init command
+# shares its shell, so it can set variables and limits. A NUL says that it is done, wherever
+# it has sent stderr.
+_WRAPPER = r"""
+ulimit -S -c "${1:-$(ulimit -H -c)}"; vclust_init=$2; shift 2; exec 9>&2
+vclust_run() { eval "$vclust_init"; }
+vclust_run || { set -- $?; echo "its init command failed" >&9; exit "$1"; }
+printf '\0' >&9
+exec "$@" 9>&-
+"""
+_INIT_SECONDS = 600
+_EXCERPT = 4096
+
+
+class Service:
+    def __init__(self, node: Node, number: int, rank: Rank, request: dict[str, Any]) -> None:
+        self._number = number
+        self._request = request
+        self.name: str = request["name"]
+        self.tags: list[str] = request["tags"]
+        self.result: Result | None = None
+        self._started_at, self._ended_at = time.time(), 0.0
+        self._is_stopped = False
+        self._error_text = b""
+        self._begun, self._ended = asyncio.Event(), asyncio.Event()
+        path = log_path(node.job_dir, self.name, number)
+        make_directory(path.parent)
+        path.touch()
+        self._log = Console(path)
+        command = self._command = Command.from_json(request["command"])
+        limit = "" if request["core_dumps"] else "0"
+        wrapped = command._replace(
+            argv=["/bin/sh", "-c", _WRAPPER, "vclust", limit, request["init"], *command.argv],
+            env={"VCLUST_SERVICE": self.name} | command.env,
+            cores=1,
+            has_input=bool(command.terminal),
+        )
+        self._process = BackgroundCommand(
+            rank, f"service {self.name}", wrapped, self._hear, self._on_end
+        )
+
+    async def start(self, grace: float) -> str:
+        """Return why it has not stayed up, or nothing."""
+        self._process.start()
+        try:
+            await asyncio.wait_for(self._begun.wait(), _INIT_SECONDS)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._ended.wait(), self._request["settle"])
+        except TimeoutError:
+            self._process.stop(grace)
+            return f"did not get past its init command within {_INIT_SECONDS} s"
+        except asyncio.CancelledError:  # its client has given up
+            self._process.stop(grace)
+            raise
+        if not self.result:
+            return ""
+        how = self.result.reason or f"status {self.result.status}"
+        how += "; a service must stay in the foreground" * (not self.result.status)
+        said = self._error_text.decode(errors="replace").replace("\r\n", "\n").strip()
+        return f"ended at once ({how})" + f":\n{said}" * bool(said)
+
+    async def stop(self, number: int, grace: float) -> dict[str, Any]:
+        if not self.result:
+            self._is_stopped = True
+            self._process.stop(grace, number)
+        await self._ended.wait()
+        return self.describe()
+
+    def describe(self) -> dict[str, Any]:
+        """As `--json` shows it."""
+        ended = self.result._asdict() if self.result else dict.fromkeys(Result._fields)
+        return {
+            "name": self.name,
+            "vm": vm_name(self._number),
+            "state": ("stopped" if self._is_stopped else "ended") if self.result else "running",
+            "tags": self.tags,
+            "command": shown(self._command.argv),
+            "pty": bool(self._command.terminal),
+            "started_at": self._started_at,
+            "ended_at": self._ended_at or None,
+            **ended,
+        }
+
+    def _hear(self, kind: Kind, data: Payload) -> Payload:
+        text = bytes(data)
+        if kind is Kind.STDERR or self._command.terminal:
+            if not self._begun.is_set() and b"\0" in text:
+                text = text.replace(b"\0", b"", 1)
+                self._begun.set()
+            self._error_text = (self._error_text + text[-_EXCERPT:])[-_EXCERPT:]
+        if text:
+            self._log.write(text)
+        return text
+
+    def _on_end(self, result: Result) -> None:
+        self.result, self._ended_at = result, time.time()
+        self._begun.set()
+        self._ended.set()
+
+
+async def start(node: Node, number: int, rank: Rank, request: dict[str, Any]) -> dict[str, Any]:
+    """An ended service stays on record until another takes its name, or its room."""
+    services, name = rank.services, request["name"]
+    if name in services and not services[name].result:
+        return {"rank": number, "fault": "is running already"}
+    services.pop(name, None)
+    if len(services) >= MAX_SERVICES:
+        if not (oldest := next((it for it in services if services[it].result), None)):
+            return {"rank": number, "fault": f"is past the limit of {MAX_SERVICES} in one VM"}
+        del services[oldest]
+    service = services[name] = Service(node, number, rank, request)
+    fault = await service.start(node.plan.grace)
+    return {"rank": number, "fault": fault, "service": service.describe()}
+
+
+def find(ranks: Iterable[Rank], names: Sequence[str], tags: Sequence[str]) -> list[Service]:
+    """Those with any of the names, and all of the tags."""
+    return [
+        service
+        for rank in ranks
+        for service in rank.services.values()
+        if (not names or service.name in names) and set(tags) <= set(service.tags)
+    ]

@@ -1,0 +1,245 @@
+"""The node agent's side of the connection to one guest agent, which it does not trust."""
+
+import asyncio
+import itertools
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+from ...guest import wire
+from ...guest.command import Result
+from ...guest.link import Link
+from ...guest.setup.machine import Machine
+from ...guest.wire import Kind, Payload, ProtocolError
+from ...model.text import printable
+from .channel import ENDING_SIGNALS, Channel, InternalCommand, Peer
+from .liveness import SILENCE_SECONDS, LivenessProbe
+
+_MAX_UNREAD = 2 * wire.MAX_REQUEST
+FROZEN = f"gave no answer for {SILENCE_SECONDS} s: it has frozen, or was stopped"
+_SIGNAL_SECONDS = 10
+_DEAF = Result.lost("does not answer. If it runs again, the command gets the signal and is ended")
+
+
+class Session:
+    """`on_fault` is told if the guest agent leaves or breaks the protocol."""
+
+    def __init__(self, fd: int, grace: float, on_fault: Callable[[str], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._grace = grace
+        self._on_fault = on_fault
+        self._channels: dict[int, Channel] = {}
+        self._held: list[tuple[Kind, int, bytes]] | None = None
+        self._deferred: list[Channel] = []  # opened while frames were held, or in doubt
+        self._unheard: list[Channel] = []  # opened since the guest last spoke
+        self._chases: dict[int, asyncio.Task[None]] = {}
+        self._echoed = asyncio.Event()
+        self._moved = asyncio.Event()  # a command has ended
+        self.leaving = self.has_greeted = self._has_ping = self._is_in_doubt = False
+        self._caller_env: dict[str, str] | None = None
+        self._numbers = itertools.count(1)
+        self._awaited: tuple[Kind, asyncio.Future[bytes]] | None = None
+        self._pulse: LivenessProbe | None = None
+        self._probe: InternalCommand | None = None
+        self._link = Link(self._loop, fd, wire.Decoder(0), self._on_frame, self._on_end)
+
+    async def greet(self) -> None:
+        """Wait for the agent, whatever an earlier boot left half sent in either direction."""
+        self.leaving = self.has_greeted = self._is_in_doubt = False
+        self._held = None
+        sync = wire.SYNC_HEADER + os.urandom(wire.NONCE_SIZE)
+        self._link.decoder = wire.Decoder(wire.MAX_REPLY, sync)
+        self._link.outbox.discard()
+        self._link.outbox.write(sync)
+        hello = wire.decode(await self._reply(Kind.HELLO))
+        if hello.get("version") != wire.VERSION:
+            raise ProtocolError("it is from another release of vclust")
+        self._has_ping = hello.get("level") != 2
+        self.has_greeted = True
+
+    def monitor(self, on_change: Callable[[bool], None]) -> None:
+        """Until its commands are lost, tell `on_change` when the guest freezes or thaws."""
+
+        def changed(is_frozen: bool) -> None:
+            on_change(is_frozen)
+            if is_frozen:
+                self._give_up()
+
+        self._stop_pulse()
+        self._pulse = LivenessProbe(self._ask, lambda: self._held is not None, changed)
+
+    async def answers(self, seconds: float) -> bool:
+        self._echoed.clear()
+        self._ask()
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(self._echoed.wait(), seconds)
+        return False
+
+    async def proves_alive(self, seconds: float) -> bool:
+        """Until it does, new commands wait, so that none is taken for the cause of its death."""
+        self._is_in_doubt = True
+        if not await self.answers(seconds):
+            return False
+        self._is_in_doubt = False
+        self._open_deferred()
+        return True
+
+    async def configure(self, machine: Machine) -> str:
+        """Return why the guest could not do it, or nothing."""
+        request = {"machine": machine._asdict(), "grace": self._grace}
+        self._link.send(Kind.CONFIGURE, 0, wire.encode(request))
+        error = wire.decode(await self._reply(Kind.CONFIGURED)).get("error")
+        return printable(str(error)[:1000]) if error else ""
+
+    async def shut_down(self) -> None:
+        """Return when every process of the rank has ended, or the agent has."""
+        self._link.send(Kind.SHUTDOWN)
+        if not self._link.closed:
+            await self._reply(Kind.STOPPED)
+
+    async def stop_commands(self) -> None:
+        """Return when they have ended. Unlike after `shut_down`, the agent takes new ones."""
+        for channel in list(self._channels.values()):
+            channel.stop(self._grace)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._grace + 2):
+                while self._channels:
+                    self._moved.clear()
+                    await self._moved.wait()
+
+    @property
+    def commands(self) -> list[Channel]:
+        return [channel for channel in self._channels.values() if not channel.finished]
+
+    def open(self, channel: Channel, through: Peer | None = None) -> None:
+        if (self._held is not None or self._is_in_doubt) and not through:
+            self._deferred.append(channel)
+            return
+        number = next(self._numbers)
+        self._channels[number] = channel
+        env, earlier = channel.command.caller_env, self._caller_env
+        self._caller_env = env or earlier
+        channel.attach(through or self, number, self._grace, bool(env) and env is earlier)
+        if channel.has_client and not channel.command.timeout:
+            self._unheard.append(channel)
+
+    def internal_command(self, name: str, *arguments: str) -> InternalCommand:
+        """One of the guest agent's own commands. It is not held."""
+        return self.run([f"vclust:{name}", *arguments])
+
+    def run(self, argv: list[str]) -> InternalCommand:
+        """A program of the guest's, for the node agent. It is not held."""
+        internal_command = InternalCommand(argv)
+        self.open(internal_command.channel, self._link)
+        return internal_command
+
+    def send(self, kind: Kind, channel: int, payload: Payload, /) -> None:
+        is_ending = kind is Kind.SIGNAL and wire.number(payload) in ENDING_SIGNALS
+        if is_ending and channel not in self._chases:
+            self._chases[channel] = chase = asyncio.create_task(self._chase(channel))
+            chase.add_done_callback(lambda _: self._chases.pop(channel))
+        if self._held is None:
+            self._link.send(kind, channel, payload)
+        else:
+            self._held.append((kind, channel, bytes(payload)))
+
+    def hold(self) -> None:
+        """Keep clients' frames back, so that no checkpoint finds the agent within one."""
+        self._held = []
+
+    def let_through(self) -> None:
+        held, self._held = self._held or [], None
+        for frame in held:
+            self._link.send(*frame)
+        self._open_deferred()
+
+    def _open_deferred(self) -> None:
+        deferred, self._deferred = self._deferred, []
+        for channel in deferred:
+            if not channel.finished:
+                self.open(channel)
+
+    def lose_commands(self, reason: str, last_words: bytes = b"", is_panic: bool = False) -> None:
+        """`last_words` go to the stderr of each."""
+        for _ in range(64):  # results may be waiting in the socket
+            if not self._link.receive():
+                break
+        self._stop_pulse()
+        self.has_greeted = False
+        for channel in [*self._channels.values(), *self._deferred]:
+            if channel.has_begun and (words := last_words[: channel.room]):
+                channel.from_guest(Kind.STDERR, words)
+            channel.finish(Result.lost(reason), is_panic and channel.has_begun)
+        for channels in (self._channels, self._deferred, self._unheard):
+            channels.clear()
+
+    def close(self) -> None:
+        self._stop_pulse()
+        self._link.close()
+
+    def _stop_pulse(self) -> None:
+        if self._pulse:
+            self._pulse.stop()
+            self._pulse = None
+
+    def _ask(self) -> None:
+        if self._has_ping:
+            self._link.send(Kind.PING)
+        elif not self._probe or self._probe.channel.finished:
+            self._probe = self.internal_command("nothing")
+            self._probe.on_end = self._echoed.set
+
+    def _give_up(self) -> None:
+        """A client's command that the guest has taken is kept, since it may be continued."""
+        for channel in self.commands:
+            if channel.is_task or channel in self._unheard:
+                channel.abort(Result.lost(FROZEN))
+            else:
+                channel.notice(f"{FROZEN}. Its command is waited for; Ctrl-C gives up")
+
+    async def _chase(self, number: int) -> None:
+        """Whoever signals a command to end must not wait for a guest that cannot hear it."""
+        if self._held is None:
+            is_deaf = not await self.answers(_SIGNAL_SECONDS)
+        else:
+            await asyncio.sleep(_SIGNAL_SECONDS)
+            is_deaf = self._held is not None
+        if is_deaf and number in self._channels:
+            self._channels[number].abort(_DEAF)
+
+    async def _reply(self, kind: Kind) -> bytes:
+        self._awaited = kind, self._loop.create_future()
+        return await self._awaited[1]
+
+    def _on_frame(self, kind: Kind, number: int, payload: Payload) -> None:
+        if self._link.outbox.pending > _MAX_UNREAD + wire.MAX_WINDOW * len(self._channels):
+            raise ProtocolError("it writes and never reads")
+        self._unheard.clear()
+        if self._pulse:
+            self._pulse.hear()
+        if kind is Kind.SYNC and self._awaited and self._awaited[0] is Kind.HELLO:
+            return
+        if self._awaited and kind is self._awaited[0]:
+            self._answer(bytes(payload))
+        elif kind is Kind.PING and self._has_ping:
+            self._echoed.set()
+        elif kind is Kind.LEAVING:
+            self.leaving = True
+        elif number not in self._channels:
+            raise ProtocolError(f"a {kind.name} frame is out of turn")
+        elif kind is Kind.RESULT:
+            result = Result.from_json(wire.decode(payload))
+            self._channels.pop(number).finish(result)
+            self._moved.set()
+        else:
+            self._channels[number].from_guest(kind, payload)
+
+    def _answer(self, payload: bytes) -> None:
+        if self._awaited and not self._awaited[1].done():
+            self._awaited[1].set_result(payload)
+        self._awaited = None
+
+    def _on_end(self, fault: ProtocolError | None) -> None:
+        if self._awaited and self._awaited[0] is Kind.STOPPED:
+            self._answer(b"")
+        self._on_fault(f"its agent broke the protocol: {fault}." if fault else "")

@@ -1,0 +1,146 @@
+"""A task's stdin, stdout and stderr, which are files of the host."""
+
+import errno
+import fcntl
+import os
+import time
+from contextlib import suppress
+from functools import cached_property
+
+from ...guest.wire import Kind, Payload
+from ...model.task import Options, expand, is_per_task, output_files
+from ...system.sockets import Message
+
+# Opening a pipe by mistake must not stop the node agent.
+_WRITE = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
+_MAX_LINE = 1 << 20
+_LOCK_SECONDS = 0.25
+
+
+class TaskFiles:
+    """Methods raise OSError with a whole message. Most tasks of a sweep are silent, so an output
+    file that the user has not named is made only when there is something to write."""
+
+    def __init__(self, options: Options, order: Message, name: str) -> None:
+        self._options = options
+        self._order = order
+        self._name = name
+        self.outputs: dict[str, int] = {}
+        self._input = -1
+        self._can_lock = True
+        self._unfinished: dict[Kind, bytes] = {}  # the last line of each stream to a shared file
+
+    @cached_property
+    def _paths(self) -> dict[Kind, str]:
+        out, err = output_files(
+            self._options, self._order["outputs"], self._order["id"], self._name
+        )
+        return {Kind.STDOUT: out, Kind.STDERR: err or out}
+
+    def open(self) -> None:
+        options = self._options
+        if options.stdin:
+            path = expand(options.stdin, self._order["id"], self._name)
+            try:
+                self._input = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            except OSError as error:
+                raise OSError(f"cannot read {path}: {error.strerror}") from None
+        for kind, pattern in ((Kind.STDOUT, options.stdout), (Kind.STDERR, options.stderr)):
+            if pattern:
+                self._spare_input(self._paths[kind])
+                is_shared = options.appends and not is_per_task(pattern)
+                self._descriptor(self._paths[kind], 0 if is_shared else os.O_TRUNC)
+                if is_shared:
+                    streams = (it for it, path in self._paths.items() if path == self._paths[kind])
+                    self._unfinished |= dict.fromkeys(streams, b"")
+            elif self._order["is_again"] and self._paths[kind] not in self.outputs:
+                with suppress(OSError):
+                    os.unlink(self._paths[kind])
+
+    def read(self, size: int) -> bytes:
+        try:
+            return os.read(self._input, size)
+        except OSError as error:
+            raise OSError(f"cannot read its stdin: {error.strerror}") from None
+
+    def write(self, kind: Kind, data: Payload) -> None:
+        """A file that other tasks write too gets only whole lines."""
+        if kind not in self._unfinished:
+            self._append(self._paths[kind], data)
+            return
+        lines, newline, rest = (self._unfinished[kind] + data).rpartition(b"\n")
+        lines += newline
+        if len(rest) > _MAX_LINE:
+            lines, rest = lines + rest, b""
+        self._unfinished[kind] = rest
+        if lines:
+            self._append_shared(self._paths[kind], lines)
+
+    def close(self) -> None:
+        """With outputs, it blocks until they are durable: a success is never run again."""
+        fault = None
+        for kind, rest in self._unfinished.items():
+            try:
+                if rest:
+                    self._append_shared(self._paths[kind], rest + b"\n")
+            except OSError as error:
+                fault = error
+        if self._input >= 0:
+            os.close(self._input)
+        for path, fd in self.outputs.items():
+            for step in (os.fdatasync, os.close):
+                try:
+                    step(fd)
+                except OSError as error:
+                    fault = fault if error.errno == errno.EINVAL else _cannot_write(path, error)
+        if fault:
+            raise fault
+
+    def _append(self, path: str, data: Payload) -> None:
+        fd, view = self._descriptor(path, os.O_TRUNC), memoryview(data)
+        try:
+            while view:
+                view = view[os.write(fd, view) :]
+        except OSError as error:
+            raise _cannot_write(path, error) from None
+
+    def _append_shared(self, path: str, lines: bytes) -> None:
+        """On NFS, only a lock keeps two hosts from appending at the same place."""
+        self._can_lock = self._can_lock and _lock(self.outputs[path])
+        try:
+            self._append(path, lines)
+        finally:
+            with suppress(OSError):
+                fcntl.lockf(self.outputs[path], fcntl.LOCK_UN)
+
+    def _spare_input(self, path: str) -> None:
+        is_file = self._input >= 0 and os.path.isfile(path)
+        if is_file and os.path.samestat(os.fstat(self._input), os.stat(path)):
+            raise OSError(f"{path} is both its input and its output")
+
+    def _descriptor(self, path: str, flags: int) -> int:
+        if path not in self.outputs:
+            try:
+                if not os.path.lexists(directory := os.path.dirname(path)):
+                    os.makedirs(directory, exist_ok=True)
+                self.outputs[path] = os.open(path, _WRITE | flags, 0o666)
+            except OSError as error:
+                raise _cannot_write(path, error) from None
+        return self.outputs[path]
+
+
+def _lock(fd: int) -> bool:
+    """All of this host's ranks wait meanwhile, so a holder that does not let go is passed over."""
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while True:
+        try:
+            fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        except OSError as error:  # the file system may have no locks
+            if error.errno not in (errno.EAGAIN, errno.EACCES) or time.monotonic() > deadline:
+                return False
+        time.sleep(0.002)
+
+
+def _cannot_write(path: str, error: OSError) -> OSError:
+    return OSError(f"cannot write {path}: {error.strerror}")

@@ -1,0 +1,1 @@
+"""A rank's VM, from its boot to its shutdown."""

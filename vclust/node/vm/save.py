@@ -1,0 +1,234 @@
+"""Writes a running VM's disk to an image, or all of it to a checkpoint."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ...guest.command import GUEST_SCRIPT, Command
+from ...images import blobs
+from ...model.definition import vm_name
+from ...model.errors import UsageError, VclustError
+from ...model.shell import ANY_SHELL
+from ...model.text import quoted
+from ...vm import drives
+from ...vm.qemu import cpu_features
+from ...vm.qemu.command_line import block_node
+from ...vm.spec import SavedVm
+from ..commands.channel import InternalCommand
+from ..commands.session import Session
+from ..rank import Node
+from .rank import VmRank
+
+T = TypeVar("T")
+_GUEST_SECONDS = 90
+_ANSWER_SECONDS = 15
+_STALL_SECONDS = 60
+
+
+class VmSaver:
+    def __init__(self, node: Node, rank: int, vm: VmRank, progress: blobs.Progress) -> None:
+        self._node = node
+        self._name = vm_name(rank)
+        self._progress = progress
+        self._vm = vm
+        self._guest, self._session = vm.running()
+        self._assembly = self._guest.assembly
+        self._is_paused = False
+        self._unmounting: InternalCommand | None = None
+        self.error_text = ""  # from going on
+
+    async def save_disk(self, directory: Path, near: Sequence[Path]) -> dict[str, object]:
+        """The VM goes on with a new overlay, and the old one is copied at leisure."""
+        assembly, design = self._assembly, self._guest.design
+        if not design.layers:
+            raise UsageError(f"{self._name} has no disk to save. `vclust ckpt` keeps its memory.")
+        with self._vm.being_saved():
+            await self._check_agent()
+            overlay, name = await assembly.new_overlay(), f"overlay-{os.urandom(4).hex()}"
+            node = block_node(name, str(overlay), design.disk_cache)
+            await self._guest.qemu.execute("blockdev-add", **node)
+            async with self._frozen():
+                await _to_the_end(self._switch_to(overlay, name))
+            layers = [await self._keep(layer, directory, near) for layer in assembly.layers]
+        facts = {"size": design.disk_size, "image": design.image, "was_frozen": bool(self._session)}
+        return facts | {"layers": layers}
+
+    async def check(self) -> list[str]:
+        """That it can be saved, without disturbing it. Return the commands that run in it."""
+        if self._vm.trouble:
+            raise UsageError(f"{self._name} {self._vm.trouble}. Reset it, and try again.")
+        if self._assembly.hardware.uses_virtiofs:
+            paths = ", ".join(mount.guest for mount in self._guest.design.mounts)
+            raise UsageError(
+                f"{self._name} has {paths} through virtiofs, and QEMU cannot save such a VM. Use "
+                "an image whose kernel has 9p, or no mount."
+            )
+        await self._check_agent()
+        commands = self._session.commands if self._session else []
+        return [f"{self._name}: {title}" for it in commands if (title := _title(it.command))]
+
+    @asynccontextmanager
+    async def prepared(self) -> AsyncIterator[None]:
+        """For a checkpoint. However the block ends, the VM goes on, unless it has been retired."""
+        with self._vm.being_saved():
+            try:
+                await self._prepare()
+                yield
+            finally:
+                await _to_the_end(self._go_on())
+
+    async def pause(self) -> None:
+        self._is_paused = True
+        await self._guest.qemu.execute("stop")
+
+    async def write(self, directory: Path) -> SavedVm:
+        assembly, qemu = self._assembly, self._guest.qemu
+        hardware, design = assembly.hardware, assembly.hardware.design
+        async with qemu.migrating(without_memory=False) as stream:
+            stream.settimeout(_STALL_SECONDS)
+            receive = partial(blobs.receive, stream.recv, directory, "memory", self._progress)
+            memory = await self._in_thread(receive)
+        names = {path: await self._keep(held, directory) for path, held in assembly.files.items()}
+        layers = [await self._keep(layer, directory) for layer in assembly.layers]
+        if design.layers:
+            with assembly.overlay.open("rb") as file:
+                receive = partial(blobs.receive, file.read, directory, "qcow2", self._progress)
+                layers.append(await self._in_thread(receive))
+        kind, comma, properties = (design.machine_type or hardware.qemu.machine).partition(",")
+        machines = await qemu.execute("query-machines")
+        kind = next((it["name"] for it in machines if it.get("alias") == kind), kind)
+        design = design.with_files(names.__getitem__)._replace(
+            layers=tuple(layers),
+            machine_type=kind + comma + properties,  # with its version, which later QEMUs keep
+            mounts=assembly.kit.design.mounts,  # whose variables the next job fills in anew
+            user_data="",  # the seed has it
+            is_cached=False,
+        )
+        stamps = [
+            await self._in_thread(partial(drives.stamp, drive, self._progress))
+            for drive in design.drives
+        ]
+        return SavedVm(
+            design=design,
+            memory_file=memory,
+            seed=names.get(assembly.ends.seed, ""),
+            cpus=hardware.cpus,
+            memory=hardware.memory,
+            card_count=hardware.card_count,
+            nat=hardware.nat,
+            accelerator=hardware.qemu.accelerator,
+            mac_rank=assembly.ends.mac_rank,
+            machine_id=self._vm.machine_id,
+            has_agent=bool(self._session),
+            drive_stamps=stamps,
+            cpu_features=await cpu_features.present(qemu, assembly.kit.design),
+        )
+
+    def retire(self) -> None:
+        self._is_paused, self._session = False, None
+        self._vm.retire()
+
+    async def _check_agent(self) -> None:
+        if self._session and not await self._session.answers(_ANSWER_SECONDS):
+            raise VclustError(f"{self._name} gave no answer for {_ANSWER_SECONDS} s.")
+
+    async def _prepare(self) -> None:
+        if self._session:
+            self._session.hold()
+            self._unmounting = self._session.internal_command("unmount")
+            await self._see_through(self._unmounting, "unmount", UsageError)
+        if reasons := (await self._guest.qemu.execute("query-migrate")).get("blocked-reasons"):
+            raise UsageError(f"QEMU cannot save {self._name}: {'; '.join(reasons)}.")
+
+    async def _go_on(self) -> None:
+        try:
+            if self._is_paused:
+                await self._guest.qemu.execute("cont")
+            if self._session and not self._vm.trouble:
+                await self._resume(self._session)
+        except VclustError as error:
+            self.error_text = f"after the checkpoint, {error}"
+            self._node.tell(event="notice", text=self.error_text)
+        finally:
+            if self._session:
+                self._session.let_through()
+
+    async def _resume(self, session: Session) -> None:
+        """A guest that has not come to unmounting is not waited for a second time."""
+
+        def start() -> InternalCommand:
+            return session.internal_command("resume", str(time.time()))
+
+        if self._unmounting and not self._unmounting.channel.finished:
+            self._unmounting.on_end = start
+        else:
+            await self._see_through(start(), "remount")
+
+    async def _switch_to(self, overlay: Path, name: str) -> None:
+        assembly = self._assembly
+        await self._guest.qemu.execute("blockdev-snapshot", node=assembly.top, overlay=name)
+        assembly.layers.append(assembly.hold(str(assembly.overlay), "qcow2"))
+        assembly.overlay, assembly.top = overlay, name
+
+    @asynccontextmanager
+    async def _frozen(self) -> AsyncIterator[None]:
+        if not self._session:
+            yield
+            return
+        internal_command = self._session.internal_command("freeze")
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(internal_command.heard.wait(), _GUEST_SECONDS)
+            if not internal_command.heard.is_set():
+                raise VclustError(f"{self._name} did not freeze within {_GUEST_SECONDS} s.")
+            if not internal_command.channel.finished:
+                yield
+        finally:
+            internal_command.end_input()
+        await self._see_through(internal_command, "thaw")
+
+    async def _see_through(
+        self, internal_command: InternalCommand, verb: str, refusal: type[VclustError] = VclustError
+    ) -> None:
+        try:
+            error_text = await asyncio.wait_for(internal_command.error_text(), _GUEST_SECONDS)
+        except TimeoutError:
+            raise VclustError(f"{self._name} did not {verb} within {_GUEST_SECONDS} s.") from None
+        if error_text:
+            advice = " End what uses it, and try again." * error_text.endswith("is busy")
+            raise refusal(f"{self._name}: {error_text}.{advice}")
+
+    async def _keep(self, held: blobs.Held, directory: Path, near: Sequence[Path] = ()) -> str:
+        return await self._in_thread(partial(held.keep, directory, self._progress, near))
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        """It stops soon after its client has gone."""
+        return await _to_the_end(asyncio.to_thread(work))
+
+
+def _title(command: Command) -> str:
+    """Of a command that has a result to lose."""
+    if command.argv[0].startswith("vclust:"):
+        return ""
+    if "VCLUST_SERVICE" in command.env:
+        return f"service {command.env['VCLUST_SERVICE']}"
+    if "VCLUST_TASK_ID" in command.env:
+        return f"task {command.env['VCLUST_TASK_ID']}"
+    if GUEST_SCRIPT in " ".join(command.argv):
+        return "the -b script"
+    return quoted(command.argv[-1] if command.argv[:-1] == ANY_SHELL else " ".join(command.argv))
+
+
+async def _to_the_end(work: Coroutine[Any, Any, T]) -> T:
+    """If this is cancelled, it still waits for `work`."""
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.gather(task, return_exceptions=True)
+        raise

@@ -1,0 +1,168 @@
+"""Finds or builds the snapshot for each kind of VM on this host, once."""
+
+import asyncio
+import os
+import threading
+from concurrent.futures import Future
+
+from ...guest.kernel import kernel_version
+from ...guest.setup.machine import BLANK
+from ...model.errors import VclustError
+from ...model.text import printable
+from ...system.files import acquire, disk_usage, is_in_memory
+from ...vm import warm
+from ...vm.console import Console
+from ...vm.host_tools import HostTools
+from ...vm.qemu.command_line import Hardware
+from ...vm.qemu.process import QemuFailed
+from ..rank import Node
+from . import boot
+from .guest import Guest
+from .resources import VmResources
+
+_RESEEDS = (5, 12)  # before it, RNDRESEEDCRNG is missing, or leaves most of the state as it was
+
+
+class _OldKernel(Exception):
+    pass
+
+
+class WarmImages:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._limit = node.settings.warm_cache_size << 20
+        self._entries: dict[Hardware, warm.Entry] = {}
+        self._tasks: dict[Hardware, asyncio.Task[warm.WarmImage | None]] = {}
+        self._rejected: set[Hardware] = set()
+        self.proven: set[Hardware] = set()  # a clone has answered
+
+    async def get(
+        self, kit: HostTools, hardware: Hardware, console: Console
+    ) -> warm.WarmImage | None:
+        """None means: boot cold. Raise if the guest itself does not boot."""
+        is_wanted = self._limit and hardware.design.warm and not hardware.uses_virtiofs
+        if not is_wanted or hardware in self._rejected:
+            return None
+        if hardware not in self._tasks:
+            self._tasks[hardware] = asyncio.create_task(self._obtain(kit, hardware, console))
+        return await asyncio.shield(self._tasks[hardware])
+
+    def reject(self, hardware: Hardware, cause: Exception) -> None:
+        """A clone did not work. Unless another did, the next cluster builds a new snapshot."""
+        if hardware not in self._rejected:
+            self._rejected.add(hardware)
+            if hardware not in self.proven:
+                self._entries[hardware].invalidate()
+            self._give_up(cause)
+
+    async def close(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        for entry in self._entries.values():
+            entry.close()
+        self._trim()
+
+    def _give_up(self, cause: Exception) -> None:
+        self._node.tell(event="notice", text=f"booting cold, as warm start failed: {cause}")
+
+    def _trim(self) -> None:
+        if self._entries:
+            warm.trim(self._node.settings.local("warm"), self._limit)
+
+    async def _obtain(
+        self, kit: HostTools, hardware: Hardware, console: Console
+    ) -> warm.WarmImage | None:
+        seconds, root = hardware.design.boot_timeout, self._node.settings.local("warm")
+        deadline = asyncio.get_running_loop().time() + seconds
+        unfit = self._node.settings.local("probes") / "old-kernel"
+        try:
+            unfit = unfit.with_name(f"{unfit.name}-{warm.snapshot_key(hardware)}")
+            if unfit.exists():
+                return None
+            if hardware.memory << 20 > self._limit and is_in_memory(root):
+                raise OSError(f"{root} is in memory, and the VM is larger than warm-cache-size.")
+            entry = self._entries[hardware] = warm.Entry(root, hardware)
+            if snapshot := entry.open():
+                return snapshot
+            text = f"booting {hardware.design.name} once, to clone it from now on"
+            self._node.tell(event="progress", text=text)
+            lock = os.open(entry.build_lock, os.O_RDWR | os.O_CREAT, 0o600)
+            try:
+                if not acquire(lock) and not await _acquire_later(lock, seconds / 2):
+                    raise OSError("another cluster has been building the snapshot for too long.")
+                if snapshot := entry.open():
+                    return snapshot
+                await self._build(
+                    entry, VmResources(self._node, kit, hardware, BLANK), console, deadline
+                )
+                return entry.open()
+            finally:
+                os.close(lock)
+        except _OldKernel as error:
+            self._node.tell(event="notice", text=str(error))
+            unfit.touch()
+            return None
+        except (QemuFailed, OSError) as error:  # such as a full disk
+            self._give_up(error)
+            return None
+
+    async def _build(
+        self, entry: warm.Entry, assembly: VmResources, console: Console, deadline: float
+    ) -> None:
+        memory = entry.begin()
+        try:
+            ends = await assembly.attach(overlay=entry.disk)
+            assembly.ends = ends._replace(memory_file=(memory, True), fds=[*ends.fds, memory])
+            guest = Guest(self._node, assembly, "warm", console)
+            try:
+                async with guest.booting(deadline, guest.design.boot_timeout):
+                    await guest.qemu.boot()
+                    if not await boot.first_answer(guest, deadline):
+                        raise OSError(f"{guest.design.name} has no cloud-init.")
+                    await _check_kernel(guest)
+                    if guest.design.layers:
+                        await boot.finish(self._node, guest, BLANK, os.urandom(16).hex(), deadline)
+                    state = await guest.qemu.save()
+            finally:
+                await guest.close()
+            try:
+                entry.publish(state)
+            except VclustError as error:
+                raise OSError(error) from None
+        except BaseException:
+            entry.discard()
+            raise
+        finally:
+            assembly.close()
+            os.close(memory)
+        if (size := disk_usage(entry.disk.parent)) > self._limit:
+            text = f"a snapshot of {size >> 20} MiB will not be kept; raise warm-cache-size"
+            self._node.tell(event="notice", text=text)
+        self._trim()
+
+
+async def _check_kernel(guest: Guest) -> None:
+    internal_command = guest.session.run(["uname", "-r"])
+    await guest.watch(internal_command.error_text())
+    release = printable(internal_command.output[:64].decode(errors="replace").strip())
+    if kernel_version(release) < _RESEEDS:
+        raise _OldKernel(
+            f"{guest.design.name} boots cold: clones of its kernel ({release}), which is older "
+            "than 5.12, could share their random numbers"
+        )
+
+
+async def _acquire_later(lock: int, seconds: float) -> bool:
+    """`acquire`, on a thread that does not hold up the process's exit as an executor's would."""
+    result: Future[bool] = Future()
+    result.set_running_or_notify_cancel()
+    copy = os.dup(lock)
+
+    def wait() -> None:
+        acquired = acquire(copy, seconds)
+        os.close(copy)
+        result.set_result(acquired)
+
+    threading.Thread(target=wait, daemon=True).start()
+    return await asyncio.wrap_future(result)

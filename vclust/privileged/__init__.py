@@ -1,0 +1,1 @@
+"""All that runs as root for users: the setup helper and the munge broker."""

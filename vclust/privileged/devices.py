@@ -1,0 +1,130 @@
+"""One network of one cluster on this host: a bridge, a tap for each VM, and VXLAN to the others."""
+
+import json
+import socket
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..guest.setup.machine import mac
+from ..model.errors import VclustError
+from ..system import spawn
+
+_PLACES = ("/usr/sbin", "/sbin", "/usr/bin", "/bin")
+_OVERHEAD = {"inet": 50, "inet6": 70}
+_GROUPS = 0x76 << 24  # with a network's id, the group of its devices
+_SECONDS = 20
+# The host takes no part in the network: it drops what guests address to it, and forwards nothing.
+_ALOOF = {
+    "ipv4/conf/{}/rp_filter": "1",
+    "ipv4/conf/{}/forwarding": "0",
+    "ipv6/conf/{}/disable_ipv6": "1",
+}
+
+
+class Underlay(NamedTuple):
+    interface: str
+    address: str
+    mtu: int  # that is left for guests
+
+
+class Peer(NamedTuple):
+    address: str
+    ranks: range
+
+
+def _find(program: str) -> str:
+    path = next(filter(Path.exists, (Path(place, program) for place in _PLACES)), None)
+    if not path:
+        raise VclustError(f"there is no `{program}`. Install iproute2.")
+    return str(path)
+
+
+def _show(kind: str) -> Any:
+    return json.loads(spawn.run([_find("ip"), "-json", kind, "show"], timeout=_SECONDS) or b"[]")
+
+
+def _batch(program: str, lines: Iterable[str]) -> None:
+    feed = "".join(f"{line}\n" for line in lines).encode()
+    spawn.run([_find(program), "-batch", "-"], timeout=_SECONDS, feed=feed)
+
+
+def find_underlay(interface: str | None, towards: str) -> Underlay:
+    """The named interface, or else the one that leads to `towards`, a HOST:PORT."""
+    source = None
+    if not interface:
+        host, _, port = towards.rpartition(":")
+        family, _, _, _, target = socket.getaddrinfo(host.strip("[]"), port)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(target)  # which sends nothing
+            source = probe.getsockname()[0]
+    for link in _show("address"):
+        for found in link.get("addr_info", ()):
+            is_named = link["ifname"] == interface and found["scope"] == "global"
+            if (is_named or found["local"] == source) and found["scope"] != "host":
+                return Underlay(
+                    link["ifname"], found["local"], link["mtu"] - _OVERHEAD[found["family"]]
+                )
+    fault = f"{interface} is missing or has no address" if interface else "etcd is on the loopback"
+    raise VclustError(f"{fault}. Set `interface` in networks.yaml to one that joins the hosts.")
+
+
+def _stem(network_id: int) -> str:
+    return f"vc{network_id:06x}"
+
+
+def existing(network_ids: Iterable[int]) -> dict[str, int]:
+    """The devices that are there, each with its network."""
+    stems = {_stem(network_id): network_id for network_id in network_ids}
+    names = (link["ifname"] for link in _show("link")) if stems else ()
+    return {name: stems[name[:8]] for name in names if name[:8] in stems}
+
+
+def make(
+    network_id: int,
+    card: int,
+    underlay: Underlay,
+    port: int,
+    uid: int,
+    tap_count: int,
+    peers: Sequence[Peer],
+) -> list[str]:
+    """Return the names of the taps. `card` is the network's place among a guest's cards."""
+    bridge, tunnel = _stem(network_id) + "b", _stem(network_id) + "x"
+    taps = [f"{_stem(network_id)}t{index}" for index in range(tap_count)]
+    lines = [f"link add {bridge} type bridge mcast_snooping 0"]
+    lines += [f"tuntap add {tap} mode tap user {uid}" for tap in taps]
+    if peers:
+        # It learns no address from the wire, so a forged packet cannot redirect traffic. Its
+        # source ports are those that only root may use, for a firewall to go by.
+        lines.append(
+            f"link add {tunnel} type vxlan id {network_id} local {underlay.address} "
+            f"dev {underlay.interface} dstport {port} srcport 512 1023 nolearning"
+        )
+    _batch("ip", lines)
+    ports = taps + [tunnel] * bool(peers)
+    for device in (bridge, *ports):
+        for name, value in _ALOOF.items():
+            if (setting := Path("/proc/sys/net", name.format(device))).exists():
+                setting.write_text(value)
+    lines = [f"link set {device} mtu {underlay.mtu} master {bridge} up" for device in ports]
+    _batch("ip", [*lines, f"link set {bridge} mtu {underlay.mtu} arp off up"])
+    if peers:
+        lines = [
+            f"fdb append {bytes(6).hex(':')} dev {tunnel} dst {peer.address}" for peer in peers
+        ]
+        lines += [
+            f"fdb add {mac(rank, card).hex(':')} dev {tunnel} dst {peer.address}"
+            for peer in peers
+            for rank in peer.ranks
+        ]
+        _batch("bridge", lines)
+    return taps
+
+
+def remove(network_ids: Sequence[int]) -> None:
+    """As a group, which takes the kernel no longer than one device does."""
+    if devices := existing(network_ids):
+        group = _GROUPS + network_ids[0]
+        lines = [f"link set {name} group {group}" for name in devices]
+        _batch("ip", [*lines, f"link delete group {group}"])

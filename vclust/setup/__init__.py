@@ -1,1 +1,0 @@
-"""All that runs as root: the setup helper, the munge broker, and `admin init`."""

@@ -1,0 +1,44 @@
+"""The features of a VM's CPU. A restored guest goes on using all that it has seen."""
+
+import asyncio
+from collections.abc import Hashable, Sequence
+
+from ...model.errors import UsageError
+from .process import QemuFailed, QemuProcess
+
+_known: dict[Hashable, asyncio.Task[dict[str, bool]]] = {}
+
+
+async def present(qemu: QemuProcess, kind: Hashable) -> list[str]:
+    """VMs of one `kind` on one host have the same CPU, so only the first is asked."""
+    return sorted(name for name, is_there in (await _features(qemu, kind)).items() if is_there)
+
+
+async def check(qemu: QemuProcess, needed: Sequence[str], kind: Hashable) -> None:
+    await qemu.connect()
+    found = await _features(qemu, kind) if needed else {}
+    if lacking := [name for name in needed if not found.get(name, True)]:
+        raise UsageError(
+            f"its checkpoint was made on a CPU with {', '.join(lacking)}, which this one lacks. "
+            "Restore it on the kind of host that made it; `cpu-model` in a template makes "
+            "checkpoints that more hosts can take."
+        )
+
+
+async def _features(qemu: QemuProcess, kind: Hashable) -> dict[str, bool]:
+    if kind not in _known:
+        _known[kind] = asyncio.create_task(_ask(qemu))
+    try:
+        return await asyncio.shield(_known[kind])
+    except QemuFailed:
+        _known.pop(kind, None)
+        raise
+
+
+async def _ask(qemu: QemuProcess) -> dict[str, bool]:
+    """Only the CPU's own properties show what is left of a model on this host."""
+    model = await qemu.execute("query-cpu-model-expansion", type="static", model={"name": "max"})
+    names = [name for name, value in model["model"]["props"].items() if isinstance(value, bool)]
+    path = (await qemu.execute("query-cpus-fast"))[0]["qom-path"]
+    answers = (qemu.execute("qom-get", path=path, property=name) for name in names)
+    return dict(zip(names, await asyncio.gather(*answers), strict=True))

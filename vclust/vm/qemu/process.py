@@ -1,0 +1,237 @@
+"""One QEMU process."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from qemu.qmp import QMPClient, QMPError
+
+from ...model.errors import VclustError
+from ...system import spawn
+from ...system.children import Children
+from ..console import Console
+from .command_line import Sockets
+
+logging.getLogger("qemu.qmp").addHandler(logging.NullHandler())
+_EXIT_SECONDS = 3
+_FAULTS = ("internal-error", "io-error", "guest-panicked", "watchdog")
+_RESTORED_AT_ONCE = 64 << 20
+
+
+class QemuFailed(VclustError):
+    """QEMU exited or refused a command, as opposed to a guest that does not boot."""
+
+
+class QemuProcess:
+    """Starts paused. `on_event` hears RESET, POWEROFF and EXIT; HANGUP when the agent leaves; and
+    STOPPED when QEMU has stopped the VM for the cause in `stopped_by`.
+
+    The caller owns `agent` and `network`, its ends of those two connections.
+    """
+
+    def __init__(
+        self,
+        children: Children,
+        command_line: Callable[[Sockets], list[str]],
+        console: Console,
+        on_event: Callable[[str], None],
+        fds: Sequence[int] = (),
+        cpus: Sequence[int] = (),
+        confine: Callable[[], None] | None = None,
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._children = children
+        self._console = console
+        self._on_event = on_event
+        self._qmp = QMPClient()
+        self._listener: asyncio.Task[None] | None = None
+        self._migrated: asyncio.Future[str] = self._loop.create_future()
+        self._complaints = b""
+        self.stopped_by = ""
+        ours, theirs = zip(*(socket.socketpair() for _ in range(5)), strict=True)
+        sockets = Sockets(*(end.fileno() for end in theirs[:4]))
+        try:
+            self._child = spawn.start(
+                command_line(sockets),
+                stderr=theirs[4].fileno(),
+                fds=[*sockets, *fds],
+                parent_death=spawn.KILL,
+                cpus=cpus,
+                confine=confine,
+            )
+        finally:
+            for end in theirs:
+                end.close()
+        self._monitor, self._serial, agent, network, self._stderr = ours
+        self.agent: int = agent.detach()
+        self.network: int = network.detach()
+        self.pid = self._child.pid
+        self.exited = children.watch(self._child)
+        self.exited.add_done_callback(lambda _: self._on_event("EXIT"))
+        for stream in (self._serial, self._stderr):
+            stream.setblocking(False)
+            self._loop.add_reader(stream, self._read, stream)
+
+    def describe_exit(self) -> str:
+        self.drain()
+        return f"QEMU {spawn.describe_exit(self.exited.result())}{spawn.excerpt(self._complaints)}"
+
+    def drain(self) -> None:
+        """Take in what the console and QEMU have already said."""
+        for stream in (self._serial, self._stderr):
+            for _ in range(64):
+                if stream.fileno() < 0 or not self._read(stream):
+                    break
+
+    async def boot(self) -> None:
+        await self.connect()
+        await self.execute("cont")
+
+    async def resume(self, state: bytes) -> None:
+        """For a QEMU started with `-incoming defer` on a snapshot's memory."""
+        async with self._incoming(without_memory=True) as stream:
+            await self._loop.sock_sendall(stream, state)
+
+    async def restore(self, path: str, on_progress: Callable[[], None]) -> None:
+        """For one started with `-incoming defer` on empty memory."""
+        with open(path, "rb") as file:
+            async with self._incoming(without_memory=False) as stream:
+                for start in range(0, os.fstat(file.fileno()).st_size, _RESTORED_AT_ONCE):
+                    await self._loop.sock_sendfile(stream, file, start, _RESTORED_AT_ONCE)
+                    on_progress()
+
+    async def save(self) -> bytes:
+        """Pause for good, and return the state of all but the memory."""
+        await self.execute("stop")
+        state = bytearray()
+        async with self.migrating(without_memory=True) as stream:
+            while data := await self._loop.sock_recv(stream, 1 << 20):
+                state += data
+        return bytes(state)
+
+    @asynccontextmanager
+    async def migrating(self, without_memory: bool) -> AsyncIterator[socket.socket]:
+        """The stream of a paused VM's state. Once it has ended, the disks are flushed."""
+        await self.execute("migrate-set-parameters", **{"max-bandwidth": 1 << 40})
+        with await self._migration_stream(without_memory) as stream:
+            await self.execute("migrate", uri="fd:state")
+            try:
+                yield stream
+            except BaseException:
+                stream.shutdown(socket.SHUT_RDWR)
+                await asyncio.wait([self._migrated], timeout=_EXIT_SECONDS)
+                raise
+        await self._migration_end()
+
+    def type(self, data: bytes) -> None:
+        """On the console. What the guest has no room for is lost, as on a real line."""
+        with suppress(OSError):
+            self._serial.send(data)
+
+    def cpu_seconds(self) -> float:
+        with open(f"/proc/{self.pid}/stat") as file:
+            fields = file.read().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    async def stop(self) -> None:
+        self._on_event = lambda _: None
+        self._children.send_signal(self._child, signal.SIGTERM)
+        await asyncio.wait([self.exited], timeout=_EXIT_SECONDS)
+        self._children.send_signal(self._child, signal.SIGKILL)
+        await asyncio.wait([self.exited], timeout=_EXIT_SECONDS)
+        if self._listener:
+            self._listener.cancel()
+        with suppress(QMPError, EOFError, OSError):
+            await self._qmp.disconnect()
+        self.drain()
+        for stream in (self._serial, self._stderr):
+            if stream.fileno() >= 0:
+                self._loop.remove_reader(stream)
+                stream.close()
+        self._monitor.close()
+
+    def _read(self, stream: socket.socket) -> bool:
+        try:
+            data = os.read(stream.fileno(), 1 << 16)
+        except BlockingIOError:
+            return False
+        except OSError:
+            data = b""
+        if not data:
+            self._loop.remove_reader(stream)
+        elif stream is self._serial:
+            self._console.write(data)
+        else:
+            self._complaints = (self._complaints + data)[-4096:]
+        return bool(data)
+
+    async def connect(self) -> None:
+        if self._listener:
+            return
+        try:
+            await self._qmp.connect(self._monitor)
+        except QMPError as error:
+            raise await self._failure(error) from None
+        self._listener = asyncio.create_task(self._listen())
+
+    async def execute(self, command: str, **arguments: Any) -> Any:
+        try:
+            return await self._qmp.execute(command, arguments)
+        except (QMPError, EOFError, OSError) as error:
+            raise await self._failure(error) from None
+
+    async def _failure(self, cause: object) -> QemuFailed:
+        await asyncio.wait([self.exited], timeout=1)
+        return QemuFailed(self.describe_exit() if self.exited.done() else f"QEMU failed: {cause}.")
+
+    async def _listen(self) -> None:
+        async for event in self._qmp.events:
+            data: Any = event.get("data", {})
+            if event["event"] == "MIGRATION" and data["status"] in ("completed", "failed"):
+                if not self._migrated.done():
+                    self._migrated.set_result(data["status"])
+            elif event["event"] == "VSERPORT_CHANGE" and data["id"] == "port" and not data["open"]:
+                self._on_event("HANGUP")
+            elif event["event"] in ("RESET", "SHUTDOWN") and data.get("guest"):
+                self._on_event("RESET" if event["event"] == "RESET" else "POWEROFF")
+            elif event["event"] == "STOP":
+                with suppress(QemuFailed):
+                    if (status := (await self.execute("query-status"))["status"]) in _FAULTS:
+                        self.drain()
+                        self.stopped_by = f"{status}{spawn.excerpt(self._complaints, 30)}"
+                        self._on_event("STOPPED")
+
+    @asynccontextmanager
+    async def _incoming(self, without_memory: bool) -> AsyncIterator[socket.socket]:
+        """The stream to write a VM's state to. After that, the VM runs."""
+        await self.connect()
+        with await self._migration_stream(without_memory) as stream:
+            await self.execute("migrate-incoming", uri="fd:state")
+            with suppress(OSError):  # QEMU has given up, and says why
+                yield stream
+                stream.shutdown(socket.SHUT_WR)
+            await self._migration_end()
+        await self.execute("cont")
+
+    async def _migration_stream(self, without_memory: bool) -> socket.socket:
+        self._migrated = self._loop.create_future()
+        states = {"x-ignore-shared": without_memory, "events": True}
+        wanted = [{"capability": name, "state": state} for name, state in states.items()]
+        await self.execute("migrate-set-capabilities", capabilities=wanted)
+        ours, theirs = socket.socketpair()
+        with theirs, suppress(QMPError, OSError):  # then the next command fails, and says why
+            self._qmp.send_fd_scm(theirs.fileno())
+        await self.execute("getfd", fdname="state")
+        ours.setblocking(False)
+        return ours
+
+    async def _migration_end(self) -> None:
+        outcomes: list[asyncio.Future[Any]] = [self._migrated, self.exited]
+        await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
+        if not self._migrated.done() or self._migrated.result() != "completed":
+            raise await self._failure("its state could not be transferred")
