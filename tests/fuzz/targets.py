@@ -7,6 +7,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from msgspec import to_builtins
+
 from vclust.client.tasks.lists import parse_commands
 from vclust.client.vm_sets import parse_targets
 from vclust.guest import wire
@@ -82,7 +84,7 @@ def _checkpoint():
     (files / "part").write_text("memory")
     name = (files / "part").rename(files / f"{blobs.checksum(files / 'part')}.memory").name
     saved = SavedVm(VmSpec("tiny", name), name, "", 1, 256, 1, "", "tcg", 0, "0" * 32, True, [])
-    checkpoint.commit(files, Request("tiny").to_json(), [saved])
+    checkpoint.commit(files, to_builtins(Request("tiny")), [saved])
     content = json.loads((files.parent / checkpoint.MANIFEST).read_bytes())
     del content["sha256"], content["format"], content["directory"]
     return scratch, files.rename(files.with_name("files-" + "0" * 16)), content

@@ -51,7 +51,7 @@ class Step(NamedTuple):
 def initialise(options: Options, dry_run: bool, on_step: Callable[[Step], None]) -> None:
     """Everything is checked before anything is changed, and users are let in last."""
     if os.geteuid():
-        raise UsageError("only root can set up a site. Run this with sudo.")
+        raise UsageError("only root can set up a site.", "Run this with sudo.")
     trust = Trust()
     trust.check_code()
     trust.check(BATCH_FILE)
@@ -143,7 +143,7 @@ def _check_readable(site: BatchSettings) -> None:
     for name in filter(None, (site.ca_cert, site.client_cert, site.client_key)):
         path = Path(name).resolve()
         if not path.is_file():
-            raise UsageError(f"there is no file {name}. Put it there, or name another.")
+            raise UsageError(f"there is no file {name}.", "Put it there, or name another.")
         for step, bit in [(path, 0o4), *((parent, 0o1) for parent in path.parents)]:
             found = step.stat()
             if not found.st_mode & (bit | (bit << 3 if found.st_gid else 0)):
@@ -166,13 +166,14 @@ def _accounts(site: BatchSettings, client: Client, password: str) -> Iterator[St
         root_roles = accounts.roles_of(ROOT_USER)
     except Denied:
         raise Denied(
-            f"etcd already has authentication, and not with a password in {ROOT_PASSWORD}. Copy "
-            f"{SITE_DIR} from the host where you first ran this, or give --root-password-file."
+            f"etcd already has authentication, and not with a password in {ROOT_PASSWORD}.",
+            f"Copy {SITE_DIR} from the host where you first ran this, or give "
+            "--root-password-file.",
         ) from None
     if is_open and client.connection.has_token:
         raise UsageError(
-            "etcd lets a client in without a password, by the name in its certificate. Use a "
-            "client certificate whose common name is no etcd user."
+            "etcd lets a client in without a password, by the name in its certificate.",
+            "Use a client certificate whose common name is no etcd user.",
         )
     readable = [keys.GLOBAL, keys.PUBLIC]
     has_readers = accounts.has_role(READERS, readable, [])
@@ -182,7 +183,9 @@ def _accounts(site: BatchSettings, client: Client, password: str) -> Iterator[St
         )
     if not read_secret(USER_SECRET):
         if has_readers:
-            raise UsageError(f"this etcd is set up already. Copy {SITE_DIR} from one of its hosts.")
+            raise UsageError(
+                "this etcd is set up already.", f"Copy {SITE_DIR} from one of its hosts."
+            )
         secret = secrets.token_hex(32) + "\n"
         yield Step(f"write {USER_SECRET}", partial(_install, USER_SECRET, secret, 0o600))
     if ROOT_USER not in (root_roles or ()):
@@ -227,7 +230,7 @@ def _sudo_rules(site: BatchSettings) -> Iterator[Step]:
     text = text.replace(f"\n{_ANYONE} ALL =", f"\n{who} ALL =")
     visudo = next(filter(os.path.exists, ("/usr/sbin/visudo", "/sbin/visudo")), None)
     if not visudo or not SUDOERS.parent.is_dir():
-        raise UsageError(f"the helper needs sudo, with {SUDOERS.parent}. Install it first.")
+        raise UsageError(f"the helper needs sudo, with {SUDOERS.parent}.", "Install it first.")
     spawn.run([visudo, "--check", "--file", "-"], feed=text.encode())
     if text != present:
         yield Step(f"write {SUDOERS}", partial(_install, SUDOERS, text, 0o440), text)

@@ -43,5 +43,5 @@ def ranks_of(vms: Vms | None, vm_count: int) -> list[int]:
         return list(range(vm_count))
     parts = [vms] if isinstance(vms, str | int) else list(vms)
     if not parts:
-        raise UsageError("the list of VMs is empty. None means all.")
+        raise UsageError("the list of VMs is empty.", "None means all.")
     return chosen_ranks([it if isinstance(it, str) else vm_name(it) for it in parts], vm_count)

@@ -11,6 +11,7 @@ from ..client.tasks.queue import RECONNECT_SECONDS, Description, Tasks
 from ..client.tasks.queue_link import QueueLink
 from ..model.errors import Busy, Unreachable, VclustError
 from ..model.task import Choice, TaskState, spans_of
+from ..system.debug_log import ignored
 from ..system.forks import reset_in_child
 from .results import TaskInfo, from_description
 
@@ -150,7 +151,7 @@ class Watcher:
         """Until the job ends, or this is closed."""
         heard = time.monotonic()
         while True:
-            with suppress(Unreachable):
+            with ignored(Unreachable):
                 try:
                     link = self._own.connect()
                 except Busy:  # idle connections must not keep out those that are waited on

@@ -115,7 +115,7 @@ class Cluster:
     ) -> RunResult:
         """Run it in one VM, and return when it has ended, however it has."""
         if len(ranks := ranks_of(vm, self._job.vm_count)) > 1:
-            raise UsageError(f"{vm!r} names {len(ranks)} VMs. Use run_all.")
+            raise UsageError(f"{vm!r} names {len(ranks)} VMs.", "Use run_all.")
         return self.run_all(command, ranks, **options)[vm_name(ranks[0])]
 
     def run_all(
@@ -131,7 +131,7 @@ class Cluster:
         def keep(rank: int, kind: Kind, data: Payload) -> None:
             nonlocal size
             if (size := size + len(data)) > _MAX_OUTPUT:
-                raise VclustError("the output is past the limit of 1 GiB. Send it to a file.")
+                raise VclustError("the output is past the limit of 1 GiB.", "Send it to a file.")
             said[rank][kind] += data
 
         with _readable(options.get("input")) as stdin:
@@ -215,7 +215,7 @@ class Cluster:
     ) -> list[TaskFuture]:
         """Queue all or none, with one write to the log."""
         if isinstance(commands, str):
-            raise UsageError("submit_many takes a list of commands. Use submit for one.")
+            raise UsageError("submit_many takes a list of commands.", "Use submit for one.")
         return self._submit(commands, True, options)
 
     def _submit(

@@ -1,7 +1,8 @@
 """Chooses the backend."""
 
 import os
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from ..config.batch import BatchSettings
 from ..config.settings import Settings
@@ -20,7 +21,7 @@ _SLURM_CONFIGURATIONS = (
 
 def open_backend(settings: Settings, name: str) -> BatchManager:
     if name not in _NAMES:
-        raise UsageError(f"there is no backend {quoted(name)}. {nearest(name, _NAMES)}")
+        raise UsageError(f"there is no backend {quoted(name)}.", nearest(name, _NAMES))
     if settings.batch.type not in (None, name):  # the site has been set up for another
         settings = replace(settings, batch=BatchSettings(grid=settings.batch.grid))
     if name == "slurm":

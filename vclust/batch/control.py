@@ -8,6 +8,7 @@ from ..guest import wire
 from ..jobs.cluster_dir import LAUNCHER_SOCKET, cluster_path
 from ..jobs.record import Job
 from ..system import sockets
+from ..system.debug_log import ignored
 
 
 def _ask(job: Job, request: str) -> socket.socket | None:
@@ -32,6 +33,6 @@ def follow_start(job: Job) -> Iterator[sockets.Message]:
 
 def divert(connection: socket.socket, **purpose: object) -> socket.socket:
     """Turn a connection to a node agent into one of JSON lines. Its first line is the go-ahead."""
-    with suppress(OSError):  # reading finds that out
+    with ignored(OSError):  # reading finds that out
         connection.sendall(wire.frame(wire.Kind.DIVERT, 0, wire.encode(purpose)))
     return connection

@@ -154,8 +154,8 @@ class BatchManager(ABC):
     ) -> dict[str, Visit]:
         """Run a command on each of the scheduler's hosts, or of a list of them."""
         raise UsageError(
-            f"--nodes needs Slurm, and the backend here is {self.name}. Run `vclust doctor "
-            "--backend local` on each host."
+            f"--nodes needs Slurm, and the backend here is {self.name}.",
+            "Run `vclust doctor --backend local` on each host.",
         )
 
     def recorded(self) -> list[Job]:

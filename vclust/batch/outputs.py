@@ -35,7 +35,7 @@ def check(name: str, scripts: Sequence[str]) -> None:
         fault = "it is the job's script"
     else:
         return
-    raise UsageError(f"cannot write output to {name}: {fault}. Choose a file with -o or -e.")
+    raise UsageError(f"cannot write output to {name}: {fault}.", "Choose a file with -o or -e.")
 
 
 def checked_patterns(handover: Handover, name: str | None) -> list[str]:

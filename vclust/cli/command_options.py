@@ -15,7 +15,7 @@ def _variable(text: str) -> tuple[str, str]:
     if not re.fullmatch(r"[^\s=]+", name):
         raise UsageError(f"{quoted(text)} is neither NAME=VALUE nor NAME.")
     if not equals and name not in os.environ:
-        raise UsageError(f"{name} is not set here. Write {name}=VALUE.")
+        raise UsageError(f"{name} is not set here.", f"Write {name}=VALUE.")
     return name, value if equals else os.environ[name]
 
 

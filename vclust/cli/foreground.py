@@ -15,6 +15,7 @@ from ..client.vm_sets import fold
 from ..guest.command import LOST, Command, Result
 from ..jobs.record import Job
 from ..model.text import printable
+from ..system.debug_log import ignored
 from . import signals
 from .output.messages import say
 from .output.streams import Plain
@@ -26,7 +27,7 @@ _TICK_SECONDS = 1
 
 def terminal_size() -> tuple[int, int]:
     for fd in (0, 1, 2):
-        with suppress(OSError):
+        with ignored(OSError):
             size = os.get_terminal_size(fd)
             return size.lines or 24, size.columns or 80
     return 24, 80
@@ -39,7 +40,7 @@ def _raw_terminal() -> Iterator[None]:
         tty.setraw(0, termios.TCSANOW)
         yield
     finally:
-        with suppress(termios.error):
+        with ignored(termios.error):
             termios.tcsetattr(0, termios.TCSANOW, mode)
 
 

@@ -18,7 +18,7 @@ def select(jobs: Jobs, word: str | None, job_id: str | None, name: str | None) -
     if word is None:
         return jobs.select(job_id, name)
     if job_id is not None or name is not None:
-        raise UsageError("the job is given twice. Give JOB, -j or -J.")
+        raise UsageError("the job is given twice.", "Give JOB, -j or -J.")
     return jobs.select_by_word(word)
 
 

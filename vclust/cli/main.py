@@ -4,7 +4,6 @@ import importlib
 import os
 import signal
 import sys
-from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 import click
@@ -13,6 +12,7 @@ from .. import __version__
 from ..model.errors import Interrupted, UsageError, VclustError, describe, nearest
 from ..model.text import quoted
 from ..system import limits
+from ..system.debug_log import ignored
 from . import signals
 from .output.messages import say
 
@@ -69,7 +69,7 @@ class _Commands(click.Group):
             if ctx.resilient_parsing:
                 return None
             raise UsageError(
-                f"there is no command {quoted(cmd_name)}. {nearest(cmd_name, COMMANDS)}"
+                f"there is no command {quoted(cmd_name)}.", nearest(cmd_name, COMMANDS)
             )
         module = importlib.import_module(f"{__package__}.commands.{COMMANDS[cmd_name][0]}")
         command: click.Command = getattr(module, cmd_name)
@@ -153,7 +153,7 @@ def main() -> NoReturn:
     except (Exception, KeyboardInterrupt) as error:
         signals.ignore_from_now()
         status = _explain(error)
-        with suppress(OSError, AttributeError):
+        with ignored(OSError, AttributeError):
             sys.stdout.flush()
     if status == 128 + signal.SIGINT:
         signals.pass_on_ctrl_c()

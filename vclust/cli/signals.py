@@ -5,10 +5,10 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from types import FrameType
 
 from ..model.errors import Interrupted
+from ..system.debug_log import ignored
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _NUDGE = signal.SIGURG
@@ -52,7 +52,7 @@ def set_up() -> None:
 
 def pass_on_ctrl_c() -> None:
     """A shell script stops at Ctrl-C only if the command that it was waiting for died of it."""
-    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+    with ignored(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
         in_script = os.tcgetpgrp(terminal.fileno()) == os.getpgrp() != os.getpid()
         if in_script and signal.SIGINT in _received:
             signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -13,6 +13,7 @@ from ..jobs.routes import open_routes
 from ..model.errors import UsageError, VclustError
 from ..model.report import Reporter
 from ..model.units import format_bytes
+from ..system.debug_log import ignored
 from .vm_sets import fold
 
 _SILENCE_SECONDS = 60  # they report twice a second
@@ -42,7 +43,7 @@ class Calls:
         poll, replies, written = select.poll(), dict[int, Any](), dict[int, int]()
         for fd, (connection, ranks, _) in self._hosts.items():
             request = {"version": wire.VERSION, "name": name, "ranks": ranks, **arguments}
-            with suppress(OSError):  # reading finds that out
+            with ignored(OSError):  # reading finds that out
                 connection.sendall(wire.frame(Kind.CALL, 0, wire.encode(request)))
             poll.register(fd, select.POLLIN)
         while len(replies) < len(self._hosts):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from ..model.definition import vm_name
 from ..model.errors import UsageError, VclustError
 from ..model.report import Reporter
 from ..model.request import Use
+from ..system.debug_log import ignored
 from ..system.directories import make_directory
 from ..vm import checkpoint
 from ..vm.spec import SavedVm
@@ -34,7 +35,7 @@ def save(settings: Settings, job: Job, rank: int, name: str | None, reporter: Re
     if name is not None:
         check_name(name)
     if name == "tiny":
-        raise UsageError("tiny is built in. Save it under another name.")
+        raise UsageError("tiny is built in.", "Save it under another name.")
     repository = Images(settings).own
     near = [str(path) for other in repository.names() for path in repository.revisions_of(other)]
     with repository.staging() as staged:
@@ -95,7 +96,7 @@ def make_checkpoint(
                 for error_text in chain(*calls.ask("continue", "resuming")):
                     reporter.notice(error_text)
             else:
-                with suppress(VclustError):  # the job's end may be quicker than the answer
+                with ignored(VclustError):  # the job's end may be quicker than the answer
                     calls.ask("retire", "ending")
     finally:
         checkpoint.discard(files, and_directory=is_new)
@@ -123,6 +124,6 @@ def _write(calls: Calls, files: Path) -> tuple[int, list[SavedVm]]:
         vms = list(map(SavedVm.from_json, chain(*found)))
         return checkpoint.commit(files, request, vms), vms
     except (VclustError, OSError):
-        with suppress(VclustError):
+        with ignored(VclustError):
             calls.ask("continue", "resuming")
         raise

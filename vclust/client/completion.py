@@ -1,15 +1,14 @@
 """Words for a shell's completion. Whatever goes wrong, there are only fewer of them."""
 
-from contextlib import suppress
-
 from ..batch.backends import backends_in_use
 from ..config.settings import load_settings
 from ..model.errors import VclustError
+from ..system.debug_log import ignored
 
 
 def job_words(kind: str | None) -> list[str]:
     """Of jobs that have not ended: each `job_id`, each `name`, or else both."""
-    with suppress(VclustError, OSError):
+    with ignored(VclustError, OSError):
         jobs = [job for manager in backends_in_use(load_settings()) for job in manager.recorded()]
         ids = [job.id for job in jobs if kind != "name"]
         return ids + [job.name for job in jobs if job.name and kind != "job_id"]
@@ -19,6 +18,6 @@ def job_words(kind: str | None) -> list[str]:
 def template_names() -> list[str]:
     from ..vm.catalogue import Catalogue
 
-    with suppress(VclustError, OSError):
+    with ignored(VclustError, OSError):
         return Catalogue(load_settings()).templates.names()
     return []

@@ -4,8 +4,9 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from ..admin.doctor import etcd, machine, site
 from ..batch.backends import backend_for_allocation

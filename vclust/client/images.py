@@ -52,7 +52,7 @@ class ImageStore:
             raise UsageError("only a file from `vclust image export tiny` can be named tiny.")
         kind, qemu_img = disks.format_of(path, stated), disks.find_qemu_img(self._settings)
         if drive_locks.is_being_written(path):
-            raise UsageError(f"another program is writing {source}. Shut its VM down first.")
+            raise UsageError(f"another program is writing {source}.", "Shut its VM down first.")
         disk = disks.chain([path], kind, drive_locks.has_locks(path))
         try:
             size = disks.virtual_size(qemu_img, disk)
@@ -92,8 +92,9 @@ class ImageStore:
         size = (parse_size(text.removeprefix("+")) << 20) + old.size * text.startswith("+")
         if size <= old.size:
             raise UsageError(
-                f"{old.name} has {format_bytes(old.size)} already, and shrinking it would "
-                "cut off data. Give a larger size, such as +5G."
+                f"{old.name} has {format_bytes(old.size)} already, and shrinking it would cut off "
+                "data.",
+                "Give a larger size, such as +5G.",
             )
         _check_size(size)
         with self._target.staging() as staged, self._reporter.working(f"resizing {old.name}"):
@@ -111,7 +112,7 @@ class ImageStore:
         among = [self._target] if self._target.is_site else None
         repository, name, numbers = self._images.locate(reference, among)
         if repository is not self._target:
-            raise UsageError(f"{name} is the site's. An admin deletes it with --site.")
+            raise UsageError(f"{name} is the site's.", "An admin deletes it with --site.")
         if repository.delete(name, numbers):
             self._reporter.notice(
                 "its files stay for 30 days, for jobs that use it"

@@ -18,6 +18,7 @@ from ..model.errors import UsageError, VclustError
 from ..model.report import Reporter
 from ..model.states import State
 from ..model.text import quoted
+from ..system.debug_log import ignored
 from ..system.directories import user_name
 from ..system.processes import CLUSTER_MARK, SESSION_MARK
 
@@ -51,7 +52,7 @@ def summary(job: Job) -> dict[str, Any]:
 def _only(jobs: list[Job]) -> Job:
     if len(jobs) > 1:
         choices = "".join(f"\n  {job.label}: {job.definition} on {job.host}" for job in jobs)
-        raise UsageError(f"you have several jobs. Choose one with -j ID or -J NAME:{choices}")
+        raise UsageError("you have several jobs.", f"Choose one with -j ID or -J NAME:{choices}")
     return jobs[0]
 
 
@@ -102,21 +103,23 @@ class Jobs:
                 return job
             raise UsageError(
                 f"there is no job {quoted(job_id)}; an ended job is on record for "
-                f"{RETENTION_SECONDS // 86400} days. List yours with: vclust ps --ended"
+                f"{RETENTION_SECONDS // 86400} days.",
+                "List yours with: vclust ps --ended",
             )
         if live := [job for job in self._live() if name in (None, job.name)]:
             return _only(live if name is None else self._wholes(live))
         if name is None:
             raise UsageError(
-                "you have no running job. Start one with `vclust alloc tiny`, or name an ended one "
-                "from `vclust ps --ended`."
+                "you have no running job.",
+                "Start one with `vclust alloc tiny`, or name an ended one from `vclust ps "
+                "--ended`.",
             )
         known = [job for job in self.listing(None, False, True, Reporter()) if job.name == name]
         if elsewhere := [job for job in known if not job.state.ended]:
             return _only(elsewhere)
         if known:
             return self._wholes([max(known, key=lambda job: job.submitted_at)])[0]
-        raise UsageError(f"no job is named {quoted(name)}. List yours with: vclust ps --ended")
+        raise UsageError(f"no job is named {quoted(name)}.", "List yours with: vclust ps --ended")
 
     def select_by_word(self, word: str) -> Job:
         """An id, or else a name."""
@@ -127,7 +130,7 @@ class Jobs:
             return self.select(name=word)
         if named:
             raise UsageError(
-                f"{word} is one job's id, and the name of job {named[0].id}. Use -j or -J."
+                f"{word} is one job's id, and the name of job {named[0].id}.", "Use -j or -J."
             )
         return self.select(word)
 
@@ -194,7 +197,7 @@ class Jobs:
             raise VclustError(delay or f"job {job.label} has not ended, even by force.") from None
 
     def _last_shutdown_note(self, job: Job) -> float | None:
-        with suppress(UsageError):  # another user's, or an array
+        with ignored(UsageError):  # another user's, or an array
             return self.directory(job).last_shutdown_note()
         return None
 
@@ -237,5 +240,5 @@ class Jobs:
         found = [job for job in found if job.local_dir] or found
         if len(live := [job for job in found if not job.state.ended]) > 1:
             choices = " or ".join(f"{job.backend}:{job.id}" for job in live)
-            raise UsageError(f"two of your jobs have the id {number}. Write {choices}.")
+            raise UsageError(f"two of your jobs have the id {number}.", f"Write {choices}.")
         return max(live or found, key=lambda job: job.submitted_at, default=None)

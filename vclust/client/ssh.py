@@ -30,7 +30,8 @@ def configuration(jobs: Jobs, job: Job) -> Path:
     secret, path = directory.read_ssh_secret(), directory.ssh / "config"
     if not secret:
         raise UsageError(
-            f"no VM of job {job.label} has an sshd. For a shell, use: vclust run --pty -w vm0 -- sh"
+            f"no VM of job {job.label} has an sshd.",
+            "For a shell, use: vclust run --pty -w vm0 -- sh",
         )
     if not path.exists():
         from ..system.ssh_keys import CLIENT, SshKeys
@@ -46,7 +47,7 @@ def command_line(program: str, jobs: Jobs, job: Job) -> list[str]:
     """With it, any name that is no VM's fails, where it would lead to some other machine."""
     path = shutil.which(program)
     if not path:
-        raise UsageError(f"there is no {program} on PATH. Install OpenSSH's client.")
+        raise UsageError(f"there is no {program} on PATH.", "Install OpenSSH's client.")
     return [path, "-F", str(configuration(jobs, job)), "-o", f"ProxyCommand={_proxy(jobs, job)}"]
 
 

@@ -18,10 +18,10 @@ def parse_targets(text: str, vm_count: int) -> list[int]:
     for name in names:
         match = re.fullmatch(r"vm(0|[1-9][0-9]{0,8})", name)
         if not match or int(match[1]) >= vm_count:
-            raise UsageError(f"there is no VM {quoted(name)}. This job has {known}.")
+            raise UsageError(f"there is no VM {quoted(name)}.", f"This job has {known}.")
         ranks.add(int(match[1]))
     if not ranks:
-        raise UsageError(f"{quoted(text)} names no VM. This job has {known}.")
+        raise UsageError(f"{quoted(text)} names no VM.", f"This job has {known}.")
     return sorted(ranks)
 
 
@@ -47,7 +47,7 @@ def _expand(text: str) -> Iterable[str]:
     size = sum(abs(int(last) - int(first)) for first, last in ranges)
     if len(text) > _MAX_LENGTH or size > 4 * MAX_RANKS or re.search(r"[0-9]{10}", text):
         raise UsageError(f"{quoted(text)} is past the limit of {MAX_RANKS} VMs.")
-    fault = UsageError(f"{quoted(text)} is not a set of VMs. Write vm0, vm0,vm2 or 'vm[0-3]'.")
+    fault = UsageError(f"{quoted(text)} is not a set of VMs.", "Write vm0, vm0,vm2 or 'vm[0-3]'.")
     if re.search(r"\][^,!&^\s]|[@*?]", text):
         raise fault
     try:

@@ -1,1 +1,1 @@
-"""Configuration files, read into frozen dataclasses."""
+"""Configuration files, read into frozen structures."""

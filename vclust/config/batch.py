@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from ..model.errors import UsageError
 from ..model.text import quoted
@@ -17,8 +18,7 @@ BROKER_PORT = 2381
 TRUE = ("true", "True", "TRUE", "yes")
 
 
-@dataclass(frozen=True)
-class BatchSettings:
+class BatchSettings(Struct, frozen=True):
     type: str | None = None
     endpoints: tuple[str, ...] = ()  # HOST:PORT. With none, vclust starts a private etcd.
     tls: bool = False
@@ -34,7 +34,7 @@ class BatchSettings:
     compaction: bool = True
     spank_plugin: bool = False
     slurm_cluster: str = "slurm"
-    grid: GridSettings = field(default_factory=GridSettings)
+    grid: GridSettings = GridSettings()
 
     @classmethod
     def from_values(cls, document: dict[str, Any]) -> "BatchSettings":
@@ -71,7 +71,9 @@ def parse_port(text: str) -> int:
 def parse_address(text: str, default_port: int) -> tuple[str, int]:
     match = _ADDRESS.fullmatch(text)
     if not match or "://" in text or (text.count(":") > 1 and not text.startswith("[")):
-        raise UsageError(f"{quoted(text)} is not an address. Write HOST, HOST:PORT or [IPv6]:PORT.")
+        raise UsageError(
+            f"{quoted(text)} is not an address.", "Write HOST, HOST:PORT or [IPv6]:PORT."
+        )
     return match[1], default_port if match[2] is None else parse_port(match[2])
 
 

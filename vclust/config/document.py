@@ -75,7 +75,7 @@ class _Reader:
                 if key not in fields and not named:
                     raise UsageError(f"there is no such setting. {_suggestion(key, fields)}")
                 if field in self.lines:
-                    raise UsageError("it is set twice. Keep one.")
+                    raise UsageError("it is set twice.", "Keep one.")
                 self.lines[field] = line
                 if not is_null(child):
                     values[key] = self._value(child, fields.get(key, named), field)
@@ -111,7 +111,7 @@ class _Reader:
         value: str = node.value
         for error in jsonschema.Draft202012Validator(schema).iter_errors(value):
             if choices := [word for word in schema.get("enum", ()) if isinstance(word, str)]:
-                raise UsageError(f"{quoted(value)} is unknown. {nearest(value[:80], choices)}")
+                raise UsageError(f"{quoted(value)} is unknown.", nearest(value[:80], choices))
             raise UsageError(f"{error.message[:200]}.")
         self._check(field, value)
         return value
@@ -133,7 +133,7 @@ def compose(path: Path, text: bytes) -> yaml.Node | None:
         raise UsageError(f"{path}:{line}: this is not valid YAML: {error.problem}.{hint}") from None
     except yaml.reader.ReaderError as error:
         raise UsageError(
-            f"{path}: {error.reason} at position {error.position}. Save it as UTF-8 text."
+            f"{path}: {error.reason} at position {error.position}.", "Save it as UTF-8 text."
         ) from None
     except RecursionError:
         raise UsageError(f"{path}: it is nested too deeply.") from None

@@ -3,8 +3,9 @@
 import re
 import shlex
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from ..model.errors import UsageError, nearest
 from ..model.text import quoted
@@ -21,8 +22,7 @@ _OF_A_JOB = ("vms", "cpus", "slots", "hosts", "slots-per-host", "memory", "memor
 _PLACEHOLDER = re.compile(r"%\{([^{}]*)\}")
 
 
-@dataclass(frozen=True)
-class GridSettings:
+class GridSettings(Struct, frozen=True):
     queue: str = ""
     native_specification: str = ""
     parallel_environment: str = ""
@@ -46,7 +46,7 @@ def fill(template: str, values: Mapping[str, object]) -> str:
 def read_word(text: str) -> str:
     """A queue or an account. DRMAA takes all options as one string, so it must stay one word."""
     if not re.fullmatch(r"[\w@*][\w@*.,:/+-]{0,511}", text, re.ASCII):
-        raise UsageError(f"{quoted(text)} is not a name. Use letters, digits and @*.,:/+-_")
+        raise UsageError(f"{quoted(text)} is not a name.", "Use letters, digits and @*.,:/+-_")
     return text
 
 
@@ -58,8 +58,8 @@ def read_options(text: str) -> str:
         raise UsageError(f"{quoted(text)} does not begin with an option of qsub, such as -l.")
     if arrays := {"-t", "-J"} & set(words):
         raise UsageError(
-            f"{arrays.pop()} makes an array, and vclust submits one cluster. Submit the array with "
-            "qsub, and run `vclust alloc` in its script."
+            f"{arrays.pop()} makes an array, and vclust submits one cluster.",
+            "Submit the array with qsub, and run `vclust alloc` in its script.",
         )
     return text
 
@@ -72,9 +72,11 @@ def read_parallel_environment(text: str) -> str:
 
 def _read_launcher(text: str) -> str:
     if text not in LAUNCHERS and len(_words(text, _OF_A_HOST)) < 2:
-        raise UsageError(f"{quoted(text)} is unknown. {nearest(text[:80], LAUNCHERS)}")
+        raise UsageError(f"{quoted(text)} is unknown.", nearest(text[:80], LAUNCHERS))
     if text not in LAUNCHERS and not {"host", "index", "number"} & set(_PLACEHOLDER.findall(text)):
-        raise UsageError("it does not say where to run. Put %{host}, %{index} or %{number} in it.")
+        raise UsageError(
+            "it does not say where to run.", "Put %{host}, %{index} or %{number} in it."
+        )
     return text
 
 
@@ -82,7 +84,7 @@ def _words(text: str, placeholders: Collection[str]) -> list[str]:
     for name in _PLACEHOLDER.findall(text):
         if name not in placeholders:
             raise UsageError(
-                f"there is no placeholder {quoted(name)}. {nearest(name, placeholders)}"
+                f"there is no placeholder {quoted(name)}.", nearest(name, placeholders)
             )
     if bare := re.search(rf"(?<!%)\{{({'|'.join(placeholders)})\}}", text):
         raise UsageError(f"write the placeholder {bare[0]} as %{bare[0]}.")

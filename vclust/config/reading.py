@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from .. import __version__
 from ..model.errors import UsageError, VclustError
+from ..system.debug_log import ignored
 from ..system.directories import make_directory
-from ..system.files import digest, read_record, write_record
+from ..system.files import digest
+from ..system.records import read_record, write_record
 
 SITE_DIR = Path("/etc/vclust")
 MAX_FILE_SIZE = 256 << 10
@@ -43,11 +44,11 @@ def read_cached(
     if text is None:
         return {}
     key = digest(__version__, text.hex())
-    with suppress(OSError, VclustError):
+    with ignored(OSError, VclustError):
         if (cached := read_record(cache)) and cached["key"] == key:
             return dict(cached["values"])
     values = parse(path, text)
-    with suppress(VclustError):
+    with ignored(VclustError):
         make_directory(cache.parent)
         write_record(cache, {"key": key, "values": values}, durable=False)
     return values

@@ -1,9 +1,10 @@
 """The settings in force: the site's file, then the user's, then the environment."""
 
 import os
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from ..model.errors import UsageError
 from ..model.units import parse_size, parse_timeout
@@ -19,8 +20,7 @@ _VARIABLES = {
 }
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(Struct, frozen=True):
     local_dir: Path
     state_dir: Path
     cache_dir: Path
@@ -38,7 +38,7 @@ class Settings:
     etcd_idle_time: float = 5
     warm_cache_size: int = 2048  # MiB
     mpirun: tuple[str, ...] = ("mpirun", "-n", "%{slots}", "-machinefile", "%{machinefile}")
-    batch: BatchSettings = field(default_factory=BatchSettings)
+    batch: BatchSettings = BatchSettings()
 
     def local(self, name: str) -> Path:
         """A part of the host-local directory, made if need be."""

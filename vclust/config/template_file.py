@@ -44,7 +44,7 @@ def parse_templates(path: Path, text: bytes) -> dict[str, Any]:
             if not re.fullmatch(NAME, name):
                 raise UsageError("a name has up to 64 letters, digits, '_', '.', '+' and '-'.")
             if name in templates:
-                raise UsageError("it is defined twice. Keep one.")
+                raise UsageError("it is defined twice.", "Keep one.")
             if not is_null(body) and not isinstance(body, yaml.MappingNode):
                 raise UsageError("a template takes indented `key: value` lines.")
             templates[name] = {"line": line, "keys": {} if is_null(body) else reader.keys(body)}
@@ -88,7 +88,7 @@ class _Reader:
                 for part in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     merged = self._entries(part, depth + 1) | merged
             elif _key(key) in own:
-                raise UsageError(f"{quoted(_key(key))} is set twice. Keep one.")
+                raise UsageError(f"{quoted(_key(key))} is set twice.", "Keep one.")
             else:
                 self._spend(depth)
                 own[_key(key)] = key, value
@@ -96,7 +96,7 @@ class _Reader:
 
     def _value(self, key: str, node: yaml.Node) -> Any:
         if key not in self._fields:
-            raise UsageError(f"vclust has no such key. {nearest(key[:80], self._fields)}")
+            raise UsageError("vclust has no such key.", nearest(key[:80], self._fields))
         if key == "user-data" and isinstance(node, yaml.MappingNode):
             return "#cloud-config\n" + str(yaml.serialize(node, allow_unicode=True))
         value = self._plain(node, 0, key)

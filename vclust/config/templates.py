@@ -118,12 +118,12 @@ class Templates:
         *earlier, last = [None, *(e for e in self._entries.get(name, ()) if e.level <= level)]
         if last and name in BUILT_IN:
             raise UsageError(
-                f"{last.file}:{last.line}: {name} is built in. Give yours another name, with "
-                "`inherits: tiny`."
+                f"{last.file}:{last.line}: {name} is built in.",
+                "Give yours another name, with `inherits: tiny`.",
             )
         if last and (twin := earlier[-1]) and twin.level == last.level:
             raise UsageError(
-                f"{last.file}:{last.line}: {name} is also defined in {twin.file}. Keep one."
+                f"{last.file}:{last.line}: {name} is also defined in {twin.file}.", "Keep one."
             )
         return last
 

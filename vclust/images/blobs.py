@@ -5,9 +5,9 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from pathlib import Path
 
+from ..system.debug_log import ignored
 from ..system.files import sync
 
 NAME = r"[0-9a-f]{64}\.[a-z0-9]{1,10}"
@@ -78,7 +78,7 @@ class Held:
         target, claim = directory / self._name, directory / f".{self._name}"
         places = [Path(self._path)] * self._is_part + [place / self._name for place in near]
         for twin in places:
-            with suppress(OSError):
+            with ignored(OSError):
                 if twin.stat().st_uid == os.getuid():
                     os.link(twin, target)
                     break

@@ -4,12 +4,12 @@ import io
 import json
 import os
 import tarfile
-from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 from ..model.errors import UsageError
-from ..system.files import FORMAT
+from ..system.debug_log import ignored
+from ..system.records import FORMAT
 from . import blobs
 
 _RECORD = "vclust-image.json"
@@ -17,7 +17,7 @@ _FILES = ("kernel", "initramfs")
 
 
 def is_bundle(path: str) -> bool:
-    with suppress(OSError):
+    with ignored(OSError):
         if os.path.isfile(path):
             with open(path, "rb") as file:
                 return file.read(100).rstrip(b"\0") == _RECORD.encode()
@@ -40,7 +40,7 @@ def unpack(path: str, directory: Path) -> dict[str, str]:
         with tarfile.open(path, "r:") as archive:
             record = json.loads(_open(archive, _RECORD).read(4096))
             if record["format"] > FORMAT:
-                raise UsageError(f"{path} was written by a later vclust. Upgrade to read it.")
+                raise UsageError(f"{path} was written by a later vclust.", "Upgrade to read it.")
             found = {
                 name: blobs.receive(_open(archive, name).read, directory, "bin", blobs.Progress())
                 for name in _FILES
@@ -49,7 +49,7 @@ def unpack(path: str, directory: Path) -> dict[str, str]:
             return found
     except (tarfile.TarError, ValueError, KeyError, TypeError, RecursionError):
         pass
-    raise UsageError(f"{path} is damaged or cut short. Copy it again.")
+    raise UsageError(f"{path} is damaged or cut short.", "Copy it again.")
 
 
 def _entry(name: str, size: int) -> tarfile.TarInfo:

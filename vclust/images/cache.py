@@ -10,8 +10,10 @@ from typing import Any
 from ..config.settings import Settings
 from ..model.errors import VclustError
 from ..model.report import Reporter
+from ..system.debug_log import ignored
 from ..system.directories import host_name, make_directory
-from ..system.files import disk_usage, entries, locked, read_record, remove_tree, write_record
+from ..system.files import disk_usage, entries, locked, remove_tree
+from ..system.records import read_record, write_record
 from . import leases
 
 # An entry that was used this recently may be about to boot, here or on another host. A VM that
@@ -43,7 +45,7 @@ class Cache:
                 return None
         except FileNotFoundError:
             return None
-        with suppress(OSError):
+        with ignored(OSError):
             os.utime(directory)
         return directory, record
 
@@ -68,7 +70,7 @@ class Cache:
                 self._trim(KEPT_ENTRIES)
         if found := self.find(key):
             return found
-        raise VclustError(f"{self._root / key} vanished as soon as it was made. Try again.")
+        raise VclustError(f"{self._root / key} vanished as soon as it was made.", "Try again.")
 
     def trim(self, keep: int, dry_run: bool = False) -> list[tuple[Path, int]]:
         """Remove all but the most recently used and jobs' own. Return what went, with its size."""

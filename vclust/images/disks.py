@@ -37,8 +37,8 @@ def find_qemu_img(settings: Settings) -> str:
         return spawn.find_program(None, [beside, "qemu-img"], "", "")
     except UsageError:
         raise UsageError(
-            "images need qemu-img, which is not on PATH or beside QEMU. Install qemu-utils (RHEL "
-            "family: qemu-img)."
+            "images need qemu-img, which is not on PATH or beside QEMU.",
+            "Install qemu-utils (RHEL family: qemu-img).",
         ) from None
 
 
@@ -59,15 +59,16 @@ def format_of(path: Path | str, stated: str = "") -> str:
     if stated:
         raise UsageError(f"{path} is not in the format qcow2.")
     if head.startswith(_OTHER_DISKS):
-        raise UsageError(f"{path} is neither qcow2 nor raw. Convert it with `qemu-img convert`.")
+        raise UsageError(f"{path} is neither qcow2 nor raw.", "Convert it with `qemu-img convert`.")
     if head.startswith(_PACKED) or head[257:262] == b"ustar":
-        raise UsageError(f"{path} is compressed, or an archive. Unpack it first.")
+        raise UsageError(f"{path} is compressed, or an archive.", "Unpack it first.")
     if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
-        raise UsageError(f"{path} is a web page. Its download may have failed.")
+        raise UsageError(f"{path} is a web page.", "Its download may have failed.")
     if not any(head.startswith(sign, place) for place, sign in _RAW_SIGNS):
         raise UsageError(
             f"{path} is no disk: it is not qcow2, and has no partition table, boot sector or file "
-            "system. To take it as a raw disk all the same, add --format raw."
+            "system.",
+            "To take it as a raw disk all the same, add --format raw.",
         )
     return "raw"
 
@@ -77,11 +78,11 @@ def _check_header(path: Path | str, head: bytes) -> None:
     if any(head[8:16]) or has_data_file:
         kind = "an external data file" if has_data_file else "a backing file"
         raise UsageError(
-            f"{path} points at {kind}. If you trust it, make one whole file of it with: "
-            "qemu-img convert -O qcow2 FILE WHOLE"
+            f"{path} points at {kind}.",
+            "If you trust it, make one whole file of it with: qemu-img convert -O qcow2 FILE WHOLE",
         )
     if any(head[32:36]):
-        raise UsageError(f"{path} is encrypted. Convert it with `qemu-img convert`.")
+        raise UsageError(f"{path} is encrypted.", "Convert it with `qemu-img convert`.")
 
 
 def chain(layers: Sequence[str], kind: str = "qcow2", is_locked: bool = False) -> str:

@@ -5,15 +5,17 @@ A record names its job's directory, and counts until that says that the job has 
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ..jobs.record_files import latest_record
 from ..model.errors import VclustError
 from ..model.request import Use
+from ..system.debug_log import ignored
 from ..system.directories import make_directory
-from ..system.files import entries, read_record, refresh, write_record
+from ..system.files import entries, refresh
+from ..system.records import read_record, write_record
 
 DIRECTORY = ".in-use"
 _SUBMISSION_SECONDS = 3600  # in which a job has a directory, and no record yet
@@ -34,7 +36,7 @@ def live_records(directory: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
             if record and is_live:
                 yield path, record
             else:
-                with suppress(OSError):
+                with ignored(OSError):
                     path.unlink()
 
 
@@ -51,7 +53,7 @@ def claim(uses: Iterable[Use], name: str, job_dir: Path) -> list[Path]:
     for home, revision in uses:
         homes.setdefault(Path(home, DIRECTORY, name), set()).add(revision)
     for path, ids in homes.items():
-        with suppress(VclustError, OSError):
+        with ignored(VclustError, OSError):
             if path.parents[1].is_dir():
                 make_directory(path.parent)
                 write_record(path, {"job_dir": str(job_dir), "ids": sorted(ids)}, durable=False)
@@ -65,7 +67,7 @@ def claimed(uses: Iterable[Use], name: str, job_dir: Path) -> Iterator[None]:
         yield
     finally:
         for path in records:
-            with suppress(OSError):
+            with ignored(OSError):
                 path.unlink()
 
 

@@ -18,16 +18,10 @@ from ..config.settings import Settings
 from ..model.definition import NAME
 from ..model.errors import UsageError, VclustError, nearest
 from ..model.text import quoted
+from ..system.debug_log import ignored
 from ..system.directories import make_directory
-from ..system.files import (
-    disk_usage,
-    entries,
-    read_record,
-    refresh,
-    remove_tree,
-    sync,
-    write_record,
-)
+from ..system.files import disk_usage, entries, refresh, remove_tree, sync
+from ..system.records import read_record, write_record
 from ..vm.spec import VmSpec
 from .leases import ids_in_use
 
@@ -89,8 +83,8 @@ def relocated(design: VmSpec) -> VmSpec:
 def check_name(name: str) -> None:
     if not re.fullmatch(NAME, name) or name == "host":
         raise UsageError(
-            f"{quoted(name)} cannot name an image. Use up to 64 letters, digits, '_', '.', '+' and "
-            "'-', and not `host`."
+            f"{quoted(name)} cannot name an image.",
+            "Use up to 64 letters, digits, '_', '.', '+' and '-', and not `host`.",
         )
 
 
@@ -120,7 +114,8 @@ class Repository:
         if number not in self.numbers(name):
             raise Deleted(f"{name}@{number}")
         raise UsageError(
-            f"{directory} is damaged. Use another revision, or: vclust image delete {name}@{number}"
+            f"{directory} is damaged.",
+            f"Use another revision, or: vclust image delete {name}@{number}",
         )
 
     @contextmanager
@@ -212,7 +207,7 @@ class Repository:
 
 
 def _age(directory: Path) -> float:
-    with suppress(OSError):
+    with ignored(OSError):
         return time.time() - max(p.stat().st_mtime for p in (directory, *directory.iterdir()))
     return 0
 
@@ -237,18 +232,20 @@ class Images:
         name, at, number = rest.partition("@")
         if scope not in scopes or not re.fullmatch(NAME, name):
             raise UsageError(
-                f"{quoted(reference)} is not the name of an image. To use a file, run: vclust "
-                "image import FILE NAME"
+                f"{quoted(reference)} is not the name of an image.",
+                "To use a file, run: vclust image import FILE NAME",
             )
         for repository in scopes[scope] if among is None else among:
             if numbers := repository.numbers(name):
                 if at and number not in map(str, numbers):
                     known = ", ".join(map(str, numbers))
-                    raise UsageError(f"{name} has no revision {quoted(number)}. It has {known}.")
+                    raise UsageError(
+                        f"{name} has no revision {quoted(number)}.", f"It has {known}."
+                    )
                 return repository, name, [int(number)] if at else numbers
         names = [other for other in self.names() if other != name]
         advice = nearest(name, names) if names else "Add it with: vclust image import FILE NAME"
-        raise UsageError(f"there is no image {quoted(reference)}. {advice}")
+        raise UsageError(f"there is no image {quoted(reference)}.", advice)
 
     def find(self, reference: str) -> Revision:
         repository, name, numbers = self.locate(reference)

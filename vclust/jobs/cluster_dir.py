@@ -6,9 +6,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec import to_builtins
+
 from ..model.errors import VclustError
-from ..system.files import acquire, entries, read_record, remove_tree, write_record
+from ..system.codec import convert
+from ..system.debug_log import ignored
+from ..system.files import acquire, entries, remove_tree
 from ..system.processes import Handle, marked, terminate
+from ..system.records import read_record, write_record
 from .directory import JobDirectory
 from .record import Job
 from .record_files import latest_record
@@ -41,7 +46,7 @@ def launcher_of(cluster: Path) -> Handle | None:
 def clear_abandoned(launchers: Iterable[Path], grace: float) -> None:
     """Finish for those launchers of a scheduler's jobs that have been killed on this host."""
     for cluster in ClusterDirectory.abandoned(launchers):
-        with suppress(VclustError, OSError):
+        with ignored(VclustError, OSError):
             directory = job_directory_of(cluster.path)
             cluster.end_processes(grace)
             if directory and (job := latest_record(directory.path)):
@@ -108,7 +113,7 @@ class ClusterDirectory:
     def record(self, job: Job, directory: JobDirectory) -> None:
         """What a sweep needs, should this process be killed."""
         record = {
-            "job": job.to_json(),
+            "job": to_builtins(job),
             "job_dir": str(directory.path),
             "launcher": Handle.of(os.getpid()),
             "session": os.getsid(0),
@@ -117,7 +122,7 @@ class ClusterDirectory:
 
     def recorded_job(self) -> Job | None:
         record = read_record(self.path / _RECORD)
-        return Job.from_json(record["job"]) if record else None
+        return convert(record["job"], Job) if record else None
 
     def processes(self) -> set[Handle]:
         return marked(self.path.name, (read_record(self.path / _RECORD) or {}).get("session", 0))

@@ -3,23 +3,16 @@
 import os
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ..model.errors import VclustError
 from ..model.placement import Placement
 from ..system.certificates import MEMBER
+from ..system.debug_log import ignored
 from ..system.directories import make_directory
-from ..system.files import (
-    await_shared,
-    entries,
-    read_record,
-    refresh,
-    remove_tree,
-    update_record,
-    write_record,
-)
+from ..system.files import await_shared, entries, refresh, remove_tree
+from ..system.records import read_record, update_record, write_record
 from .record import RETENTION_SECONDS, Job
 from .record_files import RECORD, SUBMITTED, read_job
 
@@ -48,14 +41,14 @@ class JobDirectory:
         return read_job(self.path / RECORD)
 
     def write(self, job: Job) -> None:
-        update_record(self.path / RECORD, job.to_json())
+        update_record(self.path / RECORD, job)
 
     def write_failure(self, job: Job) -> None:
         """On a full disk, a job that has no record of its own takes that of its submission."""
         try:
             self.write(job)
         except VclustError:
-            update_record(self.path / SUBMITTED, job.to_json())
+            update_record(self.path / SUBMITTED, job)
 
     def read_placement(self) -> Placement:
         record = read_record(self.path / "placement.json")
@@ -86,12 +79,12 @@ class JobDirectory:
         return list((read_record(self.path / "notices.json") or {}).get("texts", ()))
 
     def write_notices(self, texts: Sequence[str]) -> None:
-        with suppress(VclustError):
+        with ignored(VclustError):
             write_record(self.path / "notices.json", {"texts": texts}, durable=False)
 
     def note_shutdown(self) -> None:
         """VMs are still writing to their drives, so the job's end must not be forced."""
-        with suppress(VclustError):
+        with ignored(VclustError):
             write_record(self.path / "shutdown.json", {"at": time.time()}, durable=False)
 
     def last_shutdown_note(self) -> float | None:
@@ -117,15 +110,15 @@ class JobDirectory:
         """On a host that the launcher has just started something on."""
         if not await_shared(self.path / MEMBER):
             raise VclustError(
-                f"the job directory {self.path} is not on storage that this host shares. "
-                "Set `job-dir` in config.yaml, or VCLUST_JOB_DIR, to a place that is."
+                f"the job directory {self.path} is not on storage that this host shares.",
+                "Set `job-dir` in config.yaml, or VCLUST_JOB_DIR, to a place that is.",
             )
 
     def forget_key(self) -> None:
         if self.ssh.exists():
             remove_tree(self.ssh)
         for secret in (self.path / MEMBER, self.environment):
-            with suppress(OSError):
+            with ignored(OSError):
                 secret.unlink()
 
 

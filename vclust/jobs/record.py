@@ -1,16 +1,17 @@
 """The record of one job."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ..model.states import State, VmState
 
 RETENTION_SECONDS = 7 * 86400
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(Struct, frozen=True):
     id: str
     name: str | None
     user: str
@@ -27,15 +28,15 @@ class Job:
     exit_status: int | None = None
     reason: str = ""
     # Only the VMs that are not as the job's state implies, by rank as a string.
-    vm_states: Mapping[str, str] = field(default_factory=dict)
+    vm_states: Mapping[str, str] = {}
     backend: str = "local"
     job_dir: str = ""  # under a scheduler, whose hosts share it
-    scheduler: Mapping[str, Any] = field(default_factory=dict)  # the backend's own notes
-    # How many tasks are in each state. A change of these alone is no news of the job.
-    tasks: Mapping[str, int] = field(default_factory=dict, compare=False)
+    scheduler: Mapping[str, Any] = {}  # the backend's own notes
+    # How many tasks are in each state.
+    tasks: Mapping[str, int] = {}
     # What an ended job has used, as vclust has measured it and as its scheduler has, if known.
-    usage: Mapping[str, float] = field(default_factory=dict)
-    accounting: Mapping[str, float] = field(default_factory=dict)
+    usage: Mapping[str, float] = {}
+    accounting: Mapping[str, float] = {}
 
     @property
     def order(self) -> tuple[list[int], float]:
@@ -66,12 +67,3 @@ class Job:
 
     def as_cancelled(self, reason: str = "it was cancelled") -> "Job":
         return replace(self, state=State.CANCELLED, exit_status=143, reason=reason)
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, value: dict[str, Any]) -> "Job":
-        known = {f.name: value[f.name] for f in fields(cls) if f.name in value}
-        known["state"] = State(known["state"])
-        return cls(**known)

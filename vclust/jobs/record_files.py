@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from ..system.files import read_record, refresh
+from ..system.files import refresh
+from ..system.records import read_record
 from .record import Job
 
 # Each has one writer: the launcher, the submitter, and readers who learn of the end elsewhere.
@@ -11,8 +12,7 @@ RECORD, SUBMITTED, OUTCOME = "job.json", "submitted.json", "outcome.json"
 
 
 def read_job(path: Path) -> Job | None:
-    record = read_record(path)
-    return Job.from_json(record) if record else None
+    return read_record(path, Job)
 
 
 def latest_record(directory: Path) -> Job | None:

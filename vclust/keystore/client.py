@@ -3,10 +3,10 @@
 import os
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from ..model.errors import Unreachable, VclustError
+from ..system.debug_log import ignored
 from .connection import Connection, Refused
 from .operations import Condition, Entry, Operation, Reply, get, put, rpc, unchanged
 
@@ -86,17 +86,17 @@ class Client:
         return any(reply.TTL > 0 for reply in self.connection.attempt(rpc.LeaseStub, send))
 
     def revoke(self, lease: int) -> None:
-        with suppress(Refused):  # it has lapsed already
+        with ignored(Refused):  # it has lapsed already
             self.connection.call(rpc.LeaseStub, "LeaseRevoke", rpc.LeaseRevokeRequest(ID=lease))
 
     def compact(self, revision: int) -> None:
-        with suppress(Refused):  # somebody has been quicker
+        with ignored(Refused):  # somebody has been quicker
             self.connection.call(rpc.KVStub, "Compact", rpc.CompactionRequest(revision=revision))
 
     def close(self) -> None:
         if self._receipt_expiry:  # else the last write failed, and so would this
             self.connection.timeout = 1
-            with suppress(VclustError):
+            with ignored(VclustError):
                 self._drop_receipt()
         self.connection.close()
 

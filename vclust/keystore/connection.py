@@ -169,8 +169,8 @@ class Connection:
             return
         if all(any(sign in fault.lower() for sign in _BAD_TLS) for fault in faults.values()):
             raise Denied(
-                f"no TLS connection to etcd at {self.endpoint}: {faults[self.endpoint]}. Check "
-                "etcd-protocol and the certificates in batch.yaml."
+                f"no TLS connection to etcd at {self.endpoint}: {faults[self.endpoint]}.",
+                "Check etcd-protocol and the certificates in batch.yaml.",
             )
         pause = random.uniform(0, min(1, 0.02 * 2 ** min(failures // members, 8)))
         self._interrupted.wait(min(pause, deadline - time.monotonic()))

@@ -1,7 +1,8 @@
 """The part of jobs in etcd that users read, and that owners write."""
 
 import time
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from ..jobs.record import Job
 from ..model.cores import WAITING, Demand, has_turn

@@ -1,9 +1,10 @@
 """Jobs as etcd holds them. doc/internals/architecture.md lists the keys."""
 
 import json
-from dataclasses import replace
 from itertools import islice
 from typing import Any
+
+from msgspec.structs import replace
 
 from ..jobs.record import Job
 from ..model.cores import Claim

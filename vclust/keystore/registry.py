@@ -5,7 +5,8 @@ The setup helper plays root at a site, and the user elsewhere. Every step may be
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from ..jobs.record import RETENTION_SECONDS, Job
 from ..model.cores import EXCLUSIVE, SHARED, WAITING, Claim
@@ -101,7 +102,7 @@ class Registry:
             if cluster_key in found:
                 raise Denied("that cluster belongs to another job.")
             if found.keys() - {name_key}:
-                raise VclustError(f"job {job.id} has ended, or is another job now. Try again.")
+                raise VclustError(f"job {job.id} has ended, or is another job now.", "Try again.")
             if name_key in found:
                 raise NameTaken(str(found[name_key].get("id")), job.name)
             others = [_claim(entry) for entry in entries]

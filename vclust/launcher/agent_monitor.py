@@ -6,11 +6,11 @@ Only a refused connection proves that an agent has gone. Silence gets a notice, 
 import asyncio
 import resource
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from ..jobs.directory import Endpoint
 from ..system import sockets, tls
+from ..system.debug_log import ignored
 
 _PAUSE_SECONDS = 2  # in which the scheduler can give a better account
 
@@ -50,7 +50,7 @@ def watch(
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         on_gone(done.pop().result())
 
-    with suppress(OSError):  # the job has ended, and its key is gone
+    with ignored(OSError):  # the job has ended, and its key is gone
         asyncio.run(follow_all())
 
 
@@ -58,7 +58,7 @@ def dismiss(job_dir: Path, endpoints: Sequence[Endpoint]) -> None:
     """Tell the agents to end, as the end of their stdin would."""
 
     async def tell(context: tls.Context, peer: Endpoint, turn: asyncio.Semaphore) -> None:
-        with suppress(OSError):  # most have gone already
+        with ignored(OSError):  # most have gone already
             async with turn:
                 greeting = sockets.line(end=True)
                 _, writer = await tls.connect(context, peer.address, peer.port, greeting)
@@ -68,5 +68,5 @@ def dismiss(job_dir: Path, endpoints: Sequence[Endpoint]) -> None:
         context, turn = tls.context(job_dir, server=False), asyncio.Semaphore(tls.CONNECTS_AT_ONCE)
         await asyncio.gather(*(tell(context, peer, turn) for peer in endpoints))
 
-    with suppress(OSError):
+    with ignored(OSError):
         asyncio.run(tell_all())

@@ -5,9 +5,9 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from ..system import sockets
+from ..system.debug_log import ignored
 
 _REQUEST_SECONDS = 2
 _RETRY_SECONDS = 0.5
@@ -44,7 +44,7 @@ class ControlServer:
 
     def _send(self, followers: list[socket.socket], message: bytes) -> None:
         for follower in list(followers):
-            with suppress(OSError):
+            with ignored(OSError):
                 follower.sendall(message)
                 if not self._started:
                     continue
@@ -62,7 +62,7 @@ class ControlServer:
                 continue
             connection.settimeout(_REQUEST_SECONDS)
             request = None
-            with suppress(OSError, ValueError), connection.makefile("rb") as stream:
+            with ignored(OSError, ValueError), connection.makefile("rb") as stream:
                 request = next(sockets.messages(stream), {}).get("request")
             if request == "follow":
                 connection.setblocking(False)  # one that does not read is dropped

@@ -5,7 +5,6 @@ import signal
 import sys
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NoReturn
 
 from ..batch.backends import open_backend
@@ -15,7 +14,8 @@ from ..model import lifecycle
 from ..model.errors import VclustError, describe
 from ..model.report import Reporter
 from ..node.plan import Plan
-from ..system.files import read_record, write_record
+from ..system.debug_log import ignored
+from ..system.records import read_record, write_record
 from .host_commands import HostCommand
 from .launcher import Launcher
 
@@ -32,7 +32,7 @@ class _ToStderr(Reporter):
     """That is the job's error file."""
 
     def notice(self, text: str) -> None:
-        with suppress(OSError):
+        with ignored(OSError):
             sys.stderr.write(f"vclust: {text}\n")
             sys.stderr.flush()
 

@@ -8,13 +8,13 @@ import sysconfig
 import termios
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 from ..batch.manager import Allocation
 from ..model.report import Reporter
 from ..system import spawn
+from ..system.debug_log import ignored
 from ..system.processes import (
     CLUSTER_MARK,
     SESSION_MARK,
@@ -143,7 +143,7 @@ def _inherited_descriptors() -> list[int]:
     """Those that the caller gave this process, as for `<(…)`. Its own are not inheritable."""
     found = []
     for fd in map(int, os.listdir("/proc/self/fd")):
-        with suppress(OSError):
+        with ignored(OSError):
             if fd > 2 and os.get_inheritable(fd):
                 found.append(fd)
     return found
@@ -154,7 +154,7 @@ class _Terminal:
 
     def __init__(self) -> None:
         self._mode = None
-        with suppress(OSError, termios.error):
+        with ignored(OSError, termios.error):
             if os.tcgetpgrp(0) == os.getpgrp():
                 self._mode = termios.tcgetattr(0)
 
@@ -162,7 +162,7 @@ class _Terminal:
         if not self._mode:
             return
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
-        with suppress(OSError, termios.error):
+        with ignored(OSError, termios.error):
             try:
                 os.killpg(os.tcgetpgrp(0), 0)
             except ProcessLookupError:

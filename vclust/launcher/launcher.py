@@ -5,10 +5,11 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import partial
 from math import inf
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from ..batch.manager import Allocation
 from ..jobs.record import Job
@@ -21,6 +22,7 @@ from ..model.report import Reporter
 from ..model.states import State, VmState
 from ..node.plan import Plan
 from ..system import limits
+from ..system.debug_log import ignored
 from ..system.files import is_gone
 from ..system.sockets import Message
 from .control import ControlServer
@@ -260,7 +262,7 @@ class Launcher:
         state, status, reason = self._life.result()
         job = replace(self.job, state=state, exit_status=status, reason=limits.named(reason))
         job = replace(job, ended_at=time.time())
-        with suppress(VclustError):  # nothing may keep the job from its release
+        with ignored(VclustError):  # nothing may keep the job from its release
             job = self._allocation.revise(job)
         is_done = job.state is State.COMPLETED and self._life.ending != lifecycle.checkpointed()
         if is_done and self._desk and self._desk.unfinished:
@@ -271,7 +273,7 @@ class Launcher:
         return job
 
     def _conclude(self) -> None:
-        with suppress(VclustError):
+        with ignored(VclustError):
             self._allocation.conclude(self._result())
 
     def _release(self) -> None:
@@ -302,7 +304,7 @@ class Launcher:
 
     def _log(self, text: str) -> None:
         with (
-            suppress(OSError),
+            ignored(OSError),
             self._allocation.directory.events.open("a", errors="replace") as log,
         ):
             log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")

@@ -41,7 +41,8 @@ def _in_place_of(
     if list(map(size, earlier)) != list(map(size, later)):
         raise VclustError(
             f"the checkpoint {directory} has been replaced by one of other VMs than this job was "
-            "sized for. Submit it again."
+            "sized for.",
+            "Submit it again.",
         )
     chosen = ("boot_timeout", "user_network")  # at the submission
     return tuple(

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+from msgspec import to_builtins
+
 from ..batch.manager import Allocation
 from ..jobs.directory import Endpoint
 from ..model.errors import VclustError
@@ -41,7 +43,7 @@ class Nodes:
         self._exited = threading.Event()
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         order = {
-            "job": allocation.job.to_json(),
+            "job": to_builtins(allocation.job),
             "placement": allocation.placement.to_json(),
             "plan": plan.to_json(),
             "job_dir": str(allocation.directory.path),

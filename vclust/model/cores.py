@@ -63,7 +63,8 @@ def candidates(machine: Sequence[Core], demand: Demand) -> list[int]:
         )
         raise UsageError(
             f"the cluster needs {demand.vm_count * demand.each} cores ({demand.vm_count} x "
-            f"{demand.each}), and {source} has {len(wanted)}. Leave {option} out, and VMs share."
+            f"{demand.each}), and {source} has {len(wanted)}.",
+            f"Leave {option} out, and VMs share.",
         )
     return wanted
 
@@ -118,7 +119,8 @@ def choose(
     holders = ", ".join(sorted((claim.job for claim in obstacles), key=int)[:10])
     raise Busy(
         f"{len(free)} of the {needed if demand.must_pin else 1} cores needed are free, because of "
-        f"job {holders} (see `vclust ps --all`). Use `vclust batch`, which waits its turn."
+        f"job {holders} (see `vclust ps --all`).",
+        "Use `vclust batch`, which waits its turn.",
     )
 
 

@@ -46,8 +46,8 @@ def parse_parts(text: str) -> list[tuple[str, int]]:
         name, colon, count = part.strip().partition(":")
         if not name:
             raise UsageError(
-                f"the definition {quoted(text)} lacks a template. Write TEMPLATE[:COUNT], as in "
-                "tiny:4."
+                f"the definition {quoted(text)} lacks a template.",
+                "Write TEMPLATE[:COUNT], as in tiny:4.",
             )
         if colon and not re.fullmatch(r"0{0,9}[1-9][0-9]*", count):
             raise UsageError(
@@ -64,6 +64,6 @@ def parse_definition(text: str, known: Mapping[str, Template] = BUILT_IN) -> tup
     ranks: list[Template] = []
     for name, count in parse_parts(text):
         if name not in known:
-            raise UsageError(f"there is no template {quoted(name)}. {nearest(name, known)}")
+            raise UsageError(f"there is no template {quoted(name)}.", nearest(name, known))
         ranks += [known[name]] * count
     return tuple(ranks)

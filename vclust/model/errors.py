@@ -1,18 +1,37 @@
-"""Every error that vclust reports. A message gives the cause, and what to do next."""
+"""Every error that vclust reports."""
 
 from collections.abc import Iterable
+from enum import StrEnum
+
+
+class Cause(StrEnum):
+    """The kind of an error, by which another process raises it again."""
+
+    FAILED = "failed"
+    USAGE = "usage"
+    FINISHED = "finished"
+    UNREACHABLE = "unreachable"
+    BUSY = "busy"
+    DENIED = "denied"
 
 
 class VclustError(Exception):
-    """vclust itself failed."""
+    """vclust itself failed. The message says what went wrong, and the hint what to do next."""
 
     status = 125
+    cause = Cause.FAILED
+
+    def __init__(self, message: str = "", hint: str = "") -> None:
+        super().__init__(f"{message} {hint}" if hint else message)
+        self.message = message
+        self.hint = hint
 
 
 class UsageError(VclustError):
     """The request or the configuration is wrong; nothing was started."""
 
     status = 2
+    cause = Cause.USAGE
 
 
 class UnknownOption(UsageError):
@@ -27,18 +46,25 @@ class Finished(VclustError):
     """No failure: a dry run has given its answer, and there is nothing more to do."""
 
     status = 0
+    cause = Cause.FINISHED
 
 
 class Unreachable(VclustError):
     """A service did not answer. That says nothing about any job."""
 
+    cause = Cause.UNREACHABLE
+
 
 class Busy(Unreachable):
     """It has as many clients as it can take."""
 
+    cause = Cause.BUSY
+
 
 class Denied(VclustError):
     """A service answered, and refused. Trying again will not help."""
+
+    cause = Cause.DENIED
 
 
 class Interrupted(KeyboardInterrupt):
@@ -47,6 +73,11 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, number: int) -> None:
         super().__init__(number)
         self.number = number
+
+
+def error_for(cause: Cause, message: str, hint: str = "") -> VclustError:
+    kinds = (VclustError, UsageError, Finished, Unreachable, Busy, Denied)
+    return next(kind for kind in kinds if kind.cause is cause)(message, hint)
 
 
 def describe(error: VclustError | OSError) -> str:

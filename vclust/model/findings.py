@@ -26,6 +26,4 @@ def examine(
         cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
         return [Finding(check, status, cause, fix)]
     except VclustError as error:
-        text = str(error)
-        cause, _, advice = (text, "", "") if "\n" in text else text.partition(". ")
-        return [Finding(check, status, cause.rstrip("."), advice or fix)]
+        return [Finding(check, status, error.message.rstrip("."), error.hint or fix)]

@@ -2,8 +2,9 @@
 
 import posixpath
 import re
-from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from msgspec import Struct
 
 from .definition import BUILT_IN, Template, parse_definition
 from .errors import UsageError
@@ -37,8 +38,8 @@ def parse_mount(text: str) -> Mount:
     host, colon, guest = paths.rpartition(":/")
     if not colon or not host or ":" in guest:
         raise UsageError(
-            f"{quoted(text)} is not a mount. Write HOST:GUEST or HOST:GUEST:ro, where GUEST is an "
-            "absolute path without colons."
+            f"{quoted(text)} is not a mount.",
+            "Write HOST:GUEST or HOST:GUEST:ro, where GUEST is an absolute path without colons.",
         )
     return Mount(host, mount_point(guest), mode == "ro")
 
@@ -46,7 +47,7 @@ def parse_mount(text: str) -> Mount:
 def mount_point(path: str) -> str:
     path = posixpath.normpath("/" + path.lstrip("/"))
     if _RESERVED.fullmatch(path):
-        raise UsageError(f"cannot mount over the guest's {path}. Choose another, such as /src.")
+        raise UsageError(f"cannot mount over the guest's {path}.", "Choose another, such as /src.")
     return path
 
 
@@ -56,19 +57,18 @@ def check_mounts(mounts: tuple[Mount, ...]) -> None:
     targets = [mount.guest for mount in mounts]
     for target in targets:
         if targets.count(target) > 1:
-            raise UsageError(f"two directories are mounted on {quoted(target)}. Drop one.")
+            raise UsageError(f"two directories are mounted on {quoted(target)}.", "Drop one.")
 
 
 def check_job_name(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", name):
         raise UsageError(
-            f"{quoted(name)} is not a valid job name. Use up to 64 letters, digits, '_', '.' and "
-            "'-', and do not begin with '.' or '-'."
+            f"{quoted(name)} is not a valid job name.",
+            "Use up to 64 letters, digits, '_', '.' and '-', and do not begin with '.' or '-'.",
         )
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(Struct, frozen=True):
     definition: str
     name: str | None = None
     cpus: int = 1
@@ -88,17 +88,6 @@ class Request:
     stated: tuple[str, ...] = ()  # the fields above that the command line or the script has set
     catalogue: tuple[Template, ...] = tuple(BUILT_IN.values())  # those that the definition names
     uses: tuple[Use, ...] = ()  # held from its submission
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, value: dict[str, Any]) -> "Request":
-        fields: dict[str, Any] = {k: tuple(v) if type(v) is list else v for k, v in value.items()}
-        fields["mounts"] = tuple(Mount(*mount) for mount in value["mounts"])
-        fields["catalogue"] = tuple(Template(*template) for template in value["catalogue"])
-        fields["uses"] = tuple(Use(*use) for use in value.get("uses", ()))
-        return cls(**fields)
 
     def memory(self, template: Template) -> int:
         if self.memory_per_cpu and not template.is_fixed:
@@ -127,7 +116,8 @@ class Request:
             if self.memory(template) < template.least_memory:
                 raise UsageError(
                     f"a {template.name} VM needs at least {template.least_memory} MiB, not "
-                    f"{self.memory(template)}. Raise --mem-per-cpu."
+                    f"{self.memory(template)}.",
+                    "Raise --mem-per-cpu.",
                 )
         if (self.mounts or self.kernel) and not any(template.is_vm for template in ranks):
             option = "--mount" if self.mounts else "--kernel"

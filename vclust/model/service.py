@@ -16,8 +16,8 @@ def check_name(name: str) -> str:
     """It begins with a letter, so that `attach` can tell it from a task's id."""
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_.-]{0,63}", name):
         raise UsageError(
-            f"{quoted(str(name))} is not a service's name. Use a letter, and then up to 63 "
-            "letters, digits, '_', '.' and '-'."
+            f"{quoted(str(name))} is not a service's name.",
+            "Use a letter, and then up to 63 letters, digits, '_', '.' and '-'.",
         )
     return name
 
@@ -25,7 +25,7 @@ def check_name(name: str) -> str:
 def check_tag(tag: str) -> str:
     if not isinstance(tag, str) or not tag.isprintable() or not re.fullmatch(r"[^\s,]{1,64}", tag):
         raise UsageError(
-            f"{quoted(str(tag))} is not a tag. Use up to 64 characters, with no space or comma."
+            f"{quoted(str(tag))} is not a tag.", "Use up to 64 characters, with no space or comma."
         )
     return tag
 
@@ -36,7 +36,7 @@ def parse_signal(value: str | int) -> int:
         return int(word)
     if number := signal.Signals.__members__.get("SIG" + word.removeprefix("SIG")):
         return int(number)
-    raise UsageError(f"{quoted(str(value))} is not a signal. Write TERM, SIGINT, 9 or the like.")
+    raise UsageError(f"{quoted(str(value))} is not a signal.", "Write TERM, SIGINT, 9 or the like.")
 
 
 def log_path(job_dir: Path, name: str, rank: int) -> Path:

@@ -79,9 +79,9 @@ class Options(NamedTuple):
         if not 0 < len(name) <= _MAX_NAME or not name.isprintable():
             raise UsageError(f"a task's name has 1 to {_MAX_NAME} printable characters.")
         if command.terminal and (self.stdin or self.stderr):
-            raise UsageError("a terminal is a task's stdin and stderr. Give no file for those.")
+            raise UsageError("a terminal is a task's stdin and stderr.", "Give no file for those.")
         if command.is_merged and self.stderr:
-            raise UsageError("stderr is either merged or has a file. Give one of them.")
+            raise UsageError("stderr is either merged or has a file.", "Give one of them.")
 
 
 def _check_number(what: str, value: object, least: int, most: int) -> None:

@@ -17,7 +17,7 @@ def parse_time_limit(text: str) -> int | None:
     match = re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text)
     if not match:
         raise UsageError(
-            f"{quoted(text)} is not a time. Write MINUTES, M:S, H:M:S, D-H, D-H:M or D-H:M:S."
+            f"{quoted(text)} is not a time.", "Write MINUTES, M:S, H:M:S, D-H, D-H:M or D-H:M:S."
         )
     fields = [int(field) for field in match[2].split(":")]
     weights = (3600, 60, 1) if match[1] or len(fields) == 3 else (60, 1)
@@ -34,7 +34,9 @@ def parse_timeout(text: str) -> float:
     elif re.fullmatch(r"[0-9]+[-:][0-9:]+", text):
         seconds = parse_time_limit(text) or 0
     if not seconds:
-        raise UsageError(f"{quoted(text)} is not a time above zero. Write 30, 1.5, 10m or 1:30:00.")
+        raise UsageError(
+            f"{quoted(text)} is not a time above zero.", "Write 30, 1.5, 10m or 1:30:00."
+        )
     _check_length(text, seconds)
     return seconds
 
@@ -58,7 +60,7 @@ def parse_size(text: str) -> int:
     pattern = r"([0-9]{1,12}(?:\.[0-9]{1,9})?)(?:([KMGT])(?:I?B)?)?"
     match = re.fullmatch(pattern, text, re.IGNORECASE | re.ASCII)
     if not match:
-        raise UsageError(f"{quoted(text)} is not a size. Write mebibytes, or 512M, 4G, 1T.")
+        raise UsageError(f"{quoted(text)} is not a size.", "Write mebibytes, or 512M, 4G, 1T.")
     return int(-(-float(match[1]) * _MEBIBYTES[(match[2] or "M").upper()] // 1))
 
 

@@ -16,7 +16,7 @@ def open_tap(name: str) -> int:
         fd = os.open("/dev/net/tun", os.O_RDWR)
     except OSError as error:
         raise VclustError(
-            f"cannot open /dev/net/tun: {error.strerror}. Ask an admin to give it mode 666."
+            f"cannot open /dev/net/tun: {error.strerror}.", "Ask an admin to give it mode 666."
         ) from None
     try:
         fcntl.ioctl(fd, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TAP_WITHOUT_HEADERS))

@@ -26,6 +26,7 @@ from ..model.placement import Placement
 from ..model.report import Reporter
 from ..system import sockets, spawn
 from ..system.children import Children
+from ..system.codec import convert
 from ..system.processes import descendants, terminate
 from ..system.resources import allow_many_files, allowed_cpus
 from .clients import ClientServer
@@ -55,7 +56,7 @@ class _Agent:
     def __init__(self, order: dict[str, Any], orders: asyncio.StreamReader) -> None:
         self._order = order
         self._orders = orders
-        self._job = Job.from_json(order["job"])
+        self._job = convert(order["job"], Job)
         self._plan = Plan.from_json(order["plan"])
         self._host = order.get("host") or os.environ.get(order["remote"]["host_variable"], "")
         self._ranks: dict[int, Rank] = {}

@@ -9,9 +9,9 @@ import itertools
 import os
 import socket
 from collections.abc import Mapping
-from contextlib import suppress
 
 from ..system import sockets, tls
+from ..system.debug_log import ignored
 from .commands.runner import Runner
 from .descriptor_budget import Room
 from .rank import Node, Rank
@@ -56,14 +56,14 @@ class Diversions:
 
 
 def _refuse(client: int, reason: str) -> None:
-    with suppress(OSError):
+    with ignored(OSError):
         if reason:
             os.write(client, sockets.line(busy=reason))
     os.close(client)
 
 
 async def _splice(client: int, queue: int) -> None:
-    with suppress(OSError):
+    with ignored(OSError):
         stream = await asyncio.open_unix_connection(sock=socket.socket(fileno=client))
         stream[1].write(sockets.line())  # it may speak now
         await tls.relay(stream, socket.socket(fileno=queue))

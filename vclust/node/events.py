@@ -3,10 +3,10 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from ..system import sockets
+from ..system.debug_log import ignored
 
 EVENT_START = b'{"event"'
 # srun merges its tasks' output by lines, but only by those of up to 1,024 bytes.
@@ -15,7 +15,7 @@ _PIECE = 400  # escaping can double it
 
 
 def tell(**event: Any) -> None:
-    with suppress(OSError):
+    with ignored(OSError):
         for line in encode(event):
             os.write(1, line)
 

@@ -7,13 +7,13 @@ import asyncio
 import json
 import socket
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..jobs.directory import Endpoint
 from ..model.errors import VclustError
 from ..system import sockets, tls
+from ..system.debug_log import ignored
 
 if TYPE_CHECKING:
     from ..network.switch import Switch
@@ -105,7 +105,7 @@ class Gateway:
         await self._carry_frames(stream)
         while True:
             await asyncio.sleep(_RETRY_SECONDS)
-            with suppress(OSError):
+            with ignored(OSError):
                 await self._carry_frames(await _reach(context, peer))
 
 

@@ -4,13 +4,13 @@ import asyncio
 import os
 import signal
 import socket
-from contextlib import suppress
 from pathlib import Path
 
 from ..guest.command import MARK, Command
 from ..model.errors import VclustError
 from ..model.shell import ANY_SHELL, BASH
 from ..system import spawn
+from ..system.debug_log import ignored
 from ..system.processes import CLUSTER_MARK, Handle, descendants, terminate
 from .commands.session import Session
 from .rank import Rank
@@ -51,7 +51,7 @@ class HostRank(Rank):
     def _orphans(self) -> set[Handle]:
         found = set()
         for handle in descendants():
-            with suppress(OSError):
+            with ignored(OSError):
                 env = b"\0" + Path(f"/proc/{handle.pid}/environ").read_bytes()
                 if f"\0VCLUST_RANK={self._rank}\0".encode() in env and f"\0{MARK}=".encode() in env:
                     found.add(handle)

@@ -92,7 +92,7 @@ class Operations:
         if await asyncio.to_thread(await_shared, path):
             return path
         host = self._node.placement.host(min(self._ranks))
-        raise UsageError(f"{path.parent} is not on storage that {host} shares. {advice}")
+        raise UsageError(f"{path.parent} is not on storage that {host} shares.", advice)
 
     async def _do_start_service(self, ranks: list[int], service: dict[str, Any]) -> object:
         starts = (services.start(self._node, rank, self._ranks[rank], service) for rank in ranks)

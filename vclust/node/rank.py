@@ -16,6 +16,7 @@ from ..model.errors import VclustError
 from ..model.placement import Placement
 from ..model.states import VmState
 from ..system.children import Children
+from ..system.debug_log import ignored
 from .commands.channel import Channel
 from .commands.session import FROZEN, Session
 from .plan import Plan
@@ -68,7 +69,7 @@ class Node:
             if design and design.user_data_file and not self.plan.saved:
                 from ..vm.boot.user_data import with_own_user_data
 
-                with suppress(VclustError):  # its own host reports that
+                with ignored(VclustError):  # its own host reports that
                     design = with_own_user_data(design.for_rank(rank, str(self.job_dir)))
             for name in design.host_names if design else ():
                 found.setdefault(name, rank)

@@ -15,7 +15,7 @@ from ..model.errors import VclustError
 from ..model.placement import Placement
 from ..system import resources
 from ..system.directories import host_name
-from ..system.files import read_record
+from ..system.records import read_record
 from .gateway import Gateway
 from .rank import Network
 
@@ -90,8 +90,8 @@ class RemoteSetup:
         handover = read_record(Path(path)) if path else None
         if not handover:
             raise VclustError(
-                "batch.yaml says that Slurm has vclust's plugin, and this host has not loaded it. "
-                "It must be built for each Slurm release: ask an admin to run `vclust admin init`."
+                "batch.yaml says that Slurm has vclust's plugin, and this host has not loaded it.",
+                "It must be built for each Slurm release: ask an admin to run `vclust admin init`.",
             )
         self.networks = [Network(**network) for network in handover["networks"]]
         if handover.get("password"):

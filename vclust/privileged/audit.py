@@ -3,11 +3,11 @@
 import json
 import sys
 import syslog
-from contextlib import suppress
 from typing import Any
 
 from ..model.errors import Denied
 from ..model.text import printable
+from ..system.debug_log import ignored
 from .caller import user_of
 
 _LOGGED = (
@@ -39,7 +39,7 @@ def refused(uid: str | None, reason: str) -> None:
 
 def _log(priority: int, uid: str | None, text: str) -> None:
     user = "?"
-    with suppress(ValueError, Denied):
+    with ignored(ValueError, Denied):
         user = user_of(int(uid or 0))
     verb = " ".join(sys.argv[1:3])[:40]
     syslog.openlog("vclust-setup", syslog.LOG_PID, syslog.LOG_AUTHPRIV)

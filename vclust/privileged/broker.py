@@ -8,13 +8,13 @@ import asyncio
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import NoReturn
 
 from ..config.batch import BatchSettings
 from ..keystore.auth.munge import MAX_LINE, PURPOSE, Munge
 from ..model.errors import Denied, UsageError, VclustError
 from ..model.text import printable
+from ..system.debug_log import ignored
 from .caller import user_of
 from .trust import Trust, become_independent, load_site
 from .users import connect, password_for
@@ -53,7 +53,7 @@ class Broker:
             text = f"{verdict}: {str(error) or 'timed out'}"
             _log(text)
             answer = printable(text)[:1000].encode()
-        with suppress(OSError):
+        with ignored(OSError):
             writer.write(answer + b"\n")
             writer.close()
 

@@ -4,11 +4,11 @@ import os
 import pwd
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ..model.errors import Denied
+from ..system.debug_log import ignored
 from ..system.processes import Handle
 
 _SCHEDULER_CGROUP = re.compile(
@@ -50,7 +50,7 @@ def _ancestors() -> Iterator[_Status]:
 
 
 def _is_sudo(process: _Status) -> bool:
-    with suppress(OSError):
+    with ignored(OSError):
         program = os.path.basename(os.readlink(f"/proc/{process.handle.pid}/exe"))
         return 0 in process.uids and program.startswith("sudo")
     return False

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ..keystore.retries import back_off
 from ..model.errors import VclustError
+from ..system.debug_log import ignored
 from ..system.processes import Handle
 from ..system.resources import cgroup_of, memory_nodes, read_numbers
 from .limits import tightest
@@ -66,7 +67,7 @@ def _members(cgroup: Path) -> set[int]:
     """Those of the cgroups beneath it too."""
     found: set[int] = set()
     for directory, _, _ in os.walk(cgroup):
-        with suppress(OSError):
+        with ignored(OSError):
             found.update(map(int, Path(directory, "cgroup.procs").read_text().split()))
     return found
 
@@ -121,7 +122,7 @@ class JobCgroups:
                 victim.wait(deadline)
             for path in self.paths:
                 for directory, _, _ in os.walk(path, topdown=False):
-                    with suppress(OSError):  # busy until the last member has quite gone
+                    with ignored(OSError):  # busy until the last member has quite gone
                         os.rmdir(directory)
             if not any(path.exists() for path in self.paths):
                 return

@@ -36,7 +36,7 @@ class Peer(NamedTuple):
 def _find(program: str) -> str:
     path = next(filter(Path.exists, (Path(place, program) for place in _PLACES)), None)
     if not path:
-        raise VclustError(f"there is no `{program}`. Install iproute2.")
+        raise VclustError(f"there is no `{program}`.", "Install iproute2.")
     return str(path)
 
 
@@ -66,7 +66,7 @@ def find_underlay(interface: str | None, towards: str) -> Underlay:
                     link["ifname"], found["local"], link["mtu"] - _OVERHEAD[found["family"]]
                 )
     fault = f"{interface} is missing or has no address" if interface else "etcd is on the loopback"
-    raise VclustError(f"{fault}. Set `interface` in networks.yaml to one that joins the hosts.")
+    raise VclustError(f"{fault}.", "Set `interface` in networks.yaml to one that joins the hosts.")
 
 
 def _stem(network_id: int) -> str:

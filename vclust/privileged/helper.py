@@ -1,10 +1,11 @@
 """What `vclust-setup init`, `create` and `delete` do, for a request that has passed its schema."""
 
 import re
-from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
+
+from msgspec import to_builtins
+from msgspec.structs import replace
 
 from ..config.batch import BatchSettings
 from ..keystore.job_status import JobStatus
@@ -14,6 +15,7 @@ from ..model.cores import WAITING, Claim, Demand
 from ..model.errors import Denied, UsageError, VclustError
 from ..model.states import State
 from ..system import resources
+from ..system.debug_log import ignored
 from ..system.directories import host_name
 from . import markers
 from .caller import Caller
@@ -65,7 +67,7 @@ class Helper:
             try:
                 return self._begin(marker, request, origin)
             except BaseException:
-                with suppress(VclustError, OSError):  # else a later sweep finishes it
+                with ignored(VclustError, OSError):  # else a later sweep finishes it
                     self._tear_down(marker, spare_caller=True, keep_record=False)
                 raise
 
@@ -77,12 +79,12 @@ class Helper:
             self._check_owner(marker, root_may=True)
             if marker.job and "result" in request and not marker.job.state.ended:
                 result = request["result"] | {"state": State(request["result"]["state"])}
-                marker.save(job=replace(marker.job, **result).to_json())
+                marker.save(job=to_builtins(replace(marker.job, **result)))
             if marker.uid is not None:
                 self._tear_down(marker, spare_caller=marker.launcher == self._caller.process)
         if "job" in request:
             self._sweep()
-        with suppress(VclustError):
+        with ignored(VclustError):
             self._registry.tidy()
         return {}
 
@@ -107,7 +109,10 @@ class Helper:
         answer = self._password()
         job = job_of(request, self._registry.next_id(), self._caller.user, request["vm_count"])
         marker.save(
-            uid=self._caller.uid, launcher=self._caller.process, job=job.to_json(), request=request
+            uid=self._caller.uid,
+            launcher=self._caller.process,
+            job=to_builtins(job),
+            request=request,
         )
         demand = _demand(request)
         machine = resources.cores(origin.cpus)
@@ -156,8 +161,8 @@ class Helper:
             raise Denied(f"job {job.id} runs on {job.host}, and its heartbeat has not lapsed.")
         if not request.get("force"):
             raise Denied(
-                f"job {job.id} is stale, but only {job.host} can tell whether it has ended. If you "
-                f"know that it has, run: vclust cancel --force {job.id}"
+                f"job {job.id} is stale, but only {job.host} can tell whether it has ended.",
+                f"If you know that it has, run: vclust cancel --force {job.id}",
             )
         self._registry.release(job, CLUSTER_KEYS_SECONDS)
         return True
@@ -178,7 +183,7 @@ class Helper:
         """Release jobs whose launcher is dead. One that is starting has a live one, or the lock."""
         swept = []
         for orphan in filter(_is_orphan, markers.peek_all()):
-            with suppress(TimeoutError, Unkillable), locked_marker(orphan.name, 0) as marker:
+            with ignored(TimeoutError, Unkillable), locked_marker(orphan.name, 0) as marker:
                 if (job := marker.job) and _is_orphan(marker):
                     self._tear_down(marker, spare_caller=False, timeout=_SWEEP_SECONDS)
                     swept.append(job.id)

@@ -4,11 +4,11 @@ import json
 import os
 import signal
 import sys
-from contextlib import suppress
 from typing import Any, NoReturn
 
 from ..model.errors import Unreachable, UsageError, VclustError
 from ..model.text import printable
+from ..system.debug_log import ignored
 from . import audit
 from .caller import Caller
 from .requests import VERBS, parse_request, read_request
@@ -67,12 +67,12 @@ def main() -> NoReturn:
         answer = {"error": text, "unreachable": isinstance(error, Unreachable)}
         status = error.status if isinstance(error, VclustError) else 125
         audit.refused(asker, text)
-    with suppress(OSError), open(1, "wb") as stdout:
+    with ignored(OSError), open(1, "wb") as stdout:
         if not sys.argv[1:2] or not sys.argv[1].startswith("step-"):
             stdout.write(json.dumps(answer).encode() + b"\n")
         elif status:  # the plugin passes on one line
             stdout.write(" ".join(answer["error"].split()).encode(errors="replace"))
     if sudo and sudo == os.getppid():  # it stops with this process, but does not continue with it
-        with suppress(OSError):
+        with ignored(OSError):
             os.kill(sudo, signal.SIGCONT)
     os._exit(status)

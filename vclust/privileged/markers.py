@@ -13,9 +13,11 @@ from typing import Any
 
 from ..jobs.record import Job
 from ..model.errors import VclustError
+from ..system.codec import convert
 from ..system.directories import make_directory
-from ..system.files import FORMAT, acquire, entries
+from ..system.files import acquire, entries
 from ..system.processes import Handle
+from ..system.records import FORMAT
 from .cgroups import JobCgroups, Origin
 
 MARKERS = Path("/run/vclust/jobs")
@@ -47,7 +49,7 @@ class Marker:
 
     @property
     def job(self) -> Job | None:
-        return Job.from_json(self._fields["job"]) if "job" in self._fields else None
+        return convert(self._fields["job"], Job) if "job" in self._fields else None
 
     @property
     def request(self) -> dict[str, Any]:

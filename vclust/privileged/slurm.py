@@ -15,13 +15,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from msgspec import to_builtins
+
 from ..config.batch import BatchSettings
 from ..jobs.record import Job
 from ..model.definition import MAX_RANKS
 from ..model.errors import Denied, UsageError, VclustError
 from ..model.host_lists import parse_counts
+from ..system.codec import convert
 from ..system.directories import host_name
-from ..system.files import FORMAT, entries
+from ..system.files import entries
+from ..system.records import FORMAT
 from .caller import user_of
 from .markers import Marker, locked_marker, peek
 from .requests import job_of, parse_request
@@ -117,7 +121,7 @@ class StepHelper:
             marker.save(uid=who.uid)
             if who.host_index == 0 or networks:
                 name = f"{who.marker}@{self._site.slurm_cluster}.{job.cluster}"
-                marker.save(step=name, **({"job": job.to_json()} if who.host_index == 0 else {}))
+                marker.save(step=name, **({"job": to_builtins(job)} if who.host_index == 0 else {}))
                 with _stage("etcd"):
                     handover |= self._register(marker, name, request["password"])
             else:
@@ -164,7 +168,7 @@ class StepHelper:
 
         self._sweep()
         job = marker.job
-        self._step(name).arrive({"marker": marker.name, "job": job and job.to_json()})
+        self._step(name).arrive({"marker": marker.name, "job": job and to_builtins(job)})
         if not job:
             return {}
         registry = Registry(self._client)
@@ -232,7 +236,7 @@ class StepHelper:
         for step, notes in steps_on(self._client, host_name()).items():
             marker = peek(notes["marker"], MARKERS)  # read second, as it is written first
             if not marker or marker.get("step") != step:
-                self._release(step, notes["job"] and Job.from_json(notes["job"]))
+                self._release(step, notes["job"] and convert(notes["job"], Job))
 
 
 def _markers() -> list[str]:

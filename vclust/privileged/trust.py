@@ -94,7 +94,7 @@ def load_site(trust: Trust) -> BatchSettings:
     text = read_text(BATCH_FILE)
     site = BatchSettings.from_values(parse_batch(BATCH_FILE, text) if text else {})
     if not site.endpoints:
-        raise UsageError(f"{BATCH_FILE} names no etcd. Run: vclust admin init")
+        raise UsageError(f"{BATCH_FILE} names no etcd.", "Run: vclust admin init")
     check_site(trust, site)
     return site
 

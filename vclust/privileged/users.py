@@ -37,7 +37,7 @@ def password_for(site: BatchSettings, client: Client, user: str, verify: bool = 
     """Provision the user, if that is not done yet. With `verify`, mend a password that fails."""
     secret = read_secret(USER_SECRET)
     if not secret:
-        raise UsageError(f"{USER_SECRET} is missing. Run: vclust admin init")
+        raise UsageError(f"{USER_SECRET} is missing.", "Run: vclust admin init")
     password = hmac.new(secret.encode(), user.encode(), "sha256").hexdigest()
     accounts = Accounts(client.connection)
     accounts.provision(user, password)

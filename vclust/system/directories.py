@@ -27,7 +27,7 @@ def xdg(variable: str, fallback: str) -> Path:
         return Path(value, "vclust")
     home = os.path.expanduser("~")
     if not os.path.isabs(home):
-        raise UsageError(f"there is no home directory. Set HOME or {variable}.")
+        raise UsageError("there is no home directory.", f"Set HOME or {variable}.")
     return Path(home, fallback, "vclust")
 
 
@@ -59,4 +59,6 @@ def check_private(path: Path) -> None:
         fault = f"has mode {stat.S_IMODE(found.st_mode):o}, where it must have 700"
     else:
         return
-    raise UsageError(f"{path} {fault}. Remove it, or choose another place with VCLUST_LOCAL_DIR.")
+    raise UsageError(
+        f"{path} {fault}.", "Remove it, or choose another place with VCLUST_LOCAL_DIR."
+    )

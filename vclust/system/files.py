@@ -1,4 +1,4 @@
-"""Atomic writes, versioned records and locks."""
+"""Atomic writes, locks, and files on shared storage."""
 
 import fcntl
 import json
@@ -8,13 +8,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from ..model.errors import VclustError
+from .debug_log import ignored
 
-FORMAT = 1
 _SHARING_SECONDS = 5
-_BLOCK = 4096
 
 
 def write_atomically(path: Path, data: bytes, durable: bool = True, mode: int = 0o600) -> None:
@@ -28,52 +26,11 @@ def write_atomically(path: Path, data: bytes, durable: bool = True, mode: int = 
                 os.fsync(file.fileno())
         temporary.replace(path)
     except BaseException as error:
-        with suppress(OSError):
+        with ignored(OSError):
             temporary.unlink()
         if isinstance(error, OSError):
             raise VclustError(f"cannot write {path}: {error.strerror}.") from None
         raise
-
-
-def write_record(path: Path, record: dict[str, Any], durable: bool = True) -> None:
-    write_atomically(path, _encode(record), durable)
-
-
-def update_record(path: Path, record: dict[str, Any]) -> None:
-    """On a full disk, where no new file can be made, it goes into the old one's blocks."""
-    try:
-        write_record(path, record)
-    except VclustError:
-        if not _overwrite(path, _encode(record)):
-            raise
-
-
-def _overwrite(path: Path, data: bytes) -> bool:
-    """In one write within one block, so that neither a crash nor the full disk can tear it."""
-    with suppress(OSError), path.open("r+b", buffering=0) as file:
-        data = data.ljust(os.fstat(file.fileno()).st_size)
-        if len(data) <= _BLOCK:
-            file.write(data)
-            os.fsync(file.fileno())
-            return True
-    return False
-
-
-def _encode(record: dict[str, Any]) -> bytes:
-    return json.dumps({"format": FORMAT, **record}).encode()
-
-
-def read_record(path: Path) -> dict[str, Any] | None:
-    """Return None if it is missing or damaged. Refuse one that a later release wrote."""
-    try:
-        record = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
-        return None
-    if not isinstance(record, dict) or not isinstance(record.get("format"), int):
-        return None
-    if record.pop("format") > FORMAT:
-        raise VclustError(f"{path} was written by a later vclust. Upgrade to read it.")
-    return record
 
 
 def sync(path: Path) -> None:
@@ -115,7 +72,7 @@ def is_gone(path: Path | str) -> bool:
 
 def refresh(directory: Path) -> None:
     """Opening it makes NFS look again, where it would trust its cache for up to a minute."""
-    with suppress(OSError):
+    with ignored(OSError):
         os.close(os.open(directory, os.O_RDONLY | os.O_DIRECTORY))
 
 

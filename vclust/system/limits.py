@@ -3,10 +3,10 @@
 import os
 import re
 import resource
-from contextlib import suppress
 
 from ..model.errors import UsageError
 from ..model.units import format_bytes
+from .debug_log import ignored
 
 _NO_MEMORY = (
     "Cannot allocate memory|MemoryError|failed to map segment|failed to reserve|bad_alloc"
@@ -49,12 +49,12 @@ def check_threads(needed: int) -> None:
 
     used = 0
     for process in psutil.process_iter():
-        with suppress(psutil.Error):
+        with ignored(psutil.Error):
             used += process.num_threads() if process.uids().real == os.getuid() else 0
     if used + needed > most:
         raise UsageError(
-            f"this needs about {needed} more processes and threads. You have {used}, and this host "
-            f"limits you to {most} (ulimit -u)."
+            f"this needs about {needed} more processes and threads.",
+            f"You have {used}, and this host limits you to {most} (ulimit -u).",
         )
 
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from .debug_log import ignored
+
 # Whatever has this in its environment belongs to that cluster, and ends with it.
 CLUSTER_MARK = "VCLUST_CLUSTER"
 # The same for the command of an `alloc`, unless it has left the launcher's session, as tmux does.
@@ -73,7 +75,7 @@ class Handle(NamedTuple):
 def _own_pids() -> Iterator[int]:
     uid, own = os.getuid(), os.getpid()
     for entry in os.scandir("/proc"):
-        with suppress(OSError):
+        with ignored(OSError):
             if entry.name.isdigit() and entry.stat().st_uid == uid and int(entry.name) != own:
                 yield int(entry.name)
 
@@ -83,7 +85,7 @@ def marked(cluster: str, session: int, in_session_only: bool = False) -> set[Han
     always, in_session = (f"{mark}={cluster}".encode() for mark in (CLUSTER_MARK, SESSION_MARK))
     found = set()
     for pid in _own_pids():
-        with suppress(OSError):
+        with ignored(OSError):
             # The file stays tied to its process, so the handle cannot be that of a successor.
             with open(f"/proc/{pid}/environ", "rb") as file:
                 handle, env = Handle.of(pid), file.read().split(b"\0")

@@ -3,11 +3,11 @@
 import os
 import resource
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from ..model.cores import Core
 from ..model.units import parse_numbers
+from .debug_log import ignored
 
 MAX_CPU_NUMBER = 1 << 16
 _SYSTEM = Path("/sys/devices/system")
@@ -91,7 +91,7 @@ def cgroup_headroom(root: Path = Path("/")) -> Iterator[int]:
             ("memory.max", "memory.current", ""),
             ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
         ):
-            with suppress(OSError, ValueError):  # the other version's file, or "max"
+            with ignored(OSError, ValueError):  # the other version's file, or "max"
                 limit = int((directory / limit_file).read_text())
                 used = int((directory / usage_file).read_text())
                 for row in (directory / "memory.stat").read_text().splitlines():

@@ -37,8 +37,9 @@ def find_program(configured: str | None, names: Sequence[str], what: str, settin
             return os.path.abspath(found)
     fault = f"{configured} is not a program" if configured else f"no {' or '.join(names)} on PATH"
     raise UsageError(
-        f"cannot find {what}: {fault}. Install it, or give its path in VCLUST_{setting.upper()} or "
-        f"as `{setting}` in config.yaml."
+        f"cannot find {what}: {fault}.",
+        f"Install it, or give its path in VCLUST_{setting.upper()} or as `{setting}` in "
+        "config.yaml.",
     )
 
 

@@ -3,10 +3,11 @@
 import asyncio
 import socket
 import ssl
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 from .certificates import AUTHORITY, MEMBER, MEMBER_NAME
+from .debug_log import ignored
 
 CONNECT_SECONDS = 10
 CONNECTS_AT_ONCE = 64
@@ -70,7 +71,7 @@ async def accept(tls: ssl.SSLContext, connection: socket.socket) -> tuple[Stream
 
 
 def keep_alive(stream: Stream) -> None:
-    with suppress(OSError, AttributeError):  # it may be closed already
+    with ignored(OSError, AttributeError):  # it may be closed already
         connection = stream[1].get_extra_info("socket")
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in _KEEP_ALIVE:
@@ -80,7 +81,7 @@ def keep_alive(stream: Stream) -> None:
 async def hold(stream: Stream) -> None:
     """Keep a connection that carries nothing, until its peer goes."""
     keep_alive(stream)
-    with closing(stream[1]), suppress(OSError):
+    with closing(stream[1]), ignored(OSError):
         await stream[0].read(1)
 
 
@@ -97,14 +98,14 @@ async def relay(far: Stream, plain: socket.socket) -> None:
         for _, writer in (near, far):
             writer.close()
     for _, writer in (near, far):
-        with suppress(OSError):
+        with ignored(OSError):
             await writer.wait_closed()
 
 
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    with suppress(OSError):
+    with ignored(OSError):
         while data := await reader.read(_CHUNK):
-            with suppress(OSError):  # what that side sent last is still to be read
+            with ignored(OSError):  # what that side sent last is still to be read
                 if not writer.is_closing():
                     writer.write(data)
                     await writer.drain()

@@ -5,11 +5,12 @@ import shutil
 import stat
 import tarfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import IO, Self
 
 from ..model.errors import VclustError
 from ..model.text import quoted
+from .debug_log import ignored
 
 _MAX_HEADER = 1 << 20  # tarfile reads a long name or a pax header whole
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
@@ -50,7 +51,7 @@ class Unpacker:
                 del self._waiting[steps]
         finally:
             for steps, new in list(self._waiting.items()):
-                with suppress(VclustError), _parent(self._directory, list(steps)) as parent:
+                with ignored(VclustError), _parent(self._directory, list(steps)) as parent:
                     os.unlink(new, dir_fd=parent)
 
     def unpack(self, stream: IO[bytes], on_skip: Callable[[str], None]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..model.errors import UsageError, VclustError
 from ..model.task import Choice
+from ..system.debug_log import ignored
 from ..system.line_link import LineLink
 from ..system.sockets import Message
 from .queue import Queue
@@ -155,7 +156,7 @@ class Caller:
 
     async def _sync(self) -> bool:
         """With a full disk, users must still be able to look and to cancel."""
-        with suppress(VclustError):
+        with ignored(VclustError):
             await self._queue.sync()
             return True
         return False

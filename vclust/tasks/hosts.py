@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Protocol
 
 from ..batch.control import divert
@@ -11,6 +10,7 @@ from ..jobs.record import Job
 from ..jobs.routes import open_routes
 from ..model.errors import VclustError
 from ..model.task import Options
+from ..system.debug_log import ignored
 from ..system.line_link import LineLink
 from ..system.sockets import Message
 from .task import Task, outputs_of
@@ -29,7 +29,7 @@ class Observer(Protocol):
 
 async def reach(job: Job, ranks: Sequence[int], **purpose: object) -> dict[int, int]:
     """A descriptor for each host that answers, by the first of its ranks."""
-    with suppress(VclustError, OSError, RuntimeError):  # the last, if no thread can start
+    with ignored(VclustError, OSError, RuntimeError):  # the last, if no thread can start
         routes = await asyncio.to_thread(open_routes, job, ranks)
         return {
             here[0]: divert(connection, **purpose).detach()

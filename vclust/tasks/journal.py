@@ -13,6 +13,7 @@ from typing import TypeVarTuple
 from ..jobs.record import Job
 from ..model.errors import UsageError, VclustError
 from ..system import files
+from ..system.debug_log import ignored
 from . import log
 from .log import History
 from .task import Task, outputs_of
@@ -26,17 +27,17 @@ class Held(VclustError):
     """The last job to open the log has not closed it."""
 
     def __init__(self, holder: tuple[str, str]) -> None:
-        super().__init__(holder)
+        super().__init__(f"job {holder[0]} has not closed the log.")
         self.holder = holder
 
 
-class _Spoilt(OSError):
+class _Corrupt(OSError):
     pass
 
 
 class Journal:
     """`fault` says why lines cannot be written. They are kept until they can, unless the file
-    `is_spoilt`: then it is no longer this job's to write."""
+    `is_corrupt`: then it is no longer this job's to write."""
 
     def __init__(
         self,
@@ -76,8 +77,8 @@ class Journal:
             raise Held(history.holder)
         if history.tasks and not resumes:
             raise UsageError(
-                f"{self.path} holds the tasks of an earlier job. Add --resume to run what has not "
-                "succeeded, or choose another log."
+                f"{self.path} holds the tasks of an earlier job.",
+                "Add --resume to run what has not succeeded, or choose another log.",
             )
         history.settle()
         self.tasks, self._size = history.tasks, history.size
@@ -88,11 +89,11 @@ class Journal:
             self.had_outputs = any(found)
         if self._size < length == os.fstat(self._fd).st_size:
             os.ftruncate(self._fd, self._size)
-        with suppress(OSError):
+        with ignored(OSError):
             if not self._size:
                 os.fchmod(self._fd, 0o600)
         self._write("\n" * history.lacks_newline + log.opening(job, time.time()))
-        with suppress(OSError):  # not every file system can
+        with ignored(OSError):  # not every file system can
             files.sync(Path(self.path).parent)
 
     @property
@@ -128,7 +129,7 @@ class Journal:
     async def _flush(self) -> None:
         while self._lines:
             await asyncio.sleep(_RETRY_SECONDS if self.fault else _GROUP_SECONDS)
-            with suppress(VclustError):
+            with ignored(VclustError):
                 await self.sync()
         self._flusher = None
 
@@ -139,7 +140,7 @@ class Journal:
                 if lines or text:
                     noted = "".join(make_line(*facts) for make_line, facts in lines)
                     await asyncio.to_thread(self._write, noted + text)
-            except _Spoilt as error:
+            except _Corrupt as error:
                 self._lines.clear()
                 fault = _cannot_write(self.path, error)
                 if not self.is_corrupt:
@@ -173,9 +174,9 @@ class Journal:
         try:
             found = os.fstat(self._fd)
         except OSError as error:  # how NFS says that another host has removed it
-            raise _Spoilt(error.strerror) if error.errno == errno.ESTALE else error from None
+            raise _Corrupt(error.strerror) if error.errno == errno.ESTALE else error from None
         if self.is_corrupt or not found.st_nlink or found.st_size != self._size:
-            raise _Spoilt("another program has changed or removed it")
+            raise _Corrupt("another program has changed or removed it")
 
 
 def _cannot_write(path: str, error: OSError) -> str:

@@ -123,7 +123,9 @@ class History(Generic[Store]):
         event = record["event"]
         if event == "open":
             if record["format"] > FORMAT:
-                raise VclustError(f"{self.path} was written by a later vclust. Upgrade to read it.")
+                raise VclustError(
+                    f"{self.path} was written by a later vclust.", "Upgrade to read it."
+                )
             self.settle()
             is_ours = record["cluster"] == self._cluster
             self._is_past, self.has_met = self.has_met and not is_ours, self.has_met or is_ours

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..jobs.directory import JobDirectory
-from ..system.files import read_record, write_record
+from ..system.records import read_record, write_record
 
 _LIST = "task-logs.json"
 

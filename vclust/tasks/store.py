@@ -97,5 +97,6 @@ class TaskStore:
             yield self._database
         except sqlite3.OperationalError as error:
             raise VclustError(
-                f"cannot sort the tasks in a temporary file: {error}. Set TMPDIR to another place."
+                f"cannot sort the tasks in a temporary file: {error}.",
+                "Set TMPDIR to another place.",
             ) from None

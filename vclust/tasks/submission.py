@@ -6,13 +6,13 @@ import json
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 from ..jobs.directory import JobDirectory
 from ..jobs.record import Job
 from ..model.errors import UsageError, VclustError
 from ..model.placement import Placement
 from ..model.task import MAX_ID, MAX_TASKS, Options, TaskState, fold_ids
+from ..system.debug_log import ignored
 from ..system.sockets import Message
 from . import log
 from .journal import Held, Journal
@@ -108,7 +108,7 @@ class Intake:
             options = self._shared(options._replace(ranks=vms))
         cores, most = options.command.cores, self._queue.scheduler.most(shape_of(options))
         if not most:
-            raise UsageError("the VMs that the task may use are gone. See: vclust show")
+            raise UsageError("the VMs that the task may use are gone.", "See: vclust show")
         if cores > most:
             where = (
                 "the VMs that it may use have" if options.mpirun else "the largest VM for it has"
@@ -122,18 +122,18 @@ class Intake:
             return old
         if old and not all(task.has_ended for task in old.tasks.values()):
             raise UsageError(
-                f"{path} has been changed or removed, and tasks of it still run. Wait for them."
+                f"{path} has been changed or removed, and tasks of it still run.", "Wait for them."
             )
         if len(journals) >= _MAX_LOGS and not old:
             raise UsageError(
-                f"this job is at the limit of {_MAX_LOGS} task logs. Use one of those."
+                f"this job is at the limit of {_MAX_LOGS} task logs.", "Use one of those."
             )
         journals[path] = await asyncio.to_thread(
             Journal, path, self._job, resumes, dead, self._on_fault
         )
         if old:
             self._indexes.pop(path, None)
-            with suppress(VclustError):
+            with ignored(VclustError):
                 await old.close()
         await asyncio.to_thread(list_logs, self._directory, list(journals))
         return journals[path]
@@ -205,6 +205,7 @@ class Intake:
         if busy := [task.id for task in others if not task.has_ended]:
             raise UsageError(
                 f"tasks of {journal.path} have the ids {fold_ids(busy, 5)}, which other tasks of "
-                "this job are using. Resume it when those have ended: vclust task wait"
+                "this job are using.",
+                "Resume it when those have ended: vclust task wait",
             )
         return [task.id for task in others]

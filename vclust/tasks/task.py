@@ -135,8 +135,8 @@ def _within(tasks: Mapping[int, Task], first: int, last: int) -> list[int]:
 
 def no_such_ids(first: int, last: int) -> UsageError:
     span = first if first == last else f"in {first}-{last}"
-    return UsageError(f"there is no task {span}. See: vclust task list")
+    return UsageError(f"there is no task {span}.", "See: vclust task list")
 
 
 def no_such_name(name: str) -> UsageError:
-    return UsageError(f"no task is named {quoted(name)}. See: vclust task list")
+    return UsageError(f"no task is named {quoted(name)}.", "See: vclust task list")

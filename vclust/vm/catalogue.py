@@ -4,8 +4,9 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from ..config.batch import TRUE
 from ..config.settings import Settings
@@ -112,7 +113,9 @@ class _Reading:
         with self.blaming("emulator-cores"):
             spare = int(self._get("emulator-cores", "0"))
             if spare >= cpus and not self._is_on("full-node"):
-                raise UsageError(f"that leaves none of the VM's {cpus} CPUs. Raise -c or `cpus`.")
+                raise UsageError(
+                    f"that leaves none of the VM's {cpus} CPUs.", "Raise -c or `cpus`."
+                )
         program = self._get("qemu-bin", "")
         design = design._replace(
             qemu_bin=self._file("qemu-bin") if re.search("[/%]", program) else program,
@@ -260,8 +263,8 @@ def _expand(text: str) -> str:
             return os.environ[name[4:]]
         if name not in ("user", "homedir") and not is_late(found[0]):
             raise UsageError(
-                f"{quoted(found[0])} is unknown. Choose from: %{{user}}, %{{homedir}}, "
-                "%{env:NAME}, %{vm_rank}, %{clusterdir}."
+                f"{quoted(found[0])} is unknown.",
+                "Choose from: %{user}, %{homedir}, %{env:NAME}, %{vm_rank}, %{clusterdir}.",
             )
         return {"user": user_name(), "homedir": os.path.expanduser("~")}.get(name, found[0])
 

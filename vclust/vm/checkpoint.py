@@ -9,7 +9,6 @@ import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +16,11 @@ from ..images import blobs
 from ..images.leases import ids_in_use
 from ..model.errors import UsageError, VclustError
 from ..model.request import Request
+from ..system.codec import convert
+from ..system.debug_log import ignored
 from ..system.directories import make_directory
-from ..system.files import (
-    entries,
-    fingerprint,
-    read_record,
-    refresh,
-    remove_tree,
-    sync,
-    write_record,
-)
+from ..system.files import entries, fingerprint, refresh, remove_tree, sync
+from ..system.records import read_record, write_record
 from .spec import SavedVm
 
 MANIFEST = "manifest.json"
@@ -36,12 +30,14 @@ _MAX_MANIFEST = 256 << 20
 
 def check_place(directory: Path) -> None:
     if directory.exists() and not directory.is_dir():
-        raise UsageError(f"{directory} is a file. A checkpoint is a directory.")
+        raise UsageError(f"{directory} is a file.", "A checkpoint is a directory.")
     ours = rf"{_FILES}|\.?manifest\.json(\.\w+)?|\.in-use"
     names = {path.name for path in entries(directory)}
     is_foreign = MANIFEST in names and not any(re.fullmatch(_FILES, name) for name in names)
     if is_foreign or (MANIFEST not in names and not all(re.fullmatch(ours, n) for n in names)):
-        raise UsageError(f"{directory} has other files, and no checkpoint. Choose a new directory.")
+        raise UsageError(
+            f"{directory} has other files, and no checkpoint.", "Choose a new directory."
+        )
 
 
 def new_generation(directory: Path) -> Path:
@@ -64,7 +60,7 @@ def commit(files: Path, request: dict[str, Any], vms: Sequence[SavedVm]) -> int:
 
 def prune(directory: Path) -> None:
     """Remove the generations that have been replaced, and that no job uses."""
-    with suppress(OSError, VclustError):
+    with ignored(OSError, VclustError):
         found, kept = entries(directory), ids_in_use(directory)  # read in this order
         latest = current(directory)
         for path in found if re.fullmatch(_FILES, latest) else ():
@@ -74,7 +70,7 @@ def prune(directory: Path) -> None:
 
 def discard(files: Path, and_directory: bool = False) -> None:
     """Unless it has become the checkpoint. The directory goes only if it is empty."""
-    with suppress(OSError, VclustError):
+    with ignored(OSError, VclustError):
         if current(files.parent) != files.name:
             remove_tree(files)
             if and_directory:
@@ -101,7 +97,7 @@ def load(directory: Path) -> tuple[Request, list[SavedVm]]:
 
 def _generation(directory: Path) -> list[int] | None:
     refresh(directory)
-    with suppress(OSError):
+    with ignored(OSError):
         return fingerprint(directory / MANIFEST)
     return None
 
@@ -115,7 +111,7 @@ def _load(directory: Path) -> tuple[Request, list[SavedVm]]:
         if not content or content.pop("sha256") != _digest(content):
             raise ValueError
         vms, sizes = [SavedVm.from_json(vm) for vm in content["vms"]], content["files"]
-        request = Request.from_json(content["request"])
+        request = convert(content["request"], Request)
         names = {name for vm in vms for name in vm.files}
         is_sound = re.fullmatch(_FILES, content["directory"]) and names == sizes.keys()
         if not is_sound or not all(re.fullmatch(blobs.NAME, name) for name in names):

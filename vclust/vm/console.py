@@ -1,8 +1,9 @@
 """A VM's serial console, or a service's output, kept within a bound."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
+
+from ..system.debug_log import ignored
 
 # The log and its predecessor are each at most this long.
 LOG_SIZE = 1 << 20
@@ -26,7 +27,7 @@ class Console:
         self.total += len(data)
         for listener in list(self.listeners):
             listener(data)
-        with suppress(OSError):  # a full disk costs the log, not the VM
+        with ignored(OSError):  # a full disk costs the log, not the VM
             if self._size + len(data) > LOG_SIZE:
                 self._log.replace(older(self._log))
                 self._size = 0

@@ -3,14 +3,15 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from ..images.blobs import Progress
 from ..images.disks import QCOW2, format_of
 from ..images.leases import live_records
 from ..model.errors import UsageError
-from ..system.files import read_record, write_record
+from ..system.debug_log import ignored
+from ..system.records import read_record, write_record
 from . import drive_locks
 from .spec import Drive, SavedVm
 
@@ -23,7 +24,7 @@ def checked_drive(drive: Drive) -> Drive:
     format_of(drive.path, drive.format or "raw")
     with open(drive.path, "rb") as file:
         if not drive.format and file.read(4) == QCOW2:
-            raise UsageError(f"the drive {drive.path} looks like qcow2. Give it a `format`.")
+            raise UsageError(f"the drive {drive.path} looks like qcow2.", "Give it a `format`.")
     return drive._replace(path=os.path.realpath(drive.path), format=drive.format or "raw")
 
 
@@ -48,10 +49,10 @@ def attached(drive: Drive, job_id: str, job_dir: Path, vm: str) -> Iterator[None
                 holder = other.get("holder") or f"another user's job (see {path})"
                 raise UsageError(f"the drive {drive.path} is attached to {holder}; see `mmp`.")
         if drive_locks.is_held(drive.path, may_share=drive.mmp == "cluster"):
-            raise UsageError(f"another program holds the drive {drive.path}. End that first.")
+            raise UsageError(f"another program holds the drive {drive.path}.", "End that first.")
         yield
     finally:
-        with suppress(OSError):
+        with ignored(OSError):
             own.unlink()
             holders.rmdir()
 

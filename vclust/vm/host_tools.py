@@ -44,15 +44,16 @@ def equip(
     if design.mounts and not qemu.can_share and design.share_kind != "virtiofs":
         if design.share_kind:
             raise UsageError(
-                f"mounts need 9p, which {qemu.path} lacks. Set VCLUST_QEMU to another."
+                f"mounts need 9p, which {qemu.path} lacks.", "Set VCLUST_QEMU to another."
             )
         design = design._replace(share_kind="virtiofs")
     design = _with_firmware(completed(settings, design, reporter), qemu)
     for path in design.files:
         if not os.path.isfile(path):
             raise UsageError(
-                f"{design.name} needs {path}, which is not there. It may have been deleted, or not "
-                "be on shared storage; for images, see `image-dir` in config.yaml."
+                f"{design.name} needs {path}, which is not there.",
+                "It may have been deleted, or not be on shared storage; for images, see "
+                "`image-dir` in config.yaml.",
             )
     explain_emulation(settings, qemu, reporter)
     if not design.layers:
@@ -79,8 +80,9 @@ def _with_firmware(design: VmSpec, qemu: Qemu) -> VmSpec:
         if code != variables and os.path.exists(code) and os.path.exists(variables):
             return design._replace(firmware=code, firmware_variables=variables)
     raise UsageError(
-        f"{design.name}: firmware: cannot find {design.firmware}. Install ovmf (RHEL family: "
-        "edk2-ovmf), or give the path of an OVMF_CODE.fd that has its OVMF_VARS.fd beside it."
+        f"{design.name}: firmware: cannot find {design.firmware}.",
+        "Install ovmf (RHEL family: edk2-ovmf), or give the path of an OVMF_CODE.fd that has its "
+        "OVMF_VARS.fd beside it.",
     )
 
 

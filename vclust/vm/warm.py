@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from ..guest import wire
 from ..model.errors import VclustError
+from ..system.debug_log import ignored
 from ..system.files import (
     acquire,
     digest,
@@ -21,10 +22,9 @@ from ..system.files import (
     entries,
     fingerprint,
     is_in_memory,
-    read_record,
     remove_tree,
-    write_record,
 )
+from ..system.records import read_record, write_record
 from ..system.resources import boot_id, cpu_description
 from .qemu.command_line import Attachments, Hardware, Sockets, command_line
 
@@ -120,7 +120,7 @@ def _describe(state: bytes, files: Iterable[Path | str]) -> dict[str, object]:
 
 def _open(directory: Path) -> WarmImage | None:
     """The snapshot, if it is there and exactly as it was written."""
-    with suppress(OSError, VclustError):
+    with ignored(OSError, VclustError):
         record, state = read_record(directory / _RECORD), (directory / _STATE).read_bytes()
         memory = os.open(directory / _MEMORY, os.O_RDONLY)
         disk = os.open(directory / _DISK, os.O_RDONLY) if (directory / _DISK).exists() else None

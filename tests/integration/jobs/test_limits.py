@@ -4,9 +4,9 @@ import pytest
 
 CROWD = """
 import concurrent.futures as cf, vclust
-from vclust.api import tasks
+from vclust.client.tasks import queue
 
-tasks._BUSY_SECONDS = 0  # or each that is refused would first wait for room
+queue._BUSY_SECONDS = 0  # or each that is refused would first wait for room
 
 def visit(number):
     cluster = vclust.connect()

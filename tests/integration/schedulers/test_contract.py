@@ -10,7 +10,7 @@ from vclust.config.document import load_schema
 
 FIXTURES = {"local": "plain", "slurm": "plain", "slurm with the plugin": "site", "drmaa": "grid"}
 PUBLISH_TASKS = """
-from dataclasses import replace
+from msgspec.structs import replace
 from vclust.client.allocation.attached import allocate
 from vclust.client.jobs import Jobs
 from vclust.model.report import Reporter

@@ -1,6 +1,5 @@
 """The halves of tests that run inside the lab, where its etcd is. They run as root."""
 
-import dataclasses
 import os
 import signal
 import socket
@@ -10,6 +9,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import msgspec
 
 from vclust.config.settings import load_settings
 from vclust.keystore import keys, records
@@ -31,7 +32,7 @@ SITE = load_settings().batch
 def as_user(user, first=None, **changes):
     """A client with that user's password, which tries the endpoint `first` before the others."""
     password = password_for(SITE, connect(SITE), user)
-    site = dataclasses.replace(SITE, **changes)
+    site = msgspec.structs.replace(SITE, **changes)
     connection = Connection(
         SiteEndpoints(site), 20, UserCredentials(user, lambda _: password, None)
     )

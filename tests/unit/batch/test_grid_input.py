@@ -6,12 +6,12 @@ import shlex
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from vclust.batch.drmaa import environment, remote, states
 from vclust.batch.drmaa.allocation import fit, launch_command

@@ -1,14 +1,13 @@
 """What is read from Slurm, and what is said to it."""
 
-import json
 import shlex
-from dataclasses import replace
 
 import jsonschema
 import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from vclust.batch.scheduled.placement import HOST_OVERHEAD, Share, place, spread
 from vclust.batch.slurm import states, step
@@ -25,6 +24,7 @@ from vclust.model.request import Mount, Request
 from vclust.model.scheduler_options import Option, parse_directives, parse_options
 from vclust.model.states import State
 from vclust.node.events import EventReader, encode
+from vclust.system import codec
 from vclust.system.directories import shipped
 
 # From the manual of squeue.
@@ -162,7 +162,7 @@ def test_events_of_any_length_survive_sruns_merging(texts):
 
 def test_a_request_survives_storage():
     request = Request("tiny", mounts=(Mount("/a", "/b"),), scheduler_args=("-N2",))
-    assert Request.from_json(json.loads(json.dumps(request.to_json()))) == request
+    assert codec.decode(codec.encode(request), Request) == request
 
 
 def test_the_samples_of_networks_are_valid_however_they_are_saved(tmp_path):

@@ -1,8 +1,8 @@
-import dataclasses
 import json
 import re
 
 import jsonschema
+import msgspec
 import pytest
 import yaml
 from hypothesis import given
@@ -38,7 +38,7 @@ def test_the_sample_names_every_setting_passes_the_schema_and_shows_the_defaults
     jsonschema.validate(yaml.safe_load(text), schema)
     assert yaml.safe_load(text).keys() == schema["properties"].keys()
     programs = dict.fromkeys(("qemu", "etcd", "busybox", "kernel"))
-    assert dataclasses.replace(load(text), **programs) == load(b"")
+    assert msgspec.structs.replace(load(text), **programs) == load(b"")
 
 
 def test_the_environment_beats_the_user_who_beats_the_site(load, monkeypatch):

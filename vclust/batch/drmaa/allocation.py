@@ -7,7 +7,8 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from ...config.grid import fill
 from ...config.settings import Settings
@@ -20,8 +21,8 @@ from ...model.scheduler_options import parse_options, value_of
 from ...model.states import State
 from ...system import sockets, spawn, tls
 from ...system.directories import host_name
-from ...system.files import read_record
 from ...system.processes import unmarked_environment
+from ...system.records import read_record
 from ..manager import Observer
 from ..scheduled.allocation import ScheduledAllocation
 from ..scheduled.placement import Share, counts_in, first_hosts, place

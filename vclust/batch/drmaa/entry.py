@@ -5,7 +5,8 @@ import sys
 
 from ...model.errors import VclustError
 from ...system import spawn
-from ...system.files import await_shared, read_record
+from ...system.files import await_shared
+from ...system.records import read_record
 from .remote import directory_in
 
 # The scheduler has defaults for these. Whatever else it sets describes the job.

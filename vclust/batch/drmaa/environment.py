@@ -59,13 +59,13 @@ def hosts(env: Variables) -> list[Host]:
                 raise UsageError(f"{variable} ({path}) {error}.") from None
             except OSError as error:
                 raise UsageError(
-                    f"cannot read {path}, which {variable} names: {error.strerror}. Run this on "
-                    "the job's first host while the job lasts, or unset the variable."
+                    f"cannot read {path}, which {variable} names: {error.strerror}.",
+                    "Run this on the job's first host while the job lasts, or unset the variable.",
                 ) from None
             except UsageError as error:
                 raise UsageError(f"{path} ({variable}): {error}") from None
     if env.get("NHOSTS", "1") != "1":
-        raise UsageError("PE_HOSTFILE is not set here. Run this from the job's own script.")
+        raise UsageError("PE_HOSTFILE is not set here.", "Run this from the job's own script.")
     slots = env.get("NSLOTS", "")
     return [Host(host_name(), int(slots) if re.fullmatch("[0-9]{1,5}", slots) else 1, 0)]
 

@@ -10,14 +10,14 @@ import os
 import signal
 import socket
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from ...jobs.cluster_dir import clear_abandoned
 from ...model.errors import VclustError
 from ...system import sockets, spawn, tls
 from ...system.children import Children
-from ...system.files import write_record
+from ...system.debug_log import ignored
+from ...system.records import write_record
 from ...system.resources import allow_many_files
 from . import launch_protocol
 
@@ -27,7 +27,7 @@ _EXIT_SECONDS = 2  # for a launcher, once its shim has ended
 
 
 def _say(line: bytes) -> None:
-    with suppress(OSError):
+    with ignored(OSError):
         os.write(1, line)
 
 
@@ -163,7 +163,7 @@ async def _serve() -> None:
     setup = json.loads(first)
     fanout, cluster_dir = _Fanout(setup), Path(setup["cluster_dir"])
     await fanout.run(orders, socket.socket(fileno=int(sys.argv[1])))
-    with suppress(VclustError):
+    with ignored(VclustError):
         write_record(cluster_dir / launch_protocol.FAR_USAGE, fanout.usage, durable=False)
     # If the launcher has been killed, no other command may come to this host to tidy up.
     clear_abandoned([cluster_dir], setup["grace"])

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...system import sockets
+from ...system.debug_log import ignored
 
 _RESULT_SECONDS = 3  # the news of a job's end may be behind its removal from the queue
 
@@ -33,7 +34,7 @@ class _Session:
             return {"error": kind, "text": str(error).partition(": ")[2].strip() or repr(error)}
 
     def close(self) -> None:
-        with suppress(Exception):
+        with ignored(Exception):
             self._session.exit()
 
     def _open(self, contact: str) -> list[str]:

@@ -6,7 +6,6 @@ import shutil
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ...config.settings import Settings
@@ -17,6 +16,7 @@ from ...model.findings import FAILURE, WARNING, Finding, examine
 from ...model.report import Reporter
 from ...model.request import Request
 from ...model.states import State
+from ...system.debug_log import ignored
 from ...system.directories import host_name
 from ..manager import Handover
 from ..scheduled.manager import ScheduledManager
@@ -64,13 +64,13 @@ class DrmaaManager(ScheduledManager):
     def cancel(self, job: Job) -> None:
         """The scheduler would kill the VMs at once, and the job's command is promised some time."""
         is_borrowed, traces = origin_of(job).is_borrowed, Traces(job)
-        with suppress(VclustError):
+        with ignored(VclustError):
             job = self._tracker.current(job)[0]
         if not is_borrowed and job.state in (State.PENDING, State.SUSPENDED):
             self._terminate(job)
             return
         traces.note_cancel()  # the launcher finds it at its next beat, even without etcd
-        with suppress(VclustError, OSError):
+        with ignored(VclustError, OSError):
             self._ask_launcher(job)
 
     def kill(self, job: Job, force: bool) -> None:
@@ -83,8 +83,9 @@ class DrmaaManager(ScheduledManager):
             self._store.note_outcome(job.as_lost(time.time()))
         else:
             raise VclustError(
-                f"job {job.label} does not answer. End all of it with `qdel "
-                f"{notes_of(job).native_id}`; if it has ended already, add --force."
+                f"job {job.label} does not answer.",
+                f"End all of it with `qdel {notes_of(job).native_id}`; if it has ended already, "
+                "add --force.",
             )
 
     def diagnose(self) -> Iterator[Finding]:
@@ -108,7 +109,7 @@ class DrmaaManager(ScheduledManager):
     def _terminate(self, job: Job) -> None:
         if not is_here(job):
             raise UsageError(
-                f"job {job.label} is in the cell {notes_of(job).cell}. Cancel it there."
+                f"job {job.label} is in the cell {notes_of(job).cell}.", "Cancel it there."
             )
         with self._tracker.session() as session:
             session.open()  # nothing is noted of a job that stays in the queue

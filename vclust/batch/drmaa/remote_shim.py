@@ -8,7 +8,6 @@ import json
 import os
 import signal
 import sys
-from contextlib import suppress
 from typing import Any
 
 from ...config.settings import load_settings
@@ -17,6 +16,7 @@ from ...jobs.directory import JobDirectory
 from ...model.errors import VclustError
 from ...system import sockets, spawn, tls
 from ...system.children import Children
+from ...system.debug_log import ignored
 from ...system.processes import descendants, terminate, unmarked_environment
 from . import launch_protocol
 from .remote import directory_in
@@ -25,7 +25,7 @@ _FLUSH_SECONDS = 2
 
 
 async def _pass_orders(far: asyncio.StreamReader, agent: asyncio.WriteTransport) -> None:
-    with suppress(OSError):
+    with ignored(OSError):
         while data := await far.read(1 << 16):
             orders, end, _ = data.partition(launch_protocol.END)
             if not agent.is_closing():
@@ -71,7 +71,7 @@ async def _keep(stream: tls.Stream, brief: sockets.Message) -> int:
     await asyncio.wait([exited], timeout=_FLUSH_SECONDS)
     terminate(descendants, brief["grace"])
     if agent.returncode:
-        with suppress(VclustError, OSError):
+        with ignored(VclustError, OSError):
             clear_dead_agents(load_settings().local_dir)
     await asyncio.wait([output], timeout=_FLUSH_SECONDS)
     return exited.result() if exited.done() else -signal.SIGKILL
@@ -87,7 +87,7 @@ async def _serve(directory: JobDirectory, address: str, port: int, index: int) -
     tls.keep_alive(stream)
     if (brief := await reader.readline()).endswith(b"\n"):
         code = await _keep(stream, json.loads(brief))
-        with suppress(OSError):
+        with ignored(OSError):
             writer.write(
                 b"\n" + launch_protocol.END + sockets.line(code=code, **launch_protocol.usage())
             )
@@ -102,7 +102,7 @@ def main() -> None:
         work = _serve(directory, address, *map(int, sys.argv[3:5]))
         asyncio.new_event_loop().run_until_complete(work)
     except (VclustError, OSError) as error:
-        with suppress(OSError):
+        with ignored(OSError):
             os.write(2, os.fsencode(f"{error}\n"))
         os._exit(VclustError.status)
     os._exit(0)

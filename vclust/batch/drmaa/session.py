@@ -14,6 +14,7 @@ from ...config.grid import GridSettings
 from ...model.errors import Denied, Unreachable, UsageError
 from ...model.text import printable
 from ...system import sockets, spawn
+from ...system.debug_log import ignored
 
 _CALL_SECONDS = 60
 _CLOSE_SECONDS = 3
@@ -92,7 +93,7 @@ class Session:
 
     def _repeatable(self, **request: Any) -> Any:
         if self._helper:
-            with suppress(Unreachable, Denied):
+            with ignored(Unreachable, Denied):
                 return self._call(**request)
         self.open()
         return self._call(**request)
@@ -143,12 +144,13 @@ class Session:
 def _error(kind: str, text: str) -> Exception:
     if kind == "no binding":
         return UsageError(
-            "the drmaa backend needs Python's drmaa package. Install it with: pip install drmaa"
+            "the drmaa backend needs Python's drmaa package.", "Install it with: pip install drmaa"
         )
     if kind == "no library":
         return UsageError(
-            f"cannot load the scheduler's DRMAA library: {text}. Give the path of libdrmaa.so as "
-            "`drmaa-library` in batch.yaml, or in DRMAA_LIBRARY_PATH."
+            f"cannot load the scheduler's DRMAA library: {text}.",
+            "Give the path of libdrmaa.so as `drmaa-library` in batch.yaml, or in "
+            "DRMAA_LIBRARY_PATH.",
         )
     if kind == "silent":
         return Unreachable(f"cannot reach the scheduler: {text}.")

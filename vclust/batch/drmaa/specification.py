@@ -58,8 +58,8 @@ class Specification:
                 raise UsageError(f"{source}{error}") from None
         if request.exclusive:
             raise UsageError(
-                "each site has its own resource for --exclusive. Name it with --native, as in "
-                "--native '-l exclusive'."
+                "each site has its own resource for --exclusive.",
+                "Name it with --native, as in --native '-l exclusive'.",
             )
         self._check_shape()
 
@@ -74,8 +74,9 @@ class Specification:
         known = (name for sign, name in _TIME_RESOURCES.items() if re.search(sign, system, re.I))
         if not (resource := next(known, None)):
             raise UsageError(
-                f"the DRMAA library is that of {quoted(system)}, and vclust needs Grid Engine's or "
-                "PBS's. Set `drmaa-library` in batch.yaml, or choose another --backend."
+                f"the DRMAA library is that of {quoted(system)}, and vclust needs Grid Engine's "
+                "or PBS's.",
+                "Set `drmaa-library` in batch.yaml, or choose another --backend.",
             )
         parts = ["-r n", self._values["pe"], *self._native]  # a cluster does not start twice
         for name, flag in (("queue", "-q"), ("account", "-A")):
@@ -117,14 +118,15 @@ class Specification:
         asked, slots = " ".join([self._values["pe"], *self._native]), self._sizes()["slots"]
         if slots > 1 and not self._values["pe"] and not re.search("-pe |select=|nodes=", asked):
             raise UsageError(
-                f"{self._request.definition} needs {slots} slots, and a job gets one unless it has "
-                "a parallel environment. Give --pe NAME, or set `parallel-environment` in "
-                "batch.yaml. `qconf -spl` lists Grid Engine's."
+                f"{self._request.definition} needs {slots} slots, and a job gets one unless it "
+                "has a parallel environment.",
+                "Give --pe NAME, or set `parallel-environment` in batch.yaml. `qconf -spl` lists "
+                "Grid Engine's.",
             )
         if "nodes" in self._values and not re.search(r"%\{(hosts|slots-per-host)\}", asked):
             raise UsageError(
-                "-N has no effect unless the parallel environment's template has %{hosts}. Drop "
-                "it; in Grid Engine, the environment's allocation rule chooses the hosts."
+                "-N has no effect unless the parallel environment's template has %{hosts}.",
+                "Drop it; in Grid Engine, the environment's allocation rule chooses the hosts.",
             )
 
     def _sizes(self) -> dict[str, int]:
@@ -145,6 +147,7 @@ class Specification:
 
 def _unknown(option: Option) -> UsageError:
     return UsageError(
-        f"the drmaa backend has no option {Option(option.name).words[0]}. It takes --queue, --pe, "
-        "--nodes, --account and --hold; give qsub's own as in --native '-l h_vmem=1G'."
+        f"the drmaa backend has no option {Option(option.name).words[0]}.",
+        "It takes --queue, --pe, --nodes, --account and --hold; give qsub's own as in --native "
+        "'-l h_vmem=1G'.",
     )

@@ -1,9 +1,10 @@
 """The ways in which a cluster comes to its job: DRMAA, or a job that is there."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from ...jobs.directory import JobDirectory
 from ...jobs.record import Job
@@ -11,7 +12,8 @@ from ...model.errors import Denied, Unreachable, UsageError, VclustError
 from ...model.report import Reporter
 from ...model.request import Request
 from ...model.text import quoted
-from ...system.files import read_record, remove_tree, write_record
+from ...system.files import remove_tree
+from ...system.records import read_record, write_record
 from .. import outputs
 from ..manager import Handover
 from ..scheduled.starter import Order, Starter, record_failure
@@ -33,9 +35,9 @@ class DrmaaStarter(Starter):
     def allocate(self, request: Request, reporter: Reporter) -> DrmaaAllocation:
         if not environment.is_in_job(os.environ):
             raise UsageError(
-                "DRMAA cannot attach a job to this terminal. Use `vclust alloc --detach` or "
-                "`vclust batch`, run this within a job of qsub's or qrsh's, or run on this host "
-                "with --backend local."
+                "DRMAA cannot attach a job to this terminal.",
+                "Use `vclust alloc --detach` or `vclust batch`, run this within a job of qsub's "
+                "or qrsh's, or run on this host with --backend local.",
             )
         with self._borrowed(request, reporter) as job:
             return DrmaaAllocation(self._settings, request, job)
@@ -87,7 +89,8 @@ class DrmaaStarter(Starter):
             return job_id
         raise UsageError(
             "this is not within a job: PE_HOSTFILE needs a job's id in JOB_ID, and PBS_NODEFILE "
-            "one in PBS_JOBID. Unset the variable, or run on this host with --backend local."
+            "one in PBS_JOBID.",
+            "Unset the variable, or run on this host with --backend local.",
         )
 
     def _check_fit(self, request: Request, job: Job) -> None:
@@ -131,8 +134,8 @@ def _settle(job: Job, setting: dict[str, Any]) -> None:
         os.chdir(setting["directory"])
     except OSError as error:
         raise VclustError(
-            f"its first host cannot enter {setting['directory']}: {error.strerror}. Submit it from "
-            "a directory that the hosts share."
+            f"its first host cannot enter {setting['directory']}: {error.strerror}.",
+            "Submit it from a directory that the hosts share.",
         ) from None
     if paths := outputs.paths(setting["outputs"], job):
         for fd, path in ((1, paths[0]), (2, paths[-1])):

@@ -1,7 +1,8 @@
 """Joins a job's own record with what DRMAA says of it."""
 
 import time
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from ...jobs.record import Job
 from ...model.states import State

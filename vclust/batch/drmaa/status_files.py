@@ -3,13 +3,14 @@
 import os
 import socket
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ...jobs.record import Job
 from ...model.errors import VclustError
-from ...system.files import read_record, refresh, write_record
+from ...system.debug_log import ignored
+from ...system.files import refresh
+from ...system.records import read_record, write_record
 from ...system.sockets import Message
 
 BEAT_SECONDS = 2
@@ -39,13 +40,13 @@ class Traces:
         self._exit = self._directory / "exit.json"
 
     def beat(self) -> None:
-        with suppress(OSError):
+        with ignored(OSError):
             self._pulse.touch(0o600)
 
     def silence(self) -> float:
         """Seconds since the launcher's last beat, or since there could have been a first."""
         for path in (self._pulse, self._directory):
-            with suppress(OSError):
+            with ignored(OSError):
                 fd = os.open(path, os.O_RDONLY)  # NFS would answer a bare stat from its cache
                 try:
                     return time.time() - os.fstat(fd).st_mtime
@@ -64,7 +65,7 @@ class Traces:
         return False
 
     def note_cancel(self) -> None:
-        with suppress(VclustError):  # a full disk must not keep a job from ending
+        with ignored(VclustError):  # a full disk must not keep a job from ending
             write_record(self._cancel, {}, durable=False)
 
     def is_cancelled(self) -> bool:
@@ -73,7 +74,7 @@ class Traces:
 
     def note_exit(self, information: Message) -> None:
         """DRMAA tells it once."""
-        with suppress(VclustError):
+        with ignored(VclustError):
             write_record(self._exit, information)
 
     def read_exit(self) -> Message:

@@ -4,8 +4,9 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from ...config.settings import Settings
 from ...jobs.cluster_dir import clear_abandoned, cluster_path

@@ -4,10 +4,11 @@ import json
 import socket
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec.structs import replace
 
 from ...config.settings import Settings
 from ...images import leases
@@ -21,6 +22,7 @@ from ...model.placement import Placement
 from ...model.request import Request
 from ...model.states import State
 from ...system import sockets, spawn
+from ...system.debug_log import ignored
 from ...system.directories import host_name, user_name
 from ...system.processes import CLUSTER_MARK, unmarked_environment
 from .. import outputs
@@ -101,7 +103,7 @@ class LocalAllocation(Allocation):
             if self._is_settled:
                 self._start_node_agent()
         except (VclustError, OSError) as error:  # nobody may be reading stderr
-            with suppress(VclustError):  # a sweep releases the rest, and keeps this result
+            with ignored(VclustError):  # a sweep releases the rest, and keeps this result
                 directory.write(replace(job.as_failed(describe(error)), ended_at=time.time()))
             raise
         return self
@@ -230,6 +232,6 @@ class LocalAllocation(Allocation):
 
     def _release_registration(self, job: Job) -> None:
         """The directory stays until etcd has heard, so that a later command finishes this."""
-        with suppress(VclustError):
+        with ignored(VclustError):
             self._host.authority.release(job.cluster, job)
             self._cluster.remove()

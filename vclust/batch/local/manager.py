@@ -3,9 +3,10 @@
 import signal
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from ...config.settings import Settings
 from ...jobs.cluster_dir import ClusterDirectory, cluster_path, job_directory_of, launcher_of
@@ -16,6 +17,7 @@ from ...model.placement import Placement
 from ...model.report import Reporter
 from ...model.request import Request
 from ...model.states import State
+from ...system.debug_log import ignored
 from ...system.directories import host_name, user_name
 from ...system.files import entries
 from ..control import follow_start, request_cancel
@@ -148,14 +150,14 @@ class LocalManager(BatchManager):
             with self._board() as board:
                 return job, board.placement(job)
         if not job.state.ended and self._has_news([job]):
-            with suppress(Unreachable), self._board() as board:
+            with ignored(Unreachable), self._board() as board:
                 job = self._with_heartbeat(job, board.find(job.id))
         return job, self.directory(job).read_placement()
 
     def directory(self, job: Job) -> JobDirectory:
         if not job.local_dir:
             raise UsageError(
-                f"job {job.label} is {job.user}'s, on {job.host}. Run this there, as them."
+                f"job {job.label} is {job.user}'s, on {job.host}.", "Run this there, as them."
             )
         return job_directory_of(cluster_path(job)) or self._store.directory(job.id)
 

@@ -26,15 +26,16 @@ def place(request: Request, host: str, promised: int) -> Placement:
     templates = request.templates()
     if whole := next((template for template in templates if template.full_node), None):
         raise UsageError(
-            f"the template {whole.name} has `full-node`, which needs Slurm. Here, set `cpus` and "
-            "`memory`."
+            f"the template {whole.name} has `full-node`, which needs Slurm.",
+            "Here, set `cpus` and `memory`.",
         )
     needed = sum(request.memory(template) + template.overhead for template in templates)
     available = resources.available_memory(promised)
     if needed > available:
         raise UsageError(
             f"{request.definition} needs {format_size(needed)} of memory, overheads included, and "
-            f"{format_size(available)} is available. Ask for fewer VMs, or less with --mem-per-cpu."
+            f"{format_size(available)} is available.",
+            "Ask for fewer VMs, or less with --mem-per-cpu.",
         )
     return Placement(
         Slot(template.name, host, request.cpus_of(template), request.memory(template), ())

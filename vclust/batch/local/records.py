@@ -1,12 +1,12 @@
 """Upkeep of local jobs' records: after a crash, and when they expire."""
 
 import time
-from contextlib import suppress
 
 from ...config.settings import Settings
 from ...jobs.cluster_dir import ClusterDirectory, cluster_path, job_directory_of
 from ...jobs.directory import JobStore
 from ...model.errors import VclustError
+from ...system.debug_log import ignored
 from ...system.files import remove_tree
 from .registrar import Registrar
 
@@ -25,7 +25,7 @@ def clear(settings: Settings, authority: Registrar, cluster: ClusterDirectory) -
             if not known:  # it never got as far as being a job
                 remove_tree(directory.path)
             elif job != known:
-                with suppress(VclustError):  # it shows as lost all the same
+                with ignored(VclustError):  # it shows as lost all the same
                     directory.write(job)
         authority.release(cluster.path.name, job, keep_record=bool(known))
         cluster.remove()
@@ -38,7 +38,7 @@ def clear(settings: Settings, authority: Registrar, cluster: ClusterDirectory) -
 def forget_expired(store: JobStore, ids: list[str]) -> None:
     """Each new job looks at the oldest few, which keeps up at a cost that does not grow."""
     for directory in map(store.directory, filter(store.is_old, ids[:_EXPIRED_AT_ONCE])):
-        with suppress(VclustError):
+        with ignored(VclustError):
             job = directory.read()
             if not job or not cluster_path(job).exists():
                 remove_tree(directory.path)

@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import closing, suppress
-from dataclasses import replace
+from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec.structs import replace
 
 from ...config.settings import Settings
 from ...jobs.record import Job
@@ -14,6 +15,7 @@ from ...model.cores import WAITING, Busy, Claim, Core, Demand
 from ...model.errors import Denied, Unreachable, VclustError
 from ...model.states import State
 from ...system import resources
+from ...system.debug_log import ignored
 from ...system.directories import host_name, user_name
 from ..etcd_access import EtcdAccess
 from ..sudo import call_helper
@@ -106,7 +108,7 @@ class Helper(Registrar):
         if "password" in answer:
             self._access.keep_password(answer["password"])
         if not application.on_id(replace(job, id=answer["id"])):
-            raise VclustError(f"the directory of job {answer['id']} is in use. Try again.")
+            raise VclustError(f"the directory of job {answer['id']} is in use.", "Try again.")
         return Admission(answer["waiting"], list(map(tuple, answer["shares"])))
 
     def resume(self, job: Job, demand: Demand) -> Admission:
@@ -127,7 +129,7 @@ class Helper(Registrar):
             request["result"] = {
                 k: result[k] for k in ("state", "exit_status", "reason", "started_at")
             }
-        with suppress(Unreachable):  # the helper has kept the result, and tells etcd later
+        with ignored(Unreachable):  # the helper has kept the result, and tells etcd later
             call_helper(self._settings.batch, "delete", request)
 
     def reap(self, job: Job, force: bool) -> None:
@@ -161,7 +163,7 @@ class DirectRegistrar(Registrar):
             except (NameTaken, Busy):
                 self._release_orphans(client)
                 claim = registry.register(job, choose, demand.considers)
-            with suppress(VclustError):
+            with ignored(VclustError):
                 registry.tidy()
         return Admission(claim.kind == WAITING, cores.shares(machine, claim, demand))
 
@@ -194,8 +196,9 @@ class DirectRegistrar(Registrar):
     def reap(self, job: Job, force: bool) -> None:
         if job.state is not State.STALE or not (force or self._is_orphan(job)):
             raise Denied(
-                f"job {job.id} does not end, and only its launcher on {job.host} can end it. If it "
-                f"shows as stale and you know that it is gone, run: vclust cancel --force {job.id}"
+                f"job {job.id} does not end, and only its launcher on {job.host} can end it.",
+                "If it shows as stale and you know that it is gone, run: vclust cancel --force "
+                f"{job.id}",
             )
         self.release(job.cluster, job)
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import TYPE_CHECKING
 
 from ...keystore.heartbeat import Heartbeat
@@ -10,6 +10,7 @@ from ...keystore.job_status import JobStatus
 from ...model import lifecycle
 from ...model.cores import Demand
 from ...model.errors import Unreachable, VclustError
+from ...system.debug_log import ignored
 from ..manager import Allocation, Observer
 from .registrar import Admission
 
@@ -64,7 +65,7 @@ class StatusPublisher:
 
     def _await_cancel(self, board: JobStatus) -> None:
         while not self._stopped.is_set():
-            with suppress(VclustError):
+            with ignored(VclustError):
                 board.await_cancel(self._allocation.job)
                 self._observer.on_end(lifecycle.cancelled())
                 return

@@ -4,8 +4,9 @@ import threading
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from ...config.settings import Settings
 from ...jobs.cluster_dir import LAUNCHER_SOCKET, ClusterDirectory, cluster_path

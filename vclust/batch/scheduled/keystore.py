@@ -2,10 +2,11 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import closing, suppress
-from dataclasses import replace
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from ...config.settings import Settings
 from ...jobs.directory import JobDirectory
@@ -13,6 +14,7 @@ from ...jobs.record import Job
 from ...model import lifecycle
 from ...model.errors import Unreachable, VclustError
 from ...model.placement import Placement
+from ...system.debug_log import ignored
 from ...system.directories import user_name
 from ..etcd_access import EtcdAccess
 from .store import origin_of
@@ -92,7 +94,7 @@ class StatusPublisher:
             __import__("vclust.keystore.job_status")
         self._can_connect.wait()
         while not self._stopped.is_set():
-            with suppress(VclustError, OSError):
+            with ignored(VclustError, OSError):
                 self._beat()
                 return self._await_cancel()
             self._beating.set()

@@ -3,7 +3,7 @@
 import signal
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,7 @@ from ...model.placement import Placement
 from ...model.report import Reporter
 from ...model.request import Request
 from ...model.states import State
+from ...system.debug_log import ignored
 from ...system.directories import host_name, user_name
 from ...system.files import entries
 from ..control import request_cancel
@@ -55,7 +56,7 @@ class ScheduledManager(BatchManager):
     def find(self, job_id: str) -> Job | None:
         job = self._tracker.recorded(job_id)
         if job and job.state is not State.RUNNING:  # for that, `run` need not ask the scheduler
-            with suppress(Unreachable):
+            with ignored(Unreachable):
                 return self._tracker.current(job)[0]
         return job
 
@@ -73,7 +74,7 @@ class ScheduledManager(BatchManager):
             job = self._tracker.current(job)[0]
         except Unreachable as error:
             reporter.notice(f"the job's state is unknown, so this is its last record: {error}")
-        with suppress(VclustError):
+        with ignored(VclustError):
             if job.state is not State.PENDING:
                 return job, self.directory(job).read_placement()
         return job, None

@@ -40,7 +40,8 @@ def counts_in(request: Request, shares: Sequence[Share], tasks: Sequence[int]) -
         raise UsageError(
             f"{request.definition} needs room for {count} VMs of {each} CPUs, and this "
             f"allocation's {sum(len(share.cpus) for share in shares)} CPUs have room for "
-            f"{sum(room)}. Ask for less, or leave the allocation."
+            f"{sum(room)}.",
+            "Ask for less, or leave the allocation.",
         )
     by_tasks = list(map(min, tasks, room))
     return spread(count, by_tasks if sum(by_tasks) >= count else room)
@@ -85,6 +86,6 @@ def _sizes(
             return shrunk
     raise UsageError(
         f"the {len(here)} VMs on {host} need {format_size(wanted + overheads + HOST_OVERHEAD)} of "
-        f"memory, overheads included, and the job has {format_size(limit)} there. Ask Slurm for "
-        "more, or for fewer or smaller VMs."
+        f"memory, overheads included, and the job has {format_size(limit)} there.",
+        "Ask Slurm for more, or for fewer or smaller VMs.",
     )

@@ -3,10 +3,12 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec import to_builtins
+from msgspec.structs import replace
 
 from ...config.settings import Settings
 from ...images import leases
@@ -18,9 +20,12 @@ from ...model.request import Request
 from ...model.scheduler_options import Option, parse_options
 from ...model.states import State
 from ...system import spawn
+from ...system.codec import convert
+from ...system.debug_log import ignored
 from ...system.directories import host_name, user_name
-from ...system.files import read_record, remove_tree, write_record
+from ...system.files import remove_tree
 from ...system.processes import unmarked_environment
+from ...system.records import read_record, write_record
 from ..manager import Allocation, Handover
 from .store import Origin, Store, origin_of
 from .tracker import Tracker
@@ -40,7 +45,7 @@ class Order(NamedTuple):
         order = read_record(directory / _ORDER)
         if not order:
             raise VclustError(f"{directory / _ORDER} is missing or damaged.")
-        job, request = Job.from_json(order["job"]), Request.from_json(order["request"])
+        job, request = convert(order["job"], Job), convert(order["request"], Request)
         return cls(job, request, order["is_batch"])
 
 
@@ -94,7 +99,11 @@ class Starter(ABC):
     def _write_order(job: Job, request: Request, handover: Handover) -> None:
         directory = JobDirectory(Path(job.job_dir))
         handover.write(directory)
-        order = {"job": job.to_json(), "request": request.to_json(), "is_batch": handover.is_batch}
+        order = {
+            "job": to_builtins(job),
+            "request": to_builtins(request),
+            "is_batch": handover.is_batch,
+        }
         write_record(directory.path / _ORDER, order)
 
     def _note_submitted(self, job: Job, reporter: Reporter) -> None:
@@ -114,8 +123,8 @@ class Starter(ABC):
         if last and not last.state.ended:
             last = self._tracker.current(last)[0]
         busy = UsageError(
-            f"job {job_id} already holds a cluster. Use `vclust run`, or end that one with: "
-            f"vclust cancel {job_id}"
+            f"job {job_id} already holds a cluster.",
+            f"Use `vclust run`, or end that one with: vclust cancel {job_id}",
         )
         if last and not last.state.ended:
             raise busy
@@ -158,5 +167,5 @@ def record_failure(job: Job, error: BaseException) -> None:
     job = replace(job.as_failed(str(error)), ended_at=time.time())
     if isinstance(error, KeyboardInterrupt) or str(error).endswith("it was cancelled."):
         job = job.as_cancelled()
-    with suppress(VclustError):
+    with ignored(VclustError):
         JobDirectory(Path(job.job_dir)).write_failure(job)

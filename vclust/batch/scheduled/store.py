@@ -8,7 +8,6 @@ import os
 import random
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,8 +15,10 @@ from ...jobs.directory import JobDirectory
 from ...jobs.record import RETENTION_SECONDS, Job
 from ...jobs.record_files import OUTCOME, SUBMITTED, latest_record
 from ...model.errors import VclustError
+from ...system.debug_log import ignored
 from ...system.directories import make_directory
-from ...system.files import entries, refresh, remove_tree, write_record
+from ...system.files import entries, refresh, remove_tree
+from ...system.records import write_record
 
 _EXPIRED_AT_ONCE = 32
 
@@ -73,13 +74,13 @@ class Store:
         return True
 
     def note_submission(self, job: Job) -> None:
-        write_record(Path(job.job_dir, SUBMITTED), job.to_json())
+        write_record(Path(job.job_dir, SUBMITTED), job)
 
     def note_outcome(self, job: Job) -> None:
         """A scheduler forgets a job within minutes."""
         JobDirectory(Path(job.job_dir)).forget_key()
-        with suppress(VclustError):
-            write_record(Path(job.job_dir, OUTCOME), job.to_json())
+        with ignored(VclustError):
+            write_record(Path(job.job_dir, OUTCOME), job)
 
     def note_neighbour(self, here: str, there: str) -> None:
         """Listings on one cluster include the jobs that it has sent to another."""
@@ -108,7 +109,7 @@ class Store:
         """
         runs = entries(self.root / "runs")
         for path in random.sample(runs, min(len(runs), _EXPIRED_AT_ONCE)):
-            with suppress(OSError, VclustError):
+            with ignored(OSError, VclustError):
                 if time.time() - path.stat().st_mtime < RETENTION_SECONDS:
                     continue
                 job = latest_record(path)

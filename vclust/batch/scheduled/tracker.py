@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 
+from msgspec.structs import replace
+
 from ...jobs.record import Job
 from ...model.errors import Unreachable
 
@@ -43,7 +45,7 @@ class Tracker(ABC):
             changed = due = begun = time.monotonic()
             record = self.reread(job)
             while True:
-                if (latest := self.reread(job)) != record:
+                if replace(latest := self.reread(job), tasks=record.tasks) != record:
                     changed, due = time.monotonic(), 0
                 record = latest  # its tasks may differ even so
                 quiet = time.monotonic() - changed

@@ -4,9 +4,10 @@ import signal
 import threading
 import time
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from contextlib import ExitStack
 from functools import cached_property
+
+from msgspec.structs import replace
 
 from ...config.settings import Settings
 from ...jobs.record import Job
@@ -18,6 +19,7 @@ from ...model.request import Request
 from ...model.scheduler_options import parse_options, value_of
 from ...model.states import State
 from ...system import sockets, spawn
+from ...system.debug_log import ignored
 from ..etcd_access import EtcdAccess
 from ..manager import Observer
 from ..scheduled.allocation import ScheduledAllocation
@@ -41,8 +43,8 @@ def fit(request: Request, job: Job, env: environment.Variables) -> tuple[Holding
         raise VclustError(f"job {job.label} has ended: it was cancelled.")
     if not holding or holding.state != "RUNNING" or not holding.shares:
         raise UsageError(
-            f"SLURM_JOB_ID names job {job.id}, which is not running. Leave that job's shell, or "
-            "unset the variable."
+            f"SLURM_JOB_ID names job {job.id}, which is not running.",
+            "Leave that job's shell, or unset the variable.",
         )
     shares, tasks = holding.shares, environment.task_counts(env)
     tasks = tasks if len(tasks) == len(shares) else []
@@ -137,7 +139,7 @@ class SlurmAllocation(ScheduledAllocation):
 
     def wake(self) -> None:
         """srun does not pass SIGCONT on. scancel would retry for minutes on a suspended job."""
-        with suppress(VclustError):
+        with ignored(VclustError):
             holding = Slurm().holding(self._env["SLURM_JOB_ID"])
             is_running = holding and holding.state == "RUNNING"
             if is_running and (ours := Slurm().steps().get(step_name(self.job))):
@@ -183,7 +185,7 @@ class SlurmAllocation(ScheduledAllocation):
 
     @cached_property
     def _slurms_ending(self) -> Ending | None:
-        with suppress(Unreachable):
+        with ignored(Unreachable):
             if down := Slurm().down_among(self.placement.hosts):
                 return lifecycle.failed(f"its host {down[0]} failed.")
             holding = Slurm().holding(self._env["SLURM_JOB_ID"])
@@ -198,7 +200,7 @@ class SlurmAllocation(ScheduledAllocation):
     def _find_addresses(self) -> None:
         """A node's name need not be one that resolves."""
         found = {}
-        with suppress(VclustError):
+        with ignored(VclustError):
             found = Slurm().addresses(self.placement.hosts)
         self._addresses.set_result(found)
 
@@ -218,6 +220,6 @@ class SlurmAllocation(ScheduledAllocation):
             self._look_again.clear()
             if self._released.is_set():
                 return
-            with suppress(Unreachable):
+            with ignored(Unreachable):
                 if latest := Slurm().holding(self._env["SLURM_JOB_ID"]):
                     holding, asked_at = latest, time.monotonic()

@@ -6,7 +6,8 @@ SBATCH_* or SALLOC_* variables, the command line.
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from ...model.errors import UsageError
 from ...model.request import Request
@@ -51,7 +52,8 @@ def refine(request: Request, script: bytes) -> Request:
     if count is not None and count != str(len(request.templates())):
         raise UsageError(
             f"the script asks for {count} tasks, and {request.definition} makes one for each of "
-            f"{len(request.templates())} VMs. Drop that #SBATCH line."
+            f"{len(request.templates())} VMs.",
+            "Drop that #SBATCH line.",
         )
     if cpus is not None and "cpus" not in request.stated:
         if not (cpus.isascii() and cpus.isdigit() and len(cpus) < 9):

@@ -72,7 +72,7 @@ def visit(argv: Sequence[str], hosts: str | None, options: Sequence[str]) -> dic
     except VclustError as error:
         raise UsageError(str(error)) from None
     if unknown := [node for node in wanted if node not in nodes]:
-        raise UsageError(f"Slurm has no node {unknown[0]}. See: sinfo --Node")
+        raise UsageError(f"Slurm has no node {unknown[0]}.", "See: sinfo --Node")
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         run = partial(_run, argv, options)
         return dict(zip(wanted, pool.map(lambda it: run(it, *nodes[it]), wanted), strict=True))

@@ -5,7 +5,6 @@ import re
 import subprocess
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from ...config.settings import Settings
@@ -13,7 +12,9 @@ from ...model.errors import Unreachable, UsageError, VclustError
 from ...model.host_lists import parse_hosts
 from ...model.units import parse_numbers, parse_time_limit
 from ...system import spawn
-from ...system.files import digest, read_record, write_record
+from ...system.debug_log import ignored
+from ...system.files import digest
+from ...system.records import read_record, write_record
 from ..scheduled.placement import Share
 
 NO_ANSWER = re.compile(
@@ -71,8 +72,8 @@ def call(argv: Sequence[str], env: dict[str, str] | None = None) -> tuple[int, s
 
 def missing(program: str, error: OSError) -> UsageError:
     return UsageError(
-        f"cannot run Slurm's {program}: {error.strerror}. Put it on PATH, or run on this host "
-        "with --backend local."
+        f"cannot run Slurm's {program}: {error.strerror}.",
+        "Put it on PATH, or run on this host with --backend local.",
     )
 
 
@@ -160,7 +161,7 @@ class Slurm:
     def _describe(self, hosts: Sequence[str]) -> str:
         named = [",".join(hosts)] if len(hosts) < _MOST_NAMED else []
         ours = {f"NodeName={host}" for host in hosts}
-        with suppress(Unreachable):
+        with ignored(Unreachable):
             lines = self.ask("scontrol --oneliner show node", *named).split("\n")
             return "\n".join(line for line in lines if line.partition(" ")[0] in ours)
         return ""

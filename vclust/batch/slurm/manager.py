@@ -4,9 +4,9 @@ import os
 import signal
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from dataclasses import replace
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from ...config.settings import Settings
 from ...jobs.directory import JobDirectory
@@ -17,6 +17,7 @@ from ...model.placement import Placement
 from ...model.report import Reporter
 from ...model.request import Request
 from ...model.states import State
+from ...system.debug_log import ignored
 from ...system.directories import host_name, user_name
 from ..manager import Visit
 from ..scheduled.manager import ScheduledManager
@@ -73,7 +74,7 @@ class SlurmManager(ScheduledManager):
     def find(self, job_id: str) -> Job | None:
         job = super().find(job_id)
         if not job and self._settings.batch.spank_plugin and job_id.isdigit():
-            with suppress(Unreachable), self._board(None) as board:
+            with ignored(Unreachable), self._board(None) as board:
                 found = board.find(f"{job_id}@{self._settings.batch.slurm_cluster}")
                 return found and self._as_slurm_knows_it(found)
         return job
@@ -106,34 +107,36 @@ class SlurmManager(ScheduledManager):
                 return job, board.placement(job)
         job, placement = super().inspect(job, reporter)
         if job.state is State.RUNNING and not origin_of(job).is_array:
-            with suppress(VclustError), self._board(job) as board:
+            with ignored(VclustError), self._board(job) as board:
                 known = board.find(registered(self._settings, job).id)
                 job = _stale(job) if known and known.state is State.STALE else job
         return job, placement
 
     def directory(self, job: Job) -> JobDirectory:
         if not job.local_dir:
-            raise UsageError(f"job {job.label} is {job.user}'s. Run this as them.")
+            raise UsageError(f"job {job.label} is {job.user}'s.", "Run this as them.")
         if origin_of(job).is_array:
-            raise UsageError(f"job {job.id} is an array. Name one task, as in {job.id}_1.")
+            raise UsageError(f"job {job.id} is an array.", f"Name one task, as in {job.id}_1.")
         return super().directory(job)
 
     def cancel(self, job: Job) -> None:
         origin = origin_of(job) if job.local_dir else None
         if origin and not origin.is_borrowed:
             # scancel ends the VMs with the job's command, which is promised time to use them.
-            with suppress(VclustError):
+            with ignored(VclustError):
                 if not origin.is_array and self._tracker.current(job)[0].state is State.RUNNING:
                     return self._ask_launcher(job)
             return self._tracker.slurm(origin.cluster).cancel(job.id)
         self.check_owner(job)  # the allocation may not be vclust's to cancel
-        with suppress(Unreachable):
+        with ignored(Unreachable):
             self._ask_launcher(job)
         return None
 
     def kill(self, job: Job, force: bool) -> None:
         if not job.local_dir:
-            raise VclustError(f"job {job.id} does not answer. To end it all, run: scancel {job.id}")
+            raise VclustError(
+                f"job {job.id} does not answer.", f"To end it all, run: scancel {job.id}"
+            )
         origin = origin_of(job)
         slurm = self._tracker.slurm(origin.cluster)
         if not origin.is_borrowed:

@@ -25,7 +25,9 @@ class Slurm(NamedTuple):
 def find_slurm() -> Slurm:
     scontrol = shutil.which("scontrol")
     if not scontrol:
-        raise UsageError("there is no scontrol on PATH. Run this on a host of the Slurm cluster.")
+        raise UsageError(
+            "there is no scontrol on PATH.", "Run this on a host of the Slurm cluster."
+        )
     text = spawn.run([scontrol, "show", "config"]).decode(errors="replace")
     values = dict(re.findall(r"^(\w+) *= (.*)$", text, re.M))
     home = Path(values.get("SLURM_CONF", "/etc/slurm/slurm.conf")).parent
@@ -38,8 +40,8 @@ def build(slurm: Slurm) -> bytes:
     compiler = shutil.which("cc") or shutil.which("gcc")
     if not compiler or not (slurm.headers / "slurm/spank.h").exists():
         raise UsageError(
-            f"the plugin needs a C compiler, and {slurm.headers}/slurm/spank.h. Install gcc, and "
-            "libslurm-dev or slurm-devel."
+            f"the plugin needs a C compiler, and {slurm.headers}/slurm/spank.h.",
+            "Install gcc, and libslurm-dev or slurm-devel.",
         )
     sources = sorted(map(str, shipped("spank").glob("*.c")))
     with tempfile.TemporaryDirectory(prefix="vclust-plugin-") as work:

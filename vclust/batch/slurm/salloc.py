@@ -14,6 +14,7 @@ from ...model.errors import Unreachable, VclustError
 from ...model.report import Reporter
 from ...system import spawn
 from ...system.death_signal import Lifeline
+from ...system.debug_log import ignored
 from . import commands, environment, states
 
 # salloc's command hands over its environment, and stays until it is told the job's status.
@@ -93,12 +94,12 @@ class Salloc:
     def _cancel(self) -> None:
         deadline = time.monotonic() + _RETRY_SECONDS
         while time.monotonic() < deadline:
-            with suppress(Unreachable):
+            with ignored(Unreachable):
                 return commands.Slurm().cancel(self.job_id)
             time.sleep(2)
         raise Unreachable(
-            f"Slurm does not answer, so job {self.job_id} keeps its nodes. Once it does, run: "
-            f"scancel {self.job_id}"
+            f"Slurm does not answer, so job {self.job_id} keeps its nodes.",
+            f"Once it does, run: scancel {self.job_id}",
         )
 
     @staticmethod
@@ -106,7 +107,7 @@ class Salloc:
         return commands.said("\n".join(said)) if said else ": it was cancelled."
 
     def _explain_wait(self, last: str, reporter: Reporter) -> str:
-        with suppress(Unreachable):
+        with ignored(Unreachable):
             for row in commands.Slurm().queue(self.job_id) if self.job_id else ():
                 reason = states.explain_wait(row)
                 if reason not in ("", last) and row.state in ("PENDING", "CONFIGURING"):

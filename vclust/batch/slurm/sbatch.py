@@ -4,13 +4,13 @@ import re
 import shlex
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from ...jobs.directory import JobDirectory
 from ...model.errors import Finished, Unreachable
 from ...model.report import Reporter
 from ...system import spawn
+from ...system.debug_log import ignored
 from ...system.files import write_atomically
 from . import commands, environment
 
@@ -53,14 +53,14 @@ def _search(script: Path, errors: str) -> str:
     """slurmctld may have taken the job, or may yet."""
     deadline, pause = time.monotonic() + _SEARCH_SECONDS, 0.5
     while True:
-        with suppress(Unreachable):
+        with ignored(Unreachable):
             for row in commands.Slurm().queue():
                 if script.parent.name in row.command:
                     return row.id.partition("_")[0]
         if time.monotonic() + pause > deadline:
             raise Unreachable(
-                f"sbatch got no answer, and the job did not appear within {_SEARCH_SECONDS} s. "
-                f"Look at squeue before you submit it again. sbatch said{commands.said(errors)}"
+                f"sbatch got no answer, and the job did not appear within {_SEARCH_SECONDS} s.",
+                f"Look at squeue before you submit it again. sbatch said{commands.said(errors)}",
             )
         time.sleep(pause)
         pause *= 2

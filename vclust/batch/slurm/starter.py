@@ -2,8 +2,9 @@
 
 import os
 import time
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from ...jobs.directory import JobDirectory
 from ...jobs.record import Job
@@ -36,7 +37,7 @@ class SlurmStarter(Starter):
                 return SlurmAllocation(self._settings, request, borrowed, os.environ)
         arguments = Arguments("salloc", request, self._settings.batch.batch_args)
         if arguments.has("clusters"):
-            raise UsageError("alloc runs on this host's Slurm cluster. For another, use batch.")
+            raise UsageError("alloc runs on this host's Slurm cluster.", "For another, use batch.")
         salloc = Salloc(arguments.argv(commands.configuration(self._settings).counts_memory))
         job: Job | None = None
 
@@ -122,7 +123,7 @@ class SlurmStarter(Starter):
             log = Option("output", str(job.logs / "launcher.log").replace("%", "%%"))
             arguments = Arguments("sbatch", request, site, [_WARNING, Option("no-requeue")], [log])
             if arguments.has("array"):
-                raise UsageError("alloc makes one cluster. For an array, use batch.")
+                raise UsageError("alloc makes one cluster.", "For an array, use batch.")
             return arguments
         named = (("output", handover.output), ("error", handover.error))
         stated = [Option(name, pattern) for name, pattern in named if pattern is not None]

@@ -2,10 +2,10 @@
 
 import re
 import time
-from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from ...config.settings import Settings
 from ...jobs.directory import JobDirectory
@@ -13,6 +13,7 @@ from ...jobs.record import Job
 from ...jobs.record_files import latest_record
 from ...model.errors import UsageError, VclustError
 from ...model.states import State
+from ...system.debug_log import ignored
 from ..scheduled.store import Store, origin_of
 from ..scheduled.tracker import Tracker
 from . import states
@@ -127,7 +128,7 @@ class SlurmTracker(Tracker):
 
     def _free(self, job: Job) -> None:
         """Slurm has not heard of its end. If slurmctld is just back, the report may yet come."""
-        with suppress(VclustError, OSError):
+        with ignored(VclustError, OSError):
             if time.time() - JobDirectory(Path(job.job_dir)).overdue_since() > _REPORT_SECONDS:
                 self.slurm(origin_of(job).cluster).cancel(job.id)
 
@@ -148,7 +149,7 @@ class SlurmTracker(Tracker):
         def is_doubtful(job: Job) -> bool:
             if not origin_of(job).is_borrowed or job.state.ended:
                 return False
-            with suppress(OSError):  # its step may be about to come, or have just gone
+            with ignored(OSError):  # its step may be about to come, or have just gone
                 age = time.time() - Path(job.job_dir).stat().st_mtime
                 return job.state is State.RUNNING or age > _STEPLESS_SECONDS
             return False

@@ -16,16 +16,17 @@ _USAGE = "[OPTIONS] DEFINITION [-- COMMAND...]"
 def _definition(words: tuple[str, ...], given: dict[str, Any]) -> str:
     if given["restore"] is not None:
         if words:
-            raise UsageError(f"a checkpoint has its own definition. Drop {words[0]}.")
+            raise UsageError("a checkpoint has its own definition.", f"Drop {words[0]}.")
         return ""
     if not words:
-        raise UsageError("say which VMs to start, as TEMPLATE[:COUNT],... For example: tiny:4")
+        raise UsageError("say which VMs to start, as TEMPLATE[:COUNT],...", "For example: tiny:4")
     if len(words) > 1 and {"-pe", "-l"} & set(given["scheduler_args"]):
         raise UsageError("give qsub's own options with --native, as in --native '-pe mpi 4'.")
     if len(words) > 1:
         raise UsageError(
-            f"expected one definition, and got {len(words)} words. Join templates with commas, and "
-            f"put -- before a command: {words[0]} -- {' '.join(words[1:])}"
+            f"expected one definition, and got {len(words)} words.",
+            f"Join templates with commas, and put -- before a command: {words[0]} -- "
+            f"{' '.join(words[1:])}",
         )
     return words[0]
 
@@ -63,7 +64,9 @@ def alloc(
         from ...client.allocation.detached import allocate_detached
 
         if command:
-            raise UsageError("--detach takes no command. Run one in the background with `batch`.")
+            raise UsageError(
+                "--detach takes no command.", "Run one in the background with `batch`."
+            )
         _print_id(allocate_detached(request, reporter).id)
         return 0
     from ...client.allocation.attached import allocate

@@ -69,7 +69,9 @@ def doctor(
 
     if command or (not nodes and (hosts or scheduler_args)):
         word = [*command, *scheduler_args, hosts][0]
-        raise UsageError(f"doctor takes no {word}. To check compute nodes, write: --nodes [LIST]")
+        raise UsageError(
+            f"doctor takes no {word}.", "To check compute nodes, write: --nodes [LIST]"
+        )
     if nodes:
         with TerminalReporter().working("checking the nodes"):
             findings = check_nodes(backend, hosts, scheduler_args)

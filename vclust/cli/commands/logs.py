@@ -31,7 +31,7 @@ def logs(
 ) -> None:
     """Print a job's events, the consoles of its VMs, and the output of a batch job."""
     if targets is not None and only_output:
-        raise UsageError("-w shows consoles, and --output the output. Give one of them.")
+        raise UsageError("-w shows consoles, and --output the output.", "Give one of them.")
     jobs = Jobs()
     job = select(jobs, word, job_id, name)
     if not only_output:

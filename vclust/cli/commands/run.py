@@ -62,14 +62,16 @@ def run(
     each line gets its VM's name, and the exit status is the highest.
     """
     if not (words or command):
-        raise UsageError("say what to run, after --. For example: vclust run -- uname -a")
+        raise UsageError("say what to run, after --.", "For example: vclust run -- uname -a")
     argv = [*words, *command]
     spec = with_caller(
         Command(argv, dict(env), cwd, user, timeout, terminal_size() if pty else None)
     )
     if new is not None:
         if job_id is not None:
-            raise UsageError("--new makes a job, and -j chooses one that exists. Give one of them.")
+            raise UsageError(
+                "--new makes a job, and -j chooses one that exists.", "Give one of them."
+            )
         return _run_in_new(options.make_request(new, name, rest), targets, spec, folded)
     for param in run.params:
         if param.name in options.given(rest):
@@ -85,9 +87,11 @@ def run(
 def _ranks(targets: tuple[str, ...], vm_count: int, spec: Command, folded: bool) -> list[int]:
     ranks = chosen_ranks(targets, vm_count)
     if spec.terminal and len(ranks) > 1:
-        raise UsageError(f"--pty needs one VM, not {len(ranks)}. Choose it with -w, as in -w vm0.")
+        raise UsageError(
+            f"--pty needs one VM, not {len(ranks)}.", "Choose it with -w, as in -w vm0."
+        )
     if spec.terminal and folded:
-        raise UsageError("--pty shows output as it comes, and -b at the end. Give one of them.")
+        raise UsageError("--pty shows output as it comes, and -b at the end.", "Give one of them.")
     return ranks
 
 

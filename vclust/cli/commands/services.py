@@ -222,7 +222,7 @@ def _running_task(task_id: int, job_id: str | None, name: str | None) -> tuple[J
     found = tasks.describe(choice)[0]
     tasks.close()
     if found["state"] != TaskState.RUNNING:
-        raise UsageError(f"task {task_id} is not running. See: vclust task output {task_id}")
+        raise UsageError(f"task {task_id} is not running.", f"See: vclust task output {task_id}")
     return tasks.job, found["vms"][0], found["pty"]
 
 
@@ -230,8 +230,8 @@ def _running_service(word: str, services: Services, ranks: list[int]) -> tuple[J
     if not (found := services.describe(ranks, [word])):
         raise _unknown(word, services, ranks)
     if not (running := [it for it in found if it["state"] == "running"]):
-        raise UsageError(f"service {word} has ended. See: vclust service logs {word}")
+        raise UsageError(f"service {word} has ended.", f"See: vclust service logs {word}")
     if len(running) > 1:
         vms = fold([rank_of(it["vm"]) for it in running])
-        raise UsageError(f"service {word} runs in {vms}. Choose one with -w.")
+        raise UsageError(f"service {word} runs in {vms}.", "Choose one with -w.")
     return services.job, running[0]["vm"], running[0]["pty"]

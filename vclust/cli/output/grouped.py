@@ -41,7 +41,9 @@ class Folded(Labelled):
             self._end += self._spool.write(_PIECE.pack(0, len(data)) + data)
             self._spool.flush()
         except OSError as error:
-            raise VclustError(f"cannot hold output for -b: {error.strerror}. Set TMPDIR.") from None
+            raise VclustError(
+                f"cannot hold output for -b: {error.strerror}.", "Set TMPDIR."
+            ) from None
 
     def finish(self) -> None:
         super().finish()

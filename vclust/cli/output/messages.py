@@ -3,10 +3,10 @@
 import os
 import threading
 import time
-from contextlib import suppress
 
 from ...model.report import Reporter
 from ...model.text import printable
+from ...system.debug_log import ignored
 
 _CLEAR_LINE = "\r\x1b[K"
 _FRAME_SECONDS = 0.25
@@ -14,7 +14,7 @@ _SPINNER = "|/-\\"
 
 
 def _write(text: str) -> None:
-    with suppress(OSError):
+    with ignored(OSError):
         os.write(2, text.encode(errors="backslashreplace"))
 
 
@@ -58,7 +58,7 @@ class TerminalReporter(Reporter):
                 seconds = time.monotonic() - begun
                 spinner = _SPINNER[int(seconds / _FRAME_SECONDS) % len(_SPINNER)]
                 line = printable(f"{spinner} {self._text} ({seconds:.0f} s)")
-                with suppress(OSError):
+                with ignored(OSError):
                     _write(_CLEAR_LINE + line[: (os.get_terminal_size(2).columns or 80) - 1])
                     self._shown = True
             self._drawing = False

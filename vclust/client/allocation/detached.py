@@ -44,7 +44,7 @@ def submit(request: Request, batch: Batch, reporter: Reporter) -> Job:
     if batch.command and batch.host_script:
         raise UsageError("give a COMMAND or -E FILE, not both.")
     if not os.stat(".").st_nlink:
-        raise UsageError("the current directory has been removed. Change to another.")
+        raise UsageError("the current directory has been removed.", "Change to another.")
     host_script = None if batch.host_script is None else read_script(batch.host_script)
     guest_script = None if batch.guest_script is None else read_script(batch.guest_script)
     # Of each, only the comments before its first command count.
@@ -52,7 +52,7 @@ def submit(request: Request, batch: Batch, reporter: Reporter) -> Job:
     _, manager, request, plan = prepare(request, reporter, may_nest=True, script=headers)
     if manager.runs_here and "VCLUST_RANK" in os.environ and CLUSTER_MARK in os.environ:
         raise UsageError(
-            "a job submitted from a host rank would end with it. Submit it from outside."
+            "a job submitted from a host rank would end with it.", "Submit it from outside."
         )
 
     def write(directory: JobDirectory) -> None:

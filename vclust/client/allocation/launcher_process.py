@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
+from msgspec import to_builtins
+
 from ...jobs.record import Job
 from ...model import errors, lifecycle
 from ...model.errors import Interrupted, VclustError, describe
@@ -22,6 +24,8 @@ from ...model.lifecycle import Ending
 from ...model.report import Reporter
 from ...model.request import Request
 from ...system import limits, sockets, spawn
+from ...system.codec import convert
+from ...system.debug_log import ignored
 from ...system.processes import Handle
 
 _ENDINGS = {
@@ -61,11 +65,11 @@ def _await_job(
     link: socket.socket, answers: Iterator[sockets.Message], launcher: spawn.Child, request: Request
 ) -> Job:
     with suppress(ConnectionError):
-        link.sendall(sockets.line(request=request.to_json(), owner=Handle.of(os.getpid())))
+        link.sendall(sockets.line(request=to_builtins(request), owner=Handle.of(os.getpid())))
     if not (answer := next(answers, None)):
         raise VclustError(limits.named(f"the launcher {spawn.describe_exit(launcher.wait())}."))
     if "job" in answer:
-        return Job.from_json(answer["job"])
+        return convert(answer["job"], Job)
     if "errno" in answer:
         raise OSError(*answer["errno"])
     raise getattr(errors, answer["kind"])(answer["error"])
@@ -75,7 +79,7 @@ def _release(link: socket.socket, launcher: spawn.Child, ending: str) -> None:
     """No interruption cuts it short."""
     while launcher.returncode is None:
         with suppress(KeyboardInterrupt):
-            with suppress(OSError):
+            with ignored(OSError):
                 link.sendall(sockets.line(ending=ending))
                 link.shutdown(socket.SHUT_WR)
             launcher.wait()
@@ -101,12 +105,12 @@ def _serve(link: socket.socket) -> None:
 
     for watch in (await_owner, lambda: end(next(messages, {}).get("ending", "gone"))):
         threading.Thread(target=watch, daemon=True).start()
-    with allocate(Request.from_json(order["request"]), Reporter()) as cluster:
+    with allocate(convert(order["request"], Request), Reporter()) as cluster:
         ends.append(cluster.end)
         if not cluster.await_ready():
             raise VclustError(cluster.job.end_message)
         with suppress(ConnectionError):
-            link.sendall(sockets.line(job=cluster.job.to_json()))
+            link.sendall(sockets.line(job=to_builtins(cluster.job)))
         cluster.wait()
         if cluster.drive_fault:
             raise VclustError(cluster.job.end_message)
@@ -142,7 +146,7 @@ def main() -> NoReturn:
     except KeyboardInterrupt:
         pass  # a program that still waits for its job learns that the launcher has gone
     except Exception as error:
-        with suppress(OSError):
+        with ignored(OSError):
             link.sendall(_explain(error))
     finally:
         os._exit(0)

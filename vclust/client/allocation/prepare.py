@@ -1,8 +1,10 @@
 """All that is checked or made before a job is allocated."""
 
 import os
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec import to_builtins
+from msgspec.structs import replace
 
 from ...batch.backends import backend_for_allocation
 from ...batch.manager import BatchManager
@@ -40,8 +42,8 @@ def _prepare(
     jobs = Jobs(settings, manager)
     if outer := None if may_nest else jobs.enclosing():
         raise UsageError(
-            f"this is already inside vclust job {outer.label}. Use `vclust run` here, or leave the "
-            "job first."
+            f"this is already inside vclust job {outer.label}.",
+            "Use `vclust run` here, or leave the job first.",
         )
     request, saved, designs = replace(request, backend=manager.name), list[SavedVm](), {}
     if request.restore is not None:
@@ -62,7 +64,7 @@ def _prepare(
         _checked(settings, manager, vm.design, reporter)
     seconds = [design.boot_timeout for design in (*designs.values(), *(vm.design for vm in saved))]
     longest = max(seconds, default=request.boot_timeout or settings.boot_timeout)
-    plan = Plan(designs, longest, settings.grace_period, request.to_json(), tuple(saved))
+    plan = Plan(designs, longest, settings.grace_period, to_builtins(request), tuple(saved))
     uses = {use for design in designs.values() for use in design.uses}
     return Prepared(jobs, manager, replace(request, uses=tuple(uses)), plan)
 

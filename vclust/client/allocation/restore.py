@@ -1,9 +1,9 @@
 """The request that a checkpoint stands for."""
 
 import os
-from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from ...config.settings import Settings
 from ...images.blobs import Progress
@@ -12,6 +12,7 @@ from ...model.errors import UsageError
 from ...model.report import Reporter
 from ...model.request import Request
 from ...model.scheduler_options import parse_options
+from ...system.debug_log import ignored
 from ...vm import checkpoint, drives
 from ...vm.catalogue import Catalogue
 from ...vm.spec import SavedVm, checked_mount, is_late
@@ -71,7 +72,7 @@ def _with_user_network(settings: Settings, names: set[str]) -> set[str]:
     """Of those templates, the ones that ask for QEMU's user network today."""
     found = set()
     for name in names:
-        with suppress(UsageError, KeyError):
+        with ignored(UsageError, KeyError):
             if Catalogue(settings).templates.resolve(name)["nat"].value == "user":
                 found.add(name)
     return found

@@ -17,6 +17,7 @@ from ...guest.wire import NUMBER, Kind, Payload
 from ...jobs.record import Job
 from ...jobs.routes import open_routes
 from ...model.errors import UsageError, VclustError
+from ...system.debug_log import ignored
 from .stdin_feeder import Feeder
 from .watchdog import Watchdog
 
@@ -159,14 +160,14 @@ class Execution:
 
     def _send(self, kind: Kind, rank: int, payload: Payload) -> None:
         header = wire.HEADER.pack(kind, rank, len(payload))
-        with self._sending, suppress(OSError):  # `wait` finds out that the node agent is gone
+        with self._sending, ignored(OSError):  # `wait` finds out that the node agent is gone
             sent = self._socket_of[rank].sendmsg([header, payload])
             if sent < len(header) + len(payload):
                 self._socket_of[rank].sendall((header + payload)[sent:])
 
     def _send_to_all(self, kind: Kind, payload: bytes = b"") -> None:
         for connection, ranks in self._hosts.items():
-            with self._sending, suppress(OSError):
+            with self._sending, ignored(OSError):
                 connection.sendall(b"".join(wire.frame(kind, rank, payload) for rank in ranks))
 
     def _send_requests(self) -> None:
@@ -176,7 +177,7 @@ class Execution:
 
     def _close(self) -> None:
         for connection in self._hosts:
-            with suppress(OSError):
+            with ignored(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
         self._requests.put(None)
         self._feeder.stop()

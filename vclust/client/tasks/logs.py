@@ -4,7 +4,6 @@ import heapq
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
@@ -12,6 +11,7 @@ from ...jobs.directory import JobDirectory
 from ...jobs.record import Job
 from ...model.errors import UsageError
 from ...model.task import MAX_ID, Choice
+from ...system.debug_log import ignored
 from ...tasks.log import read_history
 from ...tasks.shelf import listed_logs
 from ...tasks.store import TaskStore
@@ -21,7 +21,7 @@ from ..jobs import Jobs
 
 def living(jobs: Jobs, holder: Sequence[str] | None) -> Job | None:
     """The job that a log names as its holder, if that still runs."""
-    with suppress(UsageError):
+    with ignored(UsageError):
         job = jobs.select(holder[0]) if holder else None
         if holder and job and job.cluster == holder[1] and not job.state.ended:
             return job
@@ -50,8 +50,8 @@ class Logs:
             history = read_history(path, job.cluster) if os.path.exists(path) else None
             if not history or not history.has_met:
                 raise UsageError(
-                    f"{path}, a task log of job {job.label}, has been removed or replaced. Read "
-                    "any other with --log FILE."
+                    f"{path}, a task log of job {job.label}, has been removed or replaced.",
+                    "Read any other with --log FILE.",
                 )
             history.settle()
             stores.append(history.tasks)

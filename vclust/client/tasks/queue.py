@@ -90,7 +90,7 @@ class Tasks:
         while holder := answer.get("holder"):  # two jobs on one log would run its tasks twice
             if other := living(self._jobs, holder):
                 raise UsageError(
-                    f"job {other.label} is using {log}. Resume it when that has ended."
+                    f"job {other.label} is using {log}.", "Resume it when that has ended."
                 )
             answer = self._demand("submit", **request, dead=holder[1])
         if answer["elsewhere"]:
@@ -120,7 +120,8 @@ class Tasks:
         if ids and self.wait(Choice(spans_of(ids)), seconds).get("is_late"):
             raise VclustError(
                 f"some of those tasks have not ended after {seconds:g} s, as their host does not "
-                "answer. They are stopped when it does."
+                "answer.",
+                "They are stopped when it does.",
             )
 
     def describe(self, choice: Choice) -> list[Description]:

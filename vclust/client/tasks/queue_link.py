@@ -13,6 +13,7 @@ from ...jobs.record import Job
 from ...jobs.routes import open_routes
 from ...model.errors import Busy, Unreachable, UsageError, VclustError
 from ...system import sockets
+from ...system.debug_log import ignored
 from ...system.directories import host_name
 
 _SILENCE_SECONDS = 60  # the queue says something every five
@@ -55,7 +56,7 @@ class QueueLink:
 
     def interrupt(self) -> None:
         """From another thread."""
-        with suppress(OSError):
+        with ignored(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
@@ -64,7 +65,7 @@ class QueueLink:
         self._connection.close()
 
     def send(self, **message: Any) -> None:
-        with self._sending, suppress(OSError):  # reading finds that out
+        with self._sending, ignored(OSError):  # reading finds that out
             self._connection.sendall(sockets.line(**message))
 
     def answer(self, on_news: Callable[[Any], object] = lambda _: None) -> Any:

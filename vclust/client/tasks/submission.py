@@ -81,4 +81,4 @@ def _check_output(path: str, spared: Sequence[str]) -> None:
     ):
         raise UsageError(f"a task's output goes to a plain file, and {path} is none.")
     if os.path.realpath(path) in map(os.path.realpath, spared):
-        raise UsageError(f"a task's output would overwrite {path}. Choose another file.")
+        raise UsageError(f"a task's output would overwrite {path}.", "Choose another file.")

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from ...config.settings import Settings
 from ...model.errors import UsageError
 from ...model.report import Reporter
 from ...system import spawn
+from ...system.debug_log import ignored
 from ...system.directories import PACKAGE
 from ...system.files import digest
 from ...vm.spec import VmSpec
@@ -51,7 +51,7 @@ def _obtain_runtime(settings: Settings, reporter: Reporter) -> str:
 
         reporter.progress("packing the guest agent")
         busybox = None
-        with suppress(UsageError):
+        with ignored(UsageError):
             busybox = find_busybox(settings)
         write_runtime(work / "runtime.iso", busybox)
         return {}

@@ -104,7 +104,7 @@ def _add_busybox(archive: Archive, busybox: str) -> None:
     applets = spawn.run([busybox, "--list"]).decode().split()
     needed = {"sh", "mount", "insmod", "ip", "grep", "poweroff", "reboot"}
     if missing := needed - set(applets):
-        raise UsageError(f"{busybox} lacks {', '.join(sorted(missing))}. Set VCLUST_BUSYBOX.")
+        raise UsageError(f"{busybox} lacks {', '.join(sorted(missing))}.", "Set VCLUST_BUSYBOX.")
     archive.add_file(".vclust/bin/busybox", Path(busybox).read_bytes())
     for applet in {*applets, "busybox"}:
         archive.add_link(f"bin/{applet}", "/.vclust/bin/busybox")

@@ -100,15 +100,15 @@ def _inspect(path: Path) -> str:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as image:
             if bzimage.is_kernel(image):
                 if not bzimage.is_whole(image):
-                    raise UsageError(f"the kernel {path} is cut short. Copy it again.")
+                    raise UsageError(f"the kernel {path} is cut short.", "Copy it again.")
                 return bzimage.release(image)
     except ValueError:  # it is empty
         pass
     except OSError as error:
         raise UsageError(f"cannot read the kernel {path}: {error.strerror}.") from None
     raise UsageError(
-        f"{path} is not a Linux kernel for x86. Give a bzImage (vmlinuz), or a vmlinux built with "
-        "CONFIG_PVH."
+        f"{path} is not a Linux kernel for x86.",
+        "Give a bzImage (vmlinuz), or a vmlinux built with CONFIG_PVH.",
     )
 
 

@@ -22,7 +22,7 @@ def fetch_kernel(work: Path, reporter: Reporter) -> Path:
     """Return the kernel file, in `work` with its modules."""
     advice = "Give one with --kernel, or as `kernel` in config.yaml."
     if not shutil.which("apt-get"):
-        raise UsageError(f"this machine has no readable kernel in /boot or /lib/modules. {advice}")
+        raise UsageError("this machine has no readable kernel in /boot or /lib/modules.", advice)
     try:
         try:
             _download(work, [], reporter)
@@ -42,7 +42,7 @@ def fetch_kernel(work: Path, reporter: Reporter) -> Path:
         _unpack(package, work)
     for kernel in work.glob("vmlinuz*"):
         return kernel
-    raise VclustError(f"the kernel package holds no kernel. {advice}")
+    raise VclustError("the kernel package holds no kernel.", advice)
 
 
 def _download(work: Path, options: list[str], reporter: Reporter) -> None:

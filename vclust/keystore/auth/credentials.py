@@ -33,7 +33,8 @@ def read_secret(path: Path) -> str | None:
     if found.st_uid != os.getuid() or found.st_mode & 0o077:
         raise UsageError(
             f"{path} holds a password, so it must be yours with mode 600, and it has uid "
-            f"{found.st_uid} and mode {stat.S_IMODE(found.st_mode):o}. Run: chmod 600 {path}"
+            f"{found.st_uid} and mode {stat.S_IMODE(found.st_mode):o}.",
+            f"Run: chmod 600 {path}",
         )
     return text.decode("utf-8-sig", errors="replace").strip("\r\n") or None
 
@@ -45,9 +46,9 @@ class RootCredentials:
     def login(self, rejected: bool) -> Login:
         password = self._password or read_secret(ROOT_PASSWORD)
         if not password:
-            raise UsageError(f"{ROOT_PASSWORD} is missing. Run: vclust admin init")
+            raise UsageError(f"{ROOT_PASSWORD} is missing.", "Run: vclust admin init")
         if rejected:
-            raise Denied(f"etcd refused root's password. Put the right one in {ROOT_PASSWORD}.")
+            raise Denied("etcd refused root's password.", f"Put the right one in {ROOT_PASSWORD}.")
         return Login(ROOT_USER, password)
 
 

@@ -8,12 +8,12 @@ import json
 import os
 import random
 import socket
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ...config.batch import BatchSettings
 from ...model.errors import Denied, Unreachable, UsageError
 from ...model.text import printable
+from ...system.debug_log import ignored
 
 MAX_LINE = 4096
 PURPOSE = "vclust-login-1"
@@ -91,7 +91,7 @@ def ask_broker(settings: BatchSettings, rejected: bool) -> str:
         except OSError as error:
             answer = f"{error.strerror or error}".encode()
         if answer.startswith(b"MUNGE:"):
-            with suppress(Denied):
+            with ignored(Denied):
                 sender, content = munge.open(answer)
                 # Anyone can listen on a port, and encode a credential for anyone.
                 if sender == 0 and content.get("nonce") == nonce and "password" in content:

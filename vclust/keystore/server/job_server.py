@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from ...config.settings import Settings
 from ...model.errors import VclustError
 from ...system.certificates import AUTHORITY, MEMBER
+from ...system.debug_log import ignored
 from ...system.directories import make_directory
 from ...system.files import entries
 from .private import find_etcd
@@ -41,12 +42,12 @@ def _port_of(pid: int) -> int:
     """The kernel chose it, so that no other process can have taken it first."""
     held = set()
     for link in entries(Path(f"/proc/{pid}/fd")):
-        with suppress(OSError):
+        with ignored(OSError):
             held.add(os.readlink(link))
     for table in filter(Path.exists, (Path("/proc/net/tcp6"), Path("/proc/net/tcp"))):
         for fields in map(str.split, table.read_text().splitlines()[1:]):
             if fields[3] == _LISTENING and f"socket:[{fields[9]}]" in held:
                 return int(fields[1].rpartition(":")[2], 16)
     raise VclustError(
-        "the job's etcd listens on no port. If VCLUST_ETCD is a script, it must exec."
+        "the job's etcd listens on no port.", "If VCLUST_ETCD is a script, it must exec."
     )

@@ -10,11 +10,12 @@ import signal
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from ...model.errors import VclustError
 from ...system import sockets
+from ...system.debug_log import ignored
 from ...system.files import acquire, locked, remove_tree
 from ...system.resources import allow_many_files
 from .process import ServerExited, run_etcd
@@ -51,7 +52,7 @@ def _serve(listener: socket.socket, answer: bytes, idle: float, gone: int | None
                 return
             else:
                 holder = listener.accept()[0]
-                with suppress(OSError):
+                with ignored(OSError):
                     holder.sendall(answer)
                 holders[holder.fileno()] = holder
                 poll.register(holder, select.POLLIN)

@@ -4,11 +4,11 @@ import errno
 import fcntl
 import os
 import time
-from contextlib import suppress
 from functools import cached_property
 
 from ...guest.wire import Kind, Payload
 from ...model.task import Options, expand, is_per_task, output_files
+from ...system.debug_log import ignored
 from ...system.sockets import Message
 
 # Opening a pipe by mistake must not stop the node agent.
@@ -54,7 +54,7 @@ class TaskFiles:
                     streams = (it for it, path in self._paths.items() if path == self._paths[kind])
                     self._unfinished |= dict.fromkeys(streams, b"")
             elif self._order["is_again"] and self._paths[kind] not in self.outputs:
-                with suppress(OSError):
+                with ignored(OSError):
                     os.unlink(self._paths[kind])
 
     def read(self, size: int) -> bytes:
@@ -110,7 +110,7 @@ class TaskFiles:
         try:
             self._append(path, lines)
         finally:
-            with suppress(OSError):
+            with ignored(OSError):
                 fcntl.lockf(self.outputs[path], fcntl.LOCK_UN)
 
     def _spare_input(self, path: str) -> None:

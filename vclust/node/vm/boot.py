@@ -64,7 +64,7 @@ async def _await_other_ending(guest: Guest, deadline: float) -> None:
         await asyncio.sleep(1)
         said = guest.console.tail[max(0, len(guest.console.tail) - guest.console.total + start) :]
         if re.search(rb"No bootable (device|option)", said):
-            raise VclustError("its disk does not boot. Its `firmware` may be the wrong one.")
+            raise VclustError("its disk does not boot.", "Its `firmware` may be the wrong one.")
         if re.search(rb"\(initramfs\) $", said):
             raise VclustError("its kernel did not start its system.")
         prompts += b" login: " in said

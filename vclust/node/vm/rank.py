@@ -77,7 +77,7 @@ class VmRank(Rank):
         if self._gone or not self._guest or (is_up and is_booting):
             raise VclustError(f"{self._name} {self._gone or 'is booting'}.")
         if self._is_being_saved:
-            raise VclustError(f"{self._name} is being saved. Try again when that is done.")
+            raise VclustError(f"{self._name} is being saved.", "Try again when that is done.")
         return self._guest, self._session
 
     @contextmanager
@@ -194,8 +194,9 @@ class VmRank(Rank):
             find_virtiofsd()
         except UsageError as error:
             raise Refusal(
-                f"its kernel has no 9p for mounts, and {error}. Use an image with a generic kernel "
-                "(Debian's `generic`, not `genericcloud`), or copy files with `vclust cp`."
+                f"its kernel has no 9p for mounts, and {error}.",
+                "Use an image with a generic kernel (Debian's `generic`, not `genericcloud`), or "
+                "copy files with `vclust cp`.",
             ) from None
         if hardware.design.warm:
             text = f"{hardware.design.name} boots cold, as its kernel needs virtiofs for mounts"

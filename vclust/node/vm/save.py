@@ -46,7 +46,9 @@ class VmSaver:
         """The VM goes on with a new overlay, and the old one is copied at leisure."""
         assembly, design = self._assembly, self._guest.design
         if not design.layers:
-            raise UsageError(f"{self._name} has no disk to save. `vclust ckpt` keeps its memory.")
+            raise UsageError(
+                f"{self._name} has no disk to save.", "`vclust ckpt` keeps its memory."
+            )
         with self._vm.being_saved():
             await self._check_agent()
             overlay, name = await assembly.new_overlay(), f"overlay-{os.urandom(4).hex()}"
@@ -61,12 +63,12 @@ class VmSaver:
     async def check(self) -> list[str]:
         """That it can be saved, without disturbing it. Return the commands that run in it."""
         if self._vm.trouble:
-            raise UsageError(f"{self._name} {self._vm.trouble}. Reset it, and try again.")
+            raise UsageError(f"{self._name} {self._vm.trouble}.", "Reset it, and try again.")
         if self._assembly.hardware.uses_virtiofs:
             paths = ", ".join(mount.guest for mount in self._guest.design.mounts)
             raise UsageError(
-                f"{self._name} has {paths} through virtiofs, and QEMU cannot save such a VM. Use "
-                "an image whose kernel has 9p, or no mount."
+                f"{self._name} has {paths} through virtiofs, and QEMU cannot save such a VM.",
+                "Use an image whose kernel has 9p, or no mount.",
             )
         await self._check_agent()
         commands = self._session.commands if self._session else []

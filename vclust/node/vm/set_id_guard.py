@@ -16,7 +16,9 @@ import socket
 import stat
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+
+from ...system.debug_log import ignored
 
 # x86-64's numbers, each with the place of the mode among its arguments.
 _FCHMOD, _CHMOD, _FCHMODAT, _OPEN, _OPENAT = 91, 90, 268, 2, 257
@@ -99,7 +101,7 @@ class SetIdGuard:
             if events & select.POLLHUP:
                 self.close()
             return
-        with suppress(OSError):  # the call has been interrupted
+        with ignored(OSError):  # the call has been interrupted
             call = fcntl.ioctl(self._listener, _RECEIVE, bytes(_CALL.size))
             key, thread, _, number, _, _, *arguments = _CALL.unpack(call)
             error = _change_mode(thread, number, arguments)

@@ -8,6 +8,7 @@ import psutil
 
 from ...model.errors import VclustError
 from ...model.states import VmState
+from ...system.debug_log import ignored
 from ..commands.session import Session
 from .guest import Guest, PoweredOff, Reset, Stalled
 from .panics import Stall
@@ -99,7 +100,7 @@ async def _activity(guest: Guest, is_booting: bool) -> tuple[int, int]:
 
 def _is_waiting_for_disk(guest: Guest) -> bool:
     """One flush of the host's cache can take minutes."""
-    with suppress(psutil.Error):
+    with ignored(psutil.Error):
         threads = (psutil.Process(it.id) for it in psutil.Process(guest.qemu.pid).threads())
         return any(thread.status() == psutil.STATUS_DISK_SLEEP for thread in threads)
     return False

@@ -2,15 +2,16 @@
 
 import os
 import re
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ...config.settings import Settings
 from ...model.errors import UsageError, VclustError
 from ...model.report import Reporter
 from ...system import spawn
+from ...system.debug_log import ignored
 from ...system.directories import host_name, make_directory
-from ...system.files import digest, fingerprint, read_record, write_record
+from ...system.files import digest, fingerprint
+from ...system.records import read_record, write_record
 from ...system.resources import cpu_description
 
 _PROGRAMS = ("qemu-system-x86_64", "qemu-kvm")
@@ -38,12 +39,14 @@ def kvm_obstacle() -> str | None:
 
 def find_qemu(settings: Settings, chosen: str = "") -> Qemu:
     if os.uname().machine != "x86_64":
-        raise UsageError(f"VMs need an x86-64 host, not {os.uname().machine}. `host` ranks work.")
+        raise UsageError(
+            f"VMs need an x86-64 host, not {os.uname().machine}.", "`host` ranks work."
+        )
     what = "the template's qemu-bin" if chosen else "QEMU"
     path = spawn.find_program(chosen or settings.qemu, _PROGRAMS, what, "qemu")
     obstacle = kvm_obstacle()
     if settings.accelerator == "kvm" and obstacle:
-        raise UsageError(f"config.yaml asks for KVM, but {obstacle}. Set `accelerator: auto`.")
+        raise UsageError(f"config.yaml asks for KVM, but {obstacle}.", "Set `accelerator: auto`.")
     accelerator = "tcg" if obstacle or settings.accelerator == "tcg" else "kvm"
     cache, identity = settings.local("probes") / f"qemu-{digest(path)}.json", fingerprint(path)
     record = read_record(cache)
@@ -58,7 +61,7 @@ def explain_emulation(settings: Settings, qemu: Qemu, reporter: Reporter) -> Non
     told = settings.state_dir / "notices" / f"emulation-{host_name()}"
     if qemu.accelerator == "tcg" and settings.accelerator == "auto" and not told.exists():
         reporter.notice(f"VMs here are emulated, and so slower, because {kvm_obstacle()}")
-        with suppress(OSError, VclustError):
+        with ignored(OSError, VclustError):
             make_directory(told.parent)
             told.touch()
 
@@ -68,16 +71,16 @@ def _probe(path: str) -> dict[str, Any]:
         return spawn.run([path, *options]).decode(errors="replace")
 
     def accepts(*options: str) -> bool:
-        with suppress(VclustError):
+        with ignored(VclustError):
             return bool(ask(*options, "-version"))
         return False
 
     version = re.search(r"QEMU emulator version (\d+).*", ask("-version"))
     if not version or int(version[1]) < 6:
-        raise UsageError(f"{path} is not QEMU 6.0 or newer. Set VCLUST_QEMU to one that is.")
+        raise UsageError(f"{path} is not QEMU 6.0 or newer.", "Set VCLUST_QEMU to one that is.")
     machines = re.findall(r"^(q35|pc) ", ask("-machine", "help"), re.MULTILINE)
     if not machines:
-        raise UsageError(f"{path} has neither a q35 nor a pc machine. Set VCLUST_QEMU.")
+        raise UsageError(f"{path} has neither a q35 nor a pc machine.", "Set VCLUST_QEMU.")
     return {
         "version": version[0],
         "machine": "q35" if "q35" in machines else "pc",

@@ -19,9 +19,9 @@ async def check(qemu: QemuProcess, needed: Sequence[str], kind: Hashable) -> Non
     found = await _features(qemu, kind) if needed else {}
     if lacking := [name for name in needed if not found.get(name, True)]:
         raise UsageError(
-            f"its checkpoint was made on a CPU with {', '.join(lacking)}, which this one lacks. "
+            f"its checkpoint was made on a CPU with {', '.join(lacking)}, which this one lacks.",
             "Restore it on the kind of host that made it; `cpu-model` in a template makes "
-            "checkpoints that more hosts can take."
+            "checkpoints that more hosts can take.",
         )
 
 

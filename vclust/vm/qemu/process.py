@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any
 
 from qemu.qmp import QMPClient, QMPError
@@ -14,6 +14,7 @@ from qemu.qmp import QMPClient, QMPError
 from ...model.errors import VclustError
 from ...system import spawn
 from ...system.children import Children
+from ...system.debug_log import ignored
 from ..console import Console
 from .command_line import Sockets
 
@@ -130,7 +131,7 @@ class QemuProcess:
 
     def type(self, data: bytes) -> None:
         """On the console. What the guest has no room for is lost, as on a real line."""
-        with suppress(OSError):
+        with ignored(OSError):
             self._serial.send(data)
 
     def cpu_seconds(self) -> float:
@@ -146,7 +147,7 @@ class QemuProcess:
         await asyncio.wait([self.exited], timeout=_EXIT_SECONDS)
         if self._listener:
             self._listener.cancel()
-        with suppress(QMPError, EOFError, OSError):
+        with ignored(QMPError, EOFError, OSError):
             await self._qmp.disconnect()
         self.drain()
         for stream in (self._serial, self._stderr):
@@ -200,7 +201,7 @@ class QemuProcess:
             elif event["event"] in ("RESET", "SHUTDOWN") and data.get("guest"):
                 self._on_event("RESET" if event["event"] == "RESET" else "POWEROFF")
             elif event["event"] == "STOP":
-                with suppress(QemuFailed):
+                with ignored(QemuFailed):
                     if (status := (await self.execute("query-status"))["status"]) in _FAULTS:
                         self.drain()
                         self.stopped_by = f"{status}{spawn.excerpt(self._complaints, 30)}"
@@ -212,7 +213,7 @@ class QemuProcess:
         await self.connect()
         with await self._migration_stream(without_memory) as stream:
             await self.execute("migrate-incoming", uri="fd:state")
-            with suppress(OSError):  # QEMU has given up, and says why
+            with ignored(OSError):  # QEMU has given up, and says why
                 yield stream
                 stream.shutdown(socket.SHUT_WR)
             await self._migration_end()
@@ -224,7 +225,7 @@ class QemuProcess:
         wanted = [{"capability": name, "state": state} for name, state in states.items()]
         await self.execute("migrate-set-capabilities", capabilities=wanted)
         ours, theirs = socket.socketpair()
-        with theirs, suppress(QMPError, OSError):  # then the next command fails, and says why
+        with theirs, ignored(QMPError, OSError):  # then the next command fails, and says why
             self._qmp.send_fd_scm(theirs.fileno())
         await self.execute("getfd", fdname="state")
         ours.setblocking(False)

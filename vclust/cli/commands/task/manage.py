@@ -63,7 +63,7 @@ def _describe(
     if log is None:
         return open_tasks(job_id, name).stream(choice)
     if job_id is not None or name is not None:
-        raise UsageError("--log reads a file, and -j or -J asks a job. Give one of them.")
+        raise UsageError("--log reads a file, and -j or -J asks a job.", "Give one of them.")
     return Logs.of_file(Jobs(), log_path(log)).describe(choice)
 
 
@@ -175,7 +175,9 @@ def retry(choice: Choice, **job: Any) -> None:
     elif choice.states:
         say(f"there is no such {' or '.join(choice.states)} task.")
     else:
-        raise UsageError("none of those has failed or was cancelled. A success is never run again.")
+        raise UsageError(
+            "none of those has failed or was cancelled.", "A success is never run again."
+        )
 
 
 @task.command()
@@ -187,7 +189,9 @@ def limit(count: str | None, as_json: bool, **job: Any) -> None:
     """Run at most N tasks at once, or print the limit. 0 pauses the queue; running tasks go on."""
     is_number = bool(count and count.isascii() and count.isdigit() and len(count) < 8)
     if count not in (None, "none") and not is_number:
-        raise UsageError(f"{quoted(str(count))} is not a limit. Write 0 to {MAX_TASKS}, or none.")
+        raise UsageError(
+            f"{quoted(str(count))} is not a limit.", f"Write 0 to {MAX_TASKS}, or none."
+        )
     found = open_tasks(**job).limit(count is not None, int(str(count)) if is_number else None)
     if as_json:
         print_json(found)

@@ -70,10 +70,12 @@ def submit(
     """
     commands = _commands(words, source, bool(log and resume))
     if resume and log is None:
-        raise UsageError("--resume needs the log of the earlier run. Add --log FILE.")
+        raise UsageError("--resume needs the log of the earlier run.", "Add --log FILE.")
     if commands is None and (given := options.given(asked)):
         flag = next(param.opts[-1] for param in submit.params if param.name in given)
-        raise UsageError(f"the log's tasks keep their options. To change {flag}, add --from FILE.")
+        raise UsageError(
+            "the log's tasks keep their options.", f"To change {flag}, add --from FILE."
+        )
     tasks = open_tasks(job_id, name)
     spec = _options(tasks.job.vm_count, **asked)._replace(appends=source is not None)
     accepted = tasks.submit(commands, spec, asked["mpi"], log, resume, source)

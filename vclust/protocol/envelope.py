@@ -1,0 +1,108 @@
+"""The RPC's wire format: one tagged JSON object a line.
+
+A `Request` is answered by any number of `Progress`, and then by one `Reply` or `Failure`.
+Several requests may be open on one connection. A `Note` gets no answer.
+"""
+
+from functools import cache
+from typing import Any, Generic, TypeVar, cast, get_args
+
+from msgspec import Struct
+
+from ..model.errors import Cause, VclustError, describe, error_for
+from ..system import codec
+
+Result = TypeVar("Result")
+Update = TypeVar("Update")
+
+SIGN_OF_LIFE_SECONDS = 5
+SILENCE_SECONDS = 60
+
+
+class Message(Struct, frozen=True, tag=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Anything that one process tells another. Its class name is its tag."""
+
+
+class Call(Message, Generic[Result, Update], frozen=True):
+    """A message that asks for a `Result`, and may get `Update`s while it waits."""
+
+
+class Request(Message, frozen=True):
+    id: int
+    call: Any
+
+
+class Cancel(Message, frozen=True):
+    """The request is answered all the same, once what it had begun has been undone."""
+
+    id: int
+
+
+class Progress(Message, frozen=True):
+    id: int  # 0, with no update, is a sign of life
+    update: Any = None
+
+
+class Reply(Message, frozen=True):
+    id: int
+    result: Any = None
+
+
+class Failure(Message, frozen=True):
+    id: int  # 0 refuses the whole connection
+    cause: Cause
+    message: str
+    hint: str = ""
+
+    @classmethod
+    def of(cls, number: int, error: BaseException) -> "Failure":
+        if isinstance(error, VclustError):
+            return cls(number, error.cause, error.message, error.hint)
+        text = describe(error) if isinstance(error, OSError) else f"internal error: {error!r}"
+        return cls(number, Cause.FAILED, text)
+
+    def error(self) -> VclustError:
+        return error_for(self.cause, self.message, self.hint)
+
+
+class Note(Message, frozen=True):
+    message: Any
+
+
+Envelope = Request | Cancel | Progress | Reply | Failure | Note
+
+
+def line(message: Message) -> bytes:
+    return codec.encode(message) + b"\n"
+
+
+def parse(text: bytes) -> Envelope:
+    """Raise ValueError."""
+    return codec.decode(text, cast("type[Envelope]", Envelope))
+
+
+def unpack(value: object, kind: Any) -> Any:
+    """What an envelope holds, as that type or union."""
+    try:
+        return codec.convert(value, kind)
+    except ValueError as error:
+        raise other_release(str(error)) from None
+
+
+def result_of(call: Call[Result, Any], value: object) -> Result:
+    return cast(Result, unpack(value, _answers(type(call))[0]))
+
+
+def update_of(call: Call[Any, Update], value: object) -> Update:
+    return cast(Update, unpack(value, _answers(type(call))[1]))
+
+
+def other_release(detail: str) -> VclustError:
+    return VclustError(
+        f"the job was started by another release of vclust ({detail}).", "Use that one."
+    )
+
+
+@cache
+def _answers(kind: Any) -> tuple[Any, ...]:
+    return get_args(kind.__orig_bases__[0])

@@ -1,0 +1,64 @@
+"""Stored records: a typed value as a JSON object, with the number of its format."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, TypeVar, overload
+
+import msgspec
+
+from ..model.errors import VclustError
+from . import codec
+from .debug_log import debug, ignored
+from .files import write_atomically
+
+T = TypeVar("T")
+
+FORMAT = 1
+_BLOCK = 4096
+
+
+def write_record(path: Path, record: object, durable: bool = True) -> None:
+    write_atomically(path, _encode(record), durable)
+
+
+def update_record(path: Path, record: object) -> None:
+    """On a full disk, where no new file can be made, it goes into the old one's blocks."""
+    try:
+        write_record(path, record)
+    except VclustError:
+        if not _overwrite(path, _encode(record)):
+            raise
+
+
+@overload
+def read_record(path: Path, kind: type[T]) -> T | None: ...
+@overload
+def read_record(path: Path) -> dict[str, Any] | None: ...
+def read_record(path: Path, kind: Any = dict) -> Any:
+    """Return None if it is missing or damaged. Refuse one that a later release wrote."""
+    try:
+        fields = codec.decode(path.read_bytes(), dict)
+        if codec.convert(fields.pop("format", None), int) > FORMAT:
+            raise VclustError(f"{path} was written by a later vclust.", "Upgrade to read it.")
+        return codec.convert(fields, kind)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValueError as error:
+        debug("%s is damaged: %s", path, error)
+        return None
+
+
+def _encode(record: object) -> bytes:
+    return json.dumps({"format": FORMAT, **msgspec.to_builtins(record)}).encode()
+
+
+def _overwrite(path: Path, data: bytes) -> bool:
+    """In one write within one block, so that neither a crash nor the full disk can tear it."""
+    with ignored(OSError), path.open("r+b", buffering=0) as file:
+        data = data.ljust(os.fstat(file.fileno()).st_size)
+        if len(data) <= _BLOCK:
+            file.write(data)
+            os.fsync(file.fileno())
+            return True
+    return False
