@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .api.futures import TaskFuture
     from .api.public import Cluster, allocate, connect
-    from .api.results import RunResult, ServiceInfo, TaskInfo
+    from .api.results import RunResult
     from .model.errors import UsageError, VclustError
+    from .protocol.calls import ServiceInfo
+    from .protocol.task_calls import TaskInfo
 
 __version__ = "0.2.0.dev0"
 

@@ -1,7 +1,6 @@
 """Rows for the Slurm backend, measured in the lab. They need root."""
 
 import gc
-import json
 import re
 import shlex
 import time
@@ -10,8 +9,9 @@ from contextlib import closing
 from tests.support.lab.driver import Driver
 from tests.support.lab.software import prepare
 from vclust.batch.scheduled.placement import Share, place
-from vclust.model.placement import Placement
+from vclust.model.placement import Placement, Run
 from vclust.model.request import Request
+from vclust.system.codec import decode, encode
 
 from .rows import Row, medians
 
@@ -99,7 +99,7 @@ def _placing(ranks):
         gc.collect()  # or one size pays for the garbage of the other
         begun = time.perf_counter()
         placement = place(Request(f"tiny:{ranks}"), shares, [2] * len(shares))
-        Placement.from_json(json.loads(json.dumps(placement.to_json())))
+        Placement.from_runs(decode(encode(placement.runs()), list[Run]))
         return 1000 * (time.perf_counter() - begun)
 
     return measure

@@ -61,9 +61,10 @@ def test_doubles_leftovers_and_miscounted_tasks_are_found():
 @pytest.mark.slow
 def test_a_command_that_hangs_or_hides_its_cause_is_found():
     patches = {
-        "launcher/nodes": """
-            Nodes.__init__ = lambda self, allocation, plan, tell, real=Nodes.__init__: real(
-                self, allocation, plan, lambda event: tell(event | {"text": "something went wrong"})
+        "launcher/agents": """
+            Agents._hear = lambda self, event, real=Agents._hear: real(
+                self,
+                events.Failed("something went wrong") if type(event) is events.Failed else event,
             )
         """,
         "client/tasks/queue": "__import__('time').sleep(999 * ('wait' in __import__('sys').argv))",

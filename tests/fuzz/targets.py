@@ -106,7 +106,9 @@ def logs(data):
     with suppress(VclustError):
         history = History("log", {}).take(io.BytesIO(data))
         assert history.size <= len(data)
-        json.dumps([task.describe() for task in history.tasks.values()], allow_nan=False)
+        json.dumps(
+            to_builtins([task.describe() for task in history.tasks.values()]), allow_nan=False
+        )
 
 
 def lists(data):

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 
-from ..client.tasks.queue import RECONNECT_SECONDS, Description, Tasks
-from ..client.tasks.queue_link import QueueLink
+from ..client.tasks.queue import RECONNECT_SECONDS, Tasks
+from ..jobs import launcher_link
 from ..model.errors import Busy, Unreachable, VclustError
 from ..model.task import Choice, TaskState, spans_of
+from ..protocol.blocking import Connection
+from ..protocol.task_calls import TaskInfo, WatchAlso, WatchTasks
 from ..system.debug_log import ignored
 from ..system.forks import reset_in_child
-from .results import TaskInfo, from_description
 
 
 class TaskFuture(Future[TaskInfo]):
@@ -42,7 +43,7 @@ class TaskFuture(Future[TaskInfo]):
     def _catch_up(self, timeout: float | None) -> None:
         """In the child of a fork, no thread completes it."""
         if os.getpid() != self._owner and not self.done():
-            if self._tasks.wait(self._choice, timeout).get("is_late"):
+            if self._tasks.wait(self._choice, timeout).is_late:
                 raise TimeoutError
             self._settle(self.info())
 
@@ -52,7 +53,8 @@ class TaskFuture(Future[TaskInfo]):
             return self._final
         if self.cancelled():
             self._tasks.await_cancelled([self.id])
-        return from_description(TaskInfo, self._tasks.describe(self._choice)[0])
+        (found,) = self._tasks.describe(self._choice)
+        return found
 
     def status(self) -> str:
         """`pending`, `running`, `succeeded`, `failed` or `cancelled`."""
@@ -108,7 +110,7 @@ class Watcher:
     def _begin(self) -> None:
         self._lock = threading.Lock()
         self._futures: dict[int, list[TaskFuture]] = {}
-        self._link: QueueLink | None = None
+        self._link: Connection | None = None
         self._thread: threading.Thread | None = None
 
     def watch(self, ids: Sequence[int]) -> list[TaskFuture]:
@@ -121,7 +123,7 @@ class Watcher:
                 (thread := threading.Thread(target=self._run, daemon=True)).start()
                 self._thread = thread
         if link:
-            link.send(more=ids)
+            link.note(WatchAlso(list(ids)))
         return futures
 
     def close(self) -> None:
@@ -152,16 +154,13 @@ class Watcher:
         heard = time.monotonic()
         while True:
             with ignored(Unreachable):
-                try:
-                    link = self._own.connect()
-                except Busy:  # idle connections must not keep out those that are waited on
-                    heard = time.monotonic()
-                    self._tasks.close()
-                    raise
+                link = launcher_link.connect(self._own.job)
                 try:
                     self._listen(link)
+                except Busy:  # idle connections must not keep out those that are waited on
+                    self._tasks.close()
                 finally:
-                    heard = time.monotonic()
+                    heard = max(heard, link.heard_at)
                     with self._lock:
                         self._link = None
                     link.close()
@@ -170,18 +169,17 @@ class Watcher:
             if time.monotonic() > heard + RECONNECT_SECONDS:
                 raise Unreachable(f"the job's queue has not answered for {RECONNECT_SECONDS} s.")
 
-    def _listen(self, link: QueueLink) -> None:
+    def _listen(self, link: Connection) -> None:
         with self._lock:
             if self._is_closed:
                 return
             self._link = link
-            link.send(do="watch")
-            link.send(more=list(self._futures))
-        link.answer(self._deliver)
+            link.note(WatchAlso(list(self._futures)))
+        link.call(WatchTasks(), self._deliver)
 
-    def _deliver(self, descriptions: Iterable[Description]) -> None:
+    def _deliver(self, descriptions: Iterable[TaskInfo]) -> None:
         for description in descriptions:
             with self._lock:
-                futures = self._futures.pop(description["id"], ())
+                futures = self._futures.pop(description.id, ())
             for future in futures:
-                future._settle(from_description(TaskInfo, description))
+                future._settle(description)

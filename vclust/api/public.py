@@ -10,7 +10,7 @@ from ..client.allocation.launcher_process import held
 from ..client.copy.transfer import Copier
 from ..client.jobs import Jobs
 from ..client.run.execution import Execution, with_caller
-from ..client.services import SETTLE_SECONDS, Service, Services
+from ..client.services import SETTLE_SECONDS, Services
 from ..client.tasks.queue import Tasks
 from ..guest.command import UNATTENDED_SIZE, Command
 from ..guest.wire import Kind, Payload
@@ -22,6 +22,8 @@ from ..model.request import Request, parse_mount
 from ..model.service import parse_signal
 from ..model.task import Choice, Options, argv_of, check_surroundings
 from ..model.units import parse_size, parse_time_limit
+from ..protocol.calls import Service, ServiceInfo
+from ..protocol.task_calls import TaskInfo
 from .arguments import (
     CommandLike,
     PathLike,
@@ -33,7 +35,7 @@ from .arguments import (
     words_of,
 )
 from .futures import TaskFuture, Watcher
-from .results import RunResult, ServiceInfo, TaskInfo, from_description
+from .results import RunResult
 
 _QUIET = Reporter()
 _MAX_OUTPUT = 1 << 30  # of one `run`, which holds it in memory
@@ -176,9 +178,8 @@ class Cluster:
         """If it ends within `settle` seconds, raise VclustError with its stderr."""
         known = ("pty", *Surroundings.__annotations__)
         spec = _command(argv_of(words_of(command)), {**options, "pty": pty}, known)
-        service = Service(name, spec, several(tags), init, core_dumps, settle)
-        started = self._services().start(service, ranks_of(vms, self._job.vm_count))
-        return [from_description(ServiceInfo, it) for it in started]
+        service = Service(name, spec, tuple(several(tags)), init, bool(core_dumps), settle)
+        return self._services().start(service, ranks_of(vms, self._job.vm_count))
 
     def services(
         self,
@@ -189,8 +190,7 @@ class Cluster:
     ) -> list[ServiceInfo]:
         """Those with any of the names and all of the tags; by default all."""
         ranks = ranks_of(vms, self._job.vm_count)
-        found = self._services().describe(ranks, several(names), several(tags))
-        return [from_description(ServiceInfo, it) for it in found]
+        return self._services().describe(ranks, several(names), several(tags))
 
     def stop_services(
         self,
@@ -203,8 +203,7 @@ class Cluster:
     ) -> list[ServiceInfo]:
         """Chosen as `services` does. KILL follows after `timeout`, by default the grace period."""
         ranks, number = ranks_of(vms, self._job.vm_count), parse_signal(signal)
-        found = self._services().stop(ranks, several(names), several(tags), number, timeout)
-        return [from_description(ServiceInfo, it) for it in found]
+        return self._services().stop(ranks, several(names), several(tags), number, timeout)
 
     def submit(self, command: CommandLike, **options: Unpack[TaskOptions]) -> TaskFuture:
         """Queue a task. When this returns, its log has it."""
@@ -243,7 +242,7 @@ class Cluster:
 
     def tasks(self) -> list[TaskInfo]:
         """All of the job's, whoever has submitted them, and also after its end."""
-        return [from_description(TaskInfo, it) for it in self._tasks.describe(Choice())]
+        return list(self._tasks.describe(Choice()))
 
     def _services(self) -> Services:
         return Services(self._jobs, self._job, _QUIET)
@@ -304,6 +303,6 @@ def allocate(
     }
     stated = {key: value for key, value in asked.items() if value is not None}
     request = Request(definition, name, stated=(*stated,), **stated)
-    with ExitStack() as last, held(request) as job:
+    with ExitStack() as last, held(request, _QUIET) as job:
         # Closed after the release, so that each future gets what the log says in the end.
         yield last.enter_context(Cluster(Jobs(), job))

@@ -5,19 +5,22 @@ import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from ..jobs.directory import Endpoint, JobDirectory
+from ..jobs.directory import JobDirectory
 from ..jobs.record import Job
 from ..model.errors import UsageError
 from ..model.findings import Finding
 from ..model.lifecycle import Ending
-from ..model.placement import Placement
+from ..model.placement import Endpoint, Placement
 from ..model.report import Reporter
 from ..model.request import Request
 from ..system.directories import user_name
-from ..system.sockets import Message
 from ..system.spawn import Child
+
+if TYPE_CHECKING:
+    from ..protocol.events import Listening
+    from ..protocol.hosts import Hosts
 
 
 class Handover(NamedTuple):
@@ -68,15 +71,15 @@ class Allocation(ABC):
         """Start to keep the job alive, and to wait for its resources."""
 
     @abstractmethod
-    def launch(self) -> tuple[Child, Message]:
+    def launch(self) -> tuple[Child, "Hosts"]:
         """Start a node agent on each host.
 
-        Return one process whose stdin and stdout are theirs, and the backend's part of their order.
+        Return one process whose stdin and stdout are theirs, and what they need of their hosts.
         """
 
-    def introduce(self, greetings: Sequence[Message]) -> list[Endpoint]:
+    def introduce(self, greetings: Sequence["Listening"]) -> list[Endpoint]:
         """Publish where the node agents are, and their cores. The greetings are in host order."""
-        return []
+        return [greeting.endpoint for greeting in greetings]
 
     def on_output(self, line: str) -> None:  # noqa: B027
         """A line of the launched process that is not from a node agent."""

@@ -3,31 +3,28 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from ..config.settings import Settings
-from ..images import blobs, disks, leases
+from ..images import blobs, disks
 from ..images.repository import Images, Revision, check_name
+from ..jobs import launcher_link
 from ..jobs.record import Job
 from ..model.definition import vm_name
-from ..model.errors import UsageError, VclustError
+from ..model.errors import UsageError
 from ..model.report import Reporter
-from ..model.request import Use
+from ..protocol import calls
+from ..protocol.blocking import Disconnected
 from ..system.debug_log import ignored
 from ..system.directories import make_directory
 from ..vm import checkpoint
-from ..vm.spec import SavedVm
-from .calls import Calls
 from .jobs import Jobs
 
 MAX_LAYERS = 16  # a read may have to try each
 
 
 def reset(job: Job, ranks: Sequence[int], reporter: Reporter) -> None:
-    with closing(Calls(job, ranks, reporter)) as calls:
-        calls.ask("reset", "resetting")
+    launcher_link.ask(job, calls.Reset([*ranks]), reporter)
 
 
 def save(settings: Settings, job: Job, rank: int, name: str | None, reporter: Reporter) -> Revision:
@@ -39,17 +36,14 @@ def save(settings: Settings, job: Job, rank: int, name: str | None, reporter: Re
     repository = Images(settings).own
     near = [str(path) for other in repository.names() for path in repository.revisions_of(other)]
     with repository.staging() as staged:
-        with closing(Calls(job, [rank], reporter)) as calls:
-            (disk,) = calls.ask("save", f"saving {vm_name(rank)}", directory=str(staged), near=near)
-        if not disk["was_frozen"]:
+        (disk,) = launcher_link.ask(job, calls.SaveDisk([rank], str(staged), near), reporter)
+        if not disk.was_frozen:
             reporter.notice(f"{vm_name(rank)} has no agent, so its disk is saved as after a crash")
-        layers = disk["layers"]
+        layers = disk.layers
         if len(layers) > MAX_LAYERS:
             layers = [_merge(settings, [staged / layer for layer in layers], reporter)]
-        note = f"saved from {vm_name(rank)} of job {job.id}, which ran {disk['image']}"
-        return repository.publish(
-            staged, name or disk["image"], note, size=disk["size"], layers=layers
-        )
+        note = f"saved from {vm_name(rank)} of job {job.id}, which ran {disk.image}"
+        return repository.publish(staged, name or disk.image, note, size=disk.size, layers=layers)
 
 
 def _merge(settings: Settings, layers: list[Path], reporter: Reporter) -> str:
@@ -80,50 +74,32 @@ def make_checkpoint(
     if not place:
         raise UsageError("the checkpoint's directory has no name.")
     checkpoint.check_place(directory)
-    is_new, files = not directory.exists(), checkpoint.new_generation(directory)
-    # Another job that saves to the same directory must not take these files for old ones.
-    claim = leases.claimed([Use(str(directory), files.name)], files.name, jobs.directory(job).path)
-    try:
-        with claim, closing(Calls(job, range(job.vm_count), reporter)) as calls:
-            make_directory(files)
-            _name_commands(calls.ask("check", "checking", directory=str(files)), reporter)
-            size, vms = _write(calls, files)
-            reporter.progress(None)
-            if goes_on and any(vm.design.drives for vm in vms):
-                reporter.notice("it can be restored only until a persistent drive is written to")
-            on_saved(size)
-            if goes_on:
-                for error_text in chain(*calls.ask("continue", "resuming")):
-                    reporter.notice(error_text)
-            else:
-                with ignored(VclustError):  # the job's end may be quicker than the answer
-                    calls.ask("retire", "ending")
-    finally:
-        checkpoint.discard(files, and_directory=is_new)
+    is_new, is_saved = not directory.exists(), False
+
+    def on_update(update: calls.News | calls.Saved) -> None:
+        nonlocal is_saved
+        if isinstance(update, calls.Saved):
+            is_saved = True
+            on_saved(update.size)
+            launcher.note(calls.Heard())
+        else:
+            launcher_link.report(update, reporter)
+
+    with closing(launcher_link.connect(job)) as launcher, reporter.working():
+        witness = make_directory(directory) / f".{checkpoint.MANIFEST}.{os.urandom(8).hex()}"
+        try:
+            witness.touch(0o600)
+            launcher.call(calls.Checkpoint(str(witness), is_new, goes_on), on_update)
+        except Disconnected:
+            if goes_on or not is_saved:  # else the job's end has been quicker than the answer
+                raise
+        except KeyboardInterrupt:
+            launcher.cancel()
+            raise
+        finally:
+            witness.unlink(missing_ok=True)
+            if is_new and not is_saved:
+                with ignored(OSError):
+                    directory.rmdir()
     if not goes_on and not is_inside:
         jobs.await_release(job)
-
-
-def _name_commands(answers: list[dict[str, Any]], reporter: Reporter) -> None:
-    named = [title for answer in answers for title in answer["commands"]][:20]
-    if others := sum(answer["count"] for answer in answers) - len(named):
-        named.append(f"and {others} more")
-    if named:
-        reporter.notice(
-            "after a restore these run on, but their output and exit status are lost:\n  "
-            + "\n  ".join(named)
-        )
-
-
-def _write(calls: Calls, files: Path) -> tuple[int, list[SavedVm]]:
-    try:
-        request = calls.ask("prepare", "unmounting")[0]
-        calls.ask("pause", "pausing")
-        found = calls.ask("write", "saving", directory=str(files))
-        calls.ask("seal", "saving")
-        vms = list(map(SavedVm.from_json, chain(*found)))
-        return checkpoint.commit(files, request, vms), vms
-    except (VclustError, OSError):
-        with ignored(VclustError):
-            calls.ask("continue", "resuming")
-        raise

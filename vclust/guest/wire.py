@@ -14,7 +14,6 @@ from typing import Any
 
 VERSION = 1
 LEVEL = 3  # what a guest agent knows within that version. Stored agents of level 2 lack PING
-OTHER_RELEASE = "the job was started by another release of vclust. Use that one."
 HEADER = struct.Struct("!BII")
 NUMBER = struct.Struct("!I")
 TERMINAL_SIZE = struct.Struct("!HH")
@@ -37,12 +36,9 @@ class Kind(IntEnum):
     CONFIGURED = 3  # JSON: an error, or null
     SHUTDOWN = 4  # end every process
     STOPPED = 5  # every process has ended
-    RUN = 6  # JSON, from a client: version, ranks, window, command
+    RUN = 6  # JSON, from a client to a node agent: a command and its ranks
     REFUSED = 7  # JSON, to a client: why
     LEAVING = 8  # the guest is about to reboot or power off
-    CALL = 9  # JSON, from a client: an operation of the node agent's, and its arguments
-    REPLY = 10  # JSON, to a client: progress, or that operation's result or error
-    DIVERT = 11  # JSON, to a node agent: what the connection is for, in JSON lines from now on
     PING = 12  # echoed by the guest agent
     SYNC = 0xF5  # a nonce, echoed: finds the start of a frame again after a reboot
     # Towards a command.

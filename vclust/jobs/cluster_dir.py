@@ -18,7 +18,8 @@ from .directory import JobDirectory
 from .record import Job
 from .record_files import latest_record
 
-NODE_SOCKET = "node"
+NODE_SOCKET = "node"  # for clients' commands
+CONTROL_SOCKET = "control"  # for the launcher's calls to the node agent
 LAUNCHER_SOCKET = "launcher"
 _RECORD = "cluster.json"
 
@@ -129,7 +130,7 @@ class ClusterDirectory:
 
     def end_processes(self, grace: float) -> None:
         terminate(self.processes, grace)
-        for name in (NODE_SOCKET, LAUNCHER_SOCKET):
+        for name in (NODE_SOCKET, CONTROL_SOCKET, LAUNCHER_SOCKET):
             (self.path / name).unlink(missing_ok=True)
 
     def remove(self) -> None:

@@ -4,10 +4,11 @@ import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ..model.errors import VclustError
-from ..model.placement import Placement
+from ..model.placement import Endpoint, Placement, Run
 from ..system.certificates import MEMBER
 from ..system.debug_log import ignored
 from ..system.directories import make_directory
@@ -17,15 +18,16 @@ from .record import RETENTION_SECONDS, Job
 from .record_files import RECORD, SUBMITTED, read_job
 
 
-class Endpoint(NamedTuple):
-    """Where a node agent is, under a scheduler."""
+class _Slots(Struct):
+    slots: list[Run]
 
-    host: str  # as the scheduler calls it
-    hostname: str
-    address: str
-    port: int
-    socket: str  # for clients on that host
-    etcd_port: int  # 0 unless the job has its own etcd there
+
+class _Endpoints(Struct):
+    hosts: list[Endpoint]
+
+
+class _TaskLogs(Struct):
+    logs: list[str]
 
 
 class JobDirectory:
@@ -35,6 +37,8 @@ class JobDirectory:
         self.events = self.logs / "vclust.log"
         self.request = path / "request.json"
         self.environment = path / "environment.json"  # a submitter's, until its job starts
+        self.default_task_log = str(path / "tasks.jsonl")
+        self.debug_logs = path / "debug"
         self.ssh = path / "ssh"
 
     def read(self) -> Job | None:
@@ -51,21 +55,35 @@ class JobDirectory:
             update_record(self.path / SUBMITTED, job)
 
     def read_placement(self) -> Placement:
-        record = read_record(self.path / "placement.json")
+        record = read_record(self.path / "placement.json", _Slots)
         if not record:
             raise VclustError(f"{self.path}/placement.json is missing or damaged.")
-        return Placement.from_json(record["slots"])
+        return Placement.from_runs(record.slots)
 
     def write_placement(self, placement: Placement) -> None:
-        write_record(self.path / "placement.json", {"slots": placement.to_json()})
+        write_record(self.path / "placement.json", _Slots(placement.runs()))
 
     def read_endpoints(self) -> list[Endpoint]:
         """In the order of the hosts; none until all have started."""
-        record = read_record(self.path / "endpoints.json") or {}
-        return [Endpoint(**fields) for fields in record.get("hosts", ())]
+        record = read_record(self.path / "endpoints.json", _Endpoints)
+        return record.hosts if record else []
 
-    def write_endpoints(self, endpoints: Sequence[Endpoint]) -> None:
-        write_record(self.path / "endpoints.json", {"hosts": [e._asdict() for e in endpoints]})
+    def write_endpoints(self, endpoints: list[Endpoint]) -> None:
+        write_record(self.path / "endpoints.json", _Endpoints(endpoints))
+
+    def read_launcher(self) -> Endpoint | None:
+        """Where clients on other hosts reach the launcher, once its agents have started."""
+        return read_record(self.path / "launcher.json", Endpoint)
+
+    def write_launcher(self, endpoint: Endpoint) -> None:
+        write_record(self.path / "launcher.json", endpoint, durable=False)
+
+    def read_task_logs(self) -> list[str]:
+        record = read_record(self.path / "task-logs.json", _TaskLogs)
+        return record.logs if record else []
+
+    def write_task_logs(self, paths: list[str]) -> None:
+        write_record(self.path / "task-logs.json", _TaskLogs(paths))
 
     def read_outputs(self) -> list[str]:
         """A batch job's stdout file, and its stderr file if that is another."""

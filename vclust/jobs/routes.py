@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..model.errors import VclustError
+from ..model.placement import Endpoint
 from ..system import sockets
 from ..system.directories import host_name
 from .cluster_dir import NODE_SOCKET, cluster_path
-from .directory import Endpoint, JobDirectory
+from .directory import JobDirectory
 from .record import Job
 
 # Ranks of one host, and the connection to it or why there is none.
@@ -33,10 +34,11 @@ def open_routes(job: Job, ranks: Sequence[int]) -> list[Route]:
         if endpoint.hostname == host_name() and (near := sockets.connect(Path(endpoint.socket))):
             found[endpoint] = near
     if far := [endpoint for endpoint in wanted if endpoint not in found]:
+        from ..protocol.tls import Purpose
         from .tunnels import open_tunnels
 
         try:
-            found |= zip(far, open_tunnels(directory.path, far), strict=True)
+            found |= zip(far, open_tunnels(directory.path, far, Purpose.STREAMS), strict=True)
         except FileNotFoundError:  # the key goes with the cluster
             raise ending from None
     return [(ranks, found[endpoint]) for endpoint, ranks in wanted.items()]

@@ -1,4 +1,4 @@
-"""A client's connections to node agents on other hosts. One thread carries them all."""
+"""A client's connections to other hosts. One thread carries them all."""
 
 import asyncio
 import resource
@@ -10,11 +10,13 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
-from ..system import sockets, tls
-from .directory import Endpoint
+from ..model.placement import Endpoint
+from ..protocol import tls
 
 
-def open_tunnels(job_dir: Path, endpoints: Sequence[Endpoint]) -> list[socket.socket | str]:
+def open_tunnels(
+    job_dir: Path, endpoints: Sequence[Endpoint], purpose: bytes
+) -> list[socket.socket | str]:
     """For each a plain socket, or why the host cannot be reached."""
     context = tls.context(job_dir, server=False)
     least, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -25,7 +27,7 @@ def open_tunnels(job_dir: Path, endpoints: Sequence[Endpoint]) -> list[socket.so
     async def carry_all() -> None:
         turn = asyncio.Semaphore(tls.CONNECTS_AT_ONCE)
         pairs = zip(endpoints, results, strict=True)
-        await asyncio.gather(*(_carry(context, turn, *pair) for pair in pairs))
+        await asyncio.gather(*(_carry(context, turn, purpose, *pair) for pair in pairs))
 
     def run() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -52,12 +54,13 @@ def _close(result: "Future[socket.socket | str]") -> None:
 async def _carry(
     context: ssl.SSLContext,
     turn: asyncio.Semaphore,
+    purpose: bytes,
     endpoint: Endpoint,
     result: "Future[socket.socket | str]",
 ) -> None:
     try:
         async with turn:
-            far = await tls.connect(context, endpoint.address, endpoint.port, sockets.line())
+            far = await tls.connect(context, endpoint.address, endpoint.port, purpose)
         ours, theirs = socket.socketpair()
     except (OSError, UnicodeError) as error:
         result.set_result(f"is on {endpoint.host}, which cannot be reached ({error})")

@@ -2,13 +2,15 @@
 
 import time
 
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from ..jobs.record import Job
 from ..model.cores import WAITING, Demand, has_turn
 from ..model.errors import VclustError
-from ..model.placement import Placement
+from ..model.placement import Placement, Run
 from ..model.states import State
+from ..system.codec import convert
 from . import keys, records
 from .client import Client
 from .operations import Entry, exists, get, put, unchanged
@@ -31,7 +33,7 @@ class JobStatus:
             writes.append(put(records.heartbeat_key(job), encode(), lease))
         if placement:
             key = keys.private(job.user, job.cluster) + "placement"
-            writes.append(put(key, encode(slots=placement.to_json())))
+            writes.append(put(key, encode(slots=to_builtins(placement.runs()))))
         for _ in range(5):  # the revision keeps a late copy from undoing a newer write
             conditions = [exists(job_key), unchanged(status_key, self._status_revision)]
             reply = self.client.transact(writes, conditions, [get(job_key), get(status_key)])
@@ -64,9 +66,8 @@ class JobStatus:
             counts = [run["count"] for run in runs]
             if sum(counts) != job.vm_count or min(counts) < 1:
                 return None
-            slots = Placement.from_json(runs)
-            return slots if all(type(slot.memory) is int for slot in slots.slots) else None
-        except (KeyError, TypeError):  # root reads what any user has written
+            return Placement.from_runs(convert(runs, list[Run]))
+        except (KeyError, TypeError, ValueError):  # root reads what any user has written
             return None
 
     def request_cancel(self, job: Job) -> None:

@@ -42,7 +42,7 @@ def _path_with_vclust(path: str) -> str:
     return path
 
 
-class Work:
+class HostCommands:
     """Commands share the launcher's stdin, and if `attached` its terminal."""
 
     def __init__(

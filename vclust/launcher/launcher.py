@@ -1,13 +1,14 @@
-"""Takes one allocation from its start to its release."""
+"""The owner of one cluster, from its allocation to its release."""
 
-import queue
+import asyncio
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 from math import inf
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -16,29 +17,35 @@ from ..jobs.record import Job
 from ..jobs.record_files import RECORD
 from ..model import lifecycle
 from ..model.definition import vm_name
-from ..model.errors import VclustError, describe
+from ..model.errors import Unreachable, VclustError, describe
 from ..model.lifecycle import Ending, Lifecycle
 from ..model.report import Reporter
 from ..model.states import State, VmState
 from ..node.plan import Plan
+from ..protocol import events
+from ..protocol.calls import News
+from ..protocol.envelope import Notice, Working
 from ..system import limits
-from ..system.debug_log import ignored
+from ..system.debug_files import DebugFile
+from ..system.debug_log import debug, ignored
 from ..system.files import is_gone
-from ..system.sockets import Message
-from .control import ControlServer
-from .drives import DriveWatch
-from .host_commands import HostCommand, Work
+from ..system.loop import within
+from ..system.resources import allow_many_files
+from .agents import Agents
+from .host_commands import HostCommand, HostCommands
+from .job_log import JobLog
 from .leases import holding
-from .nodes import Nodes, name_some
+from .links import Links, name_some
+from .server import Server
 
 if TYPE_CHECKING:
-    from ..tasks.server import Desk
+    from ..tasks.server import TaskServer
 
 _DIRECTORY_CHECK_SECONDS = 5
 
 
 class Launcher:
-    """Everything happens on the thread that calls `run`; other threads post to its queue."""
+    """All happens on one loop, in `run`. The `on_` methods and `job` are for any thread."""
 
     def __init__(
         self,
@@ -49,223 +56,216 @@ class Launcher:
         reporter: Reporter,
     ) -> None:
         self._allocation = allocation
+        self._directory = allocation.directory
         self._plan = plan
         self._commands = commands
         self._reporter = reporter
+        self._log = JobLog(self._directory, reporter, bool(allocation.job.job_dir))
         self._life = Lifecycle(allocation.job.vm_count, len(commands))
-        self._queue: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._work = Work(allocation, attached, self._on_exit, reporter)
-        self._nodes: Nodes | None = None
-        self._desk: Desk | None = None  # the task queue, from its first client on
-        self._notices: list[str] = []
-        slots = enumerate(allocation.placement.slots)
-        self._drives = DriveWatch(r for r, it in slots if it.is_vm and plan.design(r, it).drives)
-        self.drive_fault = ""  # why drives may lack data, once the job has ended
-        self._control = ControlServer(
-            allocation.listener, partial(self.on_end, lifecycle.cancelled())
-        )
         self._life.pending = allocation.job.state is State.PENDING
+        on_exit = partial(self._post, self._life.command_ended)
+        self._running = HostCommands(allocation, attached, on_exit, reporter)
+        self._loop = asyncio.new_event_loop()
+        self._loop.set_exception_handler(lambda _, context: self._on_bug(context.get("exception")))
+        self._background: set[asyncio.Task[None]] = set()
+        self._changed, self._ready = asyncio.Event(), asyncio.Event()
+        self._agents: Agents | None = None
+        self._tasks: TaskServer | None = None  # from its first client on
+        self._task_counts: Mapping[str, int] = {}
+        self._is_saving = False
         self._begun = self._last_news = 0.0  # until it has its resources
         self.job = allocation.job
+        self.drive_fault = ""  # why drives may lack data, once the job has ended
         self.settled = threading.Event()  # ready, or ended
 
     def on_end(self, ending: Ending) -> None:
-        """Safe in any thread."""
-        self._queue.put(partial(self._life.end, ending))
+        self._post(self._life.end, ending)
 
     def on_notice(self, text: str) -> None:
-        self._queue.put(partial(self._notice, text))
+        self._post(self._log.notice, text)
 
     def on_signal(self, number: int) -> None:
-        """For the job's commands."""
-        self._queue.put(partial(self._work.send_signal, number))
+        """Pass it on to the job's commands."""
+        self._post(self._running.send_signal, number)
 
     def on_turn(self, waiting: bool) -> None:
-        self._queue.put(partial(self._take_turn, waiting))
+        self._post(self._take_turn, waiting)
 
     def run(self) -> Job:
-        self._log(f"starting {self.job.definition}")
-        with ExitStack() as held:
-            held.callback(self.settled.set)
+        """Return the job once it has ended and is released."""
+        with ExitStack() as last, ExitStack() as held:
+            last.callback(self.settled.set)
             held.callback(self._release)
-            held.callback(self._control.close)
             try:
-                self._allocation.begin(self)
-                self._handle_events(until=lambda: bool(self._begun))
-                if not self._life.ending:
-                    claim = holding(self._plan, self.job.cluster, self._allocation.directory.path)
-                    self._plan = held.enter_context(claim)
-                    self._last_news = time.monotonic()
-                    self._nodes = Nodes(self._allocation, self._plan, self._post_node_event)
-                    held.callback(self._nodes.stop)
-                    held.callback(self._conclude)
-                    held.callback(self._await_drives)
-                    held.callback(self._close_desk)
-                    held.callback(self._work.stop, self._plan.grace)
-                    self._handle_events(until=lambda: False)
-            except (VclustError, OSError) as error:
-                self._life.end(lifecycle.failed(describe(error)))
+                last.callback(DebugFile(self._directory.debug_logs / "launcher.log").close)
+                self._loop.run_until_complete(self._live(held))
             except Exception as error:  # whatever went wrong, the cluster is released
-                self._life.end(lifecycle.failed(f"its launcher failed: {error!r}"))
-            self._reporter.progress(None if self._commands else "releasing the cluster")
+                self._fail(error)
         return self.job
 
-    def _handle_events(self, until: Callable[[], bool]) -> None:
-        while not self._life.ending and not until():
-            self._handle_next_events()
-            self._publish()
+    # Operations on the whole cluster, for clients or for the launcher itself.
 
-    def _handle_next_events(self) -> None:
-        left = min((deadline for deadline, _ in self._deadlines()), default=inf) - time.monotonic()
-        with suppress(queue.Empty):
-            self._queue.get(timeout=min(max(left, 0), _DIRECTORY_CHECK_SECONDS))()
-        self._drain()
-        for path in (self._allocation.cluster_dir, self._allocation.directory.path / RECORD):
-            if is_gone(path):  # nobody could reach the job, or end it
-                self._life.end(lifecycle.failed(f"{path} was removed."))
-        for deadline, ending in self._deadlines():
-            if deadline <= time.monotonic():
-                self._life.end(ending)
+    @property
+    def links(self) -> Links:
+        """The way to the ranks of a running cluster."""
+        if not self._agents or not self._life.ready:
+            raise Unreachable(f"job {self.job.label} is not running.")
+        return self._agents.links
+
+    async def follow_start(self, follower: Callable[[News], None]) -> None:
+        self._log.follow(follower)
+        try:
+            await self._ready.wait()
+        finally:
+            self._log.followers.discard(follower)
+
+    async def checkpoint(
+        self,
+        directory: Path,
+        goes_on: bool,
+        reporter: Reporter,
+        on_saved: Callable[[int], Awaitable[None]],
+        is_new: bool = False,
+    ) -> None:
+        """`on_saved` gets its size, before the cluster ends or goes on.
+
+        After a failure, a directory that `is_new` is removed.
+        """
+        from .checkpoints import CheckpointWriter
+
+        writer = CheckpointWriter(self.links, self.job.vm_count, reporter)
+        if self._is_saving:
+            raise VclustError("the cluster is being saved.", "Try again when that is done.")
+        self._is_saving = True
+        try:
+            async with writer.paused(directory, is_new, self._directory.path) as files:
+                await on_saved(await writer.write(files, self._plan, goes_on))
+                if not goes_on:
+                    self.on_end(lifecycle.checkpointed())  # before its commands can fail
+                    await writer.retire()
+        finally:
+            self._is_saving = False
+
+    def task_server(self) -> "TaskServer":
+        if not self._tasks:
+            from ..tasks.server import TaskServer
+
+            links, placement = self.links, self._allocation.placement
+            slots = [self._plan.cpus(rank, slot) for rank, slot in enumerate(placement.slots)]
+            self._tasks = TaskServer(
+                self.job, placement, slots, self._directory, self._count_tasks, self.on_notice
+            )
+            for rank, state in self._life.unusual.items():
+                self._tasks.queue.on_vm_change(rank, state)
+            links.carry_tasks(dict(zip(placement.hosts, self._tasks.queue.hosts, strict=True)))
+        return self._tasks
+
+    # The job's life.
+
+    async def _live(self, held: ExitStack) -> None:
+        self._log.record(f"starting {self.job.definition}")
+        allocation, grace = self._allocation, self._plan.grace
+        server = Server(self, allocation.listener, allocation.placement.host_count)
+        async with AsyncExitStack() as ending:  # its steps run from the last to the first
+            ending.push_async_callback(server.close, grace)
+            try:
+                await asyncio.to_thread(allocation.begin, self)
+                await self._until(lambda: bool(self._begun))
+                if not self._life.ending:
+                    leases = holding(self._plan, self.job.cluster, self._directory.path)
+                    self._plan = await asyncio.to_thread(held.enter_context, leases)
+                    self._last_news = time.monotonic()
+                    introduced = partial(server.open_port, self._directory)
+                    agents = Agents(allocation, self._plan, self._on_event, introduced, self._start)
+                    await agents.launch()
+                    self._agents = agents
+                    ending.push_async_callback(agents.stop)
+                    ending.push_async_callback(asyncio.to_thread, self._conclude)
+                    ending.push_async_callback(self._close_drives, agents)
+                    ending.push_async_callback(self._close_tasks)
+                    ending.push_async_callback(server.close, grace)
+                    ending.push_async_callback(asyncio.to_thread, self._running.stop, grace)
+                    await self._until(lambda: False)
+            except Exception as error:
+                self._fail(error)
+            self._reporter.progress(None if self._commands else "releasing the cluster")
+
+    async def _until(self, is_done: Callable[[], bool]) -> None:
+        """Publish each change, until the job ends or `is_done`."""
+        while not self._life.ending and not is_done():
+            left = min((at for at, _ in self._deadlines()), default=inf) - time.monotonic()
+            await within(min(left, _DIRECTORY_CHECK_SECONDS), self._changed)
+            self._changed.clear()
+            for path in (self._allocation.cluster_dir, self._directory.path / RECORD):
+                if await asyncio.to_thread(is_gone, path):  # nobody could reach the job, or end it
+                    self._life.end(lifecycle.failed(f"{path} was removed."))
+            for deadline, ending in self._deadlines():
+                if deadline <= time.monotonic():
+                    self._life.end(ending)
+            await self._publish()
 
     def _deadlines(self) -> list[tuple[float, Ending]]:
         if not self._begun:
             return []
         deadlines = [(self._begun + (self._allocation.time_limit or inf), lifecycle.timed_out())]
-        if self._nodes and not self._life.ready:
-            seconds = 2 * self._plan.boot_timeout + 30  # a snapshot's build, then a VM's boot
-            hosts = name_some(self._nodes.silent)
+        if self._agents and not self._life.ready:
+            seconds = 2 * self._plan.boot_timeout + 30  # a warm image's build, then a VM's boot
+            hosts = name_some(self._agents.silent)
             silent = lifecycle.failed(f"the node agent on {hosts} said nothing for {seconds:g} s.")
             deadlines.append((self._last_news + seconds, silent))
         return deadlines
 
-    def _drain(self) -> None:
-        while not self._queue.empty():
-            self._queue.get()()
-
-    def _take_turn(self, waiting: bool) -> None:
-        self._life.pending = waiting
-        self._show_progress("waiting for cores" * waiting)
-        if not waiting:
-            self._begun = self._last_news = time.monotonic()
-
-    def _on_exit(self, status: int) -> None:
-        self._queue.put(partial(self._life.command_ended, status))
-
-    def _post_node_event(self, event: Message) -> None:
-        self._drives.hear(event)
-        if event["event"] != "writing":
-            self._queue.put(partial(self._on_node_event, event))
-
-    def _on_node_event(self, event: Message) -> None:
-        self._last_news = time.monotonic()
-        if self._life.ending:
-            return
-        if event["event"] == "vm":
-            self._on_vm_change(event["rank"], VmState(event["state"]), event["reason"])
-        elif event["event"] == "crash":
-            self._tell_of_stall(event["rank"], event["text"])
-        elif event["event"] == "caller":
-            self._desk = self._desk or self._open_desk()
-            self._desk.on_caller(event["rank"], event["ticket"])
-        elif event["event"] == "progress":
-            self._show_progress(event["text"])
-        elif event["event"] == "notice":
-            self._notice(event["text"])
-        elif event["event"] == "signal":
-            self._work.send_signal(event["number"])
-        elif event["event"] == "timeout":
-            self._life.end(lifecycle.timed_out())
-        elif event["event"] == "checkpointed":
-            self._life.end(lifecycle.checkpointed())
-        elif event["event"] == "gone":
-            self._life.end(lifecycle.failed(event["text"]))
-
-    def _on_vm_change(self, rank: int, state: VmState, reason: str) -> None:
-        if reason and self.job.job_dir:
-            reason = f"on {self._allocation.placement.host(rank)} {reason}"
-        self._life.vm_changed(rank, state, reason)
-        if self._desk and not self._life.ending:
-            self._desk.on_vm_change(rank, state)
-        if state is VmState.FAILED and not self._life.ending:
-            self._notice(f"{vm_name(rank)} {reason}")
-        elif state.is_stalled:
-            self._tell_of_stall(rank, reason)
-        elif reason and state is not VmState.FAILED:
-            self._log(f"{vm_name(rank)} {reason}")
-        if not self._life.ready:
-            self._show_progress()
-
-    def _tell_of_stall(self, rank: int, text: str) -> None:
-        """Its first line is for the user, and any oops for the log."""
-        summary, _, oops = text.partition("\n")
-        self._notice(f"{vm_name(rank)} {summary}")
-        if oops:
-            self._log(f"{vm_name(rank)}'s last words:\n{oops.rstrip()}")
-
-    def _await_drives(self) -> None:
-        def on_wait() -> None:
-            self._reporter.progress("shutting down the VMs that have drives")
-            self._allocation.directory.note_shutdown()
-
-        if self._nodes and self._life.ready and self._drives.is_needed:
-            self._nodes.stop_ranks()
-            self.drive_fault = self._drives.wait(2 * self._plan.grace, on_wait)
-
-    def _open_desk(self) -> "Desk":
-        from ..tasks.server import Desk, Owner
-
-        owner = Owner(
-            on_counts=lambda counts: self._queue.put(partial(self._count_tasks, counts)),
-            on_notice=self.on_notice,
-            on_failure=lambda reason: self.on_end(lifecycle.failed(reason)),
-        )
-        placement = self._allocation.placement
-        slots = [self._plan.cpus(rank, slot) for rank, slot in enumerate(placement.slots)]
-        desk = Desk(self.job, placement, slots, self._allocation.directory, owner)
-        for rank, state in self._life.unusual.items():
-            desk.on_vm_change(rank, state)
-        return desk
-
-    def _close_desk(self) -> None:
-        if self._desk:
-            self._desk.close()
-
-    def _count_tasks(self, counts: Mapping[str, int]) -> None:
-        self.job = replace(self.job, tasks=counts)
-        if not self._life.ending:
-            self._update()
-
-    def _update(self) -> None:
-        try:
-            self._allocation.update(self.job)
-        except VclustError as error:
-            self._notice(str(error))
-
-    def _publish(self) -> None:
+    async def _publish(self) -> None:
         life, before = self._life, self.job
-        starting = life.state is State.RUNNING and not before.started_at
-        vm_states = {str(rank): state for rank, state in life.unusual.items()}
-        started_at = time.time() if starting else before.started_at
-        self.job = replace(before, state=life.state, vm_states=vm_states, started_at=started_at)
-        if self.job != before:
-            self._update()
-        if starting:
-            self._log("ready")
+        is_starting = life.state is State.RUNNING and not before.started_at
+        if is_starting:
+            self._log.record("ready")
+            self._log.is_starting = False
+        self.job = replace(
+            before,
+            state=life.state,
+            vm_states={str(rank): state for rank, state in life.unusual.items()},
+            started_at=time.time() if is_starting else before.started_at,
+            tasks=self._task_counts,
+        )
+        await asyncio.to_thread(self._write, self.job != before)
+        if is_starting and self._agents:
             self._reporter.progress(None)
-            self._control.tell("ready")
+            self._ready.set()
             for command in self._commands:
-                self._work.start(command)
+                await asyncio.to_thread(self._running.start, command)
             self.settled.set()
+            allow_many_files()  # only now, since the commands inherit the limit
+            self._agents.watch()
+
+    def _write(self, is_changed: bool) -> None:
+        self._log.write()
+        try:
+            if is_changed:
+                self._allocation.update(self.job)
+        except VclustError as error:
+            self.on_notice(str(error))
+
+    async def _close_tasks(self) -> None:
+        if self._tasks:
+            await self._tasks.close()
+
+    async def _close_drives(self, agents: Agents) -> None:
+        async def on_wait() -> None:
+            self._reporter.progress("shutting down the VMs that have drives")
+            await asyncio.to_thread(self._directory.note_shutdown)
+
+        if self._life.ready:
+            self.drive_fault = await agents.close_drives(on_wait)
 
     def _result(self) -> Job:
-        self._drain()
         state, status, reason = self._life.result()
         job = replace(self.job, state=state, exit_status=status, reason=limits.named(reason))
-        job = replace(job, ended_at=time.time())
+        job = replace(job, ended_at=time.time(), tasks=self._task_counts)
         with ignored(VclustError):  # nothing may keep the job from its release
             job = self._allocation.revise(job)
         is_done = job.state is State.COMPLETED and self._life.ending != lifecycle.checkpointed()
-        if is_done and self._desk and self._desk.unfinished:
+        if is_done and self._tasks and self._tasks.unfinished:
             job = replace(job.as_failed("it ended before its tasks had"), exit_status=1)
         if self.drive_fault:
             reason = "; ".join(filter(None, (job.reason.rstrip("."), self.drive_fault)))
@@ -278,33 +278,90 @@ class Launcher:
 
     def _release(self) -> None:
         job = self.job = self._result()
-        self._log(
-            f"{job.state}, with status {job.exit_status}" + f": {job.reason}" * bool(job.reason)
-        )
+        result = f"{job.state}, with status {job.exit_status}"
+        self._log.record(f"{result}: {job.reason}" if job.reason else result)
+        self._log.write()
         try:
-            self._allocation.release(self.job)
+            self._allocation.release(job)
         except (VclustError, OSError) as error:
             self._reporter.notice(describe(error))
         self._reporter.progress(None)
 
-    def _show_progress(self, text: str = "") -> None:
-        text = text or f"starting: {self._life.booted_count} of {self.job.vm_count} ready"
-        self._reporter.progress(text)
-        self._control.tell("progress", text)
+    # What happens meanwhile.
 
-    def _notice(self, text: str) -> None:
-        if text in self._notices and not self._life.ready:  # each host may have the same to say
+    def _post(self, function: Callable[..., None], *arguments: object) -> None:
+        self._loop.call_soon_threadsafe(function, *arguments)
+        self._loop.call_soon_threadsafe(self._changed.set)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._background.add(task := self._loop.create_task(work))
+        task.add_done_callback(self._background.discard)
+
+    def _fail(self, error: BaseException) -> None:
+        debug("the launcher fails: %r", error)
+        if isinstance(error, VclustError | OSError):
+            self._life.end(lifecycle.failed(describe(error)))
+        else:
+            self._life.end(lifecycle.failed(f"its launcher failed: {error!r}"))
+
+    def _on_bug(self, error: BaseException | None) -> None:
+        """It could leave tasks or clients waiting for ever, so it ends the job."""
+        if error and not isinstance(error, VclustError):  # that was for a client that has left
+            self._post(self._fail, error)
+
+    def _take_turn(self, waiting: bool) -> None:
+        self._life.pending = waiting
+        if waiting:
+            self._log.progress("waiting for cores")
+        else:
+            self._begun = self._last_news = time.monotonic()
+            self._show_boots()
+
+    def _count_tasks(self, counts: Mapping[str, int]) -> None:
+        self._task_counts = counts
+        self._changed.set()
+
+    def _on_event(self, event: events.Event) -> None:
+        self._last_news = time.monotonic()
+        if self._life.ending:
             return
-        if self.job.job_dir and not self._life.ready:
-            self._notices.append(text)
-            self._allocation.directory.write_notices(self._notices)
-        self._log(text)
-        self._reporter.notice(text)
-        self._control.tell("notice", text)
+        self._changed.set()
+        match event:
+            case events.VmChanged():
+                self._on_vm_change(event)
+            case events.VmCrashed(rank, reason, last_words):
+                self._tell_of_stall(rank, reason, last_words)
+            case Working(text):
+                self._log.progress(text)
+            case Notice(text):
+                self._log.notice(text)
+            case events.Signalled(number=number):
+                self._running.send_signal(number)
+            case events.TimeIsUp():
+                self._life.end(lifecycle.timed_out())
+            case events.Failed(reason):
+                self.on_end(lifecycle.failed(reason))  # after any cause that has been posted
 
-    def _log(self, text: str) -> None:
-        with (
-            ignored(OSError),
-            self._allocation.directory.events.open("a", errors="replace") as log,
-        ):
-            log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+    def _on_vm_change(self, change: events.VmChanged) -> None:
+        rank, state, reason = change.rank, change.state, change.reason
+        if reason and self.job.job_dir:
+            reason = f"on {self._allocation.placement.host(rank)} {reason}"
+        self._life.vm_changed(rank, state, reason)
+        if self._tasks and not self._life.ending:
+            self._tasks.queue.on_vm_change(rank, state)
+        if state is VmState.FAILED and not self._life.ending:
+            self._log.notice(f"{vm_name(rank)} {reason}")
+        elif state.is_stalled:
+            self._tell_of_stall(rank, reason, change.last_words)
+        elif reason and state is not VmState.FAILED:
+            self._log.record(f"{vm_name(rank)} {reason}")
+        if not self._life.ready:
+            self._show_boots()
+
+    def _tell_of_stall(self, rank: int, reason: str, last_words: str) -> None:
+        self._log.notice(f"{vm_name(rank)} {reason}")
+        if last_words:
+            self._log.record(f"{vm_name(rank)}'s last words:\n{last_words.rstrip()}")
+
+    def _show_boots(self) -> None:
+        self._log.progress(f"starting: {self._life.booted_count} of {self.job.vm_count} ready")

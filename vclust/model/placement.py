@@ -1,7 +1,10 @@
 """The immutable map of ranks to hosts."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from itertools import groupby
+from typing import NamedTuple
+
+from msgspec import Struct
 
 
 class Slot(NamedTuple):
@@ -16,6 +19,28 @@ class Slot(NamedTuple):
     @property
     def is_vm(self) -> bool:
         return self.template != "host"
+
+
+class Run(Struct):
+    """Equal slots of neighbouring ranks, as they are stored and sent."""
+
+    template: str
+    host: str
+    cpus: int
+    memory: int
+    cores: tuple[int, ...]
+    count: int
+
+
+class Endpoint(Struct, frozen=True):
+    """Where a node agent or a launcher takes connections."""
+
+    host: str  # as the scheduler calls it
+    hostname: str
+    address: str
+    port: int  # 0 if nothing on another host needs it
+    socket: str  # for clients on that host
+    etcd_port: int = 0  # if the job has its own etcd there
 
 
 class Placement:
@@ -53,20 +78,12 @@ class Placement:
     def ranks_on(self, host: str) -> tuple[int, ...]:
         return tuple(self._ranks.get(host, ()))
 
-    def to_json(self) -> list[dict[str, Any]]:
-        """Equal neighbours are written once, with a count."""
-        runs: list[dict[str, Any]] = []
-        for rank, slot in enumerate(self.slots):
-            if rank and slot == self.slots[rank - 1]:
-                runs[-1]["count"] += 1
-            else:
-                runs.append({**slot._asdict(), "count": 1})
-        return runs
+    def runs(self) -> list[Run]:
+        return [Run(*slot, count=len(list(same))) for slot, same in groupby(self.slots)]
 
     @classmethod
-    def from_json(cls, runs: list[dict[str, Any]]) -> "Placement":
+    def from_runs(cls, runs: Iterable[Run]) -> "Placement":
         slots: list[Slot] = []
         for run in runs:
-            slot = Slot(run["template"], run["host"], run["cpus"], run["memory"], (*run["cores"],))
-            slots += [slot] * run["count"]
+            slots += [Slot(run.template, run.host, run.cpus, run.memory, run.cores)] * run.count
         return cls(slots)

@@ -1,38 +1,43 @@
 """The life of a node agent.
 
-Its launcher writes an order to its stdin, and reads events from its stdout. The end of stdin,
-which also comes when the launcher is killed, releases every rank. So does `end` at the gateway.
-If VMs have drives, a line `stop` comes first, and `drives` then tells how each of those has ended.
-
-Under a scheduler, each agent then says `hello`, gets a line with all hosts' endpoints, and says
-`linked` once its switch has joined the others. Under Slurm it says `here` before all that.
+Its launcher writes an `Order` to its stdin, and reads events from its stdout. The agent says that
+it is `Listening`, gets the `Introductions`, and says `Linked` once its switch has joined the rest.
+The end of stdin, which also comes when the launcher is killed, releases every rank.
 """
 
 import asyncio
-import json
 import os
 import signal
+import socket
 import sys
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..config.settings import load_settings
-from ..jobs.cluster_dir import NODE_SOCKET
-from ..jobs.record import Job
+from ..jobs.cluster_dir import CONTROL_SOCKET, NODE_SOCKET
+from ..jobs.directory import JobDirectory
 from ..model.errors import VclustError, describe
-from ..model.placement import Placement
+from ..model.placement import Endpoint, Placement
 from ..model.report import Reporter
-from ..system import sockets, spawn
+from ..protocol import envelope, events
+from ..protocol.envelope import Notice, Working
+from ..protocol.events import tell
+from ..protocol.hosts import LauncherHost
+from ..protocol.listening import accept_all
+from ..system import debug_log, sockets, spawn
 from ..system.children import Children
-from ..system.codec import convert
+from ..system.debug_files import DebugFile
+from ..system.directories import host_name
+from ..system.loop import lines_of, read_pipe
 from ..system.processes import descendants, terminate
 from ..system.resources import allow_many_files, allowed_cpus
 from .clients import ClientServer
-from .events import tell
+from .control import ControlServer
 from .host_rank import HostRank
-from .plan import Plan
+from .messages import Introductions, Order
 from .rank import Node, Rank
 
 if TYPE_CHECKING:
@@ -40,29 +45,32 @@ if TYPE_CHECKING:
     from .remote_setup import RemoteSetup
     from .vm.rank import VmRank
 
-_MAX_ORDER = 256 << 20
-
 
 class _ToLauncher(Reporter):
     def notice(self, text: str) -> None:
-        tell(event="notice", text=text)
+        tell(Notice(text))
 
     def progress(self, text: str | None) -> None:
         if text:
-            tell(event="progress", text=text)
+            tell(Working(text))
 
 
 class _Agent:
-    def __init__(self, order: dict[str, Any], orders: asyncio.StreamReader) -> None:
+    def __init__(self, order: Order, lines: AsyncIterator[bytes]) -> None:
         self._order = order
-        self._orders = orders
-        self._job = convert(order["job"], Job)
-        self._plan = Plan.from_json(order["plan"])
-        self._host = order.get("host") or os.environ.get(order["remote"]["host_variable"], "")
+        self._lines = lines
+        self._plan = order.plan
+        hosts = order.hosts
+        if isinstance(hosts, LauncherHost):
+            self._host = hosts.host
+        else:
+            self._host = os.environ.get(hosts.host_variable, "")
         self._ranks: dict[int, Rank] = {}
         self._switch: Switch | None = None
-        self._outpost: RemoteSetup | None = None
+        self._remote: RemoteSetup | None = None
         self._clients: ClientServer | None = None
+        self._control: ControlServer | None = None
+        self._listening: list[asyncio.Task[None]] = []
         self._with_drives: dict[int, VmRank] = {}
         self._stopping: asyncio.Task[None] | None = None
         self._is_ending = False
@@ -75,10 +83,9 @@ class _Agent:
             for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
                 loop.add_signal_handler(number, self._end, 128 + number)
             for number in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's, for the job's script
-                event = partial(tell, event="signal", host=self._host, number=number)
-                loop.add_signal_handler(number, event)
-            if self._order["time_limit"]:  # for a launcher that has been suspended
-                loop.call_later(self._order["time_limit"] + self._plan.grace + 1, self._time_out)
+                loop.add_signal_handler(number, tell, events.Signalled(self._host, number))
+            if self._order.time_limit:  # for a launcher that has been suspended
+                loop.call_later(self._order.time_limit + self._plan.grace + 1, self._time_out)
             await asyncio.wait([self._life])
             self._note_ending()
             await self._begin_to_stop()
@@ -86,8 +93,8 @@ class _Agent:
         terminate(descendants, self._plan.grace)
         if self._clients:
             await self._clients.close(self._plan.grace)
-        if self._outpost and self._outpost.gateway:
-            await self._outpost.gateway.close(self._plan.grace)
+        if self._remote and self._remote.gateway:
+            await self._remote.gateway.flush(self._plan.grace)
         if not self._life.cancelled():
             self._life.result()
 
@@ -99,11 +106,12 @@ class _Agent:
         """VMs with drives go last, since they may hold what the others write."""
         if self._clients:
             self._clients.note_ending()
-            await self._clients.end_operations(self._plan.grace)
+        if self._control:
+            await self._control.hang_up(self._plan.grace)
 
         async def stop(number: int, vm: "VmRank") -> None:
             await vm.stop()
-            tell(event="drives", rank=number, fault=vm.drive_fault)
+            tell(events.DrivesClosed(number, vm.drive_fault))
 
         others = (rank for number, rank in self._ranks.items() if number not in self._with_drives)
         await asyncio.gather(*(rank.stop() for rank in others))
@@ -121,61 +129,82 @@ class _Agent:
             self._clients.note_ending()
 
     def _time_out(self) -> None:
-        tell(event="timeout")
+        tell(events.TimeIsUp())
         self._end(0)
 
-    def _tell(self, **event: Any) -> None:
+    def _tell(self, event: events.Event) -> None:
         """A scheduler's TERM reaches the VMs too, and their end is then no news."""
         if not self._is_ending:
-            tell(**event)
+            debug_log.debug("%r", event)
+            tell(event)
 
     async def _live(self, held: AsyncExitStack) -> None:
         try:
             self._settings = load_settings()
-            if "remote" in self._order:
-                await self._start_remotely(held)
-            else:
-                placement = Placement.from_json(self._order["placement"])
-                self._start(Path(self._order["cluster_dir"]), placement, held)
-            while await self._orders.readline():
+            tell(await self._open(held))
+            if text := await anext(self._lines, None):
+                if self._remote and self._switch and not self._remote.networks:
+                    await self._remote.link(envelope.read(text, Introductions).endpoints)
+                tell(events.Linked(self._host))
+            async for _ in self._lines:  # `StopRanks`
                 self._begin_to_stop()
         except (VclustError, OSError) as error:
-            tell(event="gone", text=f"on {self._host}, {describe(error)}")
+            tell(events.Failed(f"on {self._host}, {describe(error)}"))
 
-    async def _start_remotely(self, held: AsyncExitStack) -> None:
+    async def _open(self, held: AsyncExitStack) -> events.Listening:
+        """Start the ranks, and take connections."""
+        hosts = self._order.hosts
+        if isinstance(hosts, LauncherHost):
+            directory, placement = (
+                Path(hosts.cluster_dir),
+                Placement.from_runs(self._order.placement),
+            )
+            self._start(directory, placement, {}, held)
+            endpoint = Endpoint(self._host, host_name(), "", 0, str(directory / NODE_SOCKET))
+            return events.Listening(endpoint, tuple(slot.cores for slot in placement.slots))
         from .remote_setup import RemoteSetup
 
-        outpost = self._outpost = RemoteSetup(self._settings, self._order, held)
-        directory, placement = outpost.settle(self._job.cluster)
-        clients = self._start(directory, placement, held)
-        greeting = await outpost.open(clients.admit, partial(self._end, 0), self._switch)
-        tell(event="hello", host=self._host, **greeting)
-        if introductions := await self._orders.readline():
-            if self._switch and not outpost.networks:
-                await outpost.link(json.loads(introductions)["endpoints"])
-            tell(event="linked", host=self._host)
+        remote = self._remote = RemoteSetup(self._settings, self._order, hosts, held)
+        servers = self._start(*remote.settle(self._order.job.cluster), hosts.variables, held)
+        return await remote.open(*servers, self._switch)
 
-    def _start(self, directory: Path, placement: Placement, held: AsyncExitStack) -> ClientServer:
+    def _start(
+        self, directory: Path, placement: Placement, variables: dict[str, str], held: AsyncExitStack
+    ) -> tuple[ClientServer, ControlServer]:
+        job_dir = Path(self._order.job_dir)
+        held.callback(DebugFile(JobDirectory(job_dir).debug_logs / f"node-{self._host}.log").close)
         node = Node(
-            job=self._job,
+            job=self._order.job,
             placement=placement,
             plan=self._plan,
             settings=self._settings,
             cluster_dir=directory,
-            job_dir=Path(self._order["job_dir"]),
-            ssh_secret=self._order["ssh_secret"],
+            job_dir=job_dir,
+            ssh_secret=self._order.ssh_secret,
             children=Children(),
             starting=asyncio.Semaphore(max(4, 2 * len(allowed_cpus()))),
             tell=self._tell,
-            networks=self._outpost.networks if self._outpost else (),
-            variables=self._order.get("variables", {}),
+            networks=self._remote.networks if self._remote else (),
+            variables=variables,
         )
-        here, listener = placement.ranks_on(self._host), sockets.listen(directory / NODE_SOCKET)
-        self._clients = ClientServer(listener, node, self._ranks, here)
+        here = placement.ranks_on(self._host)
+        slots = [placement.slots[rank] for rank in here]
+        clients = self._clients = ClientServer(self._ranks, slots, placement.host_count)
+        control = self._control = ControlServer(node, self._ranks, partial(self._end, 0))
+
+        async def serve_launcher(connection: socket.socket) -> None:
+            await control.serve(await asyncio.open_unix_connection(sock=connection))
+
+        self._listening = [
+            asyncio.create_task(clients.listen(sockets.listen(directory / NODE_SOCKET))),
+            asyncio.create_task(
+                accept_all(sockets.listen(directory / CONTROL_SOCKET), serve_launcher)
+            ),
+        ]
         if node.plan.all_designs:
             self._start_vms(node, [rank for rank in here if placement.slots[rank].is_vm], held)
         self._ranks |= {rank: HostRank(node, rank) for rank in here if rank not in self._ranks}
-        return self._clients
+        return clients, control
 
     def _start_vms(self, node: Node, ranks: list[int], held: AsyncExitStack) -> None:
         from ..network.switch import Switch
@@ -196,13 +225,10 @@ class _Agent:
 
 
 async def _serve() -> int:
-    orders = asyncio.StreamReader(_MAX_ORDER)
-    protocol = asyncio.StreamReaderProtocol(orders)
-    await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, sys.stdin)
-    order = await orders.readline()
-    if not order.endswith(b"\n"):
+    lines = lines_of(await read_pipe(sys.stdin.buffer))
+    if not (order := await anext(lines, None)):
         return 0
-    agent = _Agent(json.loads(order), orders)
+    agent = _Agent(envelope.read(order, Order), lines)
     await agent.run()
     return agent.status
 
@@ -211,11 +237,11 @@ def main() -> None:
     """The arguments `vms` and `remote` say what to import while the order is on its way.
 
     srun holds the order back until every host has started its agent. With `announce=VARIABLE`
-    this one first says `here`, with the host that the variable names, to show who is missing.
+    this one first says `Started`, with the host that the variable names, to show who is missing.
     """
     for name, _, variable in (argument.partition("=") for argument in sys.argv[1:]):
         if name == "announce":
-            tell(event="here", host=os.environ.get(variable, ""))
+            tell(events.Started(os.environ.get(variable, "")))
     for argument, module in (("vms", "vm.rank"), ("remote", "remote_setup")):
         if argument in sys.argv[1:]:
             __import__(f"vclust.node.{module}")

@@ -1,173 +1,112 @@
-"""Relays between clients and the ranks of this host."""
+"""Relays commands between clients and the ranks of this host."""
 
 import asyncio
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 from ..guest import wire
-from ..guest.command import Command, Result
+from ..guest.command import Result
 from ..guest.link import Link
 from ..guest.wire import Kind, Payload, ProtocolError
+from ..model.errors import VclustError
+from ..model.placement import Slot
+from ..protocol import envelope
+from ..protocol.listening import accept_all, open_files_limit, too_many_clients
+from ..protocol.streams import RunCommand
+from ..system import codec
 from .commands.channel import Channel
-from .descriptor_budget import COMMAND, Room
-from .rank import Node, Rank
+from .rank import Rank
 
-if TYPE_CHECKING:
-    from .diversions import Diversions
-    from .operations import Operations
-
-_RETRY_SECONDS = 0.5
 _RELAYED = frozenset(
     {Kind.STDIN, Kind.STDIN_END, Kind.CREDIT, Kind.SIGNAL, Kind.RESIZE, Kind.CLOSE, Kind.STOP}
 )
+# The descriptors that each takes. A host rank's agent, with the same limit, has a command's pipes.
+_OWN, _A_HOST, _A_VM, _A_HOST_RANK, _A_TASK, _A_CLIENT = 32, 6, 16, 2, 3, 4
+_PAST_THE_LIMIT = 16  # connections that are accepted only to be refused
 
 
 class _Client:
     def __init__(self, server: "ClientServer", fd: int) -> None:
         self._server = server
-        self._channels: dict[int, Channel] = {}
-        self.operations: Operations | None = None
-        self.has_room = False
+        self.channels: dict[int, Channel] = {}
+        self.gone = asyncio.Event()
         decoder = wire.Decoder(wire.MAX_REQUEST)
         self.link = Link(asyncio.get_running_loop(), fd, decoder, self._on_frame, self._on_end)
 
     def _on_frame(self, kind: Kind, rank: int, payload: Payload) -> None:
-        if kind in _RELAYED and rank in self._channels:
-            self._channels[rank].from_client(kind, payload)
-        elif kind in (Kind.RUN, Kind.CALL) and not self._server.make_room(self):
-            self._refuse(self._server.room.refusal)
-            self.link.close()
-            self._server.forget(self)
-        elif kind is Kind.RUN and not self._channels:
-            self._run(payload)
-        elif self._channels:
+        if kind in _RELAYED and rank in self.channels:
+            self.channels[rank].from_client(kind, payload)
+        elif self.channels:
             raise ProtocolError(f"a {kind.name} frame is out of turn")
-        elif kind is Kind.CALL:
-            self.operations = self.operations or self._server.start_operations(self.link)
-            self.operations.submit(wire.decode(payload))
-        elif kind is Kind.DIVERT and not self.operations:
-            self._server.forget(self)
-            self._server.diversions.admit(self.link.detach(), wire.decode(payload))
+        elif kind is Kind.RUN:
+            try:
+                self._run(envelope.read(bytes(payload), RunCommand))
+            except VclustError as error:
+                self.link.send(Kind.REFUSED, 0, codec.encode(envelope.Failure.of(0, error)))
+                raise ProtocolError("its command was refused") from None
 
-    def _run(self, payload: Payload) -> None:
-        request, ranks = wire.decode(payload), self._server.ranks
-        if request.get("version") != wire.VERSION:
-            self._refuse(wire.OTHER_RELEASE)
-        elif not 0 < request["window"] <= wire.MAX_WINDOW or set(request["ranks"]) - ranks.keys():
-            self._refuse("the request is malformed.")
-        else:
-            command = Command.from_json(request["command"])
-            for rank in request["ranks"]:
-                channel = Channel(self.link, rank, ranks[rank].adapt(command), request["window"])
-                self._channels[rank] = channel
-                ranks[rank].open(channel)
-
-    def note_ending(self) -> None:
-        for channel in self._channels.values():
-            channel.is_job_ending = True
-
-    def _refuse(self, reason: str) -> None:
-        self.link.send(Kind.REFUSED, 0, wire.encode({"reason": reason}))
+    def _run(self, request: RunCommand) -> None:
+        ranks = self._server.ranks
+        if not 0 < request.window <= wire.MAX_WINDOW or set(request.ranks) - ranks.keys():
+            raise VclustError("the request is malformed.")
+        self._server.take_room(self)
+        for rank in request.ranks:
+            command = ranks[rank].adapt(request.command)
+            self.channels[rank] = Channel(self.link, rank, command, request.window)
+            ranks[rank].open(self.channels[rank])
 
     def _on_end(self, fault: ProtocolError | None) -> None:
-        for channel in self._channels.values():
+        for channel in self.channels.values():
             channel.abort(Result.lost("its client is gone"))
-        if self.operations:
-            self.operations.abandon()
-        self._server.forget(self)
+        self.gone.set()
 
 
 class ClientServer:
-    def __init__(
-        self, listener: socket.socket, node: Node, ranks: Mapping[int, Rank], here: Sequence[int]
-    ) -> None:
-        """`ranks` is still to be filled with those that are `here`."""
-        self._node = node
-        self._operations: set[Operations] = set()
+    """It takes only as many clients as leave descriptors for the host's ranks and tasks."""
+
+    def __init__(self, ranks: Mapping[int, Rank], slots: list[Slot], host_count: int) -> None:
         self.ranks = ranks
-        self._listener = listener
-        self._clients: set[_Client] = set()
-        self._left = asyncio.Event()
-        slots, hosts = node.placement.slots, node.placement.hosts
-        self.room = Room([slots[rank] for rank in here], len(hosts), bool(node.job.job_dir))
-        self.room.on_change = self._listen
-        self._is_listening = False
-        listener.setblocking(False)
-        self._listen()
+        self._clients: set[_Client] = set()  # those with a command
+        limit = open_files_limit()
+        taken = sum((_A_VM if it.is_vm else _A_HOST_RANK) + _A_TASK * it.cpus for it in slots)
+        free = limit - _OWN - _A_HOST * host_count - taken - 3 * _PAST_THE_LIMIT
+        self._most = max(free, limit // 8) // _A_CLIENT
 
-    def admit(self, fd: int) -> None:
-        self._clients.add(_Client(self, fd))
-        self.room.note_undecided(1)
+    async def listen(self, listener: socket.socket) -> None:
+        turn = asyncio.Semaphore(self._most + _PAST_THE_LIMIT)
 
-    def make_room(self, client: _Client) -> bool:
-        if not client.has_room and self.room.take(COMMAND):
-            client.has_room = True
-            self.room.note_undecided(-1)
-        return client.has_room
+        async def serve(connection: socket.socket) -> None:
+            await self.serve(connection)
+            turn.release()
 
-    @cached_property
-    def diversions(self) -> "Diversions":
-        from .diversions import Diversions
+        await accept_all(listener, serve, turn)
 
-        return Diversions(self._node, self.ranks, self.room)
+    def take_room(self, client: _Client) -> None:
+        if len(self._clients) >= self._most:
+            raise too_many_clients()
+        self._clients.add(client)
 
-    def start_operations(self, link: Link) -> "Operations":
-        from .operations import Operations
-
-        operations = Operations(self._node, self.ranks, link)
-        self._operations.add(operations)
-        operations.task.add_done_callback(lambda _: self._operations.discard(operations))
-        return operations
+    async def serve(self, connection: socket.socket) -> None:
+        client = _Client(self, connection.detach())
+        try:
+            await client.gone.wait()
+        finally:
+            self._clients.discard(client)
+            client.link.close()
 
     def note_ending(self) -> None:
         """From now on, a command that fails says why."""
         for client in self._clients:
-            client.note_ending()
-
-    async def end_operations(self, seconds: float) -> None:
-        for operations in self._operations:
-            operations.abandon()
-        if self._operations:
-            await asyncio.wait([it.task for it in self._operations], timeout=seconds)
-
-    def forget(self, client: _Client) -> None:
-        self._clients.discard(client)
-        if client.has_room:
-            self.room.give_back(COMMAND)
-        else:
-            self.room.note_undecided(-1)
-        self._left.set()
+            for channel in client.channels.values():
+                channel.is_job_ending = True
 
     async def close(self, seconds: float) -> None:
         """Give clients that long to read what is left for them."""
-        asyncio.get_running_loop().remove_reader(self._listener)
-        self._listener.close()
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while any(client.link.outbox.pending for client in self._clients):
-                    self._left.clear()
-                    await self._left.wait()
+                for client in list(self._clients):
+                    if client.link.outbox.pending:
+                        await client.gone.wait()
         for client in self._clients:
             client.link.close()
-
-    def _accept(self) -> None:
-        try:
-            self.admit(self._listener.accept()[0].detach())
-        except BlockingIOError:
-            return
-        except OSError:  # such as too many open files, which trying again at once will not cure
-            self._listen(is_wanted=False)
-            asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._listen)
-
-    def _listen(self, is_wanted: bool = True) -> None:
-        """Clients wait in the socket's queue meanwhile."""
-        is_wanted = is_wanted and self.room.is_open
-        if is_wanted != self._is_listening and self._listener.fileno() >= 0:
-            self._is_listening = is_wanted
-            if is_wanted:
-                asyncio.get_running_loop().add_reader(self._listener, self._accept)
-            else:
-                asyncio.get_running_loop().remove_reader(self._listener)

@@ -1,85 +1,113 @@
-"""What a client can ask of a node agent besides commands: services, reset, save, checkpoints.
-
-One client's operations run in turn. When it leaves, what it has begun is undone.
-"""
+"""What a launcher can ask of one host's ranks: services, reset, save, a checkpoint's steps."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable, Mapping
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..guest import wire
-from ..guest.link import Link
-from ..guest.wire import Kind
 from ..images.blobs import Progress
 from ..model.definition import vm_name
 from ..model.errors import UsageError, VclustError
+from ..protocol import calls
+from ..protocol.envelope import Working
+from ..protocol.peer import SendUpdate
 from ..system.files import await_shared, remove_tree
 from ..vm import checkpoint
+from . import messages
 from .commands import services
 from .rank import Node, Rank
 from .vm.rank import VmRank
 from .vm.save import VmSaver
 
 T = TypeVar("T")
+
 _AT_ONCE = 4
-_MAX_NAMED = 20
 _PROGRESS_SECONDS = 0.5
 
 
 class Operations:
-    def __init__(self, node: Node, ranks: Mapping[int, Rank], client: Link) -> None:
+    def __init__(self, node: Node, ranks: Mapping[int, Rank]) -> None:
         self._node = node
         self._ranks = ranks
-        self._client = client
-        self._requests: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
-        self._progress = Progress()
+        # The checkpoint that is under way, whose steps take turns.
+        self._turn = asyncio.Lock()
         self._begun = AsyncExitStack()
-        self._prepared: dict[int, VmSaver] = {}
-        self._unfinished: Path | None = None
-        self.task = asyncio.create_task(self._serve())
+        self._savers: list[VmSaver] = []
+        self._progress = Progress()
+        self._unsealed: Path | None = None
 
-    def submit(self, request: dict[str, Any]) -> None:
-        self._requests.put_nowait(request)
+    async def carry_out(
+        self, call: calls.RankCalls | messages.CheckpointSteps, send_update: SendUpdate
+    ) -> Sequence[object]:
+        node, ranks = self._node, {number: self._ranks[number] for number in call.ranks}
+        match call:
+            case calls.StartService(service=service):
+                starts = (services.start(node, *pair, service) for pair in ranks.items())
+                return await _each(starts, len(ranks))
+            case calls.ListServices(names=names, tags=tags):
+                return [it.describe() for it in services.find(ranks.values(), names, tags)]
+            case calls.StopServices(names=names, tags=tags):
+                found = services.find(ranks.values(), names, tags)
+                return await _each((it.stop(call.signal, call.grace) for it in found), len(found))
+            case calls.Reset():
+                return await _each(vm.reset() for vm in list(map(self._vm, ranks)))
+            case calls.SaveDisk():
+                work = self._save(call, progress := Progress())
+                return [await _writing(work, call.directory, progress, send_update)]
+            case _:
+                async with self._turn:
+                    return await self._step(call, send_update)
 
-    def abandon(self) -> None:
-        if not self._progress.abandoned.is_set():
-            self._progress.abandoned.set()
-            self.task.cancel()
-
-    async def _serve(self) -> None:
+    async def undo(self) -> list[str]:
+        """End any checkpoint. Return what went wrong as its VMs went on."""
+        savers, self._savers = self._savers, []
         try:
-            async with self._begun:
-                while True:
-                    self._reply(**await self._answer(await self._requests.get()))
+            await self._begun.aclose()
         finally:
-            if self._unfinished:
-                checkpoint.discard(self._unfinished)
+            if unsealed := self._unsealed:
+                self._unsealed = None
+                await asyncio.to_thread(checkpoint.discard, unsealed)
+        return [saver.error_text for saver in savers if saver.error_text][:10]
 
-    async def _answer(self, request: dict[str, Any]) -> dict[str, Any]:
-        beats = asyncio.create_task(self._beat())
+    async def _save(self, call: calls.SaveDisk, progress: Progress) -> calls.SavedDisk:
+        hint = "Set `image-dir` in config.yaml to a place that is."
+        staged = await self._shared(call.directory, hint)
+        saver = VmSaver(self._node, call.ranks[0], self._vm(call.ranks[0]), progress)
         try:
-            if request.pop("version") != wire.VERSION:
-                raise VclustError(wire.OTHER_RELEASE)
-            return {"result": await getattr(self, f"_do_{request.pop('name')}")(**request)}
-        except VclustError as error:
-            return {"error": str(error), "is_usage": isinstance(error, UsageError)}
-        except OSError as error:
-            place = request.get("directory", "its files")
-            return {"error": f"cannot write {place}: {error.strerror or error}."}
-        except Exception as error:
-            return {"error": f"internal error: {error!r}"}
-        finally:
-            beats.cancel()
+            return await saver.save_disk(staged, list(map(Path, call.near)))
+        except BaseException:
+            await asyncio.to_thread(remove_tree, staged)
+            raise
 
-    async def _beat(self) -> None:
-        while True:
-            await asyncio.sleep(_PROGRESS_SECONDS)
-            self._reply(bytes=self._progress.bytes)
-
-    def _reply(self, **message: Any) -> None:
-        self._client.send(Kind.REPLY, 0, wire.encode(message))
+    async def _step(self, step: messages.CheckpointSteps, send: SendUpdate) -> Sequence[object]:
+        savers, count, directory = self._savers, len(step.ranks), self._unsealed
+        match step:
+            case messages.CheckVms():
+                self._unsealed = await self._shared(step.directory, "Choose a place that is.")
+                self._progress = progress = Progress()
+                self._savers = [VmSaver(self._node, r, self._vm(r), progress) for r in step.ranks]
+                return await _each((saver.check() for saver in self._savers), count)
+            case messages.ResumeVms():
+                return await self.undo()
+            case messages.RetireVms() if savers:
+                for saver in savers:
+                    saver.retire()
+            case messages.PrepareVms() if savers:
+                exits = [AsyncExitStack() for _ in savers]
+                self._begun.push_async_callback(lambda: _each((it.aclose() for it in exits), count))
+                pairs = zip(exits, savers, strict=True)
+                await _each((it.enter_async_context(vm.prepared()) for it, vm in pairs), count)
+            case messages.PauseVms() if savers:
+                await _each((saver.pause() for saver in savers), count)
+            case messages.WriteVms() if directory:
+                work = _each(saver.write(directory) for saver in savers)
+                return await _writing(work, str(directory), self._progress, send)
+            case messages.SealFiles() if directory:
+                self._unsealed = None
+            case _:
+                raise VclustError("the checkpoint was undone, as its connection was lost.")
+        return []
 
     def _vm(self, rank: int) -> VmRank:
         vm = self._ranks[rank]
@@ -87,78 +115,33 @@ class Operations:
             raise UsageError(f"{vm_name(rank)} is a host rank, not a VM.")
         return vm
 
-    async def _shared(self, directory: str, advice: str) -> Path:
+    async def _shared(self, directory: str, hint: str) -> Path:
         path = Path(directory)
         if await asyncio.to_thread(await_shared, path):
             return path
         host = self._node.placement.host(min(self._ranks))
-        raise UsageError(f"{path.parent} is not on storage that {host} shares.", advice)
+        raise UsageError(f"{path.parent} is not on storage that {host} shares.", hint)
 
-    async def _do_start_service(self, ranks: list[int], service: dict[str, Any]) -> object:
-        starts = (services.start(self._node, rank, self._ranks[rank], service) for rank in ranks)
-        return await _each(starts, len(ranks))
 
-    async def _do_list_services(self, ranks: list[int], **choice: list[str]) -> object:
-        return [
-            it.describe() for it in services.find(map(self._ranks.__getitem__, ranks), **choice)
-        ]
-
-    async def _do_stop_services(
-        self, ranks: list[int], number: int, grace: float, **choice: list[str]
-    ) -> object:
-        found = services.find(map(self._ranks.__getitem__, ranks), **choice)
-        return await _each((it.stop(number, grace) for it in found), len(found))
-
-    async def _do_reset(self, ranks: list[int]) -> None:
-        await _each(vm.reset() for vm in list(map(self._vm, ranks)))
-
-    async def _do_save(self, ranks: list[int], directory: str, near: list[str]) -> object:
-        staged = await self._shared(directory, "Set `image-dir` in config.yaml to a place that is.")
-        keeping = VmSaver(self._node, ranks[0], self._vm(ranks[0]), self._progress)
-        try:
-            return await keeping.save_disk(staged, list(map(Path, near)))
-        except BaseException:
-            remove_tree(staged)
-            raise
-
-    async def _do_check(self, ranks: list[int], directory: str) -> object:
-        """No VM on any host is held for a checkpoint before all have passed this."""
-        self._unfinished = await self._shared(directory, "Choose a place that is.")
-        self._prepared = {r: VmSaver(self._node, r, self._vm(r), self._progress) for r in ranks}
-        found = await _each((vm.check() for vm in self._prepared.values()), len(ranks))
-        titles = [title for of_vm in found for title in of_vm]
-        return {"commands": titles[:_MAX_NAMED], "count": len(titles)}
-
-    async def _do_prepare(self, ranks: list[int]) -> object:
-        exits = [AsyncExitStack() for _ in ranks]
-        self._begun.push_async_callback(lambda: _each((it.aclose() for it in exits), len(exits)))
-        pairs = zip(exits, self._prepared.values(), strict=True)
-        await _each((it.enter_async_context(vm.prepared()) for it, vm in pairs), len(ranks))
-        return self._node.plan.request
-
-    async def _do_pause(self, ranks: list[int]) -> None:
-        await _each((vm.pause() for vm in self._prepared.values()), len(ranks))
-
-    async def _do_write(self, ranks: list[int], directory: str) -> object:
-        saved = await _each(self._prepared[rank].write(Path(directory)) for rank in ranks)
-        return [vm.to_json() for vm in saved]
-
-    async def _do_seal(self, ranks: list[int]) -> None:
-        """The client is about to commit, so the files are no longer this host's to remove."""
-        self._unfinished = None
-
-    async def _do_continue(self, ranks: list[int]) -> object:
-        await self._begun.aclose()
-        return [vm.error_text for vm in self._prepared.values() if vm.error_text][:10]
-
-    async def _do_retire(self, ranks: list[int]) -> None:
-        for vm in self._prepared.values():
-            vm.retire()
-        self._node.tell(event="checkpointed")
+async def _writing(
+    work: Coroutine[Any, Any, T], directory: str, progress: Progress, send_update: SendUpdate
+) -> T:
+    """Report how much `work` has written. If this is cancelled, its threads stop too."""
+    task = asyncio.create_task(work)
+    try:
+        while not (await asyncio.wait([task], timeout=_PROGRESS_SECONDS))[0]:
+            send_update(Working(written=progress.bytes))
+        return task.result()
+    except OSError as error:
+        raise VclustError(f"cannot write {directory}: {error.strerror or error}.") from None
+    finally:
+        if task.cancel():
+            progress.abandoned.set()
+            await asyncio.gather(task, return_exceptions=True)
 
 
 async def _each(work: Iterable[Coroutine[Any, Any, T]], at_once: int = _AT_ONCE) -> list[T]:
-    """When this returns or raises, none of it runs any more."""
+    """Do all of it, a few at a time. When this returns or raises, none of it runs any more."""
     turn, results = asyncio.Semaphore(at_once), []
 
     async def in_turn(one: Coroutine[Any, Any, T]) -> T:

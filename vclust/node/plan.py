@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ..model.placement import Slot
+from ..model.placement import Placement, Slot
 from ..vm.spec import SavedVm, VmSpec
 
 
@@ -34,6 +34,14 @@ class Plan(NamedTuple):
         if self.saved:
             return self.saved[rank].cpus
         return slot.cpus - (self.designs[slot.template].emulator_cores if slot.is_vm else 0)
+
+    def ranks_with_drives(self, placement: Placement) -> list[int]:
+        slots = enumerate(placement.slots)
+        return [rank for rank, slot in slots if slot.is_vm and self.design(rank, slot).drives]
+
+    @property
+    def needs_ssh_keys(self) -> bool:
+        return any(design.layers for design in self.all_designs)
 
     @property
     def all_designs(self) -> list[VmSpec]:

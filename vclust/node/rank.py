@@ -15,6 +15,7 @@ from ..jobs.record import Job
 from ..model.errors import VclustError
 from ..model.placement import Placement
 from ..model.states import VmState
+from ..protocol.events import Event, VmChanged
 from ..system.children import Children
 from ..system.debug_log import ignored
 from .commands.channel import Channel
@@ -24,7 +25,7 @@ from .plan import Plan
 if TYPE_CHECKING:
     from ..system.ssh_keys import SshKeys
     from .commands.background import BackgroundCommand
-    from .commands.services import Service
+    from .commands.services import RunningService
 
 _ORDER_SECONDS = 1  # a client can be quicker than the queue's order to start its task
 
@@ -50,7 +51,7 @@ class Node:
     children: Children
     # Starting all at once would make each so slow that it passes its deadline.
     starting: asyncio.Semaphore
-    tell: Callable[..., None]
+    tell: Callable[[Event], None]
     networks: Sequence[Network]  # with none, VMs are on the switch
     variables: Mapping[str, str]  # from the scheduler, for every command
 
@@ -87,7 +88,7 @@ class Rank(ABC):
         self._unable = ""  # why it runs, and takes no commands
         self.trouble = ""  # why it does not run, though it may again
         self.has_panicked = self._has_run = False
-        self.services: dict[str, Service] = {}
+        self.services: dict[str, RunningService] = {}
         self.joinable: dict[str, BackgroundCommand] = {}  # by `service NAME` or `task ID`
         self._life = asyncio.create_task(self._live())
 
@@ -156,8 +157,8 @@ class Rank(ABC):
         self._report(state, reason)
         await self._release()
 
-    def _report(self, state: VmState, reason: str = "") -> None:
-        self._node.tell(event="vm", rank=self._rank, state=state, reason=reason)
+    def _report(self, state: VmState, reason: str = "", last_words: str = "") -> None:
+        self._node.tell(VmChanged(self._rank, state, reason, last_words))
 
     def _ready(self, session: Session) -> None:
         self._session, self._unable, self._has_run = session, "", True

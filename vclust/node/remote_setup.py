@@ -2,21 +2,25 @@
 
 import asyncio
 import os
-from collections.abc import Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..config.settings import Settings
 from ..jobs.cluster_dir import NODE_SOCKET, ClusterDirectory, clear_dead_agents
-from ..jobs.directory import Endpoint, JobDirectory
+from ..jobs.directory import JobDirectory
 from ..model.cores import deal
 from ..model.errors import VclustError
-from ..model.placement import Placement
+from ..model.placement import Endpoint, Placement
+from ..protocol.events import Listening
+from ..protocol.hosts import ScheduledHosts
 from ..system import resources
 from ..system.directories import host_name
 from ..system.records import read_record
+from .clients import ClientServer
+from .control import ControlServer
 from .gateway import Gateway
+from .messages import Order
 from .rank import Network
 
 if TYPE_CHECKING:
@@ -26,13 +30,15 @@ HANDOVER_VARIABLE = "VCLUST_HANDOVER"  # the plugin sets it
 
 
 class RemoteSetup:
-    def __init__(self, settings: Settings, order: dict[str, Any], held: AsyncExitStack) -> None:
+    def __init__(
+        self, settings: Settings, order: Order, hosts: ScheduledHosts, held: AsyncExitStack
+    ) -> None:
         self._settings = settings
-        self._remote = order["remote"]
-        self._job_dir = Path(order["job"]["job_dir"])
+        self._hosts = hosts
+        self._job_dir = Path(order.job_dir)
         self._held = held
-        self._placement = Placement.from_json(order["placement"])
-        self.host = os.environ.get(self._remote["host_variable"], "")
+        self._placement = Placement.from_runs(order.placement)
+        self.host = os.environ.get(self._hosts.host_variable, "")
         if self.host not in self._placement.hosts:
             raise VclustError(f"{self.host or host_name()} is not one of the cluster's hosts.")
         self._index = self._placement.hosts.index(self.host)
@@ -47,7 +53,7 @@ class RemoteSetup:
         directory = ClusterDirectory.create(root, cluster)
         self._held.callback(directory.remove)
         self._directory = directory.path
-        if self._remote["has_helper"]:
+        if self._hosts.has_helper:
             self._take_handover()
         slots, here = list(self._placement.slots), self._placement.ranks_on(self.host)
         self._cores, self._must_share = self._deal(len(here), max(slots[r].cpus for r in here))
@@ -56,30 +62,29 @@ class RemoteSetup:
         return directory.path, Placement(slots)
 
     async def open(
-        self, on_client: Callable[[int], None], on_end: Callable[[], None], switch: "Switch | None"
-    ) -> dict[str, Any]:
-        """Return the greeting for the launcher."""
-        self.gateway = Gateway(self._job_dir, on_end)
-        self.gateway.serve(on_client, switch)
+        self, clients: ClientServer, control: ControlServer, switch: "Switch | None"
+    ) -> Listening:
+        """Open this host's ports, and return the greeting for the launcher."""
+        self.gateway = Gateway(self._job_dir, clients, control, switch)
         etcd_port = 0
-        if self._index == 0 and not self._remote["has_helper"]:
+        if self._index == 0 and not self._hosts.has_helper:
             from ..keystore.server.job_server import job_server
 
             server = job_server(self._settings, self._directory, self._job_dir)
             etcd_port = await asyncio.to_thread(self._held.enter_context(server))
         socket = str(self._directory / NODE_SOCKET)
         endpoint = Endpoint(self.host, host_name(), "", self.gateway.port, socket, etcd_port)
-        return {"endpoint": endpoint._asdict(), "cores": self._cores, "shares": self._must_share}
+        return Listening(endpoint, tuple(self._cores), self._must_share)
 
-    async def link(self, endpoints: list[dict[str, Any]]) -> None:
+    async def link(self, endpoints: list[Endpoint]) -> None:
         assert self.gateway
-        await self.gateway.link(self._index, [Endpoint(**fields) for fields in endpoints])
+        await self.gateway.link(self._index, endpoints)
 
     def _deal(self, count: int, each: int) -> tuple[list[tuple[int, ...]], bool]:
         allowed = resources.allowed_cpus()
-        if "cpus" in self._remote:
-            granted = self._remote["cpus"][self.host]
-        elif len(allowed) <= self._remote["slots"][self.host]:
+        if self._hosts.cpus:
+            granted = self._hosts.cpus[self.host]
+        elif len(allowed) <= self._hosts.slots[self.host]:
             granted = allowed
         else:  # other jobs have some of these, and nothing says which
             return [allowed] * count, False

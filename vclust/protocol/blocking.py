@@ -3,6 +3,7 @@
 import itertools
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
@@ -10,6 +11,10 @@ from ..model.errors import Unreachable, VclustError
 from ..system.debug_log import debug, ignored
 from . import envelope
 from .envelope import Call, Message, Result, Update
+
+
+class Disconnected(Unreachable):
+    """The other end has hung up."""
 
 
 class Connection:
@@ -28,6 +33,7 @@ class Connection:
         self._numbers = itertools.count(1)
         self._open = 0
         self._sending = threading.Lock()
+        self.heard_at = 0.0  # by the monotonic clock
 
     def call(
         self, call: Call[Result, Update], on_update: Callable[[Update], object] = lambda _: None
@@ -95,8 +101,6 @@ class Connection:
             seconds = self._link.gettimeout()
             raise Unreachable(f"{self._peer} has said nothing for {seconds:g} s.") from None
         if not text.endswith(b"\n"):
-            raise Unreachable(f"the connection to {self._peer} was lost.")
-        try:
-            return envelope.parse(text)
-        except ValueError as error:
-            raise envelope.other_release(str(error)) from None
+            raise Disconnected(f"the connection to {self._peer} was lost.")
+        self.heard_at = time.monotonic()
+        return envelope.parse(text)

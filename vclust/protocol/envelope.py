@@ -5,7 +5,7 @@ Several requests may be open on one connection. A `Note` gets no answer.
 """
 
 from functools import cache
-from typing import Any, Generic, TypeVar, cast, get_args
+from typing import Any, Generic, TypeVar, cast, get_args, get_origin
 
 from msgspec import Struct
 
@@ -14,6 +14,7 @@ from ..system import codec
 
 Result = TypeVar("Result")
 Update = TypeVar("Update")
+T = TypeVar("T")
 
 SIGN_OF_LIFE_SECONDS = 5
 SILENCE_SECONDS = 60
@@ -25,6 +26,19 @@ class Message(Struct, frozen=True, tag=True, omit_defaults=True, forbid_unknown_
 
 class Call(Message, Generic[Result, Update], frozen=True):
     """A message that asks for a `Result`, and may get `Update`s while it waits."""
+
+
+class Notice(Message, frozen=True):
+    """An update or an event that the user should read."""
+
+    text: str
+
+
+class Working(Message, frozen=True):
+    """An update or an event that says what is being waited for."""
+
+    text: str = ""
+    written: int = 0  # bytes
 
 
 class Request(Message, frozen=True):
@@ -76,9 +90,16 @@ def line(message: Message) -> bytes:
     return codec.encode(message) + b"\n"
 
 
+def read(text: bytes, kind: type[T]) -> T:
+    """A message from another of the job's processes."""
+    try:
+        return codec.decode(text, kind)
+    except ValueError as error:
+        raise _other_release(error) from None
+
+
 def parse(text: bytes) -> Envelope:
-    """Raise ValueError."""
-    return codec.decode(text, cast("type[Envelope]", Envelope))
+    return read(text, cast("type[Envelope]", Envelope))
 
 
 def unpack(value: object, kind: Any) -> Any:
@@ -86,7 +107,7 @@ def unpack(value: object, kind: Any) -> Any:
     try:
         return codec.convert(value, kind)
     except ValueError as error:
-        raise other_release(str(error)) from None
+        raise _other_release(error) from None
 
 
 def result_of(call: Call[Result, Any], value: object) -> Result:
@@ -97,7 +118,7 @@ def update_of(call: Call[Any, Update], value: object) -> Update:
     return cast(Update, unpack(value, _answers(type(call))[1]))
 
 
-def other_release(detail: str) -> VclustError:
+def _other_release(detail: ValueError) -> VclustError:
     return VclustError(
         f"the job was started by another release of vclust ({detail}).", "Use that one."
     )
@@ -105,4 +126,7 @@ def other_release(detail: str) -> VclustError:
 
 @cache
 def _answers(kind: Any) -> tuple[Any, ...]:
-    return get_args(kind.__orig_bases__[0])
+    """A call's result and update types. Its base may be a generic class that derives from Call."""
+    base = kind.__orig_bases__[0]
+    origin, arguments = get_origin(base), get_args(base)
+    return arguments if origin is Call else get_args(origin.__orig_bases__[0][arguments])

@@ -1,101 +1,79 @@
-"""One client of the queue. It asks one thing at a time, and learns only what is durable.
-
-A request is answered by any number of `news`, and then by `done` or `error`.
-"""
+"""Answers one client's calls about tasks. It learns only what the log has for good."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
-from ..model.errors import UsageError, VclustError
-from ..model.task import Choice
+from ..model.errors import VclustError
+from ..protocol import task_calls as calls
+from ..protocol.envelope import SIGN_OF_LIFE_SECONDS
+from ..protocol.peer import SendUpdate
 from ..system.debug_log import ignored
-from ..system.line_link import LineLink
-from ..system.sockets import Message
+from ..system.loop import within
 from .queue import Queue
-from .submission import Intake
+from .submission import Submissions
 from .task import Task, choose, tally
 
-PULSE_SECONDS = 5  # the longest silence during a request
 _PROGRESS_SECONDS = 0.2
+_RETRY_SECONDS = 1
 _BATCH = 500
 
 
-class Caller:
-    def __init__(self, fd: int, queue: Queue, intake: Intake) -> None:
+class ClientSession:
+    def __init__(
+        self, queue: Queue, submissions: Submissions, drain: Callable[[], Awaitable[None]]
+    ) -> None:
+        """`drain` waits until the client has taken what was sent."""
         self._queue = queue
-        self._intake = intake
-        self._requests: asyncio.Queue[Message] = asyncio.Queue()
+        self._submissions = submissions
+        self._drain = drain
         self._watched: set[int] = set()
         self._due: list[Task] = []
         self._is_due = asyncio.Event()
-        self.link = LineLink(fd, self._on_message)
 
-    async def serve(self) -> None:
-        answering = asyncio.create_task(self._answer_all())
-        try:
-            await self.link.closed.wait()
-        finally:
-            answering.cancel()
-            self.link.close()
+    async def answer(self, call: calls.TaskCalls, send: SendUpdate) -> object:
+        queue = self._queue
+        match call:
+            # Shielded, since what is in the log must be queued even if the client has left.
+            case calls.SubmitTasks():
+                return await asyncio.shield(self._submissions.submit(call))
+            case calls.RetryTasks(choice):
+                return await asyncio.shield(self._submissions.retry(choose(queue.tasks, choice)))
+            case calls.CancelTasks(choice):
+                tasks = [task for task in choose(queue.tasks, choice) if not task.has_ended]
+                queue.cancel(tasks)
+                await self._sync()
+                return [task.id for task in tasks]
+            case calls.LimitTasks():
+                if call.is_changed:
+                    queue.scheduler.limit = call.limit
+                    queue.dispatch()
+                return calls.TaskLimit(queue.scheduler.limit, queue.scheduler.slot_count)
+            case calls.ListTasks(choice):
+                await self._list(choose(queue.tasks, choice), send)
+            case calls.AwaitTasks():
+                return await self._wait(call, send)
+            case calls.WatchTasks():
+                await self._report_ends(send)
+        return None
 
-    def _on_message(self, message: Message) -> None:
-        if "more" not in message:
-            self._requests.put_nowait(message)
-            return
-        self._watched.update(message["more"])
-        self._look_at(message["more"])
-
-    def _look_at(self, ids: Iterable[int]) -> None:
+    def watch(self, ids: Iterable[int]) -> None:
+        self._watched.update(ids)
         for task in filter(None, map(self._queue.tasks.get, ids)):
             self._on_watched(task)
 
-    async def _answer_all(self) -> None:
-        while request := await self._requests.get():
-            pulse = asyncio.create_task(self._pulse())
-            try:
-                self.link.send({"done": await getattr(self, f"_do_{request.pop('do')}")(**request)})
-            except VclustError as error:
-                self.link.send({"error": str(error), "is_usage": isinstance(error, UsageError)})
-            except Exception as error:
-                self.link.send({"error": f"internal error: {error!r}"})
-            finally:
-                pulse.cancel()
+    async def _list(self, tasks: list[Task], send: SendUpdate) -> None:
+        for first in range(0, len(tasks), _BATCH):
+            descriptions = [task.describe() for task in tasks[first : first + _BATCH]]
+            await self._sync()
+            send(descriptions)
+            await self._drain()
+            await asyncio.sleep(0)
 
-    async def _pulse(self) -> None:
-        while True:
-            await asyncio.sleep(PULSE_SECONDS)
-            self.link.send({})
-
-    async def _do_submit(self, **request: Any) -> object:
-        # Shielded, since what is in the log must be queued even if the client has left.
-        return await asyncio.shield(self._intake.submit(request))
-
-    async def _do_retry(self, choice: list[Any]) -> object:
-        return await asyncio.shield(self._intake.retry(self._choose(choice)))
-
-    async def _do_cancel(self, choice: list[Any]) -> object:
-        tasks = [task for task in self._choose(choice) if not task.has_ended]
-        self._queue.cancel(tasks)
-        await self._sync()
-        return [task.id for task in tasks]
-
-    async def _do_limit(self, is_changed: bool, limit: int | None) -> object:
-        scheduler = self._queue.scheduler
-        if is_changed:
-            scheduler.limit = limit
-            self._queue.dispatch()
-        return {"limit": scheduler.limit, "slots": scheduler.slot_count}
-
-    async def _do_list(self, choice: list[Any]) -> None:
-        await self._tell(self._choose(choice))
-
-    async def _do_wait(self, choice: list[Any], states: list[str], seconds: float | None) -> object:
-        """Until none is in those states. With no choice, later submissions count too."""
-        queue, changed, is_over = self._queue, asyncio.Event(), asyncio.Event()
-        is_all = Choice(*choice)[:2] == (None, None)
-        ids = set() if is_all else {task.id for task in self._choose(choice)}
+    async def _wait(self, call: calls.AwaitTasks, send: SendUpdate) -> calls.Tally:
+        queue, states, changed, is_over = self._queue, call.states, asyncio.Event(), asyncio.Event()
+        is_all = call.choice.spans is None and call.choice.name is None
+        ids = set() if is_all else {task.id for task in choose(queue.tasks, call.choice)}
         left = {it for it in ids if queue.tasks[it].state in states}
 
         def look(task: Task | None = None) -> None:
@@ -105,54 +83,44 @@ class Caller:
             (is_over.clear if is_busy else is_over.set)()
             changed.set()
 
-        def counts() -> dict[str, int]:
+        def count() -> dict[str, int]:
             return dict(queue.counts) if is_all else tally(queue.tasks[it] for it in ids)
 
         look()
         with self._listening(look), suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(call.seconds):
                 while True:
                     changed.clear()
-                    has_ended, answer = is_over.is_set(), counts()
+                    has_ended, counts = is_over.is_set(), count()
                     if await self._sync() and has_ended:
-                        return answer
-                    news = {"counts": answer, "fault": queue.fault, "limit": queue.scheduler.limit}
-                    self.link.send({"news": news})
-                    await (asyncio.sleep(1) if has_ended else _at_most(_PROGRESS_SECONDS, is_over))
-                    await _at_most(0 if is_over.is_set() else PULSE_SECONDS, changed)
-        has_ended, answer = is_over.is_set(), counts()  # the time may have run out on the log
-        return answer if await self._sync() and has_ended else answer | {"is_late": True}
+                        return calls.Tally(counts)
+                    send(calls.Tally(counts, False, queue.fault, queue.scheduler.limit == 0))
+                    if has_ended:
+                        await asyncio.sleep(_RETRY_SECONDS)
+                    elif not await within(_PROGRESS_SECONDS, is_over):
+                        await within(SIGN_OF_LIFE_SECONDS, changed)
+        has_ended, counts = is_over.is_set(), count()  # the time may have run out on the log
+        return calls.Tally(counts, is_late=not (await self._sync() and has_ended))
 
-    async def _do_watch(self) -> None:
-        """It never ends. Each task that a `more` message names is described once it has ended."""
+    async def _report_ends(self, send: SendUpdate) -> None:
         with self._listening(self._on_watched):
-            self._look_at(list(self._watched))  # they may have been named before this began
-            while await self._is_due.wait():
+            self.watch(list(self._watched))  # they may have been named before this began
+            while True:
+                await self._is_due.wait()
                 self._is_due.clear()
                 due, self._due = self._due, []
                 descriptions = [task.describe() for task in due if task.has_ended]
                 self._watched.update(task.id for task in due if not task.has_ended)  # retried
                 while not await self._sync():
-                    await asyncio.sleep(1)
-                self.link.send({"news": descriptions})
-                await self.link.drain()
+                    await asyncio.sleep(_RETRY_SECONDS)
+                send(descriptions)
+                await self._drain()
 
     def _on_watched(self, task: Task) -> None:
         if task.id in self._watched and task.has_ended:
             self._watched.remove(task.id)
             self._due.append(task)
             self._is_due.set()
-
-    def _choose(self, choice: Iterable[Any]) -> list[Task]:
-        return choose(self._queue.tasks, Choice(*choice))
-
-    async def _tell(self, tasks: list[Task]) -> None:
-        for first in range(0, len(tasks), _BATCH):
-            descriptions = [task.describe() for task in tasks[first : first + _BATCH]]
-            await self._sync()
-            self.link.send({"news": descriptions})
-            await self.link.drain()
-            await asyncio.sleep(0)
 
     async def _sync(self) -> bool:
         """With a full disk, users must still be able to look and to cancel."""
@@ -168,9 +136,3 @@ class Caller:
             yield
         finally:
             self._queue.listeners.discard(listener)
-
-
-async def _at_most(seconds: float, event: asyncio.Event) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()

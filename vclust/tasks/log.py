@@ -1,4 +1,4 @@
-"""A task log's lines, and how they are read back. doc/guide/tasks.md describes the format."""
+"""A task log's lines, and how they are read back. doc/reference/formats.md has the format."""
 
 import json
 import os

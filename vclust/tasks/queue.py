@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from ..guest.command import CANCELLED, NOT_STARTED, Result
-from ..jobs.record import Job
 from ..model.definition import vm_name
 from ..model.placement import Placement
 from ..model.states import VmState
 from ..model.task import Options, TaskState
-from ..system.sockets import Message
+from ..node.messages import TaskEnded
 from . import log
 from .hosts import Host
 from .journal import Journal
@@ -29,12 +28,12 @@ def shape_of(options: Options) -> Shape:
 class Queue:
     """Each change is noted in the task's log. Whoever passes one on calls `sync` first."""
 
-    def __init__(self, job: Job, placement: Placement, slots: Sequence[int]) -> None:
+    def __init__(self, placement: Placement, slots: Sequence[int]) -> None:
         self._slots = slots
         self._rebooting: set[int] = set()
         self._is_closed = self._has_lost_ranks = False
         self.scheduler = Scheduler(slots)
-        self.hosts = [Host(job, placement.ranks_on(host), self) for host in placement.hosts]
+        self.hosts = [Host(placement.ranks_on(host), self) for host in placement.hosts]
         self._host_of = {rank: host for host in self.hosts for rank in host.ranks}
         self.tasks: dict[int, Task] = {}
         self.counts: Counter[str] = Counter(dict.fromkeys(TaskState, 0))
@@ -56,7 +55,7 @@ class Queue:
             elif task.state is TaskState.RUNNING:
                 task.is_cancelled = True
         for host in self.hosts:
-            host.stop(lambda task: task.is_cancelled)
+            host.stop_cancelled()
         self.dispatch()
 
     def abandon(self, journal: Journal) -> None:
@@ -107,15 +106,15 @@ class Queue:
             self.scheduler.set_present(rank, is_up)
         self.dispatch()
 
-    def on_report(self, task: Task, report: Message | None) -> None:
+    def on_report(self, task: Task, report: TaskEnded | None) -> None:
         if self._is_closed:
             return
         self.scheduler.finish(task.id)
         if report is None:
             result, now, is_again = Result.lost("never reached its host"), time.time(), True
         else:
-            result, now = Result(*report["result"]), report["at"]
-            task.started_at = report["started_at"]
+            result, now = report.result, report.ended_at
+            task.started_at = report.started_at
             result, is_again = self._judge(task, result, report)
         is_again &= not self.journals[task.log].is_corrupt
         if is_again and not task.is_cancelled:
@@ -128,22 +127,20 @@ class Queue:
             self._end(task, result._replace(outcome=CANCELLED) if is_again else result, now)
         self.dispatch()
 
-    def _judge(self, task: Task, result: Result, report: Message) -> tuple[Result, bool]:
+    def _judge(self, task: Task, result: Result, report: TaskEnded) -> tuple[Result, bool]:
         """Also whether it gets another attempt."""
-        if (rank := report.get("lost_rank")) is None:
-            if "panicked_rank" in report:
-                result = result._replace(
-                    reason=f"{vm_name(report['panicked_rank'])} {result.reason}"
-                )
+        if not (loss := report.loss):
+            if report.panicked_rank is not None:
+                result = result._replace(reason=f"{vm_name(report.panicked_rank)} {result.reason}")
             has_failed = state_after(result) is TaskState.FAILED
             task.failures += has_failed
             return result, has_failed and task.failures <= task.options.retries
-        task.losses += report["has_begun"]
-        if report["is_out"]:
-            self._resize(rank, 0)
+        task.losses += loss.has_begun
+        if loss.is_out:
+            self._resize(loss.rank, 0)
         shape = shape_of(task.options)
         is_again = task.losses <= MAX_LOSSES and self.scheduler.most(shape) >= shape.cores
-        return result._replace(reason=f"{vm_name(rank)} {result.reason}"), is_again
+        return result._replace(reason=f"{vm_name(loss.rank)} {result.reason}"), is_again
 
     def _resize(self, rank: int, slots: int) -> None:
         self._has_lost_ranks |= not slots

@@ -12,19 +12,18 @@ from ..jobs.record import Job
 from ..model.errors import UsageError, VclustError
 from ..model.placement import Placement
 from ..model.task import MAX_ID, MAX_TASKS, Options, TaskState, fold_ids
+from ..protocol.task_calls import Accepted, LogHeld, SubmitTasks
 from ..system.debug_log import ignored
-from ..system.sockets import Message
 from . import log
 from .journal import Held, Journal
 from .queue import Queue, shape_of
 from .resuming import Index
-from .shelf import default_log, list_logs
 from .task import Task
 
 _MAX_LOGS = 256
 
 
-class Intake:
+class Submissions:
     def __init__(
         self,
         queue: Queue,
@@ -44,27 +43,23 @@ class Intake:
         self._last_id = 0
         self.turn = asyncio.Lock()
 
-    async def submit(self, request: Message) -> Message:
-        """Without commands, it resumes all that the log holds.
-
-        An answer with a `holder` asks the client whether that job has ended.
-        """
+    async def submit(self, request: SubmitTasks) -> Accepted | LogHeld:
         async with self.turn:
-            path, commands = request["log"] or default_log(self._directory), request["commands"]
-            options = Options.from_json(request["options"])
+            path, commands = request.log or self._directory.default_task_log, request.commands
+            options = request.options
             here = options.command.caller_cwd
             place = os.path.relpath(here, os.path.dirname(path)) if here else None
             options = self._shared(options._replace(place=place))
             if commands is not None:
                 options = self._placed(options)
             try:
-                journal = await self._journal(path, request["resumes"], request["dead"])
+                journal = await self._journal(path, request.resumes, request.dead)
             except Held as held:
-                return {"holder": held.holder}
+                return LogHeld(*held.holder)
             if commands is None:
                 return await self._accept(journal, self._all_of(journal, options), 0)
             ids, elsewhere = [0] * len(commands), 0
-            if request["resumes"]:
+            if request.resumes:
                 index = self._indexes[path] = self._indexes.get(path) or Index(journal.tasks)
                 slots = self._placement.slots
                 is_on_host = not all(slots[it].is_vm for it in options.ranks or range(len(slots)))
@@ -135,7 +130,7 @@ class Intake:
             self._indexes.pop(path, None)
             with ignored(VclustError):
                 await old.close()
-        await asyncio.to_thread(list_logs, self._directory, list(journals))
+        await asyncio.to_thread(self._directory.write_task_logs, list(journals))
         return journals[path]
 
     def _on_fault(self, journal: Journal) -> None:
@@ -165,7 +160,7 @@ class Intake:
             wanted.append(Task(task_id, task.words, options, journal.path, now))
         return wanted
 
-    async def _accept(self, journal: Journal, wanted: list[Task], elsewhere: int) -> Message:
+    async def _accept(self, journal: Journal, wanted: list[Task], elsewhere: int) -> Accepted:
         queue, kept, fresh = self._queue, list[Task](), list[Task]()
         for task in wanted:
             old = journal.tasks.get(task.id)
@@ -192,8 +187,7 @@ class Intake:
         journal.last_id = max([journal.last_id, *(task.id for task in fresh)])
         self._last_id = max(self._last_id, journal.last_id)
         queue.dispatch()
-        answer = {"ids": [task.id for task in wanted], "skipped": len(kept), "log": journal.path}
-        return answer | {"displaced": displaced, "elsewhere": elsewhere}
+        return Accepted([it.id for it in wanted], len(kept), journal.path, displaced, elsewhere)
 
     def _check_room(self, journal: Journal, wanted: list[Task]) -> list[int]:
         """A task keeps its id for ever. Return the ended tasks of other logs that give way."""

@@ -1,13 +1,13 @@
 """One task as the queue and a log's reader hold it. There may be a million."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from ..guest.command import CANCELLED, EXITED, Result
 from ..model.definition import vm_name
 from ..model.errors import UsageError
 from ..model.task import UNFINISHED, Choice, Options, TaskState, Words, name_of, output_files
 from ..model.text import quoted
+from ..protocol.task_calls import TaskInfo
 
 # Ranks, each with the slots that a task has there. It starts in the first.
 Shares = tuple[tuple[int, int], ...]
@@ -70,32 +70,31 @@ class Task:
     def name(self) -> str:
         return name_of(self.words, self.options)
 
-    def describe(self) -> dict[str, Any]:
-        """As `--json` shows it."""
+    def describe(self) -> TaskInfo:
         options, command = self.options, self.options.command
         stdout, stderr = output_files(options, outputs_of(self.log), self.id, self.name)
-        return {
-            "id": self.id,
-            "name": self.name,
-            "state": self.state,
-            "command": self.words,
-            **(self.result._asdict() if self.result else dict.fromkeys(Result._fields)),
-            "vms": [vm_name(rank) for rank, _ in self.shares],
-            "attempts": self.attempts,
-            "submitted_at": self.submitted_at,
-            "started_at": self.started_at,
-            "ended_at": self.ended_at,
-            "cores": command.cores,
-            "priority": options.priority,
-            "retries": options.retries,
-            "timeout": command.timeout,
-            "mpi": bool(options.mpirun),
-            "pty": bool(command.terminal),
-            "cwd": command.cwd,
-            "stdout": stdout,
-            "stderr": stderr,
-            "log": self.log,
-        }
+        return TaskInfo(
+            id=self.id,
+            name=self.name,
+            state=self.state,
+            command=self.words,
+            **(self.result._asdict() if self.result else {}),
+            vms=[vm_name(rank) for rank, _ in self.shares],
+            attempts=self.attempts,
+            submitted_at=self.submitted_at,
+            started_at=self.started_at,
+            ended_at=self.ended_at,
+            cores=command.cores,
+            priority=options.priority,
+            retries=options.retries,
+            timeout=command.timeout,
+            mpi=bool(options.mpirun),
+            pty=bool(command.terminal),
+            cwd=command.cwd,
+            stdout=stdout,
+            stderr=stderr,
+            log=self.log,
+        )
 
 
 def state_after(result: Result) -> TaskState:

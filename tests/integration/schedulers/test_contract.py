@@ -17,9 +17,7 @@ from vclust.model.report import Reporter
 from vclust.model.request import Request
 with allocate(Request("host", "counted", backend="{}"), Reporter()) as cluster:
     cluster.await_ready()
-    launcher = cluster._launcher
-    launcher.job = replace(launcher.job, tasks=dict(queued=3))
-    launcher._allocation.update(launcher.job)
+    cluster._launcher._allocation.update(replace(cluster.job, tasks=dict(queued=3)))
     jobs = Jobs()
     print(jobs.describe(jobs.select(name="counted"), Reporter())[1]["tasks"])
 """

@@ -23,7 +23,8 @@ from vclust.model.host_lists import format_counts, parse_counts, parse_hosts
 from vclust.model.request import Mount, Request
 from vclust.model.scheduler_options import Option, parse_directives, parse_options
 from vclust.model.states import State
-from vclust.node.events import EventReader, encode
+from vclust.protocol.envelope import Notice
+from vclust.protocol.events import EventReader, encode
 from vclust.system import codec
 from vclust.system.directories import shipped
 
@@ -151,7 +152,7 @@ def test_only_the_allocation_of_a_cluster_that_is_long_over_is_left_over(own, sl
 
 @given(st.lists(st.text(max_size=3000), min_size=1, max_size=3))
 def test_events_of_any_length_survive_sruns_merging(texts):
-    events = [{"event": "notice", "text": text * 20} for text in texts]
+    events = [Notice(text * 20) for text in texts]
     streams, reader, seen = [list(encode(event)) for event in events], EventReader(), []
     for turn in range(max(map(len, streams))):
         for line in (stream[turn] for stream in streams if turn < len(stream)):

@@ -1,13 +1,12 @@
-import json
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from vclust.model import lifecycle
 from vclust.model.lifecycle import Lifecycle
-from vclust.model.placement import Placement, Slot
+from vclust.model.placement import Placement, Run, Slot
 from vclust.model.states import State, VmState
+from vclust.system.codec import decode, encode
 
 slots = st.lists(
     st.builds(
@@ -27,7 +26,7 @@ def test_a_placement_answers_for_each_rank():
 
 @given(slots)
 def test_a_placement_is_consistent_and_survives_storage(given_slots):
-    placement = Placement.from_json(json.loads(json.dumps(Placement(given_slots).to_json())))
+    placement = Placement.from_runs(decode(encode(Placement(given_slots).runs()), list[Run]))
     assert list(placement.slots) == given_slots
     for rank in range(placement.vm_count):
         host = placement.hosts[placement.host_index(rank)]

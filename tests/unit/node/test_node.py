@@ -47,7 +47,7 @@ def node(tmp_path):
         children=SimpleNamespace(run=answering(None)),
         placement=SimpleNamespace(slots=[None], index_on_host=lambda _: 0),
         plan=SimpleNamespace(saved=()),
-        tell=lambda **_: None,
+        tell=lambda _: None,
     )
 
 

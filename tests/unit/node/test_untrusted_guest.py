@@ -19,6 +19,8 @@ from vclust.node.commands import liveness
 from vclust.node.commands.channel import Channel
 from vclust.node.commands.session import Session
 from vclust.node.vm.panics import LastWords
+from vclust.protocol.streams import CommandEnded
+from vclust.system.codec import decode
 from vclust.vm import console
 
 WINDOW = 64
@@ -167,10 +169,12 @@ def test_a_command_is_given_up_only_in_a_guest_that_should_answer_and_does_not(
             for _ in range(20):
                 await asyncio.sleep(0.01)
             session.close()
-            return [wire.decode(data) for kind, data in client.frames if kind is Kind.RESULT]
+            return [
+                decode(data, CommandEnded) for kind, data in client.frames if kind is Kind.RESULT
+            ]
 
     results = asyncio.run(converse())
-    assert [it["outcome"] for it in results] == ["lost"] * (guest_is == "frozen")
+    assert [it.result.outcome for it in results] == ["lost"] * (guest_is == "frozen")
 
 
 @given(st.lists(st.binary(max_size=40), max_size=6), st.integers(1, 50))

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import to_builtins
 
 from vclust.client.tasks.lists import parse_commands
 from vclust.model.errors import UsageError, VclustError
@@ -30,7 +31,7 @@ def read(data):
 
 
 def facts(data):
-    return [task.describe() for task in read(data).tasks.values()]
+    return [to_builtins(task.describe()) for task in read(data).tasks.values()]
 
 
 def test_a_log_of_format_1_opens_whole():
@@ -50,7 +51,7 @@ def test_a_log_of_format_1_opens_whole():
 def test_a_log_torn_anywhere_keeps_every_whole_line(size, debris):
     whole = LOG[: LOG.rfind(b"\n", 0, size + 1) + 1]
     history = read(LOG[:size] + debris)
-    assert [task.describe() for task in history.tasks.values()] == facts(whole)
+    assert [to_builtins(task.describe()) for task in history.tasks.values()] == facts(whole)
     assert history.size >= len(whole) - 1
     assert (LOG[:size] + debris)[: history.size].rstrip(b"\0\n") == whole.rstrip(b"\n")
 
@@ -219,4 +220,4 @@ def test_a_device_is_no_log():
 def test_a_log_reads_the_same_through_a_temporary_file(monkeypatch, in_memory):
     monkeypatch.setattr(store, "IN_MEMORY", in_memory)
     history = History("log", store.TaskStore()).take(io.BytesIO(LOG))
-    assert [task.describe() for task in history.tasks.values()] == facts(LOG)
+    assert [to_builtins(task.describe()) for task in history.tasks.values()] == facts(LOG)

@@ -19,7 +19,9 @@ from ...model.placement import Placement
 from ...model.request import Request
 from ...model.scheduler_options import parse_options, value_of
 from ...model.states import State
-from ...system import sockets, spawn, tls
+from ...protocol import tls
+from ...protocol.hosts import Hosts, ScheduledHosts
+from ...system import sockets, spawn
 from ...system.directories import host_name
 from ...system.processes import unmarked_environment
 from ...system.records import read_record
@@ -93,7 +95,7 @@ class DrmaaAllocation(ScheduledAllocation):
         threading.Thread(target=self._beat, daemon=True).start()
         observer.on_turn(False)
 
-    def launch(self) -> tuple[spawn.Child, sockets.Message]:
+    def launch(self) -> tuple[spawn.Child, Hosts]:
         hosts = self.placement.hosts
         setup = sockets.line(
             job_dir=self.job.job_dir,
@@ -119,12 +121,9 @@ class DrmaaAllocation(ScheduledAllocation):
         with suppress(BrokenPipeError):
             child.stdin.write(setup)
             child.stdin.flush()
-        part = {
-            "host_variable": launch_protocol.HOST_VARIABLE,
-            "has_helper": False,
-            "slots": {host: self._hosts[host].slots for host in hosts},
-        }
-        return child, {"remote": part, "variables": environment.for_guests(self._env)}
+        slots = {host: self._hosts[host].slots for host in hosts}
+        variables = environment.for_guests(self._env)
+        return child, ScheduledHosts(launch_protocol.HOST_VARIABLE, variables, slots=slots)
 
     def revise(self, job: Job) -> Job:
         """The scheduler cannot count what ssh has started."""

@@ -14,9 +14,12 @@ from pathlib import Path
 
 from ...jobs.cluster_dir import clear_abandoned
 from ...model.errors import VclustError
-from ...system import sockets, spawn, tls
+from ...protocol import events, tls
+from ...protocol.peer import Stream
+from ...system import sockets, spawn
 from ...system.children import Children
 from ...system.debug_log import ignored
+from ...system.loop import read_pipe
 from ...system.records import write_record
 from ...system.resources import allow_many_files
 from . import launch_protocol
@@ -37,7 +40,7 @@ class _Fanout:
         self._setup = setup
         self._children = Children()
         self._turn = asyncio.Semaphore(_STARTING_AT_ONCE)
-        self._arrivals: list[asyncio.Future[tls.Stream]] = [
+        self._arrivals: list[asyncio.Future[Stream]] = [
             loop.create_future() for _ in setup["commands"]
         ]
         self._ending: asyncio.Future[None] = loop.create_future()
@@ -46,10 +49,8 @@ class _Fanout:
         self.usage = {"cpu_seconds": 0.0, "max_rss_mib": 0.0}  # on other hosts
 
     async def run(self, orders: asyncio.StreamReader, listener: socket.socket) -> None:
-        context = tls.context(Path(self._setup["job_dir"]), server=True)
-        self._server = await asyncio.start_server(
-            self._admit, sock=listener, ssl=context, ssl_handshake_timeout=tls.CONNECT_SECONDS
-        )
+        job_dir = Path(self._setup["job_dir"])
+        self._server = asyncio.create_task(tls.accept_all(listener, job_dir, self._admit))
         hosts = [
             asyncio.create_task(self._keep_host(host, argv, arrival))
             for (host, argv), arrival in zip(self._setup["commands"], self._arrivals, strict=True)
@@ -68,19 +69,18 @@ class _Fanout:
 
     def _fail(self, text: str) -> None:
         if not self._ending.done():
-            _say(sockets.line(event="gone", text=text))
+            events.tell(events.Failed(text))
 
-    async def _admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _admit(self, stream: Stream, greeting: bytes) -> None:
         try:
-            greeting = await asyncio.wait_for(reader.readline(), tls.CONNECT_SECONDS)
-            self._arrivals[int(greeting)].set_result((reader, writer))
-        except (OSError, ValueError, IndexError, asyncio.InvalidStateError):
-            writer.close()
+            self._arrivals[int(greeting)].set_result(stream)
+        except (ValueError, IndexError, asyncio.InvalidStateError):
+            stream[1].close()
         if all(arrival.done() for arrival in self._arrivals):
-            self._server.close()
+            self._server.cancel()
 
     async def _keep_host(
-        self, host: str, argv: list[str], arrival: "asyncio.Future[tls.Stream]"
+        self, host: str, argv: list[str], arrival: "asyncio.Future[Stream]"
     ) -> None:
         advice = "`launcher` in batch.yaml says how vclust reaches a job's other hosts"
         async with self._turn:
@@ -94,11 +94,8 @@ class _Fanout:
                 self._fail(f"cannot run {argv[0]} for {host}: {error.strerror}. {advice}.")
                 return
             exited, said = self._children.watch(child), bytearray()
-            listening = asyncio.create_task(
-                _keep_last(await launch_protocol.reading(child.stdout), said)
-            )
-            events = (arrival, exited, self._ending)
-            await asyncio.wait(events, return_when=asyncio.FIRST_COMPLETED)
+            listening = asyncio.create_task(_keep_last(await read_pipe(child.stdout), said))
+            await asyncio.wait((arrival, exited, self._ending), return_when=asyncio.FIRST_COMPLETED)
         if arrival.done():
             await self._relay(host, arrival.result())
             await asyncio.wait([exited], timeout=_EXIT_SECONDS)
@@ -111,14 +108,13 @@ class _Fanout:
             self._children.send_signal(child, number)
             await asyncio.wait([exited], timeout=1)
 
-    async def _relay(self, host: str, stream: tls.Stream) -> None:
+    async def _relay(self, host: str, stream: Stream) -> None:
         reader, writer = stream
-        tls.keep_alive(stream)
         variables = self._setup["variables"] | {launch_protocol.HOST_VARIABLE: host}
         brief = sockets.line(
             agent=self._setup["agent"], grace=self._setup["grace"], variables=variables
         )
-        writer.write(b"\n" + brief + self._orders)
+        writer.write(brief + self._orders)
         self._writers.append(writer)
         other, fault = b"", f"the node agent on {host} has gone, or its host has."
         while line := await _next_line(reader):
@@ -157,7 +153,7 @@ async def _keep_last(reader: asyncio.StreamReader, kept: bytearray) -> None:
 
 
 async def _serve() -> None:
-    orders = await launch_protocol.reading(sys.stdin.buffer, _MAX_SETUP)
+    orders = await read_pipe(sys.stdin.buffer, _MAX_SETUP)
     if not (first := await orders.readline()).endswith(b"\n"):
         return
     setup = json.loads(first)

@@ -6,9 +6,7 @@ stdin; it sends the agent's output. Either side ends its part with END, and the 
 report. An agent does not outlive that connection.
 """
 
-import asyncio
 import resource
-from typing import IO
 
 END = b"\0"  # no JSON has it
 HOST_VARIABLE = "VCLUST_HOST"
@@ -27,10 +25,3 @@ def usage() -> dict[str, float]:
         "cpu_seconds": sum(used.ru_utime + used.ru_stime for used in both),
         "max_rss_mib": max(used.ru_maxrss for used in both) >> 10,
     }
-
-
-async def reading(pipe: IO[bytes] | None, limit: int = 1 << 16) -> asyncio.StreamReader:
-    reader = asyncio.StreamReader(limit)
-    protocol = asyncio.StreamReaderProtocol(reader)
-    await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, pipe)
-    return reader

@@ -14,9 +14,12 @@ from ...config.settings import load_settings
 from ...jobs.cluster_dir import clear_dead_agents
 from ...jobs.directory import JobDirectory
 from ...model.errors import VclustError
-from ...system import sockets, spawn, tls
+from ...protocol import tls
+from ...protocol.peer import Stream
+from ...system import sockets, spawn
 from ...system.children import Children
 from ...system.debug_log import ignored
+from ...system.loop import read_pipe
 from ...system.processes import descendants, terminate, unmarked_environment
 from . import launch_protocol
 from .remote import directory_in
@@ -40,7 +43,7 @@ async def _pass_output(agent: asyncio.StreamReader, far: asyncio.StreamWriter) -
             far.write(data.replace(launch_protocol.END, b""))
 
 
-async def _keep(stream: tls.Stream, brief: sockets.Message) -> int:
+async def _keep(stream: Stream, brief: sockets.Message) -> int:
     """Return the agent's exit code, once nothing that it started is left."""
     os.environ.update(brief["variables"])
     loop, children = asyncio.get_running_loop(), Children()
@@ -56,9 +59,7 @@ async def _keep(stream: tls.Stream, brief: sockets.Message) -> int:
     exited = children.watch(agent)
     stdin, _ = await loop.connect_write_pipe(asyncio.Protocol, agent.stdin)
     orders = asyncio.create_task(_pass_orders(stream[0], stdin))
-    output = asyncio.create_task(
-        _pass_output(await launch_protocol.reading(agent.stdout), stream[1])
-    )
+    output = asyncio.create_task(_pass_output(await read_pipe(agent.stdout), stream[1]))
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         loop.add_signal_handler(number, orders.cancel)
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's warnings, for the launcher
@@ -84,7 +85,6 @@ async def _serve(directory: JobDirectory, address: str, port: int, index: int) -
         reader, writer = stream = await tls.connect(context, address, port, b"%d\n" % index)
     except OSError as error:
         raise VclustError(f"this host cannot reach the job's launcher at {error}") from None
-    tls.keep_alive(stream)
     if (brief := await reader.readline()).endswith(b"\n"):
         code = await _keep(stream, json.loads(brief))
         with ignored(OSError):

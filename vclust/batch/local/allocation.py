@@ -14,19 +14,20 @@ from ...config.settings import Settings
 from ...images import leases
 from ...jobs.cluster_dir import LAUNCHER_SOCKET, ClusterDirectory, job_directory_of
 from ...jobs.directory import JobStore
+from ...jobs.launcher_link import follow_start
 from ...jobs.record import Job
 from ...keystore.server.private import PrivateServer
 from ...model.cores import Demand
-from ...model.errors import VclustError, describe
+from ...model.errors import Unreachable, VclustError, describe
 from ...model.placement import Placement
 from ...model.request import Request
 from ...model.states import State
+from ...protocol.hosts import Hosts, LauncherHost
 from ...system import sockets, spawn
 from ...system.debug_log import ignored
 from ...system.directories import host_name, user_name
 from ...system.processes import CLUSTER_MARK, unmarked_environment
 from .. import outputs
-from ..control import follow_start
 from ..etcd_access import EtcdAccess
 from ..manager import Allocation, Handover, Observer
 from .placement import demand_of, memory_limit, with_cores
@@ -126,9 +127,9 @@ class LocalAllocation(Allocation):
         else:
             self._presence.await_turn(on_admission)
 
-    def launch(self) -> tuple[spawn.Child, sockets.Message]:
-        part = {"host": self.job.host, "cluster_dir": str(self.cluster_dir)}
-        return self._node or self._start_node_agent(), part
+    def launch(self) -> tuple[spawn.Child, Hosts]:
+        hosts = LauncherHost(self.job.host, str(self.cluster_dir))
+        return self._node or self._start_node_agent(), hosts
 
     def update(self, job: Job) -> None:
         self.job = job
@@ -180,7 +181,8 @@ class LocalAllocation(Allocation):
         self._cluster.unlock()
         # Until the launcher has taken over, the helper takes this process for the job's life.
         if self._host.authority.confines:
-            next(follow_start(self.job), None)
+            with ignored(Unreachable):
+                next(follow_start(self.job), None)
 
     def _start_node_agent(self) -> spawn.Child:
         has_vms = any(slot.is_vm for slot in self.placement.slots)

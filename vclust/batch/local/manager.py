@@ -20,7 +20,6 @@ from ...model.states import State
 from ...system.debug_log import ignored
 from ...system.directories import host_name, user_name
 from ...system.files import entries
-from ..control import follow_start, request_cancel
 from ..manager import Allocation, BatchManager, Handover
 
 if TYPE_CHECKING:
@@ -162,11 +161,12 @@ class LocalManager(BatchManager):
         return job_directory_of(cluster_path(job)) or self._store.directory(job.id)
 
     def await_start(self, job: Job, reporter: Reporter) -> Job:
-        for message in follow_start(job):
-            if message["event"] == "ready":
-                return job
-            tell = reporter.notice if message["event"] == "notice" else reporter.progress
-            tell(message["text"])
+        from ...jobs.launcher_link import follow_start, report
+
+        with ignored(Unreachable):
+            for news in follow_start(job):
+                report(news, reporter)
+            return job
         return self.wait(job, None)
 
     def cancel(self, job: Job) -> None:
@@ -179,6 +179,8 @@ class LocalManager(BatchManager):
 
                 call_helper(self._settings.batch, "init", {})  # its launcher may be dead already
             return
+        from ...jobs.launcher_link import request_cancel
+
         request_cancel(job)
         if launcher := launcher_of(cluster_path(job)):
             launcher.send_signal(signal.SIGCONT)  # an `alloc` may have been suspended

@@ -10,11 +10,12 @@ from msgspec.structs import replace
 
 from ...config.settings import Settings
 from ...jobs.cluster_dir import LAUNCHER_SOCKET, ClusterDirectory, cluster_path
-from ...jobs.directory import Endpoint, JobDirectory
+from ...jobs.directory import JobDirectory
 from ...jobs.record import Job
-from ...model.placement import Placement
+from ...model.placement import Endpoint, Placement
 from ...model.request import Request
 from ...model.states import State
+from ...protocol.events import Listening
 from ...system import certificates, sockets
 from ...system.directories import host_name
 from ..manager import Allocation, Observer
@@ -56,15 +57,11 @@ class ScheduledAllocation(Allocation):
             self.directory.write(self.job)
             undo.pop_all()
 
-    def introduce(self, greetings: Sequence[sockets.Message]) -> list[Endpoint]:
+    def introduce(self, greetings: Sequence[Listening]) -> list[Endpoint]:
         addresses = self._host_addresses()
-        endpoints = [
-            Endpoint(**hello["endpoint"])._replace(
-                address=addresses.get(hello["host"], hello["endpoint"]["hostname"])
-            )
-            for hello in greetings
-        ]
-        cores = (tuple(cpus) for hello in greetings for cpus in hello["cores"])
+        found = (greeting.endpoint for greeting in greetings)
+        endpoints = [replace(it, address=addresses.get(it.host, it.hostname)) for it in found]
+        cores = (cpus for greeting in greetings for cpus in greeting.cores)
         slots = zip(self.placement.slots, cores, strict=True)
         self.placement = Placement(slot._replace(cores=cpus) for slot, cpus in slots)
         self.directory.write_placement(self.placement)

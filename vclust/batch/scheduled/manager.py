@@ -19,7 +19,6 @@ from ...model.states import State
 from ...system.debug_log import ignored
 from ...system.directories import host_name, user_name
 from ...system.files import entries
-from ..control import request_cancel
 from ..manager import Allocation, BatchManager, Handover
 from .store import Store, origin_of
 from .tracker import Tracker
@@ -105,6 +104,8 @@ class ScheduledManager(BatchManager):
 
     def _ask_launcher(self, job: Job) -> None:
         if job.local_dir and origin_of(job).launcher_host == host_name():
+            from ...jobs.launcher_link import request_cancel
+
             request_cancel(job)
             self._signal_launcher(job, signal.SIGCONT)
         else:

@@ -18,7 +18,8 @@ from ...model.placement import Placement
 from ...model.request import Request
 from ...model.scheduler_options import parse_options, value_of
 from ...model.states import State
-from ...system import sockets, spawn
+from ...protocol.hosts import Hosts, ScheduledHosts
+from ...system import spawn
 from ...system.debug_log import ignored
 from ..etcd_access import EtcdAccess
 from ..manager import Observer
@@ -95,7 +96,7 @@ class SlurmAllocation(ScheduledAllocation):
             observer.on_notice(f"VMs get as little as {least} MiB, to fit the job's memory")
         observer.on_turn(False)
 
-    def launch(self) -> tuple[spawn.Child, sockets.Message]:
+    def launch(self) -> tuple[spawn.Child, Hosts]:
         site, for_helper = self._settings.batch, None
         if site.spank_plugin:
             resource_set = (self._request.resource_set or "") if self._has_vms else None
@@ -118,12 +119,9 @@ class SlurmAllocation(ScheduledAllocation):
         self._admit_agents()
         for work in (self._find_addresses, self._watch_limit):
             threading.Thread(target=work, daemon=True).start()
-        remote = {
-            "host_variable": step.HOST_VARIABLE,
-            "has_helper": site.spank_plugin,
-            "cpus": {host: self._holding.shares[host].cpus for host in self.placement.hosts},
-        }
-        return child, {"remote": remote, "variables": environment.for_guests(self._env)}
+        cpus = {host: tuple(self._holding.shares[host].cpus) for host in self.placement.hosts}
+        variables = environment.for_guests(self._env)
+        return child, ScheduledHosts(step.HOST_VARIABLE, variables, site.spank_plugin, cpus)
 
     def on_output(self, line: str) -> None:
         if not (verdict := step.diagnose(line, self.placement.hosts)):

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ...client.jobs import Jobs
-from ...client.services import SETTLE_SECONDS, Description, Service, Services
+from ...client.services import SETTLE_SECONDS, Services
 from ...client.vm_sets import chosen_ranks, fold
 from ...guest.command import ATTACH, UNATTENDED_SIZE, Command
 from ...jobs.record import Job
@@ -18,6 +18,7 @@ from ...model.service import parse_signal
 from ...model.task import Choice, TaskState
 from ...model.text import quoted
 from ...model.units import format_duration, parse_timeout
+from ...protocol.calls import Service, ServiceInfo
 from .. import options
 from ..command_options import surroundings, targets_option
 from ..foreground import join, join_terminal
@@ -43,7 +44,7 @@ def _seconds(text: str) -> float:
 
 
 def _unknown(name: str, services: Services, ranks: list[int]) -> UsageError:
-    known = {it["name"] for it in services.describe(ranks)} if not services.job.state.ended else ()
+    known = {it.name for it in services.describe(ranks)} if not services.job.state.ended else ()
     advice = f" {nearest(name, known)}" if known else ""
     return UsageError(f"there is no service {quoted(name)} in {fold(ranks)}.{advice}")
 
@@ -102,11 +103,11 @@ def start(
         print_json(started)
 
 
-def _row(it: Description) -> list[object]:
-    seconds = (it["ended_at"] or time.time()) - it["started_at"]
-    status = it["outcome"] if it["outcome"] == "lost" else it["status"]
-    tags, command = ",".join(it["tags"]) or None, brief(shlex.join(it["command"]))
-    return [it["name"], it["vm"], it["state"], status, format_duration(seconds), tags, command]
+def _row(it: ServiceInfo) -> list[object]:
+    seconds = (it.ended_at or time.time()) - it.started_at
+    status = it.outcome if it.outcome == "lost" else it.status
+    tags, command = ",".join(it.tags) or None, brief(shlex.join(it.command))
+    return [it.name, it.vm, it.state, status, format_duration(seconds), tags, command]
 
 
 @service.command("list")
@@ -140,7 +141,7 @@ def logs(service_name: str, **where: Any) -> None:
         raise _unknown(service_name, services, ranks)
     for rank, paths in files.items():
         if len(files) > 1 or sys.stdout.isatty():
-            print_text(paths, f"{vm_name(rank)}: " * (len(files) > 1))
+            print_text(paths, f"{vm_name(rank)}: " if len(files) > 1 else "")
             continue
         for path in paths:
             print_bytes(path, sys.stdout)
@@ -182,7 +183,7 @@ def stop(
     if not (names or tags or is_all or where["targets"]):
         raise UsageError("say which services: NAMES, --tag, -w or --all.")
     services, ranks = _open(**where)
-    known = {it["name"] for it in services.describe(ranks, names)} if names else set()
+    known = {it.name for it in services.describe(ranks, names)} if names else set()
     if missing := next((name for name in names if name not in known), None):
         raise _unknown(missing, services, ranks)
     stopped = services.stop(ranks, names, tags, number, timeout)
@@ -219,19 +220,19 @@ def _running_task(task_id: int, job_id: str | None, name: str | None) -> tuple[J
 
     tasks, choice = open_tasks(job_id, name), Choice([(task_id, task_id)])
     tasks.wait(choice, None, [TaskState.PENDING])
-    found = tasks.describe(choice)[0]
+    (found,) = tasks.describe(choice)
     tasks.close()
-    if found["state"] != TaskState.RUNNING:
+    if found.state != TaskState.RUNNING:
         raise UsageError(f"task {task_id} is not running.", f"See: vclust task output {task_id}")
-    return tasks.job, found["vms"][0], found["pty"]
+    return tasks.job, found.vms[0], found.pty
 
 
 def _running_service(word: str, services: Services, ranks: list[int]) -> tuple[Job, str, bool]:
     if not (found := services.describe(ranks, [word])):
         raise _unknown(word, services, ranks)
-    if not (running := [it for it in found if it["state"] == "running"]):
+    if not (running := [it for it in found if it.state == "running"]):
         raise UsageError(f"service {word} has ended.", f"See: vclust service logs {word}")
     if len(running) > 1:
-        vms = fold([rank_of(it["vm"]) for it in running])
+        vms = fold([rank_of(it.vm) for it in running])
         raise UsageError(f"service {word} runs in {vms}.", "Choose one with -w.")
-    return services.job, running[0]["vm"], running[0]["pty"]
+    return services.job, running[0].vm, running[0].pty

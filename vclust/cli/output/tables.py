@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice, zip_longest
 
 import click
+from msgspec import to_builtins
 
 from ...model.text import printable
 
@@ -22,14 +23,14 @@ def format_moment(seconds: float | None) -> str | None:
 
 
 def print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2))
+    click.echo(json.dumps(to_builtins(value), indent=2))
 
 
 def print_json_list(items: Iterable[object]) -> None:
     """The same text as `print_json` gives for a list."""
     left, opening = iter(items), "["
     while batch := list(islice(left, _AT_ONCE)):
-        click.echo(opening + json.dumps(batch, indent=2)[1:-2], nl=False)
+        click.echo(opening + json.dumps(to_builtins(batch), indent=2)[1:-2], nl=False)
         opening = ","
     click.echo("[]" if opening == "[" else "\n]")
 

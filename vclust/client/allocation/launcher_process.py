@@ -1,8 +1,7 @@
 """A Python program's cluster, whose launcher is a process of its own.
 
-No fork, signal or change of environment in the program reaches it. They speak in JSON lines: the
-request, then the ready job or an error, then how the program's block has ended, and last an error
-if the release has lost data.
+No fork, signal or change of environment in the program reaches it. The program makes one call,
+which lasts as long as the cluster, and later notes how its `with` block has ended.
 """
 
 import os
@@ -12,120 +11,162 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from msgspec import to_builtins
-
 from ...jobs.record import Job
-from ...model import errors, lifecycle
-from ...model.errors import Interrupted, VclustError, describe
+from ...model import lifecycle
+from ...model.errors import Interrupted, VclustError
 from ...model.lifecycle import Ending
 from ...model.report import Reporter
 from ...model.request import Request
-from ...system import limits, sockets, spawn
-from ...system.codec import convert
+from ...protocol import envelope
+from ...protocol.blocking import Connection, Disconnected
+from ...protocol.envelope import Call, Message, Notice
+from ...system import limits, spawn
 from ...system.debug_log import ignored
 from ...system.processes import Handle
 
-_ENDINGS = {
-    "finished": lifecycle.finished(0),
-    "failed": lifecycle.failed("its client failed"),
-    "interrupted": lifecycle.signalled(signal.SIGINT),
-    "gone": lifecycle.failed("its client has gone"),
-}
-_KINDS = (errors.UsageError, errors.Finished, errors.Unreachable, errors.Denied)
+_GONE = lifecycle.failed("its client has gone")
+
+
+class Ready(Message, frozen=True):
+    job: Job
+
+
+class FileError(Message, frozen=True):
+    """An OSError, which the program gets as such."""
+
+    number: int
+    text: str
+    filename: str | None
+
+
+class HoldCluster(Call[FileError | None, Notice | Ready], frozen=True):
+    request: Request
+    owner: Handle
+
+
+class Release(Message, frozen=True):
+    ending: Ending
 
 
 @contextmanager
-def held(request: Request) -> Iterator[Job]:
+def held(request: Request, reporter: Reporter) -> Iterator[Job]:
     """The ready job. It is released when this process, and no fork of it, leaves the block."""
-    owner, ending = os.getpid(), "failed"
-    link, theirs = socket.socketpair()
-    with link, link.makefile("rb") as lines:
-        with theirs:
-            argv = [*spawn.module(__name__), str(theirs.fileno())]
-            launcher = spawn.start(argv, fds=[theirs.fileno()], session=True)
+    owner, ending = Handle.of(os.getpid()), lifecycle.failed("its client failed")
+    assert owner
+    ours, theirs = socket.socketpair()
+    connection, ready, ended = Connection(ours, "the launcher", None), Future[Job](), Future[None]()
+
+    def on_update(update: Notice | Ready) -> None:
+        if isinstance(update, Ready):
+            ready.set_result(update.job)
+        else:
+            reporter.notice(update.text)
+
+    def hold() -> None:
         try:
-            yield _await_job(link, answers := sockets.messages(lines), launcher, request)
-            ending = "finished"
-        except KeyboardInterrupt:
-            ending = "interrupted"
-            raise
-        finally:
-            if os.getpid() == owner:
-                _release(link, launcher, ending)
-        if os.getpid() == owner:
-            link.shutdown(socket.SHUT_RD)
-            if last := next(answers, None):
-                raise VclustError(last["error"])
+            if error := connection.call(HoldCluster(request, owner), on_update):
+                raise OSError(error.number, error.text, error.filename)
+        except Exception as error:
+            (ended if ready.done() else ready).set_exception(error)
+
+    with theirs:
+        argv = [*spawn.module(__name__), str(theirs.fileno())]
+        launcher = spawn.start(argv, fds=[theirs.fileno()], session=True)
+    thread = threading.Thread(target=hold, daemon=True)
+    try:
+        thread.start()
+        if isinstance(ready.exception(), Disconnected):
+            raise VclustError(limits.named(f"the launcher {spawn.describe_exit(launcher.wait())}."))
+        yield ready.result()
+        ending = lifecycle.finished(0)
+    except KeyboardInterrupt:
+        ending = lifecycle.signalled(signal.SIGINT)
+        raise
+    finally:
+        if os.getpid() == owner.pid:
+            _release(connection, launcher, ending, thread)
+    if ended.done() and not isinstance(ended.exception(), Disconnected):
+        ended.result()  # raises if the release has lost data
 
 
-def _await_job(
-    link: socket.socket, answers: Iterator[sockets.Message], launcher: spawn.Child, request: Request
-) -> Job:
-    with suppress(ConnectionError):
-        link.sendall(sockets.line(request=to_builtins(request), owner=Handle.of(os.getpid())))
-    if not (answer := next(answers, None)):
-        raise VclustError(limits.named(f"the launcher {spawn.describe_exit(launcher.wait())}."))
-    if "job" in answer:
-        return convert(answer["job"], Job)
-    if "errno" in answer:
-        raise OSError(*answer["errno"])
-    raise getattr(errors, answer["kind"])(answer["error"])
-
-
-def _release(link: socket.socket, launcher: spawn.Child, ending: str) -> None:
+def _release(
+    connection: Connection, launcher: spawn.Child, ending: Ending, thread: threading.Thread
+) -> None:
     """No interruption cuts it short."""
     while launcher.returncode is None:
         with suppress(KeyboardInterrupt):
-            with ignored(OSError):
-                link.sendall(sockets.line(ending=ending))
-                link.shutdown(socket.SHUT_WR)
+            connection.note(Release(ending))
             launcher.wait()
+    connection.interrupt()  # what has arrived can still be read
+    if thread.ident:
+        thread.join()
+    connection.close()
 
 
-def _serve(link: socket.socket) -> None:
+class _ToProgram(Reporter):
+    def __init__(self, link: socket.socket) -> None:
+        self._link = link
+        self._sending = threading.Lock()
+        self.call_id = 0
+
+    def notice(self, text: str) -> None:
+        self.send(envelope.Progress(self.call_id, Notice(text)))
+
+    def send(self, message: Message) -> None:
+        with self._sending, ignored(OSError):
+            self._link.sendall(envelope.line(message))
+
+
+def _serve(lines: Iterator[bytes], program: _ToProgram) -> None:
     from .attached import allocate
 
-    messages = sockets.messages(link.makefile("rb"))
-    order, ends = next(messages), list[Callable[[Ending], None]]()
+    first = envelope.read(next(lines), envelope.Request)
+    call, program.call_id = envelope.unpack(first.call, HoldCluster), first.id
+    ends: list[Callable[[Ending], None]] = []
 
-    def end(name: str) -> None:
+    def end(ending: Ending) -> None:
         if ends:
-            ends[0](_ENDINGS[name])
+            ends[0](ending)
         else:  # it may be waiting in a scheduler's queue
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def await_owner() -> None:
         """Its forks have the link too, so that does not end with it."""
-        while (owner := Handle(*order["owner"])).alive:
-            owner.wait(time.monotonic() + 3600)
-        end("gone")
+        while call.owner.alive:
+            call.owner.wait(time.monotonic() + 3600)
+        end(_GONE)
 
-    for watch in (await_owner, lambda: end(next(messages, {}).get("ending", "gone"))):
+    def await_release() -> None:
+        ending = _GONE
+        with ignored(OSError, VclustError):
+            note = envelope.read(next(lines, b""), envelope.Note)
+            ending = envelope.unpack(note.message, Release).ending
+        end(ending)
+
+    for watch in (await_owner, await_release):
         threading.Thread(target=watch, daemon=True).start()
-    with allocate(convert(order["request"], Request), Reporter()) as cluster:
+    with allocate(call.request, program) as cluster:
         ends.append(cluster.end)
         if not cluster.await_ready():
             raise VclustError(cluster.job.end_message)
-        with suppress(ConnectionError):
-            link.sendall(sockets.line(job=to_builtins(cluster.job)))
+        program.send(envelope.Progress(first.id, Ready(cluster.job)))
         cluster.wait()
         if cluster.drive_fault:
             raise VclustError(cluster.job.end_message)
 
 
-def _explain(error: BaseException) -> bytes:
+def _answer(call_id: int, error: Exception) -> Message:
     if isinstance(error, OSError) and error.errno:
-        return sockets.line(errno=(error.errno, limits.named(str(error.strerror)), error.filename))
-    kind = next((it for it in _KINDS if isinstance(error, it)), VclustError)
-    text = (
-        describe(error)
-        if isinstance(error, VclustError | OSError)
-        else f"the launcher failed: {error!r}"
-    )
-    return sockets.line(kind=kind.__name__, error=limits.named(text))
+        text, filename = limits.named(str(error.strerror)), error.filename and str(error.filename)
+        return envelope.Reply(call_id, FileError(error.errno, text, filename))
+    failure = envelope.Failure.of(call_id, error)
+    if (text := limits.named(str(failure.error()))) != str(failure.error()):
+        return envelope.Failure(call_id, failure.cause, text)
+    return failure
 
 
 def main() -> NoReturn:
@@ -141,13 +182,14 @@ def main() -> NoReturn:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     link = socket.socket(fileno=int(sys.argv[1]))
     link.set_inheritable(False)
+    program = _ToProgram(link)
     try:
-        _serve(link)
+        _serve(link.makefile("rb"), program)
+        program.send(envelope.Reply(program.call_id))
     except KeyboardInterrupt:
         pass  # a program that still waits for its job learns that the launcher has gone
     except Exception as error:
-        with ignored(OSError):
-            link.sendall(_explain(error))
+        program.send(_answer(program.call_id, error))
     finally:
         os._exit(0)
 

@@ -17,6 +17,9 @@ from ...guest.wire import NUMBER, Kind, Payload
 from ...jobs.record import Job
 from ...jobs.routes import open_routes
 from ...model.errors import UsageError, VclustError
+from ...protocol import envelope
+from ...protocol.streams import CommandEnded, RunCommand
+from ...system import codec
 from ...system.debug_log import ignored
 from .stdin_feeder import Feeder
 from .watchdog import Watchdog
@@ -60,12 +63,7 @@ class Execution:
         self.results: dict[int, Result] = {}
         self.on_notice: Callable[[int, str], None] = lambda rank, text: None
         self._command = command
-        self._request = {
-            "version": wire.VERSION,
-            "window": self._window,
-            "command": command._asdict(),
-        }
-        if len(wire.encode(self._request | {"ranks": ranks})) > wire.MAX_REQUEST - 4096:
+        if len(self._request(ranks)) > wire.MAX_REQUEST - 4096:
             raise UsageError(f"the command is past the limit of {wire.MAX_REQUEST >> 20} MiB.")
         self._hosts: dict[socket.socket, list[int]] = {}
         self._socket_of: dict[int, socket.socket] = {}
@@ -81,7 +79,7 @@ class Execution:
             widen(connection.fileno())
             self._hosts[connection] = here
             self._socket_of |= dict.fromkeys(here, connection)
-            self._send(Kind.RUN, here[0], wire.encode(self._request | {"ranks": here}))
+            self._send(Kind.RUN, here[0], self._request(here))
         self._watchdog = Watchdog(list(self._hosts), self._command.timeout)
         threading.Thread(target=self._send_requests, daemon=True).start()
         self._feeder.start(self._stdin, partial(self._send_to_all, Kind.STDIN_END))
@@ -117,6 +115,9 @@ class Execution:
             raise VclustError(f"cannot read standard input: {self._feeder.fault}.")
         return {rank: self.results[rank] for rank in self._ranks}
 
+    def _request(self, ranks: Sequence[int]) -> bytes:
+        return codec.encode(RunCommand(list(ranks), self._window, self._command))
+
     def _await_readable(self, poll: "select.poll") -> list[int]:
         seconds = self._watchdog.interval
         if len(self._hosts) == 1 and not seconds:  # the read can do the waiting
@@ -136,14 +137,14 @@ class Execution:
         if kind in wire.STREAMS:
             self._deliver(kind, rank, payload)
         elif kind is Kind.REFUSED:
-            raise VclustError(wire.decode(payload)["reason"])
+            raise envelope.read(bytes(payload), envelope.Failure).error()
         elif kind is Kind.NOTICE:
             self.on_notice(rank, bytes(payload).decode())
         elif kind is Kind.CREDIT:
             self._feeder.credit(rank, wire.number(payload))
         else:
             if kind is Kind.RESULT:
-                self.results[rank] = Result.from_json(wire.decode(payload))
+                self.results[rank] = envelope.read(bytes(payload), CommandEnded).result
             self._feeder.drop(rank)
 
     def _deliver(self, kind: Kind, rank: int, payload: Payload) -> None:

@@ -5,15 +5,14 @@ import itertools
 import os
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
-from typing import Any
 
 from ...jobs.directory import JobDirectory
 from ...jobs.record import Job
 from ...model.errors import UsageError
 from ...model.task import MAX_ID, Choice
+from ...protocol.task_calls import TaskInfo
 from ...system.debug_log import ignored
 from ...tasks.log import read_history
-from ...tasks.shelf import listed_logs
 from ...tasks.store import TaskStore
 from ...tasks.task import Task, no_such_ids, no_such_name, tally
 from ..jobs import Jobs
@@ -46,7 +45,7 @@ class Logs:
     def of_job(cls, job: Job, directory: JobDirectory) -> "Logs":
         """As it left them. A log may have more, and an id means the last task that took it."""
         stores = []
-        for path in listed_logs(directory):
+        for path in directory.read_task_logs():
             history = read_history(path, job.cluster) if os.path.exists(path) else None
             if not history or not history.has_met:
                 raise UsageError(
@@ -57,7 +56,7 @@ class Logs:
             stores.append(history.tasks)
         return cls(stores, is_of_job=True)
 
-    def describe(self, choice: Choice) -> Iterator[dict[str, Any]]:
+    def describe(self, choice: Choice) -> Iterator[TaskInfo]:
         return map(Task.describe, self._choose(choice))
 
     def count(self, choice: Choice) -> dict[str, int]:

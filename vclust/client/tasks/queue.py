@@ -4,33 +4,30 @@ import os
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 
+from msgspec.structs import replace
+
+from ...jobs import launcher_link
 from ...jobs.record import Job
 from ...model.errors import Busy, Unreachable, UsageError, VclustError
 from ...model.report import Reporter
 from ...model.states import State
 from ...model.task import UNFINISHED, Choice, Options, TaskState, Words, fold_ids, spans_of
+from ...protocol import task_calls as calls
+from ...protocol.blocking import Connection
+from ...protocol.envelope import Call, Result
+from ...protocol.task_calls import Accepted, Tally, TaskInfo, TaskLimit
 from ...system.forks import reset_in_child
 from ..jobs import Jobs, is_unready
 from .logs import Logs, living
-from .queue_link import QueueLink
 from .submission import completed, log_path
 
 RECONNECT_SECONDS = 300
 _PAUSE_SECONDS = 1
 _BUSY_SECONDS = 30
 _CANCEL_MARGIN = 15  # beyond the grace period
-
-Description = dict[str, Any]
-
-
-class Accepted(NamedTuple):
-    ids: list[int]  # one for each command
-    skipped: int  # how many of those had succeeded, or were under way
-    log: str
 
 
 class Tasks:
@@ -45,7 +42,7 @@ class Tasks:
         reset_in_child(self, Tasks._begin)
 
     def _begin(self) -> None:
-        self._link: QueueLink | None = None
+        self._link: Connection | None = None
         self._turn = threading.RLock()
 
     def close(self) -> None:
@@ -53,17 +50,6 @@ class Tasks:
             if self._link:
                 self._link.close()
                 self._link = None
-
-    def connect(self) -> QueueLink:
-        return QueueLink(self.job, self._directory)
-
-    def _await_room(self) -> QueueLink:
-        deadline = time.monotonic() + _BUSY_SECONDS
-        while time.monotonic() < deadline:
-            with suppress(Busy):
-                return self.connect()
-            time.sleep(random.uniform(0, 2 * _PAUSE_SECONDS))
-        return self.connect()
 
     def submit(
         self,
@@ -80,102 +66,88 @@ class Tasks:
         options = completed(options, commands or (), self.job, self._jobs.settings, is_mpi, spared)
         if log and commands is None and not os.path.exists(log):
             raise UsageError(f"there is no task log {log}.")
-        request = {
-            "commands": commands,
-            "options": options.to_json(),
-            "log": log,
-            "resumes": resumes,
-        }
-        answer = self._demand("submit", **request, dead=None)
-        while holder := answer.get("holder"):  # two jobs on one log would run its tasks twice
-            if other := living(self._jobs, holder):
+        request = calls.SubmitTasks(
+            None if commands is None else [*commands], options, log, resumes
+        )
+        while isinstance(answer := self._demand(request), calls.LogHeld):
+            if other := living(
+                self._jobs, (answer.job, answer.cluster)
+            ):  # both would run its tasks
                 raise UsageError(
                     f"job {other.label} is using {log}.", "Resume it when that has ended."
                 )
-            answer = self._demand("submit", **request, dead=holder[1])
-        if answer["elsewhere"]:
+            request = replace(request, dead=answer.cluster)
+        if answer.elsewhere:
             self._reporter.notice(
-                f"{answer['elsewhere']} of these were submitted from another directory before, so "
+                f"{answer.elsewhere} of these were submitted from another directory before, so "
                 "here they are new tasks."
             )
-        if displaced := answer["displaced"]:
+        if answer.displaced:
             self._reporter.notice(
-                f"the ids {fold_ids(displaced, 5)} now mean tasks of {log}. Those that had them "
-                "have ended, and are still in their own log."
+                f"the ids {fold_ids(answer.displaced, 5)} now mean tasks of {log}. Those that had "
+                "them have ended, and are still in their own log."
             )
-        return Accepted(answer["ids"], answer["skipped"], answer["log"])
+        return answer
 
     def retry(self, choice: Choice) -> list[int]:
-        return list(self._demand("retry", choice=choice))
+        return self._demand(calls.RetryTasks(choice))
 
-    def limit(self, is_changed: bool, limit: int | None = None) -> dict[str, int | None]:
-        return dict(self._demand("limit", is_changed=is_changed, limit=limit))
+    def limit(self, is_changed: bool, limit: int | None = None) -> TaskLimit:
+        return self._demand(calls.LimitTasks(is_changed, limit))
 
     def cancel(self, choice: Choice) -> list[int]:
         """Return those that had not ended."""
-        return list(self._demand("cancel", choice=choice))
+        return self._demand(calls.CancelTasks(choice))
 
     def await_cancelled(self, ids: Sequence[int]) -> None:
         seconds = self._jobs.settings.grace_period + _CANCEL_MARGIN
-        if ids and self.wait(Choice(spans_of(ids)), seconds).get("is_late"):
+        if ids and self.wait(Choice(spans_of(ids)), seconds).is_late:
             raise VclustError(
                 f"some of those tasks have not ended after {seconds:g} s, as their host does not "
                 "answer.",
                 "They are stopped when it does.",
             )
 
-    def describe(self, choice: Choice) -> list[Description]:
-        found: list[Description] = []
-        if self.job.started_at and not self.job.state.ended:
-            try:
-                self._ask("list", found.extend, choice=choice)
-                return found
-            except Unreachable:
-                if not self.has_ended():
-                    raise
-        return list(self.logs().describe(choice))
-
-    def stream(self, choice: Choice) -> Iterator[Description]:
-        """As `describe`, but a few at a time. If the job ends meanwhile, its logs give the rest."""
+    def describe(self, choice: Choice) -> Iterator[TaskInfo]:
+        """The tasks, a few at a time. If the job ends meanwhile, its logs give the rest."""
         last = 0
         if self.job.started_at and not self.job.state.ended:
             try:
-                with closing(self._await_room()) as link:
-                    link.send(do="list", choice=choice)
-                    for batch in link.news():
-                        yield from batch
-                        last = batch[-1]["id"]
-                return
+                for attempt in _tries():
+                    with attempt, self._connected() as link:
+                        for batch in link.updates(calls.ListTasks(choice)):
+                            yield from batch
+                            last = batch[-1].id
+                        return
             except Unreachable:
                 if not self.has_ended():
                     raise
-        yield from (it for it in self.logs().describe(choice) if it["id"] > last)
+        yield from (it for it in self.logs().describe(choice) if it.id > last)
 
     def wait(
         self, choice: Choice, seconds: float | None, states: Sequence[str] = UNFINISHED
-    ) -> dict[str, int]:
-        """Until none is in those states. Return the counts, with `is_late` if time ran out."""
+    ) -> Tally:
+        """Wait until none of the tasks is in those states."""
         deadline = None if seconds is None else time.monotonic() + seconds
         if not self._await_start(deadline):
-            return dict.fromkeys(TaskState, 0) | {"is_late": True}
+            return Tally(dict.fromkeys(TaskState, 0), is_late=True)
         heard, fault = time.monotonic(), ""
 
-        def on_news(news: dict[str, Any]) -> None:
+        def on_news(news: Tally) -> None:
             nonlocal heard, fault
             heard = time.monotonic()
-            if news["fault"] not in ("", fault):
-                self._reporter.notice(f"{news['fault']} No task starts until that works again.")
-            fault = news["fault"]
-            paused = " (paused by `task limit 0`)" * (news["limit"] == 0)
-            self._reporter.progress(summary(news["counts"]) + paused)
+            if news.fault not in ("", fault):
+                self._reporter.notice(f"{news.fault} No task starts until that works again.")
+            fault = news.fault
+            paused = " (paused by `task limit 0`)" if news.is_paused else ""
+            self._reporter.progress(summary(news.counts) + paused)
 
         try:
             while not self.job.state.ended:
                 left = deadline and max(0.01, deadline - time.monotonic())
                 try:
-                    with closing(self.connect()) as link:  # its own, so that it holds nobody up
-                        link.send(do="wait", choice=choice, states=states, seconds=left)
-                        return dict(link.answer(on_news))
+                    with closing(launcher_link.connect(self.job)) as link:  # holds nobody up
+                        return link.call(calls.AwaitTasks(choice, [*states], left), on_news)
                 except Unreachable as error:
                     heard = time.monotonic() if isinstance(error, Busy) else heard
                     limit = min(heard + RECONNECT_SECONDS, deadline or float("inf"))
@@ -183,7 +155,7 @@ class Tasks:
                         raise
         finally:
             self._reporter.progress(None)
-        return self.logs().count(choice)
+        return Tally(self.logs().count(choice))
 
     def logs(self) -> Logs:
         return Logs.of_job(self.job, self._directory)
@@ -212,29 +184,42 @@ class Tasks:
             self.job = self._jobs.select(f"{self.job.backend}:{self.job.id}")
         return True
 
-    def _demand(self, what: str, **arguments: Any) -> Any:
-        """What only a running job can do."""
+    def _demand(self, call: Call[Result, None]) -> Result:
+        """Make a call that only a running job can answer."""
         self.job = self._jobs.await_ready(self.job, self._reporter)
         try:
-            return self._ask(what, lambda _: None, **arguments)
+            for attempt in _tries():
+                with attempt, self._connected() as link:
+                    result = link.call(call)
+                    break
+            return result
         except Busy:
             raise
         except Unreachable as error:
             if self.has_ended():
                 raise UsageError(self.job.end_message) from None
-            raise Unreachable(f"{error} `vclust task list` shows what it has done.") from None
+            raise Unreachable(str(error), "`vclust task list` shows what it has done.") from None
 
-    def _ask(self, what: str, on_news: Callable[[Any], object], **arguments: Any) -> Any:
+    @contextmanager
+    def _connected(self) -> Iterator[Connection]:
         with self._turn:
-            self._link = self._link or self._await_room()
+            self._link = self._link or launcher_link.connect(self.job)
             try:
-                self._link.send(do=what, **arguments)
-                return self._link.answer(on_news)
+                yield self._link
             except UsageError:
                 raise
-            except BaseException:  # an answer may still come, and be taken for the next one's
+            except BaseException:  # which may have left a call unanswered
                 self.close()
                 raise
+
+
+def _tries() -> Iterator[AbstractContextManager[None]]:
+    """A context for each try of a call. All but the last suppress Busy."""
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while time.monotonic() < deadline:
+        yield suppress(Busy)
+        time.sleep(random.uniform(0, 2 * _PAUSE_SECONDS))
+    yield nullcontext()
 
 
 def summary(counts: dict[str, int]) -> str:

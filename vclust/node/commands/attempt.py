@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ...guest.command import CANCELLED, LOST, NOT_STARTED, Command, Result
 from ...guest.wire import CHUNK, Kind, Payload
 from ...model.task import Options, name_of, task_argv
-from ...system.sockets import Message
+from ..messages import Loss, StartTask, TaskEnded
 from ..rank import Node, Rank
 from .background import BackgroundCommand
 from .task_files import TaskFiles
@@ -18,21 +18,24 @@ class Attempt:
         self,
         node: Node,
         rank: Rank,
-        order: Message,
+        order: StartTask,
         options: Options,
-        on_end: Callable[[Message], None],
+        on_end: Callable[[TaskEnded], None],
     ) -> None:
         self._node = node
         self._rank = rank
         self._order = order
         self._options = options
         self._on_end = on_end
-        self._name = name_of(order["words"], options)
+        self._name = name_of(order.words, options)
         self._files = TaskFiles(options, order, self._name)
         self._main: BackgroundCommand | None = None
         self._verdict: Result | None = None  # why it was stopped
         self._has_peer_panicked = False  # another of its VMs, if it has several
-        self._report: Message = {"started_at": None}
+        self._started_at: float | None = None
+        self._loss: Loss | None = None
+        self._panicked_rank: int | None = None
+        self._has_ended = False
 
     def begin(self) -> None:
         try:
@@ -40,7 +43,7 @@ class Attempt:
         except OSError as error:
             self._conclude(Result(NOT_STARTED, 125, str(error)))
         else:
-            self._report["started_at"] = time.time()
+            self._started_at = time.time()
             self._launch(self._command())
 
     def cancel(self) -> None:
@@ -49,29 +52,29 @@ class Attempt:
     def _command(self) -> Command:
         command, order = self._options.command, self._order
         identity = {
-            "VCLUST_TASK_ID": str(order["id"]),
+            "VCLUST_TASK_ID": str(order.id),
             "VCLUST_TASK_NAME": self._name,
             "VCLUST_TASK_SLOTS": str(command.cores),
-            "VCLUST_TASK_ATTEMPT": str(order["attempt"]),
-            "JOB_ID": str(order["id"]),
+            "VCLUST_TASK_ATTEMPT": str(order.attempt),
+            "JOB_ID": str(order.id),
             "JOB_NAME": self._name,
             "NSLOTS": str(command.cores),
         }
         return command._replace(
-            argv=task_argv(order["words"]),
+            argv=task_argv(order.words),
             env=identity | command.env,
-            cores=order["shares"][0][1],
+            cores=order.shares[0][1],
             has_input=bool(self._options.stdin or command.terminal),
             cwd_variable="SGE_O_WORKDIR",
         )
 
     def _launch(self, command: Command) -> None:
-        name = f"task {self._order['id']}"
+        name = f"task {self._order.id}"
         main = self._main = BackgroundCommand(
             self._rank, name, command, self._record, self._on_exit
         )
         main.start()
-        if self._options.stdin and "result" not in self._report:
+        if self._options.stdin and not self._has_ended:
             main.on_room = self._feed
             self._feed()
 
@@ -95,14 +98,14 @@ class Attempt:
         return data
 
     def _stop(self, verdict: Result) -> None:
-        if not self._verdict and "result" not in self._report:
+        if not self._verdict and not self._has_ended:
             self._verdict = verdict
             if self._main:
                 self._main.stop(self._node.plan.grace)
 
     def _on_exit(self, result: Result) -> None:
         assert self._main
-        self._note_loss(result, self._order["shares"][0][0], self._main.has_begun)
+        self._note_loss(result, self._order.shares[0][0], self._main.has_begun)
         self._conclude(result)
 
     def _note_loss(self, result: Result, rank: int, has_begun: bool) -> None:
@@ -113,24 +116,27 @@ class Attempt:
         if result.outcome != LOST or self._verdict:
             return
         if has_begun and (self._rank.has_panicked or self._has_peer_panicked):
-            self._report["panicked_rank"] = rank
+            self._panicked_rank = rank
         else:
-            is_out = rank == self._order["shares"][0][0] and self._rank.is_out
-            self._report |= {"lost_rank": rank, "has_begun": has_begun, "is_out": is_out}
+            is_out = rank == self._order.shares[0][0] and self._rank.is_out
+            self._loss = Loss(rank, has_begun, is_out)
 
     def _conclude(self, result: Result) -> None:
         if verdict := self._verdict:
             status = (verdict.outcome == CANCELLED and result.status) or verdict.status
             result = result._replace(outcome=verdict.outcome, status=status, reason=verdict.reason)
-        self._report |= {"result": result, "at": time.time()}
+        self._has_ended, ended_at = True, time.time()
+
+        def report(fault: BaseException | None) -> None:
+            final = result
+            if fault and not result.status:
+                final = result._replace(outcome=LOST, status=125, reason=str(fault))
+            times = self._started_at, ended_at
+            self._on_end(TaskEnded(self._order.run, final, *times, self._loss, self._panicked_rank))
+
         if self._files.outputs:
             closing = asyncio.get_running_loop().run_in_executor(None, self._files.close)
-            closing.add_done_callback(lambda done: self._tell(result, done.exception()))
+            closing.add_done_callback(lambda done: report(done.exception()))
         else:
             self._files.close()
-            self._tell(result, None)
-
-    def _tell(self, result: Result, fault: BaseException | None) -> None:
-        if fault and not result.status:
-            self._report["result"] = result._replace(outcome=LOST, status=125, reason=str(fault))
-        self._on_end(self._report)
+            report(None)

@@ -9,6 +9,8 @@ from ...guest import wire
 from ...guest.command import NOT_STARTED, SIGNALLED, TIMED_OUT, Command, Result
 from ...guest.wire import Kind, Payload, ProtocolError
 from ...model.text import printable
+from ...protocol.streams import CommandEnded
+from ...system import codec
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _TIMEOUT_MARGIN = 5
@@ -100,8 +102,8 @@ class Channel:
             if self._on_result:
                 self._on_result(result)
             else:
-                last = result._asdict() | {"is_panic": is_panic}
-                self._client.send(Kind.RESULT, self._rank, wire.encode(last))
+                last = codec.encode(CommandEnded(result, is_panic))
+                self._client.send(Kind.RESULT, self._rank, last)
         if self._backstop:
             self._backstop.cancel()
 

@@ -16,6 +16,8 @@ from ...jobs.routes import open_routes
 from ...model.definition import vm_name
 from ...model.errors import VclustError
 from ...model.task import MAX_WORD
+from ...protocol.streams import CommandEnded, RunCommand
+from ...system import codec
 from .attempt import Attempt
 from .background import WINDOW, BackgroundCommand, marked
 
@@ -85,13 +87,13 @@ class MpiAttempt(Attempt):
         env = (command.caller_env or {}).items()
         kept = {name: value for name, value in env if not name.startswith(_SCHEDULERS)}
         self._command_of_task = command._replace(caller_env=kept)
-        self._slots = {vm_name(rank): (rank, cores) for rank, cores in self._order["shares"]}
+        self._slots = {vm_name(rank): (rank, cores) for rank, cores in self._order.shares}
         self._unread = self._error_text = b""
         self._parts: dict[asyncio.Task[None], tuple[Link, int] | None] = {}
         self._cpu_time, self._peak_memory, self._refusals = 0.0, 0, 0
         pairs = (word for vm, (_, cores) in self._slots.items() for word in (vm, str(cores)))
         relay = self._plain(["/bin/sh", "-c", _RELAY, "sh", *pairs], 1)._replace(has_input=True)
-        name = f"relay {self._order['start']}"
+        name = f"relay {self._order.run}"
         self._relay = BackgroundCommand(self._rank, name, relay, self._hear, self._on_relay_end)
         self._relay.start()
 
@@ -171,9 +173,9 @@ class MpiAttempt(Attempt):
                 self._record(kind, payload)
                 link.send(Kind.CREDIT, rank, NUMBER.pack(len(payload)))
             elif kind is Kind.RESULT:
-                last = wire.decode(payload)
-                self._has_peer_panicked |= bool(last.get("is_panic"))
-                end(Result.from_json(last))
+                last = codec.decode(bytes(payload), CommandEnded)
+                self._has_peer_panicked |= last.is_panic
+                end(last.result)
 
         def end(result: Result) -> None:
             with suppress(asyncio.InvalidStateError):
@@ -181,8 +183,7 @@ class MpiAttempt(Attempt):
 
         lost = Result.lost("was lost, with its node agent")
         link = Link(loop, fd, wire.Decoder(wire.MAX_REPLY), on_frame, lambda _: end(lost))
-        request = {"version": wire.VERSION, "window": WINDOW, "ranks": [rank]}
-        link.send(Kind.RUN, rank, wire.encode(request | {"command": command._asdict()}))
+        link.send(Kind.RUN, rank, codec.encode(RunCommand([rank], WINDOW, command)))
         assert part
         self._parts[part] = link, rank
         try:
@@ -193,7 +194,7 @@ class MpiAttempt(Attempt):
     def _stop(self, verdict: Result) -> None:
         if not self._result or verdict.outcome != LOST or self._result.status:
             super()._stop(verdict)
-        if not self._main and "result" not in self._report:
+        if not self._main and not self._has_ended:
             self._relay.stop(self._node.plan.grace)
 
     def _note_loss(self, result: Result, rank: int, has_begun: bool) -> None:
@@ -201,7 +202,7 @@ class MpiAttempt(Attempt):
             super()._note_loss(result, rank, has_begun)
 
     def _on_exit(self, result: Result) -> None:
-        self._note_loss(result, self._order["shares"][0][0], True)
+        self._note_loss(result, self._order.shares[0][0], True)
         self._result, grace = result, self._node.plan.grace
         for part, running in self._parts.items():
             if running:
@@ -213,7 +214,7 @@ class MpiAttempt(Attempt):
     def _on_relay_end(self, result: Result) -> None:
         self._relay_result = result
         if not self._main:
-            self._note_loss(result, self._order["shares"][0][0], self._relay.has_begun)
+            self._note_loss(result, self._order.shares[0][0], self._relay.has_begun)
             why = result.reason or self._error_text.decode(errors="replace").strip()
             refusal = Result(NOT_STARTED, 126, f"cannot prepare for mpirun: {why}")
             self._result = result if result.outcome == LOST else refusal
@@ -224,7 +225,7 @@ class MpiAttempt(Attempt):
         self._conclude_if_done()
 
     def _conclude_if_done(self) -> None:
-        if self._result and self._relay_result and not self._parts and "result" not in self._report:
+        if self._result and self._relay_result and not self._parts and not self._has_ended:
             self._count(self._result)
             usage = self._cpu_time, self._peak_memory
             self._conclude(Result(*self._result[:3], *usage))

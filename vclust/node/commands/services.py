@@ -4,13 +4,13 @@ import asyncio
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any
 
-from ...guest.command import Command, Result
+from ...guest.command import Result
 from ...guest.wire import Kind, Payload
 from ...model.definition import vm_name
 from ...model.service import MAX_SERVICES, log_path
 from ...model.shell import shown
+from ...protocol.calls import Service, ServiceInfo, ServiceStart
 from ...system.directories import make_directory
 from ...vm.console import Console
 from ..rank import Node, Rank
@@ -30,12 +30,12 @@ _INIT_SECONDS = 600
 _EXCERPT = 4096
 
 
-class Service:
-    def __init__(self, node: Node, number: int, rank: Rank, request: dict[str, Any]) -> None:
+class RunningService:
+    def __init__(self, node: Node, number: int, rank: Rank, request: Service) -> None:
         self._number = number
         self._request = request
-        self.name: str = request["name"]
-        self.tags: list[str] = request["tags"]
+        self.name = request.name
+        self.tags = list(request.tags)
         self.result: Result | None = None
         self._started_at, self._ended_at = time.time(), 0.0
         self._is_stopped = False
@@ -45,10 +45,10 @@ class Service:
         make_directory(path.parent)
         path.touch()
         self._log = Console(path)
-        command = self._command = Command.from_json(request["command"])
-        limit = "" if request["core_dumps"] else "0"
+        command = self._command = request.command
+        limit = "" if request.core_dumps else "0"
         wrapped = command._replace(
-            argv=["/bin/sh", "-c", _WRAPPER, "vclust", limit, request["init"], *command.argv],
+            argv=["/bin/sh", "-c", _WRAPPER, "vclust", limit, request.init, *command.argv],
             env={"VCLUST_SERVICE": self.name} | command.env,
             cores=1,
             has_input=bool(command.terminal),
@@ -63,7 +63,7 @@ class Service:
         try:
             await asyncio.wait_for(self._begun.wait(), _INIT_SECONDS)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._ended.wait(), self._request["settle"])
+                await asyncio.wait_for(self._ended.wait(), self._request.settle)
         except TimeoutError:
             self._process.stop(grace)
             return f"did not get past its init command within {_INIT_SECONDS} s"
@@ -73,31 +73,30 @@ class Service:
         if not self.result:
             return ""
         how = self.result.reason or f"status {self.result.status}"
-        how += "; a service must stay in the foreground" * (not self.result.status)
+        if not self.result.status:
+            how += "; a service must stay in the foreground"
         said = self._error_text.decode(errors="replace").replace("\r\n", "\n").strip()
-        return f"ended at once ({how})" + f":\n{said}" * bool(said)
+        return f"ended at once ({how}):\n{said}" if said else f"ended at once ({how})"
 
-    async def stop(self, number: int, grace: float) -> dict[str, Any]:
+    async def stop(self, number: int, grace: float) -> ServiceInfo:
         if not self.result:
             self._is_stopped = True
             self._process.stop(grace, number)
         await self._ended.wait()
         return self.describe()
 
-    def describe(self) -> dict[str, Any]:
-        """As `--json` shows it."""
-        ended = self.result._asdict() if self.result else dict.fromkeys(Result._fields)
-        return {
-            "name": self.name,
-            "vm": vm_name(self._number),
-            "state": ("stopped" if self._is_stopped else "ended") if self.result else "running",
-            "tags": self.tags,
-            "command": shown(self._command.argv),
-            "pty": bool(self._command.terminal),
-            "started_at": self._started_at,
-            "ended_at": self._ended_at or None,
-            **ended,
-        }
+    def describe(self) -> ServiceInfo:
+        return ServiceInfo(
+            name=self.name,
+            vm=vm_name(self._number),
+            state=("stopped" if self._is_stopped else "ended") if self.result else "running",
+            tags=self.tags,
+            command=shown(self._command.argv),
+            pty=bool(self._command.terminal),
+            started_at=self._started_at,
+            ended_at=self._ended_at or None,
+            **(self.result._asdict() if self.result else {}),
+        )
 
     def _hear(self, kind: Kind, data: Payload) -> Payload:
         text = bytes(data)
@@ -116,22 +115,22 @@ class Service:
         self._ended.set()
 
 
-async def start(node: Node, number: int, rank: Rank, request: dict[str, Any]) -> dict[str, Any]:
+async def start(node: Node, number: int, rank: Rank, request: Service) -> ServiceStart:
     """An ended service stays on record until another takes its name, or its room."""
-    services, name = rank.services, request["name"]
+    services, name = rank.services, request.name
     if name in services and not services[name].result:
-        return {"rank": number, "fault": "is running already"}
+        return ServiceStart(number, "is running already")
     services.pop(name, None)
     if len(services) >= MAX_SERVICES:
         if not (oldest := next((it for it in services if services[it].result), None)):
-            return {"rank": number, "fault": f"is past the limit of {MAX_SERVICES} in one VM"}
+            return ServiceStart(number, f"is past the limit of {MAX_SERVICES} in one VM")
         del services[oldest]
-    service = services[name] = Service(node, number, rank, request)
+    service = services[name] = RunningService(node, number, rank, request)
     fault = await service.start(node.plan.grace)
-    return {"rank": number, "fault": fault, "service": service.describe()}
+    return ServiceStart(number, fault, service.describe())
 
 
-def find(ranks: Iterable[Rank], names: Sequence[str], tags: Sequence[str]) -> list[Service]:
+def find(ranks: Iterable[Rank], names: Sequence[str], tags: Sequence[str]) -> list[RunningService]:
     """Those with any of the names, and all of the tags."""
     return [
         service

@@ -9,7 +9,7 @@ from functools import cached_property
 from ...guest.wire import Kind, Payload
 from ...model.task import Options, expand, is_per_task, output_files
 from ...system.debug_log import ignored
-from ...system.sockets import Message
+from ..messages import StartTask
 
 # Opening a pipe by mistake must not stop the node agent.
 _WRITE = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
@@ -21,7 +21,7 @@ class TaskFiles:
     """Methods raise OSError with a whole message. Most tasks of a sweep are silent, so an output
     file that the user has not named is made only when there is something to write."""
 
-    def __init__(self, options: Options, order: Message, name: str) -> None:
+    def __init__(self, options: Options, order: StartTask, name: str) -> None:
         self._options = options
         self._order = order
         self._name = name
@@ -32,15 +32,13 @@ class TaskFiles:
 
     @cached_property
     def _paths(self) -> dict[Kind, str]:
-        out, err = output_files(
-            self._options, self._order["outputs"], self._order["id"], self._name
-        )
+        out, err = output_files(self._options, self._order.outputs, self._order.id, self._name)
         return {Kind.STDOUT: out, Kind.STDERR: err or out}
 
     def open(self) -> None:
         options = self._options
         if options.stdin:
-            path = expand(options.stdin, self._order["id"], self._name)
+            path = expand(options.stdin, self._order.id, self._name)
             try:
                 self._input = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
             except OSError as error:
@@ -53,7 +51,7 @@ class TaskFiles:
                 if is_shared:
                     streams = (it for it, path in self._paths.items() if path == self._paths[kind])
                     self._unfinished |= dict.fromkeys(streams, b"")
-            elif self._order["is_again"] and self._paths[kind] not in self.outputs:
+            elif self._order.is_again and self._paths[kind] not in self.outputs:
                 with ignored(OSError):
                     os.unlink(self._paths[kind])
 

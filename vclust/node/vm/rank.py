@@ -12,6 +12,8 @@ from ...model.definition import vm_name
 from ...model.errors import UsageError, VclustError
 from ...model.states import VmState
 from ...network.switch import Port, Switch
+from ...protocol.envelope import Notice, Working
+from ...protocol.events import DrivesBusy, VmCrashed, tell
 from ...system.files import digest
 from ...vm.console import Console
 from ...vm.host_tools import HostTools
@@ -22,7 +24,6 @@ from ...vm.warm import WarmImage
 from ..commands.channel import Channel
 from ..commands.console_tap import ConsoleTap
 from ..commands.session import Session
-from ..events import tell
 from ..rank import Node, Rank
 from . import boot
 from .cpu_binding import bind_threads
@@ -127,7 +128,7 @@ class VmRank(Rank):
     async def _come_back(self, guest: Guest, panic: Stall | None) -> None:
         if panic:
             self._stall(panic)
-            self._node.tell(event="crash", rank=self._rank, text=f"{panic.reason}\n{panic.oops}")
+            self._node.tell(VmCrashed(self._rank, panic.reason, panic.oops))
         self._lose_session("rebooted")
         self.trouble, self._is_settled = "", not guest.design.drives
         self._report(VmState.BOOTING, "is rebooting")
@@ -137,7 +138,7 @@ class VmRank(Rank):
         """Until it is reset, as after a crash dump, or its agent answers after all."""
         self._stall(stall)
         self._lose_commands(stall.reason)
-        self._report(stall.state, f"{stall.reason}\n{stall.oops}")
+        self._report(stall.state, stall.reason, stall.oops)
         await guest.watch(guest.session.greet())
         await self._serve(guest, has_agent=True)
 
@@ -154,14 +155,14 @@ class VmRank(Rank):
         else:
             from .shutdown import power_off
 
-            on_wait = partial(tell, event="writing")
+            on_wait = partial(tell, DrivesBusy())
             grace, stall = self._node.plan.grace, self._last_stall if self.trouble else None
             self.drive_fault = await power_off(self._guest, self._session, stall, grace, on_wait)
 
     async def _do_without_agent(self, guest: Guest) -> None:
         """Until one answers after all."""
         if guest.design.cloud_init and not self._unable:
-            self._node.tell(event="notice", text=f"{self._name} {_NO_AGENT}")
+            self._node.tell(Notice(f"{self._name} {_NO_AGENT}"))
         self._ready_without_agent(_NO_AGENT)
         await guest.watch(guest.session.greet())
         await self._finish_again(guest, self._deadline())
@@ -200,7 +201,7 @@ class VmRank(Rank):
             ) from None
         if hardware.design.warm:
             text = f"{hardware.design.name} boots cold, as its kernel needs virtiofs for mounts"
-            self._node.tell(event="notice", text=text)
+            self._node.tell(Notice(text))
         design = hardware.design._replace(share_kind="virtiofs")
         return await self._start_as(hardware._replace(design=design))
 
@@ -256,12 +257,12 @@ class VmRank(Rank):
                 f"{kit.design.name} has no way out of its cluster: it was saved without passt. "
                 "With `nat: user` in its template, it gets QEMU's user network"
             )
-            self._node.tell(event="notice", text=text)
+            self._node.tell(Notice(text))
         hardware = Hardware(kit.qemu, kit.design, saved.cpus, saved.memory, saved.card_count, nat)
         async with self._node.starting:
             guest = await self._create(hardware, saved=saved)
             await cpu_features.check(guest.qemu, saved.cpu_features, kit.design)
-            progress = partial(self._node.tell, event="progress", text="restoring the checkpoint")
+            progress = partial(self._node.tell, Working("restoring the checkpoint"))
             await guest.qemu.restore(saved.memory_file, progress)
             async with guest.booting(self._deadline(), self._seconds):
                 if saved.has_agent:
@@ -288,7 +289,7 @@ class VmRank(Rank):
         try:
             await boot.finish(self._node, guest, self._rank, self.machine_id, deadline)
         except Refusal as refusal:
-            self._node.tell(event="notice", text=f"{self._name}: {refusal}")
+            self._node.tell(Notice(f"{self._name}: {refusal}"))
 
     def _deadline(self) -> float:
         return asyncio.get_running_loop().time() + self._seconds

@@ -15,6 +15,7 @@ from ...images.repository import relocated
 from ...model.definition import vm_name
 from ...model.units import format_bytes
 from ...network.taps import open_tap
+from ...protocol.envelope import Working
 from ...system import spawn
 from ...system.directories import make_directory
 from ...vm.host_tools import HostTools
@@ -159,7 +160,7 @@ class VmResources:
             self._held.callback((progress := Progress()).abandoned.set)
             check = asyncio.create_task(asyncio.to_thread(drives.check_unchanged, saved, progress))
             while not (await asyncio.wait([check], timeout=1))[0]:
-                node.tell(event="progress", text=f"checking drives: {format_bytes(progress.bytes)}")
+                node.tell(Working(f"checking drives: {format_bytes(progress.bytes)}"))
             check.result()
         self.hardware = self.hardware._replace(design=design._replace(drives=checked))
         return [drive.path for drive in checked if drives.is_lockable(drive)]

@@ -3,11 +3,11 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ...guest.command import GUEST_SCRIPT, Command
 from ...images import blobs
@@ -15,6 +15,9 @@ from ...model.definition import vm_name
 from ...model.errors import UsageError, VclustError
 from ...model.shell import ANY_SHELL
 from ...model.text import quoted
+from ...protocol.calls import SavedDisk
+from ...protocol.envelope import Notice
+from ...system.loop import uninterrupted
 from ...vm import drives
 from ...vm.qemu import cpu_features
 from ...vm.qemu.command_line import block_node
@@ -42,7 +45,7 @@ class VmSaver:
         self._unmounting: InternalCommand | None = None
         self.error_text = ""  # from going on
 
-    async def save_disk(self, directory: Path, near: Sequence[Path]) -> dict[str, object]:
+    async def save_disk(self, directory: Path, near: Sequence[Path]) -> SavedDisk:
         """The VM goes on with a new overlay, and the old one is copied at leisure."""
         assembly, design = self._assembly, self._guest.design
         if not design.layers:
@@ -55,10 +58,9 @@ class VmSaver:
             node = block_node(name, str(overlay), design.disk_cache)
             await self._guest.qemu.execute("blockdev-add", **node)
             async with self._frozen():
-                await _to_the_end(self._switch_to(overlay, name))
+                await uninterrupted(self._switch_to(overlay, name))
             layers = [await self._keep(layer, directory, near) for layer in assembly.layers]
-        facts = {"size": design.disk_size, "image": design.image, "was_frozen": bool(self._session)}
-        return facts | {"layers": layers}
+        return SavedDisk(layers, design.disk_size, design.image, was_frozen=bool(self._session))
 
     async def check(self) -> list[str]:
         """That it can be saved, without disturbing it. Return the commands that run in it."""
@@ -82,7 +84,7 @@ class VmSaver:
                 await self._prepare()
                 yield
             finally:
-                await _to_the_end(self._go_on())
+                await uninterrupted(self._go_on())
 
     async def pause(self) -> None:
         self._is_paused = True
@@ -155,7 +157,7 @@ class VmSaver:
                 await self._resume(self._session)
         except VclustError as error:
             self.error_text = f"after the checkpoint, {error}"
-            self._node.tell(event="notice", text=self.error_text)
+            self._node.tell(Notice(self.error_text))
         finally:
             if self._session:
                 self._session.let_through()
@@ -210,7 +212,7 @@ class VmSaver:
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         """It stops soon after its client has gone."""
-        return await _to_the_end(asyncio.to_thread(work))
+        return await uninterrupted(asyncio.to_thread(work))
 
 
 def _title(command: Command) -> str:
@@ -224,13 +226,3 @@ def _title(command: Command) -> str:
     if GUEST_SCRIPT in " ".join(command.argv):
         return "the -b script"
     return quoted(command.argv[-1] if command.argv[:-1] == ANY_SHELL else " ".join(command.argv))
-
-
-async def _to_the_end(work: Coroutine[Any, Any, T]) -> T:
-    """If this is cancelled, it still waits for `work`."""
-    task = asyncio.create_task(work)
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        await asyncio.gather(task, return_exceptions=True)
-        raise

@@ -9,6 +9,7 @@ from ...guest.kernel import kernel_version
 from ...guest.setup.machine import BLANK
 from ...model.errors import VclustError
 from ...model.text import printable
+from ...protocol.envelope import Notice, Working
 from ...system.files import acquire, disk_usage, is_in_memory
 from ...vm import warm
 from ...vm.console import Console
@@ -64,7 +65,7 @@ class WarmImages:
         self._trim()
 
     def _give_up(self, cause: Exception) -> None:
-        self._node.tell(event="notice", text=f"booting cold, as warm start failed: {cause}")
+        self._node.tell(Notice(f"booting cold, as warm start failed: {cause}"))
 
     def _trim(self) -> None:
         if self._entries:
@@ -86,7 +87,7 @@ class WarmImages:
             if snapshot := entry.open():
                 return snapshot
             text = f"booting {hardware.design.name} once, to clone it from now on"
-            self._node.tell(event="progress", text=text)
+            self._node.tell(Working(text))
             lock = os.open(entry.build_lock, os.O_RDWR | os.O_CREAT, 0o600)
             try:
                 if not acquire(lock) and not await _acquire_later(lock, seconds / 2):
@@ -100,7 +101,7 @@ class WarmImages:
             finally:
                 os.close(lock)
         except _OldKernel as error:
-            self._node.tell(event="notice", text=str(error))
+            self._node.tell(Notice(str(error)))
             unfit.touch()
             return None
         except (QemuFailed, OSError) as error:  # such as a full disk
@@ -138,7 +139,7 @@ class WarmImages:
             os.close(memory)
         if (size := disk_usage(entry.disk.parent)) > self._limit:
             text = f"a snapshot of {size >> 20} MiB will not be kept; raise warm-cache-size"
-            self._node.tell(event="notice", text=text)
+            self._node.tell(Notice(text))
         self._trim()
 
 

@@ -12,7 +12,6 @@ import click
 
 from ....client.jobs import Jobs
 from ....client.tasks.logs import Logs
-from ....client.tasks.queue import Description
 from ....client.tasks.submission import log_path
 from ....client.vm_sets import fold
 from ....model.definition import rank_of
@@ -20,6 +19,7 @@ from ....model.errors import UsageError
 from ....model.task import MAX_TASKS, Choice, TaskState, fold_ids, parse_ids
 from ....model.text import quoted
 from ....model.units import format_bytes, format_duration
+from ....protocol.task_calls import TaskInfo
 from ... import options
 from ...output.log_files import print_bytes
 from ...output.messages import say
@@ -59,31 +59,31 @@ def _choosing(*states: str) -> Callable[[Callable[..., Any]], Callable[..., Any]
 
 def _describe(
     choice: Choice, log: str | None, job_id: str | None, name: str | None
-) -> Iterator[Description]:
+) -> Iterator[TaskInfo]:
     if log is None:
-        return open_tasks(job_id, name).stream(choice)
+        return open_tasks(job_id, name).describe(choice)
     if job_id is not None or name is not None:
         raise UsageError("--log reads a file, and -j or -J asks a job.", "Give one of them.")
     return Logs.of_file(Jobs(), log_path(log)).describe(choice)
 
 
-def _line(task: Description) -> str:
-    return task["command"] if isinstance(task["command"], str) else shlex.join(task["command"])
+def _line(task: TaskInfo) -> str:
+    return task.command if isinstance(task.command, str) else shlex.join(task.command)
 
 
-def _result(task: Description) -> str | None:
-    if task["outcome"] == "signalled":
-        return f"signal {task['status'] - 128}"
-    return f"status {task['status']}" if task["outcome"] == "exited" else task["outcome"]
+def _result(task: TaskInfo) -> str | None:
+    if task.outcome == "signalled" and task.status:
+        return f"signal {task.status - 128}"
+    return f"status {task.status}" if task.outcome == "exited" else task.outcome
 
 
-def _vms(task: Description) -> str | None:
-    return fold([rank_of(vm) for vm in task["vms"]]) if task["vms"] else None
+def _vms(task: TaskInfo) -> str | None:
+    return fold([rank_of(vm) for vm in task.vms]) if task.vms else None
 
 
-def _elapsed(task: Description) -> str | None:
-    end = time.time() if task["state"] == TaskState.RUNNING else task["ended_at"]
-    return format_duration(end - task["started_at"]) if end and task["started_at"] else None
+def _elapsed(task: TaskInfo) -> str | None:
+    end = time.time() if task.state == TaskState.RUNNING else task.ended_at
+    return format_duration(end - task.started_at) if end and task.started_at else None
 
 
 @click.group(no_args_is_help=False)
@@ -106,7 +106,7 @@ def listing(choice: Choice, log: str | None, as_json: bool, **job: Any) -> None:
         print_json_list(found)
         return
     rows = (
-        [it["id"], it["name"], it["state"], _result(it), _vms(it), _elapsed(it), brief(_line(it))]
+        [it.id, it.name, it.state, _result(it), _vms(it), _elapsed(it), brief(_line(it))]
         for it in found
     )
     print_table(chain([["ID", "NAME", "STATE", "RESULT", "VMS", "TIME", "COMMAND"]], rows))
@@ -125,17 +125,25 @@ def show(task_id: int, log: str | None, as_json: bool, **job: Any) -> None:
         print_json(found)
         return
     facts = {
-        **{key: found[key] for key in ("id", "name", "state")},
+        "id": found.id,
+        "name": found.name,
+        "state": found.state,
         "command": _line(found),
         "result": _result(found),
-        "reason": found["reason"] or None,
+        "reason": found.reason or None,
         "vms": _vms(found),
-        **{key: found[key] for key in ("cores", "priority", "attempts")},
-        **{key: format_moment(found[f"{key}_at"]) for key in ("submitted", "started", "ended")},
+        "cores": found.cores,
+        "priority": found.priority,
+        "attempts": found.attempts,
+        "submitted": format_moment(found.submitted_at),
+        "started": format_moment(found.started_at),
+        "ended": format_moment(found.ended_at),
         "time": _elapsed(found),
-        "cpu time": None if found["cpu_time"] is None else f"{found['cpu_time']:.2f} s",
-        "peak memory": found["peak_memory"] and format_bytes(found["peak_memory"]),
-        **{key: found[key] for key in ("stdout", "stderr", "log")},
+        "cpu time": None if found.cpu_time is None else f"{found.cpu_time:.2f} s",
+        "peak memory": found.peak_memory and format_bytes(found.peak_memory),
+        "stdout": found.stdout,
+        "stderr": found.stderr,
+        "log": found.log,
     }
     print_facts(facts)
 
@@ -194,9 +202,9 @@ def limit(count: str | None, as_json: bool, **job: Any) -> None:
         )
     found = open_tasks(**job).limit(count is not None, int(str(count)) if is_number else None)
     if as_json:
-        print_json(found)
+        print_json({"limit": found.limit, "slots": found.slots})
     elif count is None:
-        click.echo("none" if found["limit"] is None else found["limit"])
+        click.echo("none" if found.limit is None else found.limit)
 
 
 @task.command()
@@ -206,13 +214,11 @@ def limit(count: str | None, as_json: bool, **job: Any) -> None:
 @options.verbose
 def output(choice: Choice, only_errors: bool, log: str | None, **job: Any) -> None:
     """Print what tasks have written so far, in the order of their ids, each stream to its own."""
-    streams = (
-        {"stderr": sys.stdout} if only_errors else {"stdout": sys.stdout, "stderr": sys.stderr}
-    )
     seen = set()  # tasks may share a file
     for found in _describe(choice, log, **job):
-        for key, stream in streams.items():
-            if found["attempts"] and found[key] and found[key] not in seen:
-                if not found[key].startswith(f"{found['log']}.d/{found['id']}."):
-                    seen.add(found[key])
-                print_bytes(found[key], stream)
+        files = [(found.stdout, sys.stdout), (found.stderr, sys.stderr)]
+        for path, stream in [(found.stderr, sys.stdout)] if only_errors else files:
+            if found.attempts and path and path not in seen:
+                if not path.startswith(f"{found.log}.d/{found.id}."):
+                    seen.add(path)
+                print_bytes(path, stream)

@@ -80,7 +80,7 @@ def submit(
     spec = _options(tasks.job.vm_count, **asked)._replace(appends=source is not None)
     accepted = tasks.submit(commands, spec, asked["mpi"], log, resume, source)
     if as_json:
-        print_json(accepted._asdict())
+        print_json({"ids": accepted.ids, "skipped": accepted.skipped, "log": accepted.log})
     elif accepted.ids:
         click.echo(fold_ids(accepted.ids))
     if accepted.skipped:

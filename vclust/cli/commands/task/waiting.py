@@ -13,19 +13,17 @@ def open_tasks(job_id: str | None, name: str | None) -> Tasks:
 
 
 def await_tasks(tasks: Tasks, choice: Choice, seconds: float | None, as_json: bool = False) -> int:
-    counts = tasks.wait(choice, seconds)
-    is_late = counts.pop("is_late", False)
+    tally = tasks.wait(choice, seconds)
+    counts = tally.counts
     if as_json:
         print_json(counts)
-    if is_late:
+    if tally.is_late:
         say(f"after {seconds:g} s: {summary(counts)}.")
         return 124
     has_all_succeeded = counts[TaskState.SUCCEEDED] == sum(counts.values())
     if tasks.job.state.ended and not has_all_succeeded:
         say(tasks.job.end_message)
     if not as_json:
-        say(
-            f"{summary(counts)}."
-            + " See: vclust task list --failed" * bool(counts[TaskState.FAILED])
-        )
+        advice = " See: vclust task list --failed" if counts[TaskState.FAILED] else ""
+        say(f"{summary(counts)}.{advice}")
     return 0 if has_all_succeeded else 1

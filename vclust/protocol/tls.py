@@ -3,19 +3,29 @@
 import asyncio
 import socket
 import ssl
-from contextlib import closing
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from .certificates import AUTHORITY, MEMBER, MEMBER_NAME
-from .debug_log import ignored
+from ..system.certificates import AUTHORITY, MEMBER, MEMBER_NAME
+from ..system.debug_log import debug, ignored
+from . import listening
+from .peer import Stream
 
 CONNECT_SECONDS = 10
 CONNECTS_AT_ONCE = 64
 Context = ssl.SSLContext
-Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+_HANDSHAKES = 64  # each holds memory, and anybody can begin one
 _CHUNK = 256 << 10
 # A peer that has vanished is given up after about a minute.
 _KEEP_ALIVE = ((socket.TCP_KEEPIDLE, 20), (socket.TCP_KEEPINTVL, 10), (socket.TCP_KEEPCNT, 4))
+
+
+class Purpose:
+    """A connection's first line, which says what it is for."""
+
+    CALLS = b"calls\n"  # the RPC
+    STREAMS = b"streams\n"  # commands, in frames
+    TRUNK = b"trunk\n"  # Ethernet frames between two switches
 
 
 def context(directory: Path, server: bool) -> ssl.SSLContext:
@@ -48,6 +58,7 @@ async def connect(
             )
             writer.write(greeting)
             await reader.readexactly(1)
+            _keep_alive(writer)
             return reader, writer
     except (OSError, EOFError) as error:
         if writer:
@@ -58,36 +69,48 @@ async def connect(
         raise OSError(f"{address}, port {port}: {cause}") from None
 
 
-async def accept(tls: ssl.SSLContext, connection: socket.socket) -> tuple[Stream, bytes]:
-    """Return it with the peer's greeting. Raise OSError."""
+async def accept_all(
+    listener: socket.socket, directory: Path, serve: Callable[[Stream, bytes], Awaitable[None]]
+) -> None:
+    """Serve each member of the cluster that connects, with its first line."""
+    tls, handshakes = context(directory, server=True), asyncio.Semaphore(_HANDSHAKES)
+
+    async def admit(connection: socket.socket) -> None:
+        try:
+            stream, greeting = await _accept(tls, connection)
+        except (OSError, ValueError) as error:
+            debug("a handshake failed: %r", error)
+            return
+        finally:
+            handshakes.release()
+        await serve(stream, greeting)
+
+    with listener:
+        await listening.accept_all(listener, admit, handshakes)
+
+
+async def _accept(tls: Context, connection: socket.socket) -> tuple[Stream, bytes]:
     loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(_CHUNK)
     protocol = asyncio.StreamReaderProtocol(reader)
     async with asyncio.timeout(CONNECT_SECONDS):
         transport, _ = await loop.connect_accepted_socket(lambda: protocol, connection, ssl=tls)
         writer = asyncio.StreamWriter(transport, protocol, reader, loop)
         greeting = await reader.readline()
+    _keep_alive(writer)
     writer.write(b"\n")
     return (reader, writer), greeting
 
 
-def keep_alive(stream: Stream) -> None:
+def _keep_alive(writer: asyncio.StreamWriter) -> None:
     with ignored(OSError, AttributeError):  # it may be closed already
-        connection = stream[1].get_extra_info("socket")
+        connection = writer.get_extra_info("socket")
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in _KEEP_ALIVE:
             connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
-async def hold(stream: Stream) -> None:
-    """Keep a connection that carries nothing, until its peer goes."""
-    keep_alive(stream)
-    with closing(stream[1]), ignored(OSError):
-        await stream[0].read(1)
-
-
 async def relay(far: Stream, plain: socket.socket) -> None:
     """Copy both ways until one side ends. The rest of vclust then deals only in descriptors."""
-    keep_alive(far)
     near = await asyncio.open_unix_connection(sock=plain, limit=_CHUNK)
     copies = [asyncio.create_task(_copy(a[0], b[1])) for a, b in ((far, near), (near, far))]
     try:

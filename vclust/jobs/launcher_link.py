@@ -1,0 +1,67 @@
+"""How a client reaches a job's launcher: at its socket, or from another host over TLS."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from ..model.errors import Busy, Unreachable
+from ..model.report import Reporter
+from ..protocol import calls
+from ..protocol.blocking import Connection
+from ..protocol.envelope import SILENCE_SECONDS, Notice, Result, Working
+from ..system import sockets
+from ..system.debug_log import ignored
+from .cluster_dir import LAUNCHER_SOCKET, cluster_path
+from .directory import JobDirectory
+from .record import Job
+
+_BUSY_PAUSE_SECONDS = 1
+
+
+def connect(job: Job, silence: float | None = SILENCE_SECONDS) -> Connection:
+    """Raise Unreachable."""
+    name = f"the launcher of job {job.label}"
+    if near := sockets.connect(cluster_path(job) / LAUNCHER_SOCKET):
+        return Connection(near, name, silence)
+    if job.job_dir and (endpoint := JobDirectory(Path(job.job_dir)).read_launcher()):
+        from ..protocol.tls import Purpose
+        from .tunnels import open_tunnels
+
+        with ignored(FileNotFoundError):  # the key goes with the cluster
+            (far,) = open_tunnels(Path(job.job_dir), [endpoint], Purpose.CALLS)
+            if isinstance(far, str):
+                raise Unreachable(f"{name} {far}.")
+            return Connection(far, name, silence)
+    raise Unreachable(f"job {job.label} is ending, and takes no more commands.")
+
+
+def ask(job: Job, call: calls.RankCall[Result], reporter: Reporter) -> list[Result]:
+    """One call on a connection of its own."""
+    with closing(connect(job)) as launcher, reporter.working():
+        return launcher.call(call, lambda news: report(news, reporter))
+
+
+def report(news: calls.News, reporter: Reporter) -> None:
+    match news:
+        case Notice(text):
+            reporter.notice(text)
+        case Working(text):
+            reporter.progress(text or None)
+
+
+def request_cancel(job: Job) -> None:
+    with ignored(Unreachable), closing(connect(job)) as launcher:
+        launcher.note(calls.EndJob())
+
+
+def follow_start(job: Job) -> Iterator[calls.News]:
+    """What the launcher says until the cluster is ready. Raise Unreachable if it ends first.
+
+    The deadline is the launcher's own.
+    """
+    while True:
+        with ignored(Busy), closing(connect(job, silence=None)) as launcher:
+            yield from launcher.updates(calls.FollowStart())
+            return
+        time.sleep(_BUSY_PAUSE_SECONDS)

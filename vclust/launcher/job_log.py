@@ -1,0 +1,63 @@
+"""What a launcher has to say: to its own user, to clients that follow its start, and in its log."""
+
+import time
+from collections.abc import Callable
+
+from ..jobs.directory import JobDirectory
+from ..model.report import Reporter
+from ..protocol.calls import News
+from ..protocol.envelope import Notice, Working
+from ..system.debug_log import debug, ignored
+
+
+class JobLog:
+    """Only `write` touches files, so that the launcher can leave it to a thread."""
+
+    def __init__(self, directory: JobDirectory, reporter: Reporter, is_shared: bool) -> None:
+        """With `is_shared`, clients on other hosts read the start's notices from a file."""
+        self._directory = directory
+        self._reporter = reporter
+        self._is_shared = is_shared
+        self._unwritten: list[str] = []
+        self._notices: list[str] = []  # of the start
+        self._notices_written = 0
+        self._progress = ""
+        self.followers: set[Callable[[News], None]] = set()
+        self.is_starting = True
+
+    def follow(self, follower: Callable[[News], None]) -> None:
+        """It first gets what it has missed."""
+        if self._progress and self.is_starting:
+            follower(Working(self._progress))
+        for text in self._notices:
+            follower(Notice(text))
+        self.followers.add(follower)
+
+    def progress(self, text: str) -> None:
+        self._progress = text
+        self._reporter.progress(text)
+        for follower in self.followers:
+            follower(Working(text))
+
+    def notice(self, text: str) -> None:
+        if self.is_starting:
+            if text in self._notices:  # each host may have the same to say
+                return
+            self._notices.append(text)
+        self.record(text)
+        self._reporter.notice(text)
+        for follower in self.followers:
+            follower(Notice(text))
+
+    def record(self, text: str) -> None:
+        debug("%s", text, depth=2)
+        self._unwritten.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+
+    def write(self) -> None:
+        if self._is_shared and len(notices := self._notices[:]) > self._notices_written:
+            self._directory.write_notices(notices)
+            self._notices_written = len(notices)
+        if lines := self._unwritten[:]:
+            del self._unwritten[: len(lines)]
+            with ignored(OSError), self._directory.events.open("a", errors="replace") as log:
+                log.writelines(lines)

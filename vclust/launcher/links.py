@@ -1,0 +1,161 @@
+"""The launcher's own connection to each node agent, which carries its calls and its tasks.
+
+It also shows that an agent has gone when the scheduler does not, as after a killed slurmstepd.
+Only a refused connection proves that. Silence gets a notice, and ends nothing.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from ..jobs.cluster_dir import CONTROL_SOCKET
+from ..model.definition import vm_name
+from ..model.errors import Unreachable, UsageError, VclustError
+from ..model.placement import Endpoint, Placement
+from ..model.report import Reporter
+from ..model.units import format_bytes
+from ..node.messages import EndAgent, TaskEnded, TaskInventory
+from ..protocol import events, tls
+from ..protocol.calls import News, RankCall
+from ..protocol.envelope import Notice, Result, Working
+from ..protocol.peer import Peer, Stream
+from ..system import sockets
+from ..system.debug_log import ignored
+from ..system.directories import host_name
+
+if TYPE_CHECKING:
+    from ..tasks.hosts import Host
+
+_PAUSE_SECONDS = 2  # in which the scheduler can give a better account
+_MAX_ERRORS = 10
+
+
+class _AgentPeer(Peer):
+    notes = TaskEnded | TaskInventory
+    tasks: "Host | None" = None
+
+    def hear(self, note: TaskEnded | TaskInventory) -> None:
+        if self.tasks:
+            self.tasks.hear(note)
+
+
+class Links:
+    def __init__(
+        self,
+        endpoints: Sequence[Endpoint],
+        placement: Placement,
+        job_dir: Path,
+        start: Callable[[Coroutine[Any, Any, None]], object],
+    ) -> None:
+        """`start` runs work in the background."""
+        self._endpoints = {endpoint.host: endpoint for endpoint in endpoints}
+        self._placement = placement
+        self._job_dir = job_dir
+        self._start = start
+        self._peers: dict[str, _AgentPeer] = {}
+        self._connecting = {host: asyncio.Lock() for host in self._endpoints}
+        self._turn = asyncio.Semaphore(tls.CONNECTS_AT_ONCE)
+        self._task_hosts: dict[str, Host] = {}
+
+    def carry_tasks(self, hosts: "dict[str, Host]") -> None:
+        self._task_hosts = hosts
+        for host, peer in self._peers.items():
+            self._adopt(host, peer)
+
+    async def ask(self, call: RankCall[Result], doing: str, reporter: Reporter) -> list[Result]:
+        """Make the call on each host of its ranks. All have finished, also if one has failed."""
+        ranks: dict[str, list[int]] = {}
+        for rank in call.ranks:
+            ranks.setdefault(self._placement.host(rank), []).append(rank)
+        written = dict.fromkeys(ranks, 0)
+
+        async def ask_one(host: str) -> list[Result] | VclustError:
+            def on_update(news: News) -> None:
+                if isinstance(news, Working) and news.written:
+                    written[host] = news.written
+                    reporter.progress(f"{doing}: {format_bytes(sum(written.values()))}")
+
+            vms = name_some(list(map(vm_name, ranks[host])))
+            try:
+                return await (await self._peer(host)).call(
+                    replace(call, ranks=ranks[host]), on_update
+                )
+            except OSError as error:
+                where = f"is on {host}, which cannot be reached ({error})"
+                return VclustError(f"{vms} {where}.")
+            except Unreachable as error:
+                return VclustError(f"{vms}: {error}")
+            except VclustError as error:
+                return error
+
+        reporter.progress(doing)
+        answers = await asyncio.gather(*map(ask_one, ranks))
+        if errors := [answer for answer in answers if isinstance(answer, VclustError)]:
+            kind = UsageError if all(isinstance(it, UsageError) for it in errors) else VclustError
+            raise kind("\n".join(list(dict.fromkeys(map(str, errors)))[:_MAX_ERRORS]))
+        return [result for answer in answers if isinstance(answer, list) for result in answer]
+
+    async def watch(self, host: str, tell: Callable[[Notice | events.Failed], None]) -> None:
+        """Stay connected to that host's agent, until it has gone."""
+        has_answered = is_silent = False
+        while True:
+            try:
+                peer = await self._peer(host)
+            except OSError as error:
+                # Before its first answer, a firewall may be what refuses.
+                if has_answered and isinstance(error, ConnectionRefusedError):
+                    tell(events.Failed(f"the node agent on {host} has gone."))
+                    return
+                if has_answered and not is_silent:
+                    tell(Notice(f"its host {host} does not answer"))
+                is_silent = True
+            else:
+                has_answered, is_silent = True, False
+                await peer.closed.wait()
+            await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def dismiss(self, host: str) -> None:
+        with ignored(OSError):  # most have gone already
+            (await self._peer(host)).note(EndAgent())
+
+    async def _peer(self, host: str) -> Peer:
+        """Connect if need be. Raise OSError."""
+        async with self._connecting[host]:
+            if not (peer := self._peers.get(host)) or peer.closed.is_set():
+                stream = await self._connect(self._endpoints[host])
+                peer = self._peers[host] = _AgentPeer(stream, f"the node agent on {host}")
+                self._start(self._serve(peer))
+                self._adopt(host, peer)
+            return peer
+
+    async def _connect(self, endpoint: Endpoint) -> Stream:
+        path = Path(endpoint.socket).with_name(CONTROL_SOCKET)
+        if endpoint.hostname == host_name() and (near := sockets.connect(path)):
+            return await asyncio.open_unix_connection(sock=near)
+        if not endpoint.port:
+            raise ConnectionRefusedError("its node agent has ended")
+        async with self._turn:
+            return await tls.connect(self._tls, endpoint.address, endpoint.port, tls.Purpose.CALLS)
+
+    @cached_property
+    def _tls(self) -> tls.Context:
+        return tls.context(self._job_dir, server=False)
+
+    def _adopt(self, host: str, peer: _AgentPeer) -> None:
+        if not peer.closed.is_set() and (tasks := self._task_hosts.get(host)):
+            peer.tasks = tasks
+            tasks.adopt(peer)
+
+    async def _serve(self, peer: _AgentPeer) -> None:
+        await peer.serve()
+        if peer.tasks:
+            peer.tasks.lose(peer)
+
+
+def name_some(names: list[str]) -> str:
+    listed = ", ".join(names[:5])
+    return f"{listed} and {len(names) - 5} more" if len(names) > 5 else listed

@@ -1,0 +1,167 @@
+"""Where clients call the launcher: a Unix socket and, if the job has other hosts, a TLS port."""
+
+import asyncio
+import socket
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from ..jobs.directory import JobDirectory
+from ..model import lifecycle
+from ..model.placement import Endpoint
+from ..model.report import Reporter
+from ..protocol import calls, tls
+from ..protocol.envelope import Notice, Working
+from ..protocol.listening import accept_all, open_files_limit, too_many_clients
+from ..protocol.peer import Peer, SendUpdate, Stream
+from ..protocol.task_calls import TaskCalls, WatchAlso
+from ..system.debug_log import ignored
+from ..system.directories import host_name
+from ..system.loop import within
+
+if TYPE_CHECKING:
+    from ..tasks.client_session import ClientSession
+    from .launcher import Launcher
+
+Calls = calls.FollowStart | calls.Checkpoint | calls.RankCalls | TaskCalls
+Notes = calls.EndJob | calls.Heard | WatchAlso
+
+_OWN_FILES = 64
+_PAST_THE_LIMIT = 16  # connections that can only cancel the job, or be refused
+_REFUSAL_SECONDS = 2
+_HEARD_SECONDS = 10
+_DOING = {
+    calls.Reset: "resetting",
+    calls.SaveDisk: "saving",
+    calls.StartService: "starting the service",
+    calls.ListServices: "listing services",
+    calls.StopServices: "stopping services",
+}
+
+
+class Server:
+    def __init__(self, launcher: "Launcher", listener: socket.socket, host_count: int) -> None:
+        self._launcher = launcher
+        self._listener = listener
+        self._host_count = host_count
+        self._client_count = 0
+        self._turn = asyncio.Semaphore(_PAST_THE_LIMIT)
+        self._accepting = [
+            asyncio.create_task(accept_all(listener, self._serve_socket, self._turn))
+        ]
+
+    async def open_port(self, directory: JobDirectory, agents: list[Endpoint]) -> None:
+        """For clients on other hosts, who find it in the job directory."""
+        if agents[0].port:
+            listener, address = tls.listen(), await asyncio.to_thread(_own_address, agents)
+            port = listener.getsockname()[1]
+            work = tls.accept_all(listener, directory.path, self._serve_tls)
+            self._accepting.append(asyncio.create_task(work))
+            endpoint = Endpoint(host_name(), host_name(), address, port, "")
+            await asyncio.to_thread(directory.write_launcher, endpoint)
+
+    async def close(self, seconds: float) -> None:
+        """Hang up on every client, and wait that long for what they have begun to be undone."""
+        for task in self._accepting:
+            if not task.cancelling():
+                task.cancel()
+        await asyncio.wait(self._accepting, timeout=seconds)
+        with ignored(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+            while True:  # or those in its queue would wait until the job's release
+                self._listener.accept()[0].close()
+
+    async def _serve_socket(self, connection: socket.socket) -> None:
+        await self._serve(await asyncio.open_unix_connection(sock=connection))
+
+    async def _serve_tls(self, stream: Stream, purpose: bytes) -> None:
+        await self._turn.acquire()
+        await self._serve(stream)
+
+    async def _serve(self, stream: Stream) -> None:
+        room = open_files_limit() - _OWN_FILES - _PAST_THE_LIMIT - self._host_count
+        if self._client_count >= max(room, 4):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(
+                    _Unadmitted(stream, self._launcher).serve(), _REFUSAL_SECONDS
+                )
+            self._turn.release()
+            return
+        self._turn.release()
+        self._client_count += 1
+        try:
+            await _Client(stream, self._launcher).serve()
+        finally:
+            self._client_count -= 1
+
+
+class _ToClient(Reporter):
+    def __init__(self, send_update: SendUpdate) -> None:
+        self._send = send_update
+
+    def notice(self, text: str) -> None:
+        self._send(Notice(text))
+
+    def progress(self, text: str | None) -> None:
+        self._send(Working(text or ""))
+
+
+class _Client(Peer):
+    calls, notes = Calls, Notes
+
+    def __init__(self, stream: Stream, launcher: "Launcher") -> None:
+        super().__init__(stream, "a client")
+        self._launcher = launcher
+        self._has_heard = asyncio.Event()
+        self._tasks: ClientSession | None = None
+
+    async def answer(self, call: Calls, send_update: SendUpdate) -> object:
+        async def on_saved(size: int) -> None:
+            send_update(calls.Saved(size))
+            await within(_HEARD_SECONDS, self._has_heard)
+
+        launcher, reporter = self._launcher, _ToClient(send_update)
+        match call:
+            case calls.FollowStart():
+                await launcher.follow_start(send_update)
+            case calls.Checkpoint():
+                from .checkpoints import shared_directory
+
+                directory = await asyncio.to_thread(shared_directory, call.witness)
+                await launcher.checkpoint(directory, call.goes_on, reporter, on_saved, call.is_new)
+            case calls.RankCall():
+                relayed: calls.RankCall[Any] = call
+                return await launcher.links.ask(relayed, _DOING[type(call)], reporter)
+            case _:
+                return await self._task_session().answer(call, send_update)
+        return None
+
+    def hear(self, note: Notes) -> None:
+        match note:
+            case calls.EndJob():
+                self._launcher.on_end(lifecycle.cancelled())
+            case calls.Heard():
+                self._has_heard.set()
+            case WatchAlso(ids):
+                self._task_session().watch(ids)
+
+    def _task_session(self) -> "ClientSession":
+        self._tasks = self._tasks or self._launcher.task_server().open_session(self.drain)
+        return self._tasks
+
+
+class _Unadmitted(_Client):
+    async def answer(self, call: Calls, send_update: SendUpdate) -> None:
+        self.refuse(too_many_clients())
+
+
+def _own_address(agents: list[Endpoint]) -> str:
+    """The address that the agents' hosts have for this one. Its name may resolve to another."""
+    for agent in agents:
+        if agent.hostname == host_name():
+            return agent.address
+    with ignored(OSError, UnicodeError):
+        family, kind, _, _, far = socket.getaddrinfo(agents[0].address, 1, 0, socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(far)  # which only chooses a route, and sends nothing
+            return str(probe.getsockname()[0])
+    return host_name()

@@ -1,0 +1,77 @@
+"""A node agent's end of a launcher's connection. When that ends, what is unfinished is undone."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from ..protocol import calls
+from ..protocol.peer import Peer, SendUpdate, Stream
+from . import messages
+from .rank import Node, Rank
+
+if TYPE_CHECKING:
+    from .commands.runner import Runner
+    from .operations import Operations
+
+Calls = calls.RankCalls | messages.CheckpointSteps
+Notes = messages.AdoptTasks | messages.StartTask | messages.StopTasks | messages.EndAgent
+
+
+class ControlServer:
+    """Most jobs make no call and run no task, so the code for those is imported late."""
+
+    def __init__(self, node: Node, ranks: Mapping[int, Rank], on_end: Callable[[], None]) -> None:
+        self.node = node
+        self.ranks = ranks
+        self.on_end = on_end
+        self._connections: dict[_Connection, asyncio.Event] = {}
+
+    @cached_property
+    def runner(self) -> "Runner":
+        from .commands.runner import Runner
+
+        return Runner(self.node, self.ranks)
+
+    async def serve(self, stream: Stream) -> None:
+        connection = _Connection(stream, self)
+        self._connections[connection] = asyncio.Event()
+        try:
+            await connection.serve()
+            if connection.operations:
+                await connection.operations.undo()
+        finally:
+            self._connections.pop(connection).set()
+
+    async def hang_up(self, seconds: float) -> None:
+        """Wait that long for what is unfinished to be undone."""
+        for connection in self._connections:
+            connection.close()
+        if ends := [asyncio.create_task(it.wait()) for it in self._connections.values()]:
+            await asyncio.wait(ends, timeout=seconds)
+
+
+class _Connection(Peer):
+    calls, notes = Calls, Notes
+
+    def __init__(self, stream: Stream, server: ControlServer) -> None:
+        super().__init__(stream, "the launcher")
+        self._server = server
+        self.operations: Operations | None = None
+
+    async def answer(self, call: Calls, send_update: SendUpdate) -> object:
+        from .operations import Operations
+
+        self.operations = self.operations or Operations(self._server.node, self._server.ranks)
+        return await self.operations.carry_out(call, send_update)
+
+    def hear(self, note: Notes) -> None:
+        match note:
+            case messages.StartTask():
+                self._server.runner.start(note)
+            case messages.StopTasks(runs):
+                self._server.runner.stop(runs)
+            case messages.AdoptTasks(epoch):
+                self._server.runner.adopt(self, epoch)
+            case messages.EndAgent():
+                self._server.on_end()

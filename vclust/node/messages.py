@@ -1,0 +1,127 @@
+"""What a launcher tells its node agents: orders on their stdin, and calls on their connections.
+
+What the agents write on their stdout is in `protocol/events.py`.
+"""
+
+from ..guest.command import Result
+from ..jobs.record import Job
+from ..model.placement import Endpoint, Run
+from ..model.task import Options, Words
+from ..protocol.calls import RankCall
+from ..protocol.envelope import Message
+from ..protocol.hosts import Hosts
+from ..vm.spec import SavedVm
+from .plan import Plan
+
+
+class Order(Message, frozen=True):
+    """The first line on stdin."""
+
+    job: Job
+    placement: list[Run]
+    plan: Plan
+    job_dir: str
+    ssh_secret: str  # empty if no VM has a disk
+    time_limit: int | None
+    hosts: Hosts
+
+
+class Introductions(Message, frozen=True):
+    """The second line, once every agent is listening."""
+
+    endpoints: list[Endpoint]
+
+
+class StopRanks(Message, frozen=True):
+    """A last line: the agent stays, and says how the VMs with drives have ended."""
+
+
+class EndAgent(Message, frozen=True):
+    """A note with the meaning of the end of stdin, which a stopped scheduler does not pass on."""
+
+
+# The steps of a checkpoint. Each is done on all hosts before the next.
+
+
+class CheckVms(RankCall[list[str]], frozen=True):
+    """Check that each VM can be saved, without disturbing it, and name its running commands."""
+
+    directory: str
+
+
+class PrepareVms(RankCall[None], frozen=True):
+    pass
+
+
+class PauseVms(RankCall[None], frozen=True):
+    pass
+
+
+class WriteVms(RankCall[SavedVm], frozen=True):
+    pass
+
+
+class SealFiles(RankCall[None], frozen=True):
+    """The launcher is about to commit, so the files are no longer the host's to remove."""
+
+
+class ResumeVms(RankCall[str], frozen=True):
+    """End the checkpoint, however far it has come, and say what went wrong in going on."""
+
+
+class RetireVms(RankCall[None], frozen=True):
+    pass
+
+
+CheckpointSteps = CheckVms | PrepareVms | PauseVms | WriteVms | SealFiles | ResumeVms | RetireVms
+
+
+# The notes between the task queue and a host.
+
+
+class AdoptTasks(Message, frozen=True):
+    """Use this connection for tasks from now on, unless a later one has said so."""
+
+    epoch: int
+
+
+class StartTask(Message, frozen=True):
+    run: int  # a number that is new with each attempt
+    id: int
+    words: Words
+    shares: tuple[tuple[int, int], ...]  # ranks, each with the task's slots there
+    attempt: int
+    outputs: str  # the directory of its default output files
+    is_again: bool  # those may exist already
+    key: int  # of its options, which are sent only the first time
+    heard: list[int]  # the runs whose ends the host need no longer keep
+    options: Options | None = None
+    forgets_options: bool = False
+
+
+class StopTasks(Message, frozen=True):
+    runs: list[int]
+
+
+class Loss(Message, frozen=True):
+    """The task's rank went away under it."""
+
+    rank: int
+    has_begun: bool
+    is_out: bool  # the rank takes no more commands
+
+
+class TaskEnded(Message, frozen=True):
+    run: int
+    result: Result
+    started_at: float | None
+    ended_at: float
+    loss: Loss | None = None
+    panicked_rank: int | None = None
+
+
+class TaskInventory(Message, frozen=True):
+    """The answer to `AdoptTasks`. An order that it does not mention will never be carried out."""
+
+    running: list[int]
+    ended: list[TaskEnded]

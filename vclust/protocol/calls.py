@@ -1,0 +1,111 @@
+"""What clients ask of a launcher, tasks aside. It passes each `RankCall` on to the node agents."""
+
+from dataclasses import dataclass
+
+from ..guest.command import Command
+from .envelope import Call, Message, Notice, Result, Working
+
+News = Working | Notice
+
+
+class EndJob(Message, frozen=True):
+    """A note that cancels the job. A stopped launcher hears it when it is continued."""
+
+
+class FollowStart(Call[None, News], frozen=True):
+    """It is answered when the cluster is ready. If the job ends first, so does the connection."""
+
+
+class Saved(Message, frozen=True):
+    """The checkpoint is whole. The client notes `Heard` before the job's end can signal it."""
+
+    size: int  # bytes
+
+
+class Heard(Message, frozen=True):
+    pass
+
+
+class Checkpoint(Call[None, News | Saved], frozen=True):
+    """`witness` is a file of the client's in the directory, to prove that both see the same one."""
+
+    witness: str
+    is_new: bool  # the client has made the directory
+    goes_on: bool
+
+
+class RankCall(Call[list[Result], News], frozen=True):
+    """A call about some ranks. Its result is that of each host, in turn."""
+
+    ranks: list[int]
+
+
+class Reset(RankCall[None], frozen=True):
+    pass
+
+
+class SavedDisk(Message, frozen=True):
+    layers: list[str]  # their files in the directory, from the base up
+    size: int
+    image: str  # that the VM was started from
+    was_frozen: bool
+
+
+class SaveDisk(RankCall[SavedDisk], frozen=True):
+    directory: str
+    near: list[str]  # directories whose equal layers are linked, and not copied
+
+
+class Service(Message, frozen=True):
+    name: str
+    command: Command
+    tags: tuple[str, ...]
+    init: str
+    core_dumps: bool
+    settle: float  # the seconds that it must run to count as started
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ServiceInfo:
+    """A service in one VM, as `vclust service list --json` has it."""
+
+    name: str
+    vm: str
+    state: str  # running, stopped, or ended by itself
+    tags: list[str]
+    command: list[str]
+    pty: bool
+    started_at: float
+    ended_at: float | None
+    outcome: str | None = None
+    status: int | None = None
+    reason: str | None = None
+    cpu_time: float | None = None
+    peak_memory: int | None = None
+
+
+class ServiceStart(Message, frozen=True):
+    rank: int
+    fault: str  # why it has not stayed up, or nothing
+    service: ServiceInfo | None = None  # if it was run at all
+
+
+class StartService(RankCall[ServiceStart], frozen=True):
+    service: Service
+
+
+class ListServices(RankCall[ServiceInfo], frozen=True):
+    """Those with any of the names, and all of the tags."""
+
+    names: list[str]
+    tags: list[str]
+
+
+class StopServices(RankCall[ServiceInfo], frozen=True):
+    names: list[str]
+    tags: list[str]
+    signal: int
+    grace: float
+
+
+RankCalls = Reset | SaveDisk | StartService | ListServices | StopServices

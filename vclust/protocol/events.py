@@ -1,0 +1,131 @@
+"""What node agents tell their launcher on their stdout, which a scheduler merges and carries."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from ..model.placement import Endpoint
+from ..model.states import VmState
+from ..system import codec
+from ..system.debug_log import ignored
+from .envelope import Message, Notice, Working, line
+
+# srun merges its tasks' output by lines, but only by those of up to 1,024 bytes.
+_MAX_LINE = 1000
+_PIECE = 400  # escaping can double it
+
+
+class Started(Message, frozen=True):
+    """The agent runs, and waits for its order."""
+
+    host: str
+
+
+class Listening(Message, frozen=True):
+    """The agent takes connections, and waits to learn where the others do."""
+
+    endpoint: Endpoint
+    cores: tuple[tuple[int, ...], ...]  # the CPUs of each of its ranks
+    shares_cores: bool = False
+
+
+class Linked(Message, frozen=True):
+    """The agent's switch has joined those of the other hosts."""
+
+    host: str
+
+
+class VmChanged(Message, frozen=True):
+    rank: int
+    state: VmState
+    reason: str = ""
+    last_words: str = ""  # from the console of a stalled guest
+
+
+class VmCrashed(Message, frozen=True):
+    """A guest's kernel has panicked, and reboots by itself."""
+
+    rank: int
+    reason: str
+    last_words: str
+
+
+class DrivesBusy(Message, frozen=True):
+    """A VM with drives is still shutting down."""
+
+
+class DrivesClosed(Message, frozen=True):
+    rank: int
+    fault: str  # why they may lack data, or nothing
+
+
+class Signalled(Message, frozen=True):
+    """The scheduler has sent the agent a signal that is meant for the job's commands."""
+
+    host: str
+    number: int
+
+
+class TimeIsUp(Message, frozen=True):
+    """The time limit has passed, and the launcher has not acted on it."""
+
+
+class Failed(Message, frozen=True):
+    """An agent has ended, or cannot start."""
+
+    reason: str
+
+
+class Piece(Message, frozen=True):
+    """A part of an event that is too long for one line."""
+
+    of: str
+    text: str
+
+
+Event = (
+    Started
+    | Listening
+    | Linked
+    | VmChanged
+    | VmCrashed
+    | DrivesBusy
+    | DrivesClosed
+    | Signalled
+    | TimeIsUp
+    | Failed
+    | Notice
+    | Working
+)
+_LINE: Any = Event | Piece
+
+
+def tell(event: Event) -> None:
+    with ignored(OSError):
+        for text in encode(event):
+            os.write(1, text)
+
+
+def encode(event: Event) -> Iterator[bytes]:
+    if len(whole := line(event)) <= _MAX_LINE:
+        yield whole
+        return
+    text, name = whole.decode(), os.urandom(8).hex()
+    for start in range(0, len(text), _PIECE):
+        yield line(Piece(name, text[start : start + _PIECE]))
+
+
+class EventReader:
+    def __init__(self) -> None:
+        self._unfinished: dict[str, str] = {}
+
+    def feed(self, text: bytes) -> Event | None:
+        """Return an event once it is whole. Raise ValueError if the line is not from an agent."""
+        event: Event | Piece = codec.decode(text, _LINE)
+        if not isinstance(event, Piece):
+            return event
+        so_far = self._unfinished.pop(event.of, "") + event.text
+        if so_far.endswith("\n"):
+            return self.feed(so_far.encode())
+        self._unfinished[event.of] = so_far
+        return None

@@ -1,0 +1,28 @@
+"""What a backend tells its node agents about the hosts that they run on."""
+
+from collections.abc import Mapping
+
+from msgspec import field
+
+from .envelope import Message
+
+
+class LauncherHost(Message, frozen=True):
+    """The one agent runs beside its launcher, and shares that one's directory."""
+
+    host: str
+    cluster_dir: str
+
+
+class ScheduledHosts(Message, frozen=True):
+    """A scheduler starts the agents, and each learns its host's name from a variable."""
+
+    host_variable: str
+    variables: dict[str, str]  # for every command
+    has_helper: bool = False  # the plugin has set the host up
+    # By host: which CPUs are the job's if the scheduler says so, and else how many.
+    cpus: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    slots: Mapping[str, int] = field(default_factory=dict)
+
+
+Hosts = LauncherHost | ScheduledHosts

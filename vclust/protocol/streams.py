@@ -1,0 +1,19 @@
+"""The frames between a client and a node agent that are not a command's own streams."""
+
+from ..guest.command import Command, Result
+from .envelope import Message
+
+
+class RunCommand(Message, frozen=True):
+    """The payload of RUN. A node agent that will not run it answers REFUSED, with a `Failure`."""
+
+    ranks: list[int]
+    window: int
+    command: Command
+
+
+class CommandEnded(Message, frozen=True):
+    """The payload of RESULT."""
+
+    result: Result
+    is_panic: bool = False  # the guest's kernel panicked while the command ran

@@ -1,0 +1,47 @@
+"""What asyncio lacks: a bounded wait for an event, work that outlasts a cancellation, pipes."""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import suppress
+from typing import IO, Any, TypeVar
+
+from .debug_log import ignored
+
+T = TypeVar("T")
+
+
+async def within(seconds: float, event: asyncio.Event) -> bool:
+    """Wait for the event, but no longer than that. Return whether it has come."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
+
+
+async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
+    """If this is cancelled, it still waits for `work`."""
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.gather(task, return_exceptions=True)
+        raise
+
+
+async def read_pipe(pipe: IO[bytes] | None, limit: int = 1 << 16) -> asyncio.StreamReader:
+    reader = asyncio.StreamReader(limit)
+    protocol = asyncio.StreamReaderProtocol(reader)
+    await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, pipe)
+    return reader
+
+
+async def lines_of(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
+    """Whole lines of any length, without their ends, until the stream ends or breaks."""
+    pieces: list[bytes] = []
+    with ignored(OSError):
+        while data := await reader.read(1 << 18):
+            *ends, rest = data.split(b"\n")
+            for end in ends:
+                yield b"".join([*pieces, end])
+                pieces.clear()
+            pieces.append(rest)
