@@ -19,6 +19,7 @@ from ..system.directories import user_name
 from ..system.spawn import Child
 
 if TYPE_CHECKING:
+    from ..keystore.client import Client
     from ..protocol.events import Listening
     from ..protocol.hosts import Hosts
 
@@ -187,6 +188,10 @@ class BatchManager(ABC):
     @abstractmethod
     def directory(self, job: Job) -> JobDirectory:
         """Raise UsageError if the job is another user's, or another host's."""
+
+    @abstractmethod
+    def open_store(self, job: Job, timeout: float = 20) -> "Client":
+        """Connect to the etcd that holds a running job's keys. The caller closes it."""
 
     @abstractmethod
     def await_start(self, job: Job, reporter: Reporter) -> Job:

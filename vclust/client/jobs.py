@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..batch.backends import backends_in_use
 from ..batch.manager import BatchManager
@@ -21,6 +21,9 @@ from ..model.text import quoted
 from ..system.debug_log import ignored
 from ..system.directories import user_name
 from ..system.processes import CLUSTER_MARK, SESSION_MARK
+
+if TYPE_CHECKING:
+    from ..keystore.client import Client
 
 _STALE_SECONDS = 0.1
 _PUBLIC_FIELDS = (
@@ -216,6 +219,10 @@ class Jobs:
 
     def directory(self, job: Job) -> JobDirectory:
         return self._managers[job.backend].directory(job)
+
+    def open_store(self, job: Job, timeout: float = 20) -> "Client":
+        """Connect to the etcd that holds a running job's keys. The caller closes it."""
+        return self._managers[job.backend].open_store(job, timeout)
 
     def _wholes(self, jobs: list[Job]) -> list[Job]:
         """A name stands for a whole array, whose tasks have ids like 7_1."""

@@ -23,6 +23,7 @@ from ...system.files import entries
 from ..manager import Allocation, BatchManager, Handover
 
 if TYPE_CHECKING:
+    from ...keystore.client import Client
     from ...keystore.job_status import JobStatus
     from .allocation import Host
 
@@ -159,6 +160,10 @@ class LocalManager(BatchManager):
                 f"job {job.label} is {job.user}'s, on {job.host}.", "Run this there, as them."
             )
         return job_directory_of(cluster_path(job)) or self._store.directory(job.id)
+
+    def open_store(self, job: Job, timeout: float = 20) -> "Client":
+        self.check_owner(job)
+        return self._host.access.connect(timeout)
 
     def await_start(self, job: Job, reporter: Reporter) -> Job:
         from ...jobs.launcher_link import follow_start, report

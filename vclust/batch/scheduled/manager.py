@@ -24,6 +24,7 @@ from .store import Store, origin_of
 from .tracker import Tracker
 
 if TYPE_CHECKING:
+    from ...keystore.client import Client
     from ...keystore.job_status import JobStatus
     from .starter import Starter
 
@@ -80,6 +81,12 @@ class ScheduledManager(BatchManager):
 
     def directory(self, job: Job) -> JobDirectory:
         return JobDirectory(Path(job.job_dir))
+
+    def open_store(self, job: Job, timeout: float = 20) -> "Client":
+        from .keystore import open_board
+
+        self.check_owner(job)
+        return open_board(self._settings, job, timeout).client
 
     def await_start(self, job: Job, reporter: Reporter) -> Job:
         reason = ""
