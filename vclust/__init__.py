@@ -6,17 +6,27 @@ The names in ``__all__`` are the whole public Python interface. Every submodule 
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .api.futures import TaskFuture
-    from .api.public import Cluster, allocate, connect
-    from .api.results import RunResult
-    from .model.errors import UsageError, VclustError
-    from .protocol.calls import ServiceInfo
-    from .protocol.task_calls import TaskInfo
+    from .api import (
+        Cluster,
+        KeyInfo,
+        Keys,
+        RunResult,
+        ServiceInfo,
+        TaskFuture,
+        TaskInfo,
+        UsageError,
+        VclustError,
+        allocate,
+        connect,
+        restore,
+    )
 
 __version__ = "0.2.0.dev0"
 
 __all__ = [
     "Cluster",
+    "KeyInfo",
+    "Keys",
     "RunResult",
     "ServiceInfo",
     "TaskFuture",
@@ -26,6 +36,7 @@ __all__ = [
     "__version__",
     "allocate",
     "connect",
+    "restore",
 ]
 
 if not TYPE_CHECKING:
@@ -34,9 +45,9 @@ if not TYPE_CHECKING:
         """On first use, since every command and agent imports this package."""
         if name not in __all__:
             raise AttributeError(f"module 'vclust' has no attribute {name!r}")
-        from .api import public
+        from . import api
 
-        return getattr(public, name)
+        return getattr(api, name)
 
     def __dir__() -> list[str]:
         return __all__

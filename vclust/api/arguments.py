@@ -45,3 +45,15 @@ def ranks_of(vms: Vms | None, vm_count: int) -> list[int]:
     if not parts:
         raise UsageError("the list of VMs is empty.", "None means all.")
     return chosen_ranks([it if isinstance(it, str) else vm_name(it) for it in parts], vm_count)
+
+
+def one_rank(vm: str | int, vm_count: int) -> int:
+    if len(ranks := ranks_of(vm, vm_count)) > 1:
+        raise UsageError(f"{vm!r} names {len(ranks)} VMs, and this takes one.")
+    return ranks[0]
+
+
+def check_keywords(given: Iterable[str], known: type) -> None:
+    """`known` is the TypedDict of a function's keyword arguments."""
+    if unknown := set(given) - known.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import signal
 import sys
 from typing import TYPE_CHECKING, NoReturn
@@ -13,7 +14,7 @@ from ..model.errors import Interrupted, UsageError, VclustError, describe, neare
 from ..model.text import quoted
 from ..system import limits
 from ..system.debug_log import ignored
-from . import signals
+from . import options, signals
 from .output.messages import say
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ COMMANDS = {
     "task": ("task.manage", "Queue commands in a cluster, and follow them."),
     "service": ("services", "Start, list and stop long-running commands."),
     "attach": ("services", "Join a service or a running task."),
+    "key": ("keys", "Share keys among a job's scripts, and meet at barriers."),
     "doctor": ("doctor", "Check this host or the compute nodes, and say what to fix."),
     "gc": ("gc", "Clear what crashes have left, and trim the caches."),
     "admin": ("admin", "Set up a site, as root."),
@@ -91,8 +93,8 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, "--version", message="vclust %(version)s")
-@click.option("-v", "--verbose", is_flag=True, help="Show a traceback with any error.")
-def vclust(verbose: bool) -> None:
+@options.verbose
+def vclust() -> None:
     """A private cluster of real VMs for the life of one job.
 
     \b
@@ -118,7 +120,7 @@ def _explain(error: BaseException) -> int:
     if isinstance(error, BrokenPipeError):
         return 128 + signal.SIGPIPE
     own = sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
-    verbose = "-v" in own or "--verbose" in own
+    verbose = any(word == "--verbose" or re.fullmatch("-v+", word) for word in own)
     if verbose:
         import traceback
 
@@ -132,7 +134,8 @@ def _explain(error: BaseException) -> int:
     elif (explained := limits.named(f"{error!r}.")) != f"{error!r}.":
         say(explained)
     else:
-        say(f"internal error: {error!r}." + " Run it again with -v for details." * (not verbose))
+        advice = "" if verbose else " Run it again with -v for details."
+        say(f"internal error: {error!r}.{advice}")
     return error.status if isinstance(error, VclustError) else 125
 
 

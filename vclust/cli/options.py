@@ -71,8 +71,24 @@ def timeout(summary: str) -> Callable[[F], F]:
     )
 
 
+def _set_verbosity(ctx: click.Context, param: click.Parameter, count: int) -> None:
+    """Counts add up, before and after a command's name. `main` sees to the traceback."""
+    before = ctx.meta.get("verbosity", 0)
+    ctx.meta["verbosity"] = before + count
+    if before < 2 <= before + count and not ctx.resilient_parsing:
+        from .output.debug import show_debug_log
+
+        show_debug_log()
+
+
 verbose = click.option(
-    "-v", "--verbose", is_flag=True, expose_value=False, help="Show a traceback with any error."
+    "-v",
+    "--verbose",
+    count=True,
+    expose_value=False,
+    is_eager=True,
+    callback=_set_verbosity,
+    help="Show a traceback with any error; -vv also shows the debug log.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 job_id = click.option(
@@ -132,7 +148,7 @@ allocation = group(
         help="Share a directory with every VM. May be repeated.",
     ),
     click.option("--kernel", metavar="FILE", help="Boot this kernel."),
-    click.option("--cold", is_flag=True, help="Boot each VM, in place of cloning a snapshot."),
+    click.option("--cold", is_flag=True, help="Boot each VM, in place of cloning a warm image."),
     click.option(
         "--core-set",
         metavar="CORES",

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ..model.errors import UnknownOption, nearest
+from ..model.errors import UnknownOption, closest
 
 
 class _Passing(click.Command):
@@ -14,7 +14,7 @@ class _Passing(click.Command):
     def _own(self, ctx: click.Context) -> dict[str, bool]:
         """Each option's spellings, and whether it takes a value."""
         known = (param for param in self.get_params(ctx) if isinstance(param, click.Option))
-        return {spelling: not option.is_flag for option in known for spelling in option.opts}
+        return {spelling: not (it.is_flag or it.count) for it in known for spelling in it.opts}
 
 
 class ForScheduler(_Passing):
@@ -42,8 +42,8 @@ class ForScheduler(_Passing):
 
     def _unknown(self, ctx: click.Context, word: str) -> click.UsageError:
         name = word.partition("=")[0] if word.startswith("--") else word[:2]
-        advice = f" {nearest(name, self._own(ctx))}" if name.startswith("--") else ""
-        advice = advice if advice.startswith(" Did") else ""
+        close = closest(name, self._own(ctx)) if name.startswith("--") else None
+        advice = f" Did you mean {close!r}?" if close else ""
         return click.UsageError(f"No such option: {name}, without a scheduler.{advice}", ctx)
 
     def _sort(

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import Path
 
 from ..model.errors import Busy, Unreachable
@@ -16,6 +16,7 @@ from .cluster_dir import LAUNCHER_SOCKET, cluster_path
 from .directory import JobDirectory
 from .record import Job
 
+_BUSY_SECONDS = 30
 _BUSY_PAUSE_SECONDS = 1
 
 
@@ -34,6 +35,17 @@ def connect(job: Job, silence: float | None = SILENCE_SECONDS) -> Connection:
                 raise Unreachable(f"{name} {far}.")
             return Connection(far, name, silence)
     raise Unreachable(f"job {job.label} is ending, and takes no more commands.")
+
+
+def tries() -> Iterator[AbstractContextManager[None]]:
+    """A context for each try of a call. All but the last suppress Busy."""
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while time.monotonic() < deadline:
+        yield suppress(Busy)
+        from random import uniform
+
+        time.sleep(uniform(0, 2 * _BUSY_PAUSE_SECONDS))
+    yield nullcontext()
 
 
 def ask(job: Job, call: calls.RankCall[Result], reporter: Reporter) -> list[Result]:

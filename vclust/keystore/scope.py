@@ -37,9 +37,17 @@ class Scope:
     def listing(self, directory: str = "") -> Listing:
         return self._read(_directory(directory), tree=True)
 
-    def put(self, key: str, value: bytes, ttl: int | None = None) -> int:
-        """Return the revision. etcd raises a `ttl` below about 2 seconds to that."""
-        return self._put(key, value, ttl, [])
+    def starting_with(self, prefix: str) -> list[Entry]:
+        return list(self._read(prefix, tree=True).entries.values())
+
+    def put(
+        self, key: str, value: bytes, ttl: int | None = None, if_revision: int | None = None
+    ) -> int:
+        """Return the new revision, or 0 if the key is not at `if_revision`; an absent one is at 0.
+
+        etcd raises a `ttl` below about 2 seconds to that.
+        """
+        return self._put(key, value, ttl, self._conditions(key, if_revision))
 
     def create(self, key: str, value: bytes, ttl: int | None = None) -> bool:
         return self.compare_and_swap(key, 0, value, ttl)
@@ -60,8 +68,10 @@ class Scope:
             back_off(attempt)
         raise VclustError(f"{self._prefix}{key} changed during each of {_UPDATE_ATTEMPTS} updates.")
 
-    def delete(self, key: str) -> None:
-        self._client.write([operations.delete(self._prefix + key)])
+    def delete(self, key: str, is_prefix: bool = False, if_revision: int | None = None) -> bool:
+        """Return False if the key is not at `if_revision`."""
+        deletion = operations.delete(self._prefix + key, tree=is_prefix)
+        return bool(self._client.write([deletion], self._conditions(key, if_revision)))
 
     def delete_tree(self, directory: str = "") -> None:
         self._client.write([operations.delete(self._prefix + _directory(directory), tree=True)])
@@ -116,6 +126,9 @@ class Scope:
         raise TimedOut(
             f"{len(children)} of {count} arrived at {self._prefix}{directory} within {timeout:g} s."
         )
+
+    def _conditions(self, key: str, revision: int | None) -> list[Condition]:
+        return [] if revision is None else [unchanged(self._prefix + key, revision)]
 
     def _relative(self, entry: Entry) -> Entry:
         return entry._replace(key=entry.key.removeprefix(self._prefix))

@@ -9,7 +9,7 @@ from ..jobs.directory import JobDirectory
 from ..model import lifecycle
 from ..model.placement import Endpoint
 from ..model.report import Reporter
-from ..protocol import calls, tls
+from ..protocol import calls, key_calls, tls
 from ..protocol.envelope import Notice, Working
 from ..protocol.listening import accept_all, open_files_limit, too_many_clients
 from ..protocol.peer import Peer, SendUpdate, Stream
@@ -20,9 +20,10 @@ from ..system.loop import within
 
 if TYPE_CHECKING:
     from ..tasks.client_session import ClientSession
+    from .keys import KeyServer
     from .launcher import Launcher
 
-Calls = calls.FollowStart | calls.Checkpoint | calls.RankCalls | TaskCalls
+Calls = calls.FollowStart | calls.Checkpoint | calls.RankCalls | TaskCalls | key_calls.KeyCalls
 Notes = calls.EndJob | calls.Heard | WatchAlso
 
 _OWN_FILES = 64
@@ -40,7 +41,8 @@ _DOING = {
 
 class Server:
     def __init__(self, launcher: "Launcher", listener: socket.socket, host_count: int) -> None:
-        self._launcher = launcher
+        self.launcher = launcher
+        self._keys: KeyServer | None = None
         self._listener = listener
         self._host_count = host_count
         self._client_count = 0
@@ -48,6 +50,13 @@ class Server:
         self._accepting = [
             asyncio.create_task(accept_all(listener, self._serve_socket, self._turn))
         ]
+
+    @property
+    def keys(self) -> "KeyServer":
+        from .keys import KeyServer
+
+        self._keys = self._keys or KeyServer(self.launcher.job)
+        return self._keys
 
     async def open_port(self, directory: JobDirectory, agents: list[Endpoint]) -> None:
         """For clients on other hosts, who find it in the job directory."""
@@ -65,6 +74,9 @@ class Server:
             if not task.cancelling():
                 task.cancel()
         await asyncio.wait(self._accepting, timeout=seconds)
+        if keys := self._keys:
+            self._keys = None
+            await keys.close()
         with ignored(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
             while True:  # or those in its queue would wait until the job's release
@@ -81,15 +93,13 @@ class Server:
         room = open_files_limit() - _OWN_FILES - _PAST_THE_LIMIT - self._host_count
         if self._client_count >= max(room, 4):
             with suppress(TimeoutError):
-                await asyncio.wait_for(
-                    _Unadmitted(stream, self._launcher).serve(), _REFUSAL_SECONDS
-                )
+                await asyncio.wait_for(_Unadmitted(stream, self).serve(), _REFUSAL_SECONDS)
             self._turn.release()
             return
         self._turn.release()
         self._client_count += 1
         try:
-            await _Client(stream, self._launcher).serve()
+            await _Client(stream, self).serve()
         finally:
             self._client_count -= 1
 
@@ -108,9 +118,10 @@ class _ToClient(Reporter):
 class _Client(Peer):
     calls, notes = Calls, Notes
 
-    def __init__(self, stream: Stream, launcher: "Launcher") -> None:
+    def __init__(self, stream: Stream, server: Server) -> None:
         super().__init__(stream, "a client")
-        self._launcher = launcher
+        self._server = server
+        self._launcher = server.launcher
         self._has_heard = asyncio.Event()
         self._tasks: ClientSession | None = None
 
@@ -131,6 +142,8 @@ class _Client(Peer):
             case calls.RankCall():
                 relayed: calls.RankCall[Any] = call
                 return await launcher.links.ask(relayed, _DOING[type(call)], reporter)
+            case _ if isinstance(call, key_calls.KeyCalls):
+                return await self._server.keys.answer(call)
             case _:
                 return await self._task_session().answer(call, send_update)
         return None

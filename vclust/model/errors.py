@@ -86,11 +86,13 @@ def describe(error: VclustError | OSError) -> str:
     return f"{error.filename}: {error.strerror}." if error.filename else f"{error}."
 
 
-def nearest(word: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the closest of `known`, or lists them."""
+def closest(word: str, known: Iterable[str]) -> str | None:
     from difflib import get_close_matches
 
-    choices = sorted(known)
-    if close := get_close_matches(word.lower(), choices, 1):
-        return f"Did you mean {close[0]!r}?"
-    return f"Choose from: {', '.join(choices)}."
+    return next(iter(get_close_matches(word.lower(), sorted(known), 1)), None)
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the closest of `known`, or lists them."""
+    close = closest(word, choices := sorted(known))
+    return f"Did you mean {close!r}?" if close else f"Choose from: {', '.join(choices)}."

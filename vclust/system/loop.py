@@ -10,7 +10,7 @@ from .debug_log import ignored
 T = TypeVar("T")
 
 
-async def within(seconds: float, event: asyncio.Event) -> bool:
+async def within(seconds: float | None, event: asyncio.Event) -> bool:
     """Wait for the event, but no longer than that. Return whether it has come."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):

@@ -241,7 +241,7 @@ def test_a_killed_host_agent_fails_its_rank_and_leaves_nothing(user):
 
 
 IMPATIENT = """python -c '
-from vclust.api import watchdog
+from vclust.client.run import watchdog
 from vclust.cli.main import main
 watchdog.SILENCE_SECONDS = 1
 main()'"""

@@ -4,9 +4,9 @@ import pytest
 
 CROWD = """
 import concurrent.futures as cf, vclust
-from vclust.client.tasks import queue
+from vclust.jobs import launcher_link
 
-queue._BUSY_SECONDS = 0  # or each that is refused would first wait for room
+launcher_link._BUSY_SECONDS = 0  # or each that is refused would first wait for room
 
 def visit(number):
     cluster = vclust.connect()

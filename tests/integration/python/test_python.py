@@ -8,6 +8,7 @@ import pytest
 
 import vclust
 from tests.support.accounts import CHECKOUT
+from tests.support.guests import offline
 
 
 def examples_in(page):
@@ -100,3 +101,23 @@ assert signals() == before
 """,
     )
     assert (result.out, result.err) == ("", "")
+
+
+def test_it_resets_checkpoints_and_restores_and_its_notices_go_to_the_logger(vms):
+    offline(vms).python("""
+import logging.handlers, pytest, vclust
+
+logging.getLogger("vclust").addHandler(heard := logging.handlers.BufferingHandler(100))
+with vclust.allocate("tiny") as cluster:
+    cluster.run("echo kept >/file; echo on the console >/dev/console")
+    cluster.start_service("idler", ["sleep", "1000"], settle=0)
+    with pytest.raises(vclust.UsageError, match="no disk"):
+        cluster.save()
+    cluster.checkpoint("ck")
+assert "on the console" in cluster.console_log()
+assert "vm0: service idler" in heard.buffer[-1].getMessage()
+with vclust.restore("ck", name="again") as cluster:
+    assert cluster.run("cat /file").stdout == b"kept\\n"
+    cluster.reset()
+    assert cluster.run("cat /file").status == 1
+""")

@@ -4,6 +4,7 @@ import inspect
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 import click
 from click.shell_completion import get_completion_class
@@ -51,42 +52,28 @@ def manpages(directory: str) -> None:
       vclust manpages ~/.local/share/man
       man vclust-task-submit
     """
+    from click_man.core import generate_man_page
+
     os.makedirs(section := os.path.join(directory, "man1"), exist_ok=True)
     every = list(pages())
     for page in every:
-        with open(os.path.join(section, f"{_name(page)}.1"), "w", encoding="utf-8") as file:
-            related = [it for it in every if it.parent is page or it is page.parent]
-            file.writelines(f"{line}\n" for line in _man_page(page, related))
+        _prepare_for_roff(page)
+    for page in every:
+        name = page.command_path.replace(" ", "-")
+        text = generate_man_page(page, __version__).replace(f"{page.command_path}-", f"{name}-")
+        Path(section, f"{name}.1").write_text(text, encoding="utf-8")
 
 
-def _name(page: click.Context) -> str:
-    return page.command_path.replace(" ", "-")
+def _prepare_for_roff(page: click.Context) -> None:
+    """click-man neither escapes text, nor keeps examples, nor finds commands that load late."""
+    command = page.command
+    command.short_help = _roff(command.get_short_help_str(200))
+    text = _roff(inspect.cleandoc(command.help or ""))
+    command.help = re.sub(r"\x08\n(.+(?:\n.+)*)", r".nf\n\1\n.fi", text)
+    if page.parent and isinstance(group := page.parent.command, click.Group):
+        group.add_command(command, page.info_name)
 
 
 def _roff(text: str) -> str:
     text = text.replace("\\", r"\e").replace("-", r"\-").replace("'", r"\(aq").replace("`", r"\(ga")
     return re.sub(r"^\.", r"\\&.", text.replace("~", r"\(ti"), flags=re.MULTILINE)
-
-
-def _summary(page: click.Context) -> str:
-    first = inspect.cleandoc(page.command.help or "").partition("\n\n")[0]
-    return _roff(re.split(r"\.(?:\s|$)", " ".join(first.split()))[0])
-
-
-def _man_page(page: click.Context, related: list[click.Context]) -> Iterator[str]:
-    command = page.command
-    yield f'.TH {_roff(_name(page).upper())} 1 "" "vclust {__version__}" "vclust"'
-    yield from (".nh", ".ad l", ".SH NAME", rf"{_roff(_name(page))} \- {_summary(page)}")
-    yield from (".SH SYNOPSIS", f".B {page.command_path}")
-    yield from (_roff(" ".join(command.collect_usage_pieces(page))), ".SH DESCRIPTION")
-    for number, paragraph in enumerate(inspect.cleandoc(command.help or "").split("\n\n")):
-        yield from [".PP"] * bool(number)
-        is_example = paragraph.startswith("\b")
-        yield from (".nf", _roff(paragraph[2:]), ".fi") if is_example else [_roff(paragraph)]
-    yield ".SH OPTIONS"
-    for param in command.get_params(page):
-        if isinstance(param, click.Option) and (record := param.get_help_record(page)):
-            yield from (".TP", rf"\fB{_roff(record[0])}\fR", _roff(record[1]))
-    yield ".SH SEE ALSO"
-    for other in related:
-        yield from (".TP", f".BR {_roff(_name(other))} (1)", _summary(other))

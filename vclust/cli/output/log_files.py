@@ -1,6 +1,5 @@
 """Prints what guests and commands have written."""
 
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -8,18 +7,12 @@ from typing import TextIO
 
 import click
 
-from ...model.text import printable
+from ...client.console_logs import console_text
 
 
 def print_text(paths: Iterable[Path], label: str = "") -> None:
-    """A guest chooses what its console says, so it must not reach a terminal as it is."""
-    text = b""
-    for path in paths:
-        with suppress(FileNotFoundError):
-            text += path.read_bytes()
-    text = re.sub(rb"\x1b(\[[0-9;?=]*[A-Za-z]|c)", b"", text)  # colours and cursor moves
-    for line in text.decode(errors="replace").splitlines():
-        click.echo(label + printable(line, keep="\t"))
+    for line in console_text(paths).splitlines():
+        click.echo(label + line)
 
 
 def print_bytes(path: Path | str, stream: TextIO) -> None:

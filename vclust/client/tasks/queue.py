@@ -1,11 +1,10 @@
 """The tasks of one job: from its queue while it runs, and from its logs afterwards."""
 
 import os
-import random
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager
 
 from msgspec.structs import replace
 
@@ -13,20 +12,19 @@ from ...jobs import launcher_link
 from ...jobs.record import Job
 from ...model.errors import Busy, Unreachable, UsageError, VclustError
 from ...model.report import Reporter
-from ...model.states import State
 from ...model.task import UNFINISHED, Choice, Options, TaskState, Words, fold_ids, spans_of
 from ...protocol import task_calls as calls
 from ...protocol.blocking import Connection
 from ...protocol.envelope import Call, Result
 from ...protocol.task_calls import Accepted, Tally, TaskInfo, TaskLimit
 from ...system.forks import reset_in_child
+from .. import job_end
 from ..jobs import Jobs, is_unready
 from .logs import Logs, living
 from .submission import completed, log_path
 
 RECONNECT_SECONDS = 300
 _PAUSE_SECONDS = 1
-_BUSY_SECONDS = 30
 _CANCEL_MARGIN = 15  # beyond the grace period
 
 
@@ -113,7 +111,7 @@ class Tasks:
         last = 0
         if self.job.started_at and not self.job.state.ended:
             try:
-                for attempt in _tries():
+                for attempt in launcher_link.tries():
                     with attempt, self._connected() as link:
                         for batch in link.updates(calls.ListTasks(choice)):
                             yield from batch
@@ -161,16 +159,10 @@ class Tasks:
         return Logs.of_job(self.job, self._directory)
 
     def has_ended(self, at_once: bool = False) -> bool:
-        """After a connection was lost. It waits a moment for that."""
-        for pause in [0] if at_once else [0, _PAUSE_SECONDS]:
-            time.sleep(pause)
-            record = self._directory.read()
-            is_ending = record and (record.state is State.ENDING or record.state.ended)
-            with suppress(TimeoutError):
-                seconds = self._jobs.release_seconds if is_ending else 0
-                self.job = self._jobs.wait(self.job, seconds)
-                return True
-        return False
+        """After a connection was lost."""
+        ended = job_end.ended(self._jobs, self.job, at_once)
+        self.job = ended or self.job
+        return bool(ended)
 
     def _await_start(self, deadline: float | None) -> bool:
         pause = _PAUSE_SECONDS / 10
@@ -188,7 +180,7 @@ class Tasks:
         """Make a call that only a running job can answer."""
         self.job = self._jobs.await_ready(self.job, self._reporter)
         try:
-            for attempt in _tries():
+            for attempt in launcher_link.tries():
                 with attempt, self._connected() as link:
                     result = link.call(call)
                     break
@@ -211,15 +203,6 @@ class Tasks:
             except BaseException:  # which may have left a call unanswered
                 self.close()
                 raise
-
-
-def _tries() -> Iterator[AbstractContextManager[None]]:
-    """A context for each try of a call. All but the last suppress Busy."""
-    deadline = time.monotonic() + _BUSY_SECONDS
-    while time.monotonic() < deadline:
-        yield suppress(Busy)
-        time.sleep(random.uniform(0, 2 * _PAUSE_SECONDS))
-    yield nullcontext()
 
 
 def summary(counts: dict[str, int]) -> str:

@@ -1,14 +1,15 @@
-"""The Python interface, which `vclust` exports. doc/guide/python.md is its manual."""
+"""`Cluster`: a running job, as a Python program sees it."""
 
-import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self, TypedDict, Unpack
 
-from ..client.allocation.launcher_process import held
+from ..client import checkpoints
+from ..client.console_logs import console_text
 from ..client.copy.transfer import Copier
 from ..client.jobs import Jobs
+from ..client.keys import Keys
 from ..client.run.execution import Execution, with_caller
 from ..client.services import SETTLE_SECONDS, Services
 from ..client.tasks.queue import Tasks
@@ -17,17 +18,16 @@ from ..guest.wire import Kind, Payload
 from ..jobs.record import Job
 from ..model.definition import vm_name
 from ..model.errors import UsageError, VclustError
-from ..model.report import Reporter
-from ..model.request import Request, parse_mount
 from ..model.service import parse_signal
 from ..model.task import Choice, Options, argv_of, check_surroundings
-from ..model.units import parse_size, parse_time_limit
 from ..protocol.calls import Service, ServiceInfo
 from ..protocol.task_calls import TaskInfo
 from .arguments import (
     CommandLike,
     PathLike,
     Vms,
+    check_keywords,
+    one_rank,
     optional_text,
     ranks_of,
     several,
@@ -35,9 +35,9 @@ from .arguments import (
     words_of,
 )
 from .futures import TaskFuture, Watcher
+from .notices import REPORTER
 from .results import RunResult
 
-_QUIET = Reporter()
 _MAX_OUTPUT = 1 << 30  # of one `run`, which holds it in memory
 
 
@@ -69,9 +69,7 @@ class TaskOptions(Surroundings, total=False):
     resume: bool
 
 
-def _command(argv: list[str], given: Mapping[str, Any], known: Iterable[str]) -> Command:
-    if unknown := given.keys() - known:
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+def _command(argv: list[str], given: Mapping[str, Any]) -> Command:
     env, cwd = dict(given.get("env") or {}), optional_text(given.get("cwd"))
     command = Command(argv, env, cwd, given.get("user"), given.get("timeout"))
     check_surroundings(command)
@@ -84,8 +82,8 @@ class Cluster:
     def __init__(self, jobs: Jobs, job: Job) -> None:
         self._jobs = jobs
         self._job = job
-        self._tasks = Tasks(jobs, job, _QUIET)
-        self._watcher = Watcher(self._tasks, Tasks(jobs, job, _QUIET))
+        self._tasks = Tasks(jobs, job, REPORTER)
+        self._watcher = Watcher(self._tasks, Tasks(jobs, job, REPORTER))
 
     def __enter__(self) -> Self:
         return self
@@ -107,6 +105,11 @@ class Cluster:
     def vms(self) -> list[str]:
         return list(map(vm_name, range(self._job.vm_count)))
 
+    @property
+    def keys(self) -> Keys:
+        """The keys that the job's scripts share."""
+        return Keys(self._jobs, self._job)
+
     def close(self) -> None:
         """Let go of the job, which runs on. Futures that are not done get an exception."""
         self._watcher.close()
@@ -124,9 +127,8 @@ class Cluster:
         self, command: CommandLike, vms: Vms | None = None, **options: Unpack[RunOptions]
     ) -> dict[str, RunResult]:
         """The same in several VMs at once, by default all."""
-        spec = with_caller(
-            _command(argv_of(words_of(command)), options, RunOptions.__annotations__)
-        )
+        check_keywords(options, RunOptions)
+        spec = with_caller(_command(argv_of(words_of(command)), options))
         ranks, size = ranks_of(vms, self._job.vm_count), 0
         said = {rank: {Kind.STDOUT: bytearray(), Kind.STDERR: bytearray()} for rank in ranks}
 
@@ -153,14 +155,32 @@ class Cluster:
     ) -> None:
         """A file or a tree of this host, as `cp -R` does; by default to every VM."""
         ranks = ranks_of(vms, self._job.vm_count)
-        Copier(self._job, user, _QUIET).to_vms([text_of(source)], ranks, text_of(target))
+        Copier(self._job, user, REPORTER).to_vms([text_of(source)], ranks, text_of(target))
 
     def copy_from(
         self, source: PathLike, target: PathLike, vm: str | int = 0, *, user: str | None = None
     ) -> None:
-        if len(ranks := ranks_of(vm, self._job.vm_count)) > 1:
-            raise UsageError(f"{vm!r} names {len(ranks)} VMs, and this takes one.")
-        Copier(self._job, user, _QUIET).from_vm(ranks[0], text_of(source), text_of(target))
+        """A file or a tree of one VM, to this host."""
+        rank = one_rank(vm, self._job.vm_count)
+        Copier(self._job, user, REPORTER).from_vm(rank, text_of(source), text_of(target))
+
+    def reset(self, vms: Vms | None = None) -> None:
+        """Reset VMs, by default all, and return at once. `run` waits until they are up again."""
+        checkpoints.reset(self._job, ranks_of(vms, self._job.vm_count), REPORTER)
+
+    def save(self, vm: str | int = 0, image: str | None = None) -> str:
+        """Save a VM's disk as a new revision of `image`, by default its own. Return `NAME@N`."""
+        rank = one_rank(vm, self._job.vm_count)
+        return checkpoints.save(self._jobs.settings, self._job, rank, image, REPORTER).label
+
+    def checkpoint(self, directory: PathLike, *, keep_running: bool = False) -> None:
+        """Save every VM's memory and disk for `vclust.restore`. By default the job then ends."""
+        place, goes_on = text_of(directory), bool(keep_running)
+        checkpoints.make_checkpoint(self._jobs, self._job, place, goes_on, REPORTER, lambda _: None)
+
+    def console_log(self, vm: str | int = 0) -> str:
+        """What a VM's serial console has shown so far, also after the job's end."""
+        return console_text(self._jobs.console_logs(self._job, one_rank(vm, self._job.vm_count)))
 
     def start_service(
         self,
@@ -176,8 +196,8 @@ class Cluster:
         **options: Unpack[Surroundings],
     ) -> list[ServiceInfo]:
         """If it ends within `settle` seconds, raise VclustError with its stderr."""
-        known = ("pty", *Surroundings.__annotations__)
-        spec = _command(argv_of(words_of(command)), {**options, "pty": pty}, known)
+        check_keywords(options, Surroundings)
+        spec = _command(argv_of(words_of(command)), {**options, "pty": pty})
         service = Service(name, spec, tuple(several(tags)), init, bool(core_dumps), settle)
         return self._services().start(service, ranks_of(vms, self._job.vm_count))
 
@@ -220,7 +240,8 @@ class Cluster:
     def _submit(
         self, commands: Iterable[CommandLike], appends: bool, options: TaskOptions
     ) -> list[TaskFuture]:
-        spec, vms = _command([], options, TaskOptions.__annotations__), options.get("vms")
+        check_keywords(options, TaskOptions)
+        spec, vms = _command([], options), options.get("vms")
         asked = Options(
             spec._replace(cores=options.get("cores", 1), is_merged=bool(options.get("merge"))),
             name=options.get("name"),
@@ -245,7 +266,7 @@ class Cluster:
         return list(self._tasks.describe(Choice()))
 
     def _services(self) -> Services:
-        return Services(self._jobs, self._job, _QUIET)
+        return Services(self._jobs, self._job, REPORTER)
 
 
 def _reopened(job: Job) -> Cluster:
@@ -261,48 +282,3 @@ def _readable(data: bytes | str | None) -> Iterator[int | None]:
         file.write(data.encode() if isinstance(data, str) else data)
         file.seek(0)
         yield file.fileno()
-
-
-def connect(job_id: str | int | None = None, *, name: str | None = None) -> Cluster:
-    """A running job, chosen as on the command line. It waits for one that is starting."""
-    jobs = Jobs()
-    job = jobs.select(None if job_id is None else str(job_id), name)
-    return Cluster(jobs, jobs.await_ready(job, _QUIET))
-
-
-@contextmanager
-def allocate(
-    definition: str,
-    *,
-    name: str | None = None,
-    cpus: int | None = None,
-    memory_per_cpu: str | int | None = None,
-    time_limit: str | float | None = None,
-    mounts: str | Iterable[str] = (),
-    kernel: PathLike | None = None,
-    backend: str | None = None,
-    scheduler_args: Sequence[str] = (),
-) -> Iterator[Cluster]:
-    """A new cluster, ready when the block begins and released when it ends.
-
-    As numbers, `memory_per_cpu` is in MiB and `time_limit` in seconds. As text, they and `mounts`
-    are written as for `vclust alloc`.
-    """
-    if isinstance(scheduler_args, str):
-        raise UsageError("scheduler_args is a list of words.")
-    if not isinstance(time_limit, str | None):
-        time_limit = f"0:{math.ceil(time_limit)}"
-    asked: dict[str, Any] = {
-        "cpus": cpus,
-        "memory_per_cpu": None if memory_per_cpu is None else parse_size(str(memory_per_cpu)),
-        "time_limit": None if time_limit is None else parse_time_limit(time_limit) or 0,
-        "mounts": tuple(map(parse_mount, several(mounts))) or None,
-        "kernel": optional_text(kernel),
-        "backend": backend,
-        "scheduler_args": tuple(scheduler_args) or None,
-    }
-    stated = {key: value for key, value in asked.items() if value is not None}
-    request = Request(definition, name, stated=(*stated,), **stated)
-    with ExitStack() as last, held(request, _QUIET) as job:
-        # Closed after the release, so that each future gets what the log says in the end.
-        yield last.enter_context(Cluster(Jobs(), job))
