@@ -2,8 +2,8 @@
 
 import os
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..config.settings import load_settings
 from ..images import blobs, bundle, disks
@@ -18,8 +18,31 @@ from ..vm import drive_locks
 _KINDS = {".raw": "raw", ".img": "raw"}
 
 
+@dataclass(frozen=True)
+class ImageRevision:
+    """One revision of an image, as `vclust image list --json` describes it."""
+
+    name: str
+    revision: int
+    repository: str  # user or site
+    kind: str  # disk, or kernel for an image like tiny
+    size: int  # of the disk, in bytes
+    bytes: int  # that its files take
+    layers: int
+    created_at: float
+    note: str
+    directory: str
+
+
+@dataclass(frozen=True)
+class ImageDetails(ImageRevision):
+    """An image's latest revision, and all its revisions, as `vclust image show --json` has them."""
+
+    revisions: tuple[ImageRevision, ...]
+
+
 class ImageStore:
-    """With `site`, it changes the site's first repository in place of the user's."""
+    """The user's and the site's images. With `site`, changes go to the site's first repository."""
 
     def __init__(self, reporter: Reporter, site: bool = False) -> None:
         self._settings = load_settings()
@@ -29,18 +52,18 @@ class ImageStore:
             raise UsageError("`site-images` in config.yaml names no repository.")
         self._target = self._images.sites[0] if site else self._images.own
 
-    def listing(self) -> list[dict[str, Any]]:
-        """The latest revision of each."""
+    def listing(self) -> list[ImageRevision]:
+        """Describe the latest revision of each image."""
         found = []
         for repository in self._images.all:
             for name in repository.names():
                 found += self._describe(repository, name, repository.numbers(name)[-1:])
-        return sorted(found, key=lambda image: image["name"])
+        return sorted(found, key=lambda image: image.name)
 
-    def show(self, reference: str) -> dict[str, Any]:
+    def show(self, reference: str) -> ImageDetails:
         repository, name, numbers = self._images.locate(reference)
         latest = _facts(repository, repository.read(name, numbers[-1]))
-        return latest | {"revisions": self._describe(repository, name, numbers)}
+        return ImageDetails(**vars(latest), revisions=(*self._describe(repository, name, numbers),))
 
     def add(self, source: str, name: str, stated: str) -> Revision:
         check_name(name)
@@ -69,7 +92,8 @@ class ImageStore:
     def export(self, reference: str, target: str, kind: str, replaces: bool) -> None:
         path = Path(target)
         if os.path.lexists(path) and not (replaces and path.is_file()):
-            raise UsageError(f"{target} exists." + " Add --force to replace it." * path.is_file())
+            hint = "Add --force to replace it." if path.is_file() else ""
+            raise UsageError(f"{target} exists.", hint)
         if not path.parent.is_dir():
             raise UsageError(f"there is no directory {path.parent}.")
         revision = self._images.for_template(reference)
@@ -85,11 +109,13 @@ class ImageStore:
             temporary.unlink(missing_ok=True)
 
     def resize(self, reference: str, text: str) -> Revision:
-        """`text` is the new size, or with `+` what to add."""
+        """Add a revision with a larger disk. `text` is the new size, or with `+` what to add."""
         old = self._images.find(reference)
         if not old.layers:
             raise UsageError(f"{old.name} has no disk.")
-        size = (parse_size(text.removeprefix("+")) << 20) + old.size * text.startswith("+")
+        size = (parse_size(text.removeprefix("+")) << 20) + (
+            old.size if text.startswith("+") else 0
+        )
         if size <= old.size:
             raise UsageError(
                 f"{old.name} has {format_bytes(old.size)} already, and shrinking it would cut off "
@@ -108,7 +134,7 @@ class ImageStore:
             return self._target.publish(staged, old.name, note, size=size, layers=layers)
 
     def delete(self, reference: str) -> None:
-        """One revision, or all."""
+        """Delete one revision of an image, or all of them."""
         among = [self._target] if self._target.is_site else None
         repository, name, numbers = self._images.locate(reference, among)
         if repository is not self._target:
@@ -136,7 +162,7 @@ class ImageStore:
 
     def _describe(
         self, repository: Repository, name: str, numbers: list[int]
-    ) -> list[dict[str, Any]]:
+    ) -> list[ImageRevision]:
         found = []
         for number in numbers:
             try:
@@ -153,16 +179,16 @@ def _check_size(size: int) -> None:
         raise UsageError(f"the disk is past the limit of {disks.MAX_DISK_SIZE >> 40} TiB.")
 
 
-def _facts(repository: Repository, revision: Revision) -> dict[str, Any]:
-    return {
-        "name": revision.name,
-        "revision": revision.number,
-        "repository": "site" if repository.is_site else "user",
-        "kind": "disk" if revision.layers else "kernel",
-        "size": revision.size,
-        "bytes": revision.stored,
-        "layers": len(revision.layers),
-        "created_at": revision.created,
-        "note": revision.note,
-        "directory": str(repository.root / revision.name / str(revision.number)),
-    }
+def _facts(repository: Repository, revision: Revision) -> ImageRevision:
+    return ImageRevision(
+        name=revision.name,
+        revision=revision.number,
+        repository="site" if repository.is_site else "user",
+        kind="disk" if revision.layers else "kernel",
+        size=revision.size,
+        bytes=revision.stored,
+        layers=len(revision.layers),
+        created_at=revision.created,
+        note=revision.note,
+        directory=str(repository.root / revision.name / str(revision.number)),
+    )

@@ -1,11 +1,10 @@
-"""`image`."""
+"""The `vclust image` commands."""
 
 import time
-from typing import Any
 
 import click
 
-from ...client.images import ImageStore
+from ...client.images import ImageRevision, ImageStore
 from ...model.units import format_bytes
 from .. import options
 from ..output.messages import TerminalReporter
@@ -15,12 +14,9 @@ _site = click.option("--site", is_flag=True, help="In the site's repository, as 
 _FORMATS = click.Choice(["qcow2", "raw"])
 
 
-def _sizes(facts: dict[str, Any]) -> list[str | None]:
-    created = time.strftime("%Y-%m-%d %H:%M", time.localtime(facts["created_at"]))
-    return [
-        *(format_bytes(facts[k]) if facts[k] else None for k in ("size", "bytes")),
-        created,
-    ]
+def _sizes(image: ImageRevision) -> list[str | None]:
+    created = time.strftime("%Y-%m-%d %H:%M", time.localtime(image.created_at))
+    return [*(format_bytes(size) if size else None for size in (image.size, image.bytes)), created]
 
 
 @click.group(no_args_is_help=False)
@@ -48,7 +44,7 @@ def listing(as_json: bool) -> None:
     if as_json:
         print_json(images)
         return
-    rows = [[it["name"], it["revision"], it["repository"], *_sizes(it)] for it in images]
+    rows = [[it.name, it.revision, it.repository, *_sizes(it)] for it in images]
     print_table([["NAME", "REVISION", "REPOSITORY", "SIZE", "STORED", "CREATED"], *rows])
 
 
@@ -62,9 +58,9 @@ def show(reference: str, as_json: bool) -> None:
     if as_json:
         print_json(facts)
         return
-    print_facts({key: facts[key] for key in ("name", "repository", "kind", "directory")})
+    print_facts({key: vars(facts)[key] for key in ("name", "repository", "kind", "directory")})
     click.echo()
-    rows = [[it["revision"], it["layers"], *_sizes(it), it["note"]] for it in facts["revisions"]]
+    rows = [[it.revision, it.layers, *_sizes(it), it.note] for it in facts.revisions]
     print_table([["REVISION", "LAYERS", "SIZE", "STORED", "CREATED", "NOTE"], *rows])
 
 
