@@ -54,6 +54,6 @@ def one_rank(vm: str | int, vm_count: int) -> int:
 
 
 def check_keywords(given: Iterable[str], known: type) -> None:
-    """`known` is the TypedDict of a function's keyword arguments."""
+    """Raise TypeError for a keyword argument that the TypedDict `known` lacks."""
     if unknown := set(given) - known.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")

@@ -118,7 +118,7 @@ class Cluster:
     def run(
         self, command: CommandLike, vm: str | int = 0, **options: Unpack[RunOptions]
     ) -> RunResult:
-        """Run it in one VM, and return when it has ended, however it has."""
+        """Run a command in one VM, and return when it has ended, however it has."""
         if len(ranks := ranks_of(vm, self._job.vm_count)) > 1:
             raise UsageError(f"{vm!r} names {len(ranks)} VMs.", "Use run_all.")
         return self.run_all(command, ranks, **options)[vm_name(ranks[0])]
@@ -126,7 +126,7 @@ class Cluster:
     def run_all(
         self, command: CommandLike, vms: Vms | None = None, **options: Unpack[RunOptions]
     ) -> dict[str, RunResult]:
-        """The same in several VMs at once, by default all."""
+        """Run a command in several VMs at once, by default all."""
         check_keywords(options, RunOptions)
         spec = with_caller(_command(argv_of(words_of(command)), options))
         ranks, size = ranks_of(vms, self._job.vm_count), 0
@@ -153,14 +153,14 @@ class Cluster:
     def copy_to(
         self, source: PathLike, target: PathLike, vms: Vms | None = None, *, user: str | None = None
     ) -> None:
-        """A file or a tree of this host, as `cp -R` does; by default to every VM."""
+        """Copy a file or a tree of this host, as `cp -R` does; by default to every VM."""
         ranks = ranks_of(vms, self._job.vm_count)
         Copier(self._job, user, REPORTER).to_vms([text_of(source)], ranks, text_of(target))
 
     def copy_from(
         self, source: PathLike, target: PathLike, vm: str | int = 0, *, user: str | None = None
     ) -> None:
-        """A file or a tree of one VM, to this host."""
+        """Copy a file or a tree of one VM to this host."""
         rank = one_rank(vm, self._job.vm_count)
         Copier(self._job, user, REPORTER).from_vm(rank, text_of(source), text_of(target))
 
@@ -195,7 +195,7 @@ class Cluster:
         settle: float = SETTLE_SECONDS,
         **options: Unpack[Surroundings],
     ) -> list[ServiceInfo]:
-        """If it ends within `settle` seconds, raise VclustError with its stderr."""
+        """Start a service. If it ends within `settle` seconds, raise VclustError."""
         check_keywords(options, Surroundings)
         spec = _command(argv_of(words_of(command)), {**options, "pty": pty})
         service = Service(name, spec, tuple(several(tags)), init, bool(core_dumps), settle)
@@ -208,7 +208,7 @@ class Cluster:
         *,
         tags: str | Iterable[str] = (),
     ) -> list[ServiceInfo]:
-        """Those with any of the names and all of the tags; by default all."""
+        """List the services with any of the names and all of the tags; by default all."""
         ranks = ranks_of(vms, self._job.vm_count)
         return self._services().describe(ranks, several(names), several(tags))
 
@@ -221,7 +221,7 @@ class Cluster:
         signal: str | int = "TERM",
         timeout: float | None = None,
     ) -> list[ServiceInfo]:
-        """Chosen as `services` does. KILL follows after `timeout`, by default the grace period."""
+        """Stop the services that `services` would list. KILL follows after `timeout`."""
         ranks, number = ranks_of(vms, self._job.vm_count), parse_signal(signal)
         return self._services().stop(ranks, several(names), several(tags), number, timeout)
 
@@ -232,7 +232,7 @@ class Cluster:
     def submit_many(
         self, commands: Iterable[CommandLike], **options: Unpack[TaskOptions]
     ) -> list[TaskFuture]:
-        """Queue all or none, with one write to the log."""
+        """Queue a task for each command, or none at all, with one write to the log."""
         if isinstance(commands, str):
             raise UsageError("submit_many takes a list of commands.", "Use submit for one.")
         return self._submit(commands, True, options)
@@ -262,7 +262,7 @@ class Cluster:
         return self._watcher.watch(accepted.ids)
 
     def tasks(self) -> list[TaskInfo]:
-        """All of the job's, whoever has submitted them, and also after its end."""
+        """List all of the job's tasks, whoever has submitted them, also after its end."""
         return list(self._tasks.describe(Choice()))
 
     def _services(self) -> Services:

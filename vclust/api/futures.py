@@ -18,7 +18,7 @@ from ..system.forks import reset_in_child
 
 
 class TaskFuture(Future[TaskInfo]):
-    """Its result is the ended task, also after a failure: look at `ok`.
+    """The future of a task. Its result is the ended task, also after a failure: see `ok`.
 
     It has an exception only if the outcome cannot be learnt.
     """
@@ -41,7 +41,7 @@ class TaskFuture(Future[TaskInfo]):
         return super().exception(timeout)
 
     def _catch_up(self, timeout: float | None) -> None:
-        """In the child of a fork, no thread completes it."""
+        """Wait for the task in the child of a fork, where no thread completes the future."""
         if os.getpid() != self._owner and not self.done():
             if self._tasks.wait(self._choice, timeout).is_late:
                 raise TimeoutError
@@ -64,7 +64,7 @@ class TaskFuture(Future[TaskInfo]):
         return not self.done() and self.status() == TaskState.RUNNING
 
     def cancel(self) -> bool:
-        """It also stops a running task, and does not wait for that. False if it has ended."""
+        """Cancel the task, also if it runs, without waiting. Return False if it has ended."""
         if not self.done():
             try:
                 is_cancelled = bool(self._tasks.cancel(self._choice))
@@ -80,7 +80,7 @@ class TaskFuture(Future[TaskInfo]):
         return Choice([(self.id, self.id)])
 
     def _settle(self, outcome: TaskInfo | Exception | None) -> None:
-        """None says that it is being cancelled. A callback's `sys.exit` ends only that."""
+        """Complete the future; None cancels it. A callback's `sys.exit` ends only the callback."""
         with self._settling, suppress(SystemExit):
             if self.done():
                 return
@@ -150,7 +150,7 @@ class Watcher:
             future._settle(fault)
 
     def _follow(self) -> None:
-        """Until the job ends, or this is closed."""
+        """Listen to the queue until the job ends, or this watcher is closed."""
         heard = time.monotonic()
         while True:
             with ignored(Unreachable):

@@ -54,7 +54,7 @@ COMMANDS = {
 
 
 def _offer_paths(command: click.Command) -> None:
-    """Only for completion: commands check their files themselves, with better messages."""
+    """Make file arguments complete as paths. Otherwise commands check them themselves."""
     for param in command.params:
         if param.metavar in ("FILE", "DIR", "SOURCE... TARGET"):
             param.type = click.Path()
@@ -140,7 +140,7 @@ def _explain(error: BaseException) -> int:
 
 
 def _fill_closed_streams() -> None:
-    """Else the next file to be opened would be taken for one of them."""
+    """Open /dev/null as any closed standard stream, so that no other file becomes one."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)

@@ -48,7 +48,7 @@ def _refuse_count(text: str) -> None:
 
 
 def complete_job(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
-    """From the job directories alone, since a key press must not wait for a scheduler."""
+    """Offer jobs from their directories, since a key press must not wait for a scheduler."""
     from ..client.completion import job_words
 
     return [word for word in job_words(param.name) if word.startswith(begun)]
@@ -72,7 +72,7 @@ def timeout(summary: str) -> Callable[[F], F]:
 
 
 def _set_verbosity(ctx: click.Context, param: click.Parameter, count: int) -> None:
-    """Counts add up, before and after a command's name. `main` sees to the traceback."""
+    """Show the debug log at the second -v, before or after a command's name."""
     before = ctx.meta.get("verbosity", 0)
     ctx.meta["verbosity"] = before + count
     if before < 2 <= before + count and not ctx.resilient_parsing:

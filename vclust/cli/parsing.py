@@ -49,7 +49,7 @@ class ForScheduler(_Passing):
     def _sort(
         self, ctx: click.Context, args: list[str], has_command: bool
     ) -> tuple[list[str], list[str]]:
-        """Its own words, and the scheduler's, whose options never take the last word it needs."""
+        """Split the words into vclust's and the scheduler's, which never take the last needed."""
         known, left = self._own(ctx), args[::-1]
         own: list[str] = []
         foreign: list[str] = []
@@ -77,7 +77,7 @@ class ForScheduler(_Passing):
 
 
 class ForProgram(_Passing):
-    """vclust's options come first. All from the first other word on is the program's."""
+    """A command whose own options come first. All from the next word on is a program's."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         known, count = self._own(ctx), 0

@@ -26,7 +26,7 @@ def handle(numbers: Iterable[int], handler: Callable[[int], None]) -> None:
 
 
 def ignore_from_now() -> None:
-    """With a handler, since children would inherit SIG_IGN."""
+    """Ignore the ending signals, with a handler, since children would inherit SIG_IGN."""
     handle(ENDING, lambda _: None)
 
 
@@ -51,7 +51,7 @@ def set_up() -> None:
 
 
 def pass_on_ctrl_c() -> None:
-    """A shell script stops at Ctrl-C only if the command that it was waiting for died of it."""
+    """Die of Ctrl-C, since a shell script stops only if its command did."""
     with ignored(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
         in_script = os.tcgetpgrp(terminal.fileno()) == os.getpgrp() != os.getpid()
         if in_script and signal.SIGINT in _received:
@@ -60,14 +60,14 @@ def pass_on_ctrl_c() -> None:
 
 
 def _nudge_main_thread(arrivals: int) -> None:
-    """Any thread may be the one to take a signal, and then the main one would sleep through it."""
+    """Wake the main thread after a signal, which any other thread may have taken."""
     while numbers := os.read(arrivals, 256):
         if set(numbers) != {_NUDGE}:
             signal.pthread_kill(threading.main_thread().ident or 0, _NUDGE)
 
 
 def _raise_again(unraisable: "sys.UnraisableHookArgs") -> None:
-    """Python drops an exception that a handler raises in the middle of a finaliser."""
+    """Repeat a signal whose exception Python dropped, as it does inside a finaliser."""
     if isinstance(unraisable.exc_value, Interrupted):
         raise_on_first()
         threading.Timer(0.01, os.kill, (os.getpid(), unraisable.exc_value.number)).start()

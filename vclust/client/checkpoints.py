@@ -28,7 +28,7 @@ def reset(job: Job, ranks: Sequence[int], reporter: Reporter) -> None:
 
 
 def save(settings: Settings, job: Job, rank: int, name: str | None, reporter: Reporter) -> Revision:
-    """By default as a new revision of the VM's own image."""
+    """Save a VM's disk as an image, by default as a new revision of its own."""
     if name is not None:
         check_name(name)
     if name == "tiny":
@@ -69,7 +69,7 @@ def make_checkpoint(
     reporter: Reporter,
     on_saved: Callable[[int], None],
 ) -> None:
-    """`on_saved` gets its size in bytes, before the cluster ends or goes on."""
+    """Save the cluster. `on_saved` gets the size in bytes, before the job ends or goes on."""
     directory, is_inside = Path(os.path.abspath(place)), jobs.is_within(job)
     if not place:
         raise UsageError("the checkpoint's directory has no name.")

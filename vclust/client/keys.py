@@ -24,7 +24,7 @@ class Keys:
         self._job = job
 
     def get(self, key: str) -> KeyInfo | None:
-        """None if there is no such key. An empty value is a value."""
+        """Return the key, or None if it does not exist. An empty value is a value."""
         return self._ask(calls.GetKey(_checked(key)))
 
     def put(
@@ -51,7 +51,7 @@ class Keys:
         return self._ask(calls.PutKey(_checked(key), data, seconds, revision))
 
     def delete(self, key: str, *, prefix: bool = False, if_revision: int | None = None) -> bool:
-        """Return False if the condition does not hold. With `prefix`, delete all that begin so."""
+        """Delete the key, or all with that `prefix`. Return False if the condition fails."""
         if prefix and if_revision is not None:
             raise UsageError(
                 "a revision is one key's, and a prefix means many.", "Give one of them."
@@ -59,7 +59,7 @@ class Keys:
         return self._ask(calls.DeleteKey(_checked(key), bool(prefix), _revision(if_revision)))
 
     def list(self, prefix: str = "") -> list[KeyInfo]:
-        """The keys that begin so, in order."""
+        """The keys that begin with `prefix`, in order."""
         return self._ask(calls.ListKeys(prefix and _checked(prefix)))
 
     def wait(self, key: str, timeout: float | None = None) -> KeyInfo:

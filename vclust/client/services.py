@@ -39,7 +39,7 @@ class Services:
         self._reporter = reporter
 
     def start(self, service: Service, ranks: Sequence[int]) -> list[ServiceInfo]:
-        """If it fails in some VMs, it goes on in the others."""
+        """Start a service. If it fails in some VMs, it goes on in the others."""
         name, tags = check_name(service.name), list(dict.fromkeys(map(check_tag, service.tags)))
         if len(tags) > MAX_TAGS:
             raise UsageError(f"{len(tags)} tags are past the limit of {MAX_TAGS}.")
@@ -72,13 +72,13 @@ class Services:
         number: int = signal.SIGTERM,
         grace: float | None = None,
     ) -> list[ServiceInfo]:
-        """Return when all that they have started is gone. KILL follows after `grace`."""
+        """Stop services, and wait until all their processes are gone. KILL follows `grace`."""
         grace = self._jobs.settings.grace_period if grace is None else grace
         check_surroundings(Command([], {}, timeout=grace or None))
         return self._ask(calls.StopServices([*ranks], [*names], [*tags], number, grace))
 
     def log_files(self, name: str, rank: int) -> Iterator[Path]:
-        """The older part first. They outlive the job."""
+        """A service's log files, the older first. They outlive the job."""
         log = log_path(self._jobs.directory(self.job).path, check_name(name), rank)
         return filter(Path.exists, (older(log), log))
 

@@ -21,7 +21,7 @@ _PLACES = ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME")
 
 def connection(rank: int, port: int, is_patient: bool) -> Command:
     """A command whose streams are a connection to that port of the VM."""
-    timeout = str(_SSHD_SECONDS * is_patient)
+    timeout = str(_SSHD_SECONDS if is_patient else 0)
     return Command(["vclust:connect", str(port), timeout, "127.0.0.1", address(rank), "::1"], {})
 
 
@@ -44,7 +44,7 @@ def configuration(jobs: Jobs, job: Job) -> Path:
 
 
 def command_line(program: str, jobs: Jobs, job: Job) -> list[str]:
-    """With it, any name that is no VM's fails, where it would lead to some other machine."""
+    """ssh's or scp's arguments. A name that is no VM's fails, and leads to no other machine."""
     path = shutil.which(program)
     if not path:
         raise UsageError(f"there is no {program} on PATH.", "Install OpenSSH's client.")
@@ -52,7 +52,7 @@ def command_line(program: str, jobs: Jobs, job: Job) -> list[str]:
 
 
 def _proxy(jobs: Jobs, job: Job) -> str:
-    """It may be run from an editor, with another environment."""
+    """ssh's ProxyCommand, which an editor may run with another environment."""
     places = {name: os.environ[name] for name in _PLACES if name in os.environ}
     variables = map("=".join, (places | jobs.settings.absolute_paths()).items())
     argv = ["env", *variables, *spawn.module("vclust"), "nc", "--patient"]

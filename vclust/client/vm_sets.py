@@ -26,7 +26,7 @@ def parse_targets(text: str, vm_count: int) -> list[int]:
 
 
 def chosen_ranks(sets: Iterable[str], vm_count: int) -> list[int]:
-    """With no set, all."""
+    """The ranks in any of the sets; with no set, all."""
     return sorted(
         {rank for text in sets for rank in parse_targets(text, vm_count)} or range(vm_count)
     )

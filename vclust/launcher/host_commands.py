@@ -35,7 +35,7 @@ class HostCommand(NamedTuple):
 
 
 def _path_with_vclust(path: str) -> str:
-    """A job's command runs `vclust`, also if the user called it by its full path."""
+    """A PATH on which a job's command finds `vclust`, however the user called it."""
     scripts = sysconfig.get_path("scripts")
     if not shutil.which("vclust", path=path) and shutil.which("vclust", path=scripts):
         return path + os.pathsep + scripts
@@ -43,7 +43,7 @@ def _path_with_vclust(path: str) -> str:
 
 
 class HostCommands:
-    """Commands share the launcher's stdin, and if `attached` its terminal."""
+    """The job's commands, which share the launcher's stdin and if `attached` its terminal."""
 
     def __init__(
         self,
@@ -102,7 +102,7 @@ class HostCommands:
             root.send_signal(number)
 
     def stop(self, grace: float) -> None:
-        """When this returns, every command has reported its exit."""
+        """End the commands. When this returns, each has reported its exit."""
         interrupted = any(root.alive for root in self._roots)
         if self._shell:  # it ignores TERM
             self._shell.send_signal(signal.SIGHUP)
@@ -140,7 +140,7 @@ class HostCommands:
 
 
 def _inherited_descriptors() -> list[int]:
-    """Those that the caller gave this process, as for `<(…)`. Its own are not inheritable."""
+    """The descriptors that the caller gave this process, as for `<(…)`."""
     found = []
     for fd in map(int, os.listdir("/proc/self/fd")):
         with ignored(OSError):
@@ -150,7 +150,7 @@ def _inherited_descriptors() -> list[int]:
 
 
 class _Terminal:
-    """A killed shell or editor leaves the terminal in its own mode and process group."""
+    """Restores the mode and process group that a killed shell or editor leaves a terminal in."""
 
     def __init__(self) -> None:
         self._mode = None

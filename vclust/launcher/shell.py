@@ -40,7 +40,7 @@ end
 
 
 def interactive_shell(job: Job, scratch: Path, env: dict[str, str]) -> list[str]:
-    """Return its arguments, and add what it needs to `env`."""
+    """Return the arguments of the user's shell, and add what it needs to `env`."""
     shell = env.get("SHELL")
     with suppress(KeyError):
         shell = shell or pwd.getpwuid(os.getuid()).pw_shell

@@ -13,7 +13,7 @@ MAX_TAGS = 32
 
 
 def check_name(name: str) -> str:
-    """It begins with a letter, so that `attach` can tell it from a task's id."""
+    """Check a service's name. It begins with a letter, so that it is never a task's id."""
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_.-]{0,63}", name):
         raise UsageError(
             f"{quoted(str(name))} is not a service's name.",

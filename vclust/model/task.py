@@ -64,7 +64,7 @@ class Options(NamedTuple):
         return cls(Command.from_json(value | {"argv": []}), **own)
 
     def check(self) -> None:
-        """Raise UsageError, whatever the types of its fields."""
+        """Raise UsageError if an option is wrong, whatever its type."""
         command = self.command
         _check_number("cores", command.cores, 1, MAX_TASKS)
         _check_number("priority", self.priority, -MAX_PRIORITY, MAX_PRIORITY)
@@ -90,7 +90,7 @@ def _check_number(what: str, value: object, least: int, most: int) -> None:
 
 
 def check_text(text: object) -> None:
-    """That the kernel can pass it to a program."""
+    """Raise UsageError unless the kernel can pass this text to a program."""
     if not isinstance(text, str):
         raise UsageError(f"expected text, and got {type(text).__name__}.")
     try:
@@ -111,7 +111,7 @@ def check_words(words: object) -> None:
 
 
 def check_surroundings(command: Command) -> None:
-    """Of any command, whatever the types of its fields."""
+    """Check a command's environment, directory, user and time limit, whatever their types."""
     if not isinstance(command.env, dict):
         raise UsageError("an environment maps names to values.")
     places = (it for it in (command.cwd, command.user, command.caller_cwd) if it is not None)
@@ -130,14 +130,14 @@ def argv_of(words: Words) -> list[str]:
 
 
 def task_argv(words: Words) -> list[str]:
-    """A line that is only a program's path and plain words means the same without a shell."""
+    """A task's arguments. A line of only a program's path and plain words needs no shell."""
     return (
         words.split() if isinstance(words, str) and _PLAIN_LINE.fullmatch(words) else argv_of(words)
     )
 
 
 def name_of(words: Words, options: Options) -> str:
-    """By default its program's."""
+    """A task's name, which by default is its program's."""
     first = (words.split(None, 1) or [""])[0] if isinstance(words, str) else words[0]
     return options.name or first.rpartition("/")[2][:_MAX_NAME] or "task"
 
@@ -155,7 +155,7 @@ def is_per_task(pattern: str) -> bool:
 def output_files(
     options: Options, directory: str, task_id: int, name: str
 ) -> tuple[str, str | None]:
-    """Its stdout, and its stderr if that is another file. `directory` is beside its log."""
+    """A task's stdout file, and its stderr file if that is another."""
     out, err = (
         expand(pattern, task_id, name) if pattern else f"{directory}/{task_id}.{suffix}"
         for pattern, suffix in ((options.stdout, "out"), (options.stderr, "err"))
@@ -185,11 +185,11 @@ def spans_of(ids: Iterable[int]) -> list[tuple[int, int]]:
 
 def fold_ids(ids: Iterable[int], most: int | None = None) -> str:
     parts = [str(a) if a == b else f"{a}-{b}" for a, b in spans_of(ids)]
-    return ",".join(parts[:most]) + ",..." * (len(parts[:most]) < len(parts))
+    return ",".join([*parts[:most], "..."] if most and len(parts) > most else parts)
 
 
 class Choice(NamedTuple):
-    """Tasks that meet all that is given."""
+    """A choice of tasks: those that meet all that is given."""
 
     spans: list[tuple[int, int]] | None = None
     name: str | None = None

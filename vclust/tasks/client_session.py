@@ -123,7 +123,7 @@ class ClientSession:
             self._is_due.set()
 
     async def _sync(self) -> bool:
-        """With a full disk, users must still be able to look and to cancel."""
+        """Return whether the log is durable. On a full disk, users can still look and cancel."""
         with ignored(VclustError):
             await self._queue.sync()
             return True

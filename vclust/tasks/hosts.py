@@ -14,10 +14,10 @@ _MAX_KNOWN_OPTIONS = 256
 
 class Observer(Protocol):
     def on_presence(self, ranks: Sequence[int]) -> None:
-        """Their host has become reachable, or ceased to be."""
+        """Learn that the ranks' host has become reachable, or ceased to be."""
 
     def on_report(self, task: Task, report: TaskEnded | None) -> None:
-        """With None, the order to start it never arrived."""
+        """Learn how a task has ended. With None, the order to start it never arrived."""
 
 
 class Host:

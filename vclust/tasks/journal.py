@@ -36,8 +36,10 @@ class _Corrupt(OSError):
 
 
 class Journal:
-    """`fault` says why lines cannot be written. They are kept until they can, unless the file
-    `is_corrupt`: then it is no longer this job's to write."""
+    """An open task log. While a `fault` keeps lines from being written, they wait.
+
+    A file that `is_corrupt` is no longer this job's to write.
+    """
 
     def __init__(
         self,
@@ -47,7 +49,7 @@ class Journal:
         dead: str | None,
         on_change: Callable[["Journal"], None],
     ) -> None:
-        """It blocks, and needs no loop. `dead` is a cluster that is known to have ended."""
+        """Open the log, blocking. `dead` is a cluster that is known to have ended."""
         self.path = path
         self.fault = ""
         self.is_corrupt = False
@@ -92,7 +94,7 @@ class Journal:
         with ignored(OSError):
             if not self._size:
                 os.fchmod(self._fd, 0o600)
-        self._write("\n" * history.lacks_newline + log.opening(job, time.time()))
+        self._write(("\n" if history.lacks_newline else "") + log.opening(job, time.time()))
         with ignored(OSError):  # not every file system can
             files.sync(Path(self.path).parent)
 
@@ -104,7 +106,7 @@ class Journal:
             return False
 
     def note(self, make_line: Callable[[*Facts], str], *facts: *Facts) -> None:
-        """It will be durable soon. Lines are made a group at a time, which is much cheaper."""
+        """Add a line, which will soon be durable. Making lines in groups is much cheaper."""
         if self.is_corrupt:
             return
         self._lines.append((make_line, facts))
@@ -157,7 +159,7 @@ class Journal:
             return fault
 
     def _write(self, text: str) -> None:
-        """Of two jobs that begin at the same moment, at most one passes both checks."""
+        """Append and sync. Of two jobs that begin at once, at most one passes both checks."""
         self._check()
         data, written = memoryview(text.encode()), 0
         try:

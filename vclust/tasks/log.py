@@ -30,7 +30,7 @@ def opening(job: Job, at: float) -> str:
 
 
 def options_line(options: Options, at: float) -> str:
-    """Without the caller's environment, which is where secrets are."""
+    """The line for a submission's options, without the caller's environment and its secrets."""
     fields = options.to_json()
     del fields["caller_env"]
     return line("options", at=at, **fields)
@@ -46,7 +46,7 @@ def starting(task_id: int, shares: Shares, at: float) -> str:
 
 
 def ending(event: str, task_id: int, result: Result, started_at: float | None, at: float) -> str:
-    """`result` is final; after an `attempt` it waits again."""
+    """The line for an end. The event `result` is final; after an `attempt` it waits again."""
     return line(event, id=task_id, **result._asdict(), started_at=started_at, at=at)
 
 
@@ -71,7 +71,7 @@ class History(Generic[Store]):
         self._options: tuple[Options, float] | None = None
 
     def take(self, file: BinaryIO) -> "History[Store]":
-        """A crash can tear the last line, or leave zeros in its place. No other may be damaged."""
+        """Read a log. A crash can tear its last line, or leave zeros; no other may be damaged."""
         torn, has_begun = 0, False
         lines = iter(lambda: file.readline(_MAX_LINE if has_begun else _BLOCK + 1), b"")
         for number, raw in enumerate(lines, 1):
@@ -97,7 +97,7 @@ class History(Generic[Store]):
         return self
 
     def settle(self) -> None:
-        """Its job is no more, so neither is what it left unfinished."""
+        """End the tasks that the log's last job has left unfinished."""
         self.holder = None
         for task in () if self._is_settled else self.tasks.values():
             if not task.has_ended:

@@ -26,7 +26,7 @@ def shape_of(options: Options) -> Shape:
 
 
 class Queue:
-    """Each change is noted in the task's log. Whoever passes one on calls `sync` first."""
+    """A job's tasks. Each change goes to a log; call `sync` before telling anyone of it."""
 
     def __init__(self, placement: Placement, slots: Sequence[int]) -> None:
         self._slots = slots
@@ -42,7 +42,7 @@ class Queue:
         self.listeners: set[Callable[[Task], None]] = set()  # of each change of state
 
     def take(self, task: Task) -> None:
-        """It takes the place of any ended task with its id."""
+        """Add a task, in the place of any ended one with its id."""
         if earlier := self.tasks.get(task.id):
             self.counts[earlier.state] -= 1
         self.tasks[task.id] = task
@@ -59,7 +59,7 @@ class Queue:
         self.dispatch()
 
     def abandon(self, journal: Journal) -> None:
-        """Nothing of that log can be recorded any more, so nothing more of it starts."""
+        """Withdraw the pending tasks of a log in which nothing can be recorded any more."""
         for task in journal.tasks.values():
             if task.state is TaskState.PENDING:
                 self._withdraw(task, Result(NOT_STARTED, 125, journal.fault.rstrip(".")))
@@ -83,7 +83,7 @@ class Queue:
             await journal.sync()
 
     def close(self) -> list[Task]:
-        """Return those that are cut short."""
+        """End all unfinished tasks, and return them."""
         self._is_closed = True
         unfinished = [task for task in self.tasks.values() if not task.has_ended]
         for task in unfinished:
@@ -128,7 +128,7 @@ class Queue:
         self.dispatch()
 
     def _judge(self, task: Task, result: Result, report: TaskEnded) -> tuple[Result, bool]:
-        """Also whether it gets another attempt."""
+        """Return an attempt's result, and whether the task gets another attempt."""
         if not (loss := report.loss):
             if report.panicked_rank is not None:
                 result = result._replace(reason=f"{vm_name(report.panicked_rank)} {result.reason}")

@@ -8,14 +8,14 @@ from .task import Task
 
 
 def _work(words: Words, options: Options) -> Hashable:
-    """Limits, priorities and output files make no other task of it."""
+    """What makes two tasks the same work. Limits, priorities and output files do not count."""
     command = options.command
     own = command.cwd, command.user, options.stdin, options.name, *sorted(command.env.items())
     return words if isinstance(words, str) else tuple(words), own
 
 
 def _is_same_place(one: Options, other: Options) -> bool:
-    """The directory may have moved, together with the log."""
+    """Whether both came from one directory, which may have moved together with the log."""
     return one.command.caller_cwd == other.command.caller_cwd or one.place == other.place
 
 

@@ -39,7 +39,7 @@ def _key(task_id: int, priority: int) -> int:
 
 
 class Scheduler:
-    """Every rank begins as away."""
+    """Chooses the next task and its ranks. Every rank begins as away."""
 
     def __init__(self, slots: Sequence[int]) -> None:
         self._slots = dict(enumerate(slots))  # 0 for a rank that is gone
@@ -84,7 +84,7 @@ class Scheduler:
             self._use(rank, -cores)
 
     def set_present(self, rank: int, is_present: bool) -> None:
-        """One that is away keeps its tasks, and gets no new ones."""
+        """Mark a rank as present or away. One that is away keeps its tasks, and gets no more."""
         if is_present:
             self._present.add(rank)
         else:
@@ -92,7 +92,7 @@ class Scheduler:
         self._use(rank, 0)
 
     def resize(self, rank: int, slots: int) -> list[int]:
-        """With 0 it is gone. Return the tasks that can never fit now, which no longer wait."""
+        """Set a rank's slots; 0 if it is gone. Remove and return the tasks that cannot fit now."""
         self._slots[rank] = slots
         self._use(rank, 0)
         misfits = [shape for shape in self._lines if shape.cores > self.most(shape)]
@@ -146,7 +146,7 @@ class Scheduler:
             self._drop(shape)
 
     def _drop(self, shape: Shape) -> _Line:
-        """The ranks that it has kept free are open to others again."""
+        """Remove a line, and open the ranks that it has kept free to others again."""
         for rank in shape.ranks or [None]:
             self._shapes_on[rank].remove(shape)
         self._changed.update(shape.ranks or self._free)

@@ -20,7 +20,7 @@ _fields_of = attrgetter(*_FIELDS)
 
 
 class TaskStore:
-    """Like a dictionary by id, but a task that has been changed must be put back.
+    """Tasks by id, as in a dictionary, but a task that has been changed must be put back.
 
     Past `IN_MEMORY` tasks it uses a temporary database, whose file has no name.
     """
@@ -41,7 +41,7 @@ class TaskStore:
         return next(iter(self._load(task_id, task_id)), None)
 
     def values(self, first: int = 0, last: int = MAX_ID) -> Iterator[Task]:
-        """In the order of their ids."""
+        """The tasks, in the order of their ids."""
         if not self._database:
             yield from [task for it, task in sorted(self._recent.items()) if first <= it <= last]
             return

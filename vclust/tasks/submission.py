@@ -84,7 +84,7 @@ class Submissions:
             return renewed
 
     def _shared(self, options: Options) -> Options:
-        """Tasks that are submitted one by one would each keep a copy of the environment."""
+        """Equal options as one object, or each task would keep a copy of the environment."""
         env = options.command.caller_env or {}
         env = self._environments.setdefault(frozenset(env.items()), env)
         key = json.dumps(options._replace(command=options.command._replace(caller_env=None)))
@@ -92,7 +92,7 @@ class Submissions:
         return self._options.setdefault(f"{id(env)}{key}", shared)
 
     def _placed(self, options: Options) -> Options:
-        """Raise UsageError if such a task can never start."""
+        """The options with their ranks. Raise UsageError if such a task can never start."""
         slots = self._placement.slots
         if max(options.ranks, default=0) >= len(slots):
             raise UsageError(f"a task is for vm{max(options.ranks)}, which this job does not have.")
@@ -190,7 +190,7 @@ class Submissions:
         return Accepted([it.id for it in wanted], len(kept), journal.path, displaced, elsewhere)
 
     def _check_room(self, journal: Journal, wanted: list[Task]) -> list[int]:
-        """A task keeps its id for ever. Return the ended tasks of other logs that give way."""
+        """Check that the ids are free, and return the ended tasks of other logs that give way."""
         tasks = self._queue.tasks
         same = [tasks[task.id] for task in wanted if task.id in tasks]
         if len(tasks) + len(wanted) - len(same) > MAX_TASKS or any(t.id >= MAX_ID for t in wanted):

@@ -43,7 +43,7 @@ class Task:
         self.renew()
 
     def renew(self) -> None:
-        """With all its retries."""
+        """Make the task pending again, with all its retries."""
         self.failures = self.losses = 0
         self.is_cancelled = False
         self.requeue()
@@ -115,7 +115,7 @@ def outputs_of(log: str) -> str:
 
 
 def choose(tasks: Mapping[int, Task], choice: Choice) -> list[Task]:
-    """By id. Raise UsageError if an id, a range of them or a name fits no task."""
+    """The chosen tasks by id. Raise UsageError if an id, a range or a name fits no task."""
     ids: Iterable[int] = tasks
     if choice.spans is not None:
         ids = {task_id for span in choice.spans for task_id in _within(tasks, *span)}

@@ -70,7 +70,7 @@ def init(
 
     def show(step: Step) -> None:
         steps.append(step)
-        click.echo("would " * dry_run + step.description)
+        click.echo(f"would {step.description}" if dry_run else step.description)
         if dry_run and step.content:
             click.echo(textwrap.indent(step.content, "    "), nl=False)
 

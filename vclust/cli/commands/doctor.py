@@ -19,7 +19,8 @@ _MARGIN = " " * 22
 
 
 def _print(finding: Finding, hosts: str = "") -> None:
-    text = printable(hosts + finding.detail + f"\nFix: {finding.fix}" * bool(finding.fix), "\n")
+    fix = f"\nFix: {finding.fix}" if finding.fix else ""
+    text = printable(hosts + finding.detail + fix, "\n")
     status = finding.status.upper() if finding.status == FAILURE else finding.status
     click.echo(f"{status:9}{finding.check:13}{textwrap.indent(text, _MARGIN).lstrip()}")
 
@@ -32,7 +33,7 @@ def _print_folded(findings: dict[str, list[Finding]]) -> None:
         for it in (it for it in of_host if it.status != OK or it.check not in faulty):
             alike.setdefault(it._replace(detail="") if it.status == OK else it, []).append(host)
     for finding, hosts in sorted(alike.items(), key=lambda pair: pair[0].status != OK):
-        _print(finding, fold_names(hosts) + ": " * bool(finding.detail))
+        _print(finding, fold_names(hosts) + (": " if finding.detail else ""))
 
 
 def _as_they_come(findings: Iterable[Finding], as_json: bool) -> Iterable[Finding]:

@@ -25,7 +25,7 @@ def gc(everything: bool, dry_run: bool, as_json: bool) -> None:
         return
     for it in found:
         what = "a dead job's keys" if it.kind == "keys" else format_bytes(it.bytes)
-        what += f", {it.processes} processes" * bool(it.processes)
+        what += f", {it.processes} processes" if it.processes else ""
         click.echo(f"{'would remove' if dry_run else 'removed'} {printable(it.path)} ({what})")
     size = format_bytes(sum(it.bytes for it in found))
     click.echo(f"{'would free' if dry_run else 'freed'} {size}")

@@ -65,7 +65,7 @@ def manpages(directory: str) -> None:
 
 
 def _prepare_for_roff(page: click.Context) -> None:
-    """click-man neither escapes text, nor keeps examples, nor finds commands that load late."""
+    """Do what click-man does not: escape text, keep examples, and find lazy commands."""
     command = page.command
     command.short_help = _roff(command.get_short_help_str(200))
     text = _roff(inspect.cleandoc(command.help or ""))

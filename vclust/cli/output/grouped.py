@@ -17,7 +17,7 @@ _NEXT = struct.Struct("Q")
 
 
 class Folded(Labelled):
-    """Output waits in one unnamed file, as a linked list for each rank, and not in memory."""
+    """Output for `run -b`. It waits in one unnamed file, as a linked list for each rank."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -16,7 +16,7 @@ def print_text(paths: Iterable[Path], label: str = "") -> None:
 
 
 def print_bytes(path: Path | str, stream: TextIO) -> None:
-    """As it is. A file that is missing has nothing to print."""
+    """Print a file byte for byte. A file that is missing has nothing to print."""
     import shutil
 
     with suppress(FileNotFoundError), open(path, "rb") as file:

@@ -23,7 +23,7 @@ def say(text: str) -> None:
 
 
 class TerminalReporter(Reporter):
-    """On a terminal, a step that takes a while shows on one line, which is wiped afterwards."""
+    """Prints notices. On a terminal, a slow step shows on one line that is then wiped."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()

@@ -13,7 +13,7 @@ _FD = {Kind.STDOUT: 1, Kind.STDERR: 2}
 
 
 class Plain:
-    """Byte for byte."""
+    """One VM's output, passed on byte for byte."""
 
     def __init__(self) -> None:
         self.writes = 0  # odd during a write, so that a stalled reader can be recognised
@@ -22,7 +22,7 @@ class Plain:
         self._write(kind, data)
 
     def finish(self) -> None:
-        """No more will come."""
+        """Write what is held back, since no more output will come."""
 
     def _write(self, kind: Kind, data: Payload | bytearray) -> None:
         view = memoryview(data)
@@ -41,7 +41,7 @@ class Plain:
 
 
 class Labelled(Plain):
-    """Whole lines, each after the name of its VM."""
+    """Several VMs' output, as whole lines after the name of their VM."""
 
     def __init__(self) -> None:
         super().__init__()

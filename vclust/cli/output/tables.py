@@ -27,7 +27,7 @@ def print_json(value: object) -> None:
 
 
 def print_json_list(items: Iterable[object]) -> None:
-    """The same text as `print_json` gives for a list."""
+    """Print what `print_json` would for a list, without holding it all."""
     left, opening = iter(items), "["
     while batch := list(islice(left, _AT_ONCE)):
         click.echo(opening + json.dumps(to_builtins(batch), indent=2)[1:-2], nl=False)
@@ -36,7 +36,7 @@ def print_json_list(items: Iterable[object]) -> None:
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:
-    """In a long table, a column widens where it must."""
+    """Print rows in columns. In a long table, a column widens where it must."""
     left, widths = iter(rows), list[int]()
     while batch := list(islice(left, _AT_ONCE)):
         cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in batch]
@@ -46,5 +46,5 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
 
 
 def print_facts(facts: Mapping[str, object]) -> None:
-    """A line for each that is known."""
+    """Print a line for each fact that is not None."""
     print_table([(f"{key}:", value) for key, value in facts.items() if value is not None])

@@ -96,7 +96,7 @@ def held(request: Request, reporter: Reporter) -> Iterator[Job]:
 def _release(
     connection: Connection, launcher: spawn.Child, ending: Ending, thread: threading.Thread
 ) -> None:
-    """No interruption cuts it short."""
+    """End the job, and wait for its launcher. No interruption cuts that short."""
     while launcher.returncode is None:
         with suppress(KeyboardInterrupt):
             connection.note(Release(ending))
@@ -135,7 +135,7 @@ def _serve(lines: Iterator[bytes], program: _ToProgram) -> None:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def await_owner() -> None:
-        """Its forks have the link too, so that does not end with it."""
+        """End the job when the program dies. Its forks keep the connection open."""
         while call.owner.alive:
             call.owner.wait(time.monotonic() + 3600)
         end(_GONE)

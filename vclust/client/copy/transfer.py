@@ -28,7 +28,7 @@ _BROKEN_PIPE = 141  # this side has given up, and says why
 
 
 class Copier:
-    """As `cp -R` does. Modes, times and links are kept; owners are not."""
+    """Copies as `cp -R` does. Modes, times and links are kept; owners are not."""
 
     def __init__(self, job: Job, user: str | None, reporter: Reporter) -> None:
         self._job = job
@@ -45,7 +45,7 @@ class Copier:
         prefix = f".vclust-{os.urandom(4).hex()}"
 
         def wanted(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
-            """The target may be a mount of a source."""
+            """Leave out this copy's temporary files, as the target may be a mount of a source."""
             return None if os.path.basename(entry.name).startswith(prefix) else entry
 
         def pack(stream: IO[bytes]) -> None:
@@ -129,13 +129,13 @@ class Copier:
 
 
 def _name(source: str) -> str:
-    """`DIRECTORY/.` means what is in it."""
+    """The name under which a source is copied. `DIRECTORY/.` means what is in it."""
     name = os.path.basename(source.rstrip("/"))
     return "." if name in ("", ".", "..") else name
 
 
 def _guarded(path: str) -> str:
-    """Commands start in the home, and a leading `-` must not make an option."""
+    """A rank's path, relative to its home, and such that a leading `-` makes no option."""
     path = path[2:] if path.startswith("~/") or path == "~" else path
     return path if path.startswith("/") else f"./{path}"
 

@@ -35,7 +35,7 @@ _LOST_WITH_AGENT = Result.lost("was lost, with its node agent")
 
 
 def with_caller(command: Command) -> Command:
-    """For host ranks, which take this process's directory and environment."""
+    """The command with this process's directory and environment, which host ranks take."""
     here = None
     with suppress(FileNotFoundError):
         here = os.getcwd()
@@ -45,7 +45,7 @@ def with_caller(command: Command) -> Command:
 
 
 class Execution:
-    """Every rank gets a copy of what can be read from `stdin`."""
+    """A command in some ranks. Every rank gets a copy of what can be read from `stdin`."""
 
     def __init__(
         self, job: Job, ranks: Sequence[int], command: Command, stdin: int | None, sink: Sink
@@ -70,7 +70,7 @@ class Execution:
         self._has_started = False
 
     def start(self) -> None:
-        """`wait` does it too, and only that tidies up after an interruption."""
+        """Start the command. Call `wait` next, since only that tidies up."""
         self._has_started = True
         for here, connection in open_routes(self._job, self._ranks):
             if isinstance(connection, str):
@@ -85,7 +85,7 @@ class Execution:
         self._feeder.start(self._stdin, partial(self._send_to_all, Kind.STDIN_END))
 
     def send_signal(self, number: int) -> None:
-        """Safe in a signal handler, as is `resize`."""
+        """Signal the command. This is safe in a signal handler, as is `resize`."""
         self._requests.put((Kind.SIGNAL, NUMBER.pack(number)))
 
     def resize(self, rows: int, columns: int) -> None:

@@ -42,7 +42,7 @@ class Feeder:
             self._credited.notify()
 
     def drop(self, rank: int) -> None:
-        """It wants no more."""
+        """Stop feeding a rank that wants no more input."""
         with self._credited:
             self._credit.pop(rank, None)
             self._credited.notify()
@@ -107,5 +107,5 @@ def _is_in_background(terminal: int) -> bool:
 
 
 def _is_unreadable(fd: int, error: OSError) -> bool:
-    """Input that was never meant to be read: nohup's, or a terminal that has hung up."""
+    """Whether the input was never meant to be read: nohup's, or a hung-up terminal."""
     return error.errno == errno.EBADF or stat.S_ISCHR(os.fstat(fd).st_mode)

@@ -30,7 +30,7 @@ class Watchdog:
         self._quiet_looks = 0
 
     def look(self, connections: list[socket.socket]) -> dict[socket.socket, Result]:
-        """The results for those that are given up."""
+        """Return a result for each connection that is now given up."""
         self._looks += 1
         self._quiet_looks += 1
         self._doubted = set(filter(_is_unread, self._doubted))
@@ -46,5 +46,5 @@ class Watchdog:
 
 
 def _is_unread(connection: socket.socket) -> bool:
-    """On another host, the TLS handshake has shown that the agent is there."""
+    """Whether a local agent has left its request unread. TLS shows that a far one is there."""
     return any(fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4)))

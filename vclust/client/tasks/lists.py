@@ -12,7 +12,7 @@ MAX_LIST_SIZE = 128 << 20
 
 
 def read_commands(path: str) -> list[str]:
-    """`-` is standard input."""
+    """Read a file of commands; `-` is standard input."""
     name = "standard input" if path == "-" else path
     try:
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
@@ -26,7 +26,7 @@ def read_commands(path: str) -> list[str]:
 
 
 def parse_commands(data: bytes) -> list[str]:
-    """Blank lines and comments are no tasks. A line's bytes reach the shell as they are."""
+    """The lines that are neither blank nor comments. Their bytes reach the shell as they are."""
     if len(data) > MAX_LIST_SIZE:
         raise ValueError(f"is past the limit of {MAX_LIST_SIZE >> 20} MiB")
     text = decode(data)
@@ -53,7 +53,7 @@ def _is_escaping(line: str) -> bool:
 
 
 def _trimmed(line: str) -> str:
-    """So that an editor's tidying does not make it a new task to --resume."""
+    """The line without outer spaces, so that an editor's tidying makes no new task of it."""
     bare = line.rstrip(" \t")
     return line[: len(bare) + _is_escaping(bare)]
 

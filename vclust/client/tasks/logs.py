@@ -28,7 +28,7 @@ def living(jobs: Jobs, holder: Sequence[str] | None) -> Job | None:
 
 
 class Logs:
-    """With `is_of_job`, only the tasks that the job has taken count."""
+    """The tasks of some logs. With `is_of_job`, only those that the job has taken count."""
 
     def __init__(self, stores: Sequence[TaskStore], is_of_job: bool) -> None:
         self._stores = stores
@@ -43,7 +43,7 @@ class Logs:
 
     @classmethod
     def of_job(cls, job: Job, directory: JobDirectory) -> "Logs":
-        """As it left them. A log may have more, and an id means the last task that took it."""
+        """A job's tasks as it left them. An id means the last task that took it."""
         stores = []
         for path in directory.read_task_logs():
             history = read_history(path, job.cluster) if os.path.exists(path) else None
@@ -63,7 +63,7 @@ class Logs:
         return tally(self._choose(choice))
 
     def _choose(self, choice: Choice) -> Iterator[Task]:
-        """By id. Raise UsageError at once if an id, a range of them or a name fits no task."""
+        """The chosen tasks by id. Raise UsageError at once if an id or a name fits none."""
         for first, last in choice.spans or ():
             if not any(self._between(first, last)):
                 raise no_such_ids(first, last)

@@ -29,7 +29,7 @@ _CANCEL_MARGIN = 15  # beyond the grace period
 
 
 class Tasks:
-    """Any thread may use it."""
+    """A client of one job's task queue. Any thread may use it."""
 
     def __init__(self, jobs: Jobs, job: Job, reporter: Reporter) -> None:
         self._jobs = jobs
@@ -58,7 +58,7 @@ class Tasks:
         resumes: bool = False,
         source: str | None = None,
     ) -> Accepted:
-        """With no commands, all that the log holds. `source` is the file that they came from."""
+        """Queue the commands, or without any all that the log holds. `source` is their file."""
         log = None if log is None else log_path(log)
         spared = [path for path in (log, source) if path]
         options = completed(options, commands or (), self.job, self._jobs.settings, is_mpi, spared)
@@ -94,7 +94,7 @@ class Tasks:
         return self._demand(calls.LimitTasks(is_changed, limit))
 
     def cancel(self, choice: Choice) -> list[int]:
-        """Return those that had not ended."""
+        """Cancel tasks, and return the ids of those that had not ended."""
         return self._demand(calls.CancelTasks(choice))
 
     def await_cancelled(self, ids: Sequence[int]) -> None:
@@ -159,7 +159,7 @@ class Tasks:
         return Logs.of_job(self.job, self._directory)
 
     def has_ended(self, at_once: bool = False) -> bool:
-        """After a connection was lost."""
+        """Whether the job has ended, which would explain a lost connection."""
         ended = job_end.ended(self._jobs, self.job, at_once)
         self.job = ended or self.job
         return bool(ended)

@@ -22,7 +22,7 @@ def completed(
     is_mpi: bool,
     spared: Sequence[str],
 ) -> Options:
-    """No output file may be one of `spared`."""
+    """The options, checked and with absolute paths. No output may be one of `spared`."""
     if len(commands) > MAX_TASKS:
         raise UsageError(f"{len(commands):,} tasks are past the limit of {MAX_TASKS:,}.")
     for words in commands:
@@ -58,7 +58,7 @@ def log_path(path: str) -> str:
 
 
 def _absolute(pattern: str, job: Job) -> str:
-    """With %j expanded, and any other stray % kept as text."""
+    """A file pattern as an absolute one, with %j expanded and a stray % kept as text."""
     if not pattern:
         raise UsageError("a file's name is empty.")
     values = {"%j": job.id, "%t": "%t", "%x": "%x"}

@@ -109,7 +109,7 @@ class Attempt:
         self._conclude(result)
 
     def _note_loss(self, result: Result, rank: int, has_begun: bool) -> None:
-        """The queue then runs it again, without counting that as a retry.
+        """Note that a rank was lost, so that the queue runs the task again without a retry.
 
         After a panic it does not: the task may be the cause, and would crash one VM after another.
         """

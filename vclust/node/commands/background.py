@@ -22,7 +22,7 @@ def marked(command: Command) -> Command:
 
 
 class BackgroundCommand:
-    """`on_output` returns what clients are to see of it. No callback comes before `start`."""
+    """A command without a client. `on_output` returns what attached clients see of it."""
 
     def __init__(
         self,
@@ -56,8 +56,9 @@ class BackgroundCommand:
         self._channel.stop(grace, number)
 
     def tell(self, kind: Kind, payload: Payload = b"") -> None:
-        """STDIN must fit in `room`."""
-        self.room -= len(payload) * (kind is Kind.STDIN)
+        """Send a frame to the command. STDIN must fit in `room`."""
+        if kind is Kind.STDIN:
+            self.room -= len(payload)
         self._channel.from_client(kind, payload)
 
     def admit(self, channel: Channel) -> None:
@@ -109,7 +110,7 @@ class BackgroundCommand:
 
 
 class _Visitor:
-    """One that reads too slowly misses output; it never holds the command up."""
+    """An attached client. If it reads too slowly it misses output, and holds nothing up."""
 
     def __init__(self, host: BackgroundCommand, channel: Channel) -> None:
         self._host = host

@@ -94,7 +94,7 @@ class Channel:
         return self._window - self._output
 
     def finish(self, result: Result, is_panic: bool = False) -> None:
-        """`is_panic` says that the guest's kernel panicked while the command ran."""
+        """Give the result, once. `is_panic`: the guest's kernel panicked while it ran."""
         if not self.finished:
             self.finished = True
             if self.is_job_ending and result.status and not result.reason:
@@ -117,12 +117,12 @@ class Channel:
 
     @property
     def has_client(self) -> bool:
-        """One in another process."""
+        """Whether its client is another process."""
         return not self._on_result
 
     @property
     def is_task(self) -> bool:
-        """Or a part of one. The queue can run it elsewhere."""
+        """Whether it is a task or a part of one, which the queue can run elsewhere."""
         return bool(self.command.cores) and "VCLUST_TASK_ID" in self.command.env
 
     @property
@@ -130,7 +130,7 @@ class Channel:
         return bool(self._guest)
 
     def stop(self, grace: float, number: int = signal.SIGTERM) -> None:
-        """Its result comes when all its processes have gone, or the guest proves to be frozen."""
+        """Stop the command. Its result comes when its processes are gone, or the guest froze."""
         if not self._guest:
             self.finish(Result(NOT_STARTED, 125, "was stopped before it began"))
         elif not self.finished:
@@ -145,7 +145,7 @@ class Channel:
         self._backstop = loop.call_later(seconds + _TIMEOUT_MARGIN, self._overdue)
 
     def _overdue(self) -> None:
-        """The guest agent enforces a timeout. This is for a guest that has frozen."""
+        """Give up on a command past its timeout, which a frozen guest does not enforce."""
         if self.has_client and (self._reader_was_slow or self._output == self._window):
             self._expect_end(0)
         else:
@@ -180,7 +180,7 @@ class InternalCommand:
         self.channel.from_client(Kind.STDIN_END, b"")
 
     async def error_text(self) -> str:
-        """Once it has ended; empty after a success."""
+        """Wait for the command's end, and return why it failed, or nothing."""
         await self._ended.wait()
         assert self._result
         text = self._said.decode(errors="replace").strip() or self._result.reason or "it failed"

@@ -15,7 +15,7 @@ _REPLAYED = 2048
 
 
 class ConsoleTap:
-    """A client that reads too slowly misses output; it never holds the VM up."""
+    """A client of a console. If it reads too slowly it misses output, and holds nothing up."""
 
     def __init__(
         self, channel: Channel, console: Console, type_in: Callable[[bytes], None]

@@ -8,7 +8,7 @@ SILENCE_SECONDS = 60
 
 
 class LivenessProbe:
-    """It counts its own ticks, so a job that is suspended as a whole has no frozen guests."""
+    """Asks a silent guest for a sign of life. It counts ticks, so suspension is no freeze."""
 
     def __init__(
         self,

@@ -57,7 +57,7 @@ _END_SECONDS = 10  # beyond the grace period
 
 
 def _variables(directory: str) -> dict[str, str]:
-    """For MPICH, Intel MPI, and Open MPI 4 and 5."""
+    """The variables that make MPICH, Intel MPI, and Open MPI 4 and 5 use the remote shell."""
     rsh = f"{directory}/rsh"
     return {
         "VCLUST_MACHINEFILE": f"{directory}/machines",

@@ -20,7 +20,7 @@ class Runner:
         self._ended: dict[int, TaskEnded] = {}  # until the queue has heard of them
 
     def adopt(self, queue: Peer, epoch: int) -> None:
-        """What the inventory lacks, the queue runs elsewhere. So the older connection ends."""
+        """Report to the queue on a new connection. The old one ends, with any unread order."""
         if epoch <= self._epoch:
             queue.close()
             return

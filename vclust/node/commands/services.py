@@ -58,7 +58,7 @@ class RunningService:
         )
 
     async def start(self, grace: float) -> str:
-        """Return why it has not stayed up, or nothing."""
+        """Start the service, and return why it has not stayed up, or nothing."""
         self._process.start()
         try:
             await asyncio.wait_for(self._begun.wait(), _INIT_SECONDS)
@@ -116,7 +116,7 @@ class RunningService:
 
 
 async def start(node: Node, number: int, rank: Rank, request: Service) -> ServiceStart:
-    """An ended service stays on record until another takes its name, or its room."""
+    """Start a service. An ended one is listed until another takes its name or its room."""
     services, name = rank.services, request.name
     if name in services and not services[name].result:
         return ServiceStart(number, "is running already")
@@ -131,7 +131,7 @@ async def start(node: Node, number: int, rank: Rank, request: Service) -> Servic
 
 
 def find(ranks: Iterable[Rank], names: Sequence[str], tags: Sequence[str]) -> list[RunningService]:
-    """Those with any of the names, and all of the tags."""
+    """The services with any of the names, and all of the tags."""
     return [
         service
         for rank in ranks

@@ -22,7 +22,7 @@ _DEAF = Result.lost("does not answer. If it runs again, the command gets the sig
 
 
 class Session:
-    """`on_fault` is told if the guest agent leaves or breaks the protocol."""
+    """A connection to a guest agent. `on_fault` is told if that leaves or breaks the protocol."""
 
     def __init__(self, fd: int, grace: float, on_fault: Callable[[str], None]) -> None:
         self._loop = asyncio.get_running_loop()
@@ -76,7 +76,7 @@ class Session:
         return False
 
     async def proves_alive(self, seconds: float) -> bool:
-        """Until it does, new commands wait, so that none is taken for the cause of its death."""
+        """Whether the guest answers. New commands wait, so that none is blamed for its death."""
         self._is_in_doubt = True
         if not await self.answers(seconds):
             return False
@@ -85,7 +85,7 @@ class Session:
         return True
 
     async def configure(self, machine: Machine) -> str:
-        """Return why the guest could not do it, or nothing."""
+        """Give the guest its identity and mounts. Return why that failed, or nothing."""
         request = {"machine": machine._asdict(), "grace": self._grace}
         self._link.send(Kind.CONFIGURE, 0, wire.encode(request))
         error = wire.decode(await self._reply(Kind.CONFIGURED)).get("error")
@@ -98,7 +98,7 @@ class Session:
             await self._reply(Kind.STOPPED)
 
     async def stop_commands(self) -> None:
-        """Return when they have ended. Unlike after `shut_down`, the agent takes new ones."""
+        """Stop every command, and wait. Unlike after `shut_down`, the agent takes new ones."""
         for channel in list(self._channels.values()):
             channel.stop(self._grace)
         with suppress(TimeoutError):
@@ -124,11 +124,11 @@ class Session:
             self._unheard.append(channel)
 
     def internal_command(self, name: str, *arguments: str) -> InternalCommand:
-        """One of the guest agent's own commands. It is not held."""
+        """Run one of the guest agent's own commands, also while frames are held."""
         return self.run([f"vclust:{name}", *arguments])
 
     def run(self, argv: list[str]) -> InternalCommand:
-        """A program of the guest's, for the node agent. It is not held."""
+        """Run a program of the guest's for the node agent, also while frames are held."""
         internal_command = InternalCommand(argv)
         self.open(internal_command.channel, self._link)
         return internal_command
@@ -160,7 +160,7 @@ class Session:
                 self.open(channel)
 
     def lose_commands(self, reason: str, last_words: bytes = b"", is_panic: bool = False) -> None:
-        """`last_words` go to the stderr of each."""
+        """End every command as lost, with the guest's `last_words` on its stderr."""
         for _ in range(64):  # results may be waiting in the socket
             if not self._link.receive():
                 break
@@ -190,7 +190,7 @@ class Session:
             self._probe.on_end = self._echoed.set
 
     def _give_up(self) -> None:
-        """A client's command that the guest has taken is kept, since it may be continued."""
+        """Give up a frozen guest's commands, except a client's that it has taken."""
         for channel in self.commands:
             if channel.is_task or channel in self._unheard:
                 channel.abort(Result.lost(FROZEN))
@@ -198,7 +198,7 @@ class Session:
                 channel.notice(f"{FROZEN}. Its command is waited for; Ctrl-C gives up")
 
     async def _chase(self, number: int) -> None:
-        """Whoever signals a command to end must not wait for a guest that cannot hear it."""
+        """Give up a command that was signalled to end, if its guest cannot hear that."""
         if self._held is None:
             is_deaf = not await self.answers(_SIGNAL_SECONDS)
         else:

@@ -18,8 +18,10 @@ _LOCK_SECONDS = 0.25
 
 
 class TaskFiles:
-    """Methods raise OSError with a whole message. Most tasks of a sweep are silent, so an output
-    file that the user has not named is made only when there is something to write."""
+    """One attempt's files. Its methods raise OSError with a whole message.
+
+    Most tasks of a sweep are silent, so a default output file is made only when it is written.
+    """
 
     def __init__(self, options: Options, order: StartTask, name: str) -> None:
         self._options = options
@@ -62,7 +64,7 @@ class TaskFiles:
             raise OSError(f"cannot read its stdin: {error.strerror}") from None
 
     def write(self, kind: Kind, data: Payload) -> None:
-        """A file that other tasks write too gets only whole lines."""
+        """Write a task's output. A file that other tasks write too gets only whole lines."""
         if kind not in self._unfinished:
             self._append(self._paths[kind], data)
             return
@@ -75,7 +77,7 @@ class TaskFiles:
             self._append_shared(self._paths[kind], lines)
 
     def close(self) -> None:
-        """With outputs, it blocks until they are durable: a success is never run again."""
+        """Close the files, blocking until outputs are durable: a success is never run again."""
         fault = None
         for kind, rest in self._unfinished.items():
             try:
@@ -103,7 +105,7 @@ class TaskFiles:
             raise _cannot_write(path, error) from None
 
     def _append_shared(self, path: str, lines: bytes) -> None:
-        """On NFS, only a lock keeps two hosts from appending at the same place."""
+        """Append under a lock, without which two hosts on NFS could write at the same place."""
         self._can_lock = self._can_lock and _lock(self.outputs[path])
         try:
             self._append(path, lines)
@@ -128,7 +130,7 @@ class TaskFiles:
 
 
 def _lock(fd: int) -> bool:
-    """All of this host's ranks wait meanwhile, so a holder that does not let go is passed over."""
+    """Try to lock a file. All ranks wait meanwhile, so a holder that stays is passed over."""
     deadline = time.monotonic() + _LOCK_SECONDS
     while True:
         try:
