@@ -1,5 +1,5 @@
 # ~/.config/vclust/templates.yaml, or /etc/vclust/templates.yaml for every user.
-# doc/guide/templates.md has all keys. The first two need an image that you have imported as `debian`.
+# doc/reference/template-keys.md has all keys. The first two need an image imported as `debian`.
 
 debian-node:
   description: Debian, with my home

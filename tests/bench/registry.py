@@ -9,16 +9,14 @@ import uuid
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from vclust.config.batch import BatchSettings
 from vclust.config.settings import load_settings
-from vclust.jobs.record import Job
-from vclust.keystore import records
+from vclust.keystore import keys
 from vclust.keystore.client import Client
-from vclust.keystore.connection import Connection
-from vclust.keystore.endpoints import SiteEndpoints
+from vclust.keystore.connection import Connection, Members
 from vclust.keystore.operations import delete, grpc, put, rpc, unchanged
 from vclust.keystore.registry import Registry
 from vclust.keystore.server.private import find_etcd
+from vclust.keystore.values import Identity, Status, encode
 from vclust.model import cores
 from vclust.model.states import State
 
@@ -31,12 +29,12 @@ MACHINE, DEMAND = [cores.Core((cpu,), 0) for cpu in range(2)], cores.Demand(1, 1
 
 
 def connect(endpoint):
-    return Client(Connection(SiteEndpoints(BatchSettings(endpoints=(endpoint,))), 30), "")
+    return Client(Connection(Members((endpoint,)), 30), "")
 
 
 def allocate(registry):
     cluster = str(uuid.uuid4())
-    job = Job(registry.next_id(), cluster, "user", "host", "tiny", 1, cluster, "", time.time())
+    job = Identity(registry.next_id(), cluster, "user", "host", "tiny", 1, cluster, time.time())
     registry.register(job, partial(cores.choose, job.id, MACHINE, DEMAND), DEMAND.considers)
     return job
 
@@ -53,12 +51,11 @@ def writer(endpoint, pipe):
             elif kind == "allocate":
                 jobs.append(allocate(registry))
             elif kind == "release":
-                registry.release(jobs.pop(), keep_record=False)
+                registry.release(jobs.pop(), Status(), 0, keep_record=False)
             else:  # a job to stay, with the keys that its launcher would write
                 job = allocate(registry)
-                status = records.encode(**records.status(job) | {"state": State.RUNNING})
-                beat = put(records.heartbeat_key(job), records.encode())
-                client.transact([put(records.status_key(job), status), beat])
+                status = put(keys.status(job.user, job.id), encode(Status(State.RUNNING)))
+                client.transact([status, put(keys.heartbeat(job.user, job.id), encode())])
         pipe.send(True)
 
 

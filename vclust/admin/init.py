@@ -6,30 +6,32 @@ import secrets
 import sysconfig
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import yaml
+from msgspec import to_builtins
 
 from ..batch.slurm import plugin
-from ..config.batch import TRUE, BatchSettings, parse_batch
+from ..config.batch import BatchSettings, parse_batch
+from ..config.files import SITE_DIR, TRUE, Text, read_secret, read_text
 from ..config.networks import NETWORKS_FILE, RESOURCES_FILE, load_networks
-from ..config.reading import SITE_DIR, read_text
-from ..keystore import keys, records
-from ..keystore.auth.accounts import READERS, Accounts
-from ..keystore.auth.credentials import ROOT_PASSWORD, RootCredentials, read_secret
-from ..keystore.client import Client
+from ..config.site import BatchFile
+from ..keystore import keys, values
+from ..keystore.auth.accounts import READERS, Accounts, permission
+from ..keystore.connection import Fault, Rejected
 from ..keystore.keys import ROOT_USER
-from ..keystore.operations import delete, get, put, unchanged
+from ..keystore.operations import delete, put, rpc, unchanged
+from ..keystore.store import Store
 from ..model.errors import Denied, UsageError
 from ..privileged import users
 from ..privileged.trust import BATCH_FILE, Trust, check_site
-from ..privileged.users import USER_SECRET
+from ..privileged.users import ROOT_PASSWORD, USER_SECRET, root_login
 from ..system import spawn
-from ..system.directories import shipped
 from ..system.files import write_atomically
+from ..system.package import shipped
 
 SUDOERS = Path("/etc/sudoers.d/vclust")
 _SAMPLE_HELPER = "/opt/vclust/bin/vclust-setup"
@@ -38,7 +40,7 @@ _ANYONE = "ALL"
 
 class Options(NamedTuple):
     type: str | None
-    settings: dict[str, Any]  # as in batch.yaml; those left out keep their present values
+    settings: dict[str, Text]  # as in batch.yaml; those left out keep their present values
     root_password_file: str | None
 
 
@@ -49,7 +51,7 @@ class Step(NamedTuple):
 
 
 def initialise(options: Options, dry_run: bool, on_step: Callable[[Step], None]) -> None:
-    """Everything is checked before anything is changed, and users are let in last."""
+    """Set up a site. All is checked before anything is changed, and users are let in last."""
     if os.geteuid():
         raise UsageError("only root can set up a site.", "Run this with sudo.")
     trust = Trust()
@@ -62,9 +64,9 @@ def initialise(options: Options, dry_run: bool, on_step: Callable[[Step], None])
     if slurm:  # before batch.yaml says that it is there
         configuration[:0] = _plugin(trust, site, slurm)
     password = _root_password(options) if site.auth_type != "none" else None
-    with closing(users.connect(site, RootCredentials(password) if password else None)) as client:
-        steps = [*_accounts(site, client, password)] if password else []
-        steps += _compaction(client, site.compaction)
+    with closing(users.connect(site, partial(root_login, password=password))) as store:
+        steps = [*_accounts(site, store, password)] if password else []
+        steps += _compaction(store, site.compaction)
         for step in [*steps, *configuration, *rules]:
             on_step(step)
             if not dry_run:
@@ -80,14 +82,14 @@ def _install(path: Path, text: str | bytes, mode: int) -> None:
 
 def _configuration(options: Options) -> tuple[BatchSettings, list[Step], plugin.Slurm | None]:
     before = read_text(BATCH_FILE)
-    old = parse_batch(BATCH_FILE, before, complete=False) if before else {}
-    kind = options.type or old.get("type", "local")
-    settings = old.get("settings", {}) | options.settings
+    old = parse_batch(BATCH_FILE, before, complete=False) if before else BatchFile()
+    kind = options.type or old.type or "local"
+    settings = old.settings | options.settings
     if not settings.get("etcd-servers"):
         raise UsageError("name the site's etcd with --etcd-servers.")
     if "etcd-ca-cert" in settings:
         settings.setdefault("etcd-protocol", "https")
-    if not old.get("settings"):
+    if not old.settings:
         settings.setdefault("etcd-auth-type", "password")
     settings.setdefault("setup-helper", f"{sysconfig.get_path('scripts')}/vclust-setup")
     slurm = None
@@ -96,8 +98,8 @@ def _configuration(options: Options) -> tuple[BatchSettings, list[Step], plugin.
         settings.setdefault("slurm-cluster", slurm.cluster)
     elif kind == "local":
         settings.pop("spank-plugin", None)
-    new = {"type": kind, "settings": settings}
-    text = yaml.safe_dump(new, sort_keys=False)
+    new = BatchFile(kind, settings)
+    text = yaml.safe_dump(to_builtins(new), sort_keys=False)
     site = BatchSettings.from_values(parse_batch(Path("the new batch.yaml"), text.encode()))
     if new == old:
         return site, [], slurm
@@ -139,7 +141,7 @@ def _check_helper(site: BatchSettings) -> None:
 
 
 def _check_readable(site: BatchSettings) -> None:
-    """By others or by a group, since each user's own vclust speaks to etcd."""
+    """Check that users can read the certificates, since each user's own vclust speaks to etcd."""
     for name in filter(None, (site.ca_cert, site.client_cert, site.client_key)):
         path = Path(name).resolve()
         if not path.is_file():
@@ -160,8 +162,12 @@ def _root_password(options: Options) -> str:
     return read_secret(ROOT_PASSWORD) or secrets.token_hex(32)
 
 
-def _accounts(site: BatchSettings, client: Client, password: str) -> Iterator[Step]:
-    accounts, is_open = Accounts(client.connection), users.is_open(site)
+def _accounts(site: BatchSettings, store: Store, password: str) -> Iterator[Step]:
+    accounts = Accounts(store.connection)
+    is_open = False  # to a client that gives no password
+    with closing(users.connect(site, None)) as anonymous, suppress(Rejected):
+        anonymous.read(keys.ROOT)
+        is_open = True
     try:
         root_roles = accounts.roles_of(ROOT_USER)
     except Denied:
@@ -170,13 +176,14 @@ def _accounts(site: BatchSettings, client: Client, password: str) -> Iterator[St
             f"Copy {SITE_DIR} from the host where you first ran this, or give "
             "--root-password-file.",
         ) from None
-    if is_open and client.connection.has_token:
+    if is_open and store.connection.token:
         raise UsageError(
             "etcd lets a client in without a password, by the name in its certificate.",
             "Use a client certificate whose common name is no etcd user.",
         )
     readable = [keys.GLOBAL, keys.PUBLIC]
-    has_readers = accounts.has_role(READERS, readable, [])
+    role = accounts.call("RoleGet", rpc.AuthRoleGetRequest(role=READERS), Fault.NOT_FOUND)
+    has_readers = role is not None and all(permission(it, False) in role.perm for it in readable)
     if read_secret(ROOT_PASSWORD) != password:
         yield Step(
             f"write {ROOT_PASSWORD}", partial(_install, ROOT_PASSWORD, password + "\n", 0o600)
@@ -189,9 +196,9 @@ def _accounts(site: BatchSettings, client: Client, password: str) -> Iterator[St
         secret = secrets.token_hex(32) + "\n"
         yield Step(f"write {USER_SECRET}", partial(_install, USER_SECRET, secret, 0o600))
     if ROOT_USER not in (root_roles or ()):
-        yield Step("add etcd's role root", partial(accounts.ensure_role, ROOT_USER, [], []))
+        yield Step("add etcd's role root", partial(accounts.add_role, ROOT_USER, [], False))
         yield Step(
-            "add etcd's user root", partial(accounts.ensure_user, ROOT_USER, password, [ROOT_USER])
+            "add etcd's user root", partial(accounts.add_user, ROOT_USER, password, [ROOT_USER])
         )
     if is_open and root_roles is not None:
         yield Step(
@@ -200,21 +207,22 @@ def _accounts(site: BatchSettings, client: Client, password: str) -> Iterator[St
         )
     if not has_readers:
         yield Step(
-            f"add etcd's role {READERS}", partial(accounts.ensure_role, READERS, readable, [])
+            f"add etcd's role {READERS}", partial(accounts.add_role, READERS, readable, False)
         )
     if is_open:
-        yield Step("turn on etcd's authentication, for all its clients", accounts.enable)
+        enable = partial(accounts.call, "AuthEnable", rpc.AuthEnableRequest())
+        yield Step("turn on etcd's authentication, for all its clients", enable)
 
 
-def _compaction(client: Client, wanted: bool) -> list[Step]:
-    found = client.transact([get(records.COMPACTION)]).entries
+def _compaction(store: Store, wanted: bool) -> list[Step]:
+    found = store.read(keys.COMPACTION)
     if bool(found) == wanted:
         return []
     if found:
-        stop = partial(client.transact, [delete(records.COMPACTION)])
+        stop = partial(store.transact, [delete(keys.COMPACTION)])
         return [Step("stop compacting etcd's history", stop)]
-    write = put(records.COMPACTION, records.encode(time=time.time()))
-    action = partial(client.transact, [write], [unchanged(records.COMPACTION, 0)])
+    write = put(keys.COMPACTION, values.encode(values.Compaction(time.time())))
+    action = partial(store.transact, [write], [unchanged(keys.COMPACTION, 0)])
     return [Step("have the helper compact etcd's history every hour", action)]
 
 

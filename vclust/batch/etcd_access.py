@@ -1,81 +1,81 @@
 """This user's way into etcd: a private one, or the site's. The first `connect` loads gRPC."""
 
 import os
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..config.files import read_secret
 from ..config.settings import Settings
 from ..keystore import keys
 from ..keystore.server.private import PrivateServer
 from ..model.errors import Unreachable
-from ..system.directories import user_name
-from ..system.files import digest
-from .sudo import call_helper
+from ..system.directories import make_directory, user_name
+from ..system.files import digest, write_atomically
 
 if TYPE_CHECKING:
-    from ..keystore.auth.credentials import UserCredentials
     from ..keystore.client import Client
-    from ..keystore.connection import Credentials
 
 
 class EtcdAccess:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._site = settings.batch
-        self._user_credentials: UserCredentials | None = None
+        self._password: str | None = None
         self.is_site = bool(settings.batch.endpoints)
         # For calls that a command can do without. A site's allows for a frozen member.
         self.brief_seconds = 10 if self.is_site else 3
 
     def connect(self, timeout: float = 20) -> "Client":
         from ..keystore.client import Client
-        from ..keystore.connection import Connection
-        from ..keystore.endpoints import PrivateEndpoint, SiteEndpoints
+        from ..keystore.connection import Connection, site_members
+        from ..keystore.endpoints import PrivateEndpoint
 
         if self.is_site:
-            connection = Connection(SiteEndpoints(self._site), timeout, self._credentials())
+            login = None if self._site.auth_type == "none" else self._login
+            connection = Connection(site_members(self._site), timeout, login)
         else:
             connection = Connection(PrivateEndpoint(PrivateServer(self._settings)), timeout)
         return Client(connection, keys.receipts(user_name()))
 
     def keep_password(self, password: str) -> None:
-        self._own_credentials().keep(password)
+        """Remember the password, and store it unless a munge broker can give it again."""
+        if self._site.auth_type != "munge" and password != (
+            self._password or read_secret(self._file)
+        ):
+            make_directory(self._file.parent)
+            write_atomically(self._file, f"{password}\n".encode())
+        self._password = password
 
     def check_password_file(self) -> None:
+        """Read the stored password, if there is one. Refuse a file that others can read."""
         if self._site.auth_type == "password" and os.getuid():
-            self._own_credentials().load()
+            self._password = self._password or read_secret(self._file)
 
     def lacks_password(self) -> bool:
-        return self._site.auth_type == "password" and not self._password_file().exists()
+        return self._site.auth_type == "password" and not self._file.exists()
 
-    def _password_file(self) -> Path:
+    @property
+    def _file(self) -> Path:
         return self._settings.state_dir / "passwords" / digest(sorted(self._site.endpoints))
 
-    def _credentials(self) -> "Credentials | None":
-        from ..keystore.auth.credentials import RootCredentials
+    def _login(self, rejected: bool) -> tuple[str, str]:
+        if not os.getuid():
+            from ..privileged.users import root_login
 
-        if self._site.auth_type == "none":
-            return None
-        return self._own_credentials() if os.getuid() else RootCredentials()
+            return root_login(rejected)
+        self.check_password_file()
+        if rejected or not self._password:
+            self.keep_password(self._ask_root(rejected))
+        return keys.account_name(user_name()), self._password or ""
 
-    def _own_credentials(self) -> "UserCredentials":
-        from ..keystore.auth.credentials import UserCredentials
-        from ..keystore.auth.munge import ask_broker
+    def _ask_root(self, rejected: bool) -> str:
+        from ..keystore.auth.broker_client import ask_broker
+        from . import sudo
 
-        if not self._user_credentials and self._site.auth_type == "munge":
-            self._user_credentials = UserCredentials(
-                user_name(), partial(ask_broker, self._site), None
-            )
-        elif not self._user_credentials:
-            self._user_credentials = UserCredentials(
-                user_name(), self._ask_helper, self._password_file()
-            )
-        return self._user_credentials
-
-    def _ask_helper(self, rejected: bool) -> str:
+        if self._site.auth_type == "munge":
+            return ask_broker(self._site, rejected)
         if self._site.spank_plugin:  # there is no sudo, and the helper hands it to a node agent
             if rejected:
-                self._password_file().unlink(missing_ok=True)
+                self._file.unlink(missing_ok=True)
             raise Unreachable("you have no etcd password yet; your next job brings one.")
-        return str(call_helper(self._site, "init", {"rejected": rejected}).get("password", ""))
+        return sudo.init(self._site, rejected).password or ""

@@ -1,21 +1,37 @@
-"""Calls the setup helper."""
+"""Calls the setup helper, through sudo unless the caller is root."""
 
-import json
 import os
 import subprocess
-from typing import Any
 
-from ..config.batch import BatchSettings
-from ..model.errors import Unreachable, UsageError, VclustError
-from ..system import spawn
+from ..config.site import SiteSettings
+from ..model.errors import Cause, UsageError, VclustError, error_for
+from ..privileged.messages import Admitted, Create, Delete, Init, Initialised, Refusal, Resume
+from ..system import codec, spawn
 
 _HELPER_SECONDS = 190  # it gives itself less
 
 
-def call_helper(site: BatchSettings, verb: str, request: dict[str, Any]) -> dict[str, Any]:
+class MalformedRequest(UsageError):
+    """The helper has run, and has refused the request by its schema."""
+
+
+def init(site: SiteSettings, rejected: bool = False) -> Initialised:
+    return codec.decode(call_helper(site, "init", Init(rejected)), Initialised)
+
+
+def create(site: SiteSettings, request: Create | Resume) -> Admitted:
+    return codec.decode(call_helper(site, "create", request), Admitted)
+
+
+def delete(site: SiteSettings, request: Delete) -> None:
+    call_helper(site, "delete", request)
+
+
+def call_helper(site: SiteSettings, verb: str, request: object) -> bytes:
+    """Return the helper's answer, or raise its error here."""
     if not site.setup_helper:
         raise UsageError("this needs the setup helper, and batch.yaml has no setup-helper.")
-    argv = ["sudo", "-n", "--"] * bool(os.getuid()) + [site.setup_helper, verb]
+    argv = [*(["sudo", "-n", "--"] if os.getuid() else []), site.setup_helper, verb]
     pipe, env = spawn.PIPE, {"PATH": os.environ.get("PATH", os.defpath), "LC_ALL": "C"}
     try:
         child = spawn.start(
@@ -24,15 +40,17 @@ def call_helper(site: BatchSettings, verb: str, request: dict[str, Any]) -> dict
     except OSError as error:
         raise UsageError(f"cannot run {argv[0]}, for the setup helper: {error.strerror}.") from None
     try:
-        output, errors = child.communicate(json.dumps(request).encode(), _HELPER_SECONDS)
+        output, errors = child.communicate(codec.encode(request), _HELPER_SECONDS)
     except subprocess.TimeoutExpired:
         spawn.reap_later(child)  # it is root's, and has a deadline of its own
         raise VclustError(f"the setup helper did not finish within {_HELPER_SECONDS} s.") from None
     except KeyboardInterrupt:
         child.communicate(timeout=_HELPER_SECONDS)  # what it makes can be undone only afterwards
         raise
+    if not child.returncode and output:
+        return output
     try:
-        answer: dict[str, Any] = json.loads(output)
+        refusal = codec.decode(output, Refusal)
     except ValueError:
         how = spawn.describe_exit(child.returncode) + spawn.excerpt(errors)
         if not 0 <= child.returncode < 128:  # sudo has let it run
@@ -41,7 +59,9 @@ def call_helper(site: BatchSettings, verb: str, request: dict[str, Any]) -> dict
             f"`{' '.join(argv)}` {how}\n"
             "Ask an admin to run `vclust admin init`, and whether you may use vclust here."
         ) from None
-    if "error" in answer:
-        kind = UsageError if child.returncode == UsageError.status else VclustError
-        raise (Unreachable if answer.get("unreachable") else kind)(answer["error"])
-    return answer
+    if refusal.is_malformed:
+        raise MalformedRequest(refusal.error)
+    if refusal.cause:
+        raise error_for(refusal.cause, refusal.message, refusal.hint)
+    cause = Cause.USAGE if child.returncode == UsageError.status else Cause.FAILED
+    raise error_for(Cause.UNREACHABLE if refusal.unreachable else cause, refusal.error)

@@ -14,16 +14,17 @@ from ..batch.manager import Visit
 from ..config.batch import BatchSettings
 from ..config.settings import Settings, load_settings
 from ..model.findings import FAILURE, OK, WARNING, Finding, examine
-from ..system import spawn
+from ..system import codec, spawn
 from ..system.directories import make_directory
 from ..system.files import refresh
 from .templates import list_templates
 
 _CORRECT = "Correct that file."
+_MTUS = "mtus"  # the check of a node's entry that is only for `check_nodes`: JSON, by network
 
 
 def check_host(backend: str | None, token: str | None = None) -> Iterator[Finding]:
-    """A compute node gets a `token`: a file that it sees if it shares the job directories."""
+    """Check this host. A compute node gets a `token`: a file in the shared job directories."""
     found: list[Settings] = []
 
     def read() -> str:
@@ -48,8 +49,11 @@ def check_host(backend: str | None, token: str | None = None) -> Iterator[Findin
     yield from etcd.check_etcd(settings, holds_vms)
     yield from site.check_helper(settings.batch)
     yield from manager.diagnose()
+    mtus: dict[str, int] = {}
     if holds_vms:
-        yield from site.check_networks(settings.batch)
+        yield from site.check_networks(settings.batch, mtus)
+    if token is not None and mtus:
+        yield Finding(_MTUS, OK, codec.encode(mtus).decode())
 
 
 def check_nodes(
@@ -65,7 +69,11 @@ def check_nodes(
     findings = {host: findings_of(visit) for host, visit in visits.items()}
     if all(it.check == "node" for of_host in findings.values() for it in of_host):  # none was seen
         return {host: [it._replace(status=FAILURE) for it in findings[host]] for host in findings}
-    for host, finding in list(site.compare_networks(findings)):
+    mtus = {}
+    for host, of_host in findings.items():
+        if of_host and of_host[-1].check == _MTUS:
+            mtus[host] = codec.decode(of_host.pop().detail.encode(), dict[str, int])
+    for host, finding in site.compare_networks(mtus):
         findings[host].append(finding)
     return findings
 
@@ -89,7 +97,7 @@ def _sharing(token: Path) -> Finding:
 
 
 def findings_of(visit: Visit) -> list[Finding]:
-    """A prolog may speak before the node's report, and an epilog after it."""
+    """Find a node's report in its output, between what a prolog and an epilog may print."""
     try:
         records, _ = json.JSONDecoder().raw_decode(visit.output, visit.output.index("[\n"))
         return [Finding(*map(record.get, Finding._fields)) for record in records]

@@ -1,23 +1,28 @@
-"""Reads YAML against a schema, and reports every problem in it with its line and field."""
+"""The one YAML loader, and a reader that reports each problem with its line and field.
+
+Values stay text: YAML would read 010 as 8, and 1:30 as 90.
+"""
 
 import json
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jsonschema
 import yaml
 
 from ..model.errors import UsageError, nearest
 from ..model.text import printable, quoted
-from ..system.directories import shipped
+from ..system.codec import convert
+from ..system.package import shipped
 
 _MAX_PROBLEMS = 20
 _MAX_ITEMS = 256
 
-Check = Callable[[str, Any], object]
-CrossCheck = Callable[[dict[str, Any]], Iterable[tuple[str, str]]]
+T = TypeVar("T")
+# Gets a field and its text, which has passed the schema. Returns its value, or raises UsageError.
+Read = Callable[[str, str], object]
 
 
 def load_schema(name: str) -> Any:
@@ -25,20 +30,21 @@ def load_schema(name: str) -> Any:
 
 
 def parse_document(
-    path: Path, text: bytes, schema: str, check: Check, cross_check: CrossCheck = lambda _: ()
-) -> dict[str, Any]:
-    """Values stay text: YAML would read 010 as 8, and 1:30 as 90.
-
-    `check` gets each field and value that has passed the schema, and may raise UsageError.
-    `cross_check` gets the whole, and yields fields with what is wrong with them.
-    """
+    path: Path,
+    text: bytes,
+    schema: str,
+    kind: type[T],
+    read: Read,
+    cross_check: Callable[[T], Iterable[tuple[str, str]]] = lambda _: (),
+) -> T:
+    """Read a file as a `kind`. `cross_check` yields its fields with what is wrong with them."""
     root = compose(path, text)
-    if root is None or is_null(root):
-        return {}
+    if root is None:
+        return convert({}, kind)
     if not isinstance(root, yaml.MappingNode):
-        raise UsageError(f"{path}:{root.start_mark.line + 1}: write one `setting: value` a line.")
-    reader = _Reader(check)
-    values = reader.mapping(root, load_schema(schema), "")
+        raise UsageError(f"{path}:{line_of(root)}: write one `setting: value` a line.")
+    reader = _Reader(read)
+    values = convert(reader.mapping(root, load_schema(schema), ""), kind)
     faulty = {field for _, field, _ in reader.problems}
     for field, message in cross_check(values):
         if field not in faulty:
@@ -54,13 +60,17 @@ def is_null(node: yaml.Node) -> bool:
     return isinstance(node, yaml.ScalarNode) and node.tag.endswith(":null")
 
 
+def line_of(node: yaml.Node) -> int:
+    return node.start_mark.line + 1
+
+
 class _Reader:
-    def __init__(self, check: Check) -> None:
-        self._check = check
+    def __init__(self, read: Read) -> None:
+        self._read = read
         self.lines: dict[str, int] = {}
         self.problems: list[tuple[int, str, str]] = []
 
-    def mapping(self, node: yaml.MappingNode, schema: Any, prefix: str) -> dict[str, Any]:
+    def mapping(self, node: yaml.MappingNode, schema: Any, prefix: str) -> dict[str, object]:
         fields, values = schema.get("properties", {}), {}
         named = schema.get("additionalProperties")  # the schema of entries that the user names
         if named and len(node.value) > _MAX_ITEMS:
@@ -68,7 +78,7 @@ class _Reader:
             return {}
         for key_node, child in node.value:
             key = key_node.value if isinstance(key_node, yaml.ScalarNode) else "?"
-            field, line = prefix + key, key_node.start_mark.line + 1
+            field, line = prefix + key, line_of(key_node)
             try:
                 if named and not re.fullmatch(r"\w[\w-]{0,63}", key, re.ASCII):
                     raise UsageError("a name has up to 64 letters, digits, '_' and '-'.")
@@ -87,7 +97,7 @@ class _Reader:
                     break
         return values
 
-    def _value(self, node: yaml.Node, schema: Any, field: str) -> Any:
+    def _value(self, node: yaml.Node, schema: Any, field: str) -> object:
         if "properties" in schema:
             if not isinstance(node, yaml.MappingNode):
                 raise UsageError("it takes indented `setting: value` lines.")
@@ -102,10 +112,10 @@ class _Reader:
             try:
                 values.append(self._scalar(item, schema["items"], field))
             except UsageError as error:
-                self.problems.append((item.start_mark.line + 1, field, str(error)))
+                self.problems.append((line_of(item), field, str(error)))
         return values
 
-    def _scalar(self, node: yaml.Node, schema: Any, field: str) -> str:
+    def _scalar(self, node: yaml.Node, schema: Any, field: str) -> object:
         if not isinstance(node, yaml.ScalarNode):
             raise UsageError("it takes one value, not a list or a mapping.")
         value: str = node.value
@@ -113,11 +123,10 @@ class _Reader:
             if choices := [word for word in schema.get("enum", ()) if isinstance(word, str)]:
                 raise UsageError(f"{quoted(value)} is unknown.", nearest(value[:80], choices))
             raise UsageError(f"{error.message[:200]}.")
-        self._check(field, value)
-        return value
+        return self._read(field, value)
 
 
-def _suggestion(key: str, fields: dict[str, Any]) -> str:
+def _suggestion(key: str, fields: Any) -> str:
     for name, schema in fields.items():
         if key in schema.get("properties", ()):
             return f"Indent it under `{name}`."
@@ -125,16 +134,17 @@ def _suggestion(key: str, fields: dict[str, Any]) -> str:
 
 
 def compose(path: Path, text: bytes) -> yaml.Node | None:
+    """Parse YAML into nodes, which know their lines. None if the text holds nothing."""
     try:
         root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = " It has no-break spaces; use plain ones." * ("\xa0".encode() in text)
-        raise UsageError(f"{path}:{line}: this is not valid YAML: {error.problem}.{hint}") from None
+        hint = "It has no-break spaces; use plain ones." if "\xa0".encode() in text else ""
+        raise UsageError(f"{path}:{line}: this is not valid YAML: {error.problem}.", hint) from None
     except yaml.reader.ReaderError as error:
         raise UsageError(
             f"{path}: {error.reason} at position {error.position}.", "Save it as UTF-8 text."
         ) from None
     except RecursionError:
         raise UsageError(f"{path}: it is nested too deeply.") from None
-    return root
+    return None if root is None or is_null(root) else root

@@ -3,13 +3,12 @@
 import re
 import shlex
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from msgspec import Struct
 
 from ..model.errors import UsageError, nearest
 from ..model.text import quoted
-from .reading import absolute_path
+from .files import Text, absolute_path
 
 LAUNCHERS = {
     "ssh": "ssh -T -a -x -o BatchMode=yes -o ConnectTimeout=30 %{host} %{command}",
@@ -30,8 +29,8 @@ class GridSettings(Struct, frozen=True):
     drmaa_library: str = ""
 
     @classmethod
-    def from_values(cls, values: Mapping[str, Any]) -> "GridSettings":
-        found = {key: read(values[key]) for key, read in READERS.items() if key in values}
+    def from_values(cls, values: Mapping[str, Text]) -> "GridSettings":
+        found = {key: read(str(values[key])) for key, read in READERS.items() if key in values}
         return cls(**{key.replace("-", "_"): value for key, value in found.items()})
 
     @property
@@ -44,14 +43,14 @@ def fill(template: str, values: Mapping[str, object]) -> str:
 
 
 def read_word(text: str) -> str:
-    """A queue or an account. DRMAA takes all options as one string, so it must stay one word."""
+    """Check a queue or an account. DRMAA takes all options as one string, so it is one word."""
     if not re.fullmatch(r"[\w@*][\w@*.,:/+-]{0,511}", text, re.ASCII):
         raise UsageError(f"{quoted(text)} is not a name.", "Use letters, digits and @*.,:/+-_")
     return text
 
 
 def read_options(text: str) -> str:
-    """Options in qsub's own words, on one line."""
+    """Check options in qsub's own words, and put them on one line."""
     text = re.sub(r"\s*[\r\n]\s*|\t", " ", text.strip())
     words = _words(text, _OF_A_JOB)
     if words and not words[0].startswith("-"):
@@ -65,7 +64,7 @@ def read_options(text: str) -> str:
 
 
 def read_parallel_environment(text: str) -> str:
-    """A name alone is Grid Engine's."""
+    """The options that ask for a job's slots. A bare name is one of Grid Engine's environments."""
     is_name = re.fullmatch(r"[^\s-]\S*", text)
     return f"-pe {read_word(text)} %{{slots}}" if is_name else read_options(text)
 

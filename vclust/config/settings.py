@@ -1,16 +1,19 @@
 """The settings in force: the site's file, then the user's, then the environment."""
 
 import os
+import stat
 from pathlib import Path
-from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..model.errors import UsageError
 from ..model.units import parse_size, parse_timeout
-from ..system.directories import check_private, make_directory, xdg
-from .batch import TRUE, BatchSettings, parse_batch
-from .reading import SITE_DIR, absolute_path, read_cached
+from ..system.directories import make_directory, xdg
+from .batch import BatchSettings, parse_batch
+from .cache import read_cached
+from .files import SITE_DIR, TRUE, Text, absolute_path
+from .site import BatchFile
 
 _DIRECTORIES = ("local-dir", "job-dir", "image-dir")
 # The settings that the environment can give, by their variables.
@@ -44,11 +47,11 @@ class Settings(Struct, frozen=True):
         """A part of the host-local directory, made if need be."""
         if not os.path.lexists(self.local_dir):
             make_directory(self.local_dir)
-        check_private(self.local_dir)
+        _check_private(self.local_dir)
         return make_directory(self.local_dir / name)
 
     def absolute_paths(self) -> dict[str, str]:
-        """Settings from the environment that another directory would change the meaning of."""
+        """The settings that come from the environment, in a form that holds in any directory."""
         return {
             variable: str(getattr(self, key.replace("-", "_")))
             for variable, key in _VARIABLES.items()
@@ -56,20 +59,36 @@ class Settings(Struct, frozen=True):
         }
 
 
-def convert(key: str, value: Any) -> str | float | tuple[str, ...]:
-    """A value that has passed the schema, as Settings holds it."""
-    if key == "site-images":
-        return tuple(map(absolute_path, [value] if isinstance(value, str) else value))
+def _check_private(path: Path) -> None:
+    """Refuse a directory that another user could read, or could have put there."""
+    found = path.lstat()
+    if not stat.S_ISDIR(found.st_mode):
+        fault = "is a link or a file, not a directory"
+    elif found.st_uid != os.getuid():
+        fault = f"belongs to uid {found.st_uid}, not to you"
+    elif found.st_mode & 0o077:
+        fault = f"has mode {stat.S_IMODE(found.st_mode):o}, where it must have 700"
+    else:
+        return
+    raise UsageError(
+        f"{path} {fault}.", "Remove it, or choose another place with VCLUST_LOCAL_DIR."
+    )
+
+
+def convert(key: str, value: Text) -> str | float | tuple[str, ...]:
+    """Turn a value that has passed the schema into what Settings holds."""
+    if isinstance(value, list):  # of site-images
+        return tuple(map(absolute_path, value))
     if key == "mpirun":
         return _words(value)
     if key == "nat":
         return value in TRUE
     if key in ("boot-timeout", "grace-period", "etcd-idle-time"):
-        return parse_timeout(str(value))
+        return parse_timeout(value)
     if key == "warm-cache-size":
-        return parse_size(str(value))
-    is_path = key in (*_DIRECTORIES, "kernel") or "/" in value or "\0" in value
-    return absolute_path(value) if is_path else str(value)
+        return parse_size(value)
+    is_path = key in (*_DIRECTORIES, "kernel", "site-images") or "/" in value or "\0" in value
+    return absolute_path(value) if is_path else value
 
 
 def _words(value: str) -> tuple[str, ...]:
@@ -86,20 +105,21 @@ def _words(value: str) -> tuple[str, ...]:
 
 def load_settings() -> Settings:
     cache_dir = xdg("XDG_CACHE_HOME", ".cache")
-    values: dict[str, Any] = {}
-    batch: dict[str, Any] = {}
+    values, batch = dict[str, Text](), BatchFile()
     for name, directory in (("site", SITE_DIR), ("user", xdg("XDG_CONFIG_HOME", ".config"))):
-        values |= read_cached(directory / "config.yaml", cache_dir / f"{name}-config.json", _parse)
+        cache = cache_dir / f"{name}-config.json"
+        values |= read_cached(directory / "config.yaml", cache, _parse, dict[str, Text]) or {}
         cache = cache_dir / f"{name}-batch.json"
-        batch = read_cached(directory / "batch.yaml", cache, parse_batch) or batch  # not merged
+        found = read_cached(directory / "batch.yaml", cache, parse_batch, BatchFile)
+        if found and found.type:  # the user's replaces the site's whole
+            batch = found
     for variable, key in _VARIABLES.items():
         if value := os.environ.get(variable):
             values[key] = os.path.abspath(value) if "/" in value or key in _DIRECTORIES else value
-    options: dict[str, Any] = {key.replace("-", "_"): convert(key, values[key]) for key in values}
-    options["batch"] = BatchSettings.from_values(batch)
+    options = {key.replace("-", "_"): convert(key, values[key]) for key in values}
 
     def place(name: str) -> Path | None:
-        text = options.pop(name, "").replace("%{uid}", str(os.getuid()))
+        text = str(options.pop(name, "")).replace("%{uid}", str(os.getuid()))
         return Path(text) if text else None
 
     state_dir = xdg("XDG_STATE_HOME", ".local/state")
@@ -107,10 +127,15 @@ def load_settings() -> Settings:
     local_dir = place("local_dir") or Path(f"/tmp/vclust-{os.getuid()}")
     job_dir = place("job_dir") or state_dir
     image_dir = place("image_dir") or xdg("XDG_DATA_HOME", ".local/share") / "images"
-    return Settings(local_dir, state_dir, cache_dir, job_dir, image_dir, **options)
+    settings = Settings(local_dir, state_dir, cache_dir, job_dir, image_dir)
+    return replace(settings, batch=BatchSettings.from_values(batch), **options)
 
 
-def _parse(path: Path, text: bytes) -> dict[str, Any]:
+def _parse(path: Path, text: bytes) -> dict[str, Text]:
     from .document import parse_document
 
-    return parse_document(path, text, "config", convert)
+    def check(key: str, value: str) -> str:
+        convert(key, value)
+        return value  # it is cached as text, since `~` depends on the environment
+
+    return parse_document(path, text, "config", dict[str, Text], check)

@@ -1,4 +1,4 @@
-"""etcd's transactions and leases."""
+"""A user's client of etcd, with writes that happen at most once, and leases that it renews."""
 
 import os
 import time
@@ -8,36 +8,24 @@ from typing import Any
 from ..model.errors import Unreachable, VclustError
 from ..system.debug_log import ignored
 from .connection import Connection, Refused
-from .operations import Condition, Entry, Operation, Reply, get, put, rpc, unchanged
+from .operations import Condition, Operation, get, put, rpc, unchanged
+from .store import Store
 
 _RECEIPT_SECONDS = 60
 
 
-class Client:
-    """`receipts` is a tree that this user may write. For one thread at a time."""
+class Client(Store):
+    """A `Store` that keeps a receipt of each write, in the tree `receipts`."""
 
     def __init__(self, connection: Connection, receipts: str) -> None:
-        self.connection = connection
+        super().__init__(connection)
         self._receipts = receipts
         self._receipt = ""
         self._receipt_lease = self._receipt_revision = 0
         self._receipt_expiry = 0.0
 
-    def transact(
-        self,
-        operations: Sequence[Operation],
-        only_if: Sequence[Condition] = (),
-        otherwise: Sequence[Operation] = (),
-    ) -> Reply:
-        """For reads, and for writes that do no harm if they happen twice, or late."""
-        request = rpc.TxnRequest(compare=only_if, success=operations, failure=otherwise)
-        reply = self.connection.call(rpc.KVStub, "Txn", request)
-        reads = (r.response_range for r in reply.responses if r.HasField("response_range"))
-        entries = [Entry.of(pair) for read in reads for pair in read.kvs]
-        return Reply(reply.succeeded, entries, reply.header.revision)
-
     def write(self, operations: Sequence[Operation], only_if: Sequence[Condition] = ()) -> int:
-        """Apply at most once, however often it is sent. Return its revision; 0 if refused.
+        """Apply a write at most once, however often sent. Return its revision; 0 if refused.
 
         Each write also moves this client's receipt on, provided that nothing else has. So a second
         copy fails, and learns from the receipt that the first went through. The receipt has a
@@ -72,13 +60,8 @@ class Client:
             self._drop_receipt()
         return latest if applied else 0
 
-    def grant(self, seconds: int) -> int:
-        return int(
-            self.connection.call(rpc.LeaseStub, "LeaseGrant", rpc.LeaseGrantRequest(TTL=seconds)).ID
-        )
-
     def renew(self, lease: int) -> bool:
-        """Return False if the lease has lapsed, which etcd reports as a TTL of 0."""
+        """Renew a lease. Return False if it has lapsed, which etcd reports as a TTL of 0."""
 
         def send(stub: Any, **options: Any) -> list[Any]:
             return list(stub.LeaseKeepAlive(iter([rpc.LeaseKeepAliveRequest(ID=lease)]), **options))
@@ -88,10 +71,6 @@ class Client:
     def revoke(self, lease: int) -> None:
         with ignored(Refused):  # it has lapsed already
             self.connection.call(rpc.LeaseStub, "LeaseRevoke", rpc.LeaseRevokeRequest(ID=lease))
-
-    def compact(self, revision: int) -> None:
-        with ignored(Refused):  # somebody has been quicker
-            self.connection.call(rpc.KVStub, "Compact", rpc.CompactionRequest(revision=revision))
 
     def close(self) -> None:
         if self._receipt_expiry:  # else the last write failed, and so would this

@@ -10,37 +10,27 @@ from typing import Any, NamedTuple
 
 
 @contextmanager
-def _for_grpc() -> Iterator[None]:
-    """Its C core takes these only from the environment. `os.environ`, which commands get, stays."""
-    wanted = {
-        "GRPC_ENABLE_FORK_SUPPORT": "0",  # its fork handlers crash children
-        "GRPC_VERBOSITY": "NONE",
-    }
+def _loading() -> Iterator[None]:
+    """Load gRPC with the settings that it needs here, and leave the program's own as they were.
+
+    Its core reads them only from the environment. python-etcd3's generated code needs protobuf's
+    Python implementation, which is chosen at the first import, so an earlier one is set aside.
+    """
+    wanted = {"GRPC_VERBOSITY": "NONE", "GRPC_ENABLE_FORK_SUPPORT": "0"}  # that crashes children
     for name, value in wanted.items():
         os.putenv(name, value)
+    theirs = {n: sys.modules.pop(n) for n in list(sys.modules) if n.startswith("google.protobuf")}
     try:
-        yield
+        with warnings.catch_warnings(action="ignore"):  # the generated code is deprecated too
+            choice = importlib.import_module("google.protobuf.internal.api_implementation")
+            vars(choice).update(_implementation_type="python", _c_module=None)
+            yield
     finally:
         for name in wanted:
             if name in os.environ:
                 os.putenv(name, os.environ[name])
             else:
                 os.unsetenv(name)
-
-
-@contextmanager
-def _python_protobuf() -> Iterator[None]:
-    """python-etcd3's generated code needs protobuf's Python implementation.
-
-    That is chosen at protobuf's first import, so a copy that the program already has is set aside.
-    """
-    theirs = {n: sys.modules.pop(n) for n in list(sys.modules) if n.startswith("google.protobuf")}
-    try:
-        with warnings.catch_warnings(action="ignore"):  # that code is deprecated too
-            choice = importlib.import_module("google.protobuf.internal.api_implementation")
-            vars(choice).update(_implementation_type="python", _c_module=None)
-            yield
-    finally:
         if theirs:
             for name in [n for n in sys.modules if n.startswith("google.protobuf")]:
                 del sys.modules[name]
@@ -48,7 +38,7 @@ def _python_protobuf() -> Iterator[None]:
             vars(sys.modules["google"])["protobuf"] = theirs["google.protobuf"]
 
 
-with _for_grpc(), _python_protobuf():
+with _loading():
     import grpc
     from etcd3 import etcdrpc as rpc
     from etcd3.etcdrpc import auth_pb2
@@ -70,9 +60,8 @@ class Entry(NamedTuple):
 
     @classmethod
     def of(cls, pair: Any) -> "Entry":
-        return cls(
-            pair.key.decode(errors="surrogateescape"), pair.value, pair.version, pair.mod_revision
-        )
+        key = pair.key.decode(errors="surrogateescape")
+        return cls(key, pair.value, pair.version, pair.mod_revision)
 
 
 class Reply(NamedTuple):
@@ -86,7 +75,7 @@ def _raw(key: str) -> bytes:
 
 
 def span(key: str, tree: bool) -> dict[str, bytes]:
-    """One key, or with `tree` all that begin with it."""
+    """The range of one key, or with `tree` of all that begin with it."""
     start = _raw(key)
     if not tree:
         return {"key": start}
@@ -112,7 +101,7 @@ def delete(key: str, tree: bool = False) -> Operation:
 
 
 def unchanged(key: str, revision: int) -> Condition:
-    """The key was last written at `revision`; 0 means that it does not exist."""
+    """The condition that a key was last written at `revision`; 0 means that it does not exist."""
     return {"key": _raw(key), "target": rpc.Compare.MOD, "mod_revision": revision}
 
 
@@ -121,6 +110,6 @@ def exists(key: str) -> Condition:
 
 
 def nothing_new(tree: str, revision: int) -> Condition:
-    """No key of the tree was written after `revision`. Deletions do not count."""
+    """The condition that no key of a tree was written after `revision`. Deletions do not count."""
     less = {"result": rpc.Compare.LESS, "target": rpc.Compare.MOD, "mod_revision": revision + 1}
     return span(tree, tree=True) | less

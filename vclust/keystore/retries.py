@@ -7,5 +7,5 @@ ATTEMPTS = 50
 
 
 def back_off(attempt: int) -> None:
-    """A random pause that grows, so that writers who collided do not collide again."""
+    """Pause for a random time that grows, so that writers who collided do not collide again."""
     time.sleep(random.uniform(0, min(0.5, 0.004 * 2 ** min(attempt, 10))))

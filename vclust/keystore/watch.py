@@ -29,7 +29,7 @@ def watch(
     tree: bool = False,
     known: Collection[str] = (),
 ) -> Iterator[list[Change]]:
-    """The changes after `revision`, in order, until the deadline.
+    """Yield the changes after `revision`, in order, until the deadline.
 
     If that history has been compacted, what differs now is given in its place. `known` names the
     keys that existed at `revision`, so that their deletion is seen even then.

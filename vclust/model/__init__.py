@@ -1,1 +1,1 @@
-"""Definitions, placements, job records and errors. No I/O."""
+"""Definitions, requests, placements, states and errors. No I/O."""

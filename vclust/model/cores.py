@@ -43,11 +43,11 @@ class Claim(NamedTuple):
 
 
 class Busy(UsageError):
-    pass
+    """Other jobs hold the cores, and this one may not wait."""
 
 
 def candidates(machine: Sequence[Core], demand: Demand) -> list[int]:
-    """Raise UsageError for a demand that this machine could not meet even when idle."""
+    """The cores that would do. Raise UsageError if even the idle machine has too few."""
     usable = [index for index, core in enumerate(machine) if core.cpus]
     for index in demand.core_set or ():
         if index >= len(machine):
@@ -58,9 +58,8 @@ def candidates(machine: Sequence[Core], demand: Demand) -> list[int]:
             raise UsageError(f"--core-set names core {index}, which this process may not use.")
     wanted = usable if demand.core_set is None else sorted(set(demand.core_set))
     if demand.must_pin and demand.vm_count * demand.each > len(wanted):
-        source, option = (
-            ("--core-set", "it") if demand.core_set else ("this machine", "--exclusive")
-        )
+        source = "--core-set" if demand.core_set else "this machine"
+        option = "it" if demand.core_set else "--exclusive"
         raise UsageError(
             f"the cluster needs {demand.vm_count * demand.each} cores ({demand.vm_count} x "
             f"{demand.each}), and {source} has {len(wanted)}.",
@@ -85,7 +84,7 @@ def _contest(
 
 
 def has_turn(waiting: Claim, demand: Demand, others: Sequence[Claim]) -> bool:
-    """Whether `choose` would now give it cores."""
+    """Whether `choose` would now give a waiting job its cores."""
     free, _ = _contest(waiting.job, waiting.cores, demand, others)
     return len(free) >= (demand.vm_count * demand.each if demand.must_pin else 1)
 
@@ -97,7 +96,7 @@ def choose(
     others: Sequence[Claim],
     neighbours: Sequence[Claim] = (),
 ) -> Claim:
-    """No job shares a core with an exclusive one, and those are served in the order of their ids.
+    """Choose a job's cores. Exclusive jobs share none, and are served in the order of their ids.
 
     If the cores are taken, the claim is WAITING, or Busy is raised. `neighbours` only steer it
     towards idle cores, so they may be out of date.
@@ -106,12 +105,10 @@ def choose(
     free, obstacles = _contest(job, wanted, demand, others)
     kind = EXCLUSIVE if demand.exclusive else SHARED
     if len(free) >= needed and (demand.must_pin or demand.spread):
-        load = Counter(
-            core for claim in {*others, *neighbours} if claim.pinned for core in claim.cores
-        )
-        return Claim(
-            job, kind, _gather(machine, sorted(free, key=load.__getitem__), load, demand), True
-        )
+        pinned = (claim for claim in {*others, *neighbours} if claim.pinned)
+        load = Counter(core for claim in pinned for core in claim.cores)
+        free.sort(key=load.__getitem__)
+        return Claim(job, kind, _gather(machine, free, load, demand), pinned=True)
     if free and not demand.must_pin:
         return Claim(job, kind, tuple(free))
     if demand.may_wait:
@@ -127,7 +124,7 @@ def choose(
 def _gather(
     machine: Sequence[Core], free: list[int], load: Counter[int], demand: Demand
 ) -> tuple[int, ...]:
-    """For each VM the least loaded cores, on one memory node if that costs no more load."""
+    """Pick for each VM the least loaded cores, on one memory node if that costs no more load."""
     chosen: list[int] = []
     for _ in range(demand.vm_count):
         nodes = dict.fromkeys(machine[core].node for core in free)

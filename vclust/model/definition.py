@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from .errors import UsageError, nearest
+from .host_counts import MAX_RANKS as MAX_RANKS
 from .text import quoted
 
-MAX_RANKS = 65_000  # the private network is a /16
 NAME = r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,63}"  # of a template or an image
 
 
 class Template(NamedTuple):
-    """What a backend has to know of one."""
+    """What a backend has to know of a template."""
 
     name: str
     is_vm: bool
@@ -35,7 +35,7 @@ def vm_name(rank: int) -> str:
 
 
 def rank_of(name: str) -> int:
-    """Of a name that `vm_name` gave."""
+    """The rank in a name that `vm_name` has made."""
     return int(name.removeprefix("vm"))
 
 
@@ -60,7 +60,7 @@ def parse_parts(text: str) -> list[tuple[str, int]]:
 
 
 def parse_definition(text: str, known: Mapping[str, Template] = BUILT_IN) -> tuple[Template, ...]:
-    """The template of each rank."""
+    """Expand a definition into the template of each rank."""
     ranks: list[Template] = []
     for name, count in parse_parts(text):
         if name not in known:

@@ -18,7 +18,7 @@ class Finding(NamedTuple):
 def examine(
     check: str, work: Callable[[], Iterable[Finding] | str], fix: str, status: str = FAILURE
 ) -> list[Finding]:
-    """`work` gives findings, or what is well. `fix` serves for an error that brings none."""
+    """Run a check, which gives findings or says what is well. `fix` stands in for a hint."""
     try:
         found = work()
         return [Finding(check, OK, found)] if isinstance(found, str) else list(found)

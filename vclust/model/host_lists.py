@@ -1,4 +1,4 @@
-"""Lists of hosts and of counts for each, as Slurm writes them."""
+"""Lists of hosts, as Slurm writes them."""
 
 import re
 from collections.abc import Sequence
@@ -6,14 +6,15 @@ from itertools import groupby, product
 from math import prod
 
 from .errors import VclustError
+from .host_counts import MAX_HOSTS as MAX_HOSTS
+from .host_counts import parse_counts as parse_counts
 from .text import quoted
 
-MAX_HOSTS = 65_536
 _ENTRY = r"(?:[^\[\],\s]|\[[0-9,-]+\])+"
 
 
 def parse_hosts(text: str) -> list[str]:
-    """In the order written, which is Slurm's. ClusterShell would sort them another way."""
+    """Expand a list such as `n[1-3],login` in Slurm's order, which ClusterShell does not keep."""
     fault = VclustError(f"{quoted(text)} is not a list of at most {MAX_HOSTS} hosts.")
     entries = re.findall(_ENTRY, text)
     if not entries or ",".join(entries) != text:
@@ -38,17 +39,6 @@ def _numbers(text: str, fault: VclustError) -> list[str]:
             raise fault
         numbers += (str(value).zfill(len(match[1])) for value in values)
     return numbers
-
-
-def parse_counts(text: str) -> list[int]:
-    """`2(x3),1` is 2, 2, 2, 1."""
-    counts: list[int] = []
-    for part in text.split(","):
-        match = re.fullmatch(r"([0-9]{1,9})(?:\(x([1-9][0-9]{0,8})\))?", part)
-        if not match or len(counts) + int(match[2] or 1) > MAX_HOSTS:
-            raise VclustError(f"{quoted(text)} is not a list of counts such as 2(x3),1.")
-        counts += [int(match[1])] * int(match[2] or 1)
-    return counts
 
 
 def format_counts(counts: Sequence[int]) -> str:

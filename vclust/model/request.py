@@ -100,7 +100,7 @@ class Request(Struct, frozen=True):
 
     @property
     def most_cpus(self) -> int:
-        """Every rank is given as many as the largest needs."""
+        """The CPUs of the largest template, which every rank is given."""
         return max(map(self.cpus_of, self.catalogue))
 
     def templates(self) -> tuple[Template, ...]:

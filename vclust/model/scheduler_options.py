@@ -74,7 +74,7 @@ def value_of(options: Sequence[Option], name: str) -> str | None:
 
 
 def _in_full(name: str) -> str:
-    """Slurm takes any abbreviation that is unique. `extra` is none of `extra-node-info`."""
+    """Expand an abbreviation that is unique, as Slurm does. `extra` is an option of its own."""
     known = {*_FLAGS, *_WITH_VALUE.values(), "extra", "wrap"}
     longer = [option for option in known if option.startswith(name)]
     return longer[0] if len(longer) == 1 and len(name) > 2 else name
@@ -112,7 +112,7 @@ def parse_options(words: Sequence[str]) -> list[Option]:
 
 
 def parse_directives(script: bytes) -> list[Option]:
-    """The #SBATCH lines before the first command."""
+    """Read the #SBATCH lines before the first command."""
     options: list[Option] = []
     for number, line in enumerate(script.split(b"\n"), 1):
         if line.strip() and not line.lstrip().startswith(b"#"):

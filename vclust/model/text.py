@@ -1,5 +1,7 @@
 """Text from users and guests, made safe for a terminal or a shell."""
 
+CONSOLE_FOLLOWS = "Its console ends with"  # in the reason for a VM's failure
+
 
 def printable(text: str, keep: str = "") -> str:
     """Show control characters, other than those in `keep`, as escapes."""
@@ -9,5 +11,5 @@ def printable(text: str, keep: str = "") -> str:
 
 
 def quoted(text: str) -> str:
-    """The user's own words in a message, cut short if they are absurdly long."""
+    """Quote the user's own words for a message, cut short if they are absurdly long."""
     return repr(text if len(text) <= 80 else text[:77] + "...")

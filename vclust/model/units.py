@@ -11,7 +11,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def parse_time_limit(text: str) -> int | None:
-    """Seconds in M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. None means no limit."""
+    """Read M, M:S, H:M:S, D-H, D-H:M or D-H:M:S as seconds. None means no limit."""
     if text.upper() in ("UNLIMITED", "INFINITE", "-1"):
         return None
     match = re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text)
@@ -27,7 +27,7 @@ def parse_time_limit(text: str) -> int | None:
 
 
 def parse_timeout(text: str) -> float:
-    """Seconds in a bare number, a number with s, m, h or d, or a time with `:` or `-`."""
+    """Read a bare number, one with s, m, h or d, or a time with `:` or `-`, as seconds."""
     seconds: float = 0
     if match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{0,9})?|\.[0-9]{1,9})([smhd]?)", text):
         seconds = float(match[1]) * _SECONDS[match[2] or "s"]
@@ -56,7 +56,7 @@ def format_duration(seconds: float) -> str:
 
 
 def parse_size(text: str) -> int:
-    """Mebibytes, rounded up, in a number with an optional K, M, G or T."""
+    """Read a number with an optional K, M, G or T as mebibytes, rounded up."""
     pattern = r"([0-9]{1,12}(?:\.[0-9]{1,9})?)(?:([KMGT])(?:I?B)?)?"
     match = re.fullmatch(pattern, text, re.IGNORECASE | re.ASCII)
     if not match:

@@ -3,34 +3,22 @@
 import json
 import sys
 import syslog
-from typing import Any
+from contextlib import suppress
+
+from msgspec import Struct, to_builtins
 
 from ..model.errors import Denied
 from ..model.text import printable
-from ..system.debug_log import ignored
 from .caller import user_of
 
-_LOGGED = (
-    "job",
-    "cluster",
-    "name",
-    "definition",
-    "cpus",
-    "memory",
-    "core_set",
-    "exclusive",
-    "counts",
-    "resource_set",
-    "force",
-    "unreleased",
-)
+_LEFT_OUT = ("rejected", "time_limit", "vm_count", "may_wait", "enter", "password", "result")
 
 
-def granted(uid: str | None, request: dict[str, Any]) -> None:
-    """No secret is among the fields, and JSON keeps a user's text within its own."""
-    given = ((key, request.get(key)) for key in _LOGGED)
-    text = " ".join(f"{key}={json.dumps(value)[:200]}" for key, value in given if value)
-    _log(syslog.LOG_INFO, uid, text)
+def granted(uid: str | None, request: Struct | None, **outcome: str | None) -> None:
+    """Log a request. None holds a secret, and JSON keeps a user's text within its own field."""
+    fields = {"job": None} | to_builtins(request or {}) | outcome
+    given = ((key, value) for key, value in fields.items() if value and key not in _LEFT_OUT)
+    _log(syslog.LOG_INFO, uid, " ".join(f"{key}={json.dumps(value)[:200]}" for key, value in given))
 
 
 def refused(uid: str | None, reason: str) -> None:
@@ -39,7 +27,7 @@ def refused(uid: str | None, reason: str) -> None:
 
 def _log(priority: int, uid: str | None, text: str) -> None:
     user = "?"
-    with ignored(ValueError, Denied):
+    with suppress(ValueError, Denied):
         user = user_of(int(uid or 0))
     verb = " ".join(sys.argv[1:3])[:40]
     syslog.openlog("vclust-setup", syslog.LOG_PID, syslog.LOG_AUTHPRIV)

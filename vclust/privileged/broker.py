@@ -8,13 +8,13 @@ import asyncio
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import NoReturn
 
-from ..config.batch import BatchSettings
-from ..keystore.auth.munge import MAX_LINE, PURPOSE, Munge
+from ..config.site import SiteSettings
+from ..keystore.auth.munge import MAX_LINE, PURPOSE, REFUSED, LoginAnswer, LoginRequest, Munge
 from ..model.errors import Denied, UsageError, VclustError
 from ..model.text import printable
-from ..system.debug_log import ignored
 from .caller import user_of
 from .trust import Trust, become_independent, load_site
 from .users import connect, password_for
@@ -29,10 +29,10 @@ def _log(text: str) -> None:
 
 
 class Broker:
-    def __init__(self, site: BatchSettings) -> None:
+    def __init__(self, site: SiteSettings) -> None:
         self._site = site
         self._munge = Munge(site.munge_socket)
-        self._client = connect(site)
+        self._store = connect(site)
         self._etcd = ThreadPoolExecutor(1)  # a client is for one thread
 
     async def serve(self, listeners: list[socket.socket]) -> None:
@@ -49,30 +49,29 @@ class Broker:
                 raise Denied("the request is not one short line.") from None
             answer = await asyncio.wait_for(self._answer(credential.strip()), _ANSWER_SECONDS)
         except (VclustError, TimeoutError) as error:
-            verdict = "refused" if isinstance(error, Denied) else "failed"
-            text = f"{verdict}: {str(error) or 'timed out'}"
+            verdict = REFUSED if isinstance(error, Denied) else "failed: "
+            text = verdict + (str(error) or "timed out")
             _log(text)
             answer = printable(text)[:1000].encode()
-        with ignored(OSError):
+        with suppress(OSError):
             writer.write(answer + b"\n")
             writer.close()
 
     async def _answer(self, credential: bytes) -> bytes:
-        uid, content = await asyncio.to_thread(self._munge.open, credential)
-        nonce = content.get("nonce")
-        if content.get("purpose") != PURPOSE or not isinstance(nonce, str) or len(nonce) > 64:
+        uid, request = await asyncio.to_thread(self._munge.open, credential, LoginRequest)
+        if not request or request.purpose != PURPOSE or len(request.nonce) > 64:
             raise Denied("that credential was not made for vclust.")
         if uid == 0:
             raise Denied("root has its password in a file.")
-        user, verify = await asyncio.to_thread(user_of, uid), content.get("rejected") is True
+        user = await asyncio.to_thread(user_of, uid)
         password = await asyncio.get_running_loop().run_in_executor(
-            self._etcd, password_for, self._site, self._client, user, verify
+            self._etcd, password_for, self._site, self._store, user, request.rejected
         )
-        return await asyncio.to_thread(self._munge.seal, uid, nonce=nonce, password=password)
+        return await asyncio.to_thread(self._munge.seal, uid, LoginAnswer(request.nonce, password))
 
 
-def _listen(site: BatchSettings) -> list[socket.socket]:
-    """On those of the brokers' addresses that are this host's."""
+def _listen(site: SiteSettings) -> list[socket.socket]:
+    """Listen on those of the brokers' addresses that are this host's."""
     listeners, faults = [], []
     for host, port in site.brokers:
         try:

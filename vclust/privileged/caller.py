@@ -4,12 +4,12 @@ import os
 import pwd
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ..model.errors import Denied
-from ..system.debug_log import ignored
-from ..system.processes import Handle
+from ..system.handles import Handle
 
 _SCHEDULER_CGROUP = re.compile(
     rb"/(slurm(_[^/]*)?|[^/]*slurmstepd\.scope|job_[0-9]+|pbs_jobs[^/]*|pbspro[^/]*|torque"
@@ -17,14 +17,20 @@ _SCHEDULER_CGROUP = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _SCHEDULER_DAEMONS = ("slurmstepd", "sge_shepherd", "pbs_mom", "condor_starter", "sbatchd")
-_SCHEDULER_VARIABLES = (b"SLURM_JOB_ID=", b"PBS_JOBID=", b"SGE_TASK_ID=", b"LSB_JOBID=")
+_SCHEDULER_VARIABLES = {"SLURM_JOB_ID", "PBS_JOBID", "SGE_TASK_ID", "LSB_JOBID"}
 
 
-class _Status(NamedTuple):
+class _Ancestor(NamedTuple):
     handle: Handle
     name: str
-    parent: int
     uids: set[int]
+
+    @property
+    def is_sudo(self) -> bool:
+        with suppress(OSError):  # psutil's exe() would fall back on argv[0], which a user chooses
+            program = os.path.basename(os.readlink(f"/proc/{self.handle.pid}/exe"))
+            return 0 in self.uids and program.startswith("sudo")
+        return False
 
 
 def user_of(uid: int) -> str:
@@ -34,26 +40,20 @@ def user_of(uid: int) -> str:
         raise Denied(f"uid {uid} has no account on this host.") from None
 
 
-def _ancestors() -> Iterator[_Status]:
+def _ancestors() -> Iterator[_Ancestor]:
+    import psutil
+
     pid, started = os.getppid(), float("inf")
     while handle := Handle.of(pid):
         try:
-            rows = Path(f"/proc/{pid}/status").read_text(errors="replace").split("\n")
-        except OSError:
+            process = psutil.Process(pid)
+            name, uids, parent = process.name(), set(process.uids()), process.ppid()
+        except psutil.Error:
             return
         if not handle.alive or handle.start_time > started:  # then the pid has been reused
             return
-        fields = {name: value.strip() for name, _, value in (row.partition(":") for row in rows)}
-        uids = set(map(int, fields["Uid"].split()))
-        yield _Status(handle, fields["Name"], int(fields["PPid"]), uids)
-        pid, started = int(fields["PPid"]), handle.start_time
-
-
-def _is_sudo(process: _Status) -> bool:
-    with ignored(OSError):
-        program = os.path.basename(os.readlink(f"/proc/{process.handle.pid}/exe"))
-        return 0 in process.uids and program.startswith("sudo")
-    return False
+        yield _Ancestor(handle, name, uids)
+        pid, started = parent, handle.start_time
 
 
 class Caller(NamedTuple):
@@ -64,12 +64,12 @@ class Caller(NamedTuple):
 
     @classmethod
     def identify(cls, sudo_uid: str | None) -> "Caller":
-        """Without `sudo_uid`, root has run the helper itself."""
+        """Find the process that ran sudo. Without `sudo_uid`, root has run the helper itself."""
         if sudo_uid is not None and not re.fullmatch(r"[0-9]{1,10}", sudo_uid):
             raise Denied("SUDO_UID is not a number.")
         uid, between = int(sudo_uid or 0), []
         for process in _ancestors():
-            if sudo_uid is not None and _is_sudo(process):
+            if sudo_uid is not None and process.is_sudo:
                 between.append(process.handle)
             elif process.uids == {uid} and (between or sudo_uid is None):
                 return cls(uid, user_of(uid), process.handle, between)
@@ -78,13 +78,13 @@ class Caller(NamedTuple):
         raise Denied(f"the process that asked is gone, or is not one of uid {uid} running sudo.")
 
     def refuse_if_scheduled(self) -> None:
-        """Moving it would take it out of the scheduler's limits, and out of its sight."""
-        directory = Path(f"/proc/{self.process.pid}")
-        variables = (directory / "environ").read_bytes().split(b"\0")
+        """Refuse a caller in a scheduler's job, whose limits a move would take it out of."""
+        import psutil
+
         if (
-            _SCHEDULER_CGROUP.search((directory / "cgroup").read_bytes())
+            _SCHEDULER_CGROUP.search(Path(f"/proc/{self.process.pid}/cgroup").read_bytes())
             or any(process.name.startswith(_SCHEDULER_DAEMONS) for process in _ancestors())
-            or any(variable.startswith(_SCHEDULER_VARIABLES) for variable in variables)
+            or _SCHEDULER_VARIABLES & psutil.Process(self.process.pid).environ().keys()
         ):
             raise Denied(
                 "this is inside a scheduler's job, where the setup helper makes no cpuset."

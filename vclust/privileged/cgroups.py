@@ -3,21 +3,23 @@
 import os
 import signal
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
 from ..keystore.retries import back_off
 from ..model.errors import VclustError
-from ..system.debug_log import ignored
-from ..system.processes import Handle
-from ..system.resources import cgroup_of, memory_nodes, read_numbers
-from .limits import tightest
+from ..system.handles import Handle
+from ..system.topology import cgroup_of, memory_nodes, read_numbers
+
+_LIMITS = ("memory.max", "memory.high", "memory.*swap.max", "pids.max", "hugetlb.*.max")
+_DEVICE_LIMITS = ("io.max", "rdma.max")  # a device, then NAME=LIMIT pairs
 
 
 class Unkillable(VclustError):
-    pass
+    """Processes have outlived SIGKILL, as in a stalled file system."""
 
 
 class Origin(NamedTuple):
@@ -32,10 +34,11 @@ class Origin(NamedTuple):
 
 
 def origin_of(pid: int) -> Origin:
-    """On v1 a job's cgroups are beneath the caller's, whose limits therefore hold.
+    """Find a process's cgroups, and where those of its job go.
 
-    On v2 a cgroup with processes cannot have such children. The job goes beneath the nearest
-    ancestor that no user controls, and gets a copy of the limits between that and the caller.
+    On v1 they go beneath its own, whose limits therefore hold. On v2 a cgroup with processes
+    cannot have such children. The job goes beneath the nearest ancestor that no user controls,
+    and gets a copy of the limits between that and the caller.
     """
     if cpuset := cgroup_of(pid, "cpuset"):
         homes = [Path(*found) for found in (cpuset, cgroup_of(pid, "freezer")) if found]
@@ -51,8 +54,35 @@ def origin_of(pid: int) -> Origin:
         depth += 1
     nearest = next(step for step in reversed(chain) if (step / "cpuset.cpus.effective").is_file())
     cpus, mems = (read_numbers(nearest / f"cpuset.{x}.effective") for x in ("cpus", "mems"))
-    limits = tightest(chain[depth + 1 :])
+    limits = _tightest(chain[depth + 1 :])
     return Origin(str(mount), [str(chain[-1])], [str(chain[depth])], list(cpus), list(mems), limits)
+
+
+def _tightest(cgroups: Iterable[Path]) -> list[tuple[str, str]]:
+    """The lowest of each v2 limit in these cgroups, as a file's name and what to write to it."""
+    lowest: dict[tuple[str, str], tuple[Fraction, str]] = {}
+
+    def note(name: str, topic: str, amount: Fraction, text: str) -> None:
+        lowest[name, topic] = min(lowest.get((name, topic), (amount, text)), (amount, text))
+
+    for cgroup in cgroups:
+        for path in _files(cgroup, (*_LIMITS, "cpu.max")):
+            text = path.read_text().strip()
+            if not text.startswith("max"):  # cpu.max is a quota and a period
+                quota, period = [*map(int, text.split()), 1][:2]
+                note(path.name, "", Fraction(quota, period), text)
+        for path in _files(cgroup, _DEVICE_LIMITS):
+            for device, *pairs in map(str.split, path.read_text().splitlines()):
+                for topic, _, limit in (pair.partition("=") for pair in pairs):
+                    if limit != "max":
+                        text = f"{device} {topic}={limit}"
+                        note(path.name, device + topic, Fraction(limit), text)
+    return [(name, text) for (name, _), (_, text) in lowest.items()]
+
+
+def _files(cgroup: Path, patterns: Iterable[str]) -> list[Path]:
+    """The files that match. In a delegated cgroup, a user may have a directory of such a name."""
+    return [path for pattern in patterns for path in cgroup.glob(pattern) if path.is_file()]
 
 
 def _write(path: Path, value: object) -> None:
@@ -64,10 +94,10 @@ def _write(path: Path, value: object) -> None:
 
 
 def _members(cgroup: Path) -> set[int]:
-    """Those of the cgroups beneath it too."""
+    """The pids in a cgroup, and in those beneath it."""
     found: set[int] = set()
     for directory, _, _ in os.walk(cgroup):
-        with ignored(OSError):
+        with suppress(OSError):
             found.update(map(int, Path(directory, "cgroup.procs").read_text().split()))
     return found
 
@@ -78,7 +108,7 @@ class JobCgroups:
         self.paths = [Path(parent, name) for parent in origin.parents]
 
     def make(self, memory: int | None) -> None:
-        """`memory` is in MiB, and applies on v2."""
+        """Make the cgroups. `memory` is a limit in MiB, and applies on v2."""
         origin, top = self._origin, self.paths[0]
         if origin.unified:
             offered = Path(origin.unified, "cgroup.controllers").read_text().split()
@@ -102,7 +132,7 @@ class JobCgroups:
         _write(self.paths[0] / "cpuset.mems", ",".join(map(str, mems)))
 
     def admit(self, process: Handle) -> None:
-        """A cgroup takes a bare pid, so that is checked on both sides of the move."""
+        """Move a process in. A cgroup takes a bare pid, so that is checked before and after."""
         for path in self.paths:
             if process.alive:
                 _write(path / "cgroup.procs", process.pid)
@@ -122,7 +152,7 @@ class JobCgroups:
                 victim.wait(deadline)
             for path in self.paths:
                 for directory, _, _ in os.walk(path, topdown=False):
-                    with ignored(OSError):  # busy until the last member has quite gone
+                    with suppress(OSError):  # busy until the last member has quite gone
                         os.rmdir(directory)
             if not any(path.exists() for path in self.paths):
                 return
@@ -144,7 +174,7 @@ class JobCgroups:
         return arrived
 
     def _kill(self) -> list[Handle]:
-        """Frozen, so that a fork loop cannot outrun the list."""
+        """Kill all members, while they are frozen so that a fork loop cannot outrun the list."""
         unified = self._origin.unified
         freezer = self.paths[-1] / ("cgroup.freeze" if unified else "freezer.state")
         if os.getpid() in _members(self.paths[-1]):

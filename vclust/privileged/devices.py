@@ -1,21 +1,23 @@
 """One network of one cluster on this host: a bridge, a tap for each VM, and VXLAN to the others."""
 
 import json
+import os
 import socket
+import subprocess
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..guest.setup.machine import mac
 from ..model.errors import VclustError
-from ..system import spawn
+from ..model.text import printable
 
-_PLACES = ("/usr/sbin", "/sbin", "/usr/bin", "/bin")
+_PATH = "/usr/sbin:/sbin:/usr/bin:/bin"
 _OVERHEAD = {"inet": 50, "inet6": 70}
 _GROUPS = 0x76 << 24  # with a network's id, the group of its devices
 _SECONDS = 20
+_FIRST_MAC = 0x5254_0AC8_0001  # of rank 0's first card, as guests set it
 # The host takes no part in the network: it drops what guests address to it, and forwards nothing.
-_ALOOF = {
+_ISOLATION = {
     "ipv4/conf/{}/rp_filter": "1",
     "ipv4/conf/{}/forwarding": "0",
     "ipv6/conf/{}/disable_ipv6": "1",
@@ -28,29 +30,37 @@ class Underlay(NamedTuple):
     mtu: int  # that is left for guests
 
 
-class Peer(NamedTuple):
-    address: str
-    ranks: range
-
-
-def _find(program: str) -> str:
-    path = next(filter(Path.exists, (Path(place, program) for place in _PLACES)), None)
-    if not path:
-        raise VclustError(f"there is no `{program}`.", "Install iproute2.")
-    return str(path)
+def _run(program: str, *arguments: str, lines: Iterable[str] = ()) -> str:
+    """Run a program of iproute2 with some lines as its input, and return its output."""
+    feed, env = "".join(f"{line}\n" for line in lines).encode(), {"PATH": _PATH}
+    try:
+        done = subprocess.run(
+            [program, *arguments], input=feed, capture_output=True, timeout=_SECONDS, env=env
+        )
+    except FileNotFoundError:
+        raise VclustError(f"there is no `{program}`.", "Install iproute2.") from None
+    except subprocess.TimeoutExpired:
+        raise VclustError(f"{program} did not finish within {_SECONDS} s.") from None
+    if done.returncode:
+        said = printable(" ".join(os.fsdecode(done.stderr[-2000:]).split()))
+        raise VclustError(f"{program} exited with status {done.returncode}: {said}")
+    return os.fsdecode(done.stdout)
 
 
 def _show(kind: str) -> Any:
-    return json.loads(spawn.run([_find("ip"), "-json", kind, "show"], timeout=_SECONDS) or b"[]")
+    return json.loads(_run("ip", "-json", kind, "show") or "[]")
 
 
 def _batch(program: str, lines: Iterable[str]) -> None:
-    feed = "".join(f"{line}\n" for line in lines).encode()
-    spawn.run([_find(program), "-batch", "-"], timeout=_SECONDS, feed=feed)
+    _run(program, "-batch", "-", lines=lines)
+
+
+def mac(rank: int, card: int) -> str:
+    return (_FIRST_MAC + (card << 16) + rank).to_bytes(6).hex(":")
 
 
 def find_underlay(interface: str | None, towards: str) -> Underlay:
-    """The named interface, or else the one that leads to `towards`, a HOST:PORT."""
+    """Find the named interface, or else the one that leads to `towards`, a HOST:PORT."""
     source = None
     if not interface:
         host, _, port = towards.rpartition(":")
@@ -62,9 +72,8 @@ def find_underlay(interface: str | None, towards: str) -> Underlay:
         for found in link.get("addr_info", ()):
             is_named = link["ifname"] == interface and found["scope"] == "global"
             if (is_named or found["local"] == source) and found["scope"] != "host":
-                return Underlay(
-                    link["ifname"], found["local"], link["mtu"] - _OVERHEAD[found["family"]]
-                )
+                mtu = link["mtu"] - _OVERHEAD[found["family"]]
+                return Underlay(link["ifname"], found["local"], mtu)
     fault = f"{interface} is missing or has no address" if interface else "etcd is on the loopback"
     raise VclustError(f"{fault}.", "Set `interface` in networks.yaml to one that joins the hosts.")
 
@@ -74,7 +83,7 @@ def _stem(network_id: int) -> str:
 
 
 def existing(network_ids: Iterable[int]) -> dict[str, int]:
-    """The devices that are there, each with its network."""
+    """The devices of these networks that exist, each with its network's id."""
     stems = {_stem(network_id): network_id for network_id in network_ids}
     names = (link["ifname"] for link in _show("link")) if stems else ()
     return {name: stems[name[:8]] for name in names if name[:8] in stems}
@@ -87,9 +96,9 @@ def make(
     port: int,
     uid: int,
     tap_count: int,
-    peers: Sequence[Peer],
+    peers: Sequence[tuple[str, range]],  # each other host's address and ranks
 ) -> list[str]:
-    """Return the names of the taps. `card` is the network's place among a guest's cards."""
+    """Make the devices, and name the taps. `card` is the network's place among a guest's cards."""
     bridge, tunnel = _stem(network_id) + "b", _stem(network_id) + "x"
     taps = [f"{_stem(network_id)}t{index}" for index in range(tap_count)]
     lines = [f"link add {bridge} type bridge mcast_snooping 0"]
@@ -102,28 +111,23 @@ def make(
             f"dev {underlay.interface} dstport {port} srcport 512 1023 nolearning"
         )
     _batch("ip", lines)
-    ports = taps + [tunnel] * bool(peers)
+    ports = [*taps, tunnel] if peers else taps
     for device in (bridge, *ports):
-        for name, value in _ALOOF.items():
+        for name, value in _ISOLATION.items():
             if (setting := Path("/proc/sys/net", name.format(device))).exists():
                 setting.write_text(value)
     lines = [f"link set {device} mtu {underlay.mtu} master {bridge} up" for device in ports]
     _batch("ip", [*lines, f"link set {bridge} mtu {underlay.mtu} arp off up"])
     if peers:
-        lines = [
-            f"fdb append {bytes(6).hex(':')} dev {tunnel} dst {peer.address}" for peer in peers
-        ]
-        lines += [
-            f"fdb add {mac(rank, card).hex(':')} dev {tunnel} dst {peer.address}"
-            for peer in peers
-            for rank in peer.ranks
-        ]
+        lines = [f"fdb append 00:00:00:00:00:00 dev {tunnel} dst {address}" for address, _ in peers]
+        for address, ranks in peers:
+            lines += [f"fdb add {mac(rank, card)} dev {tunnel} dst {address}" for rank in ranks]
         _batch("bridge", lines)
     return taps
 
 
 def remove(network_ids: Sequence[int]) -> None:
-    """As a group, which takes the kernel no longer than one device does."""
+    """Remove the networks' devices as a group, which takes no longer than removing one does."""
     if devices := existing(network_ids):
         group = _GROUPS + network_ids[0]
         lines = [f"link set {name} group {group}" for name in devices]

@@ -1,26 +1,22 @@
 """What `vclust-setup init`, `create` and `delete` do, for a request that has passed its schema."""
 
 import re
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from socket import gethostname
 
-from msgspec import to_builtins
-from msgspec.structs import replace
-
-from ..config.batch import BatchSettings
-from ..keystore.job_status import JobStatus
-from ..keystore.registry import CLUSTER_KEYS_SECONDS, Registry
+from ..config.site import SiteSettings
+from ..keystore import keys, values
+from ..keystore.registry import Registry
 from ..model import cores
 from ..model.cores import WAITING, Claim, Demand
 from ..model.errors import Denied, UsageError, VclustError
-from ..model.states import State
-from ..system import resources
-from ..system.debug_log import ignored
-from ..system.directories import host_name
+from ..system import topology
 from . import markers
 from .caller import Caller
 from .cgroups import Origin, Unkillable, origin_of
 from .markers import CGROUP_PREFIX, Marker, locked_marker
+from .messages import Admitted, Create, Delete, Init, Initialised, Resume
 from .requests import job_of
 from .users import connect, password_for
 
@@ -28,186 +24,174 @@ MAX_JOBS = 1000  # of one user on one host
 _LOCK_SECONDS = 60
 _SWEEP_SECONDS = 2  # one user's stuck process must not hold up the jobs of others
 
-Message = dict[str, Any]
-
 
 class Helper:
-    def __init__(self, site: BatchSettings, caller: Caller) -> None:
+    def __init__(self, site: SiteSettings, caller: Caller) -> None:
         self._site = site
         self._caller = caller
-        self._client = connect(site)
-        self._registry = Registry(self._client)
+        self._store = connect(site)
+        self._registry = Registry(self._store)
         self._claims: list[Claim] = []  # of this host, as the sweep found them
 
-    def init(self, request: Message) -> Message:
+    def init(self, request: Init) -> Initialised:
         swept = self._sweep()
         self._registry.tidy()
-        return {"swept": swept} | self._password(request.get("rejected", False))
+        return Initialised(swept, self._password(request.rejected))
 
-    def create(self, request: Message) -> Message:
-        """Register a job, and with `enter` move the caller into its cgroup.
-
-        A request that names a `job` goes on with that one: for its launcher to enter, or to see
-        whether its turn has come.
-        """
+    def create(self, request: Create | Resume) -> Admitted:
         if self._site.type != "local":
             raise Denied(f"through sudo, the helper serves `type: local`, not {self._site.type}.")
         self._caller.refuse_if_scheduled()
         origin = self._origin()
-        if "job" not in request:
-            cores.candidates(resources.cores(origin.cpus), _demand(request))
-        self._check_owner(markers.peek(request["cluster"]))
+        if isinstance(request, Create):
+            cores.candidates(topology.cores(origin.cpus), _demand(request))
+        self._check_owner(markers.peek(request.cluster))
         self._sweep()
-        with locked_marker(request["cluster"], _LOCK_SECONDS) as marker:
+        with locked_marker(request.cluster, _LOCK_SECONDS) as marker:
             self._check_owner(marker)
-            if "job" in request:
-                return self._resume(marker, request, origin)
-            if marker.uid is not None:
+            if isinstance(request, Resume):
+                return self._resume(marker, request.job, origin)
+            if marker.notes.uid is not None:
                 raise UsageError("that cluster has a job already.")
             try:
                 return self._begin(marker, request, origin)
             except BaseException:
-                with ignored(VclustError, OSError):  # else a later sweep finishes it
+                with suppress(VclustError, OSError):  # else a later sweep finishes it
                     self._tear_down(marker, spare_caller=True, keep_record=False)
                 raise
 
-    def delete(self, request: Message) -> Message:
-        """The launcher names only its cluster, so that this works while etcd is away."""
-        if "job" in request and self._delete_elsewhere(request):
-            return {}
-        with locked_marker(request["cluster"], _LOCK_SECONDS) as marker:
+    def delete(self, request: Delete) -> None:
+        if request.job and self._delete_elsewhere(request.job, request):
+            return
+        with locked_marker(request.cluster, _LOCK_SECONDS) as marker:
             self._check_owner(marker, root_may=True)
-            if marker.job and "result" in request and not marker.job.state.ended:
-                result = request["result"] | {"state": State(request["result"]["state"])}
-                marker.save(job=to_builtins(replace(marker.job, **result)))
-            if marker.uid is not None:
-                self._tear_down(marker, spare_caller=marker.launcher == self._caller.process)
-        if "job" in request:
+            notes, result = marker.notes, request.result
+            if notes.job and result and not marker.status.has_ended:
+                marker.save(job=values.fields_of(notes.job, result))
+            if notes.uid is not None:
+                self._tear_down(marker, spare_caller=notes.launcher == self._caller.process)
+        if request.job:
             self._sweep()
-        with ignored(VclustError):
+        with suppress(VclustError):
             self._registry.tidy()
-        return {}
 
     def _check_owner(self, marker: Marker | None, root_may: bool = False) -> None:
         uid = self._caller.uid
-        if marker and marker.uid not in (None, uid) and (uid or not root_may):
+        if marker and marker.notes.uid not in (None, uid) and (uid or not root_may):
             raise Denied("that cluster belongs to another user.")
 
     def _origin(self) -> Origin:
-        """From inside one of their jobs, a user starts the next where that one began."""
+        """Where the caller's job goes. From inside one of their jobs, it goes beside that one."""
         origin = origin_of(self._caller.process.pid)
         inside = re.fullmatch(rf".*/{CGROUP_PREFIX}([0-9a-f-]{{36}})", origin.homes[0])
         outer = markers.peek(inside[1]) if inside else None
-        if outer and outer.origin and outer.cgroups and outer.uid == self._caller.uid:
+        if outer and outer.cgroups and outer.notes.uid == self._caller.uid:
             is_inside = [str(path) for path in outer.cgroups.paths] == origin.homes
-            return outer.origin if is_inside else origin
+            return (is_inside and outer.notes.origin) or origin
         return origin
 
-    def _begin(self, marker: Marker, request: Message, origin: Origin) -> Message:
-        if sum(other.uid == self._caller.uid for other in markers.peek_all()) >= MAX_JOBS:
+    def _begin(self, marker: Marker, request: Create, origin: Origin) -> Admitted:
+        caller, demand = self._caller, _demand(request)
+        if sum(other.notes.uid == caller.uid for other in markers.peek_all()) >= MAX_JOBS:
             raise UsageError(f"you have reached the limit of {MAX_JOBS} jobs on this host.")
-        answer = self._password()
-        job = job_of(request, self._registry.next_id(), self._caller.user, request["vm_count"])
-        marker.save(
-            uid=self._caller.uid,
-            launcher=self._caller.process,
-            job=to_builtins(job),
-            request=request,
-        )
-        demand = _demand(request)
-        machine = resources.cores(origin.cpus)
+        password = self._password()
+        job = job_of(request, self._registry.next_id(), caller.user, request.vm_count)
+        marker.save(uid=caller.uid, launcher=caller.process, job=job, request=request)
+        machine = topology.cores(origin.cpus)
         choose = partial(cores.choose, job.id, machine, demand, neighbours=self._claims)
         claim = self._registry.register(job, choose, demand.considers)
-        return answer | self._settle(marker, claim, origin, request["enter"])
+        shares = self._confine(marker, request, claim, origin, request.enter)
+        return Admitted(job.id, claim.kind == WAITING, shares, password)
 
-    def _resume(self, marker: Marker, request: Message, origin: Origin) -> Message:
-        job = marker.job
-        if not job or job.id != request["job"] or job.state.ended:
-            raise UsageError(f"job {request['job']} is not registered on this host any more.")
-        if marker.origin and marker.launcher != self._caller.process:
+    def _resume(self, marker: Marker, job_id: str, origin: Origin) -> Admitted:
+        job, request = marker.notes.job, marker.notes.request
+        if not job or not request or job.id != job_id or marker.status.has_ended:
+            raise UsageError(f"job {job_id} is not registered on this host any more.")
+        if marker.notes.origin and marker.notes.launcher != self._caller.process:
             raise Denied(f"job {job.id} has a launcher already.")
         marker.save(launcher=self._caller.process)
-        choose = partial(
-            cores.choose, job.id, resources.cores(origin.cpus), _demand(marker.request)
-        )
-        return self._settle(marker, self._registry.reserve(job, choose), origin, enter=True)
+        choose = partial(cores.choose, job.id, topology.cores(origin.cpus), _demand(request))
+        claim = self._registry.reserve(job, choose)
+        shares = self._confine(marker, request, claim, origin, enter=True)
+        return Admitted(job.id, claim.kind == WAITING, shares)
 
-    def _settle(self, marker: Marker, claim: Claim, origin: Origin, enter: bool) -> Message:
-        machine, entering = resources.cores(origin.cpus), enter and not marker.origin
+    def _confine(
+        self, marker: Marker, request: Create, claim: Claim, origin: Origin, enter: bool
+    ) -> list[tuple[int, ...]]:
+        """Keep the job's cgroup to its cores, and return the CPUs of each rank."""
+        machine, entering = topology.cores(origin.cpus), enter and not marker.notes.origin
         if not all(0 <= core < len(machine) and machine[core].cpus for core in claim.cores):
             raise VclustError("the job's cores are not all in the caller's cpuset.")
         if entering:
             marker.save(origin=origin)
         if cgroups := marker.cgroups:
             if entering:
-                cgroups.make(marker.request["memory"])
+                cgroups.make(request.memory)
             cgroups.confine(cores.cpus_of(machine, claim.cores))
             if entering:
                 cgroups.admit(self._caller.process)
-        shares = cores.shares(machine, claim, _demand(marker.request))
-        return {"id": claim.job, "waiting": claim.kind == WAITING, "shares": shares}
+        return cores.shares(machine, claim, _demand(request))
 
-    def _delete_elsewhere(self, request: Message) -> bool:
+    def _delete_elsewhere(self, job_id: str, request: Delete) -> bool:
         """Check the owner of a job. Return True if it was another host's, and is now released."""
-        board = JobStatus(self._client)
-        job = board.find(request["job"])
-        if not job or job.cluster != request["cluster"]:
-            raise UsageError(f"there is no job {request['job']} with that cluster.")
+        live = self._registry.identity(keys.JOBS + job_id)
+        job = live or self._registry.identity(keys.ended(job_id))
+        if not job or job.cluster != request.cluster:
+            raise UsageError(f"there is no job {job_id} with that cluster.")
         if self._caller.uid and job.user != self._caller.user:
             raise Denied(f"job {job.id} belongs to {job.user}.")
-        if job.host == host_name() or job.state.ended:
+        if job.host == gethostname() or not live:
             return False
-        if job.state is not State.STALE:
+        present = self._store.read(keys.status(job.user, job.id), keys.heartbeat(job.user, job.id))
+        if not values.is_stale(job, present):
             raise Denied(f"job {job.id} runs on {job.host}, and its heartbeat has not lapsed.")
-        if not request.get("force"):
+        if not request.force:
             raise Denied(
                 f"job {job.id} is stale, but only {job.host} can tell whether it has ended.",
                 f"If you know that it has, run: vclust cancel --force {job.id}",
             )
-        self._registry.release(job, CLUSTER_KEYS_SECONDS)
+        self._registry.release(job, values.Status())
         return True
 
     def _tear_down(
         self, marker: Marker, spare_caller: bool, keep_record: bool = True, timeout: float = 30
     ) -> None:
         if cgroups := marker.cgroups:
-            cgroups.remove(
-                [self._caller.process, *self._caller.sudo] if spare_caller else [], timeout
-            )
+            spared = [self._caller.process, *self._caller.sudo] if spare_caller else []
+            cgroups.remove(spared, timeout)
         marker.save(launcher=None, origin=None)  # should etcd be away, a sweep does the rest
-        if marker.job:
-            self._registry.release(marker.job, CLUSTER_KEYS_SECONDS, keep_record)
+        if marker.notes.job:
+            self._registry.release(marker.notes.job, marker.status, keep_record=keep_record)
         marker.remove()
 
     def _sweep(self) -> list[str]:
         """Release jobs whose launcher is dead. One that is starting has a live one, or the lock."""
         swept = []
         for orphan in filter(_is_orphan, markers.peek_all()):
-            with ignored(TimeoutError, Unkillable), locked_marker(orphan.name, 0) as marker:
-                if (job := marker.job) and _is_orphan(marker):
+            with suppress(TimeoutError, Unkillable), locked_marker(orphan.name, 0) as marker:
+                if (job := marker.notes.job) and _is_orphan(marker):
                     self._tear_down(marker, spare_caller=False, timeout=_SWEEP_SECONDS)
                     swept.append(job.id)
-        self._claims = self._registry.claims(host_name())
+        self._claims = self._registry.claims(gethostname())
         marked = markers.peek_all()  # read second, as a marker is written first
-        known = {job.id for marker in marked if (job := marker.job)}
+        known = {job.id for marker in marked if (job := marker.notes.job)}
         for claim in self._claims:
-            job = None if claim.job in known else self._registry.live(claim.job)
-            if job and job.host == host_name():
-                self._registry.release(job, CLUSTER_KEYS_SECONDS)
+            job = None if claim.job in known else self._registry.identity(keys.JOBS + claim.job)
+            if job and job.host == gethostname():
+                self._registry.release(job, values.Status())
                 swept.append(job.id)
         return swept
 
-    def _password(self, verify: bool = False) -> Message:
+    def _password(self, verify: bool = False) -> str | None:
         if self._site.auth_type != "password" or not self._caller.uid:
-            return {}
-        return {"password": password_for(self._site, self._client, self._caller.user, verify)}
+            return None
+        return password_for(self._site, self._store, self._caller.user, verify)
 
 
 def _is_orphan(marker: Marker) -> bool:
-    return not (marker.launcher and marker.launcher.alive)
+    return not (marker.notes.launcher and marker.notes.launcher.alive)
 
 
-def _demand(request: Message) -> Demand:
-    core_set = None if request["core_set"] is None else tuple(request["core_set"])
-    flags = request["exclusive"], request["may_wait"]
-    return Demand(request["vm_count"], request["cpus"], core_set, *flags, spread=True)
+def _demand(request: Create) -> Demand:
+    flags = request.exclusive, request.may_wait
+    return Demand(request.vm_count, request.cpus, request.core_set, *flags, spread=True)

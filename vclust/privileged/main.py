@@ -1,17 +1,18 @@
 """`vclust-setup init | create | delete`: one JSON request on stdin, one JSON answer on stdout."""
 
-import json
 import os
 import signal
 import sys
-from typing import Any, NoReturn
+from contextlib import suppress
+from typing import NoReturn
 
 from ..model.errors import Unreachable, UsageError, VclustError
 from ..model.text import printable
-from ..system.debug_log import ignored
+from ..system.codec import convert, encode
 from . import audit
 from .caller import Caller
-from .requests import VERBS, parse_request, read_request
+from .messages import Create, Delete, Init, Refusal, Resume
+from .requests import VERBS, Malformed, parse_request, read_request
 from .trust import Trust, become_independent, load_site
 
 _LIFE_SECONDS = 180
@@ -19,37 +20,43 @@ _LIFE_SECONDS = 180
 _IGNORED = ("HUP", "INT", "QUIT", "TERM", "TSTP", "TTIN", "TTOU", "USR1", "USR2", "PIPE")
 
 
-def _serve(arguments: list[str]) -> dict[str, Any]:
+def _serve(arguments: list[str]) -> object:
+    """Carry out a request, and return its answer."""
     sudo_uid = os.environ.get("SUDO_UID")
     become_independent()
-    if arguments[:1] in (["step-create"], ["step-delete"]) and sudo_uid is None:
-        return _serve_plugin(arguments[0], arguments[1:])
-    if len(arguments) != 1 or arguments[0] not in VERBS:
-        raise UsageError(f"usage: vclust-setup {' | '.join(VERBS)}, with a JSON request on stdin.")
-    trust = Trust()
+    verb, trust = arguments[0] if arguments else "", Trust()
     trust.check_code()
+    if verb in ("step-create", "step-delete") and sudo_uid is None:
+        from . import slurm
+
+        slurm.serve(trust, verb, arguments[1:], read_request())
+        return {}
+    if len(arguments) != 1 or verb not in VERBS:
+        raise UsageError(f"usage: vclust-setup {' | '.join(VERBS)}, with a JSON request on stdin.")
     site, caller = load_site(trust), Caller.identify(sudo_uid)
-    request = parse_request(arguments[0], read_request())
+    fields = parse_request(verb, read_request())
     from .helper import Helper
 
     trust.check_code()
-    answer: dict[str, Any] = getattr(Helper(site, caller), arguments[0])(request)
-    audit.granted(sudo_uid, request | {"job": answer.get("id") or request.get("job")})
-    return answer
+    helper = Helper(site, caller)
+    if verb == "create":
+        request = convert(fields, Resume) if "job" in fields else convert(fields, Create)
+        admitted = helper.create(request)
+        audit.granted(sudo_uid, request, job=admitted.id)
+        return admitted
+    if verb == "delete":
+        helper.delete(deletion := convert(fields, Delete))
+        audit.granted(sudo_uid, deletion)
+        return {}
+    initialised = helper.init(convert(fields, Init))
+    audit.granted(sudo_uid, None)
+    return initialised
 
 
-def _serve_plugin(verb: str, arguments: list[str]) -> dict[str, Any]:
-    from . import slurm
-
-    trust = Trust()
-    trust.check_code()
-    answer = slurm.serve(trust, verb, arguments, read_request())
-    audit.granted(_step_owner(), answer)
-    return answer
-
-
-def _step_owner() -> str | None:
-    return sys.argv[3] if sys.argv[1:2] == ["step-create"] and sys.argv[3:] else None
+def _refusal(error: VclustError) -> Refusal:
+    whole, message, hint = (printable(it, "\n") for it in (str(error), error.message, error.hint))
+    is_away = isinstance(error, Unreachable)
+    return Refusal(whole, is_away, error.cause, message, hint, isinstance(error, Malformed))
 
 
 def main() -> NoReturn:
@@ -58,21 +65,21 @@ def main() -> NoReturn:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(_LIFE_SECONDS)
     sudo = os.getppid() if "SUDO_UID" in os.environ else 0
-    status, asker = 0, os.environ.get("SUDO_UID") or _step_owner()
+    step_owner = sys.argv[3] if sys.argv[1:2] == ["step-create"] and sys.argv[3:] else None
+    status, asker = 0, os.environ.get("SUDO_UID") or step_owner
     try:
         answer = _serve(sys.argv[1:])
     except Exception as error:
-        known = isinstance(error, VclustError | OSError)
-        text = printable(str(error) if known else f"internal error: {error!r}", "\n")
-        answer = {"error": text, "unreachable": isinstance(error, Unreachable)}
-        status = error.status if isinstance(error, VclustError) else 125
-        audit.refused(asker, text)
-    with ignored(OSError), open(1, "wb") as stdout:
+        text = str(error) if isinstance(error, OSError) else f"internal error: {error!r}"
+        failure = error if isinstance(error, VclustError) else VclustError(text)
+        status, answer = failure.status, _refusal(failure)
+        audit.refused(asker, answer.error)
+    with suppress(OSError), open(1, "wb") as stdout:
         if not sys.argv[1:2] or not sys.argv[1].startswith("step-"):
-            stdout.write(json.dumps(answer).encode() + b"\n")
-        elif status:  # the plugin passes on one line
-            stdout.write(" ".join(answer["error"].split()).encode(errors="replace"))
+            stdout.write(encode(answer) + b"\n")
+        elif isinstance(answer, Refusal):  # the plugin passes on one line
+            stdout.write(" ".join(answer.error.split()).encode(errors="replace"))
     if sudo and sudo == os.getppid():  # it stops with this process, but does not continue with it
-        with ignored(OSError):
+        with suppress(OSError):
             os.kill(sudo, signal.SIGCONT)
     os._exit(status)

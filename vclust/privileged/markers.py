@@ -1,88 +1,84 @@
-"""Root's own record of each job on this host. For anything here, it counts, and etcd does not.
+"""Root's own record of each job on this host. Where it and etcd differ, this one counts.
 
 A marker is written before what it describes is made, and removed last. Whoever works on a job
 holds the lock of its marker. Both it and the cgroups vanish when the host restarts.
 """
 
-import json
+import fcntl
+import itertools
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from ..jobs.record import Job
+from msgspec import Struct
+
+from ..keystore.retries import back_off
+from ..keystore.values import FORMAT, Identity, Status
 from ..model.errors import VclustError
-from ..system.codec import convert
-from ..system.directories import make_directory
-from ..system.files import acquire, entries
-from ..system.processes import Handle
-from ..system.records import FORMAT
+from ..system import codec
+from ..system.handles import Handle
 from .cgroups import JobCgroups, Origin
+from .messages import Create
 
 MARKERS = Path("/run/vclust/jobs")
 CGROUP_PREFIX = "vclust-"
 
 
+class Notes(Struct, frozen=True):
+    """What a marker says of a local job, or of a Slurm step."""
+
+    uid: int | None = None  # None while the marker is new
+    job: Identity | None = None
+    request: Create | None = None
+    launcher: Handle | None = None
+    origin: Origin | None = None  # None until the launcher has been moved in
+    step: str | None = None  # its name in etcd
+    network_ids: tuple[int, ...] = ()
+    is_over: bool = False  # the step has ended, and only etcd has yet to hear
+
+
+class _Outcome(Struct):
+    job: Status | None = None  # once a job has a result, that stands among its other fields
+
+
 class Marker:
+    """A file to which each save adds a line of JSON, so that one cut short loses nothing."""
+
     def __init__(self, path: Path, fd: int) -> None:
         self.name = path.name  # a local job's is its cluster
         self._path = path
         self._fd = fd
-        # Each save adds a line, so one that is cut short loses nothing.
-        lines = os.pread(fd, os.fstat(fd).st_size, 0).split(b"\n")[:-1]
-        self._fields: dict[str, Any] = {}
-        for line in lines:
-            self._fields |= json.loads(line)
-
-    def get(self, field: str) -> Any:
-        return self._fields.get(field)
-
-    @property
-    def uid(self) -> int | None:
-        """None if the marker is new."""
-        return self._fields.get("uid")
-
-    @property
-    def launcher(self) -> Handle | None:
-        return Handle(*self._fields["launcher"]) if self._fields.get("launcher") else None
-
-    @property
-    def job(self) -> Job | None:
-        return convert(self._fields["job"], Job) if "job" in self._fields else None
-
-    @property
-    def request(self) -> dict[str, Any]:
-        return dict(self._fields["request"])
-
-    @property
-    def origin(self) -> Origin | None:
-        """None until the launcher has been moved in."""
-        return Origin(*self._fields["origin"]) if self._fields.get("origin") else None
+        self._load()
 
     @property
     def cgroups(self) -> JobCgroups | None:
-        return self.origin and JobCgroups(self.origin, CGROUP_PREFIX + self.name)
+        return self.notes.origin and JobCgroups(self.notes.origin, CGROUP_PREFIX + self.name)
 
-    def save(self, **changes: Any) -> None:
-        changes = {
-            k: v for k, v in json.loads(json.dumps(changes)).items() if self._fields.get(k) != v
-        }
-        if changes:
-            line = json.dumps({"format": FORMAT, **changes}).encode() + b"\n"
+    def save(self, **changes: object) -> None:
+        """Change some fields of `notes`."""
+        if any(getattr(self.notes, name) != value for name, value in changes.items()):
+            line = codec.encode({"format": FORMAT, **changes}) + b"\n"
             size = os.fstat(self._fd).st_size
             if os.pwrite(self._fd, line, size) != len(line):
                 os.ftruncate(self._fd, size)
                 raise VclustError(f"there is no room in {self._path.parent}.")
-            self._fields |= changes
+            self._load()
 
     def remove(self) -> None:
         self._path.unlink(missing_ok=True)
-        self._fields = {}
+        self.notes = Notes()
+
+    def _load(self) -> None:
+        lines = os.pread(self._fd, os.fstat(self._fd).st_size, 0).split(b"\n")[:-1]
+        fields = dict(field for line in lines for field in codec.decode(line, dict).items())
+        self.notes = codec.convert(fields, Notes)
+        self.status = codec.convert(fields, _Outcome).job or Status()
 
 
 def peek(name: str, directory: Path = MARKERS) -> Marker | None:
-    """As it is now, without its lock. Not for changing."""
+    """Read a marker as it is now, without its lock. It cannot be saved."""
     try:
         with (directory / name).open("rb") as file:
             return Marker(directory / name, file.fileno())
@@ -90,20 +86,25 @@ def peek(name: str, directory: Path = MARKERS) -> Marker | None:
         return None
 
 
-def peek_all() -> Iterator[Marker]:
-    """Those of local jobs."""
-    return filter(None, (peek(path.name) for path in entries(MARKERS)))
+def peek_all(directory: Path = MARKERS) -> list[Marker]:
+    names = (path.name for path in directory.glob("*") if path.suffix != ".handover")
+    return [marker for name in names if (marker := peek(name, directory))]
 
 
 @contextmanager
 def locked_marker(name: str, timeout: float, directory: Path = MARKERS) -> Iterator[Marker]:
-    """A new one if there is none; that goes again unless it is saved. Raise TimeoutError."""
-    path = make_directory(directory) / name
-    while True:
-        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        try:
-            if not acquire(fd, timeout):
-                raise TimeoutError(f"another helper has been busy with it for {timeout:g} s")
+    """Lock a marker, or raise TimeoutError. A new one goes again unless it is saved."""
+    directory.mkdir(0o700, parents=True, exist_ok=True)
+    path, deadline = directory / name, time.monotonic() + timeout
+    for attempt in itertools.count():
+        with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "rb") as file:
+            try:
+                fcntl.flock(fd := file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    break
+                back_off(attempt)
+                continue
             if os.fstat(fd).st_nlink:  # else the last holder removed it
                 try:
                     yield Marker(path, fd)
@@ -111,5 +112,4 @@ def locked_marker(name: str, timeout: float, directory: Path = MARKERS) -> Itera
                     if os.fstat(fd).st_nlink and not os.fstat(fd).st_size:
                         path.unlink()
                 return
-        finally:
-            os.close(fd)
+    raise TimeoutError(f"another helper has been busy with it for {timeout:g} s")

@@ -4,15 +4,20 @@ import json
 import os
 import select
 import time
+from socket import gethostname
 from typing import Any, NoReturn
 
-from ..jobs.record import Job
+from ..keystore.values import Identity
 from ..model.errors import UsageError
-from ..system.directories import host_name
+from .messages import NewJob
 
 VERBS = ("init", "create", "delete")  # that sudo lets users run
 MAX_REQUEST = 64 << 10
 _READ_SECONDS = 10
+
+
+class Malformed(UsageError):
+    """A request does not fit its schema."""
 
 
 def read_request() -> bytes:
@@ -28,36 +33,28 @@ def read_request() -> bytes:
     return text
 
 
-def parse_request(verb: str, text: bytes) -> dict[str, Any]:
+def parse_request(verb: str, text: bytes) -> Any:
+    """Return the JSON of a request that has passed its schema, for `codec.convert`."""
     import jsonschema
 
     from ..config.document import load_schema
 
-    def no_fraction(number: str) -> NoReturn:
+    def refuse(number: str) -> NoReturn:
         raise ValueError(number)
 
     schema = load_schema("setup-request")
     validator = jsonschema.Draft202012Validator(schema | {"$ref": f"#/$defs/{verb}"})
     try:
-        request: dict[str, Any] = json.loads(
-            text.strip() or b"{}", parse_float=no_fraction, parse_constant=no_fraction
-        )
+        request = json.loads(text.strip() or b"{}", parse_float=refuse, parse_constant=refuse)
         error = jsonschema.exceptions.best_match(validator.iter_errors(request))
     except (ValueError, RecursionError):
         raise UsageError("the request is not JSON, with whole numbers.") from None
     if error:
-        raise UsageError(f"the request is malformed at {error.json_path}: {error.message[:200]}.")
+        raise Malformed(f"the request is malformed at {error.json_path}: {error.message[:200]}.")
     return request
 
 
-def job_of(request: dict[str, Any], job_id: str, user: str, vm_count: int) -> Job:
-    """The job that a request to create asks for. Its id, owner, host and time are root's word."""
-    return Job(
-        id=job_id,
-        user=user,
-        host=host_name(),
-        local_dir="",
-        submitted_at=time.time(),
-        vm_count=vm_count,
-        **{key: request[key] for key in ("name", "definition", "cluster", "time_limit")},
-    )
+def job_of(request: NewJob, job_id: str, user: str, vm_count: int) -> Identity:
+    """The job that a request asks for. Its id, owner, host and time are root's word."""
+    shown = request.name, user, gethostname(), request.definition, vm_count
+    return Identity(job_id, *shown, request.cluster, time.time(), request.time_limit)

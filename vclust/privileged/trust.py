@@ -6,17 +6,17 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..config.batch import BatchSettings, parse_batch
-from ..config.reading import SITE_DIR, read_text
+from ..config.files import SITE_DIR, read_text
+from ..config.site import BatchFile, SiteSettings, check_setting, check_tls
 from ..model.errors import Denied, UsageError
-from ..system.directories import PACKAGE, shipped
+from ..system.package import PACKAGE, shipped
 
 BATCH_FILE = SITE_DIR / "batch.yaml"
 _MAX_LINKS = 40
 
 
 def become_independent() -> None:
-    """Of the environment, the directory and the umask that it was started with."""
+    """Drop the environment, the directory and the umask that this process was started with."""
     if os.getuid() or os.geteuid():
         raise Denied("only root runs this; vclust calls it through sudo.")
     os.environ.clear()
@@ -29,8 +29,7 @@ class Trust:
         self._checked: set[str] = set()
 
     def check(self, path: Path | str) -> None:
-        """It, the directories above it, and every link on the way. One that is missing must be
-        impossible for a user to create."""
+        """Refuse a path that a user could change or create, through any directory or link."""
         here, links = "/", 0
         pending = list(reversed(Path(os.getcwd(), path).parts[1:]))
         self._check_one(here, is_last=False)
@@ -50,7 +49,7 @@ class Trust:
         self._check_one(here, is_last=True)
 
     def check_code(self) -> None:
-        """What has been imported, and every place that more could come from."""
+        """Check what has been imported, and every place that more could come from."""
         for path in dict.fromkeys(_code_paths()):
             self.check(path)
 
@@ -68,8 +67,8 @@ class Trust:
         else:
             return found
         raise UsageError(
-            f"{path} {fault}, so a user could change what root runs. vclust and its configuration "
-            "must be root's, and writable by root alone."
+            f"{path} {fault}, so a user could change what root runs.",
+            "vclust and its configuration must be root's, and writable by root alone.",
         )
 
 
@@ -88,18 +87,21 @@ def _code_paths() -> Iterator[str]:
                 yield path
 
 
-def load_site(trust: Trust) -> BatchSettings:
-    """Never the caller's own batch.yaml, and nothing from the environment."""
+def load_site(trust: Trust) -> SiteSettings:
+    """Read the site's batch.yaml: never the caller's own, and nothing from the environment."""
+    from ..config.document import parse_document
+
     trust.check(BATCH_FILE)
-    text = read_text(BATCH_FILE)
-    site = BatchSettings.from_values(parse_batch(BATCH_FILE, text) if text else {})
+    text = read_text(BATCH_FILE) or b""
+    file = parse_document(BATCH_FILE, text, "batch", BatchFile, check_setting, check_tls)
+    site = SiteSettings.from_values(file)
     if not site.endpoints:
         raise UsageError(f"{BATCH_FILE} names no etcd.", "Run: vclust admin init")
     check_site(trust, site)
     return site
 
 
-def check_site(trust: Trust, site: BatchSettings) -> None:
+def check_site(trust: Trust, site: SiteSettings) -> None:
     for path in (site.ca_cert, site.client_cert, site.client_key, site.setup_helper):
         if path:
             trust.check(path)

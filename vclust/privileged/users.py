@@ -3,53 +3,51 @@
 import hmac
 from contextlib import closing
 
-from ..config.batch import BatchSettings
-from ..config.reading import SITE_DIR
+from ..config.files import SITE_DIR, read_secret
+from ..config.site import SiteSettings
 from ..keystore import keys
 from ..keystore.auth.accounts import Accounts
-from ..keystore.auth.credentials import RootCredentials, UserCredentials, read_secret
-from ..keystore.client import Client
-from ..keystore.connection import WRONG_PASSWORD, Connection, Credentials
-from ..keystore.endpoints import SiteEndpoints
-from ..keystore.keys import ROOT_USER, account_name
-from ..keystore.operations import get
+from ..keystore.connection import Connection, Fault, Login, Rejected, site_members
+from ..keystore.store import Store
 from ..model.errors import Denied, UsageError
 
+ROOT_PASSWORD = SITE_DIR / "etcd-password"
 # Passwords are derived from this, so any host can tell a user theirs, and etcd stores none.
 USER_SECRET = SITE_DIR / "user-secret"
 _ETCD_SECONDS = 12
 
 
-def connect(site: BatchSettings, credentials: Credentials | None = None) -> Client:
-    if site.auth_type != "none":
-        credentials = credentials or RootCredentials()
-    connection = Connection(SiteEndpoints(site), _ETCD_SECONDS, credentials)
-    return Client(connection, keys.receipts(ROOT_USER))
+def root_login(rejected: bool, password: str | None = None) -> tuple[str, str]:
+    password = password or read_secret(ROOT_PASSWORD)
+    if not password:
+        raise UsageError(f"{ROOT_PASSWORD} is missing.", "Run: vclust admin init")
+    if rejected:
+        raise Denied("etcd refused root's password.", f"Put the right one in {ROOT_PASSWORD}.")
+    return keys.ROOT_USER, password
 
 
-def is_open(site: BatchSettings) -> bool:
-    """Whether etcd serves a client that gives no password."""
-    with closing(Connection(SiteEndpoints(site), _ETCD_SECONDS)) as anonymous:
-        return anonymous.probe()
+def connect(site: SiteSettings, login: Login | None = root_login) -> Store:
+    login = None if site.auth_type == "none" else login
+    return Store(Connection(site_members(site), _ETCD_SECONDS, login))
 
 
-def password_for(site: BatchSettings, client: Client, user: str, verify: bool = False) -> str:
-    """Provision the user, if that is not done yet. With `verify`, mend a password that fails."""
+def password_for(site: SiteSettings, store: Store, user: str, verify: bool = False) -> str:
+    """Return a user's password, making their account if need be. `verify` mends one that fails."""
     secret = read_secret(USER_SECRET)
     if not secret:
         raise UsageError(f"{USER_SECRET} is missing.", "Run: vclust admin init")
     password = hmac.new(secret.encode(), user.encode(), "sha256").hexdigest()
-    accounts = Accounts(client.connection)
+    accounts = Accounts(store.connection)
     accounts.provision(user, password)
     if verify and not _works(site, user, password):
-        accounts.set_password(account_name(user), password)
+        accounts.set_password(keys.account_name(user), password)
     return password
 
 
-def _works(site: BatchSettings, user: str, password: str) -> bool:
-    with closing(connect(site, UserCredentials(user, lambda _: password, None))) as client:
+def _works(site: SiteSettings, user: str, password: str) -> bool:
+    with closing(connect(site, lambda _: (keys.account_name(user), password))) as store:
         try:
-            client.transact([get(keys.private(user))])
-        except Denied as error:
-            return WRONG_PASSWORD not in str(error)
+            store.read(keys.private(user))
+        except Rejected:
+            return not Fault.WRONG_PASSWORD.is_in(store.connection.last_fault)
     return True

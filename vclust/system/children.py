@@ -20,13 +20,13 @@ class Children:
         self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
 
     def watch(self, child: Child) -> "asyncio.Future[int]":
-        """A future of its exit code. Call it straight after starting the child."""
+        """A future of a child's exit code. Call it straight after starting the child."""
         exited: asyncio.Future[int] = self._loop.create_future()
         self._watched[child.pid] = child, exited
         return exited
 
     async def run(self, argv: Sequence[str]) -> None:
-        """For a short command that says little."""
+        """Run a short command that prints little, and raise VclustError if it fails."""
         child = spawn.start(argv, stderr=spawn.PIPE)
         with child.stderr or nullcontext():
             try:

@@ -10,7 +10,10 @@ from typing import Self
 
 
 class Lifeline:
-    """Start the child within the block, with `fd`, which it must keep open; then `tie` it."""
+    """A pipe that signals a child when its other end closes.
+
+    Start the child within the block, with `fd`, which it must keep open; then `tie` it.
+    """
 
     def __init__(self) -> None:
         self.fd, ours = os.pipe()

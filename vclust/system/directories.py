@@ -1,13 +1,12 @@
-"""Where vclust keeps things, and whose they are."""
+"""The names of this host and user, and the directories that vclust uses."""
 
 import os
 import pwd
-import stat
 from pathlib import Path
 
 from ..model.errors import UsageError
-
-PACKAGE = Path(__file__).parents[1]
+from .package import PACKAGE as PACKAGE
+from .package import shipped as shipped
 
 
 def host_name() -> str:
@@ -31,14 +30,8 @@ def xdg(variable: str, fallback: str) -> Path:
     return Path(home, fallback, "vclust")
 
 
-def shipped(name: str) -> Path:
-    """A file of `schemas/`, `etc/` or `spank/`, in a wheel or in a checkout."""
-    installed = PACKAGE / "data"
-    return (installed if installed.is_dir() else PACKAGE.parent) / name
-
-
 def make_directory(path: Path) -> Path:
-    """Make it, and any missing parent, for this user alone."""
+    """Make a directory, and any missing parent, for this user alone."""
     try:
         if not path.parent.is_dir():
             make_directory(path.parent)
@@ -46,19 +39,3 @@ def make_directory(path: Path) -> Path:
     except OSError as error:
         raise UsageError(f"cannot make the directory {path}: {error.strerror}.") from None
     return path
-
-
-def check_private(path: Path) -> None:
-    """Refuse a directory that another user could read, or could have put there."""
-    found = path.lstat()
-    if not stat.S_ISDIR(found.st_mode):
-        fault = "is a link or a file, not a directory"
-    elif found.st_uid != os.getuid():
-        fault = f"belongs to uid {found.st_uid}, not to you"
-    elif found.st_mode & 0o077:
-        fault = f"has mode {stat.S_IMODE(found.st_mode):o}, where it must have 700"
-    else:
-        return
-    raise UsageError(
-        f"{path} {fault}.", "Remove it, or choose another place with VCLUST_LOCAL_DIR."
-    )

@@ -42,13 +42,13 @@ def sync(path: Path) -> None:
 
 
 def fingerprint(path: Path | str) -> list[int]:
-    """Changes whenever the file does."""
+    """Numbers that change whenever the file does."""
     found = os.stat(path)
     return [found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino]
 
 
 def digest(*parts: object) -> str:
-    """A cache key."""
+    """A short hash of some values, as the key of a cache."""
     import hashlib
 
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:24]
@@ -62,7 +62,7 @@ def entries(directory: Path) -> list[Path]:
 
 
 def is_gone(path: Path | str) -> bool:
-    """Storage that fails says nothing of that."""
+    """Whether the file is known not to exist. If its storage fails, that is not known."""
     try:
         os.stat(path)
     except OSError as error:
@@ -71,13 +71,13 @@ def is_gone(path: Path | str) -> bool:
 
 
 def refresh(directory: Path) -> None:
-    """Opening it makes NFS look again, where it would trust its cache for up to a minute."""
+    """Make NFS read a directory again, where it would trust its cache for up to a minute."""
     with ignored(OSError):
         os.close(os.open(directory, os.O_RDONLY | os.O_DIRECTORY))
 
 
 def await_shared(path: Path, seconds: float = _SHARING_SECONDS) -> bool:
-    """Whether what another host has just made shows here in time. NFS has no event for that."""
+    """Wait until a file from another host shows here, and say if it has. NFS has no event."""
     deadline = time.monotonic() + seconds
     while not os.path.exists(path):
         if time.monotonic() > deadline:

@@ -28,7 +28,7 @@ _LIMITS = (
 
 
 def named(text: str) -> str:
-    """A failure's message, with the limits that are set here and can have caused it."""
+    """Add to a failure's message the limits that are set here and can have caused it."""
     found = []
     for kind, signs, option, words in _LIMITS:
         most = resource.getrlimit(kind)[0]
@@ -41,9 +41,9 @@ def named(text: str) -> str:
 
 
 def check_threads(needed: int) -> None:
-    """gRPC aborts its process when it cannot start one, so this is asked beforehand."""
+    """Refuse to go on if that many threads cannot be started, since gRPC would then abort."""
     most = resource.getrlimit(resource.RLIMIT_NPROC)[0]
-    if most == resource.RLIM_INFINITY or not os.getuid() or most > _of_all_users() + needed:
+    if most == resource.RLIM_INFINITY or not os.getuid() or most > _threads_on_host() + needed:
         return
     import psutil
 
@@ -58,7 +58,7 @@ def check_threads(needed: int) -> None:
         )
 
 
-def _of_all_users() -> int:
-    """It is far quicker to learn than one user's count."""
+def _threads_on_host() -> int:
+    """Count the host's threads, which is far quicker than to count one user's."""
     with open("/proc/loadavg") as file:
         return int(file.read().split()[3].partition("/")[2])

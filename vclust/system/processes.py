@@ -1,123 +1,84 @@
 """Finding and ending processes that are not our children, without trusting a pid alone."""
 
 import os
-import select
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, TypeVar
 
-from .debug_log import ignored
+from .handles import Handle as Handle
+
+if TYPE_CHECKING:
+    from psutil import Process
 
 # Whatever has this in its environment belongs to that cluster, and ends with it.
 CLUSTER_MARK = "VCLUST_CLUSTER"
 # The same for the command of an `alloc`, unless it has left the launcher's session, as tmux does.
 SESSION_MARK = "VCLUST_ALLOCATION"
 _KILL_SECONDS = 10
+T = TypeVar("T")
 
 
 def unmarked_environment() -> dict[str, str]:
-    """For a process that does not belong to the job that this one runs in."""
+    """The environment for a child that must outlive the job that this process runs in."""
     return {k: v for k, v in os.environ.items() if k not in (CLUSTER_MARK, SESSION_MARK)}
 
 
-def _stat(pid: int) -> list[bytes] | None:
-    """The fields of a living process, from its state on."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
-    except OSError:
-        return None
-    # A zombie whose other threads are still exiting has not let go of its memory yet.
-    return fields if fields and (fields[0] not in b"ZX" or int(fields[17]) > 1) else None
+def _scan(read: "Callable[[Process], T]") -> list[tuple["Process", T]]:
+    """Read something of each of this user's other processes, unless it goes or refuses."""
+    import psutil
+
+    found = []
+    for pid in set(psutil.pids()) - {os.getpid()}:
+        with suppress(psutil.Error, OSError):
+            if os.stat(f"/proc/{pid}").st_uid == os.getuid():  # far quicker than psutil's uids()
+                found.append((process := psutil.Process(pid), read(process)))
+    return found
 
 
-class Handle(NamedTuple):
-    pid: int
-    start_time: int
-
-    @classmethod
-    def of(cls, pid: int) -> "Handle | None":
-        fields = _stat(pid)
-        return cls(pid, int(fields[19])) if fields else None
-
-    @property
-    def alive(self) -> bool:
-        return self.of(self.pid) == self
-
-    def _pidfd(self) -> int | None:
-        try:
-            return os.pidfd_open(self.pid)
-        except (OSError, AttributeError):  # it is gone, or the kernel is older than 5.3
-            return None
-
-    def send_signal(self, number: int) -> None:
-        fd = self._pidfd()
-        with suppress(ProcessLookupError, PermissionError):
-            if self.alive and fd is not None:
-                signal.pidfd_send_signal(fd, number)
-            elif self.alive:
-                os.kill(self.pid, number)
-        if fd is not None:
-            os.close(fd)
-
-    def wait(self, deadline: float) -> None:
-        poll, fd = select.poll(), self._pidfd()
-        if fd is not None:
-            poll.register(fd)
-        while self.alive and (left := deadline - time.monotonic()) > 0:
-            poll.poll(1000 * left if fd is not None else 20)  # an old kernel has no event for it
-        if fd is not None:
-            os.close(fd)
-
-
-def _own_pids() -> Iterator[int]:
-    uid, own = os.getuid(), os.getpid()
-    for entry in os.scandir("/proc"):
-        with ignored(OSError):
-            if entry.name.isdigit() and entry.stat().st_uid == uid and int(entry.name) != own:
-                yield int(entry.name)
+def _handles(processes: list["Process"]) -> set[Handle]:
+    """Handles on those that still run, and so have not left their pid to another."""
+    return {handle for it in processes if (handle := Handle.of(it.pid)) and it.is_running()}
 
 
 def marked(cluster: str, session: int, in_session_only: bool = False) -> set[Handle]:
-    """The processes of a cluster whose launcher ran in `session`."""
-    always, in_session = (f"{mark}={cluster}".encode() for mark in (CLUSTER_MARK, SESSION_MARK))
-    found = set()
-    for pid in _own_pids():
-        with ignored(OSError):
-            # The file stays tied to its process, so the handle cannot be that of a successor.
-            with open(f"/proc/{pid}/environ", "rb") as file:
-                handle, env = Handle.of(pid), file.read().split(b"\0")
-            if handle and (always in env or in_session in env):
-                anywhere = always in env and not in_session_only
-                if anywhere or os.getsid(pid) == session:
-                    found.add(handle)
-    return found
+    """The processes that carry the mark of a cluster whose launcher ran in `session`."""
+
+    def is_marked(process: "Process") -> bool:
+        marks = list(map(process.environ().get, (CLUSTER_MARK, SESSION_MARK)))
+        is_marked_anywhere = marks[0] == cluster and not in_session_only
+        return is_marked_anywhere or (cluster in marks and os.getsid(process.pid) == session)
+
+    return _handles([process for process, has_mark in _scan(is_marked) if has_mark])
 
 
 def family(root: Handle, own_session_only: bool) -> set[Handle]:
     """A process and its descendants."""
-    top = _stat(root.pid)
-    if not top or not root.alive:
-        return set()
-    children: dict[int, list[Handle]] = {}
-    for pid in _own_pids():
-        if (fields := _stat(pid)) and (fields[3] == top[3] or not own_session_only):
-            children.setdefault(int(fields[1]), []).append(Handle(pid, int(fields[19])))
-    members = [root]
+
+    def parent_of(process: "Process") -> int | None:
+        has_left = own_session_only and os.getsid(process.pid) != os.getsid(root.pid)
+        return None if has_left else process.ppid()
+
+    children: dict[int | None, list[Process]] = {}
+    for process, parent in _scan(parent_of):
+        children.setdefault(parent, []).append(process)
+    members = children.pop(root.pid, [])
     for member in members:
         members += children.pop(member.pid, [])
-    return set(members)
+    return {root} | _handles(members) if root.alive else set()
 
 
 def session_members() -> set[Handle]:
-    """The others in this process's session, but for any shell that a scheduler runs it in."""
-    own, ancestors = str(os.getsid(0)).encode(), [os.getppid()]
-    while (parent := _stat(ancestors[-1])) and parent[3] == own:
-        ancestors.append(int(parent[1]))
-    found = ((pid, _stat(pid)) for pid in _own_pids() if pid not in ancestors)
-    return {Handle(pid, int(fields[19])) for pid, fields in found if fields and fields[3] == own}
+    """The other processes of this session, except any shell that a scheduler runs this one in."""
+    import psutil
+
+    own, ancestors = os.getsid(0), [os.getppid()]
+    with suppress(psutil.Error, OSError):
+        while ancestors[-1] and os.getsid(ancestors[-1]) == own:
+            ancestors.append(psutil.Process(ancestors[-1]).ppid())
+    sessions = _scan(lambda process: os.getsid(process.pid))
+    return _handles([it for it, session in sessions if session == own and it.pid not in ancestors])
 
 
 def descendants() -> set[Handle]:

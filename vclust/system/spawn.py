@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from ..model.errors import UsageError, VclustError
 from ..model.text import printable
-from .directories import PACKAGE
+from .package import PACKAGE
 
 Child = subprocess.Popen[bytes]
 Stream = int | IO[Any] | None
@@ -27,7 +27,7 @@ _ESSENTIAL = ("PATH", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPYCACHEPREFIX", "L
 
 
 def find_program(configured: str | None, names: Sequence[str], what: str, setting: str) -> str:
-    """Look on PATH, beside the interpreter (a conda environment), and in the system's places."""
+    """Find a program on PATH, beside the interpreter (as in conda), or in the system's places."""
     import shutil
 
     places = [os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]
@@ -44,7 +44,7 @@ def find_program(configured: str | None, names: Sequence[str], what: str, settin
 
 
 def essential_environment() -> dict[str, str]:
-    """What a daemon needs of the caller's environment, and can run `light_module` with."""
+    """The few variables that a daemon needs, with those that `light_module` needs."""
     env = {name: os.environ[name] for name in _ESSENTIAL if name in os.environ}
     return env | {"PYTHONPATH": str(PACKAGE.parent)}
 
@@ -54,7 +54,7 @@ def module(name: str) -> list[str]:
 
 
 def light_module(name: str) -> list[str]:
-    """For a module that needs only the standard library, and starts faster without the rest."""
+    """The command for a module that needs only the standard library, and so starts faster."""
     return [sys.executable, "-P", "-S", "-m", name]
 
 
@@ -67,10 +67,10 @@ def _prctl() -> Callable[[int, int], object]:
 
 
 def _memory_binder(cpus: Sequence[int]) -> Callable[[], object]:
-    """Keeps a process's memory on the nodes of its CPUs, if the kernel lets it."""
+    """A function that keeps its caller's memory on the nodes of `cpus`, if the kernel lets it."""
     import ctypes
 
-    from .resources import memory_nodes
+    from .topology import memory_nodes
 
     nodes, call = memory_nodes(cpus), _SET_MEMPOLICY.get(os.uname().machine)
     if not nodes or not call:
@@ -100,9 +100,9 @@ def start(
     cpus: Sequence[int] = (),
     confine: Callable[[], None] | None = None,
 ) -> Child:
-    """`parent_death` is a signal for the child, should this thread end first.
+    """Start a program. `parent_death` is a signal for it, should this thread end first.
 
-    The last four run Python in the child, so are not for a process that has loaded gRPC.
+    The last four options run Python in the child, which is unsafe once gRPC is loaded.
     """
     prepare = None
     if parent_death or adopts_orphans or cpus or confine:
@@ -135,14 +135,14 @@ def start(
 
 
 def reap_later(child: Child) -> None:
-    """For a daemon, which may outlive this process or not."""
+    """Reap a daemon in the background, should it end before this process does."""
     threading.Thread(target=child.wait, daemon=True).start()
 
 
 def run(
     argv: Sequence[str], *, timeout: float = 60, cwd: Path | None = None, feed: bytes | None = None
 ) -> bytes:
-    """Return its output. A failure is reported with the end of its stderr."""
+    """Run a program, and return its output. A failure is reported with the end of its stderr."""
     name, env = os.path.basename(argv[0]), {**os.environ, "LC_ALL": "C"}
     try:
         stdin = NULL if feed is None else PIPE

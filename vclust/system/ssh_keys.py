@@ -17,7 +17,7 @@ CLIENT = "client"
 
 
 class SshKeys:
-    """A key's name is CLIENT, or that of a VM."""
+    """Derives each key from the secret and its name, which is CLIENT or that of a VM."""
 
     def __init__(self, secret: str, vm_count: int) -> None:
         self._secret = bytes.fromhex(secret)

@@ -2,7 +2,7 @@
 
 
 def decode(data: bytes) -> str:
-    """UTF-8, or what a byte order mark names. `encode` gives other bytes back as they were.
+    """Decode UTF-8, or what a byte order mark names. `encode` gives other bytes back unchanged.
 
     A file whose first line ends as on Unix keeps its carriage returns, which are then data.
     Raise ValueError if the file is cut within a UTF-16 character.

@@ -14,7 +14,7 @@ from .debug_log import ignored
 
 _MAX_HEADER = 1 << 20  # tarfile reads a long name or a pax header whole
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
-_POUR = os.O_WRONLY | os.O_TRUNC | os.O_NOCTTY
+_STREAM = os.O_WRONLY | os.O_TRUNC | os.O_NOCTTY
 _SYSTEMS_LINKS = ("/dev", "/dev/fd", "/dev/mapper")  # such as /dev/stdout
 
 
@@ -27,8 +27,12 @@ class _Entry(tarfile.TarInfo):
         return entry
 
 
+class _Archive(tarfile.TarFile):
+    members: list[tarfile.TarInfo]  # every entry so far, unless it is cleared
+
+
 class Unpacker:
-    """The archive's tree `name` becomes `new_name` in `directory`. Either may be `.`.
+    """Unpacks an archive's tree `name` as `new_name` in `directory`. Either name may be `.`.
 
     Files that were there are replaced only if the block ends well: a tar that cannot read a file
     sends zeros for it, and says so only with its status.
@@ -56,9 +60,9 @@ class Unpacker:
 
     def unpack(self, stream: IO[bytes], on_skip: Callable[[str], None]) -> None:
         unfinished: list[tuple[list[str], tarfile.TarInfo]] = []
-        with tarfile.open(fileobj=stream, mode="r|", tarinfo=_Entry) as archive:
+        with _Archive.open(fileobj=stream, mode="r|", tarinfo=_Entry) as archive:
             while entry := archive.next():
-                archive.members.clear()  # type: ignore[attr-defined]
+                archive.members.clear()
                 steps = self._place(entry.name)
                 _finish(self._directory, unfinished, steps)
                 with _parent(self._directory, steps) as parent:
@@ -70,7 +74,7 @@ class Unpacker:
                             os.mkdir(steps[-1], 0o700, dir_fd=parent)
                             unfinished.append((steps, entry))
                     elif entry.isreg() and self._is_stream(steps, present):
-                        _pour(archive, entry, os.open(steps[-1], _POUR, dir_fd=parent))
+                        _copy_content(archive, entry, os.open(steps[-1], _STREAM, dir_fd=parent))
                     elif entry.isreg() or entry.issym() or entry.islnk():
                         self._write(archive, entry, parent, steps, bool(present))
                     else:
@@ -84,7 +88,7 @@ class Unpacker:
         return [self._new_name, *steps[self._name != "." :]]
 
     def _is_stream(self, steps: list[str], present: int) -> bool:
-        """A device or a pipe. Of links only the system's are followed: a guest can make others."""
+        """Whether the target is a device or a pipe. Only the system's links lead to one."""
         if present == stat.S_IFLNK:
             return len(steps) == 1 and os.path.abspath(self._directory) in _SYSTEMS_LINKS
         return present in (stat.S_IFCHR, stat.S_IFBLK, stat.S_IFIFO)
@@ -109,34 +113,34 @@ class Unpacker:
             os.symlink(entry.linkname, new, dir_fd=parent)
         else:
             fd = os.open(new, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
-            _pour(archive, entry, fd, is_stamped=True)
+            _copy_content(archive, entry, fd, is_new=True)
         if not is_present:
             os.replace(new, steps[-1], src_dir_fd=parent, dst_dir_fd=parent)
             del self._waiting[tuple(steps)]
 
 
 def _kind(name: str, parent: int) -> int:
-    """Zero if there is no such file."""
+    """The type of a file, or 0 if there is none."""
     try:
         return stat.S_IFMT(os.lstat(name, dir_fd=parent).st_mode)
     except FileNotFoundError:
         return 0
 
 
-def _pour(
-    archive: tarfile.TarFile, entry: tarfile.TarInfo, fd: int, is_stamped: bool = False
+def _copy_content(
+    archive: tarfile.TarFile, entry: tarfile.TarInfo, fd: int, is_new: bool = False
 ) -> None:
     with open(fd, "wb") as file:
         if content := archive.extractfile(entry):
             shutil.copyfileobj(content, file, 1 << 20)
         file.flush()
-        if is_stamped:
-            _stamp(fd, entry)
+        if is_new:
+            _set_mode_and_time(fd, entry)
 
 
 @contextmanager
 def _parent(directory: str, steps: list[str]) -> Iterator[int]:
-    """No link is followed on the way, since the archive may have made it."""
+    """Open the last step's directory. No link is followed, since the archive may have made it."""
     fd = os.open(directory, _DIRECTORY)
     try:
         for step in steps[:-1]:
@@ -153,13 +157,13 @@ def _parent(directory: str, steps: list[str]) -> Iterator[int]:
 def _finish(
     directory: str, unfinished: list[tuple[list[str], tarfile.TarInfo]], going_on: list[str]
 ) -> None:
-    """A new directory gets its mode and time once the archive has left it."""
+    """Give new directories their modes and times, once the archive has left them."""
     while unfinished and going_on[: len(unfinished[-1][0])] != unfinished[-1][0]:
         steps, entry = unfinished.pop()
         with _parent(directory, [*steps, "."]) as fd:
-            _stamp(fd, entry)
+            _set_mode_and_time(fd, entry)
 
 
-def _stamp(fd: int, entry: tarfile.TarInfo) -> None:
+def _set_mode_and_time(fd: int, entry: tarfile.TarInfo) -> None:
     os.fchmod(fd, entry.mode & 0o777)
     os.utime(fd, (entry.mtime, entry.mtime))

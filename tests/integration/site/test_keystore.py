@@ -51,7 +51,6 @@ def test_a_user_reads_and_writes_only_their_own_scopes(lab):
         "public bob2": "r",
         "public bob": "rw",
         "private bob": "rw",
-        "granted bob": "r",
     }
 
 

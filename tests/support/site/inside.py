@@ -13,13 +13,11 @@ from pathlib import Path
 import msgspec
 
 from vclust.config.settings import load_settings
-from vclust.keystore import keys, records
+from vclust.keystore import keys, values
 from vclust.keystore.auth.accounts import Accounts
-from vclust.keystore.auth.credentials import UserCredentials
-from vclust.keystore.auth.munge import PURPOSE, Munge
+from vclust.keystore.auth.munge import PURPOSE, LoginAnswer, Munge
 from vclust.keystore.client import Client
-from vclust.keystore.connection import Connection
-from vclust.keystore.endpoints import SiteEndpoints
+from vclust.keystore.connection import Connection, site_members
 from vclust.keystore.operations import get, put, rpc, span
 from vclust.keystore.registry import Registry
 from vclust.keystore.scope import Scope
@@ -33,9 +31,7 @@ def as_user(user, first=None, **changes):
     """A client with that user's password, which tries the endpoint `first` before the others."""
     password = password_for(SITE, connect(SITE), user)
     site = msgspec.structs.replace(SITE, **changes)
-    connection = Connection(
-        SiteEndpoints(site), 20, UserCredentials(user, lambda _: password, None)
-    )
+    connection = Connection(site_members(site), 20, lambda _: (keys.account_name(user), password))
     if first is not None:
         connection._index = first
     return Client(connection, keys.receipts(user))
@@ -56,7 +52,7 @@ def failure(call, *arguments):
     try:
         call(*arguments)
     except VclustError as error:
-        return f"{type(error).__name__}: {error}"
+        return f"{error.cause.title()}: {error}"
     return None
 
 
@@ -66,7 +62,7 @@ def _pairs(tree):
 
 
 def stray_keys():
-    kept = (records.ENDED, records.COUNTER, records.OFFSET, records.COMPACTION)
+    kept = (keys.ENDED, keys.COUNTER, keys.OFFSET, keys.COMPACTION)
     names = [(pair.key.decode(), pair.lease) for pair in _pairs("/")]
     return [k for k, lease in names if not k.startswith(kept) and not (lease and "/private/" in k)]
 
@@ -91,7 +87,7 @@ def seconds_left(tree):
 
 def revoke(tree):
     for pair in _pairs(tree):
-        connect(SITE).revoke(pair.lease)
+        Client(connect(SITE).connection, "").revoke(pair.lease)
 
 
 def add_user(name):
@@ -277,7 +273,7 @@ def permissions():
         "outside": "/elsewhere/",
         **{
             f"{kind.__name__} {user}": kind(user) if kind is keys.public else kind(user, "c")
-            for kind in (keys.public, keys.private, keys.granted)
+            for kind in (keys.public, keys.private)
             for user in ("alice", "bob", "bob2")
         },
     }
@@ -307,11 +303,13 @@ def compaction():
         request = rpc.RangeRequest(key=b"/", revision=at)
         return not failure(client.connection.call, rpc.KVStub, "Range", request)
 
-    before = client.transact([put(records.COMPACTION, records.encode(time=time.time()))]).revision
-    client.transact([put(records.COMPACTION, records.encode(time=time.time() - 3500))])
+    before = client.transact(
+        [put(keys.COMPACTION, values.encode(values.Compaction(time.time())))]
+    ).revision
+    client.transact([put(keys.COMPACTION, values.encode(values.Compaction(time.time() - 3500)))])
     Registry(client).tidy()
     kept = is_readable(before)
-    client.transact([put(records.COMPACTION, records.encode(time=time.time() - 3700))])
+    client.transact([put(keys.COMPACTION, values.encode(values.Compaction(time.time() - 3700)))])
     subprocess.run(
         ["vclust-setup", "init"], stdin=subprocess.DEVNULL, capture_output=True, check=True
     )
@@ -328,13 +326,13 @@ def to_broker(line):
 def forged_logins():
     """As a user."""
     munge = Munge(SITE.munge_socket)
-    good = munge.seal(0, purpose=PURPOSE, nonce="n", user="alice", uid=61001)
+    good = munge.seal(0, {"purpose": PURPOSE, "nonce": "n", "user": "alice", "uid": 61001})
     answer = to_broker(good + b"\n")
     forged = [
         good,
-        munge.seal(0, purpose=PURPOSE, nonce="n")[:-9] + b"AAAAAAAA:",
-        munge.seal(0, purpose="slurm", nonce="n"),
-        munge.seal(0, purpose=PURPOSE, nonce=["n"]),
+        munge.seal(0, {"purpose": PURPOSE, "nonce": "n"})[:-9] + b"AAAAAAAA:",
+        munge.seal(0, {"purpose": "slurm", "nonce": "n"}),
+        munge.seal(0, {"purpose": PURPOSE, "nonce": ["n"]}),
         subprocess.check_output(["munge", "-s", "not JSON"]).strip(),
         b"",
         b"\xff\0",
@@ -346,7 +344,7 @@ def forged_logins():
 def open_answer(answer):
     munge = Munge(SITE.munge_socket)
     try:
-        return munge.open(answer.encode()).content["password"]
+        return munge.open(answer.encode(), LoginAnswer)[1].password
     except VclustError as error:
         return str(error)
 
@@ -361,4 +359,4 @@ def false_broker():
         os.write(1, b"listening\n")
         connection = listener.accept()[0]
         connection.recv(4096)
-        connection.sendall(Munge(None).seal(61001, nonce="?", password="mine") + b"\n")
+        connection.sendall(Munge(None).seal(61001, LoginAnswer("?", "mine")) + b"\n")

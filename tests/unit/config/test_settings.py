@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from vclust.config import settings as module
 from vclust.config.document import parse_document
+from vclust.config.files import Text
 from vclust.config.settings import convert, load_settings
 from vclust.model.errors import UsageError
-from vclust.system.directories import shipped
+from vclust.system.package import shipped
 
 
 @pytest.fixture
@@ -100,10 +101,15 @@ words = [
 ]
 
 
+def checked(key, text):
+    convert(key, text)
+    return text
+
+
 @given(st.lists(st.sampled_from(words)).map("".join).map(str.encode) | st.binary())
 def test_any_file_gives_usable_values_or_an_error_that_names_it(text):
     try:
-        values = parse_document("the-file", text, "config", convert)
+        values = parse_document("the-file", text, "config", dict[str, Text], checked)
     except UsageError as error:
         assert str(error).startswith("the-file:")
     else:

@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 from vclust.config.batch import BatchSettings, parse_batch
 from vclust.config.document import load_schema
 from vclust.jobs.record import Job
-from vclust.keystore import records
+from vclust.keystore import values
+from vclust.keystore.job_values import identity_of, job_from, status_of
 from vclust.model.errors import UsageError
 from vclust.model.states import State
 from vclust.privileged.requests import VERBS, parse_request
-from vclust.system.directories import shipped
+from vclust.system.package import shipped
 
 
 def problems(text):
@@ -117,10 +118,14 @@ def test_only_a_plain_uuid_and_number_get_through_to_the_helper(verb, cluster, j
 JOB = Job("1", None, "u", "h", "host", 1, UUID, "", 1.0)
 
 
-@given(st.fixed_dictionaries(dict.fromkeys([*records.status(JOB), "user", "id"], anything)))
+names = st.sampled_from([*values.Status.__struct_fields__, "user", "id"])
+
+
+@given(st.dictionaries(names, anything | st.just(10**400), max_size=3))
 def test_a_status_can_change_only_the_status_and_only_to_sane_values(fields):
-    job = records.with_status(JOB, records.encode(**fields))
-    assert records.identity(job) == records.identity(JOB)
-    json.dumps(records.status(job), allow_nan=False)
+    status = values.status_from(json.dumps({"format": 1} | fields).encode())
+    job = job_from(identity_of(JOB), status)
+    assert identity_of(job) == identity_of(JOB)
+    json.dumps(values.fields_of(status_of(job)), allow_nan=False)
     assert job.exit_status in (None, *range(256))
     assert job.vm_state(0)

@@ -10,7 +10,7 @@ import pytest
 
 from vclust.model.errors import VclustError
 from vclust.system import files, resources
-from vclust.system.processes import Handle
+from vclust.system.handles import Handle
 from vclust.system.records import read_record
 
 GIB = 1 << 30

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -13,11 +13,10 @@ from msgspec.structs import replace
 from ...batch.etcd_access import EtcdAccess
 from ...config.batch import BatchSettings
 from ...config.settings import Settings
-from ...keystore.connection import Connection, Refused
-from ...keystore.endpoints import SiteEndpoints
+from ...keystore.connection import Connection, Refused, Rejected, site_members
 from ...keystore.keys import GLOBAL
-from ...keystore.operations import get
 from ...keystore.server.private import find_etcd
+from ...keystore.store import Store
 from ...model.errors import Unreachable, UsageError, VclustError
 from ...model.findings import FAILURE, OK, WARNING, Finding, examine
 from ...system import spawn
@@ -54,18 +53,19 @@ def _private(settings: Settings) -> str:
     if not found or (int(found[2]), int(found[3])) < (3, 4):
         raise UsageError(f"{path} is not etcd 3.4 or newer.")
     with closing(EtcdAccess(settings).connect()) as client:
-        client.transact([get(GLOBAL)])
+        client.read(GLOBAL)
     return f"{path}, version {found[1].decode()}, starts and answers"
 
 
 def _member(site: BatchSettings, name: str) -> Finding:
     def ask() -> str:
-        endpoint = SiteEndpoints(replace(site, endpoints=(name,)))
+        endpoint = site_members(replace(site, endpoints=(name,)))
         with closing(Connection(endpoint, _SECONDS)) as connection:
             try:
-                connection.probe()  # a refusal is an answer too
-            except (Unreachable, Refused) as error:
-                cause = str(error).rpartition(f"{name}: ")[2].rpartition(": ")[2]
+                with suppress(Rejected):  # that is an answer too
+                    Store(connection).read(GLOBAL)  # only a member with a leader answers
+            except (Unreachable, Refused):
+                cause = connection.last_fault.rpartition(": ")[2]  # the end of gRPC's long text
                 raise VclustError(f"{name} does not serve ({cause})") from None
         return f"{name} answers, and has a leader"
 
@@ -73,7 +73,7 @@ def _member(site: BatchSettings, name: str) -> Finding:
 
 
 def _certificate(path: str, is_bundle: bool) -> Iterator[Finding]:
-    """Any one authority of a bundle may serve; of a chain, every link must."""
+    """Check when a file's certificates expire: the last of a bundle, or the first of a chain."""
     from cryptography import x509
 
     try:
@@ -96,5 +96,5 @@ def _login(settings: Settings) -> str:
     if site.spank_plugin and access.lacks_password():
         return "you have no etcd password yet; your first job brings one"
     with closing(access.connect(access.brief_seconds)) as client:
-        client.transact([get(GLOBAL)])
-    return "etcd lets you in" + f", by {site.auth_type}" * (site.auth_type != "none")
+        client.read(GLOBAL)
+    return "etcd lets you in" + ("" if site.auth_type == "none" else f", by {site.auth_type}")

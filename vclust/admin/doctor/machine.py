@@ -15,10 +15,11 @@ from ...model.units import format_size
 from ...privileged.cgroups import origin_of
 from ...system.directories import make_directory
 from ...system.files import file_system
-from ...system.resources import cgroup_of
+from ...system.resources import cpu_description
+from ...system.topology import cgroup_of
 from ...vm.qemu.binary import find_qemu, kvm_obstacle
 
-_SCRATCH_MIB = 256, 2048  # a job's etcd takes half of the first; snapshots may take the second
+_SCRATCH_MIB = 256, 2048  # a job's etcd takes half of the first; warm images may take the second
 _JOB_DIR_MIB = 16, 256
 _SHARED = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb3", "panfs", "9p")
 _MOVE = "Set `local-dir` in config.yaml, or VCLUST_LOCAL_DIR, to a place on this host's own disk."
@@ -33,7 +34,7 @@ def check_vms(settings: Settings) -> Iterator[Finding]:
 
 
 def check_tiny(settings: Settings) -> list[Finding]:
-    """Where a job is submitted, since the image is made there."""
+    """Check what `tiny` needs of the host that submits a job, where that image is made."""
     return examine("busybox", partial(find_busybox, settings), "Install busybox.", WARNING)
 
 
@@ -61,7 +62,7 @@ def _kvm(settings: Settings) -> Finding:
         return Finding("kvm", OK, "not used, as config.yaml asks for emulation")
     if not (obstacle := kvm_obstacle()):
         return Finding("kvm", OK, "/dev/kvm can be used")
-    if "CPU" in obstacle:
+    if not {"vmx", "svm"} & set(cpu_description().get("flags", "").split()):
         fix = "Turn on VT-x or AMD-V in the firmware; in a VM, nested virtualisation."
     elif os.path.exists("/dev/kvm"):
         fix = "As root, add users to the group that owns /dev/kvm, or give it mode 666 in udev."
@@ -75,7 +76,8 @@ def _kvm(settings: Settings) -> Finding:
 def _cgroups(settings: Settings) -> str | list[Finding]:
     if settings.batch.type == "local" and settings.batch.setup_helper:
         return f"{'v2' if origin_of(os.getpid()).unified else 'v1'}, with cpusets for the helper"
-    if version := "v1" if cgroup_of("self", "cpu") else "v2" * bool(cgroup_of("self", "")):
+    if (on_v1 := cgroup_of("self", "cpu")) or cgroup_of("self", ""):
+        version = "v1" if on_v1 else "v2"
         return f"{version}; without the helper, VMs are kept to their CPUs by affinity"
     detail = "none are mounted, so memory limits cannot be read, and host ranks' tasks get none"
     return [Finding("cgroups", WARNING, detail, "As root, mount cgroup2 on /sys/fs/cgroup.")]
@@ -94,10 +96,12 @@ def _scratch(settings: Settings) -> Iterator[Finding]:
 
 
 def _room(check: str, path: Path, bounds: tuple[int, int], fix: str) -> Finding:
-    """It also writes, since a quota does not show in what is free."""
+    """Check the free space in a directory, and write there, since a quota does not show in it."""
     with tempfile.TemporaryFile(dir=make_directory(path), buffering=0) as file:
         file.write(bytes(4096))
         os.fsync(file.fileno())
     free = shutil.disk_usage(path).free >> 20
     status = FAILURE if free < bounds[0] else WARNING if free < bounds[1] else OK
-    return Finding(check, status, f"{path} has {format_size(free)} free", fix * (status != OK))
+    return Finding(
+        check, status, f"{path} has {format_size(free)} free", "" if status == OK else fix
+    )

@@ -1,13 +1,13 @@
 """What an admin has added: the helper with its sudo rules, and networks across hosts."""
 
 import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 
-from ...batch.sudo import call_helper
+from ...batch.sudo import MalformedRequest, call_helper
 from ...config.batch import BatchSettings
-from ...config.networks import Network, all_networks
+from ...config.networks import Network, load_networks
 from ...model.errors import UsageError, VclustError
 from ...model.findings import FAILURE, OK, WARNING, Finding, examine
 from ...privileged.devices import find_underlay
@@ -29,32 +29,35 @@ def check_helper(site: BatchSettings) -> Iterator[Finding]:
 
 def _helper(path: str) -> str:
     if not os.access(path, os.X_OK):
-        raise UsageError(f"{path} is not a program. {_INIT}")
+        raise UsageError(f"{path} is not a program.", _INIT)
     try:
         for place in (path, BATCH_FILE):
             Trust().check(place)
     except UsageError as error:
-        raise UsageError(str(error).partition(". ")[0]) from None
+        raise UsageError(error.message) from None
     return f"only root can change {path} and {BATCH_FILE}"
 
 
 def _sudo(site: BatchSettings) -> str:
-    """`sudo -l` does not say whether a rule wants a password. The helper refuses this request."""
+    """Send each verb a malformed request, since `sudo -l` does not show a need for a password."""
     if not os.getuid():
         return "root needs no rule; run this as a user to check theirs"
     for verb in VERBS:
         try:
-            call_helper(site, verb, {"doctor": True})
+            with suppress(MalformedRequest):
+                call_helper(site, verb, {"doctor": True})
         except VclustError as error:
-            if "the request is malformed" not in str(error):
-                raise UsageError(" ".join(str(error).split("\n")[:2]).partition(". ")[0]) from None
+            raise UsageError(" ".join(error.message.split("\n")[:2])) from None
     return f"you may run the helper's {', '.join(VERBS)}"
 
 
-def check_networks(site: BatchSettings) -> Iterator[Finding]:
+def check_networks(site: BatchSettings, mtus: dict[str, int]) -> Iterator[Finding]:
+    """Check the site's networks, and note in `mtus` the largest MTU that each can have here."""
+
     def each() -> Iterator[Finding]:
-        for network in all_networks():
-            yield from examine("mtu", partial(_network, site, network), "Bring its interface up.")
+        for network in load_networks(None):
+            check = partial(_network, site, network, mtus)
+            yield from examine("mtu", check, "Bring its interface up.")
 
     if site.spank_plugin:
         yield from examine("mtu", each, "As root, correct that file.")
@@ -62,8 +65,9 @@ def check_networks(site: BatchSettings) -> Iterator[Finding]:
         yield Finding("mtu", OK, "guests' frames travel through TCP, which any MTU suits")
 
 
-def _network(site: BatchSettings, network: Network) -> Iterator[Finding]:
+def _network(site: BatchSettings, network: Network, mtus: dict[str, int]) -> Iterator[Finding]:
     underlay = find_underlay(network.interface, site.endpoints[0])
+    mtus[network.name] = underlay.mtu
     detail = f"{network.name} can have an MTU of {underlay.mtu} over {underlay.interface}"
     fix = f"As root, raise the MTU of {underlay.interface}"
     if (network.mtu or 0) > underlay.mtu:
@@ -75,15 +79,12 @@ def _network(site: BatchSettings, network: Network) -> Iterator[Finding]:
         yield Finding("mtu", OK, detail)
 
 
-def compare_networks(hosts: Mapping[str, Sequence[Finding]]) -> Iterator[tuple[str, Finding]]:
-    """A cluster gets the least MTU of its hosts."""
-    sizes: dict[str, dict[str, int]] = {}
-    for host, findings in hosts.items():
-        for finding in findings:
-            if found := re.match(r"(\S+) can have an MTU of (\d+)", finding.detail):
-                sizes.setdefault(found[1], {})[host] = int(found[2])
-    for name, of_host in sizes.items():
-        most = max(of_host.values())
-        for host in (host for host, size in of_host.items() if size < most):
-            detail = f"other hosts carry {most} on {name}, and this one holds its jobs below that"
-            yield host, Finding("mtu", WARNING, detail, "As root, give all hosts the same MTU.")
+def compare_networks(hosts: Mapping[str, Mapping[str, int]]) -> Iterator[tuple[str, Finding]]:
+    """Warn of hosts whose MTU on a network is below the others', since a cluster gets the least."""
+    for host, mtus in hosts.items():
+        for name, mtu in mtus.items():
+            if mtu < (most := max(other.get(name, 0) for other in hosts.values())):
+                detail = (
+                    f"other hosts carry {most} on {name}, and this one holds its jobs below that"
+                )
+                yield host, Finding("mtu", WARNING, detail, "As root, give all hosts the same MTU.")

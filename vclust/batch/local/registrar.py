@@ -1,4 +1,4 @@
-"""Whoever plays root for local jobs: the setup helper at a site, and else the user."""
+"""Registers local jobs and gives them cores: through the setup helper at a site, or directly."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,15 +10,18 @@ from msgspec.structs import replace
 
 from ...config.settings import Settings
 from ...jobs.record import Job
+from ...keystore.job_values import identity_of, status_of
+from ...keystore.values import Result
 from ...model import cores
 from ...model.cores import WAITING, Busy, Claim, Core, Demand
 from ...model.errors import Denied, Unreachable, VclustError
 from ...model.states import State
-from ...system import resources
+from ...privileged.messages import Create, Delete, Resume
+from ...system import resources, topology
 from ...system.debug_log import ignored
 from ...system.directories import host_name, user_name
+from .. import sudo
 from ..etcd_access import EtcdAccess
-from ..sudo import call_helper
 
 if TYPE_CHECKING:
     from ...keystore.client import Client
@@ -50,11 +53,11 @@ class Registrar(ABC):
 
     @abstractmethod
     def resume(self, job: Job, demand: Demand) -> Admission:
-        """As the launcher of a registered job: take it over, or see if its turn has come."""
+        """Take a registered job over as its launcher, or see if its turn has come."""
 
     @abstractmethod
     def restore(self, client: "Client", job: Job, demand: Demand, cpus: set[int]) -> None:
-        """etcd has lost a job that still runs."""
+        """Register again a job that still runs, and that etcd has lost."""
 
     @abstractmethod
     def release(self, cluster: str, job: Job | None, keep_record: bool = True) -> None: ...
@@ -65,7 +68,7 @@ class Registrar(ABC):
 
     @abstractmethod
     def release_orphans(self, dry_run: bool) -> list[str]:
-        """Those of this host whose directory is gone, which a sweep cannot find; by their ids."""
+        """Release this host's jobs whose directory is gone, and return their ids."""
 
     def _orphans(self, client: "Client") -> list[Job]:
         from ...keystore.job_status import JobStatus
@@ -73,7 +76,7 @@ class Registrar(ABC):
         return list(filter(self._is_orphan, JobStatus(client).jobs(user=user_name())))
 
     def _is_orphan(self, job: Job) -> bool:
-        """A site's etcd may also list jobs that have another local directory."""
+        """Whether its directory is gone. At a site, a live job may have another local directory."""
         return (
             (job.host, job.user) == (host_name(), user_name())
             and not (self._settings.local("clusters") / job.cluster).exists()
@@ -82,69 +85,65 @@ class Registrar(ABC):
 
 
 def open_registrar(settings: Settings, access: EtcdAccess) -> Registrar:
-    return (Helper if settings.batch.setup_helper else DirectRegistrar)(settings, access)
+    return (HelperRegistrar if settings.batch.setup_helper else DirectRegistrar)(settings, access)
 
 
-class Helper(Registrar):
+class HelperRegistrar(Registrar):
+    """Asks the site's setup helper."""
+
     confines = True
 
     def register(self, application: Application, as_launcher: bool) -> Admission:
         job, demand = application.job, application.demand
         self._access.check_password_file()
-        request = {
-            "cluster": job.cluster,
-            "name": job.name,
-            "definition": "".join(job.definition.split())[:1000],
-            "time_limit": job.time_limit,
-            "vm_count": demand.vm_count,
-            "cpus": demand.each,
-            "core_set": demand.core_set,
-            "exclusive": demand.exclusive,
-            "may_wait": demand.may_wait,
-            "memory": application.memory,
-            "enter": as_launcher,
-        }
-        answer = call_helper(self._settings.batch, "create", request)
-        if "password" in answer:
-            self._access.keep_password(answer["password"])
-        if not application.on_id(replace(job, id=answer["id"])):
-            raise VclustError(f"the directory of job {answer['id']} is in use.", "Try again.")
-        return Admission(answer["waiting"], list(map(tuple, answer["shares"])))
+        request = Create(
+            cluster=job.cluster,
+            name=job.name,
+            definition="".join(job.definition.split())[:1000],
+            time_limit=job.time_limit,
+            vm_count=demand.vm_count,
+            cpus=demand.each,
+            core_set=demand.core_set,
+            exclusive=demand.exclusive,
+            may_wait=demand.may_wait,
+            memory=application.memory,
+            enter=as_launcher,
+        )
+        answer = sudo.create(self._settings.batch, request)
+        if answer.password:
+            self._access.keep_password(answer.password)
+        if not application.on_id(replace(job, id=answer.id)):
+            raise VclustError(f"the directory of job {answer.id} is in use.", "Try again.")
+        return Admission(answer.waiting, answer.shares)
 
     def resume(self, job: Job, demand: Demand) -> Admission:
-        answer = call_helper(
-            self._settings.batch, "create", {"cluster": job.cluster, "job": job.id}
-        )
-        return Admission(answer["waiting"], list(map(tuple, answer["shares"])))
+        answer = sudo.create(self._settings.batch, Resume(job.cluster, job.id))
+        return Admission(answer.waiting, answer.shares)
 
     def restore(self, client: "Client", job: Job, demand: Demand, cpus: set[int]) -> None:
-        """Its id may be another job's by now, so it runs on unlisted."""
+        """Do nothing: its id may be another job's by now, so it runs on unlisted."""
 
     def release(self, cluster: str, job: Job | None, keep_record: bool = True) -> None:
-        from ...keystore.records import status
-
-        request: dict[str, object] = {"cluster": cluster}
+        result = None
         if job:
-            result = status(job) | {"started_at": job.started_at and int(job.started_at)}
-            request["result"] = {
-                k: result[k] for k in ("state", "exit_status", "reason", "started_at")
-            }
+            started_at = int(job.started_at) if job.started_at else None
+            result = Result(job.state, job.exit_status, status_of(job).reason, started_at)
         with ignored(Unreachable):  # the helper has kept the result, and tells etcd later
-            call_helper(self._settings.batch, "delete", request)
+            sudo.delete(self._settings.batch, Delete(cluster, result=result))
 
     def reap(self, job: Job, force: bool) -> None:
-        request = {"cluster": job.cluster, "job": job.id, "force": force}
-        call_helper(self._settings.batch, "delete", request)
+        sudo.delete(self._settings.batch, Delete(job.cluster, job.id, force))
 
     def release_orphans(self, dry_run: bool) -> list[str]:
-        """The helper also finds other users', and their cgroups. A dry run cannot see those."""
-        if not dry_run:
-            return list(call_helper(self._settings.batch, "init", {})["swept"])
+        if not dry_run:  # the helper also finds other users' jobs, which a dry run cannot see
+            return sudo.init(self._settings.batch).swept
         with closing(self._access.connect(self._access.brief_seconds)) as client:
             return [job.id for job in self._orphans(client)]
 
 
 class DirectRegistrar(Registrar):
+    """Writes the registry in etcd as the user."""
+
     confines = False
 
     def register(self, application: Application, as_launcher: bool) -> Admission:
@@ -159,10 +158,10 @@ class DirectRegistrar(Registrar):
             neighbours = registry.claims(job.host) if demand.core_set else []
             choose = partial(cores.choose, job.id, machine, demand, neighbours=neighbours)
             try:
-                claim = registry.register(job, choose, demand.considers)
+                claim = registry.register(identity_of(job), choose, demand.considers)
             except (NameTaken, Busy):
                 self._release_orphans(client)
-                claim = registry.register(job, choose, demand.considers)
+                claim = registry.register(identity_of(job), choose, demand.considers)
             with ignored(VclustError):
                 registry.tidy()
         return Admission(claim.kind == WAITING, cores.shares(machine, claim, demand))
@@ -173,7 +172,8 @@ class DirectRegistrar(Registrar):
         machine = _machine()
         with closing(self._access.connect()) as client:
             self._release_orphans(client)
-            claim = Registry(client).reserve(job, partial(cores.choose, job.id, machine, demand))
+            choose = partial(cores.choose, job.id, machine, demand)
+            claim = Registry(client).reserve(identity_of(job), choose)
         return Admission(claim.kind == WAITING, cores.shares(machine, claim, demand))
 
     def restore(self, client: "Client", job: Job, demand: Demand, cpus: set[int]) -> None:
@@ -184,14 +184,12 @@ class DirectRegistrar(Registrar):
         claim = Claim(job.id, cores.EXCLUSIVE if demand.exclusive else cores.SHARED, held)
         if not held:
             claim = Claim(job.id, WAITING, tuple(cores.candidates(machine, demand)))
-        Registry(client).register(job, lambda _: claim, ())
+        Registry(client).register(identity_of(job), lambda _: claim, ())
 
     def release(self, cluster: str, job: Job | None, keep_record: bool = True) -> None:
-        from ...keystore.registry import Registry
-
         if job:
             with closing(self._access.connect(self._access.brief_seconds)) as client:
-                Registry(client).release(job, self._linger, keep_record)
+                self._release(client, job, keep_record)
 
     def reap(self, job: Job, force: bool) -> None:
         if job.state is not State.STALE or not (force or self._is_orphan(job)):
@@ -202,25 +200,23 @@ class DirectRegistrar(Registrar):
             )
         self.release(job.cluster, job)
 
-    @property
-    def _linger(self) -> int:
-        """A private etcd stops when idle, and its leases start afresh with it."""
-        from ...keystore.registry import CLUSTER_KEYS_SECONDS
+    def _release(self, client: "Client", job: Job, keep_record: bool = True) -> None:
+        from ...keystore.registry import LINGER_SECONDS, Registry
 
-        return CLUSTER_KEYS_SECONDS * self._access.is_site
+        # A private etcd stops when idle, and its leases start afresh with it.
+        linger = LINGER_SECONDS if self._access.is_site else 0
+        Registry(client).release(identity_of(job), status_of(job), linger, keep_record)
 
     def release_orphans(self, dry_run: bool) -> list[str]:
         with closing(self._access.connect(self._access.brief_seconds)) as client:
             return [job.id for job in (self._orphans if dry_run else self._release_orphans)(client)]
 
     def _release_orphans(self, client: "Client") -> list[Job]:
-        from ...keystore.registry import Registry
-
         orphans = self._orphans(client)
         for job in orphans:
-            Registry(client).release(job, self._linger)
+            self._release(client, job)
         return orphans
 
 
 def _machine() -> list[Core]:
-    return resources.cores(resources.allowed_cpus())
+    return topology.cores(resources.allowed_cpus())

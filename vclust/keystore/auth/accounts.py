@@ -1,84 +1,57 @@
-"""etcd's users and roles. Only root gets this far."""
+"""etcd's users and roles, which only root changes."""
 
 from typing import Any
 
 from .. import keys
-from ..connection import Connection, Refused
+from ..connection import Connection, Fault, Refused
 from ..operations import auth_pb2, rpc, span
 
 READERS = "vclust"  # a role that every user has
 
 
 class Accounts:
-    """Each method changes only what is missing, since with JWT any change ends all tokens."""
+    """Makes users and roles. Ask first what is missing, since with JWT a change ends all tokens."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
     def roles_of(self, user: str) -> list[str] | None:
-        """None if there is no such user."""
-        reply = self._find("UserGet", rpc.AuthUserGetRequest(name=user))
+        """The roles of a user, or None if there is no such user."""
+        reply = self.call("UserGet", rpc.AuthUserGetRequest(name=user), Fault.NOT_FOUND)
         return None if reply is None else list(reply.roles)
 
-    def has_role(self, role: str, reads: list[str], writes: list[str]) -> bool:
-        return self._missing(role, reads, writes) == []
+    def add_role(self, role: str, trees: list[str], may_write: bool) -> None:
+        self.call("RoleAdd", rpc.AuthRoleAddRequest(name=role), Fault.EXISTS)
+        for tree in trees:
+            grant = rpc.AuthRoleGrantPermissionRequest(name=role, perm=permission(tree, may_write))
+            self.call("RoleGrantPermission", grant)
 
-    def ensure_role(self, role: str, reads: list[str], writes: list[str]) -> None:
-        if self._missing(role, reads, writes) is None:
-            self._add("RoleAdd", rpc.AuthRoleAddRequest(name=role))
-        for permission in self._missing(role, reads, writes) or ():
-            request = rpc.AuthRoleGrantPermissionRequest(name=role, perm=permission)
-            self._call("RoleGrantPermission", request)
-
-    def ensure_user(self, user: str, password: str, roles: list[str]) -> None:
-        held = self.roles_of(user)
-        if held is None:
-            self._add("UserAdd", rpc.AuthUserAddRequest(name=user, password=password))
+    def add_user(self, user: str, password: str, roles: list[str]) -> None:
+        self.call("UserAdd", rpc.AuthUserAddRequest(name=user, password=password), Fault.EXISTS)
         for role in roles:
-            if role not in (held or ()):
-                self._call("UserGrantRole", rpc.AuthUserGrantRoleRequest(user=user, role=role))
+            self.call("UserGrantRole", rpc.AuthUserGrantRoleRequest(user=user, role=role))
 
     def provision(self, user: str, password: str) -> None:
-        """Their own role comes last, so having it means that all is in place."""
+        """Give a user an account. Their own role comes last, so having it means all is done."""
         name = keys.account_name(user)
         if name not in (self.roles_of(name) or ()):
-            self.ensure_role(name, [keys.granted(user)], [keys.public(user), keys.private(user)])
-            self.ensure_user(name, password, [READERS, name])
+            self.add_role(name, [keys.public(user), keys.private(user)], may_write=True)
+            self.add_user(name, password, [READERS, name])
 
     def set_password(self, user: str, password: str) -> None:
         request = rpc.AuthUserChangePasswordRequest(name=user, password=password)
-        self._call("UserChangePassword", request)
+        self.call("UserChangePassword", request)
 
-    def enable(self) -> None:
-        self._call("AuthEnable", rpc.AuthEnableRequest())
-
-    def _missing(self, role: str, reads: list[str], writes: list[str]) -> list[Any] | None:
-        reply = self._find("RoleGet", rpc.AuthRoleGetRequest(role=role))
-        if reply is None:
-            return None
-        kinds = ((auth_pb2.Permission.READ, reads), (auth_pb2.Permission.READWRITE, writes))
-        wanted = [
-            auth_pb2.Permission(permType=kind, **span(tree, tree=True))
-            for kind, trees in kinds
-            for tree in trees
-        ]
-        held = {(p.permType, p.key, p.range_end) for p in reply.perm}
-        return [p for p in wanted if (p.permType, p.key, p.range_end) not in held]
-
-    def _call(self, method: str, request: Any) -> Any:
-        return self._connection.call(rpc.AuthStub, method, request)
-
-    def _find(self, method: str, request: Any) -> Any:
+    def call(self, method: str, request: Any, harmless: Fault | None = None) -> Any:
+        """Call etcd's service of accounts. Return None if it answers with the harmless fault."""
         try:
-            return self._call(method, request)
-        except Refused as error:
-            if "not found" not in str(error):
+            return self._connection.call(rpc.AuthStub, method, request)
+        except Refused:
+            if not harmless or not harmless.is_in(self._connection.last_fault):
                 raise
             return None
 
-    def _add(self, method: str, request: Any) -> None:
-        try:
-            self._call(method, request)
-        except Refused as error:
-            if "already exists" not in str(error):
-                raise
+
+def permission(tree: str, may_write: bool) -> Any:
+    kind = auth_pb2.Permission.READWRITE if may_write else auth_pb2.Permission.READ
+    return auth_pb2.Permission(permType=kind, **span(tree, tree=True))

@@ -1,6 +1,5 @@
 """A job's own etcd, on its first host. Its clients need the cluster's certificate."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,16 +9,13 @@ from ...model.errors import VclustError
 from ...system.certificates import AUTHORITY, MEMBER
 from ...system.debug_log import ignored
 from ...system.directories import make_directory
-from ...system.files import entries
 from .private import find_etcd
 from .process import run_etcd
-
-_LISTENING = "0A"
 
 
 @contextmanager
 def job_server(settings: Settings, parent: Path, job_dir: Path) -> Iterator[Callable[[], int]]:
-    """Yield a function that waits until it is ready, and returns its port."""
+    """Run etcd, and yield a function that waits until it is ready, and returns its port."""
     options = [
         "--listen-client-urls=https://0.0.0.0:0",
         "--advertise-client-urls=https://localhost:0",
@@ -39,15 +35,13 @@ def job_server(settings: Settings, parent: Path, job_dir: Path) -> Iterator[Call
 
 
 def _port_of(pid: int) -> int:
-    """The kernel chose it, so that no other process can have taken it first."""
-    held = set()
-    for link in entries(Path(f"/proc/{pid}/fd")):
-        with ignored(OSError):
-            held.add(os.readlink(link))
-    for table in filter(Path.exists, (Path("/proc/net/tcp6"), Path("/proc/net/tcp"))):
-        for fields in map(str.split, table.read_text().splitlines()[1:]):
-            if fields[3] == _LISTENING and f"socket:[{fields[9]}]" in held:
-                return int(fields[1].rpartition(":")[2], 16)
+    """Find etcd's port. The kernel has chosen it, so that no other process took it first."""
+    import psutil
+
+    with ignored(psutil.Error):
+        for connection in psutil.Process(pid).net_connections("tcp"):
+            if connection.laddr and connection.status == psutil.CONN_LISTEN:
+                return connection.laddr.port
     raise VclustError(
         "the job's etcd listens on no port.", "If VCLUST_ETCD is a script, it must exec."
     )

@@ -1,5 +1,6 @@
 """Keeps a user's private etcd running, and starts it if need be."""
 
+import json
 import socket
 import time
 from pathlib import Path
@@ -7,8 +8,9 @@ from pathlib import Path
 from ...config.settings import Settings
 from ...model.errors import Unreachable
 from ...system import sockets, spawn
+from ...system.debug_log import ignored
 from ...system.files import locked
-from .supervisor import CLIENT_SOCKET, KEEPER_SOCKET, START_LOCK, START_SECONDS
+from .supervisor import CLIENT_SOCKET, START_LOCK, START_SECONDS, SUPERVISOR_SOCKET, Greeting
 
 
 def find_etcd(settings: Settings) -> str:
@@ -31,49 +33,48 @@ class PrivateServer:
 
     def request(self) -> socket.socket:
         """Ask for the server without waiting for it."""
-        path = self._directory / KEEPER_SOCKET
+        path = self._directory / SUPERVISOR_SOCKET
         self._hold = self._hold or sockets.connect(path)
         while not self._hold:
             self._settings.local("etcd")
             with locked(self._directory / START_LOCK, START_SECONDS, "another start of etcd"):
-                self._hold = sockets.connect(path) or self._start_keeper(path)
+                self._hold = sockets.connect(path) or self._start_supervisor(path)
         return self._hold
 
-    def _start_keeper(self, path: Path) -> socket.socket | None:
+    def _start_supervisor(self, path: Path) -> socket.socket | None:
         arguments = [find_etcd(self._settings), str(self._settings.etcd_idle_time)]
         with sockets.listen(path) as listener:
             hold = sockets.connect(path)
-            keeper = spawn.start(
-                [
-                    *spawn.light_module("vclust.keystore.server.supervisor"),
-                    str(listener.fileno()),
-                    *arguments,
-                ],
+            command = spawn.light_module("vclust.keystore.server.supervisor")
+            supervisor = spawn.start(
+                [*command, str(listener.fileno()), *arguments],
                 env=spawn.essential_environment(),
                 cwd=self._directory,
                 fds=[listener.fileno()],
                 session=True,
             )
-        spawn.reap_later(keeper)
+        spawn.reap_later(supervisor)
         return hold
 
     def wait(self, timeout: float) -> None:
-        """Return once it answers. It then runs until `release`."""
+        """Wait until etcd answers. It then runs until `release`."""
         deadline = time.monotonic() + timeout
-        fault = "its keeper exited at once."
-        for _ in range(5):  # a keeper on its way out hangs up without an answer
+        fault = "its supervisor exited at once."
+        for _ in range(5):  # a supervisor on its way out hangs up without an answer
             hold = self.request()
             hold.settimeout(max(deadline - time.monotonic(), 0.01))
+            line = b""
             try:
-                with hold.makefile("rb") as stream:
-                    answer = next(sockets.messages(stream), None)
+                with ignored(ConnectionError), hold.makefile("rb") as stream:
+                    line = stream.readline()
+                greeting = Greeting(json.loads(line)["error"]) if line.endswith(b"\n") else None
             except TimeoutError:
-                answer = {"error": f"it did not answer within {timeout:.0f} s."}
-            if answer and not answer["error"]:
+                greeting = Greeting(f"it did not answer within {timeout:.0f} s.")
+            if greeting and not greeting.error:
                 return
             self.release()
-            if answer:
-                fault = answer["error"]
+            if greeting and greeting.error:
+                fault = greeting.error
                 break
         raise Unreachable(f"cannot start etcd in {self._directory}: {fault}")
 

@@ -40,7 +40,7 @@ _OPTIONS = [
 
 
 class ServerExited(VclustError):
-    pass
+    """etcd has exited before it was ready."""
 
 
 class Server(NamedTuple):
@@ -89,7 +89,7 @@ def run_etcd(
 
 
 def _check_space(log: Path) -> None:
-    """On a full disk, etcd cannot say why it has exited."""
+    """Raise an error if the disk is full, since etcd then cannot say why it has exited."""
     try:
         with log.open("ab") as probe:
             probe.write(b"\n" * 4096)

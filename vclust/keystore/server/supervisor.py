@@ -1,9 +1,10 @@
 """The process that runs a user's private etcd, and stops it when nobody needs it.
 
-Clients hold it by staying connected to the keeper's socket, so a killed client lets go too. Each
-is told, in one line, that the server is ready or why it is not.
+Clients hold it by staying connected to its socket, so a killed client lets go too. Each gets one
+`Greeting`. To start quickly, this runs without site-packages, and so without msgspec.
 """
 
+import json
 import os
 import select
 import signal
@@ -12,24 +13,30 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from ...model.errors import VclustError
-from ...system import sockets
 from ...system.debug_log import ignored
 from ...system.files import acquire, locked, remove_tree
 from ...system.resources import allow_many_files
 from .process import ServerExited, run_etcd
 
-KEEPER_SOCKET = "keeper"
+SUPERVISOR_SOCKET = "keeper"  # a running supervisor of release 0.1.0 listens there too
 CLIENT_SOCKET = "client:0"  # etcd insists on a port
 START_LOCK = "start.lock"
 START_SECONDS = 30
 _OPTIONS = [f"--{kind}-client-urls=unix://{CLIENT_SOCKET}" for kind in ("listen", "advertise")]
 
 
+class Greeting(NamedTuple):
+    """The one line of JSON that a client gets: that etcd is ready, or why it is not."""
+
+    error: str | None = None
+
+
 @contextmanager
 def _server(program: str, lock: int) -> Iterator[int]:
-    """Yield a descriptor that becomes readable if etcd exits."""
+    """Run etcd, and yield a descriptor that becomes readable if etcd exits."""
     try:
         with run_etcd(program, Path(), _OPTIONS, [lock]) as server:
             server.await_ready()
@@ -38,7 +45,9 @@ def _server(program: str, lock: int) -> Iterator[int]:
         Path(CLIENT_SOCKET).unlink(missing_ok=True)
 
 
-def _serve(listener: socket.socket, answer: bytes, idle: float, gone: int | None = None) -> None:
+def _serve(
+    listener: socket.socket, greeting: Greeting, idle: float, gone: int | None = None
+) -> None:
     poll = select.poll()
     for fd in (listener.fileno(), *([] if gone is None else [gone])):
         poll.register(fd, select.POLLIN)
@@ -53,12 +62,12 @@ def _serve(listener: socket.socket, answer: bytes, idle: float, gone: int | None
             else:
                 holder = listener.accept()[0]
                 with ignored(OSError):
-                    holder.sendall(answer)
+                    holder.sendall(json.dumps(greeting._asdict()).encode() + b"\n")
                 holders[holder.fileno()] = holder
                 poll.register(holder, select.POLLIN)
 
 
-def _keep(listener: socket.socket, program: str, idle: float) -> None:
+def _supervise(listener: socket.socket, program: str, idle: float) -> None:
     # etcd inherits this lock, so a successor waits until the data is really free. It also tells
     # systemd's cleaner of /tmp to leave the directory alone.
     lock = os.open(".", os.O_RDONLY)
@@ -68,7 +77,7 @@ def _keep(listener: socket.socket, program: str, idle: float) -> None:
     while True:
         try:
             with _server(program, lock) as gone:
-                return _serve(listener, sockets.line(error=None), idle, gone)
+                return _serve(listener, Greeting(), idle, gone)
         except ServerExited:
             if not had_data:
                 remove_tree(Path("data"))
@@ -81,17 +90,17 @@ def _keep(listener: socket.socket, program: str, idle: float) -> None:
 
 
 def main() -> None:
-    """Arguments: the listening descriptor, etcd's path, seconds to stay idle."""
+    """Supervise etcd. The arguments are a listening descriptor, its path, and its idle seconds."""
     allow_many_files()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with socket.socket(fileno=int(sys.argv[1])) as listener:
         try:
-            _keep(listener, sys.argv[2], float(sys.argv[3]))
+            _supervise(listener, sys.argv[2], float(sys.argv[3]))
         except (VclustError, OSError) as error:
-            _serve(listener, sockets.line(error=str(error)), 0)
+            _serve(listener, Greeting(str(error)), 0)
         finally:
             with locked(Path(START_LOCK), START_SECONDS, "a client"):
-                Path(KEEPER_SOCKET).unlink(missing_ok=True)
+                Path(SUPERVISOR_SOCKET).unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

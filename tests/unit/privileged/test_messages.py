@@ -1,0 +1,93 @@
+"""The typed requests, answers and markers, against the schema and against release 0.1.0."""
+
+import json
+
+import pytest
+
+from vclust.batch import sudo
+from vclust.config.site import SiteSettings
+from vclust.keystore.values import Result
+from vclust.model.errors import Denied, Unreachable, UsageError, VclustError
+from vclust.privileged.markers import locked_marker, peek
+from vclust.privileged.messages import Create, CreateStep, Delete, Init, Resume
+from vclust.privileged.requests import parse_request
+from vclust.system import codec
+
+UUID = "0" * 8 + "-0000" * 3 + "-" + "0" * 12
+CREATE = Create(UUID, None, "host", None, 1, 1, (0,), False, False, None, True)
+
+
+@pytest.mark.parametrize(
+    ("verb", "sent"),
+    [
+        ("init", Init()),
+        ("init", Init(rejected=True)),
+        ("create", CREATE),
+        ("create", Resume(UUID, "7")),
+        ("delete", Delete(UUID)),
+        ("delete", Delete(UUID, "7", force=True)),
+        ("delete", Delete(UUID, result=Result("failed", 3, "", 1_700_000_000))),
+        ("step-create", CreateStep(UUID, "name", "tiny:2", 60, "1(x2)", None, False)),
+    ],
+)
+def test_each_request_passes_the_schema_and_arrives_as_it_was_sent(verb, sent):
+    assert codec.convert(parse_request(verb, codec.encode(sent)), type(sent)) == sent
+
+
+@pytest.mark.parametrize(
+    ("answer", "status", "kind", "hint"),
+    [
+        ({"unreachable": False}, 2, UsageError, ""),
+        ({"unreachable": False}, 125, VclustError, ""),
+        ({"unreachable": True}, 125, Unreachable, ""),
+        (
+            {"unreachable": False, "cause": "denied", "message": "no.", "hint": "Ask."},
+            125,
+            Denied,
+            "Ask.",
+        ),
+    ],
+)
+def test_an_error_of_this_helper_or_of_an_earlier_one_is_raised_again(
+    tmp_path, monkeypatch, answer, status, kind, hint
+):
+    helper = tmp_path / "helper"
+    helper.write_text(
+        f"#!/bin/sh\necho '{json.dumps(answer | {'error': 'no. Ask.'})}'; exit {status}"
+    )
+    helper.chmod(0o700)
+    monkeypatch.setattr(sudo.os, "getuid", lambda: 0)  # so that it runs without sudo
+    with pytest.raises(VclustError) as caught:
+        sudo.init(SiteSettings(setup_helper=str(helper)))
+    assert (type(caught.value), str(caught.value), caught.value.hint) == (kind, "no. Ask.", hint)
+
+
+def test_a_marker_of_the_earlier_release_is_read_up_to_a_line_that_was_cut_short(tmp_path):
+    job = {"id": "7", "name": None, "user": "u", "host": "h", "definition": "host", "vm_count": 1}
+    job |= {"cluster": UUID, "local_dir": "", "submitted_at": 1.5, "state": "starting", "tasks": {}}
+    lines = [
+        {"uid": 5, "launcher": [10, 20], "job": job, "request": json.loads(codec.encode(CREATE))},
+        {"origin": [None, ["/a"], ["/a"], [0], [0], []]},
+        {"job": job | {"state": "failed", "exit_status": 3, "started_at": 2}},
+    ]
+    text = "".join(json.dumps({"format": 1} | line) + "\n" for line in lines)
+    (tmp_path / UUID).write_text(text + '{"uid": 6')
+    marker = peek(UUID, tmp_path)
+    assert (marker.notes.uid, marker.notes.launcher.pid, marker.notes.request) == (5, 10, CREATE)
+    assert (marker.notes.job.id, marker.status.has_ended, marker.status.exit_status) == (
+        "7",
+        True,
+        3,
+    )
+    assert [str(path) for path in marker.cgroups.paths] == [f"/a/vclust-{UUID}"]
+
+
+def test_a_marker_has_one_holder_and_goes_again_unless_it_is_saved(tmp_path):
+    with locked_marker("m", 0, tmp_path):
+        for timeout in (0, 0.02):
+            with pytest.raises(TimeoutError), locked_marker("m", timeout, tmp_path):
+                pass
+    assert peek("m", tmp_path) is None
+    with locked_marker("m", 0, tmp_path) as marker:
+        marker.save(uid=0)
+    assert peek("m", tmp_path).notes.uid == 0

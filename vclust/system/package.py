@@ -1,0 +1,11 @@
+"""Where vclust's own code and data files are."""
+
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[1]
+
+
+def shipped(name: str) -> Path:
+    """The path of a file of `schemas/`, `etc/` or `spank/`, in a wheel or in a checkout."""
+    installed = PACKAGE / "data"
+    return (installed if installed.is_dir() else PACKAGE.parent) / name
