@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 
+from ..client.forks import reset_in_child
 from ..client.tasks.queue import RECONNECT_SECONDS, Tasks
 from ..jobs import launcher_link
 from ..model.errors import Busy, Unreachable, VclustError
@@ -14,7 +15,6 @@ from ..model.task import Choice, TaskState, spans_of
 from ..protocol.blocking import Connection
 from ..protocol.task_calls import TaskInfo, WatchAlso, WatchTasks
 from ..system.debug_log import ignored
-from ..system.forks import reset_in_child
 
 
 class TaskFuture(Future[TaskInfo]):

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from vclust.client.allocation.batch_scripts import parse_script
 from vclust.client.vm_sets import fold, parse_targets
 from vclust.model import units
-from vclust.model.definition import MAX_RANKS, parse_definition
+from vclust.model.definition import parse_definition
 from vclust.model.errors import UsageError
+from vclust.model.host_counts import MAX_RANKS
 from vclust.model.request import Mount, check_job_name, parse_mount
 from vclust.model.scheduler_options import parse_options
 from vclust.model.text import printable

@@ -9,8 +9,8 @@ from pathlib import Path
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from vclust.client.copy.unpacking import Unpacker
 from vclust.model.errors import VclustError
-from vclust.system.unpacking import Unpacker
 
 FILE, LINK, HARD = tarfile.REGTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE
 paths = st.lists(st.sampled_from(["top", "a", "..", ".", "secret"]), min_size=1, max_size=4)

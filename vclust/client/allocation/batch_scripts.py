@@ -4,8 +4,8 @@ import os
 import re
 from typing import NamedTuple
 
+from ...config.encoding import decode, encode
 from ...model.errors import UsageError
-from ...system.text import decode, encode
 
 MAX_SCRIPT_SIZE = 4 << 20
 

@@ -17,10 +17,10 @@ from ...jobs.record import Job
 from ...model.errors import UsageError, VclustError
 from ...model.report import Reporter
 from ...model.text import printable
-from ...system.unpacking import Unpacker
 from ..run.execution import Execution, with_caller
 from ..vm_sets import fold
 from .scripts import RECEIVE, SEND, WITH_TAR
+from .unpacking import Unpacker
 
 _LAST_SECONDS = 5  # for a thread that has been cut off to remove its unfinished file
 _MAX_COMPLAINT = 2000

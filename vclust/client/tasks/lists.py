@@ -3,10 +3,10 @@
 import os
 import re
 
+from ...config.encoding import decode, encode
 from ...model.errors import UsageError
 from ...model.shell import line_fault
 from ...model.task import MAX_TASKS, MAX_WORD
-from ...system.text import decode, encode
 
 MAX_LIST_SIZE = 128 << 20
 

@@ -17,8 +17,8 @@ from ...protocol import task_calls as calls
 from ...protocol.blocking import Connection
 from ...protocol.envelope import Call, Result
 from ...protocol.task_calls import Accepted, Tally, TaskInfo, TaskLimit
-from ...system.forks import reset_in_child
 from .. import job_end
+from ..forks import reset_in_child
 from ..jobs import Jobs, is_unready
 from .logs import Logs, living
 from .submission import completed, log_path

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Self
 
-from ..model.errors import VclustError
-from ..model.text import quoted
-from .debug_log import ignored
+from ...model.errors import VclustError
+from ...model.text import quoted
+from ...system.debug_log import ignored
 
 _MAX_HEADER = 1 << 20  # tarfile reads a long name or a pax header whole
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
