@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .api import (
         Cluster,
+        ImageDetails,
+        ImageRevision,
+        Images,
         KeyInfo,
         Keys,
         RunResult,
@@ -25,6 +28,9 @@ __version__ = "0.2.0.dev0"
 
 __all__ = [
     "Cluster",
+    "ImageDetails",
+    "ImageRevision",
+    "Images",
     "KeyInfo",
     "Keys",
     "RunResult",

@@ -8,7 +8,7 @@ import pytest
 
 import vclust
 from tests.support.accounts import CHECKOUT
-from tests.support.guests import offline
+from tests.support.guests import boot_sector_disk, offline, templates
 
 
 def examples_in(page):
@@ -121,3 +121,22 @@ with vclust.restore("ck", name="again") as cluster:
     cluster.reset()
     assert cluster.run("cat /file").status == 1
 """)
+
+
+def test_it_imports_saves_resizes_exports_and_deletes_images(user):
+    offline(user).write("disk.raw", boot_sector_disk(b"payload"))
+    templates(user, "quick: {image: bare, cloud-init: no, memory: 128}")
+    user.python("""
+import pathlib, vclust
+
+images = vclust.Images()
+assert images.add(pathlib.Path("disk.raw"), "bare") == "bare@1"
+with vclust.allocate("quick") as cluster:
+    assert cluster.save(image="kept") == "kept@1"
+assert images.resize("kept", "+1M") == "kept@2"
+assert [it.size >> 20 for it in images.show("kept").revisions] == [1, 2]
+images.delete("bare")
+assert [(it.name, it.revision) for it in images.list()] == [("kept", 2)]
+images.export("kept@1", "out.raw")
+""")
+    assert (user.home / "out.raw").read_bytes() == boot_sector_disk(b"payload")

@@ -139,7 +139,7 @@ def barrier(word: str, count: int | None, timeout: float | None, **job: Any) -> 
     """Wait until COUNT callers wait at NAME, by default one for each VM. It can be used again.
 
     \b
-      vclust run -- sh -c './prepare && vclust key barrier ready && ./solve'
+      ./prepare && vclust key barrier ready 4 && ./solve
     """
     try:
         _open(**job).barrier(word, count, timeout)
