@@ -3,10 +3,11 @@
 import os
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ..model.errors import Unreachable, VclustError
-from ..system.debug_log import ignored
+from ..system.debug_log import debug, ignored
 from .connection import Connection, Refused
 from .operations import Condition, Operation, get, put, rpc, unchanged
 from .store import Store
@@ -19,6 +20,7 @@ class Client(Store):
 
     def __init__(self, connection: Connection, receipts: str) -> None:
         super().__init__(connection)
+        connection.on_fault = partial(debug, "etcd at %s: %s")
         self._receipts = receipts
         self._receipt = ""
         self._receipt_lease = self._receipt_revision = 0
@@ -48,11 +50,8 @@ class Client(Store):
             if unanswered != self.connection.unanswered:
                 raise Unreachable(f"a write may or may not have reached etcd: {error}") from None
             raise
-        latest = (
-            reply.revision
-            if reply.succeeded
-            else max((e.revision for e in reply.entries), default=0)
-        )
+        found = max((entry.revision for entry in reply.entries), default=0)
+        latest = reply.revision if reply.succeeded else found
         applied = latest > self._receipt_revision
         if applied or unanswered == self.connection.unanswered:
             self._receipt_revision, self._receipt_expiry = latest, expiry

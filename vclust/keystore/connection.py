@@ -109,6 +109,7 @@ class Connection:
         self.token: str | None = None  # empty if etcd wants none
         self.timeout = timeout
         self.last_fault = ""  # in etcd's or gRPC's words
+        self.on_fault: Callable[[str, str], None] = lambda member, fault: None
         self.unanswered = 0  # requests that may have been carried out, or may be yet
 
     @property
@@ -142,6 +143,7 @@ class Connection:
             except grpc.RpcError as error:
                 code, detail = error.code(), printable((error.details() or "")[-300:])
             self.last_fault = "no answer" if code == _Code.DEADLINE_EXCEEDED else detail
+            self.on_fault(self.endpoint, self.last_fault)
             if Fault.WRONG_PASSWORD.is_in(detail) and not rejected:
                 rejected = True
             elif Fault.OLD_TOKEN.is_in(detail):

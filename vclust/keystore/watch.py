@@ -1,61 +1,43 @@
-"""Following changes, through failovers, new tokens and compaction."""
+"""Follows keys as they change, through failovers, new tokens and compaction."""
 
 import time
-from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
 
-from .client import Client
+from ..system.debug_log import ignored
 from .operations import Entry, get, grpc, rpc, span
+from .store import Store
 
 # A frozen member says nothing, just as an idle one does, so no stream is trusted for longer.
 _STREAM_SECONDS = 10
 
 
-class Change(NamedTuple):
-    key: str
-    entry: Entry | None  # None: it was deleted
-    revision: int
+def follow(store: Store, key: str, tree: bool, timeout: float | None) -> Iterator[list[Entry]]:
+    """Yield what is there now, and again after each change of it, until the timeout."""
+    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+    while True:
+        _, found, revision = store.transact([get(key, tree)])
+        entries, is_compacted = {entry.key: entry for entry in found}, False
+        yield found
+        while not is_compacted:
+            if (left := deadline - time.monotonic()) <= 0:
+                return
+            for reply in _stream(store, key, tree, revision, min(left, _STREAM_SECONDS)):
+                is_compacted = bool(reply.compact_revision)
+                events = [event for event in reply.events if event.kv.mod_revision > revision]
+                for written_at, together in groupby(events, lambda event: event.kv.mod_revision):
+                    for event in together:
+                        entry = Entry.of(event.kv)
+                        entries[entry.key] = entry
+                        if event.type == event.DELETE:
+                            del entries[entry.key]
+                    revision = written_at
+                    yield list(entries.values())
 
 
-class _Compacted(Exception):
-    pass
-
-
-def watch(
-    client: Client,
-    key: str,
-    revision: int,
-    deadline: float | None,
-    tree: bool = False,
-    known: Collection[str] = (),
-) -> Iterator[list[Change]]:
-    """Yield the changes after `revision`, in order, until the deadline.
-
-    If that history has been compacted, what differs now is given in its place. `known` names the
-    keys that existed at `revision`, so that their deletion is seen even then.
-    """
-    present = set(known)
-    while (left := _STREAM_SECONDS if deadline is None else deadline - time.monotonic()) > 0:
-        try:
-            for changes in _stream(client, key, tree, revision, min(left, _STREAM_SECONDS)):
-                revision = changes[-1].revision
-                for change in changes:
-                    (present.add if change.entry else present.discard)(change.key)
-                yield changes
-        except _Compacted:
-            reply = client.transact([get(key, tree)])
-            now = {entry.key for entry in reply.entries}
-            written = [Change(e.key, e, e.revision) for e in reply.entries if e.revision > revision]
-            changes = sorted(written, key=lambda change: change.revision)
-            changes += [Change(name, None, reply.revision) for name in sorted(present - now)]
-            present, revision = now, reply.revision
-            if changes:
-                yield changes
-
-
-def _stream(
-    client: Client, key: str, tree: bool, revision: int, seconds: float
-) -> Iterator[list[Change]]:
+def _stream(store: Store, key: str, tree: bool, revision: int, seconds: float) -> Iterator[Any]:
+    """Yield the replies of one watch, until it fails or is cancelled."""
     # One earlier than needed: etcd drops a deletion at the compacted revision itself, and says
     # nothing to a watch that starts there.
     create = rpc.WatchCreateRequest(**span(key, tree), start_revision=max(revision, 1))
@@ -70,19 +52,13 @@ def _stream(
     def begin(stub: Any, **_: Any) -> Any:
         return stub.Watch(iter([rpc.WatchRequest(create_request=create)]), seconds, metadata)
 
-    client.connection.attempt(rpc.KVStub, check)
-    stream = client.connection.attempt(rpc.WatchStub, begin)
+    store.connection.attempt(rpc.KVStub, check)
+    stream = store.connection.attempt(rpc.WatchStub, begin)
     try:
-        for reply in stream:
-            if reply.compact_revision:
-                raise _Compacted
-            if reply.canceled:
-                return
-            events = (event for event in reply.events if event.kv.mod_revision > revision)
-            entries = [(Entry.of(event.kv), event.type == event.DELETE) for event in events]
-            if entries:
-                yield [Change(e.key, None if gone else e, e.revision) for e, gone in entries]
-    except grpc.RpcError:
-        return
+        with ignored(grpc.RpcError):
+            for reply in stream:
+                yield reply
+                if reply.canceled or reply.compact_revision:
+                    return
     finally:
         stream.cancel()

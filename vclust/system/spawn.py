@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from ..model.errors import UsageError, VclustError
 from ..model.text import printable
+from .debug_log import debug
 from .package import PACKAGE
 
 Child = subprocess.Popen[bytes]
@@ -104,6 +105,7 @@ def start(
 
     The last four options run Python in the child, which is unsafe once gRPC is loaded.
     """
+    debug("starting %s", argv[0])
     prepare = None
     if parent_death or adopts_orphans or cpus or confine:
         prctl, parent, bind_memory = _prctl(), os.getpid(), _memory_binder(cpus)

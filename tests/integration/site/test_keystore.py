@@ -7,13 +7,8 @@ def test_basic_operations_and_empty_values(lab):
     lab.inside("operations")
 
 
-def test_concurrent_updates_lose_nothing_and_a_hopeless_one_gives_up(lab):
+def test_concurrent_updates_lose_nothing(lab):
     assert lab.inside("concurrent_updates") == 80
-    assert "changed during each of 4 updates" in lab.inside("an_update_gives_up")
-
-
-def test_a_barrier_counts_children_and_not_keys(lab):
-    assert lab.inside("barrier") == [["0", "1", "2"]] * 3
 
 
 def test_a_watch_gives_every_change_after_its_revision(lab):

@@ -41,7 +41,7 @@ def as_user(user, first=None, **changes):
 def scope(**options):
     client = as_user("alice", **options)
     yield Scope(client, keys.private("alice") + "test/"), client
-    other().delete_tree()
+    other().delete("", is_prefix=True)
 
 
 def other():
@@ -101,66 +101,53 @@ def set_password(name):
 def operations():
     with scope() as (s, _):
         assert s.get("k") is None
-        assert s.create("k", b"")
-        assert not s.create("k", b"other")
+        assert s.put("k", b"", if_revision=0)
+        assert not s.put("k", b"other", if_revision=0)
         empty = s.get("k")
         assert (empty.value, s.wait_for("k", 1)) == (b"", empty)
-        assert s.update("k", lambda old: b"empty" if old == b"" else b"absent") == b"empty"
-        assert not s.compare_and_swap("k", empty.revision, b"late")
-        assert s.compare_and_swap("k", s.get("k").revision, b"\xff\0")
+        assert update(s, "k", lambda old: b"empty" if old == b"" else b"absent") == b"empty"
+        assert not s.put("k", b"late", if_revision=empty.revision)
+        assert not s.delete("k", if_revision=empty.revision)
+        assert s.put("k", b"\xff\0", if_revision=s.get("k").revision)
         for key in ("d/a", "d/b/c", "d2"):
             s.put(key, b"v")
-        assert list(s.listing("d").entries) == ["d/a", "d/b/c"]
-        s.delete_tree("d")
+        assert [entry.key for entry in s.starting_with("d/")] == ["d/a", "d/b/c"]
+        s.delete("d/", is_prefix=True)
         s.delete("d2")
-        assert {key: entry.value for key, entry in s.listing().entries.items()} == {"k": b"\xff\0"}
-        seen = s.put("brief", b"v", ttl=2)
-        assert next(s.watch("brief", seen, 20)).entry is None
+        assert {entry.key: entry.value for entry in s.starting_with("")} == {"k": b"\xff\0"}
+        s.put("brief", b"v", ttl=2)
+        assert {} in s.follow("brief", 20)
         assert "1 MiB" in failure(s.put, "large", bytes(2 << 20))
         assert "test/never did not appear within 0.2 s" in failure(s.wait_for, "never", 0.2)
+
+
+def update(s, key, function):
+    """As a job's script would, by compare-and-swap."""
+    while True:
+        old = s.get(key)
+        value = function(old and old.value)
+        if s.put(key, value, if_revision=old.revision if old else 0):
+            return value
 
 
 def concurrent_updates():
     def count(_):
         mine = other()
         for _ in range(10):
-            mine.update("n", lambda old: b"%d" % (int(old or 0) + 1))
+            update(mine, "n", lambda old: b"%d" % (int(old or 0) + 1))
 
     with scope() as (s, _), ThreadPoolExecutor(8) as pool:
         list(pool.map(count, range(8)))
         return int(s.get("n").value)
 
 
-def an_update_gives_up():
-    from vclust.keystore import scope as module
-
-    module._UPDATE_ATTEMPTS = 4
-    with scope() as (s, _):
-        rival = other()
-        return failure(s.update, "n", lambda _: b"%d" % rival.put("n", b"x"))
-
-
-def barrier():
-    def arrive(index):
-        mine = other()
-        for part in ("a", "b"):
-            mine.put(f"gate/{index}/{part}", b"")
-        return mine.barrier("gate", 3, 30)
-
-    with scope() as (s, _), ThreadPoolExecutor(3) as pool:
-        early = [pool.submit(arrive, index) for index in range(2)]
-        s.wait_for("gate/0/b", 30), s.wait_for("gate/1/b", 30)
-        assert "2 of 3 arrived" in failure(s.barrier, "gate", 3, 0.3)
-        assert not any(future.done() for future in early)
-        return [arrive(2), *(future.result() for future in early)]
-
-
 def watch_from_a_revision():
     with scope() as (s, _):
-        seen = s.put("d/old", b"0")
+        s.put("d/old", b"0")
+        states = s.follow("d/", 3, tree=True)
+        assert list(next(states)) == ["d/old"]
         s.put("d/k", b"1"), s.put("elsewhere", b""), s.put("d/k", b""), s.delete("d/k")
-        changes = s.watch("d", seen, 1, tree=True)
-        return [(change.key, change.entry and change.entry.value.decode()) for change in changes]
+        return [("d/k", it["d/k"].value.decode() if "d/k" in it else None) for it in states]
 
 
 def deletion_under_compaction(later_writes):
@@ -172,7 +159,9 @@ def deletion_under_compaction(later_writes):
         rival.delete("k")
         for _ in range(later_writes):
             rival.put("noise", b"")
-        request = rpc.CompactionRequest(revision=rival.listing().revision, physical=True)
+        request = rpc.CompactionRequest(
+            revision=client.transact([get(keys.GLOBAL)]).revision, physical=True
+        )
         client.connection.call(rpc.KVStub, "Compact", request)
         return next(waiter)
 
@@ -180,13 +169,17 @@ def deletion_under_compaction(later_writes):
 def watch_with_an_old_token():
     """One token expires by age, and the next because a user is added."""
     with scope() as (s, _):
-        seen = s.put("k", b"0")
+        s.put("k", b"0")
+        states = s.follow("k", 60)
+        next(states)
         time.sleep(4.5)
         threading.Timer(0.5, lambda: other().put("k", b"1")).start()
-        first = next(s.watch("k", seen, 20))
+        first = next(states)
+        states = s.follow("k", 20)
+        next(states)
         add_user(f"new{os.getpid()}")
         s.put("k", b"2")
-        return [c.entry.value.decode() for c in (first, next(s.watch("k", first.revision, 20)))]
+        return [entries["k"].value.decode() for entries in (first, next(states))]
 
 
 def failover(name):
@@ -194,17 +187,19 @@ def failover(name):
     for index in range(3):
         pid = int(Path(f"/run/etcd{index + 1}.pid").read_text())
         with scope(first=index) as (s, client):
-            seen, rival = s.put("k", b"0"), other()
+            rival = other()
             watcher = Scope(as_user("alice", index), keys.private("alice") + "test/")
-            changes = watcher.watch("k", seen - 1, 60)
-            assert next(changes).entry.value == b"0"
+            changes = watcher.follow("k", 60)
+            next(changes)
+            s.put("k", b"0")
+            assert next(changes)["k"].value == b"0"
             os.kill(pid, signal.Signals[name])
             try:
-                assert s.update("k", lambda old: old + b"+") == b"0+"
+                assert update(s, "k", lambda old: old + b"+") == b"0+"
                 assert client.connection.endpoint != SITE.endpoints[index]
                 assert rival.get("k").version == 2
                 if index == 0:  # it takes a while to see that a quiet member is frozen
-                    assert next(changes).entry.value == b"0+"
+                    assert next(changes)["k"].value == b"0+"
             finally:
                 if name == "SIGKILL":
                     os.unlink(f"/run/etcd{index + 1}.log")
@@ -248,9 +243,9 @@ def lost_answer(operation):
 
         s.put("first", b"")  # with a new token, so that what is lost is the write's own answer
         if operation == "update":
-            s.update("k", lose_the_answer)
+            update(s, "k", lose_the_answer)
         else:
-            assert getattr(s, operation)("k", lose_the_answer())
+            assert s.put("k", lose_the_answer(), if_revision=0 if operation == "create" else None)
         assert client.connection.unanswered == 1
         return s.get("k").value.decode(), s.get("k").version
 
@@ -260,7 +255,7 @@ def late_request():
     with scope() as (s, client):
         sent, transact = [], client.transact
         client.transact = lambda *arguments: sent.append(arguments) or transact(*arguments)
-        s.create("k", b"old")
+        s.put("k", b"old", if_revision=0)
         s.delete("k")
         return transact(*sent[0]).succeeded, s.get("k")
 
@@ -281,8 +276,8 @@ def permissions():
         s = Scope(bob, prefix)
         reads = [
             failure(s.get, "k"),
-            failure(s.listing),
-            failure(list, s.watch("k", 1 << 40, 0.05)),
+            failure(s.starting_with, ""),
+            failure(list, s.follow("k", 0.05)),
         ]
         writes = [failure(s.put, "k", b""), failure(s.delete, "k")]
         assert all(not text or text.startswith("Denied") for text in reads + writes)

@@ -5,11 +5,13 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
+import psutil
 import pytest
 
 from vclust.model.errors import VclustError
-from vclust.system import files, resources
+from vclust.system import files, processes, resources
 from vclust.system.handles import Handle
 from vclust.system.records import read_record
 
@@ -62,6 +64,30 @@ def test_a_handle_never_signals_another_process_with_its_pid(has_pidfd, monkeypa
         handle.wait(time.monotonic() + 10)
         assert not handle.alive
     assert child.returncode == -15
+
+
+def test_a_handle_has_the_kernels_start_time_also_if_the_clock_is_set_meanwhile(monkeypatch):
+    """That is what records of release 0.1.0 hold."""
+    ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    assert Handle.of(os.getpid()).start_time == ticks
+    real, before_the_step = psutil.boot_time, [psutil.boot_time() - 3600]
+    monkeypatch.setattr(
+        psutil, "boot_time", lambda: before_the_step.pop() if before_the_step else real()
+    )
+    assert Handle.of(os.getpid()).start_time == ticks
+
+
+def test_a_clusters_processes_are_found_by_descent_and_by_mark_and_then_ended():
+    cluster, script = os.urandom(8).hex(), "setsid sh -c 'echo $$; exec sleep 60' & wait"
+    env = {"PATH": os.environ["PATH"], processes.SESSION_MARK: cluster}
+    with subprocess.Popen(["sh", "-c", script], stdout=subprocess.PIPE, env=env) as shell:
+        root, detached = Handle.of(shell.pid), Handle.of(int(shell.stdout.readline()))
+        assert processes.family(root, own_session_only=True) == {root}
+        assert processes.family(root, own_session_only=False) == {root, detached}
+        assert processes.marked(cluster, os.getsid(0)) == {root}
+        processes.terminate(lambda: processes.family(root, own_session_only=False), 5)
+        assert not root.alive  # though it has not been reaped yet
+        assert not detached.alive
 
 
 TIED = """
