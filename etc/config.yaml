@@ -9,7 +9,7 @@
 # The kernel of the tiny template, in place of the machine's own.
 #kernel: ~/kernels/boot/vmlinuz
 
-# Sockets, etcd's data and snapshots. It must be on this host's own storage, and survive logout.
+# Sockets, etcd's data and warm images. It must be on this host's own storage, and outlive logout.
 # VCLUST_LOCAL_DIR overrides it.
 #local-dir: /tmp/vclust-%{uid}
 
@@ -38,7 +38,7 @@
 # Seconds that the private etcd stays after its last use.
 #etcd-idle-time: 5
 
-# Disk for snapshots. 0 turns warm start off.
+# Disk for warm images. 0 turns warm start off.
 #warm-cache-size: 2G
 
 # What starts a task with --mpi, in its first VM. The task's own command follows.

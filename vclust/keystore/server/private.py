@@ -1,6 +1,7 @@
 """Keeps a user's private etcd running, and starts it if need be."""
 
 import json
+import signal
 import socket
 import time
 from pathlib import Path
@@ -46,13 +47,18 @@ class PrivateServer:
         with sockets.listen(path) as listener:
             hold = sockets.connect(path)
             command = spawn.light_module("vclust.keystore.server.supervisor")
-            supervisor = spawn.start(
-                [*command, str(listener.fileno()), *arguments],
-                env=spawn.essential_environment(),
-                cwd=self._directory,
-                fds=[listener.fileno()],
-                session=True,
-            )
+            # It inherits the mask, so that a TERM waits until it can remove its socket.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            try:
+                supervisor = spawn.start(
+                    [*command, str(listener.fileno()), *arguments],
+                    env=spawn.essential_environment(),
+                    cwd=self._directory,
+                    fds=[listener.fileno()],
+                    session=True,
+                )
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         spawn.reap_later(supervisor)
         return hold
 

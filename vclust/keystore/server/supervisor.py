@@ -95,6 +95,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with socket.socket(fileno=int(sys.argv[1])) as listener:
         try:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
             _supervise(listener, sys.argv[2], float(sys.argv[3]))
         except (VclustError, OSError) as error:
             _serve(listener, Greeting(str(error)), 0)
