@@ -181,14 +181,10 @@ class Registry:
         now, writes, conditions = time.time(), [], []
         for entry in self._store.transact([get(ENDED, True, limit=8), get(COMPACTION)]).entries:
             if entry.key != COMPACTION:
-                if (
-                    now - ((decode(entry.value, Status) or Status()).ended_at or 0)
-                    > RETENTION_SECONDS
-                ):
+                result = decode(entry.value, Status) or Status()
+                if now - (result.ended_at or 0) > RETENTION_SECONDS:
                     writes.append(delete(entry.key))
-            elif (
-                last := decode(entry.value, values.Compaction)
-            ) and now - last.time > COMPACTION_SECONDS:
+            elif now - require(entry.value, values.Compaction).time > COMPACTION_SECONDS:
                 self._store.compact(entry.revision)  # which is at least that old
                 writes.append(put(COMPACTION, encode(values.Compaction(now))))
                 conditions.append(unchanged(COMPACTION, entry.revision))
