@@ -6,23 +6,7 @@ The names in ``__all__`` are the whole public Python interface. Every submodule 
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .api import (
-        Cluster,
-        ImageDetails,
-        ImageRevision,
-        Images,
-        KeyInfo,
-        Keys,
-        RunResult,
-        ServiceInfo,
-        TaskFuture,
-        TaskInfo,
-        UsageError,
-        VclustError,
-        allocate,
-        connect,
-        restore,
-    )
+    from .api import *
 
 __version__ = "0.2.0.dev0"
 

@@ -150,8 +150,10 @@ class User:
         """Whatever shows that a job was here, other than its record."""
 
         def strays():
+            """etcd is looked for last, as it may start between the two looks."""
+            every = processes()
             etcd = processes("vclust.keystore.server.supervisor") + processes("--data-dir=data")
-            return [process for process in processes() if process not in etcd]
+            return [process for process in every if process not in etcd]
 
         with suppress(AssertionError):  # a detached launcher exits just after it lets go of its job
             eventually(lambda: not strays(), 2)

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable
 
-from ..model.definition import MAX_RANKS, vm_name
+from ..model.definition import vm_name
 from ..model.errors import UsageError
+from ..model.host_counts import MAX_RANKS
 from ..model.text import quoted
 
 _MAX_LENGTH = 1 << 17

@@ -15,10 +15,10 @@ from ..batch.manager import Allocation
 from ..model.report import Reporter
 from ..system import spawn
 from ..system.debug_log import ignored
+from ..system.handles import Handle
 from ..system.processes import (
     CLUSTER_MARK,
     SESSION_MARK,
-    Handle,
     family,
     marked,
     session_members,

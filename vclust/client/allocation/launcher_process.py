@@ -26,7 +26,7 @@ from ...protocol.blocking import Connection, Disconnected
 from ...protocol.envelope import Call, Message, Notice
 from ...system import limits, spawn
 from ...system.debug_log import ignored
-from ...system.processes import Handle
+from ...system.handles import Handle
 
 _GONE = lifecycle.failed("its client has gone")
 
