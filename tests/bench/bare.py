@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+from tests.support.specs import tiny_spec
 from vclust.config.settings import load_settings
 from vclust.guest import wire
 from vclust.guest.command import Command
@@ -15,20 +16,20 @@ from vclust.guest.wire import Kind
 from vclust.images.tiny.build import obtain_tiny
 from vclust.model.report import Reporter
 from vclust.vm import warm
+from vclust.vm.layout import laid_out
 from vclust.vm.qemu.binary import find_qemu
-from vclust.vm.qemu.command_line import Attachments, Hardware, Sockets, command_line
-from vclust.vm.spec import VmSpec
+from vclust.vm.qemu.command_line import command_line, ram_in_file, with_control
 
 
 class BareVm:
-    def __init__(self, hardware, empty, snapshot=None):
+    def __init__(self, qemu, spec, empty, image=None):
         self.ends, theirs = zip(*(socket.socketpair() for _ in range(4)), strict=True)
-        sockets = Sockets(*(end.fileno() for end in theirs))
-        memory = (snapshot.memory, False) if snapshot else None
-        ends = Attachments(hardware.shares((), empty), memory_file=memory)
-        argv = command_line(hardware, "bare", sockets, ends)
-        argv = [*argv, "-incoming", "defer"] if snapshot else [a for a in argv if a != "-S"]
-        self.qemu = subprocess.Popen(argv, pass_fds=[*sockets, *(memory or ())[:1]])
+        fds = monitor, console, agent, network = [end.fileno() for end in theirs]
+        backends = [str(agent), f"socket,fd={network}", *(empty for _ in spec.devices[2:])]
+        ram = ram_in_file(image.memory, is_written=False) if image else ""
+        argv = with_control(command_line(qemu, spec, "bare", backends, ram), monitor, console)
+        argv = [*argv, "-incoming", "defer"] if image else [a for a in argv if a != "-S"]
+        self.qemu = subprocess.Popen(argv, pass_fds=[*fds, *(image.fds if image else ())])
         for end in theirs:
             end.close()
         for end in self.ends:
@@ -81,24 +82,25 @@ class BareVm:
 class Bare:
     def __init__(self, empty):
         self.settings, self.empty = load_settings(), str(empty)
-        design = VmSpec("tiny", *obtain_tiny(self.settings, "", Reporter()))
-        self.hardware = Hardware(find_qemu(self.settings), design, 1, 256)
+        self.qemu = find_qemu(self.settings)
+        self.spec = laid_out(tiny_spec(*obtain_tiny(self.settings, "", Reporter())), self.qemu, 1)
 
     def cold_boot(self):
         """Seconds until the agent answers."""
         begun = time.perf_counter()
-        with closing(BareVm(self.hardware, self.empty)) as vm:
+        with closing(BareVm(self.qemu, self.spec, self.empty)) as vm:
             vm.greet()
             return time.perf_counter() - begun
 
     def clones(self, count):
         """Seconds until each has run a first command. Ending them is not counted."""
-        with closing(warm.Entry(self.settings.local("warm"), self.hardware)) as entry:
-            snapshot, vms = entry.open(), []
+        place = self.settings.local("warm") / warm.warm_key(self.qemu, self.spec)
+        with closing(warm.Entry(place)) as entry:
+            image, vms = entry.open(), []
 
             def first_command(_):
-                vms.append(vm := BareVm(self.hardware, self.empty, snapshot))
-                vm.resume(snapshot.state)
+                vms.append(vm := BareVm(self.qemu, self.spec, self.empty, image))
+                vm.resume(image.state)
                 vm.greet()
                 vm.run_true()
 
@@ -108,6 +110,6 @@ class Bare:
                     list(pool.map(first_command, range(count)))
                 return time.perf_counter() - begun
             finally:
-                os.close(snapshot.memory)
+                os.close(image.memory)
                 for vm in vms:
                     vm.close()

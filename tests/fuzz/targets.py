@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec import to_builtins
 
+from tests.support.specs import tiny_spec
 from vclust.client.tasks.lists import parse_commands
 from vclust.client.vm_sets import parse_targets
 from vclust.guest import wire
@@ -20,7 +21,7 @@ from vclust.model.request import Request
 from vclust.privileged.requests import parse_request
 from vclust.tasks.log import History
 from vclust.vm import checkpoint
-from vclust.vm.spec import SavedVm, VmSpec
+from vclust.vm.spec import SavedVm
 
 CLUSTER = "0" * 8 + "-0000" * 3 + "-" + "0" * 12
 VERBS = ("init", "create", "delete", "step-create")
@@ -83,8 +84,8 @@ def _checkpoint():
     (files := checkpoint.new_generation(Path(scratch.name))).mkdir()
     (files / "part").write_text("memory")
     name = (files / "part").rename(files / f"{blobs.checksum(files / 'part')}.memory").name
-    saved = SavedVm(VmSpec("tiny", name), name, "", 1, 256, 1, "", "tcg", 0, "0" * 32, True, [])
-    checkpoint.commit(files, to_builtins(Request("tiny")), [saved])
+    saved = SavedVm(tiny_spec(name, name), name, "tcg", "0" * 32, True)
+    checkpoint.commit(files, Request("tiny"), [saved])
     content = json.loads((files.parent / checkpoint.MANIFEST).read_bytes())
     del content["sha256"], content["format"], content["directory"]
     return scratch, files.rename(files.with_name("files-" + "0" * 16)), content
@@ -95,7 +96,10 @@ def manifests(data):
     _, files, _ = _checkpoint()
     with suppress(ValueError, TypeError, RecursionError):
         content = {"directory": files.name} | json.loads(data)
-        data = json.dumps({"format": 1, **content, "sha256": checkpoint._digest(content)}).encode()
+        number = content.pop("format", checkpoint.FORMAT)
+        data = json.dumps(
+            {"format": number, **content, "sha256": checkpoint._digest(content)}
+        ).encode()
     (files.parent / checkpoint.MANIFEST).write_bytes(data)
     with suppress(VclustError):
         for vm in checkpoint.load(files.parent)[1]:

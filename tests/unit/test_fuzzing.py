@@ -31,7 +31,7 @@ def test_the_seeds_are_accepted_so_that_changes_to_them_reach_deep():
 @pytest.mark.parametrize("layer", [None, ""])
 def test_a_manifest_with_a_nameless_layer_is_refused(layer):
     content = json.loads(*targets.seeds("manifest"))
-    content["vms"][0]["design"]["layers"] = [layer]
+    content["vms"][0]["spec"]["boot"] = {"type": "disk", "layers": [layer]}
     targets.manifests(json.dumps(content).encode())
     with pytest.raises(UsageError, match="is damaged"):
         targets.checkpoint.load(targets._checkpoint()[1].parent)

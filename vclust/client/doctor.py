@@ -80,10 +80,10 @@ def check_nodes(
 
 def _templates() -> Iterator[Finding]:
     templates = list_templates()
-    for it in (it for it in templates if it["problems"]):
-        fix = f"See: vclust template show {it['name']}"
-        yield Finding("templates", WARNING, it["problems"][0].partition(". ")[0], fix)
-    yield Finding("templates", OK, f"{sum(not it['problems'] for it in templates)} are valid")
+    for it in (it for it in templates if it.problems):
+        fix = f"See: vclust template show {it.name}"
+        yield Finding("templates", WARNING, it.problems[0].partition(". ")[0], fix)
+    yield Finding("templates", OK, f"{sum(not it.problems for it in templates)} are valid")
 
 
 def _sharing(token: Path) -> Finding:

@@ -70,7 +70,8 @@ class ImageStore:
         path, note = os.path.abspath(source), f"imported from {os.path.basename(source)}"
         if not stated and bundle.is_bundle(path):
             with self._target.staging() as staged:
-                return self._target.publish(staged, name, note, **bundle.unpack(path, staged))
+                kernel, initramfs = bundle.unpack(path, staged)
+                return self._target.publish(staged, name, note, kernel=kernel, initramfs=initramfs)
         if name == "tiny":
             raise UsageError("only a file from `vclust image export tiny` can be named tiny.")
         kind, qemu_img = disks.format_of(path, stated), disks.find_qemu_img(self._settings)

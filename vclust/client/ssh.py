@@ -34,7 +34,7 @@ def configuration(jobs: Jobs, job: Job) -> Path:
             "For a shell, use: vclust run --pty -w vm0 -- sh",
         )
     if not path.exists():
-        from ..system.ssh_keys import CLIENT, SshKeys
+        from ..jobs.ssh_keys import CLIENT, SshKeys
 
         keys = SshKeys(secret, job.vm_count)
         files = {"id": keys.private(CLIENT), "known_hosts": keys.known_hosts}

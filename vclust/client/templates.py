@@ -1,41 +1,53 @@
 """Describing templates."""
 
-from typing import Any
+from msgspec import Struct
 
 from ..config.settings import load_settings
 from ..model.errors import UsageError
 from ..vm.catalogue import Catalogue
 
 
-def list_templates() -> list[dict[str, Any]]:
-    catalogue = Catalogue(load_settings())
-    templates = catalogue.templates
-    found = []
-    for name in templates.names():
+class TemplateValue(Struct):
+    value: object
+    template: str  # the one that it is inherited from
+    source: str
+
+
+class TemplateDetails(Struct):
+    """A template, as `vclust template show --json` describes it."""
+
+    name: str
+    description: str | None
+    image: str | None
+    source: str
+    values: dict[str, TemplateValue]
+    problems: list[str]
+
+
+def list_templates() -> list[TemplateDetails]:
+    catalogue, found = Catalogue(load_settings()), []
+    for name in catalogue.templates.names():
         try:
             found.append(_describe(catalogue, name))
         except UsageError as error:
-            blank: dict[str, Any] = {"name": name, "description": None, "image": None, "values": {}}
-            found.append(blank | {"source": templates.source(name), "problems": [str(error)]})
+            source = catalogue.templates.source(name)
+            found.append(TemplateDetails(name, None, None, source, {}, [str(error)]))
     return found
 
 
-def show_template(name: str) -> dict[str, Any]:
+def show_template(name: str) -> TemplateDetails:
     return _describe(Catalogue(load_settings()), name)
 
 
-def _describe(catalogue: Catalogue, name: str) -> dict[str, Any]:
-    templates = catalogue.templates
-    values = templates.resolve(name)
+def _describe(catalogue: Catalogue, name: str) -> TemplateDetails:
+    values = catalogue.templates.resolve(name)
     is_abstract = "image" not in values or "placeholder" in values
     misread = [f"{it.place}: {key}: {it.problem}" for key, it in values.items() if it.problem]
-    return {
-        "name": name,
-        **{key: values[key].value if key in values else None for key in ("description", "image")},
-        "source": templates.source(name),
-        "values": {
-            key: {"value": it.value, "template": it.template, "source": it.place}
-            for key, it in values.items()
-        },
-        "problems": misread if is_abstract else catalogue.problems(name),
-    }
+    return TemplateDetails(
+        name,
+        values["description"].value if "description" in values else None,
+        values["image"].value if "image" in values else None,
+        catalogue.templates.source(name),
+        {key: TemplateValue(it.value, it.template, it.place) for key, it in values.items()},
+        misread if is_abstract else catalogue.problems(name),
+    )

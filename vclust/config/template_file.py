@@ -10,36 +10,26 @@ import yaml
 from ..model.definition import NAME
 from ..model.errors import UsageError, nearest
 from ..model.text import printable, quoted
-from .document import compose, is_null, load_schema
+from .document import compose, is_null, line_of, load_schema
+from .templates import Definition, Key
 
 MAX_TEMPLATES = 1000  # in a file
 _MAX_NODES = 200_000  # aliases can multiply them
 _MAX_DEPTH = 5
-_SWITCHES = (
-    "placeholder",
-    "full-node",
-    "cloud-init",
-    "nat",
-    "warm",
-    "bind-vcpus",
-    "readonly",
-    "mmp",
-)
 _TRUTHS = dict.fromkeys(("true", "yes", "on"), "yes") | dict.fromkeys(("false", "no", "off"), "no")
 
 
-def parse_templates(path: Path, text: bytes) -> dict[str, Any]:
-    """By name: its `line`, and its `keys`, each with a `line`, and a `value` or a `problem`."""
+def parse_templates(path: Path, text: bytes) -> dict[str, Definition]:
     root = compose(path, text)
-    if root is None or is_null(root):
+    if root is None:
         return {}
     if not isinstance(root, yaml.MappingNode):
         raise UsageError(f"{path}: write each template as `NAME:`, with its keys indented below.")
     if len(root.value) > MAX_TEMPLATES:
         raise UsageError(f"{path} is past the limit of {MAX_TEMPLATES} templates.")
-    reader, templates = _Reader(), dict[str, Any]()
+    reader, templates = _Reader(), dict[str, Definition]()
     for name_node, body in root.value:
-        name, line = _key(name_node), name_node.start_mark.line + 1
+        name, line = _key(name_node), line_of(name_node)
         try:
             if not re.fullmatch(NAME, name):
                 raise UsageError("a name has up to 64 letters, digits, '_', '.', '+' and '-'.")
@@ -47,7 +37,7 @@ def parse_templates(path: Path, text: bytes) -> dict[str, Any]:
                 raise UsageError("it is defined twice.", "Keep one.")
             if not is_null(body) and not isinstance(body, yaml.MappingNode):
                 raise UsageError("a template takes indented `key: value` lines.")
-            templates[name] = {"line": line, "keys": {} if is_null(body) else reader.keys(body)}
+            templates[name] = Definition(line, {} if is_null(body) else reader.keys(body))
         except (UsageError, OverflowError) as error:
             raise UsageError(f"{path}:{line}: {quoted(name)}: {error}") from None
     return templates
@@ -62,19 +52,24 @@ class _Reader:
         self._schema = load_schema("templates")
         self._fields = self._schema["$defs"]["template"]["properties"]
         self._nodes_left = _MAX_NODES
+        self._switches = {  # the keys that take yes and no
+            key
+            for part in self._schema["$defs"].values()
+            for key, field in part.get("properties", {}).items()
+            if field.get("$ref") == "#/$defs/switch" or True in field.get("enum", ())
+        }
 
-    def keys(self, body: yaml.MappingNode) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+    def keys(self, body: yaml.MappingNode) -> dict[str, Key]:
+        found = {}
         try:
             entries = self._entries(body, 0)
         except UsageError as error:
-            return {"its keys": {"line": body.start_mark.line + 1, "problem": str(error)}}
+            return {"its keys": Key(line_of(body), problem=str(error))}
         for key, (key_node, node) in entries.items():
-            found[key] = {"line": key_node.start_mark.line + 1}
             try:
-                found[key]["value"] = self._value(key, node)
+                found[key] = Key(line_of(key_node), self._value(key, node))
             except UsageError as error:
-                found[key]["problem"] = printable(str(error))
+                found[key] = Key(line_of(key_node), problem=printable(str(error)))
         return found
 
     def _entries(self, node: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
@@ -109,7 +104,7 @@ class _Reader:
         return value
 
     def _plain(self, node: yaml.Node, depth: int, name: str = "") -> Any:
-        """Values stay text: YAML would read 010 as 8."""
+        """A node as lists, mappings and text. Numbers stay text: YAML would read 010 as 8."""
         self._spend(depth)
         if isinstance(node, yaml.SequenceNode):
             return [self._plain(item, depth + 1) for item in node.value]
@@ -118,7 +113,9 @@ class _Reader:
             return {key: self._plain(value, depth + 1, key) for key, (_, value) in entries}
         if "\0" in node.value:
             raise UsageError("it has a NUL character.")
-        text = _TRUTHS.get(node.value.lower(), node.value) if name in _SWITCHES else node.value
+        text = node.value
+        if name in self._switches:
+            text = _TRUTHS.get(text.lower(), text)
         return None if is_null(node) else text
 
     def _spend(self, depth: int) -> None:

@@ -9,13 +9,29 @@ from ..model.errors import UsageError, nearest
 from ..model.text import printable, quoted
 from ..system.directories import xdg
 from ..system.files import digest, entries
-from .reading import SITE_DIR, read_cached
+from .cache import read_cached
+from .files import SITE_DIR
 
 _NOT_INHERITED = ("description", "placeholder")
 _MAX_FILES = 1000
 
 
+class Key(NamedTuple):
+    """One key of a template, with its value or with what is wrong with that."""
+
+    line: int
+    value: Any = None  # as the schema allows
+    problem: str = ""
+
+
+class Definition(NamedTuple):
+    line: int
+    keys: dict[str, Key]
+
+
 class Value(NamedTuple):
+    """A key's value after inheritance, with the template and the place that it came from."""
+
     value: Any
     template: str
     file: str  # empty for what an image or a built-in template gives
@@ -32,17 +48,17 @@ class _Entry(NamedTuple):
     level: int  # 1 for the site's, 2 for the user's
     file: str
     line: int
-    keys: dict[str, Any]
+    keys: dict[str, Key]
 
     def values(self) -> dict[str, Value]:
         return {
-            key: Value(it.get("value"), self.name, self.file, it["line"], it.get("problem", ""))
+            key: Value(it.value, self.name, self.file, it.line, it.problem)
             for key, it in self.keys.items()
         }
 
 
 class Templates:
-    """`images` lists the names that serve as templates without being defined."""
+    """All templates. `images` lists the names that serve as one without being defined."""
 
     def __init__(self, cache_dir: Path, images: Callable[[], list[str]]) -> None:
         self._images = images
@@ -51,8 +67,9 @@ class Templates:
         for level, directory in enumerate((SITE_DIR, xdg("XDG_CONFIG_HOME", ".config")), 1):
             for path in _files(directory):
                 cache = cache_dir / "templates" / f"{digest(path)}.json"
-                for name, found in read_cached(path, cache, _parse).items():
-                    entry = _Entry(name, level, str(path), found["line"], found["keys"])
+                defined = read_cached(path, cache, _parse, dict[str, Definition]) or {}
+                for name, found in defined.items():
+                    entry = _Entry(name, level, str(path), found.line, found.keys)
                     self._entries.setdefault(name, []).append(entry)
 
     def names(self) -> list[str]:
@@ -64,7 +81,7 @@ class Templates:
         return "built in" if name in BUILT_IN else "image"
 
     def resolve(self, name: str) -> dict[str, Value]:
-        """A key that is set to nothing takes back what it would inherit."""
+        """A template's own and inherited values. A key set to nothing inherits none."""
         chain: dict[tuple[str, int], _Entry] = {}
         found: dict[str, Value] | UsageError
         try:
@@ -82,7 +99,7 @@ class Templates:
     def _climb(
         self, name: str, chain: dict[tuple[str, int], _Entry]
     ) -> dict[str, Value] | UsageError:
-        """Add it and its ancestors to `chain`, and return what the last of those inherits.
+        """Add a template and its ancestors to `chain`, and return what the last inherits.
 
         One may inherit from the site's template, or the image, whose name it takes.
         """
@@ -141,7 +158,7 @@ def _files(directory: Path) -> list[Path]:
     return [directory / "templates.yaml", *sorted(found)]
 
 
-def _parse(path: Path, text: bytes) -> dict[str, Any]:
+def _parse(path: Path, text: bytes) -> dict[str, Definition]:
     from .template_file import parse_templates
 
     return parse_templates(path, text)

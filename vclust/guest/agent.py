@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from . import wire
+from . import faults, wire
 from .command import NOT_STARTED, Command, Result
 from .link import Link
 from .loop import Loop
@@ -98,13 +98,13 @@ class Agent:
             process.drop_streams()
 
     def _configure(self, request: dict[str, Any]) -> None:
-        error = None
+        error, code = None, 0
         self._grace = request["grace"]
         try:
             configure(Machine.from_json(request["machine"]))
         except (OSError, KeyError) as failure:
-            error = str(failure)
-        self._link.send(Kind.CONFIGURED, 0, wire.encode({"error": error}))
+            error, code = str(failure), faults.code_of(failure)
+        self._link.send(Kind.CONFIGURED, 0, wire.encode({"error": error, "code": code}))
 
     def _start(self, channel: int, command: Command, window: int) -> None:
         key = self._connection, channel

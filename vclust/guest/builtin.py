@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from . import cloud_init
+from . import cloud_init, faults
 from .setup import mounts
 
 PREFIX = "vclust:"
@@ -29,7 +29,7 @@ def perform(argv: list[str], in_vm: bool) -> int:
         _COMMANDS[name](*argv[1:])
     except (OSError, ValueError, TypeError) as error:
         os.write(2, os.fsencode(f"{error}\n"))
-        return 1
+        return faults.code_of(error)
     return 0
 
 
@@ -69,7 +69,7 @@ def _copy(source: int, target: int) -> None:
 
 
 def _freeze() -> None:
-    """Until stdin ends. Whatever becomes of the host's side, the file systems thaw."""
+    """Freeze the file systems until stdin ends. They thaw whatever becomes of the host."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with ExitStack() as frozen:
         for source, path, _, options in reversed(mounts.mounted()):

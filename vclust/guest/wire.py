@@ -33,7 +33,7 @@ class Kind(IntEnum):
     # About the whole connection, on channel 0.
     HELLO = 1  # JSON: the guest agent's version and level
     CONFIGURE = 2  # JSON: a Machine
-    CONFIGURED = 3  # JSON: an error, or null
+    CONFIGURED = 3  # JSON: an error, or null, and its code
     SHUTDOWN = 4  # end every process
     STOPPED = 5  # every process has ended
     RUN = 6  # JSON, from a client to a node agent: a command and its ranks

@@ -16,7 +16,7 @@ _ZEROS = bytes(_CHUNK)
 
 
 class Progress:
-    """Shared with the thread that does the work."""
+    """How many bytes a thread has copied, and the flag that tells it to stop."""
 
     def __init__(self) -> None:
         self.bytes = 0
@@ -63,20 +63,21 @@ class Held:
         self.alias = f"/proc/self/fd/{self.fd}"
         base = os.path.basename(path)
         self._name = base if re.fullmatch(NAME, base) else ""
-        self._is_part = bool(self._name)
+        self._is_blob = bool(self._name)
         self._suffix = suffix or "bin"
 
     def close(self) -> None:
         os.close(self.fd)
 
     def keep(self, directory: Path, progress: Progress, near: Iterable[Path] = ()) -> str:
-        """Put it there, as a link if it or a twin in `near` allows. Return its name.
+        """Put it in the directory, as a link if it or a twin in `near` allows. Return its name.
 
         Of several hosts that keep one file, the first does the work.
         """
         self._name = self._name or f"{checksum(self.alias)}.{self._suffix}"
         target, claim = directory / self._name, directory / f".{self._name}"
-        places = [Path(self._path)] * self._is_part + [place / self._name for place in near]
+        places = [Path(self._path)] if self._is_blob else []
+        places += (place / self._name for place in near)
         for twin in places:
             with ignored(OSError):
                 if twin.stat().st_uid == os.getuid():

@@ -7,13 +7,22 @@ import tarfile
 from pathlib import Path
 from typing import IO
 
+from msgspec import Struct, to_builtins
+
 from ..model.errors import UsageError
+from ..system import codec
 from ..system.debug_log import ignored
 from ..system.records import FORMAT
 from . import blobs
 
 _RECORD = "vclust-image.json"
 _FILES = ("kernel", "initramfs")
+
+
+class _Record(Struct):
+    format: int
+    kernel: str = ""  # its SHA-256
+    initramfs: str = ""
 
 
 def is_bundle(path: str) -> bool:
@@ -25,8 +34,7 @@ def is_bundle(path: str) -> bool:
 
 
 def pack(target: Path, *sources: str) -> None:
-    sums = dict(zip(_FILES, map(blobs.checksum, sources), strict=True))
-    record = json.dumps({"format": FORMAT, **sums}).encode()
+    record = json.dumps(to_builtins(_Record(FORMAT, *map(blobs.checksum, sources)))).encode()
     with tarfile.open(target, "w", format=tarfile.USTAR_FORMAT) as archive:
         archive.addfile(_entry(_RECORD, len(record)), io.BytesIO(record))
         for name, source in zip(_FILES, sources, strict=True):
@@ -34,20 +42,20 @@ def pack(target: Path, *sources: str) -> None:
                 archive.addfile(_entry(name, os.fstat(file.fileno()).st_size), file)
 
 
-def unpack(path: str, directory: Path) -> dict[str, str]:
-    """Return the names that its files have there."""
+def unpack(path: str, directory: Path) -> tuple[str, str]:
+    """Put its kernel and its initramfs in the directory, and return their names."""
     try:
         with tarfile.open(path, "r:") as archive:
-            record = json.loads(_open(archive, _RECORD).read(4096))
-            if record["format"] > FORMAT:
+            record = codec.decode(_open(archive, _RECORD).read(4096), _Record)
+            if record.format > FORMAT:
                 raise UsageError(f"{path} was written by a later vclust.", "Upgrade to read it.")
-            found = {
-                name: blobs.receive(_open(archive, name).read, directory, "bin", blobs.Progress())
+            kernel, initramfs = (
+                blobs.receive(_open(archive, name).read, directory, "bin", blobs.Progress())
                 for name in _FILES
-            }
-        if all(found[name] == f"{record[name]}.bin" for name in _FILES):
-            return found
-    except (tarfile.TarError, ValueError, KeyError, TypeError, RecursionError):
+            )
+        if (kernel, initramfs) == (f"{record.kernel}.bin", f"{record.initramfs}.bin"):
+            return kernel, initramfs
+    except (tarfile.TarError, ValueError, KeyError):
         pass
     raise UsageError(f"{path} is damaged or cut short.", "Copy it again.")
 

@@ -5,7 +5,9 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ..config.settings import Settings
 from ..model.errors import VclustError
@@ -24,9 +26,17 @@ _BUILD_SECONDS = 1800
 _RECORD = "entry.json"
 
 
-def _stamp(path: Path) -> list[int]:
+class Contents(Struct):
+    """The record of one entry. Only a kernel has a release and modules."""
+
+    release: str = ""
+    modules: tuple[str, ...] = ()  # in the order to load them
+    files: tuple[tuple[str, tuple[int, int]], ...] = ()  # each with its size and time
+
+
+def _stamp(path: Path) -> tuple[int, int]:
     found = path.stat()
-    return [found.st_size, int(found.st_mtime)]
+    return found.st_size, int(found.st_mtime)
 
 
 class Cache:
@@ -36,12 +46,12 @@ class Cache:
         self._root = settings.cache_dir / kind
         self._scratch = self._root / f".build-{host_name()}"
 
-    def find(self, key: str) -> tuple[Path, dict[str, Any]] | None:
+    def find(self, key: str) -> tuple[Path, Contents] | None:
         """An entry and its record, if it is whole."""
         directory = self._root / key
         try:
-            record = read_record(directory / _RECORD)
-            if not record or any(_stamp(directory / name) != s for name, s in record["files"]):
+            record = read_record(directory / _RECORD, Contents)
+            if not record or any(_stamp(directory / name) != s for name, s in record.files):
                 return None
         except FileNotFoundError:
             return None
@@ -53,9 +63,9 @@ class Cache:
         return [path.name for path in entries(self._root) if not path.name.startswith(".")]
 
     def obtain(
-        self, key: str, build: Callable[[Path], dict[str, Any]], reporter: Reporter
-    ) -> tuple[Path, dict[str, Any]]:
-        """`build` fills a directory and returns its record. Only a finished one is ever found."""
+        self, key: str, build: Callable[[Path], Contents], reporter: Reporter
+    ) -> tuple[Path, Contents]:
+        """Find an entry, or let `build` fill a new one. Only a finished one is ever found."""
         if found := self.find(key):
             return found
         reporter.progress("waiting for another vclust to make the image")
@@ -81,7 +91,7 @@ class Cache:
         lock = self._settings.local("locks") / self._kind
         return locked(lock, _BUILD_SECONDS, "another vclust to make the image")
 
-    def _build(self, key: str, build: Callable[[Path], dict[str, Any]]) -> None:
+    def _build(self, key: str, build: Callable[[Path], Contents]) -> None:
         remove_tree(self._scratch)
         work = make_directory(self._scratch / os.urandom(6).hex())
         record = build(work)
@@ -89,7 +99,7 @@ class Cache:
         for path in files:
             with path.open("rb") as file:
                 os.fsync(file.fileno())
-        write_record(work / _RECORD, record | {"files": [(p.name, _stamp(p)) for p in files]})
+        write_record(work / _RECORD, replace(record, files=[(p.name, _stamp(p)) for p in files]))
         if not self.find(key):  # else another host was quicker
             remove_tree(self._root / key)
             try:

@@ -9,7 +9,6 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..config.settings import Settings
 from ..model.errors import UsageError, VclustError
@@ -43,7 +42,7 @@ def find_qemu_img(settings: Settings) -> str:
 
 
 def format_of(path: Path | str, stated: str = "") -> str:
-    """Refuse a file that is not one whole disk."""
+    """Return `raw` or `qcow2`. Refuse a file that is not one whole disk."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             head = file.read(68 << 10) if file.seekable() else None
@@ -86,12 +85,12 @@ def _check_header(path: Path | str, head: bytes) -> None:
 
 
 def chain(layers: Sequence[str], kind: str = "qcow2", is_locked: bool = False) -> str:
-    """A name for qemu-img. While it reads a locked one, no QEMU can begin to write that."""
-    node: dict[str, Any] | None = None
+    """Name a disk to qemu-img. While that reads a locked one, no QEMU can begin to write it."""
+    node: object = None
     for layer in layers:
         protocol = "host_device" if Path(layer).is_block_device() else "file"
         file = {"driver": protocol, "filename": layer, "locking": "on" if is_locked else "off"}
-        node = {"driver": kind, "file": file} | ({"backing": node} if kind == "qcow2" else {})
+        node = {"driver": kind, "file": file, **({"backing": node} if kind == "qcow2" else {})}
     return "json:" + json.dumps(node)
 
 
@@ -105,7 +104,7 @@ def virtual_size(qemu_img: str, disk: str) -> int:
 
 
 def check_whole(qemu_img: str, path: str) -> None:
-    """QEMU would read the missing end of a qcow2 file as zeros."""
+    """Refuse a qcow2 file that is cut short, whose missing end QEMU would read as zeros."""
     argv = [qemu_img, "check", "-q", chain([path])]
     with spawn.start(argv, parent_death=spawn.KILL) as child:
         if child.wait() not in (0, _ONLY_LEAKS):
@@ -121,7 +120,7 @@ def check_whole(qemu_img: str, path: str) -> None:
 def convert(
     qemu_img: str, disk: str, target: Path, kind: str, on_progress: Callable[[str], None]
 ) -> None:
-    """It has no deadline, since its time grows with the disk."""
+    """Copy a disk into one file. There is no deadline, since the time grows with the disk."""
     argv = [qemu_img, "convert", "-p", "-O", kind, disk, str(target.absolute())]
     child = spawn.start(argv, stdout=spawn.PIPE, stderr=spawn.MERGED, parent_death=spawn.KILL)
     said = b""

@@ -7,7 +7,8 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+
+from msgspec import Struct
 
 from ..jobs.record_files import latest_record
 from ..model.errors import VclustError
@@ -21,17 +22,24 @@ DIRECTORY = ".in-use"
 _SUBMISSION_SECONDS = 3600  # in which a job has a directory, and no record yet
 
 
-def live_records(directory: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """It removes the others. One that cannot be read is another user's, and counts."""
+class Lease(Struct, omit_defaults=True):
+    job_dir: str  # empty for another user's, which cannot be read
+    ids: tuple[str, ...] = ()  # of revisions, entries of a cache, or generations of a checkpoint
+    holder: str = ""  # on a persistent drive: the VM and its job
+    mmp: str = ""
+
+
+def live_records(directory: Path) -> Iterator[tuple[Path, Lease]]:
+    """The leases of jobs that have not ended, and of other users. The rest are removed."""
     refresh(directory)
     for path in entries(directory):
         if path.name.startswith("."):
             continue
         try:
-            record = read_record(path)
-            is_live = record and _is_live(Path(record["job_dir"]))
+            record = read_record(path, Lease)
+            is_live = record and _is_live(Path(record.job_dir))
         except OSError:
-            yield path, {}
+            yield path, Lease("")
         else:
             if record and is_live:
                 yield path, record
@@ -48,7 +56,7 @@ def _is_live(job_dir: Path) -> bool:
 
 
 def claim(uses: Iterable[Use], name: str, job_dir: Path) -> list[Path]:
-    """Return the records. A home that is read-only gets none."""
+    """Write a job's leases, and return their paths. A home that is read-only gets none."""
     homes: dict[Path, set[str]] = {}
     for home, revision in uses:
         homes.setdefault(Path(home, DIRECTORY, name), set()).add(revision)
@@ -56,7 +64,7 @@ def claim(uses: Iterable[Use], name: str, job_dir: Path) -> list[Path]:
         with ignored(VclustError, OSError):
             if path.parents[1].is_dir():
                 make_directory(path.parent)
-                write_record(path, {"job_dir": str(job_dir), "ids": sorted(ids)}, durable=False)
+                write_record(path, Lease(str(job_dir), tuple(sorted(ids))), durable=False)
     return list(homes)
 
 
@@ -72,4 +80,4 @@ def claimed(uses: Iterable[Use], name: str, job_dir: Path) -> Iterator[None]:
 
 
 def ids_in_use(home: Path) -> set[str]:
-    return {it for _, record in live_records(home / DIRECTORY) for it in record.get("ids", ())}
+    return {it for _, record in live_records(home / DIRECTORY) for it in record.ids}

@@ -9,24 +9,25 @@ import errno
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from msgspec import Struct
 
 from ..config.settings import Settings
 from ..model.definition import NAME
 from ..model.errors import UsageError, VclustError, nearest
+from ..model.request import Use
 from ..model.text import quoted
 from ..system.debug_log import ignored
 from ..system.directories import make_directory
 from ..system.files import disk_usage, entries, refresh, remove_tree, sync
 from ..system.records import read_record, write_record
-from ..vm.spec import VmSpec
 from .leases import ids_in_use
 
 _RECORD = "revision.json"
-_BOOT = ("kernel", "initramfs")
 _ABANDONED_SECONDS = 86400
 _SITE_KEEPS_SECONDS = 30 * 86400  # users' jobs can leave no record there
 
@@ -34,6 +35,19 @@ _SITE_KEEPS_SECONDS = 30 * 86400  # users' jobs can leave no record there
 class Deleted(UsageError):
     def __init__(self, label: str) -> None:
         super().__init__(f"{label} has just been deleted.")
+
+
+class _Record(Struct):
+    """A revision as it is stored. Files go by their names in its directory."""
+
+    id: str
+    created: float
+    note: str
+    size: int
+    layers: list[str]
+    kernel: str
+    initramfs: str
+    files: dict[str, int]  # their sizes
 
 
 class Revision(NamedTuple):
@@ -60,7 +74,7 @@ class Revision(NamedTuple):
 
 @contextmanager
 def reading(revision: Revision | None) -> Iterator[None]:
-    """A failure to read its files is put down to its deletion, if that has come between."""
+    """Raise `Deleted` if the block fails, and the revision has been deleted meanwhile."""
     try:
         yield
     except (VclustError, OSError):
@@ -69,15 +83,10 @@ def reading(revision: Revision | None) -> Iterator[None]:
         raise
 
 
-def relocated(design: VmSpec) -> VmSpec:
-    """With its image's files where they are now, if that has been deleted since the submission."""
-    is_in_place = all(map(os.path.exists, design.files))
-    aside = [] if is_in_place or not design.home else entries(Path(design.home, ".deleted"))
-    for directory in (it for it in aside if it.stem == design.revision):
-        moved = {path: directory / os.path.basename(path) for path in design.files}
-        places = {path: str(new if new.exists() else path) for path, new in moved.items()}
-        return design.with_files(places.__getitem__)
-    return design
+def set_aside(revision: Use) -> Path | None:
+    """The directory that has the files of a deleted revision, while jobs still use it."""
+    found = entries(Path(revision.home, ".deleted"))
+    return next((path for path in found if path.stem == revision.id), None)
 
 
 def check_name(name: str) -> None:
@@ -103,14 +112,15 @@ class Repository:
 
     def read(self, name: str, number: int) -> Revision:
         directory = self.root / name / str(number)
-        record = read_record(directory / _RECORD) or {}
-        with suppress(KeyError, TypeError, AttributeError, FileNotFoundError):
-            if all((directory / it).stat().st_size == size for it, size in record["files"].items()):
-                facts = {key: record[key] for key in ("id", "created", "note", "size")}
-                facts |= {k: record[k] and str(directory / record[k]) for k in _BOOT}
-                facts["layers"] = tuple(str(directory / layer) for layer in record["layers"])
-                facts["stored"] = sum(record["files"].values())
-                return Revision(self.root, name, number, **facts)
+        record = read_record(directory / _RECORD, _Record)
+        with suppress(FileNotFoundError):
+            if record and record.files == _sizes(directory, record.files):
+                layers = tuple(str(directory / layer) for layer in record.layers)
+                kernel = record.kernel and str(directory / record.kernel)
+                initramfs = record.initramfs and str(directory / record.initramfs)
+                facts = record.id, record.created, record.note, record.size
+                stored = sum(record.files.values())
+                return Revision(self.root, name, number, *facts, layers, kernel, initramfs, stored)
         if number not in self.numbers(name):
             raise Deleted(f"{name}@{number}")
         raise UsageError(
@@ -131,14 +141,20 @@ class Repository:
         finally:
             remove_tree(directory)
 
-    def publish(self, staged: Path, name: str, note: str, **content: Any) -> Revision:
-        """`content` is `size` and `layers`, or `kernel` and `initramfs`, by their files' names."""
-
-        record = {"id": staged.name, "created": time.time(), "note": note, "size": 0, "layers": []}
-        record |= {"kernel": "", "initramfs": ""} | content
-        listed = [*content.get("layers", ()), content.get("kernel"), content.get("initramfs")]
+    def publish(
+        self,
+        staged: Path,
+        name: str,
+        note: str,
+        size: int = 0,
+        layers: Sequence[str] = (),
+        kernel: str = "",
+        initramfs: str = "",
+    ) -> Revision:
+        """Make the staged files, given by their names, the image's next revision."""
         refresh(staged)
-        record["files"] = {it: (staged / it).stat().st_size for it in listed if it}
+        files = _sizes(staged, filter(None, (*layers, kernel, initramfs)))
+        record = _Record(staged.name, time.time(), note, size, [*layers], kernel, initramfs, files)
         write_record(staged / _RECORD, record)
         if self.is_site:
             for path in (*staged.iterdir(), staged):
@@ -162,11 +178,12 @@ class Repository:
         return [self.root / name / str(number) for number in self.numbers(name)]
 
     def delete(self, name: str, numbers: list[int]) -> bool:
-        """Return whether a job holds some of it back."""
+        """Delete those revisions. Return whether a job keeps some of their files."""
         aside, moved = make_directory(self.root / ".deleted"), []
         for number in numbers:
             directory = self.root / name / str(number)
-            known = (read_record(directory / _RECORD) or {}).get("id", "")
+            record = read_record(directory / _RECORD, _Record)
+            known = record.id if record else ""
             (self.root / name / f".was-{number}").touch()  # so that no number is given twice
             with suppress(FileNotFoundError):  # another command has just deleted it
                 moved.append(directory.rename(aside / f"{known}.{os.urandom(4).hex()}"))
@@ -192,7 +209,7 @@ class Repository:
 
     @staticmethod
     def _listing(directory: Path) -> list[str]:
-        """A site may keep an image, or a whole repository, for some of its users."""
+        """List a directory. A site may hide an image, or a repository, from some users."""
         refresh(directory)
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             return os.listdir(directory)
@@ -206,6 +223,10 @@ class Repository:
         return path
 
 
+def _sizes(directory: Path, names: Iterable[str]) -> dict[str, int]:
+    return {name: (directory / name).stat().st_size for name in names}
+
+
 def _age(directory: Path) -> float:
     with ignored(OSError):
         return time.time() - max(p.stat().st_mtime for p in (directory, *directory.iterdir()))
@@ -213,7 +234,7 @@ def _age(directory: Path) -> float:
 
 
 class Images:
-    """The user's own hide the site's of the same name."""
+    """All repositories. The user's images hide the site's of the same name."""
 
     def __init__(self, settings: Settings) -> None:
         self.own = Repository(settings.image_dir, is_site=False)
@@ -252,7 +273,7 @@ class Images:
         return repository.read(name, numbers[-1])
 
     def for_template(self, reference: str) -> Revision | None:
-        """None for a tiny that vclust is to make."""
+        """The revision that a template's `image` means, or None for the tiny that vclust makes."""
         if reference == "tiny" and not any(repository.numbers("tiny") for repository in self.all):
             return None
         return self.find(reference)

@@ -16,6 +16,7 @@ from ..system.directories import host_name, make_directory
 from ..system.files import await_shared
 from ..system.loop import uninterrupted
 from ..vm import checkpoint
+from ..vm.devices import Drive
 from .links import Links
 
 _MAX_NAMED = 20
@@ -61,12 +62,12 @@ class CheckpointWriter:
             await uninterrupted(asyncio.to_thread(held.close))
 
     async def write(self, files: Path, plan: Plan, goes_on: bool) -> int:
-        """Return its size in bytes."""
+        """Write the checkpoint, and return its size in bytes."""
         vms = await self._links.ask(messages.WriteVms(self._ranks), "saving", self._reporter)
         await self._links.ask(messages.SealFiles(self._ranks), "saving", self._reporter)
         size = await uninterrupted(asyncio.to_thread(checkpoint.commit, files, plan.request, vms))
         self._reporter.progress(None)
-        if goes_on and any(vm.design.drives for vm in vms):
+        if goes_on and any(vm.spec.all(Drive) for vm in vms):
             self._reporter.notice("it can be restored only until a persistent drive is written to")
         return size
 

@@ -5,7 +5,10 @@ import signal
 import sys
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
+
+from msgspec import Struct
 
 from ..batch.backends import open_backend
 from ..config.settings import load_settings
@@ -13,9 +16,12 @@ from ..jobs.directory import JobDirectory
 from ..model import lifecycle
 from ..model.errors import VclustError, describe
 from ..model.report import Reporter
+from ..model.request import Request
 from ..node.plan import Plan
+from ..system.codec import convert
 from ..system.debug_log import ignored
-from ..system.records import read_record, write_record
+from ..system.records import write_record
+from ..vm import migration
 from .host_commands import HostCommand
 from .launcher import Launcher
 
@@ -23,13 +29,44 @@ _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGALRM)
 
 
+class _Work(Struct):
+    """What a submitted job is to do, as its request.json has it."""
+
+    plan: Plan
+    commands: Sequence[HostCommand]
+    format: int = migration.FORMAT
+
+
+class _FlatPlan(Struct):
+    """The plan of a job that an earlier release has submitted."""
+
+    designs: dict[str, migration.FlatSpec]
+    boot_timeout: float
+    grace: float
+    request: Request
+    saved: list[migration.FlatSavedVm]
+
+
 def write_request(directory: JobDirectory, plan: Plan, commands: Sequence[HostCommand]) -> None:
-    record = {"plan": plan.to_json(), "commands": [c._asdict() for c in commands]}
-    write_record(directory.request, record)
+    write_record(directory.request, _Work(plan, commands))
+
+
+def _read_request(path: Path) -> _Work:
+    try:
+        is_flat, fields = migration.read_fields(path)
+        if not is_flat:
+            return convert(fields, _Work)
+        old = convert(fields["plan"], _FlatPlan)
+        specs = {name: flat.migrated() for name, flat in old.designs.items()}
+        saved = tuple(flat.migrated() for flat in old.saved)
+        plan = Plan(specs, old.boot_timeout, old.grace, old.request, saved)
+        return _Work(plan, [HostCommand(**command) for command in fields["commands"]])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        raise VclustError(f"{path} is missing or damaged.") from None
 
 
 class _ToStderr(Reporter):
-    """That is the job's error file."""
+    """Writes notices to stderr, which is the job's error file."""
 
     def notice(self, text: str) -> None:
         with ignored(OSError):
@@ -39,11 +76,8 @@ class _ToStderr(Reporter):
 
 def _run(signals: int, reporter: Reporter) -> int:
     allocation = open_backend(load_settings(), sys.argv[1]).adopt(sys.argv[2:])
-    request = read_record(allocation.directory.request)
-    if not request:
-        raise VclustError(f"{allocation.directory.request} is missing or damaged.")
-    commands = [HostCommand(**command) for command in request["commands"]]
-    launcher = Launcher(allocation, Plan.from_json(request["plan"]), commands, False, reporter)
+    work = _read_request(allocation.directory.request)
+    launcher = Launcher(allocation, work.plan, work.commands, False, reporter)
 
     def relay() -> None:
         while number := os.read(signals, 1)[0]:

@@ -4,39 +4,42 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ..images import leases
 from ..model.errors import VclustError
-from ..model.request import Use
 from ..node.plan import Plan
+from ..vm.devices import Card, NatCard
 from ..vm.spec import SavedVm
 
 
 @contextmanager
 def holding(plan: Plan, cluster: str, job_dir: Path) -> Iterator[Plan]:
-    """The plan as it stands at the job's start. An earlier job may have replaced its checkpoint."""
+    """Claim what a plan uses, and yield it with the checkpoint that its directory has now."""
     if not plan.saved:
-        with leases.claimed({u for it in plan.all_designs for u in it.uses}, cluster, job_dir):
+        with leases.claimed({u for it in plan.all_specs for u in it.uses}, cluster, job_dir):
             yield plan
         return
     from ..vm import checkpoint
 
-    directory, saved = Path(plan.saved[0].design.home), plan.saved
+    saved = plan.saved
     with ExitStack() as held:
-        held.callback(checkpoint.prune, directory)
         while True:  # a generation is safe only if it is still the latest after the claim
-            generation = saved[0].design.revision
-            held.enter_context(leases.claimed([Use(str(directory), generation)], cluster, job_dir))
-            if checkpoint.current(directory) == generation:
+            (generation,) = saved[0].spec.uses
+            directory = Path(generation.home)
+            held.callback(checkpoint.prune, directory)
+            held.enter_context(leases.claimed([generation], cluster, job_dir))
+            if checkpoint.current(directory) == generation.id:
                 break
             saved = _in_place_of(plan.saved, checkpoint.load(directory)[1], directory)
-        yield plan._replace(saved=saved)
+        yield replace(plan, saved=saved)
 
 
 def _in_place_of(
     earlier: tuple[SavedVm, ...], later: list[SavedVm], directory: Path
 ) -> tuple[SavedVm, ...]:
     def size(vm: SavedVm) -> tuple[object, ...]:
-        return vm.design.name, vm.cpus, vm.memory, vm.card_count
+        return vm.spec.name, vm.spec.size.cpus, vm.spec.size.memory, len(vm.spec.all(Card))
 
     if list(map(size, earlier)) != list(map(size, later)):
         raise VclustError(
@@ -44,8 +47,10 @@ def _in_place_of(
             "sized for.",
             "Submit it again.",
         )
-    chosen = ("boot_timeout", "user_network")  # at the submission
-    return tuple(
-        new._replace(design=new.design._replace(**{it: getattr(old.design, it) for it in chosen}))
-        for old, new in zip(earlier, later, strict=True)
-    )
+    return tuple(map(_as_submitted, earlier, later))
+
+
+def _as_submitted(old: SavedVm, new: SavedVm) -> SavedVm:
+    """The new VM, with what was chosen for the old one at the job's submission."""
+    spec = new.spec.with_user_network(any(it.wanted == "user" for it in old.spec.all(NatCard)))
+    return replace(new, spec=replace(spec, boot_timeout=old.spec.boot_timeout))

@@ -148,23 +148,3 @@ def shares(machine: Sequence[Core], claim: Claim, demand: Demand) -> list[tuple[
         return [cpus_of(machine, claim.cores)]
     starts = range(0, len(claim.cores), demand.each)
     return [cpus_of(machine, claim.cores[start : start + demand.each]) for start in starts]
-
-
-def deal(
-    machine: Sequence[Core], granted: Sequence[int], vm_count: int, each: int
-) -> tuple[list[tuple[int, ...]], bool]:
-    """Each rank's CPUs within a scheduler's job, and whether they have to share them.
-
-    The scheduler counts threads, in the order of their cores. `granted` has its numbers for the
-    job's, which matter only if it has not confined the job to them.
-    """
-    ordered = sorted(machine, key=lambda core: core.node)
-    cpus = [cpu for core in ordered for cpu in core.cpus]
-    if len(cpus) > len(granted) and max(granted) < len(cpus):
-        cpus = [cpus[number] for number in granted]
-    if len(cpus) < vm_count * each:
-        return [tuple(sorted(cpus))] * vm_count, True
-    threads = max(len(core.cpus) for core in machine)
-    whole = -(-each // threads) * threads  # so that no two VMs have threads of one core
-    size = whole if len(cpus) >= vm_count * whole else each
-    return [tuple(sorted(cpus[n * size : (n + 1) * size])) for n in range(vm_count)], False

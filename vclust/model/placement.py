@@ -41,6 +41,7 @@ class Endpoint(Struct, frozen=True):
     port: int  # 0 if nothing on another host needs it
     socket: str  # for clients on that host
     etcd_port: int = 0  # if the job has its own etcd there
+    trunk_port: int = 0  # for the other hosts' switches
 
 
 class Placement:

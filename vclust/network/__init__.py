@@ -1,1 +1,1 @@
-"""A cluster's private network on one host."""
+"""A host's part of a cluster's networks: the switch, its trunks, taps, and NAT."""

@@ -19,15 +19,22 @@ _MAX_ADDRESSES = 1 << 17
 
 
 class Port:
-    def __init__(self, switch: "Switch", reactor: Reactor, fd: int, is_trunk: bool) -> None:
-        self.is_trunk = is_trunk
+    """A rank's place on a network, which outlasts its QEMU. With no rank, it is a trunk."""
+
+    def __init__(self, switch: "Switch", reactor: Reactor, rank: int | None) -> None:
+        self.rank = rank
+        self.network = switch.network
+        self.is_trunk = rank is None
         self._switch = switch
         self._reactor = reactor
-        self._fd = fd
-        self._held = b""
-        self._outbox = Outbox(reactor, fd)
+
+    def plug(self, fd: int) -> None:
+        """Use that connection from now on."""
+        self.unplug()
+        self._fd, self._held, self._outbox = fd, b"", Outbox(self._reactor, fd)
+        self._switch.ports.add(self)
         os.set_blocking(fd, False)
-        reactor.add_reader(fd, self._receive)
+        self._reactor.add_reader(fd, self._receive)
 
     def unplug(self) -> None:
         if self in self._switch.ports:
@@ -68,14 +75,19 @@ class Port:
 
 
 class Switch:
-    def __init__(self, reactor: Reactor) -> None:
+    def __init__(self, reactor: Reactor, network: int = 0) -> None:
+        self.network = network  # the number of the VMs' card that it serves
         self._reactor = reactor
         self._learnt: dict[bytes, Port] = {}
-        self.ports: set[Port] = set()
+        self._of_rank: dict[int, Port] = {}
+        self.ports: set[Port] = set()  # those that are plugged in
 
-    def plug(self, fd: int, is_trunk: bool = False) -> Port:
-        port = Port(self, self._reactor, fd, is_trunk)
-        self.ports.add(port)
+    def plug(self, fd: int, rank: int | None = None) -> Port:
+        """Put that connection on the rank's port, or on a new trunk."""
+        port = Port(self, self._reactor, rank)
+        if rank is not None:
+            port = self._of_rank.setdefault(rank, port)
+        port.plug(fd)
         return port
 
     def route(self, origin: Port, destination: bytes, source: bytes) -> list[Port]:

@@ -7,7 +7,7 @@ import struct
 from ..model.errors import VclustError
 
 _TUNSETIFF = 0x400454CA
-# With no virtio header, a guest sees the same card as on a socket, and one snapshot serves both.
+# With no virtio header, a guest sees the same card as on a socket, so one warm image serves both.
 _TAP_WITHOUT_HEADERS = 0x1002
 
 

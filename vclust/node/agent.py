@@ -34,6 +34,7 @@ from ..system.directories import host_name
 from ..system.loop import lines_of, read_pipe
 from ..system.processes import descendants, terminate
 from ..system.resources import allow_many_files, allowed_cpus
+from ..vm.devices import Drive
 from .clients import ClientServer
 from .control import ControlServer
 from .host_rank import HostRank
@@ -41,7 +42,7 @@ from .messages import Introductions, Order
 from .rank import Node, Rank
 
 if TYPE_CHECKING:
-    from ..network.switch import Switch
+    from ..network.forwarder import Forwarder
     from .remote_setup import RemoteSetup
     from .vm.rank import VmRank
 
@@ -66,7 +67,7 @@ class _Agent:
         else:
             self._host = os.environ.get(hosts.host_variable, "")
         self._ranks: dict[int, Rank] = {}
-        self._switch: Switch | None = None
+        self._network: Forwarder | None = None
         self._remote: RemoteSetup | None = None
         self._clients: ClientServer | None = None
         self._control: ControlServer | None = None
@@ -103,7 +104,7 @@ class _Agent:
         return self._stopping
 
     async def _stop_ranks(self) -> None:
-        """VMs with drives go last, since they may hold what the others write."""
+        """Stop all ranks. VMs with drives go last, since they may hold what the others write."""
         if self._clients:
             self._clients.note_ending()
         if self._control:
@@ -133,7 +134,7 @@ class _Agent:
         self._end(0)
 
     def _tell(self, event: events.Event) -> None:
-        """A scheduler's TERM reaches the VMs too, and their end is then no news."""
+        """Tell the launcher, unless the job is ending: a scheduler's TERM ends the VMs too."""
         if not self._is_ending:
             debug_log.debug("%r", event)
             tell(event)
@@ -143,8 +144,9 @@ class _Agent:
             self._settings = load_settings()
             tell(await self._open(held))
             if text := await anext(self._lines, None):
-                if self._remote and self._switch and not self._remote.networks:
-                    await self._remote.link(envelope.read(text, Introductions).endpoints)
+                if self._remote and self._network:
+                    endpoints = envelope.read(text, Introductions).endpoints
+                    await self._remote.link(self._network, endpoints)
                 tell(events.Linked(self._host))
             async for _ in self._lines:  # `StopRanks`
                 self._begin_to_stop()
@@ -166,7 +168,7 @@ class _Agent:
 
         remote = self._remote = RemoteSetup(self._settings, self._order, hosts, held)
         servers = self._start(*remote.settle(self._order.job.cluster), hosts.variables, held)
-        return await remote.open(*servers, self._switch)
+        return await remote.open(*servers, self._network)
 
     def _start(
         self, directory: Path, placement: Placement, variables: dict[str, str], held: AsyncExitStack
@@ -201,26 +203,28 @@ class _Agent:
                 accept_all(sockets.listen(directory / CONTROL_SOCKET), serve_launcher)
             ),
         ]
-        if node.plan.all_designs:
+        if node.plan.all_specs:
             self._start_vms(node, [rank for rank in here if placement.slots[rank].is_vm], held)
         self._ranks |= {rank: HostRank(node, rank) for rank in here if rank not in self._ranks}
         return clients, control
 
     def _start_vms(self, node: Node, ranks: list[int], held: AsyncExitStack) -> None:
-        from ..network.switch import Switch
-        from ..vm.host_tools import equip
+        from ..network.forwarder import Forwarder
+        from ..network.nat import with_nat
+        from ..vm.host_check import for_this_host
         from .vm.rank import VmRank
         from .vm.warm_images import WarmImages
 
-        plan, slots = node.plan, node.placement.slots
-        designs = [plan.design(rank, slots[rank]) for rank in ranks]
-        kits = {design: equip(node.settings, design, _ToLauncher()) for design in set(designs)}
-        snapshots = WarmImages(node)
-        self._switch = Switch(asyncio.get_running_loop())
-        held.push_async_callback(snapshots.close)
-        for rank, design in zip(ranks, designs, strict=True):
-            self._ranks[rank] = vm = VmRank(node, rank, kits[design], snapshots, self._switch)
-            if design.drives:
+        planned = {rank: node.plan.spec(rank, node.placement.slots[rank]) for rank in ranks}
+        found, reporter = {}, _ToLauncher()
+        for wanted in set(planned.values()):
+            qemu, spec = for_this_host(node.settings, wanted, reporter)
+            found[wanted] = qemu, with_nat(node.settings, spec, reporter)
+        warm_images, self._network = WarmImages(node), Forwarder()
+        held.push_async_callback(warm_images.close)
+        for rank, wanted in planned.items():
+            self._ranks[rank] = vm = VmRank(node, rank, *found[wanted], warm_images, self._network)
+            if wanted.all(Drive):
                 self._with_drives[rank] = vm
 
 
@@ -234,7 +238,7 @@ async def _serve() -> int:
 
 
 def main() -> None:
-    """The arguments `vms` and `remote` say what to import while the order is on its way.
+    """Run a node agent. The arguments `vms` and `remote` say what to import ahead of the order.
 
     srun holds the order back until every host has started its agent. With `announce=VARIABLE`
     this one first says `Started`, with the host that the variable names, to show who is missing.

@@ -4,14 +4,14 @@ import asyncio
 import os
 import signal
 import socket
-from pathlib import Path
 
 from ..guest.command import MARK, Command
 from ..model.errors import VclustError
 from ..model.shell import ANY_SHELL, BASH
 from ..system import spawn
 from ..system.debug_log import ignored
-from ..system.processes import CLUSTER_MARK, Handle, descendants, terminate
+from ..system.handles import Handle
+from ..system.processes import CLUSTER_MARK, descendants, terminate
 from .commands.session import Session
 from .rank import Rank
 
@@ -49,11 +49,14 @@ class HostRank(Rank):
         raise VclustError(f"its agent {spawn.describe_exit(code)}.")
 
     def _orphans(self) -> set[Handle]:
+        """The processes that this rank's tasks and services have left behind."""
+        import psutil
+
         found = set()
         for handle in descendants():
-            with ignored(OSError):
-                env = b"\0" + Path(f"/proc/{handle.pid}/environ").read_bytes()
-                if f"\0VCLUST_RANK={self._rank}\0".encode() in env and f"\0{MARK}=".encode() in env:
+            with ignored(psutil.Error, OSError):
+                env = psutil.Process(handle.pid).environ()
+                if env.get("VCLUST_RANK") == str(self._rank) and MARK in env:
                     found.add(handle)
         return found
 

@@ -141,7 +141,7 @@ async def _writing(
 
 
 async def _each(work: Iterable[Coroutine[Any, Any, T]], at_once: int = _AT_ONCE) -> list[T]:
-    """Do all of it, a few at a time. When this returns or raises, none of it runs any more."""
+    """Do all of the work, a few at a time. None of it runs on after this returns or raises."""
     turn, results = asyncio.Semaphore(at_once), []
 
     async def in_turn(one: Coroutine[Any, Any, T]) -> T:

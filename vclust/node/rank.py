@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ..config.settings import Settings
 from ..guest.command import ATTACH, CONSOLE, NOT_STARTED, Command, Result
@@ -23,18 +23,12 @@ from .commands.session import FROZEN, Session
 from .plan import Plan
 
 if TYPE_CHECKING:
-    from ..system.ssh_keys import SshKeys
+    from ..jobs.ssh_keys import SshKeys
+    from ..privileged.messages import HostNetwork
     from .commands.background import BackgroundCommand
     from .commands.services import RunningService
 
 _ORDER_SECONDS = 1  # a client can be quicker than the queue's order to start its task
-
-
-class Network(NamedTuple):
-    """One that the setup helper has made."""
-
-    taps: list[str]  # for each rank of this host
-    mtu: int
 
 
 @dataclass(frozen=True)
@@ -52,12 +46,12 @@ class Node:
     # Starting all at once would make each so slow that it passes its deadline.
     starting: asyncio.Semaphore
     tell: Callable[[Event], None]
-    networks: Sequence[Network]  # with none, VMs are on the switch
+    networks: "Sequence[HostNetwork]"  # with none, VMs are on the switch
     variables: Mapping[str, str]  # from the scheduler, for every command
 
     @cached_property
     def ssh_keys(self) -> "SshKeys":
-        from ..system.ssh_keys import SshKeys
+        from ..jobs.ssh_keys import SshKeys
 
         return SshKeys(self.ssh_secret, self.job.vm_count)
 
@@ -66,18 +60,24 @@ class Node:
         """The names that user-data gives, each with the first rank that has it."""
         found: dict[str, int] = {}
         for rank, slot in enumerate(self.placement.slots):
-            design = self.plan.design(rank, slot) if slot.is_vm else None
-            if design and design.user_data_file and not self.plan.saved:
-                from ..vm.boot.user_data import with_own_user_data
+            if not slot.is_vm:
+                continue
+            spec = self.plan.spec(rank, slot)
+            user_data = spec.user_data
+            if user_data.file:
+                from ..vm.boot.user_data import read_user_data
 
                 with ignored(VclustError):  # its own host reports that
-                    design = with_own_user_data(design.for_rank(rank, str(self.job_dir)))
-            for name in design.host_names if design else ():
+                    path = spec.for_rank(rank, str(self.job_dir)).user_data.file
+                    user_data = read_user_data(path, ())
+            for name in user_data.host_names:
                 found.setdefault(name, rank)
         return found
 
 
 class Rank(ABC):
+    """One member of a cluster, in which commands run. It starts as soon as it is made."""
+
     def __init__(self, node: Node, rank: int) -> None:
         self._node = node
         self._rank = rank
@@ -199,4 +199,4 @@ class Rank(ABC):
 
     @abstractmethod
     async def _release(self) -> None:
-        """May be repeated, also after being cancelled."""
+        """Free all that the rank holds. This may be repeated, also after being cancelled."""

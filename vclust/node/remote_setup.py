@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,22 +10,22 @@ from typing import TYPE_CHECKING
 from ..config.settings import Settings
 from ..jobs.cluster_dir import NODE_SOCKET, ClusterDirectory, clear_dead_agents
 from ..jobs.directory import JobDirectory
-from ..model.cores import deal
+from ..model.cores import Core
 from ..model.errors import VclustError
 from ..model.placement import Endpoint, Placement
+from ..privileged.messages import Handover, HostNetwork
 from ..protocol.events import Listening
 from ..protocol.hosts import ScheduledHosts
-from ..system import resources
+from ..system import resources, topology
 from ..system.directories import host_name
 from ..system.records import read_record
 from .clients import ClientServer
 from .control import ControlServer
 from .gateway import Gateway
 from .messages import Order
-from .rank import Network
 
 if TYPE_CHECKING:
-    from ..network.switch import Switch
+    from ..network.forwarder import Forwarder
 
 HANDOVER_VARIABLE = "VCLUST_HANDOVER"  # the plugin sets it
 
@@ -43,7 +44,7 @@ class RemoteSetup:
             raise VclustError(f"{self.host or host_name()} is not one of the cluster's hosts.")
         self._index = self._placement.hosts.index(self.host)
         self.gateway: Gateway | None = None
-        self.networks: list[Network] = []  # the site's; with none, vclust's own switch serves
+        self.networks: list[HostNetwork] = []  # the site's; with none, vclust's own switch serves
 
     def settle(self, cluster: str) -> tuple[Path, Placement]:
         """Return this host's directory, and the placement with this host's cores."""
@@ -62,10 +63,11 @@ class RemoteSetup:
         return directory.path, Placement(slots)
 
     async def open(
-        self, clients: ClientServer, control: ControlServer, switch: "Switch | None"
+        self, clients: ClientServer, control: ControlServer, network: "Forwarder | None"
     ) -> Listening:
         """Open this host's ports, and return the greeting for the launcher."""
-        self.gateway = Gateway(self._job_dir, clients, control, switch)
+        self.gateway = Gateway(self._job_dir, clients, control)
+        trunk_port = network.listen(self._job_dir) if network and not self.networks else 0
         etcd_port = 0
         if self._index == 0 and not self._hosts.has_helper:
             from ..keystore.server.job_server import job_server
@@ -73,12 +75,15 @@ class RemoteSetup:
             server = job_server(self._settings, self._directory, self._job_dir)
             etcd_port = await asyncio.to_thread(self._held.enter_context(server))
         socket = str(self._directory / NODE_SOCKET)
-        endpoint = Endpoint(self.host, host_name(), "", self.gateway.port, socket, etcd_port)
+        endpoint = Endpoint(
+            self.host, host_name(), "", self.gateway.port, socket, etcd_port, trunk_port
+        )
         return Listening(endpoint, tuple(self._cores), self._must_share)
 
-    async def link(self, endpoints: list[Endpoint]) -> None:
-        assert self.gateway
-        await self.gateway.link(self._index, endpoints)
+    async def link(self, network: "Forwarder", endpoints: list[Endpoint]) -> None:
+        """Join the switches of all earlier hosts. Later ones join this."""
+        if not self.networks:
+            await network.link(self._job_dir, endpoints[: self._index])
 
     def _deal(self, count: int, each: int) -> tuple[list[tuple[int, ...]], bool]:
         allowed = resources.allowed_cpus()
@@ -88,18 +93,38 @@ class RemoteSetup:
             granted = allowed
         else:  # other jobs have some of these, and nothing says which
             return [allowed] * count, False
-        return deal(resources.cores(allowed), granted, count, each)
+        return deal(topology.cores(allowed), granted, count, each)
 
     def _take_handover(self) -> None:
         path = os.environ.get(HANDOVER_VARIABLE)
-        handover = read_record(Path(path)) if path else None
+        handover = read_record(Path(path), Handover) if path else None
         if not handover:
             raise VclustError(
                 "batch.yaml says that Slurm has vclust's plugin, and this host has not loaded it.",
                 "It must be built for each Slurm release: ask an admin to run `vclust admin init`.",
             )
-        self.networks = [Network(**network) for network in handover["networks"]]
-        if handover.get("password"):
+        self.networks = handover.networks
+        if handover.password:
             from ..batch.etcd_access import EtcdAccess
 
-            EtcdAccess(self._settings).keep_password(handover["password"])
+            EtcdAccess(self._settings).keep_password(handover.password)
+
+
+def deal(
+    machine: Sequence[Core], granted: Sequence[int], vm_count: int, each: int
+) -> tuple[list[tuple[int, ...]], bool]:
+    """Each rank's CPUs within a scheduler's job, and whether they have to share them.
+
+    The scheduler counts threads, in the order of their cores. `granted` has its numbers for the
+    job's, which matter only if it has not confined the job to them.
+    """
+    ordered = sorted(machine, key=lambda core: core.node)
+    cpus = [cpu for core in ordered for cpu in core.cpus]
+    if len(cpus) > len(granted) and max(granted) < len(cpus):
+        cpus = [cpus[number] for number in granted]
+    if len(cpus) < vm_count * each:
+        return [tuple(sorted(cpus))] * vm_count, True
+    threads = max(len(core.cpus) for core in machine)
+    whole = -(-each // threads) * threads  # so that no two VMs have threads of one core
+    size = whole if len(cpus) >= vm_count * whole else each
+    return [tuple(sorted(cpus[n * size : (n + 1) * size])) for n in range(vm_count)], False

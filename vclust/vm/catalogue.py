@@ -1,4 +1,4 @@
-"""Turns templates, as their files have them, into sizes for a backend and designs for hosts."""
+"""Turns templates, as their files have them, into sizes for a backend and specs for hosts."""
 
 import os
 import re
@@ -8,17 +8,22 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..config.batch import TRUE
 from ..config.settings import Settings
 from ..config.templates import Templates, Value
-from ..images.repository import Images
+from ..images.repository import Images, Revision
 from ..model.definition import BUILT_IN, Template, parse_parts
 from ..model.errors import UsageError
-from ..model.request import MAX_CPUS, Mount, Request, check_mounts, mount_point
+from ..model.request import MAX_CPUS, Mount, Request, Use, check_mounts, mount_point
 from ..model.text import printable, quoted
 from ..model.units import parse_size
 from ..system.directories import user_name
-from .spec import CLUSTER_DIR, Drive, VmSpec, checked_mount, is_late
+from .boot.cloud_init import CloudInitBoot, UserData
+from .boot.disk import DiskBoot
+from .boot.initramfs import InitramfsBoot
+from .boot.user_data import normalised, parse_user_data, read_user_data
+from .devices import AgentPort, AnyDevice, Card, Drive, NatCard, RootDisk, Share, ShareKind
+from .layout import disk_devices
+from .spec import CLUSTER_DIR, Boot, QemuChoices, Size, VmSpec, checked_mount, is_late
 
 _WITH_DISK = Template("", is_vm=True, memory=1024, least_memory=128, overhead=192)
 _DISK_TIMEOUT_FACTOR = 10
@@ -26,10 +31,12 @@ _NEED_A_DISK = (
     *("user-data", "instance-id", "cloud-init", "persistent-drives", "nat", "firmware"),
     *("disk-model", "disk-cache"),
 )
-_AS_THEY_ARE = ("instance-id", "machine-type", "cpu-model", "nic-model", "disk-model", "disk-cache")
+_SHARE_KINDS: dict[str, ShareKind] = {"virtio-9p": "9p", "virtio-fs": "virtiofs"}
 
 
 class Catalogue:
+    """All templates and images that the user can name."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.images = Images(settings)
@@ -38,39 +45,41 @@ class Catalogue:
     def size(self, request: Request) -> Request:
         """The request, with the templates that it names."""
         names = dict.fromkeys(name for name, _ in parse_parts(request.definition))
-        found = [self._reading(name) for name in names]
-        request = replace(request, catalogue=tuple(reading.template() for reading in found))
+        found = [self._reader(name) for name in names]
+        request = replace(request, catalogue=tuple(reader.template() for reader in found))
         sets = {r.values["resource-set"].value: r for r in found if "resource-set" in r.values}
         if request.resource_set is None and sets.keys() - {"default"}:
             if len(sets) > 1:
                 raise UsageError(f"the templates' resource-sets differ: {', '.join(sets)}.")
-            ((chosen, reading),) = sets.items()
-            with reading.blaming("resource-set"):
+            ((chosen, reader),) = sets.items()
+            with reader.blaming("resource-set"):
                 if not self._settings.batch.spank_plugin or request.backend == "local":
                     raise UsageError("any but `default` needs a site with vclust's Slurm plugin.")
             request = replace(request, resource_set=chosen)
         return request
 
-    def designs(self, request: Request) -> dict[str, VmSpec]:
-        """What vclust makes itself, tiny and the runtime, is still to be filled in."""
+    def specs(self, request: Request) -> dict[str, VmSpec]:
+        """The spec of each template. The files that vclust makes itself are still missing."""
         vms = (template for template in request.catalogue if template.is_vm)
-        return {t.name: self._reading(t.name).design(request, request.cpus_of(t)) for t in vms}
+        return {t.name: self._reader(t.name).spec(request, request.cpus_of(t)) for t in vms}
 
     def problems(self, name: str) -> list[str]:
-        """What would keep it from being used on any backend."""
+        """What would keep that template from being used on any backend."""
         try:
-            reading = self._reading(name)
-            if reading.template().is_vm:
-                reading.design(Request(name), MAX_CPUS)
+            reader = self._reader(name)
+            if reader.template().is_vm:
+                reader.spec(Request(name), MAX_CPUS)
         except UsageError as error:
             return str(error).split("\n")
         return []
 
-    def _reading(self, name: str) -> "_Reading":
-        return _Reading(self._settings, self.images, name, self.templates.resolve(name))
+    def _reader(self, name: str) -> "_TemplateReader":
+        return _TemplateReader(self._settings, self.images, name, self.templates.resolve(name))
 
 
-class _Reading:
+class _TemplateReader:
+    """Checks one template's values. Each error names the line that is at fault."""
+
     def __init__(
         self, settings: Settings, images: Images, name: str, values: dict[str, Value]
     ) -> None:
@@ -103,33 +112,23 @@ class _Reading:
             name=self._name, cpus=cpus, memory=memory, full_node=self._is_on("full-node")
         )
 
-    def design(self, request: Request, cpus: int) -> VmSpec:
-        seconds = self._settings.boot_timeout * (_DISK_TIMEOUT_FACTOR if self._has_disk else 1)
-        plain = {key.replace("-", "_"): self._get(key) for key in _AS_THEY_ARE if self._get(key)}
-        design = VmSpec(self._name, boot_timeout=request.boot_timeout or seconds, **plain)
-        design = self._with_boot(design, request)
-        with self.blaming("custom-args"):
-            design = design._replace(custom_args=tuple(map(_expand, self._get("custom-args", ()))))
-        with self.blaming("emulator-cores"):
-            spare = int(self._get("emulator-cores", "0"))
-            if spare >= cpus and not self._is_on("full-node"):
-                raise UsageError(
-                    f"that leaves none of the VM's {cpus} CPUs.", "Raise -c or `cpus`."
-                )
-        program = self._get("qemu-bin", "")
-        design = design._replace(
-            qemu_bin=self._file("qemu-bin") if re.search("[/%]", program) else program,
-            emulator_cores=spare,
-            bind_vcpus=self._is_on("bind-vcpus"),
-        )
-        design = self._with_mounts(design, request)
-        if self._has_disk:
-            design = self._with_disk(design)
+    def spec(self, request: Request, cpus: int) -> VmSpec:
+        revision, nic_model = self._revision, self._get("nic-model", "virtio-net")
+        kernel = os.path.abspath(os.path.expanduser(request.kernel)) if request.kernel else ""
+        kernel = kernel or self._file("kernel")
+        qemu, size, shares = self._qemu(), self._size(cpus), self._shares(request)
+        seconds = self._settings.boot_timeout
+        devices: list[AnyDevice] = [AgentPort(), Card(nic_model)]
+        if revision and self._has_disk:
+            boot: Boot = self._disk_boot(revision, kernel, shares)
+            devices += self._disk_devices(boot, nic_model)
+            seconds *= _DISK_TIMEOUT_FACTOR
         else:
-            self._refuse([key for key in _NEED_A_DISK if self._get(key) != "no"])
-            if not design.nic_model.startswith("virtio-net"):
-                self._refuse(["nic-model"])
-        return self._with_warmth(design, request)
+            boot = self._initramfs_boot(kernel, nic_model)
+        source = revision and Use(str(revision.repository), revision.id)
+        spec = VmSpec(self._name, boot, (*devices, *shares), size, qemu, source)
+        is_warm = not request.cold and self._is_warm(spec)
+        return replace(spec, warm=is_warm, boot_timeout=request.boot_timeout or seconds)
 
     @contextmanager
     def blaming(self, key: str) -> Iterator[None]:
@@ -140,24 +139,24 @@ class _Reading:
                 raise
             raise UsageError(self._blame(key, str(error))) from None
 
-    def _with_boot(self, design: VmSpec, request: Request) -> VmSpec:
-        kernel = os.path.abspath(os.path.expanduser(request.kernel)) if request.kernel else ""
-        kernel = kernel or self._file("kernel")
-        if not (revision := self._revision):
-            return design._replace(is_cached=True, chosen_kernel=kernel)
-        if kernel and not revision.layers:
-            raise UsageError(f"the image {revision.name} has its drivers for its own kernel only.")
-        return design._replace(
-            kernel=kernel or revision.kernel,
-            initramfs=revision.initramfs,
-            layers=revision.layers,
-            disk_size=revision.size,
-            image=revision.name,
-            home=str(revision.repository),
-            revision=revision.id,
-        )
+    def _qemu(self) -> QemuChoices:
+        with self.blaming("custom-args"):
+            custom_args = tuple(map(_expand, self._get("custom-args", ())))
+        if re.search("[/%]", program := self._get("qemu-bin", "")):
+            program = self._file("qemu-bin")
+        machine, cpu_model = self._get("machine-type", ""), self._get("cpu-model", "")
+        return QemuChoices(program, machine, cpu_model, custom_args)
 
-    def _with_mounts(self, design: VmSpec, request: Request) -> VmSpec:
+    def _size(self, cpus: int) -> Size:
+        with self.blaming("emulator-cores"):
+            spare = int(self._get("emulator-cores", "0"))
+            if spare >= cpus and not self._is_on("full-node"):
+                raise UsageError(
+                    f"that leaves none of the VM's {cpus} CPUs.", "Raise -c or `cpus`."
+                )
+        return Size(emulator_cores=spare, bind_vcpus=self._is_on("bind-vcpus"))
+
+    def _shares(self, request: Request) -> list[Share]:
         mounts, kinds = [], set()
         with self.blaming("mount-points"):
             for tag, given in self._get("mount-points", {}).items():
@@ -166,73 +165,86 @@ class _Reading:
                 guest = _expand(fields.get("guest-path", host))
                 if not guest.startswith("/"):
                     raise UsageError(f"{tag}: guest-path must be absolute.")
-                mount = Mount(host, mount_point(guest), fields.get("readonly") in TRUE, tag)
+                mount = Mount(host, mount_point(guest), fields.get("readonly") == "yes", tag)
                 mounts.append(mount if is_late(host) else checked_mount(mount))
                 kinds |= {fields["type"]} if "type" in fields else set()
             if len(kinds) > 1 or ("virtio-fs" in kinds and not self._has_disk):
                 raise UsageError("a VM's mounts have one `type`, and tiny has only virtio-9p.")
         mounts += map(checked_mount, request.mounts)
         check_mounts(tuple(mounts))
-        kind = {"virtio-9p": "9p", "virtio-fs": "virtiofs"}.get(min(kinds, default=""), "")
-        return design._replace(mounts=tuple(mounts), share_kind=kind if self._has_disk else "9p")
+        kind = _SHARE_KINDS.get(min(kinds, default=""), "" if self._has_disk else "9p")
+        return [Share(mount, kind) for mount in mounts]
 
-    def _with_disk(self, design: VmSpec) -> VmSpec:
-        from .boot.user_data import normalised, read_user_data, with_user_data
+    def _initramfs_boot(self, kernel: str, nic_model: str) -> InitramfsBoot:
+        if kernel and (revision := self._revision):
+            raise UsageError(f"the image {revision.name} has its drivers for its own kernel only.")
+        self._refuse([key for key in _NEED_A_DISK if self._get(key) != "no"])
+        if not nic_model.startswith("virtio-net"):
+            self._refuse(["nic-model"])
+        if self._revision:
+            return InitramfsBoot(self._revision.kernel, self._revision.initramfs)
+        return InitramfsBoot(is_cached=True, chosen_kernel=kernel)
 
-        firmware = self._get("firmware", "bios")
-        design = design._replace(
-            is_cached=True,
-            cloud_init=self._is_on("cloud-init", True),
-            nat=self._settings.nat and (self._is_on("nat", True) or self._get("nat") == "user"),
-            user_network=self._get("nat") == "user",
-            firmware="uefi" * (firmware == "uefi"),
-        )
-        if firmware not in ("bios", "uefi"):
-            design = design._replace(firmware=self._file("firmware"))
-        if not design.cloud_init:
+    def _disk_boot(self, revision: Revision, kernel: str, shares: list[Share]) -> DiskBoot:
+        firmware = {"bios": "", "uefi": "uefi"}.get(self._get("firmware", "bios"))
+        firmware = self._file("firmware") if firmware is None else firmware
+        model = self._get("disk-model", "virtio")
+        disk = revision.layers, revision.size, revision.name, model, kernel, firmware
+        if not self._is_on("cloud-init", True):
             self._refuse(["user-data", "instance-id", "mount-points"], "it needs cloud-init.")
-            if design.mounts:
+            if shares:
                 raise UsageError(f"--mount needs cloud-init, which {self._name} says it lacks.")
+            return DiskBoot(*disk)
         with self.blaming("user-data"):
-            given = self._get("user-data", "")
-            if "\n" in given or given.startswith("#"):
-                design = with_user_data(design, normalised(given.encode(), "it"))
-            elif given and is_late(path := self._path("user-data", given)):
-                design = design._replace(user_data_file=path)
-            elif given:
-                design = with_user_data(design, read_user_data(path))
+            user_data = self._user_data([share.mount for share in shares])
+        return CloudInitBoot(*disk, user_data=user_data, instance_id=self._get("instance-id", ""))
+
+    def _user_data(self, mounts: list[Mount]) -> UserData:
+        if not (given := self._get("user-data", "")):
+            return UserData()
+        if "\n" in given or given.startswith("#"):
+            return parse_user_data(normalised(given.encode(), "it"), mounts)
+        path = self._path("user-data", given)
+        return UserData(file=path) if is_late(path) else read_user_data(path, mounts)
+
+    def _disk_devices(self, boot: Boot, nic_model: str) -> Iterator[AnyDevice]:
+        nat = NatCard(nic_model)
+        if self._settings.nat and self._get("nat") == "user":
+            nat = NatCard(nic_model, "user")
+        elif self._settings.nat and self._is_on("nat", True):
+            nat = NatCard(nic_model, "passt")
+        root = RootDisk(self._get("disk-model", "virtio"), self._get("disk-cache", "unsafe"))
+        drives = []
         with self.blaming("persistent-drives"):
-            drives = tuple(map(self._drive, self._get("persistent-drives", ())))
-        return design._replace(drives=drives)
+            for index, given in enumerate(self._get("persistent-drives", ())):
+                path, fields = (given, None) if isinstance(given, str) else min(given.items())
+                path = self._path("persistent-drives", path)
+                fields = {"cache": "writeback", "mmp": "yes", "format": ""} | (fields or {})
+                cache, mmp, kind = fields["cache"], fields["mmp"], fields["format"]
+                drives.append(Drive(root.model, cache, index, path, mmp, kind))
+        return disk_devices(boot, nat, root, drives)
 
-    def _drive(self, given: str | dict[str, Any]) -> Drive:
-        path, fields = (given, None) if isinstance(given, str) else min(given.items())
-        fields = {"cache": "writeback", "mmp": "yes", "format": ""} | (fields or {})
-        mmp = "cluster" if fields["mmp"] == "cluster" else "yes" if fields["mmp"] in TRUE else "no"
-        return Drive(self._path("persistent-drives", path), fields["cache"], mmp, fields["format"])
-
-    def _with_warmth(self, design: VmSpec, request: Request) -> VmSpec:
+    def _is_warm(self, spec: VmSpec) -> bool:
         obstacles = {
-            "persistent-drives": design.drives,
-            "`cloud-init: false`": not design.cloud_init,
-            "virtio-fs": design.share_kind == "virtiofs",
-            "values that differ between VMs": design.user_data_file
-            or any(map(is_late, design.custom_args)),
+            "persistent-drives": spec.all(Drive),
+            "`cloud-init: false`": self._has_disk and not self._is_on("cloud-init", True),
+            "virtio-fs": spec.uses_virtiofs,
+            "values that differ between VMs": spec.user_data.file
+            or any(map(is_late, spec.qemu.custom_args)),
         }
         obstacle = next((name for name, is_there in obstacles.items() if is_there), None)
-        if obstacle and self._is_on("warm") and not request.cold:
+        if obstacle and self._is_on("warm"):
             self._refuse(["warm"], f"one snapshot cannot serve VMs with {obstacle}.")
-        is_wanted = self._is_on("warm", not self._has_disk) and not request.cold
-        return design._replace(warm=is_wanted and not obstacle)
+        return self._is_on("warm", not self._has_disk) and not obstacle
 
     def _get(self, key: str, default: Any = None) -> Any:
         return self.values[key].value if key in self.values else default
 
     def _is_on(self, key: str, default: bool = False) -> bool:
-        return self._get(key) in TRUE if key in self.values else default
+        return self._get(key) == "yes" if key in self.values else default
 
     def _path(self, key: str, text: str) -> str:
-        """A relative one starts beside the file that has it."""
+        """The path in a key's value. A relative one starts beside the template's file."""
         path = os.path.expanduser(_expand(text))
         if path.startswith(CLUSTER_DIR):
             return path

@@ -10,7 +10,8 @@ import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+
+from msgspec import Struct, to_builtins
 
 from ..images import blobs
 from ..images.leases import ids_in_use
@@ -20,12 +21,23 @@ from ..system.codec import convert
 from ..system.debug_log import ignored
 from ..system.directories import make_directory
 from ..system.files import entries, fingerprint, refresh, remove_tree, sync
-from ..system.records import read_record, write_record
+from ..system.records import write_record
+from .devices import Card
+from .migration import FORMAT, FlatSavedVm, read_fields
 from .spec import SavedVm
 
 MANIFEST = "manifest.json"
 _FILES = r"files-[0-9a-f]{16}"
 _MAX_MANIFEST = 256 << 20
+
+
+class Manifest(Struct):
+    """On disk it also has its format, and a checksum of these fields."""
+
+    directory: str
+    files: dict[str, int]  # their sizes
+    request: Request
+    vms: list[SavedVm]
 
 
 def check_place(directory: Path) -> None:
@@ -41,18 +53,19 @@ def check_place(directory: Path) -> None:
 
 
 def new_generation(directory: Path) -> Path:
-    """Where the files are to go. Claim it before it is made, or it is taken for an old one."""
+    """Name a directory for new files. Claim it before it is made, or it is pruned."""
     return make_directory(directory) / f"files-{os.urandom(8).hex()}"
 
 
-def commit(files: Path, request: dict[str, Any], vms: Sequence[SavedVm]) -> int:
-    """Return its size in bytes."""
+def commit(files: Path, request: Request, vms: Sequence[SavedVm]) -> int:
+    """Make those files the checkpoint, and return its size in bytes."""
     refresh(files)
     sizes = {name: (files / name).stat().st_size for vm in vms for name in vm.files}
-    saved = [vm.to_json() for vm in vms]
-    content = {"directory": files.name, "files": sizes, "request": request, "vms": saved}
+    content = to_builtins(Manifest(files.name, sizes, request, [*vms]))
     sync(files)
-    write_record(files.with_name(MANIFEST), content | {"sha256": _digest(content)})
+    write_record(
+        files.with_name(MANIFEST), content | {"format": FORMAT, "sha256": _digest(content)}
+    )
     sync(files.parent)
     prune(files.parent)
     return sum(sizes.values())
@@ -69,7 +82,7 @@ def prune(directory: Path) -> None:
 
 
 def discard(files: Path, and_directory: bool = False) -> None:
-    """Unless it has become the checkpoint. The directory goes only if it is empty."""
+    """Remove new files, unless they are the checkpoint by now. Only an empty directory goes."""
     with ignored(OSError, VclustError):
         if current(files.parent) != files.name:
             remove_tree(files)
@@ -81,11 +94,13 @@ def discard(files: Path, and_directory: bool = False) -> None:
 def current(directory: Path) -> str:
     """The name of the generation that is the checkpoint now."""
     refresh(directory)
-    return str((read_record(directory / MANIFEST) or {}).get("directory"))
+    with ignored(FileNotFoundError, NotADirectoryError, ValueError):
+        return str(read_fields(directory / MANIFEST)[1].get("directory"))
+    return ""
 
 
 def load(directory: Path) -> tuple[Request, list[SavedVm]]:
-    """Read every byte of it. If it is replaced meanwhile, read the new one."""
+    """Read and verify a checkpoint. If it is replaced meanwhile, read the new one."""
     while True:
         generation = _generation(directory)
         try:
@@ -107,27 +122,36 @@ def _load(directory: Path) -> tuple[Request, list[SavedVm]]:
     if not path.is_file():
         raise UsageError(f"{directory} is not a checkpoint: it has no {MANIFEST}.")
     try:
-        content = read_record(path) if path.stat().st_size <= _MAX_MANIFEST else None
-        if not content or content.pop("sha256") != _digest(content):
-            raise ValueError
-        vms, sizes = [SavedVm.from_json(vm) for vm in content["vms"]], content["files"]
-        request = convert(content["request"], Request)
-        names = {name for vm in vms for name in vm.files}
-        is_sound = re.fullmatch(_FILES, content["directory"]) and names == sizes.keys()
-        if not is_sound or not all(re.fullmatch(blobs.NAME, name) for name in names):
-            raise ValueError
-        if [vm.design.name for vm in vms] != [t.name for t in request.templates()]:
-            raise ValueError
-        files = directory / content["directory"]
-        found = [vm.found_in(files) for vm in vms]
-        if not all(Path(path).parent == files for vm in found for path in vm.files):
-            raise ValueError
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        manifest = _read_manifest(path)
+        files = directory / manifest.directory
+        vms = [vm.found_in(files) for vm in manifest.vms]
+    except (ValueError, RecursionError):
         raise _damaged(directory, f"{MANIFEST} is not as it was written") from None
     except (OSError, VclustError) as error:
         raise UsageError(f"cannot read the checkpoint {directory}: {error}") from None
-    _verify(files, sizes)
-    return request, found
+    _verify(files, manifest.files)
+    return manifest.request, vms
+
+
+def _read_manifest(path: Path) -> Manifest:
+    """Raise ValueError unless it is whole, and names only files of its own directory."""
+    if path.stat().st_size > _MAX_MANIFEST:
+        raise ValueError
+    is_flat, content = read_fields(path)
+    if content.pop("sha256", None) != _digest(content):
+        raise ValueError
+    if is_flat:
+        vms = convert(content.get("vms"), list[FlatSavedVm])
+        content["vms"] = to_builtins([vm.migrated() for vm in vms])
+    found = convert(content, Manifest)
+    if not (
+        re.fullmatch(_FILES, found.directory)
+        and all(re.fullmatch(blobs.NAME, name) for name in found.files)
+        and all({*vm.files} <= found.files.keys() and vm.spec.all(Card) for vm in found.vms)
+        and [vm.spec.name for vm in found.vms] == [it.name for it in found.request.templates()]
+    ):
+        raise ValueError
+    return found
 
 
 def _verify(files: Path, sizes: dict[str, int]) -> None:
@@ -148,5 +172,5 @@ def _damaged(directory: Path, fault: str) -> UsageError:
     return UsageError(f"the checkpoint {directory} is damaged: {fault}.")
 
 
-def _digest(content: dict[str, Any]) -> str:
+def _digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -24,14 +24,14 @@ def is_being_written(path: str) -> bool:
 
 
 def is_held(path: str, may_share: bool) -> bool:
-    """Against a writer. With `may_share`, a QEMU that shares it too does not count."""
+    """Whether a writer is kept out. With `may_share`, a QEMU that shares it does not count."""
     if may_share:
         return _is_held(path, _QEMU_DENIES_WRITES, 1)
     return _is_held(path, 0, 0) or _is_mounted(path)
 
 
 def _is_held(path: str, start: int, length: int) -> bool:
-    """By any lock on those bytes, or an exclusive one of either kind anywhere."""
+    """Whether those bytes have any lock, or the file has an exclusive one of either kind."""
     try:
         if _is_locked(path, fcntl.F_WRLCK, start, length) or _is_locked(path, fcntl.F_RDLCK):
             return True
@@ -49,7 +49,7 @@ def _is_locked(path: str, against: int, start: int = 0, length: int = 0) -> bool
 
 
 def _is_mounted(path: str) -> bool:
-    """Or otherwise claimed by the host's kernel."""
+    """Whether a block device is mounted, or otherwise claimed by the host's kernel."""
     try:
         if stat.S_ISBLK(os.stat(path).st_mode):
             os.close(os.open(path, os.O_RDONLY | os.O_EXCL))

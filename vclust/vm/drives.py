@@ -6,18 +6,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from ..images.blobs import Progress
 from ..images.disks import QCOW2, format_of
-from ..images.leases import live_records
+from ..images.leases import Lease, live_records
 from ..model.errors import UsageError
 from ..system.debug_log import ignored
 from ..system.records import read_record, write_record
 from . import drive_locks
-from .spec import Drive, SavedVm
+from .devices import Drive
+from .spec import SavedVm
+
+
+class _Stamp(Struct):
+    stamp: tuple[int, ...]
 
 
 def checked_drive(drive: Drive) -> Drive:
-    """The format is never guessed: a guest can write any header into a raw file."""
+    """The drive as QEMU is to open it. Its format is never guessed: a guest can fake a header."""
     if not os.access(drive.path, os.R_OK | os.W_OK):
         fault = "may not be written" if os.path.exists(drive.path) else "is not there"
         raise UsageError(f"the persistent drive {drive.path} {fault}.")
@@ -25,28 +33,30 @@ def checked_drive(drive: Drive) -> Drive:
     with open(drive.path, "rb") as file:
         if not drive.format and file.read(4) == QCOW2:
             raise UsageError(f"the drive {drive.path} looks like qcow2.", "Give it a `format`.")
-    return drive._replace(path=os.path.realpath(drive.path), format=drive.format or "raw")
+    # QEMU cannot lock a qcow2 file for several writers.
+    wants_lock = drive.mmp == "yes" or (drive.mmp == "cluster" and drive.format != "qcow2")
+    path, is_locked = os.path.realpath(drive.path), wants_lock and drive_locks.has_locks(drive.path)
+    return replace(drive, path=path, format=drive.format or "raw", is_locked=is_locked)
 
 
 @contextmanager
 def attached(drive: Drive, job_id: str, job_dir: Path, vm: str) -> Iterator[None]:
-    """Each claimant writes a record and then reads the others', so two never both succeed."""
+    """Claim the drive. Each VM writes a lease and then reads the others', so only one succeeds."""
     if drive.mmp == "no":
         yield
         return
     holders = Path(f"{drive.path}.in-use")
     own = holders / os.urandom(8).hex()
-    record = {"job_dir": str(job_dir), "holder": f"{vm} of job {job_id}", "mmp": drive.mmp}
     try:
         try:
             holders.mkdir(exist_ok=True)
         except OSError as error:
             raise UsageError(f"`mmp` needs to make {holders}: {error.strerror}.") from None
-        write_record(own, record)
+        write_record(own, Lease(str(job_dir), holder=f"{vm} of job {job_id}", mmp=drive.mmp))
         for path, other in live_records(holders):
-            is_friend = other.get("job_dir") == str(job_dir) and other["mmp"] == "cluster"
+            is_friend = other.job_dir == str(job_dir) and other.mmp == "cluster"
             if path != own and not (is_friend and drive.mmp == "cluster"):
-                holder = other.get("holder") or f"another user's job (see {path})"
+                holder = other.holder or f"another user's job (see {path})"
                 raise UsageError(f"the drive {drive.path} is attached to {holder}; see `mmp`.")
         if drive_locks.is_held(drive.path, may_share=drive.mmp == "cluster"):
             raise UsageError(f"another program holds the drive {drive.path}.", "End that first.")
@@ -57,21 +67,15 @@ def attached(drive: Drive, job_id: str, job_dir: Path, vm: str) -> Iterator[None
             holders.rmdir()
 
 
-def is_lockable(drive: Drive) -> bool:
-    """QEMU cannot lock a qcow2 file for several writers."""
-    is_wanted = drive.mmp == "yes" or (drive.mmp == "cluster" and drive.format == "raw")
-    return is_wanted and drive_locks.has_locks(drive.path)
-
-
 def is_device(drive: Drive) -> bool:
     return Path(drive.path).is_block_device()
 
 
-def stamp(drive: Drive, progress: Progress) -> list[int]:
-    """Changes with any write. A block device has no time of its last one, so it is read whole."""
+def stamp(drive: Drive, progress: Progress) -> tuple[int, ...]:
+    """A value that any write changes. A block device has no time of that, so it is read whole."""
     if not is_device(drive):
         found = os.stat(drive.path)
-        return [found.st_size, found.st_mtime_ns]
+        return found.st_size, found.st_mtime_ns
     content = hashlib.sha256()
     with open(drive.path, "rb") as file:
         while data := file.read(1 << 20):
@@ -79,22 +83,22 @@ def stamp(drive: Drive, progress: Progress) -> list[int]:
                 raise InterruptedError
             content.update(data)
             progress.bytes += len(data)
-    return [int(content.hexdigest(), 16)]
+    return (int(content.hexdigest(), 16),)
 
 
 def check_unchanged(vm: SavedVm, progress: Progress) -> None:
-    for index, (drive, then) in enumerate(zip(vm.design.drives, vm.drive_stamps, strict=True)):
+    for drive, then in zip(vm.spec.all(Drive), vm.drive_stamps, strict=True):
         now = stamp(drive, progress)
-        if now != (then or _first_stamp(vm, index, now)):
+        if now != (then or _first_stamp(vm, drive.index, now)):
             raise UsageError(
                 f"the drive {drive.path} has been written to since the checkpoint, and the "
                 "restored VM would corrupt it."
             )
 
 
-def _first_stamp(vm: SavedVm, index: int, now: list[int]) -> list[int]:
-    """Release 0.1.0 stored none for a block device, so the first restore does."""
+def _first_stamp(vm: SavedVm, index: int, now: tuple[int, ...]) -> tuple[int, ...]:
+    """Release 0.1.0 stored no stamp for a block device, so the first restore does."""
     path = Path(f"{vm.memory_file}.drive{index}.json")
-    if not (record := read_record(path)):
-        write_record(path, record := {"stamp": now})
-    return list(record["stamp"])
+    if not (record := read_record(path, _Stamp)):
+        write_record(path, record := _Stamp(now))
+    return record.stamp

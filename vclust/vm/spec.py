@@ -1,145 +1,152 @@
-"""How to make the VMs of one template: all that its keys, its image and the request say."""
+"""What a VM is: a boot method, a list of devices, and a size.
+
+Checkpoints and queued jobs store these structures, so fields are only ever added, with defaults.
+"""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TypeVar
 
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ..guest.setup.machine import BLANK
 from ..model.errors import UsageError
 from ..model.request import Mount, Use
+from .boot.cloud_init import CloudInitBoot, UserData
+from .boot.disk import DiskBoot
+from .boot.initramfs import InitramfsBoot
+from .devices import AnyDevice, Card, Device, Drive, NatCard, Share, ShareKind
+
+D = TypeVar("D", bound=Device)
+Boot = InitramfsBoot | DiskBoot | CloudInitBoot
 
 # Known only on the VM's host. All other variables are replaced before a job is submitted.
 RANK, CLUSTER_DIR = "%{vm_rank}", "%{clusterdir}"
-_FILES = ("kernel", "initramfs", "runtime", "firmware", "firmware_variables")
 
 
-class Drive(NamedTuple):
-    path: str
-    cache: str
-    mmp: str  # yes, cluster or no
-    format: str  # empty: raw, by default
+class Size(Struct, frozen=True):
+    """A VM's CPUs and memory. Both are 0 until it has been placed on a host."""
+
+    cpus: int = 0
+    memory: int = 0  # MiB
+    emulator_cores: int = 0  # for QEMU's own threads, besides `cpus`
+    bind_vcpus: bool = False
 
 
-class VmSpec(NamedTuple):
-    """Checkpoints store it, so fields are only ever added, with defaults."""
+class QemuChoices(Struct, frozen=True):
+    """What a template says about QEMU itself. An empty value leaves the choice to the host."""
 
-    name: str
-    kernel: str = ""
-    initramfs: str = ""  # tiny has this, and no layers
-    layers: tuple[str, ...] = ()  # of its disk, from the base up
-    disk_size: int = 0
-    image: str = ""  # the name that `save` adds a revision to
-    home: str = ""  # the repository or checkpoint that has its files
-    revision: str = ""  # their id there
-    is_cached: bool = False  # vclust has made tiny or the runtime, and can again on another host
-    chosen_kernel: str = ""  # which it made tiny from
-    runtime: str = ""  # the agent, for a guest with a disk
-    cloud_init: bool = True
-    user_data: str = ""  # its bytes as Latin-1
-    user_data_file: str = ""  # if that has a late variable
-    instance_id: str = ""
-    mounts: tuple[Mount, ...] = ()
-    share_kind: str = ""  # 9p or virtiofs; empty for the first that the guest has
-    drives: tuple[Drive, ...] = ()
-    nat: bool = False
+    program: str = ""
+    machine: str = ""
+    cpu_model: str = ""
+    custom_args: tuple[str, ...] = ()
+
+
+class VmSpec(Struct, frozen=True):
+    name: str  # its template's
+    boot: Boot
+    devices: tuple[AnyDevice, ...]
+    size: Size = Size()
+    qemu: QemuChoices = QemuChoices()
+    source: Use | None = None  # the image's revision or the checkpoint that has its files
     warm: bool = False
     boot_timeout: float = 60
-    firmware: str = ""  # `uefi` until the host has found its file
-    firmware_variables: str = ""
-    custom_args: tuple[str, ...] = ()
-    qemu_bin: str = ""
-    machine_type: str = ""
-    cpu_model: str = ""
-    nic_model: str = "virtio-net"
-    disk_model: str = "virtio"
-    disk_cache: str = "unsafe"
-    emulator_cores: int = 0
-    bind_vcpus: bool = False
-    user_network: bool = False  # NAT through QEMU, which shows the host's loopback
-    host_names: tuple[str, ...] = ()  # that its user-data gives it, the host name first
-    account: tuple[str, ...] = ()  # the shell and the groups that its user-data gives the owner
-    self_mounted: tuple[str, ...] = ()  # the tags of the shares that its user-data mounts
 
-    @classmethod
-    def from_json(cls, value: dict[str, Any]) -> "VmSpec":
-        fields: dict[str, Any] = {k: tuple(v) if type(v) is list else v for k, v in value.items()}
-        fields["mounts"] = tuple(Mount(*mount) for mount in value["mounts"])
-        fields["drives"] = tuple(Drive(*drive) for drive in value["drives"])
-        return cls(**fields)
+    def all(self, kind: type[D]) -> list[D]:
+        """Its devices of that kind."""
+        return [device for device in self.devices if isinstance(device, kind)]
+
+    def with_each(self, kind: type[D], change: Callable[[D], D]) -> "VmSpec":
+        devices = (change(it) if isinstance(it, kind) else it for it in self.devices)
+        return replace(self, devices=tuple(devices))
 
     @property
-    def files(self) -> list[str]:
-        """Those that QEMU only reads."""
-        return [path for path in (*(getattr(self, name) for name in _FILES), *self.layers) if path]
+    def mounts(self) -> list[Mount]:
+        return [share.mount for share in self.all(Share) if share.mount.guest]
 
     @property
-    def made_files(self) -> list[str]:
-        """Those that vclust makes in its cache, if it `is_cached`. Each is empty until then."""
-        return [self.runtime] if self.layers else [self.kernel, self.initramfs]
+    def uses_virtiofs(self) -> bool:
+        return any(share.kind == "virtiofs" for share in self.all(Share))
+
+    @property
+    def user_data(self) -> UserData:
+        return self.boot.user_data if isinstance(self.boot, CloudInitBoot) else UserData()
 
     @property
     def uses(self) -> set[Use]:
-        """Its image or checkpoint, and the entries of vclust's cache."""
-        entries = (Path(path).parent for path in self.made_files if path and self.is_cached)
+        """What a job must hold for it: its image or checkpoint, and entries of vclust's cache."""
+        entries = (Path(path).parent for path in self.boot.cached_files if path)
         uses = {Use(str(entry.parent), entry.name) for entry in entries}
-        return uses | {Use(self.home, self.revision)} if self.home else uses
+        return uses | {self.source} if self.source else uses
+
+    def with_boot(self, **changes: object) -> "VmSpec":
+        return replace(self, boot=replace(self.boot, **changes))
 
     def with_files(self, change: Callable[[str], str]) -> "VmSpec":
-        changed: dict[str, Any] = {n: change(getattr(self, n)) for n in _FILES if getattr(self, n)}
-        return self._replace(**changed, layers=tuple(map(change, self.layers)))
+        return replace(self, boot=self.boot.with_files(change))
+
+    def with_share_kind(self, kind: ShareKind) -> "VmSpec":
+        return self.with_each(Share, lambda share: replace(share, kind=kind))
+
+    def with_mac_of(self, rank: int) -> "VmSpec":
+        return self.with_each(Card, lambda card: replace(card, mac_rank=rank))
+
+    def with_user_network(self, is_wanted: bool) -> "VmSpec":
+        """The spec with QEMU's user network in place of passt, or the reverse, if it has NAT."""
+        wanted = "user" if is_wanted else "passt"
+        return self.with_each(NatCard, lambda card: replace(card, wanted=card.wanted and wanted))
+
+    def blank(self) -> "VmSpec":
+        """The spec of the VM that is booted for a warm image: it has no rank, and empty shares."""
+        return self.with_mac_of(BLANK).with_each(
+            Share, lambda share: replace(share, mount=Mount("", "", True, share.mount.tag))
+        )
 
     def for_rank(self, rank: int, cluster_dir: str) -> "VmSpec":
+        """The spec with the variables replaced that only its host knows."""
+
         def filled(text: str) -> str:
             return text.replace(RANK, str(rank)).replace(CLUSTER_DIR, cluster_dir)
 
-        return self._replace(
-            user_data_file=filled(self.user_data_file),
-            custom_args=tuple(map(filled, self.custom_args)),
-            drives=tuple(drive._replace(path=filled(drive.path)) for drive in self.drives),
-            mounts=tuple(
-                m._replace(host=filled(m.host), guest=filled(m.guest)) for m in self.mounts
-            ),
-        )
+        def filled_share(share: Share) -> Share:
+            host, guest = filled(share.mount.host), filled(share.mount.guest)
+            return replace(share, mount=share.mount._replace(host=host, guest=guest))
+
+        qemu = replace(self.qemu, custom_args=tuple(map(filled, self.qemu.custom_args)))
+        spec = replace(self, qemu=qemu).with_each(Share, filled_share)
+        if self.user_data.file:
+            user_data = replace(self.user_data, file=filled(self.user_data.file))
+            spec = spec.with_boot(user_data=user_data)
+        return spec.with_each(Drive, lambda drive: replace(drive, path=filled(drive.path)))
 
 
-class SavedVm(NamedTuple):
+class SavedVm(Struct, frozen=True):
     """One VM of a checkpoint."""
 
-    design: VmSpec
+    spec: VmSpec
     memory_file: str
-    seed: str
-    cpus: int
-    memory: int
-    card_count: int
-    nat: str
     accelerator: str
-    mac_rank: int
     machine_id: str
     has_agent: bool
-    drive_stamps: list[list[int]]
-    cpu_features: Sequence[str] = ()
-
-    def to_json(self) -> dict[str, Any]:
-        return self._asdict() | {"design": self.design._asdict()}
-
-    @classmethod
-    def from_json(cls, value: dict[str, Any]) -> "SavedVm":
-        return cls(**value)._replace(design=VmSpec.from_json(value["design"]))
+    drive_stamps: tuple[tuple[int, ...], ...] = ()
+    cpu_features: tuple[str, ...] = ()
 
     @property
     def files(self) -> list[str]:
-        return [*self.design.files, self.memory_file, *[self.seed] * bool(self.seed)]
+        return [*self.spec.boot.files, self.memory_file]
 
     def found_in(self, directory: Path) -> "SavedVm":
-        design = self.design.with_files(lambda name: str(directory / name))
-        return self._replace(
-            design=design._replace(home=str(directory.parent), revision=directory.name),
-            memory_file=str(directory / self.memory_file),
-            seed=self.seed and str(directory / self.seed),
-        )
+        """The VM with paths in that directory of a checkpoint, in place of its files' names."""
+        spec = self.spec.with_files(lambda name: str(directory / name))
+        source = Use(str(directory.parent), directory.name)
+        spec = replace(spec, boot=spec.boot.for_checkpoint(), source=source)
+        return replace(self, spec=spec, memory_file=str(directory / self.memory_file))
 
 
 def is_late(text: str) -> bool:
+    """Whether the text has a variable that only a VM's host can replace."""
     return RANK in text or CLUSTER_DIR in text
 
 

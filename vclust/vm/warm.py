@@ -1,4 +1,4 @@
-"""The cache of snapshots that VMs are cloned from.
+"""The cache of warm images: booted VMs, which new ones are cloned from.
 
 An entry holds `memory`, `state`, perhaps `disk` and, once it is whole, a record. Its users share a
 lock on its directory, and clones have its files open, so removal cannot harm them.
@@ -6,13 +6,17 @@ lock on its directory, and clones have its files open, so removal cannot harm th
 
 import fcntl
 import os
+import re
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from ..guest import wire
+from ..images import blobs
 from ..model.errors import VclustError
 from ..system.debug_log import ignored
 from ..system.files import (
@@ -26,7 +30,10 @@ from ..system.files import (
 )
 from ..system.records import read_record, write_record
 from ..system.resources import boot_id, cpu_description
-from .qemu.command_line import Attachments, Hardware, Sockets, command_line
+from .boot.cloud_init import CloudInitBoot
+from .qemu.binary import Qemu
+from .qemu.command_line import command_line
+from .spec import VmSpec
 
 _MEMORY, _STATE, _DISK, _RECORD = "memory", "state", "disk", "snapshot.json"
 
@@ -45,14 +52,21 @@ class WarmImage(NamedTuple):
             os.close(fd)
 
 
-def snapshot_key(hardware: Hardware) -> str:
-    cpu, design = cpu_description(), hardware.design
-    shares = hardware.shares([mount._replace(host="", read_only=True) for mount in design.mounts])
+class _Record(Struct):
+    files: list[list[int]]  # their fingerprints
+    state: int  # its checksum
+    boot: str  # the host's boot id
+
+
+def warm_key(qemu: Qemu, spec: VmSpec) -> str:
+    """A name for the warm image of a spec that is laid out. It covers all that a guest can see."""
+    cpu, boot, blank = cpu_description(), spec.boot, spec.blank().with_files(os.path.basename)
+    changeable = (it for it in boot.files if not re.fullmatch(blobs.NAME, os.path.basename(it)))
     return digest(
-        command_line(hardware, "", Sockets(0, 0, 0, 0), Attachments(shares)),
-        [list(map(os.path.basename, design.layers)), design.user_data, design.instance_id],
-        [hardware.qemu.version, wire.LEVEL],  # the checks on a snapshot come with the level
-        [fingerprint(path) for path in (hardware.qemu.path, *design._replace(layers=()).files)],
+        command_line(qemu, blank, "", ["" for _ in blank.devices]),
+        [boot.user_data.content, boot.instance_id] if isinstance(boot, CloudInitBoot) else [],
+        [qemu.version, wire.LEVEL],  # the checks on a warm image come with the level
+        [fingerprint(path) for path in (qemu.path, *changeable)],
         [cpu.get(name) for name in ("model name", "stepping", "microcode", "flags")],
     )
 
@@ -60,9 +74,8 @@ def snapshot_key(hardware: Hardware) -> str:
 class Entry:
     """One place in the cache, kept from removal until `close`."""
 
-    def __init__(self, root: Path, hardware: Hardware) -> None:
-        self._directory = root / snapshot_key(hardware)
-        self._size = hardware.memory << 20
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
         self.disk = self._directory / _DISK
         self.build_lock = self._directory / "build.lock"
         for _ in range(5):  # a trim may be removing it
@@ -84,15 +97,15 @@ class Entry:
     def open(self) -> WarmImage | None:
         return _open(self._directory)
 
-    def begin(self) -> int:
-        """Under the build lock: a descriptor of a new memory file. Clones keep any old one."""
+    def begin(self, size: int) -> int:
+        """Open a new memory file, under the build lock. Clones keep any old one."""
         self.discard()
         memory = os.open(self._directory / _MEMORY, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             # On tmpfs a clone fills the holes that it touches, and would die if there were no room.
             if is_in_memory(self._directory):
-                os.posix_fallocate(memory, 0, self._size)
-            os.ftruncate(memory, self._size)
+                os.posix_fallocate(memory, 0, size)
+            os.ftruncate(memory, size)
         except OSError:
             os.close(memory)
             self.discard()
@@ -112,16 +125,17 @@ class Entry:
             (self._directory / name).unlink(missing_ok=True)
 
 
-def _describe(state: bytes, files: Iterable[Path | str]) -> dict[str, object]:
+def _describe(state: bytes, files: Iterable[Path | str]) -> _Record:
     # Reading all of the memory would cost as much as a clone does. Any write to it changes its
     # ctime, and a crash of the host, which may lose pages, changes the boot id.
-    return {"files": list(map(fingerprint, files)), "state": zlib.crc32(state), "boot": boot_id()}
+    return _Record(list(map(fingerprint, files)), zlib.crc32(state), boot_id())
 
 
 def _open(directory: Path) -> WarmImage | None:
-    """The snapshot, if it is there and exactly as it was written."""
+    """The warm image, if it is there and exactly as it was written."""
     with ignored(OSError, VclustError):
-        record, state = read_record(directory / _RECORD), (directory / _STATE).read_bytes()
+        record = read_record(directory / _RECORD, _Record)
+        state = (directory / _STATE).read_bytes()
         memory = os.open(directory / _MEMORY, os.O_RDONLY)
         disk = os.open(directory / _DISK, os.O_RDONLY) if (directory / _DISK).exists() else None
         found = WarmImage(memory, state, disk)
@@ -139,9 +153,9 @@ def trim(root: Path, limit: int, dry_run: bool = False) -> list[tuple[Path, int]
     found = []
     for path in entries(root):
         with suppress(FileNotFoundError):
-            if snapshot := _open(path):
-                snapshot.close()
-            found.append((bool(snapshot), path.stat().st_mtime, path, disk_usage(path)))
+            if image := _open(path):
+                image.close()
+            found.append((bool(image), path.stat().st_mtime, path, disk_usage(path)))
     total, removed = sum(size for *_, size in found), []
     for usable, _, path, size in sorted(found):
         if usable and total <= limit:

@@ -113,7 +113,7 @@ def test_a_kill_part_way_does_too_and_damage_is_refused_before_any_job(vms):
         (f"printf xyz | dd of={memory} bs=1 seek=5000000 conv=notrunc", "has changed"),
         (f"truncate -s -1 {memory}", "another size"),
         ('sed -i \'s/"cpus": 1/"cpus": 2/\' manifest.json', "not as it was written"),
-        ('sed -i \'s/"format": 1/"format": 2/\' manifest.json', "later vclust"),
+        ('sed -i \'s/"format": 2/"format": 3/\' manifest.json', "later vclust"),
         ("rm manifest.json", "not a checkpoint"),
     ):
         assert cause in vms.sh(f"(cd ck; chmod -R u+w .; {damage}); vclust alloc -r ck", 2).err

@@ -16,13 +16,14 @@ from vclust.batch.slurm.commands import Row
 from vclust.config.document import load_schema
 from vclust.config.networks import load_networks
 from vclust.jobs.record import Job
-from vclust.model.cores import Core, deal
+from vclust.model.cores import Core
 from vclust.model.definition import BUILT_IN
 from vclust.model.errors import UsageError, VclustError
 from vclust.model.host_lists import format_counts, parse_counts, parse_hosts
 from vclust.model.request import Mount, Request
 from vclust.model.scheduler_options import Option, parse_directives, parse_options
 from vclust.model.states import State
+from vclust.node.remote_setup import deal
 from vclust.protocol.envelope import Notice
 from vclust.protocol.events import EventReader, encode
 from vclust.system import codec

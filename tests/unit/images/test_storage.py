@@ -2,11 +2,13 @@
 
 import pytest
 
+from tests.support.specs import disk_spec
 from vclust.images import repository
 from vclust.images.blobs import Progress
 from vclust.model.errors import UsageError
 from vclust.vm import drives
-from vclust.vm.spec import Drive, SavedVm, VmSpec
+from vclust.vm.devices import Drive
+from vclust.vm.spec import SavedVm
 
 
 def test_a_revision_that_is_deleted_while_it_is_read_is_called_deleted(tmp_path, monkeypatch):
@@ -15,9 +17,9 @@ def test_a_revision_that_is_deleted_while_it_is_read_is_called_deleted(tmp_path,
         (staged / "layer").touch()
         own.publish(staged, "a", "", size=1, layers=["layer"])
 
-    def read_and_delete(path):
+    def read_and_delete(path, kind):
         monkeypatch.undo()
-        record = read_record(path)
+        record = read_record(path, kind)
         own.delete("a", [1])
         return record
 
@@ -31,10 +33,9 @@ def test_a_block_device_that_has_been_written_to_is_not_restored(tmp_path, monke
     """Only root can make a block device, so a file stands in. Release 0.1.0 stored no stamp."""
     monkeypatch.setattr(drives, "is_device", lambda drive: True)
     (device := tmp_path / "device").write_bytes(bytes(3 << 20))
-    drive = Drive(str(device), "none", "yes", "raw")
+    drive = Drive("virtio", "none", 0, str(device), "yes", "raw")
     stamps = [drives.stamp(drive, Progress()) if has_stamp else []]
-    design = VmSpec("d", drives=(drive,))
-    vm = SavedVm(design, str(tmp_path / "memory"), "", 1, 1, 1, "", "tcg", 0, "", True, stamps)
+    vm = SavedVm(disk_spec(drives=[drive]), str(tmp_path / "memory"), "tcg", "", True, stamps)
     device.touch()
     drives.check_unchanged(vm, Progress())
     device.write_bytes(bytes(2 << 20) + b"x" + bytes((1 << 20) - 1))

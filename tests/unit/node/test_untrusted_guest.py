@@ -18,10 +18,10 @@ from vclust.network.switch import Switch
 from vclust.node.commands import liveness
 from vclust.node.commands.channel import Channel
 from vclust.node.commands.session import Session
-from vclust.node.vm.panics import LastWords
 from vclust.protocol.streams import CommandEnded
 from vclust.system.codec import decode
 from vclust.vm import console
+from vclust.vm.panics import LastWords
 
 WINDOW = 64
 
@@ -109,10 +109,10 @@ def ethernet(destination, source, size=60):
 
 async def three_ports():
     switch, ends = Switch(asyncio.get_running_loop()), []
-    for _ in range(3):
+    for rank in range(3):
         ours, theirs = socket.socketpair()
         theirs.setblocking(False)
-        ends.append((switch.plug(ours.detach()), theirs))
+        ends.append((switch.plug(ours.detach(), rank), theirs))
     return asyncio.get_running_loop(), *zip(*ends, strict=True)
 
 

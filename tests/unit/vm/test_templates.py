@@ -1,6 +1,5 @@
 import base64
 import email
-import json
 import re
 
 import jsonschema
@@ -17,10 +16,12 @@ from vclust.config.template_file import parse_templates
 from vclust.images.repository import Images
 from vclust.model.errors import UsageError
 from vclust.model.request import Request
-from vclust.system.directories import shipped
+from vclust.system import codec
+from vclust.system.package import shipped
 from vclust.vm.boot import seed
 from vclust.vm.boot.user_data import normalised
 from vclust.vm.catalogue import Catalogue
+from vclust.vm.devices import Drive
 from vclust.vm.spec import VmSpec
 
 
@@ -43,18 +44,18 @@ def load(tmp_path, monkeypatch):
     return load
 
 
-def design(catalogue, name, **options):
-    return catalogue.designs(catalogue.size(Request(name, **options)))[name]
+def spec(catalogue, name, **options):
+    return catalogue.specs(catalogue.size(Request(name, **options)))[name]
 
 
 def test_the_sample_passes_the_schema_and_works_from_windows(load):
     text = shipped("etc/templates.yaml").read_text()
     jsonschema.validate(yaml.safe_load(text), load_schema("templates"))
-    found = design(load("\ufeff" + text.replace("\n", "\r\n")), "storage")
-    assert yaml.safe_load(found.user_data) == {"packages": ["build-essential"]}
-    assert re.fullmatch(r"/scratch/\w+/disk-3.raw", found.for_rank(3, "/job").drives[0].path)
+    found = spec(load("\ufeff" + text.replace("\n", "\r\n")), "storage")
+    assert yaml.safe_load(found.user_data.content) == {"packages": ["build-essential"]}
+    assert re.fullmatch(r"/scratch/\w+/disk-3.raw", found.for_rank(3, "/job").all(Drive)[0].path)
     assert (found.warm, found.mounts[0].guest) == (False, "/mnt/home")
-    assert VmSpec.from_json(json.loads(json.dumps(found._asdict()))) == found
+    assert codec.decode(codec.encode(found), VmSpec) == found
 
 
 def test_a_configuration_home_that_is_no_directory_holds_no_templates(tmp_path, monkeypatch):
@@ -126,14 +127,14 @@ def test_what_cannot_be_honoured_is_refused_by_name_and_only_at_use(load, keys, 
     catalogue = load(
         f"t: {{{keys}}}\nu: {{inherits: t}}\nok: {{image: debian, resource-set: default}}"
     )
-    assert design(catalogue, "ok").layers
+    assert spec(catalogue, "ok").boot.layers
     with pytest.raises(UsageError, match=re.escape(cause)):
-        design(catalogue, "t")
+        spec(catalogue, "t")
 
 
 def test_aliases_work_and_cannot_blow_a_file_up():
     found = parse_templates("f", b"a: &a {cpus: 2, warm: yes}\nb: {<<: *a, cpus: 3}")
-    assert {key: it["value"] for key, it in found["b"]["keys"].items()} == {
+    assert {key: it.value for key, it in found["b"].keys.items()} == {
         "cpus": "3",
         "warm": "yes",
     }
@@ -156,12 +157,12 @@ values = st.recursive(
 
 
 @given(st.sampled_from(["debian", "tiny"]), st.dictionaries(keys, values, max_size=2))
-def test_any_template_gives_a_design_or_a_clear_error(load, image, more):
+def test_any_template_gives_a_spec_or_a_clear_error(load, image, more):
     try:
-        found = design(load(yaml.safe_dump({"t": {"image": image} | more})), "t")
+        found = spec(load(yaml.safe_dump({"t": {"image": image} | more})), "t")
     except UsageError:
         return
-    assert hash(found) == hash(VmSpec.from_json(json.loads(json.dumps(found._asdict()))))
+    assert hash(found) == hash(codec.decode(codec.encode(found), VmSpec))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

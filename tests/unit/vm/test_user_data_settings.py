@@ -9,10 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vclust.model.request import Mount
-from vclust.vm.boot.user_data import normalised, with_user_data
-from vclust.vm.spec import VmSpec
+from vclust.vm.boot.user_data import normalised, parse_user_data
 
-DESIGN = VmSpec("d", mounts=(Mount("/h", "/g", tag="home"),))
+MOUNTS = [Mount("/h", "/g", tag="home")]
 
 
 def multipart(data):
@@ -24,7 +23,7 @@ def multipart(data):
 
 def read(text, pack=bytes):
     data = text if text.startswith("#!") else f"#cloud-config\n{text}"
-    return with_user_data(DESIGN, normalised(pack(data.encode()), "it"))
+    return parse_user_data(normalised(pack(data.encode()), "it"), MOUNTS)
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress, multipart])
@@ -63,5 +62,5 @@ def test_the_names_are_those_that_cloud_init_would_give(text, names):
 
 @given(st.lists(st.sampled_from([*"[]{}:,-&*a \n?", "9p", "mounts", "runcmd", "hostname", ": "])))
 def test_any_document_gives_names_that_are_one_word_each(pieces):
-    found = with_user_data(DESIGN, "#cloud-config\n" + "".join(pieces))
+    found = parse_user_data("#cloud-config\n" + "".join(pieces), MOUNTS)
     assert all(name.split() == [name] for name in found.host_names)

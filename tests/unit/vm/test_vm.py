@@ -6,18 +6,23 @@ import time
 from itertools import pairwise
 
 import pytest
+from msgspec.structs import replace
 
+from tests.support.specs import disk_spec, tiny_spec
 from vclust.config.settings import Settings
-from vclust.images.cache import Cache
+from vclust.images.cache import Cache, Contents
 from vclust.images.tiny import bzimage, kernel
 from vclust.model.errors import UsageError, VclustError
 from vclust.model.report import Reporter
 from vclust.model.request import Mount
 from vclust.vm import warm
+from vclust.vm.boot.cloud_init import UserData
+from vclust.vm.devices import Drive, NatCard
+from vclust.vm.layout import laid_out
 from vclust.vm.qemu import binary
 from vclust.vm.qemu.binary import Qemu
-from vclust.vm.qemu.command_line import Attachments, Hardware, Sockets, command_line
-from vclust.vm.spec import Drive, VmSpec
+from vclust.vm.qemu.command_line import command_line
+from vclust.vm.spec import QemuChoices, Size
 
 PVH_KERNEL = b"\x7fELF" + struct.pack("<III", 4, 8, 18) + b"Xen\0" + b"Linux version 6.1-x (a)"
 
@@ -28,66 +33,76 @@ def settings(tmp_path):
 
 
 @pytest.fixture
-def hardware(tmp_path):
-    for name in ("qemu", "kernel", "initramfs"):
+def qemu(tmp_path):
+    (tmp_path / "qemu").write_text("qemu")
+    return Qemu(str(tmp_path / "qemu"), "7.2", "q35", "tcg", True, True)
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    for name in ("kernel", "initramfs"):
         (tmp_path / name).write_text(name)
-    program = Qemu(str(tmp_path / "qemu"), "7.2", "q35", "tcg", True, True)
-    design = VmSpec("tiny", str(tmp_path / "kernel"), str(tmp_path / "initramfs"))
-    return Hardware(program, design, 1, 256)
+    return tiny_spec(str(tmp_path / "kernel"), str(tmp_path / "initramfs"))
 
 
-def changed(hardware, **fields):
-    return hardware._replace(design=hardware.design._replace(**fields))
+def arguments(qemu, spec):
+    spec = laid_out(spec, qemu, 1)
+    return command_line(qemu, spec, "n", [""] * len(spec.devices))
 
 
 def mounts(count):
     return tuple(Mount(f"/{n}", f"/{n}", n % 2 == 0) for n in range(count))
 
 
-def test_the_snapshot_key_covers_all_that_could_make_a_snapshot_wrong(hardware, monkeypatch):
-    keys = [warm.snapshot_key(hardware)]
-    assert warm.snapshot_key(changed(hardware, mounts=mounts(4))) == keys[0]
-    for change in ({"cpus": 2}, {"memory": 512}, {"card_count": 2}, {"nat": "user"}):
-        keys.append(warm.snapshot_key(hardware._replace(**change)))
-    for change in (
-        {"mounts": mounts(5)},
-        {"layers": ("/a",)},
-        {"layers": ("/b",)},
-        {"user_data": "#!"},
-        {"custom_args": ("-x",)},
-    ):
-        keys.append(warm.snapshot_key(changed(hardware, **change)))
+def test_the_warm_key_covers_all_that_could_make_a_warm_image_wrong(qemu, tiny, monkeypatch):
+    def key(spec=tiny, qemu=qemu, networks=1):
+        return warm.warm_key(qemu, laid_out(spec, qemu, networks))
+
+    layer, other = (f"/{digit * 64}.qcow2" for digit in "ab")
+    assert key(tiny_spec(*tiny.boot.files, mounts(4))) == key()
+    keys = [
+        key(),
+        key(replace(tiny, size=Size(2, 256))),
+        key(replace(tiny, size=Size(1, 512))),
+        key(networks=2),
+        key(tiny_spec(*tiny.boot.files, mounts(5))),
+        key(disk_spec(layer)),
+        key(disk_spec(other)),
+        key(disk_spec(layer).with_each(NatCard, lambda card: replace(card, kind="user"))),
+        key(disk_spec(layer, user_data=UserData("#!"))),
+        key(replace(tiny, qemu=QemuChoices(custom_args=("-x",)))),
+    ]
     for change in (
         {"version": "8"},
         {"machine": "pc"},
         {"accelerator": "kvm"},
         {"can_share": False},
     ):
-        keys.append(warm.snapshot_key(hardware._replace(qemu=hardware.qemu._replace(**change))))
-    for path in (hardware.qemu.path, *hardware.design.files):  # the agent is part of the initramfs
+        keys.append(key(qemu=replace(qemu, **change)))
+    for path in (qemu.path, *tiny.boot.files):  # the agent is part of the initramfs
         with open(path, "a") as file:
             file.write("changed")
-        keys.append(warm.snapshot_key(hardware))
+        keys.append(key())
     monkeypatch.setattr(warm, "cpu_description", lambda: {"model name": "another"})
-    keys.append(warm.snapshot_key(hardware))
+    keys.append(key())
     assert len(set(keys)) == len(keys) == 18
 
 
-def test_a_snapshot_from_before_a_reboot_of_the_host_is_not_used(hardware, tmp_path, monkeypatch):
-    entry = warm.Entry(tmp_path, hardware)
-    os.close(entry.begin())
+def test_a_warm_image_from_before_a_reboot_of_the_host_is_not_used(tmp_path, monkeypatch):
+    entry = warm.Entry(tmp_path / "key")
+    os.close(entry.begin(1 << 20))
     entry.publish(b"state")
-    snapshot = entry.open()
-    os.close(snapshot.memory)
-    assert snapshot.state == b"state"
+    warm_image = entry.open()
+    os.close(warm_image.memory)
+    assert warm_image.state == b"state"
     monkeypatch.setattr(warm, "boot_id", lambda: "another")
     assert entry.open() is None
     entry.close()
 
 
-def test_a_snapshot_is_not_used_once_its_disk_has_changed_or_gone(hardware, tmp_path):
-    entry = warm.Entry(tmp_path, hardware)
-    os.close(entry.begin())
+def test_a_warm_image_is_not_used_once_its_disk_has_changed_or_gone(tmp_path):
+    entry = warm.Entry(tmp_path / "key")
+    os.close(entry.begin(1 << 20))
     entry.disk.write_text("written while it booted")
     entry.publish(b"state")
     entry.open().close()
@@ -98,17 +113,15 @@ def test_a_snapshot_is_not_used_once_its_disk_has_changed_or_gone(hardware, tmp_
     entry.close()
 
 
-def test_kvm_gets_the_hosts_cpu_and_keeps_the_guests_mitigations(hardware):
-    hardware = hardware._replace(qemu=hardware.qemu._replace(accelerator="kvm"))
-    line = " ".join(command_line(hardware, "n", Sockets(3, 4, 5, 6), Attachments(())))
+def test_kvm_gets_the_hosts_cpu_and_keeps_the_guests_mitigations(qemu, tiny):
+    line = " ".join(arguments(replace(qemu, accelerator="kvm"), tiny))
     assert "-accel kvm -cpu host" in line
     assert "mitigations" not in line
 
 
-def test_the_devices_are_those_that_checkpoints_have_been_saved_from(hardware):
-    drive = Drive("/d", "writeback", "no", "raw")
-    hardware = changed(hardware, layers=("/a",), drives=(drive,))._replace(nat="user")
-    argv = command_line(hardware, "n", Sockets(3, 4, 5, 6), Attachments(hardware.shares(())))
+def test_the_devices_are_those_that_checkpoints_have_been_saved_from(qemu):
+    drive = Drive("virtio", "writeback", 0, "/d", "no", "raw")
+    argv = arguments(qemu, disk_spec("/a", drives=[drive]))
     devices = [value.partition(",")[0] for key, value in pairwise(argv) if key == "-device"]
     assert [name.removeprefix("virtio-").removesuffix("-pci") for name in devices] == [
         *("serial", "virtserialport", "net", "net", "blk", "blk", "blk", "blk", "rng"),
@@ -168,7 +181,8 @@ def test_with_no_kernel_and_no_apt_the_user_is_told_what_to_do(settings, tmp_pat
 def test_trimming_images_keeps_the_latest_and_any_just_used(settings):
     cache = Cache(settings, "images")
     paths = {
-        hours: cache.obtain(f"{hours}h", lambda _: {}, Reporter())[0] for hours in (0, 2, 3, 4)
+        hours: cache.obtain(f"{hours}h", lambda _: Contents(), Reporter())[0]
+        for hours in (0, 2, 3, 4)
     }
     for hours, path in paths.items():
         os.utime(path, (time.time() - 3600 * hours,) * 2)

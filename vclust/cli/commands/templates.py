@@ -1,4 +1,4 @@
-"""`template`."""
+"""The `vclust template` commands."""
 
 import json
 
@@ -31,8 +31,7 @@ def listing(as_json: bool) -> None:
         print_json(found)
         return
     rows = [
-        [it["name"], it["image"], it["source"], _FAULTY if it["problems"] else it["description"]]
-        for it in found
+        [it.name, it.image, it.source, _FAULTY if it.problems else it.description] for it in found
     ]
     print_table([["NAME", "IMAGE", "SOURCE", "DESCRIPTION"], *rows])
 
@@ -47,8 +46,8 @@ def show(name: str, as_json: bool) -> None:
     if as_json:
         print_json(found)
         return
-    values = found["values"].items()
-    rows = [[key, _brief(it["value"]), it["template"], it["source"]] for key, it in values]
+    values = found.values.items()
+    rows = [[key, _brief(it.value), it.template, it.source] for key, it in values]
     print_table([["KEY", "VALUE", "FROM", "SOURCE"], *rows])
-    for problem in found["problems"]:
+    for problem in found.problems:
         say(problem)

@@ -3,7 +3,6 @@
 import os
 from typing import NamedTuple
 
-from msgspec import to_builtins
 from msgspec.structs import replace
 
 from ...batch.backends import backend_for_allocation
@@ -29,7 +28,7 @@ class Prepared(NamedTuple):
 def prepare(
     request: Request, reporter: Reporter, may_nest: bool, script: bytes | None = None
 ) -> Prepared:
-    """A batch job has a `script`, which may be empty, or hold options for the scheduler."""
+    """Check a request and plan its job. A batch job's `script` may hold scheduler options."""
     with reporter.working():
         return _prepare(request, reporter, may_nest, script)
 
@@ -45,7 +44,7 @@ def _prepare(
             f"this is already inside vclust job {outer.label}.",
             "Use `vclust run` here, or leave the job first.",
         )
-    request, saved, designs = replace(request, backend=manager.name), list[SavedVm](), {}
+    request, saved, specs = replace(request, backend=manager.name), list[SavedVm](), {}
     if request.restore is not None:
         from .restore import restoring
 
@@ -58,19 +57,19 @@ def _prepare(
     manager.check(request)
     limits.check_threads(_threads(request, manager))
     if not saved:
-        found = catalogue.designs(request).items()
-        designs = {name: _checked(settings, manager, design, reporter) for name, design in found}
+        found = catalogue.specs(request).items()
+        specs = {name: _checked(settings, manager, spec, reporter) for name, spec in found}
     for vm in saved if manager.runs_here else ():
-        _checked(settings, manager, vm.design, reporter)
-    seconds = [design.boot_timeout for design in (*designs.values(), *(vm.design for vm in saved))]
+        _checked(settings, manager, vm.spec, reporter)
+    seconds = [spec.boot_timeout for spec in (*specs.values(), *(vm.spec for vm in saved))]
     longest = max(seconds, default=request.boot_timeout or settings.boot_timeout)
-    plan = Plan(designs, longest, settings.grace_period, to_builtins(request), tuple(saved))
-    uses = {use for design in designs.values() for use in design.uses}
+    plan = Plan(specs, longest, settings.grace_period, request, tuple(saved))
+    uses = {use for spec in specs.values() for use in spec.uses}
     return Prepared(jobs, manager, replace(request, uses=tuple(uses)), plan)
 
 
 def _threads(request: Request, manager: BatchManager) -> int:
-    """A generous count of those that the job starts on this host."""
+    """A generous count of the threads that the job starts on this host."""
     launcher = 12 + min(os.cpu_count() or 1, 16)  # gRPC has one for each core, up to that
     if not manager.runs_here:
         return launcher + 12  # the scheduler's commands
@@ -78,13 +77,10 @@ def _threads(request: Request, manager: BatchManager) -> int:
     return launcher + 16 + ranks  # etcd and the node agent
 
 
-def _checked(
-    settings: Settings, manager: BatchManager, design: VmSpec, reporter: Reporter
-) -> VmSpec:
-    """What vclust makes is made here in any case, since other hosts may be offline."""
-    from ...images.tiny.build import completed
-    from ...vm.host_tools import equip
+def _checked(settings: Settings, manager: BatchManager, spec: VmSpec, reporter: Reporter) -> VmSpec:
+    """Complete a spec. vclust's own files are always made here, as other hosts may be offline."""
+    from ...vm.host_check import for_this_host, with_cached_files
 
     if manager.runs_here:
-        return equip(settings, design, reporter, is_trial=True).design
-    return completed(settings, design, reporter)
+        return for_this_host(settings, spec, reporter)[1]
+    return with_cached_files(settings, spec, reporter)

@@ -15,6 +15,7 @@ from ...model.scheduler_options import parse_options
 from ...system.debug_log import ignored
 from ...vm import checkpoint, drives
 from ...vm.catalogue import Catalogue
+from ...vm.devices import Drive, NatCard
 from ...vm.spec import SavedVm, checked_mount, is_late
 
 _FIXED = {
@@ -38,20 +39,23 @@ def restoring(
     reporter.progress("checking the checkpoint")
     earlier, vms = checkpoint.load(Path(os.path.abspath(request.restore or "")))
     for vm in vms:
-        for mount in vm.design.mounts:
+        for mount in vm.spec.mounts:
             if not is_late(mount.host):
                 checked_mount(mount)
         # Its host checks in any case. A job that may wait may find a later checkpoint.
-        if is_waited_for and all(os.path.isfile(drive.path) for drive in vm.design.drives):
+        if is_waited_for and all(os.path.isfile(drive.path) for drive in vm.spec.all(Drive)):
             drives.check_unchanged(vm, Progress())
-    if opened := _with_user_network(settings, {vm.design.name for vm in vms if vm.nat == "user"}):
-        vms = [_with_way_out(vm) if vm.design.name in opened else vm for vm in vms]
-    if request.boot_timeout:
-        vms = [v._replace(design=v.design._replace(boot_timeout=request.boot_timeout)) for v in vms]
+    names = {vm.spec.name for vm in vms for card in vm.spec.all(NatCard) if card.kind == "user"}
+    opened = _with_user_network(settings, names)
+    for rank, vm in enumerate(vms):
+        spec = vm.spec.with_user_network(True) if vm.spec.name in opened else vm.spec
+        seconds = request.boot_timeout or spec.boot_timeout
+        vms[rank] = replace(vm, spec=replace(spec, boot_timeout=seconds))
     sizes: dict[str, Template] = {}
     for template, vm in zip(earlier.templates(), vms, strict=True):
         known = sizes.get(template.name, template._replace(cpus=0, memory=0, full_node=False))
-        cpus, memory = vm.cpus + vm.design.emulator_cores, max(known.memory, vm.memory)
+        size = vm.spec.size
+        cpus, memory = size.cpus + size.emulator_cores, max(known.memory, size.memory)
         sizes[template.name] = known._replace(
             cpus=max(known.cpus, cpus), memory=memory, least_memory=memory, is_fixed=True
         )
@@ -76,7 +80,3 @@ def _with_user_network(settings: Settings, names: set[str]) -> set[str]:
             if Catalogue(settings).templates.resolve(name)["nat"].value == "user":
                 found.add(name)
     return found
-
-
-def _with_way_out(vm: SavedVm) -> SavedVm:
-    return vm._replace(design=vm.design._replace(user_network=True))

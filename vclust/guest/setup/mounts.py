@@ -4,12 +4,11 @@ import json
 import os
 from contextlib import ExitStack
 
-from .. import freezer
+from .. import faults, freezer
 from ..files import read, write
 from ..kernel import kernel_version
 from ..programs import run
 
-NO_9P = "this kernel has no 9p file system"
 _OPTIONS = {
     "9p": "trans=virtio,version=9p2000.L,msize=512000,access=any",
     "virtiofs": "rw",
@@ -23,7 +22,7 @@ _CACHE_MODES = {"1": "readahead", "5": "mmap", "f": "loose", "8f": "fscache"}
 
 
 def mounted() -> list[list[str]]:
-    """Source, place, type and options, in the order of mounting."""
+    """Each mount's source, place, type and options, in the order of mounting."""
 
     def plain(field: str) -> str:
         for character in " \t\n\\":
@@ -34,7 +33,7 @@ def mounted() -> list[list[str]]:
 
 
 def share(tag: str, path: str, read_only: bool, kind: str) -> None:
-    """Unless the guest has mounted it by itself."""
+    """Mount a share, unless the guest has done so by itself."""
     if not any(row[0] == tag and row[2] == kind for row in mounted()):
         options = [_OPTIONS[kind]]
         if kind == "9p" and kernel_version(os.uname().release) < _CACHES_WRITES:
@@ -45,7 +44,7 @@ def share(tag: str, path: str, read_only: bool, kind: str) -> None:
 
 
 def set_aside() -> None:
-    """All of them, or none. No process runs meanwhile, lest it write to a bare mount point."""
+    """Unmount all 9p shares or none. Processes are held, lest one write to a mount point."""
     shares = [row for row in mounted() if row[2] == "9p"]
     details = [
         row.split(" ") for row in read("/proc/self/mountinfo").split("\n") if " - 9p " in row
@@ -59,8 +58,9 @@ def set_aside() -> None:
     for _, path, *_ in reversed(shares):
         if error_text := run("umount", path):
             put_back()
-            cause = "is busy" if "busy" in error_text else f"cannot be unmounted ({error_text})"
-            raise OSError(f"the mount {path} {cause}")
+            if "busy" in error_text:
+                raise faults.Fault(faults.BUSY, f"the mount {path} is busy")
+            raise OSError(f"the mount {path} cannot be unmounted ({error_text})")
 
 
 def put_back() -> None:
@@ -87,5 +87,6 @@ def _mount(tag: str, path: str, kind: str, options: str) -> None:
         raise OSError(f"cannot make the mount point {path}: {error.strerror}") from None
     if error_text := run("mount", "-t", kind, "-o", options, tag, path):
         if kind not in read("/proc/filesystems").split():
-            error_text = NO_9P.replace("9p", kind)
+            code = faults.NO_9P if kind == "9p" else faults.FAILED
+            raise faults.Fault(code, f"cannot mount {path}: this kernel has no {kind} file system")
         raise OSError(f"cannot mount {path}: {error_text}")

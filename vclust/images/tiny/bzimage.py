@@ -1,15 +1,19 @@
 """What can be learnt from an x86 kernel file."""
 
 import bz2
-import ctypes
 import lzma
 import mmap
 import re
 import struct
+import sys
 import zlib
 
 from ...model.errors import VclustError
-from ...system import spawn
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 _ELF = b"\x7fELF"
 # The header of the ELF note that gives the PVH entry point: type 18, named Xen.
@@ -51,40 +55,14 @@ def decompress(data: bytes) -> bytes:
             return zlib.decompressobj(31).decompress(data)
         if data.startswith(b"BZh"):
             return bz2.BZ2Decompressor().decompress(data)
-    except (lzma.LZMAError, zlib.error, OSError) as error:
+        if data.startswith(b"\x28\xb5\x2f\xfd"):
+            decompressor = zstd.ZstdDecompressor()
+            data = decompressor.decompress(data)
+            if not decompressor.eof:
+                raise zstd.ZstdError("zstd cannot read it to its end")
+    except (lzma.LZMAError, zlib.error, zstd.ZstdError, OSError) as error:
         raise VclustError(f"damaged compressed data: {error}.") from None
-    if data.startswith(b"\x28\xb5\x2f\xfd"):
-        return _decompress_zstd(data)
     return data
-
-
-class _Buffer(ctypes.Structure):
-    """ZSTD_inBuffer and ZSTD_outBuffer."""
-
-    _fields_ = (("start", ctypes.c_char_p), ("size", ctypes.c_size_t), ("used", ctypes.c_size_t))
-
-
-def _decompress_zstd(data: bytes) -> bytes:
-    """dpkg and rpm need the library, so hosts have it that lack the program."""
-    try:
-        zstd = ctypes.CDLL("libzstd.so.1")
-    except OSError:
-        return spawn.run(["zstd", "--decompress", "--stdout"], feed=data)
-    zstd.ZSTD_createDStream.restype = ctypes.c_void_p
-    zstd.ZSTD_decompressStream.restype = ctypes.c_ssize_t  # negative for an error, 0 at the end
-    stream = ctypes.c_void_p(zstd.ZSTD_createDStream())
-    source, piece, whole = _Buffer(data, len(data)), ctypes.create_string_buffer(1 << 20), []
-    try:
-        while True:
-            target = _Buffer(ctypes.addressof(piece), len(piece))
-            left = zstd.ZSTD_decompressStream(stream, ctypes.byref(target), ctypes.byref(source))
-            whole.append(ctypes.string_at(piece, target.used))
-            if not left:
-                return b"".join(whole)
-            if left < 0 or (source.used == source.size and not target.used):
-                raise VclustError("damaged compressed data: zstd cannot read it to its end.")
-    finally:
-        zstd.ZSTD_freeDStream(stream)
 
 
 def fastest_form(image: bytes) -> bytes:

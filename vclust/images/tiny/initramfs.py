@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from ...model.errors import UsageError, VclustError
 from ...system import spawn
-from ...system.directories import PACKAGE
+from ...system.package import PACKAGE
 from ..iso import Iso
 
 _LIST_MODULES = """
@@ -89,7 +89,7 @@ def write_runtime(path: Path, busybox: str | None) -> None:
 
 
 def _libraries(program: str) -> dict[str, str]:
-    """Its shared libraries by the names that it asks for. The loader's name is its path."""
+    """A program's shared libraries, by the names it asks for. The loader's name is its path."""
     try:
         listing = spawn.run(["ldd", program]).decode()
     except VclustError as error:
@@ -115,7 +115,7 @@ def _add_busybox(archive: Archive, busybox: str) -> None:
 
 
 def _add_python(archive: Archive | Iso, *also: str) -> None:
-    """Everything goes under /.vclust, loader included, so that it depends on nothing outside."""
+    """Add this Python and the agent under /.vclust, with the loader and all libraries."""
     ask = [sys.executable, "-I", "-S", "-c", _LIST_MODULES, str(PACKAGE.parent), *also]
     listing = spawn.run(ask)
     binaries = {".vclust/bin/python": sys.executable}

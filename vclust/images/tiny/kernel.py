@@ -4,13 +4,13 @@ import mmap
 import os
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...config.settings import Settings
 from ...model.errors import UsageError
 from ...model.report import Reporter
 from ...system.files import digest, entries, remove_tree
-from ..cache import Cache
+from ..cache import Cache, Contents
 
 MAX_KERNEL_SIZE = 2 << 30
 _DRIVERS = ("virtio_pci", "virtio_console", "virtio_net", "9pnet_virtio", "9p")
@@ -23,7 +23,7 @@ class Kernel(NamedTuple):
 
 
 def obtain_kernel(settings: Settings, chosen: str | None, reporter: Reporter) -> Kernel:
-    """The user's, else the machine's own, else its distribution's."""
+    """Prepare the user's kernel, else the machine's own, else its distribution's."""
     cache = Cache(settings, "kernels")
     source = Path(chosen) if chosen else _own_kernel()
     key, places = "package", list[Path]()
@@ -32,7 +32,7 @@ def obtain_kernel(settings: Settings, chosen: str | None, reporter: Reporter) ->
         places = _module_places(source.resolve(), release) or _cached_modules(cache, release)
         key = digest(source, _stamp(source), places, [_modules_stamp(place) for place in places])
 
-    def build(work: Path) -> dict[str, Any]:
+    def build(work: Path) -> Contents:
         from . import bzimage, kernel_package
 
         origin = source or "the distribution's package"
@@ -44,14 +44,14 @@ def obtain_kernel(settings: Settings, chosen: str | None, reporter: Reporter) ->
         (work / "kernel").write_bytes(bzimage.fastest_form(image))
         modules = _collect_modules([*places, download], work)
         remove_tree(download)
-        return {"release": bzimage.release(image), "modules": modules}
+        return Contents(bzimage.release(image), tuple(modules))
 
     directory, record = cache.obtain(key, build, reporter)
-    return Kernel(directory / "kernel", [directory / name for name in record["modules"]])
+    return Kernel(directory / "kernel", [directory / name for name in record.modules])
 
 
 def _stamp(path: Path) -> tuple[int, int]:
-    """No inode: hosts that share a home and a system share the entry."""
+    """A file's size and time. Without its inode, hosts with one system can share an entry."""
     found = path.stat()
     return found.st_size, found.st_mtime_ns
 
@@ -75,7 +75,7 @@ def _modules_in(places: list[Path]) -> dict[str, Path]:
 
 
 def _own_kernel() -> Path | None:
-    """The running kernel before other installed ones, and any that can share files before that."""
+    """The best installed kernel: one that can share files, and then the running one."""
     candidates = []
     for modules in entries(_MODULES):
         for path in (Path(f"/boot/vmlinuz-{modules.name}"), modules / "vmlinuz"):
@@ -113,7 +113,7 @@ def _inspect(path: Path) -> str:
 
 
 def _module_places(kernel: Path, release: str) -> list[Path]:
-    """An unpacked package, a `make modules_install` beside the kernel, or the machine's own."""
+    """Where a kernel's modules are: beside it, as in an unpacked package, or on this machine."""
     roots = (kernel.parent, kernel.parent.parent, Path("/"))
     places = [root / lib / "modules" / release for root in roots for lib in ("lib", "usr/lib")]
     if kernel.parent.name == release:
@@ -123,7 +123,7 @@ def _module_places(kernel: Path, release: str) -> list[Path]:
 
 def _cached_modules(cache: Cache, release: str) -> list[Path]:
     found = cache.find("package")
-    return [found[0]] if found and found[1]["release"] == release else []
+    return [found[0]] if found and found[1].release == release else []
 
 
 def _collect_modules(places: list[Path], work: Path) -> list[str]:

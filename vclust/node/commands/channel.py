@@ -158,7 +158,7 @@ class InternalCommand:
     def __init__(self, argv: list[str]) -> None:
         self._said = self.output = b""
         self.on_end: Callable[[], object] = lambda: None
-        self._result: Result | None = None
+        self.result: Result | None = None
         self._ended = asyncio.Event()
         self.heard = asyncio.Event()  # it has written to stdout, or ended
         self.channel = Channel(self, 0, Command(argv, {}), wire.MAX_REPLY, self._end)
@@ -171,7 +171,7 @@ class InternalCommand:
             self.heard.set()
 
     def _end(self, result: Result) -> None:
-        self._result = result
+        self.result = result
         self._ended.set()
         self.heard.set()
         self.on_end()
@@ -182,6 +182,6 @@ class InternalCommand:
     async def error_text(self) -> str:
         """Wait for the command's end, and return why it failed, or nothing."""
         await self._ended.wait()
-        assert self._result
-        text = self._said.decode(errors="replace").strip() or self._result.reason or "it failed"
-        return printable(text[-6000:], "\n") if self._result.status else ""
+        assert self.result
+        text = self._said.decode(errors="replace").strip() or self.result.reason or "it failed"
+        return printable(text[-6000:], "\n") if self.result.status else ""

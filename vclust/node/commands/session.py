@@ -84,12 +84,12 @@ class Session:
         self._open_deferred()
         return True
 
-    async def configure(self, machine: Machine) -> str:
-        """Give the guest its identity and mounts. Return why that failed, or nothing."""
+    async def configure(self, machine: Machine) -> tuple[str, object]:
+        """Give the guest its identity and mounts. Return why that failed, if so, and its code."""
         request = {"machine": machine._asdict(), "grace": self._grace}
         self._link.send(Kind.CONFIGURE, 0, wire.encode(request))
-        error = wire.decode(await self._reply(Kind.CONFIGURED)).get("error")
-        return printable(str(error)[:1000]) if error else ""
+        reply = wire.decode(await self._reply(Kind.CONFIGURED))
+        return printable(str(reply.get("error") or "")[:1000]), reply.get("code")
 
     async def shut_down(self) -> None:
         """Return when every process of the rank has ended, or the agent has."""

@@ -2,33 +2,30 @@
 
 import asyncio
 import os
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
+from ...guest import faults
+from ...guest.setup.machine import BLANK, Machine
 from ...guest.wire import ProtocolError
 from ...model.errors import VclustError
 from ...model.states import VmState
+from ...model.text import CONSOLE_FOLLOWS
 from ...system import spawn
+from ...vm.boot.method import Refusal, Reset
 from ...vm.console import Console
-from ...vm.qemu.command_line import Sockets, command_line
-from ...vm.qemu.process import QemuFailed, QemuProcess
+from ...vm.panics import LastWords, Stall
+from ...vm.qemu.binary import Qemu
+from ...vm.qemu.process import QemuFailed, QemuProcess, VmEvent
 from ..commands.session import Session
 from ..rank import Node
-from .panics import LastWords, Stall
 from .resources import VmResources
 
 T = TypeVar("T")
 _DOUBT_SECONDS = 5  # for the rest of an oops, and for a guest that has only quoted one
-
-
-class Reset(VclustError):
-    """With a `stall`, a panic has caused it."""
-
-    def __init__(self, stall: Stall | None) -> None:
-        super().__init__(f"it {stall.reason if stall else 'crashed or rebooted'}.")
-        self.stall = stall
 
 
 class Stalled(VclustError):
@@ -41,50 +38,99 @@ class PoweredOff(VclustError):
     pass
 
 
-class Refusal(VclustError):
-    """The guest has booted, and says why it cannot be set up."""
+class No9p(Refusal):
+    """The guest's kernel cannot mount a share through 9p."""
+
+
+class Replaced(Exception):
+    """The guest's rank has ended it, to start another QEMU."""
 
 
 class Guest:
-    """With `is_incoming`, it is to be a clone, or restored. It owns its assembly."""
+    """It starts its QEMU, and closes its resources when that ends."""
 
     def __init__(
         self,
         node: Node,
-        assembly: VmResources,
+        program: Qemu,
+        resources: VmResources,
         name: str,
+        machine_id: str,
         console: Console,
         cpus: Sequence[int] = (),
-        is_incoming: bool = False,
     ) -> None:
-        def arguments(sockets: Sockets) -> list[str]:
-            argv = command_line(assembly.hardware, name, sockets, assembly.ends)
-            return argv + ["-incoming", "defer"] * is_incoming
-
-        self.assembly = assembly
-        self.design = assembly.hardware.design
+        self._node = node
+        self.machine_id = machine_id
+        self.resources = resources
+        self.spec = resources.spec
         self.console = console
-        self.awaited = "its agent did not answer"
-        self._events: deque[str] = deque()
+        self.awaited = "its agent did not answer"  # for the message, if its boot takes too long
+        self._events: deque[VmEvent | str] = deque()  # text is a fault of its agent's
         self._woken = asyncio.Event()
         self.is_closed = False
         self._last_words = LastWords()
         self._doubt: asyncio.Task[None] | None = None
-        fds = assembly.ends.fds
-        with assembly.guard() as confine:
+        argv = resources.command_line(program, name)
+        with resources.guard() as confine:
             self.qemu = QemuProcess(
-                node.children, arguments, console, self._on_event, fds, cpus, confine
+                node.children, argv, console, self._on_event, resources.fds, cpus, confine
             )
-        self.session = Session(self.qemu.agent, node.plan.grace, self._on_event)
+        self.session = Session(resources.agent.detach(), node.plan.grace, self._on_event)
         console.listeners.add(self._hear)
-        assembly.hand_over()
+        resources.hand_over()
+
+    async def greet(self) -> None:
+        """Wait for its agent's first answer."""
+        await self.session.greet()
+
+    async def configure(
+        self, *, withheld: Sequence[str] = (), is_clone: bool = False, is_restored: bool = False
+    ) -> None:
+        """Give it its identity, network and mounts, but for the shares with a `withheld` tag."""
+        node, spec, rank = self._node, self.spec, self.resources.rank
+        is_blank, ssh = rank == BLANK, None
+        if spec.boot.has_init:
+            ssh = {} if is_blank else node.ssh_keys.for_guest(rank)
+        # A parent before what is mounted inside it.
+        mounts = sorted(spec.mounts, key=lambda mount: mount.guest)
+        machine = Machine(
+            rank=rank,
+            vm_count=0 if is_blank else node.job.vm_count,
+            time=time.time(),
+            seed=os.urandom(64).hex(),
+            is_clone=is_clone,
+            machine_id=self.machine_id,
+            user=(node.job.user, os.getuid(), os.getgid()),
+            mounts=[(it.tag, it.guest, it.read_only) for it in mounts if it.tag not in withheld],
+            mtus=[] if is_blank else self.resources.mtus,
+            share_kind="virtiofs" if spec.uses_virtiofs else "9p",
+            ssh=ssh,
+            is_restored=is_restored,
+            account=list(spec.user_data.account),
+            own_names=list(spec.user_data.host_names),
+            aliases={} if is_blank else node.aliases,
+        )
+        refusal, code = await self.watch(self.session.configure(machine))
+        if refusal:
+            raise No9p(refusal) if code == faults.NO_9P else Refusal(refusal)
+
+    async def ask_agent(self, command: str) -> str:
+        """Run one of the agent's own commands. Return what went wrong, or raise as `watch` does."""
+        try:
+            error_text = await self.watch(self.session.internal_command(command).error_text())
+            if self.session.leaving:
+                await self.watch(asyncio.Event().wait())
+        except Reset:
+            self.session.lose_commands("rebooted")
+            raise
+        return error_text
 
     async def reset(self) -> None:
         await self.qemu.execute("system_reset")
         if self.qemu.stopped_by:
             self.qemu.stopped_by = ""
             await self.qemu.execute("cont")
-        self._on_event("RESET")
+        self._on_event(VmEvent.RESET)
 
     async def watch(self, work: Coroutine[Any, Any, T]) -> T:
         """Do `work`, but raise if the VM resets, stalls, powers off or fails first."""
@@ -102,20 +148,22 @@ class Guest:
         event = self._events.popleft()
         if not self._events:
             self._woken.clear()
-        if event in ("RESET", "HANGUP"):
+        if event in (VmEvent.RESET, VmEvent.HANG_UP):
             stall = self._take_last_words()
             raise Reset(stall if stall and stall.state is VmState.PANICKED else None)
-        if event == "DIED":
+        if event is VmEvent.DIED:
             raise Stalled(self._take_last_words() or Stall(VmState.HALTED, "has halted"))
-        if event == "STOPPED":
+        if event is VmEvent.STOPPED:
             cause, _, said = self.qemu.stopped_by.partition("\n")
             raise Stalled(
                 Stall(VmState.STOPPED, f"was stopped by QEMU: {cause.rstrip(':.')}", said)
             )
-        if event == "POWEROFF":
+        if event is VmEvent.POWER_OFF:
             raise PoweredOff("it powered off.")
-        if event == "EXIT":
+        if event is VmEvent.EXIT:
             raise QemuFailed(self.qemu.describe_exit())
+        if event is VmEvent.CLOSED:
+            raise Replaced
         raise VclustError(event)
 
     @asynccontextmanager
@@ -133,24 +181,18 @@ class Guest:
             fault = str(error)
         self.qemu.drain()
         if self.console.tail.strip():
-            raise VclustError(
-                f"{fault} Its console ends with{spawn.excerpt(self.console.tail, 25)}"
-            )
+            raise VclustError(f"{fault} {CONSOLE_FOLLOWS}{spawn.excerpt(self.console.tail, 25)}")
         raise VclustError(f"{fault} Its console is empty.")
 
     async def close(self) -> None:
         self.is_closed = True
         self.console.listeners.discard(self._hear)
         self._take_last_words()
+        self._events.clear()
+        self._on_event(VmEvent.CLOSED)
         self.session.close()
         await self.qemu.stop()
-        self.assembly.close()
-        if self.qemu.network >= 0:
-            os.close(self.take_network())
-
-    def take_network(self) -> int:
-        fd, self.qemu.network = self.qemu.network, -1
-        return fd
+        self.resources.close()
 
     def _hear(self, data: bytes) -> None:
         if self._last_words.hear(data):
@@ -162,21 +204,21 @@ class Guest:
         elif await self.session.proves_alive(_DOUBT_SECONDS):
             self._last_words.take()
             return
-        self._on_event("DIED")
+        self._on_event(VmEvent.DIED)
 
     def _take_last_words(self) -> Stall | None:
         self.qemu.drain()
         if self._doubt:
             self._doubt.cancel()
-        if "DIED" in self._events:
-            self._events.remove("DIED")
+        if VmEvent.DIED in self._events:
+            self._events.remove(VmEvent.DIED)
             if not self._events:
                 self._woken.clear()
         return self._last_words.take()
 
-    def _on_event(self, event: str) -> None:
+    def _on_event(self, event: VmEvent | str) -> None:
         # A closed connection is empty, and followed by EXIT. Resets in a row count once.
-        is_news = event not in ("", *self._events) and (event != "HANGUP" or self.design.layers)
-        if is_news:
+        means_nothing = event is VmEvent.HANG_UP and not self.spec.boot.has_init
+        if event not in ("", *self._events) and not means_nothing:
             self._events.append(event)
             self._woken.set()

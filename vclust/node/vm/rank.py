@@ -6,29 +6,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from msgspec.structs import replace
+
 from ...guest.command import CONSOLE, Command, Result
-from ...guest.setup.mounts import NO_9P
 from ...model.definition import vm_name
 from ...model.errors import UsageError, VclustError
 from ...model.states import VmState
-from ...network.switch import Port, Switch
+from ...network.forwarder import Forwarder
 from ...protocol.envelope import Notice, Working
 from ...protocol.events import DrivesBusy, VmCrashed, tell
 from ...system.files import digest
+from ...vm.boot.cloud_init import CloudInitBoot
+from ...vm.boot.disk import DiskBoot
+from ...vm.boot.method import Refusal, Reset
 from ...vm.console import Console
-from ...vm.host_tools import HostTools
+from ...vm.devices import Drive, Share
+from ...vm.layout import laid_out
+from ...vm.panics import Stall
 from ...vm.qemu import cpu_features
-from ...vm.qemu.command_line import Hardware
-from ...vm.spec import SavedVm
+from ...vm.qemu.binary import Qemu
+from ...vm.spec import SavedVm, VmSpec
 from ...vm.warm import WarmImage
 from ..commands.channel import Channel
 from ..commands.console_tap import ConsoleTap
 from ..commands.session import Session
 from ..rank import Node, Rank
-from . import boot
 from .cpu_binding import bind_threads
-from .guest import Guest, PoweredOff, Refusal, Reset, Stalled
-from .panics import Stall
+from .guest import Guest, No9p, PoweredOff, Replaced, Stalled
 from .resources import VmResources
 from .warm_images import WarmImages
 
@@ -38,20 +42,27 @@ _NO_AGENT = "has no agent, as cloud-init has not run in it; use `vclust console`
 
 class VmRank(Rank):
     def __init__(
-        self, node: Node, rank: int, kit: HostTools, snapshots: WarmImages, switch: Switch
+        self,
+        node: Node,
+        rank: int,
+        qemu: Qemu,
+        spec: VmSpec,
+        warm_images: WarmImages,
+        network: Forwarder,
     ) -> None:
         super().__init__(node, rank)
         self._name = vm_name(rank)
-        self._kit = kit
-        self._snapshots = snapshots
-        self._switch = switch
+        self.qemu = qemu
+        self.spec = spec  # as its template has it, with the variables that differ between ranks
+        self._warm_images = warm_images
+        self._network = network
         self._saved = node.plan.saved[rank] if node.plan.saved else None
         self._console = Console(node.job_dir / f"logs/{self._name}.log")
         self._taps: list[ConsoleTap] = []
-        self._seconds = kit.design.boot_timeout
+        self._seconds = spec.boot_timeout
         self._guest: Guest | None = None
-        self._port: Port | None = None
-        self.machine_id = self._saved.machine_id if self._saved else os.urandom(16).hex()
+        self._replacing = asyncio.Lock()
+        self._machine_id = self._saved.machine_id if self._saved else os.urandom(16).hex()
         self._is_being_saved = False
         self._last_stall: Stall | None = None
         self._is_settled = True  # it holds no data that its drives lack
@@ -72,7 +83,7 @@ class VmRank(Rank):
             self._guest.qemu.type(data)
 
     def running(self, is_up: bool = True) -> tuple[Guest, Session | None]:
-        """With its session, if it has an agent. Raise if it is off, or with `is_up` booting."""
+        """Its guest, and any session. Raise if it is off, or if it boots and must be up."""
         is_idle = self._unable or self.trouble
         is_booting = not is_idle and (not self._session or self._session.leaving)
         if self._gone or not self._guest or (is_up and is_booting):
@@ -83,7 +94,7 @@ class VmRank(Rank):
 
     @contextmanager
     def being_saved(self) -> Iterator[None]:
-        """As an image or in a checkpoint, by one client at a time."""
+        """Reserve the VM for one client, who saves it as an image or in a checkpoint."""
         self.running()
         self._is_being_saved = True
         try:
@@ -97,16 +108,39 @@ class VmRank(Rank):
         await guest.reset()
 
     def retire(self) -> None:
-        """It is paused, and is never to run again."""
+        """Note that the VM is paused, and is never to run again."""
         self._gone, self._is_settled = "was saved as a checkpoint", True
         self._lose_commands(self._gone)
+
+    async def replace_qemu(self, spec: VmSpec, origin: WarmImage | SavedVm | None = None) -> Guest:
+        """End any QEMU that runs, and start another, paused, with a new overlay on its disk.
+
+        The rank keeps its console, its port on the switch and its identity. If it was up, its
+        commands are lost, and it goes on to boot the new one.
+        """
+        async with self._replacing:
+            self._lose_session("was restarted")
+            await self._close_guest()
+            self.spec = laid_out(spec, self.qemu, len(self._node.networks))
+            node = self._node
+            resources = VmResources(node, self.spec, self._rank, self._network)
+            try:
+                await resources.attach(origin)
+                name, cores = f"vclust-{node.job.id}-{self._name}", self._slot.cores
+                self._guest = Guest(
+                    node, self.qemu, resources, name, self._machine_id, self._console, cores
+                )
+            except BaseException:
+                resources.close()
+                raise
+            return self._guest
 
     async def _run(self) -> None:
         has_agent = await (self._restore(self._saved) if self._saved else self._start())
         guest = self._guest
         assert guest
         await bind_threads(guest, self._slot.cores)
-        self._is_settled = not guest.design.drives
+        self._is_settled = not self.spec.all(Drive)
         step = self._serve(guest, has_agent)
         while True:
             try:
@@ -118,6 +152,17 @@ class VmRank(Rank):
                 step = self._come_back(guest, reset.stall)
             except Stalled as stalled:
                 step = self._stay_down(guest, stalled.stall)
+            except Replaced:
+                guest = await self._run_replacement()
+                step = self._come_back(guest, None)
+
+    async def _run_replacement(self) -> Guest:
+        async with self._replacing:
+            if not (guest := self._guest) or guest.is_closed:
+                raise VclustError("its new QEMU did not start.")
+            await guest.qemu.boot()
+            await bind_threads(guest, self._slot.cores)
+            return guest
 
     async def _serve(self, guest: Guest, has_agent: bool) -> None:
         if not has_agent:
@@ -130,16 +175,16 @@ class VmRank(Rank):
             self._stall(panic)
             self._node.tell(VmCrashed(self._rank, panic.reason, panic.oops))
         self._lose_session("rebooted")
-        self.trouble, self._is_settled = "", not guest.design.drives
+        self.trouble, self._is_settled = "", not self.spec.all(Drive)
         self._report(VmState.BOOTING, "is rebooting")
         await self._serve(guest, await self._reboot(guest))
 
     async def _stay_down(self, guest: Guest, stall: Stall) -> None:
-        """Until it is reset, as after a crash dump, or its agent answers after all."""
+        """Wait until it is reset, as after a crash dump, or its agent answers after all."""
         self._stall(stall)
         self._lose_commands(stall.reason)
         self._report(stall.state, stall.reason, stall.oops)
-        await guest.watch(guest.session.greet())
+        await guest.watch(guest.greet())
         await self._serve(guest, has_agent=True)
 
     def _stall(self, stall: Stall) -> None:
@@ -160,34 +205,29 @@ class VmRank(Rank):
             self.drive_fault = await power_off(self._guest, self._session, stall, grace, on_wait)
 
     async def _do_without_agent(self, guest: Guest) -> None:
-        """Until one answers after all."""
-        if guest.design.cloud_init and not self._unable:
+        """Run with no agent, until one answers after all."""
+        if isinstance(self.spec.boot, CloudInitBoot) and not self._unable:
             self._node.tell(Notice(f"{self._name} {_NO_AGENT}"))
         self._ready_without_agent(_NO_AGENT)
-        await guest.watch(guest.session.greet())
+        await guest.watch(guest.greet())
         await self._finish_again(guest, self._deadline())
 
-    def _hardware(self) -> Hardware:
-        design, slot, cards = self._kit.design, self._slot, len(self._node.networks) or 1
-        if slot.cpus <= design.emulator_cores:
-            raise UsageError(f"`emulator-cores` leaves none of its {slot.cpus} CPUs.")
-        cpus = slot.cpus - design.emulator_cores
-        return Hardware(self._kit.qemu, design, cpus, slot.memory, cards, self._kit.nat)
-
     async def _start(self) -> bool:
-        hardware = self._hardware()
-        if hardware.design.share_kind or not hardware.design.mounts:
-            return await self._start_as(hardware)
+        """Boot it, with the first kind of share that works. Return whether it has an agent."""
+        size, boot, cpus = self.spec.size, self.spec.boot, self._slot.cpus
+        if cpus <= size.emulator_cores:
+            raise UsageError(f"`emulator-cores` leaves none of its {cpus} CPUs.")
+        size = replace(size, cpus=cpus - size.emulator_cores, memory=self._slot.memory)
+        spec = replace(self.spec, size=size)
+        if not isinstance(boot, DiskBoot) or all(share.kind for share in spec.all(Share)):
+            return await self._start_as(spec)
         # Which of the two a kernel has shows only when it runs, so this host remembers.
-        key = digest(os.path.basename(hardware.design.layers[-1]), hardware.design.kernel)
+        key = digest(os.path.basename(boot.layers[-1]), boot.kernel)
         lacks_9p = self._node.settings.local("probes") / f"no-9p-{key}"
         try:
             if not lacks_9p.exists():
-                return await self._start_as(hardware)
-        except Refusal as refusal:
-            if NO_9P not in str(refusal):
-                raise
-            await self._release()
+                return await self._start_as(spec)
+        except No9p:
             lacks_9p.touch()
         from .virtiofs import find_virtiofsd
 
@@ -199,85 +239,74 @@ class VmRank(Rank):
                 "Use an image with a generic kernel (Debian's `generic`, not `genericcloud`), or "
                 "copy files with `vclust cp`.",
             ) from None
-        if hardware.design.warm:
-            text = f"{hardware.design.name} boots cold, as its kernel needs virtiofs for mounts"
+        if spec.warm:
+            text = f"{spec.name} boots cold, as its kernel needs virtiofs for mounts"
             self._node.tell(Notice(text))
-        design = hardware.design._replace(share_kind="virtiofs")
-        return await self._start_as(hardware._replace(design=design))
+        return await self._start_as(spec.with_share_kind("virtiofs"))
 
-    async def _start_as(self, hardware: Hardware) -> bool:
+    async def _start_as(self, spec: VmSpec) -> bool:
+        """Clone it if that works, and else boot it cold."""
         loop, deadline = asyncio.get_running_loop(), self._deadline()
-        await self._snapshots.get(self._kit, hardware, self._console)
+        spec = laid_out(spec, self.qemu, len(self._node.networks))
+        await self._warm_images.get(self.qemu, spec, self._console)
         left = deadline - loop.time()
         async with self._node.starting:  # waiting for a turn does not count
             deadline = loop.time() + left
-            snapshot = await self._snapshots.get(self._kit, hardware, self._console)
-            if snapshot and await self._clone(hardware, snapshot, deadline):
+            warm_image = await self._warm_images.get(self.qemu, spec, self._console)
+            if warm_image and await self._clone(spec, warm_image, deadline):
                 return True
-            guest = await self._create(hardware)
+            guest = await self.replace_qemu(spec)
             async with guest.booting(deadline, self._seconds):
                 await guest.qemu.boot()
-                has_agent = await boot.first_answer(guest, deadline)
+                has_agent = await guest.spec.boot.first_answer(guest, deadline)
         # Without the turn, since the user's data may wait for other VMs.
         async with guest.booting(deadline, self._seconds):
             if has_agent:
-                await boot.finish(self._node, guest, self._rank, self.machine_id, deadline)
+                await guest.spec.boot.finish(guest, deadline)
         return has_agent
 
-    async def _clone(self, hardware: Hardware, snapshot: WarmImage, deadline: float) -> bool:
-        guest = await self._create(hardware, snapshot)
+    async def _clone(self, spec: VmSpec, warm_image: WarmImage, deadline: float) -> bool:
+        guest = await self.replace_qemu(spec, warm_image)
         # A clone that hangs leaves time for a cold boot, if that could be enough for one.
         spare = (deadline - asyncio.get_running_loop().time()) / 2
-        if spare < _COLD_BOOT_SECONDS or hardware in self._snapshots.proven:
+        if spare < _COLD_BOOT_SECONDS or spec in self._warm_images.proven:
             spare = 0
         try:
             async with guest.booting(deadline - spare, self._seconds - spare):
-                await guest.qemu.resume(snapshot.state)
-                await guest.watch(guest.session.greet())
-                self._snapshots.proven.add(hardware)
-                await boot.configure(self._node, guest, self._rank, self.machine_id, is_clone=True)
+                await guest.qemu.resume(warm_image.state)
+                await guest.watch(guest.greet())
+                self._warm_images.proven.add(spec)
+                await guest.configure(is_clone=True)
         except VclustError as error:
             if isinstance(error, Refusal) or asyncio.get_running_loop().time() >= deadline:
                 raise
-            self._snapshots.reject(hardware, error)
-            await self._release()
+            self._warm_images.reject(spec, error)
             return False
         return True
 
     async def _restore(self, saved: SavedVm) -> bool:
-        kit = self._kit
-        if saved.accelerator != kit.qemu.accelerator:
+        if saved.accelerator != (accelerator := self.qemu.accelerator):
             raise UsageError(
-                f"it was saved under {saved.accelerator}, and this host has {kit.qemu.accelerator}."
+                f"it was saved under {saved.accelerator}, and this host has {accelerator}."
             )
-        # QEMU's user network has a state of its own, which nothing else can take.
-        nat = "closed" if kit.nat == "passt" and saved.nat != "passt" else kit.nat
-        if nat != kit.nat:
-            text = (
-                f"{kit.design.name} has no way out of its cluster: it was saved without passt. "
-                "With `nat: user` in its template, it gets QEMU's user network"
-            )
-            self._node.tell(Notice(text))
-        hardware = Hardware(kit.qemu, kit.design, saved.cpus, saved.memory, saved.card_count, nat)
         async with self._node.starting:
-            guest = await self._create(hardware, saved=saved)
-            await cpu_features.check(guest.qemu, saved.cpu_features, kit.design)
+            # No network is added: it has the cards that it was saved with.
+            guest = await self.replace_qemu(laid_out(self.spec, self.qemu, 0), saved)
+            await cpu_features.check(guest.qemu, saved.cpu_features, self.spec)
             progress = partial(self._node.tell, Working("restoring the checkpoint"))
             await guest.qemu.restore(saved.memory_file, progress)
             async with guest.booting(self._deadline(), self._seconds):
                 if saved.has_agent:
-                    await guest.watch(guest.session.greet())
-                    await boot.configure(
-                        self._node, guest, self._rank, self.machine_id, is_restored=True
-                    )
+                    await guest.watch(guest.greet())
+                    await guest.configure(is_restored=True)
         return saved.has_agent
 
     async def _reboot(self, guest: Guest) -> bool:
-        """Whether it has an agent. An agent also leaves when its guest powers off or halts."""
+        """Return whether it comes back with an agent. It may power off or halt instead."""
         deadline, guest.awaited = self._deadline(), "its agent did not answer"
         async with guest.booting(deadline, self._seconds):
             try:
-                if has_agent := await boot.find_agent(guest, deadline):
+                if has_agent := await guest.spec.boot.find_agent(guest, deadline):
                     await self._finish_again(guest, deadline)
                 return has_agent
             except (PoweredOff, Stalled) as error:
@@ -285,35 +314,20 @@ class VmRank(Rank):
         raise ending
 
     async def _finish_again(self, guest: Guest, deadline: float) -> None:
-        """The job is under way, so a complaint does not cost it the VM."""
+        """Set it up after a reboot. The job is under way, so a refusal is only a notice."""
         try:
-            await boot.finish(self._node, guest, self._rank, self.machine_id, deadline)
+            await guest.spec.boot.finish(guest, deadline)
         except Refusal as refusal:
             self._node.tell(Notice(f"{self._name}: {refusal}"))
 
     def _deadline(self) -> float:
         return asyncio.get_running_loop().time() + self._seconds
 
-    async def _create(
-        self, hardware: Hardware, snapshot: WarmImage | None = None, saved: SavedVm | None = None
-    ) -> Guest:
-        node, assembly = self._node, VmResources(self._node, self._kit, hardware, self._rank)
-        try:
-            await assembly.attach(snapshot, saved)
-            name, is_incoming = f"vclust-{node.job.id}-{self._name}", bool(snapshot or saved)
-            self._guest = Guest(node, assembly, name, self._console, self._slot.cores, is_incoming)
-        except BaseException:
-            assembly.close()
-            raise
-        if not assembly.ends.taps:
-            self._port = self._switch.plug(self._guest.take_network())
-        return self._guest
-
-    async def _release(self) -> None:
-        if self._gone:  # else another QEMU takes this one's place
-            for tap in self._taps:
-                tap.end(Result.lost(self._gone))
-        if self._port:
-            self._port.unplug()
+    async def _close_guest(self) -> None:
         if self._guest:
             await self._guest.close()
+
+    async def _release(self) -> None:
+        for tap in self._taps:
+            tap.end(Result.lost(self._gone))
+        await self._close_guest()

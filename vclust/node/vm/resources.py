@@ -1,26 +1,34 @@
-"""All that one QEMU needs on its host: disks, taps, and the daemons for NAT and virtiofs."""
+"""All that one QEMU needs on its host: its devices' backends, and their side processes."""
 
 import asyncio
 import os
 import shutil
 import socket
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
+from typing import assert_never
+
+from msgspec.structs import replace
 
 from ...guest.setup.machine import BLANK
 from ...images.blobs import Held, Progress
-from ...images.repository import relocated
 from ...model.definition import vm_name
 from ...model.units import format_bytes
+from ...network.forwarder import Forwarder
+from ...network.nat import passt_command
 from ...network.taps import open_tap
 from ...protocol.envelope import Working
 from ...system import spawn
 from ...system.directories import make_directory
-from ...vm.host_tools import HostTools
-from ...vm.qemu.command_line import ROOT_NODE, Attachments, Hardware
-from ...vm.spec import SavedVm, checked_mount
+from ...vm import devices
+from ...vm.boot.cloud_init import CloudInitBoot
+from ...vm.boot.disk import DiskBoot
+from ...vm.host_check import relocated
+from ...vm.qemu.binary import Qemu
+from ...vm.qemu.command_line import command_line, ram_in_file
+from ...vm.spec import SavedVm, VmSpec, checked_mount
 from ...vm.warm import WarmImage
 from ..rank import Node
 
@@ -28,73 +36,165 @@ _SWITCH_MTU = 1500
 
 
 class VmResources:
-    """The rank BLANK is booted to be cloned. `hardware` gets this rank's values of variables."""
+    """They are on one exit stack. The rank BLANK, which has no network, is booted to be cloned."""
 
-    def __init__(self, node: Node, kit: HostTools, hardware: Hardware, rank: int) -> None:
+    def __init__(self, node: Node, spec: VmSpec, rank: int, network: Forwarder | None) -> None:
         self._node = node
-        self._rank = rank
+        self._network = network
         self._held = ExitStack()
         self._passed = self._held.enter_context(ExitStack())  # needed only until QEMU has them
-        self._fds: list[int] = []
-        design = relocated(hardware.design).for_rank(rank, str(node.job_dir))
-        self.kit = kit
-        self.hardware = hardware._replace(design=design)
-        mtus = [network.mtu for network in node.networks] + [_SWITCH_MTU] * hardware.card_count
-        self.mtus = mtus[: hardware.card_count]
-        self.files: dict[str, Held] = {}  # by their paths in the design
+        self._ram = ""
+        self._is_incoming = False
+        self.rank = rank
+        self.spec = relocated(spec).for_rank(rank, str(node.job_dir))
+        self.fds: list[int] = []  # all that QEMU is to inherit
+        mtus = [it.mtu for it in node.networks]
+        self.mtus = [(*mtus[it.network :], _SWITCH_MTU)[0] for it in spec.all(devices.Card)]
+        self.files: dict[str, Held] = {}  # by their paths in the spec
         self.layers: list[Held] = []
         self.overlay = Path()
-        self.top = ROOT_NODE  # QEMU's name for that
+        self.top = devices.ROOT_NODE  # QEMU's name for the overlay
 
     async def attach(
-        self,
-        snapshot: WarmImage | None = None,
-        saved: SavedVm | None = None,
-        overlay: Path | None = None,
-    ) -> Attachments:
-        """Without an `overlay`, what the guest writes lasts as long as this process."""
-        design, is_blank = self.hardware.design, self._rank == BLANK
-        empty = str(make_directory(self._node.cluster_dir / "empty"))
-        mounts = [
-            mount._replace(host=empty, read_only=True) if is_blank else checked_mount(mount)
-            for mount in design.mounts
-        ]
-        mac_rank = saved.mac_rank if saved else BLANK if snapshot else self._rank
-        ends = Attachments(self.hardware.shares(mounts, empty), mac_rank, taps=self._taps())
-        self.files = {path: self.hold(path) for path in design.files}
-        if snapshot:
-            self._fds.append(snapshot.memory)
-            ends = ends._replace(memory_file=(snapshot.memory, False))
-        if design.layers:
-            ends = await self._with_disks(ends, snapshot, saved, overlay)
-        if self.hardware.nat == "passt":
-            ends = ends._replace(passt=self._start_passt())
-        if self.hardware.uses_virtiofs:
-            from .virtiofs import start_virtiofsd
+        self, origin: WarmImage | SavedVm | None = None, overlay: Path | None = None
+    ) -> None:
+        """Open everything. Without an `overlay`, the disk's changes last as long as the QEMU."""
+        self._is_incoming = origin is not None
+        if isinstance(origin, WarmImage):
+            self.map_memory(origin.memory, is_written=False)
+        elif not origin:
+            self.spec = self.spec.with_mac_of(self.rank)
+        await self._claim_drives(origin if isinstance(origin, SavedVm) else None)
+        self._write_seed()
+        self.files = {path: self.hold(path) for path in self.spec.boot.files}
+        self._boot = boot = self.spec.boot  # with the paths by which QEMU reaches its files
+        if isinstance(boot, DiskBoot):
+            self._boot = await self._open_disk(boot, origin, overlay)
+        self._backends = [self._open_backend(device) for device in self.spec.devices]
 
-            served = (
-                start_virtiofsd(self._node.cluster_dir, it, self._serve) for it in ends.shares
-            )
-            ends = ends._replace(virtiofs=[self._pass(end.detach()) for end in served])
-        self.ends = ends._replace(fds=self._fds)
-        return self.ends
+    def map_memory(self, fd: int, is_written: bool) -> None:
+        self._ram = ram_in_file(fd, is_written)
+        self.fds.append(fd)
+
+    def command_line(self, qemu: Qemu, name: str) -> list[str]:
+        spec = replace(self.spec, boot=self._boot)
+        argv = command_line(qemu, spec, name, self._backends, self._ram)
+        return [*argv, "-incoming", "defer"] if self._is_incoming else argv
 
     def hold(self, path: str, suffix: str = "") -> Held:
-        held = Held(path, suffix)
-        self._held.callback(held.close)
-        return held
+        return self._held.enter_context(closing(Held(path, suffix)))
 
-    async def new_overlay(self, path: Path | None = None) -> Path:
-        from ...images.disks import creation
+    async def new_overlay(self, boot: DiskBoot, path: Path | None = None) -> Path:
+        from ...images.disks import creation, find_qemu_img
 
-        path, size = path or self._unnamed_file(), self.hardware.design.disk_size
-        await self._node.children.run(creation(self.kit.qemu_img, path, size))
+        path, qemu_img = path or self._unnamed_file(), find_qemu_img(self._node.settings)
+        await self._node.children.run(creation(qemu_img, path, boot.disk_size))
         return path
 
     def guard(self) -> AbstractContextManager[Callable[[], None] | None]:
-        """Start QEMU within it, and pass it on as `confine`."""
-        is_writing = any(not share.read_only for share in self.ends.shares)
-        return self._guard() if is_writing and not self.hardware.uses_virtiofs else nullcontext()
+        """The block in which to start QEMU. It gives the function to pass as `confine`."""
+        shares = self.spec.all(devices.Share)
+        is_writing = any(it.kind == "9p" and not it.mount.read_only for it in shares)
+        return self._guard() if is_writing else nullcontext()
+
+    def hand_over(self) -> None:
+        """Close this process's copies of the descriptors that QEMU now has."""
+        self._passed.close()
+
+    def close(self) -> None:
+        self._held.close()
+
+    def _open_backend(self, device: devices.AnyDevice) -> str:
+        match device:
+            case devices.AgentPort():
+                self.agent, fd = self._socket_pair()
+                return str(fd)
+            case devices.Card(network=network):
+                return self._open_network(network)
+            case devices.NatCard(kind="passt"):
+                ours, fd = self._socket_pair()
+                with ours:
+                    self._start_daemon(passt_command(ours.fileno()), ours.fileno())
+                return str(fd)
+            case devices.RootDisk():
+                return str(self.overlay)
+            case devices.Drive(path=path):
+                return path
+            case devices.CloudInitDisk(role=role):
+                boot = self.spec.boot
+                assert isinstance(boot, CloudInitBoot)
+                return boot.seed if role == "seed" else boot.runtime
+            case devices.Share(kind="virtiofs", mount=mount):
+                from .virtiofs import virtiofsd_command
+
+                with virtiofsd_command(self._node.cluster_dir, checked_mount(mount)) as prepared:
+                    argv, listener, end = prepared
+                    self._pass(end)
+                    with self._guard() as confine:
+                        self._start_daemon(argv, listener, confine)
+                return str(end)
+            case devices.Share(mount=mount):
+                if mount.host:
+                    return checked_mount(mount).host
+                return str(make_directory(self._node.cluster_dir / "empty"))
+            case devices.NatCard() | devices.Controller():
+                return ""
+        assert_never(device)
+
+    def _open_network(self, number: int) -> str:
+        """A tap of the site's, else the switch. Only the first card can be on that."""
+        if self.rank != BLANK and number < len(self._node.networks):
+            index = self._node.placement.index_on_host(self.rank)
+            return f"tap,fd={self._pass(open_tap(self._node.networks[number].taps[index]))}"
+        if number:
+            return f"hubport,hubid={number}"
+        if self._network:
+            return f"socket,fd={self._pass(self._network.connect(self.rank))}"
+        return f"socket,fd={self._socket_pair()[1]}"
+
+    async def _open_disk(self, boot: DiskBoot, origin: object, overlay: Path | None) -> DiskBoot:
+        self.layers = [self.files[path] for path in boot.layers]
+        if isinstance(origin, WarmImage):
+            self.layers.append(self.hold(f"/proc/self/fd/{origin.disk}", "qcow2"))
+        self.fds += [layer.fd for layer in self.layers]
+        self.overlay = await self.new_overlay(boot, overlay)
+        if boot.firmware:
+            variables = shutil.copyfile(boot.firmware_variables, self._unnamed_file())
+            boot = replace(boot, firmware_variables=str(variables))
+        return replace(boot, layers=tuple(layer.alias for layer in self.layers))
+
+    async def _claim_drives(self, saved: SavedVm | None) -> None:
+        if not self.spec.all(devices.Drive):
+            return
+        from ...vm import drives
+
+        node, name = self._node, vm_name(self.rank)
+        self.spec = self.spec.with_each(devices.Drive, drives.checked_drive)
+        for drive in self.spec.all(devices.Drive):
+            self._held.enter_context(drives.attached(drive, node.job.id, node.job_dir, name))
+        if saved:
+            self._held.callback((progress := Progress()).abandoned.set)
+            check = asyncio.create_task(asyncio.to_thread(drives.check_unchanged, saved, progress))
+            while not (await asyncio.wait([check], timeout=1))[0]:
+                node.tell(Working(f"checking drives: {format_bytes(progress.bytes)}"))
+            check.result()
+
+    def _write_seed(self) -> None:
+        """For a guest with cloud-init, unless its checkpoint has a seed."""
+        boot = self.spec.boot
+        if isinstance(boot, CloudInitBoot) and not boot.seed:
+            from ...vm.boot.seed import write_seed
+            from ...vm.boot.user_data import read_user_data
+
+            if path := boot.user_data.file:
+                boot = replace(boot, user_data=read_user_data(path, self.spec.mounts))
+            write_seed(seed := self._unnamed_file(), self.spec, boot, self.mtus)
+            self.spec = self.spec.with_boot(user_data=boot.user_data, seed=str(seed))
+
+    def _start_daemon(
+        self, argv: Sequence[str], fd: int, confine: Callable[[], None] | None = None
+    ) -> None:
+        self._held.enter_context(_side_process(self._node, self.rank, argv, fd, confine))
 
     def _guard(self) -> AbstractContextManager[Callable[[], None]]:
         from .set_id_guard import SetIdGuard
@@ -102,98 +202,30 @@ class VmResources:
         return self._held.enter_context(closing(SetIdGuard())).starting()
 
     def _unnamed_file(self) -> Path:
-        """It goes when the last process that has it open does, however that ends."""
+        """A file that goes when the last process that has it open does, however that ends."""
         file = self._held.enter_context(tempfile.TemporaryFile(dir=self._node.cluster_dir))  # noqa: SIM115
         return Path("/proc", os.readlink("/proc/self"), "fd", str(file.fileno()))
 
-    def hand_over(self) -> None:
-        self._passed.close()
-
-    def close(self) -> None:
-        self._held.close()
+    def _socket_pair(self) -> tuple[socket.socket, int]:
+        """This process's end of a new connection, and QEMU's."""
+        ours, theirs = socket.socketpair()
+        return self._held.enter_context(ours), self._pass(theirs.detach())
 
     def _pass(self, fd: int) -> int:
         self._passed.callback(os.close, fd)
-        self._fds.append(fd)
+        self.fds.append(fd)
         return fd
 
-    def _taps(self) -> list[int]:
-        if self._rank == BLANK:
-            return []
-        index = self._node.placement.index_on_host(self._rank)
-        networks = self._node.networks[: self.hardware.card_count]
-        return [self._pass(open_tap(network.taps[index])) for network in networks]
 
-    async def _with_disks(
-        self,
-        ends: Attachments,
-        snapshot: WarmImage | None,
-        saved: SavedVm | None,
-        overlay: Path | None,
-    ) -> Attachments:
-        design = self.hardware.design
-        ends = ends._replace(locked_drives=await self._attach_drives(saved))
-        self.layers = [self.files[path] for path in design.layers]
-        if snapshot:
-            self.layers.append(self.hold(f"/proc/self/fd/{snapshot.disk}", "qcow2"))
-        self._fds += [layer.fd for layer in self.layers]
-        self.overlay = await self.new_overlay(overlay)
-        if design.firmware:
-            variables = shutil.copyfile(design.firmware_variables, self._unnamed_file())
-            ends = ends._replace(firmware_variables=str(variables))
-        if design.cloud_init:
-            seed = saved.seed if saved else str(self._write_seed(ends.mac_rank))
-            self.files[seed] = self.hold(seed, "iso")
-            ends = ends._replace(seed=seed)
-        return ends._replace(layers=[it.alias for it in self.layers], overlay=str(self.overlay))
-
-    async def _attach_drives(self, saved: SavedVm | None) -> list[str]:
-        """Return those that QEMU is to lock."""
-        from ...vm import drives
-
-        design, node = self.hardware.design, self._node
-        checked = tuple(map(drives.checked_drive, design.drives))
-        for drive in checked:
-            name = vm_name(self._rank)
-            self._held.enter_context(drives.attached(drive, node.job.id, node.job_dir, name))
-        if saved and checked:
-            self._held.callback((progress := Progress()).abandoned.set)
-            check = asyncio.create_task(asyncio.to_thread(drives.check_unchanged, saved, progress))
-            while not (await asyncio.wait([check], timeout=1))[0]:
-                node.tell(Working(f"checking drives: {format_bytes(progress.bytes)}"))
-            check.result()
-        self.hardware = self.hardware._replace(design=design._replace(drives=checked))
-        return [drive.path for drive in checked if drives.is_lockable(drive)]
-
-    def _write_seed(self, rank: int) -> Path:
-        from ...vm.boot.seed import write_seed
-        from ...vm.boot.user_data import with_own_user_data
-
-        design = self.hardware.design
-        if design.user_data_file:
-            design = with_own_user_data(design)
-            self.hardware = self.hardware._replace(design=design)
-        write_seed(path := self._unnamed_file(), design, rank, self.mtus)
-        return path
-
-    def _start_passt(self) -> int:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._start([*self.kit.passt, "--fd", str(theirs.fileno())], theirs.fileno())
-        return self._pass(ours.detach())
-
-    def _serve(self, argv: Sequence[str], fd: int) -> None:
-        with self._guard() as confine:
-            self._start(argv, fd, confine)
-
-    def _start(
-        self, argv: Sequence[str], fd: int, confine: Callable[[], None] | None = None
-    ) -> None:
-        """A daemon, which also ends by itself when QEMU hangs up."""
-        children, log = self._node.children, self._node.job_dir / f"logs/{vm_name(self._rank)}.log"
-        with log.open("ab") as errors:
-            child = spawn.start(
-                argv, stderr=errors, fds=[fd], parent_death=spawn.KILL, confine=confine
-            )
-        children.watch(child)
-        self._held.callback(children.send_signal, child, spawn.KILL)
+@contextmanager
+def _side_process(
+    node: Node, rank: int, argv: Sequence[str], fd: int, confine: Callable[[], None] | None
+) -> Iterator[None]:
+    """A device's daemon, which also ends by itself when QEMU hangs up."""
+    with (node.job_dir / f"logs/{vm_name(rank)}.log").open("ab") as errors:
+        child = spawn.start(argv, stderr=errors, fds=[fd], parent_death=spawn.KILL, confine=confine)
+    node.children.watch(child)
+    try:
+        yield
+    finally:
+        node.children.send_signal(child, spawn.KILL)

@@ -9,6 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec.structs import replace
+
+from ...guest import faults
 from ...guest.command import GUEST_SCRIPT, Command
 from ...images import blobs
 from ...model.definition import vm_name
@@ -19,8 +22,10 @@ from ...protocol.calls import SavedDisk
 from ...protocol.envelope import Notice
 from ...system.loop import uninterrupted
 from ...vm import drives
+from ...vm.boot.disk import DiskBoot
+from ...vm.devices import Drive, RootDisk, Share
 from ...vm.qemu import cpu_features
-from ...vm.qemu.command_line import block_node
+from ...vm.qemu.options import block_node
 from ...vm.spec import SavedVm
 from ..commands.channel import InternalCommand
 from ..commands.session import Session
@@ -40,34 +45,34 @@ class VmSaver:
         self._progress = progress
         self._vm = vm
         self._guest, self._session = vm.running()
-        self._assembly = self._guest.assembly
+        self._resources = self._guest.resources
         self._is_paused = False
         self._unmounting: InternalCommand | None = None
         self.error_text = ""  # from going on
 
     async def save_disk(self, directory: Path, near: Sequence[Path]) -> SavedDisk:
-        """The VM goes on with a new overlay, and the old one is copied at leisure."""
-        assembly, design = self._assembly, self._guest.design
-        if not design.layers:
+        """Copy its layers to the directory, while the VM goes on with a new overlay."""
+        resources, spec = self._resources, self._guest.spec
+        if not isinstance(boot := spec.boot, DiskBoot):
             raise UsageError(
                 f"{self._name} has no disk to save.", "`vclust ckpt` keeps its memory."
             )
         with self._vm.being_saved():
             await self._check_agent()
-            overlay, name = await assembly.new_overlay(), f"overlay-{os.urandom(4).hex()}"
-            node = block_node(name, str(overlay), design.disk_cache)
+            overlay, name = await resources.new_overlay(boot), f"overlay-{os.urandom(4).hex()}"
+            node = block_node(name, str(overlay), spec.all(RootDisk)[0].cache)
             await self._guest.qemu.execute("blockdev-add", **node)
             async with self._frozen():
                 await uninterrupted(self._switch_to(overlay, name))
-            layers = [await self._keep(layer, directory, near) for layer in assembly.layers]
-        return SavedDisk(layers, design.disk_size, design.image, was_frozen=bool(self._session))
+            layers = [await self._keep(layer, directory, near) for layer in resources.layers]
+        return SavedDisk(layers, boot.disk_size, boot.image, was_frozen=bool(self._session))
 
     async def check(self) -> list[str]:
-        """That it can be saved, without disturbing it. Return the commands that run in it."""
+        """Check that it can be saved, without disturbing it. Return the commands that run in it."""
         if self._vm.trouble:
             raise UsageError(f"{self._name} {self._vm.trouble}.", "Reset it, and try again.")
-        if self._assembly.hardware.uses_virtiofs:
-            paths = ", ".join(mount.guest for mount in self._guest.design.mounts)
+        if not all(device.can_be_saved for device in self._guest.spec.devices):
+            paths = ", ".join(mount.guest for mount in self._guest.spec.mounts)
             raise UsageError(
                 f"{self._name} has {paths} through virtiofs, and QEMU cannot save such a VM.",
                 "Use an image whose kernel has 9p, or no mount.",
@@ -78,7 +83,7 @@ class VmSaver:
 
     @asynccontextmanager
     async def prepared(self) -> AsyncIterator[None]:
-        """For a checkpoint. However the block ends, the VM goes on, unless it has been retired."""
+        """Unmount its shares for a checkpoint. Afterwards the VM goes on, unless it is retired."""
         with self._vm.being_saved():
             try:
                 await self._prepare()
@@ -91,51 +96,46 @@ class VmSaver:
         await self._guest.qemu.execute("stop")
 
     async def write(self, directory: Path) -> SavedVm:
-        assembly, qemu = self._assembly, self._guest.qemu
-        hardware, design = assembly.hardware, assembly.hardware.design
+        resources, qemu, spec = self._resources, self._guest.qemu, self._guest.spec
         async with qemu.migrating(without_memory=False) as stream:
             stream.settimeout(_STALL_SECONDS)
             receive = partial(blobs.receive, stream.recv, directory, "memory", self._progress)
             memory = await self._in_thread(receive)
-        names = {path: await self._keep(held, directory) for path, held in assembly.files.items()}
-        layers = [await self._keep(layer, directory) for layer in assembly.layers]
-        if design.layers:
-            with assembly.overlay.open("rb") as file:
+        names = {path: await self._keep(held, directory) for path, held in resources.files.items()}
+        spec = spec.with_files(names.__getitem__)
+        if isinstance(spec.boot, DiskBoot):
+            layers = [await self._keep(layer, directory) for layer in resources.layers]
+            with resources.overlay.open("rb") as file:
                 receive = partial(blobs.receive, file.read, directory, "qcow2", self._progress)
-                layers.append(await self._in_thread(receive))
-        kind, comma, properties = (design.machine_type or hardware.qemu.machine).partition(",")
-        machines = await qemu.execute("query-machines")
-        kind = next((it["name"] for it in machines if it.get("alias") == kind), kind)
-        design = design.with_files(names.__getitem__)._replace(
-            layers=tuple(layers),
-            machine_type=kind + comma + properties,  # with its version, which later QEMUs keep
-            mounts=assembly.kit.design.mounts,  # whose variables the next job fills in anew
-            user_data="",  # the seed has it
-            is_cached=False,
-        )
+                spec = spec.with_boot(layers=(*layers, await self._in_thread(receive)))
+        # The next job fills in the variables of its mounts anew.
+        spec = spec.with_each(Share, lambda share: self._vm.spec.all(Share)[share.index])
+        choices = replace(spec.qemu, machine=await self._versioned_machine())
         stamps = [
             await self._in_thread(partial(drives.stamp, drive, self._progress))
-            for drive in design.drives
+            for drive in spec.all(Drive)
         ]
         return SavedVm(
-            design=design,
+            spec=replace(spec, boot=spec.boot.for_checkpoint(), qemu=choices),
             memory_file=memory,
-            seed=names.get(assembly.ends.seed, ""),
-            cpus=hardware.cpus,
-            memory=hardware.memory,
-            card_count=hardware.card_count,
-            nat=hardware.nat,
-            accelerator=hardware.qemu.accelerator,
-            mac_rank=assembly.ends.mac_rank,
-            machine_id=self._vm.machine_id,
+            accelerator=self._vm.qemu.accelerator,
+            machine_id=self._guest.machine_id,
             has_agent=bool(self._session),
-            drive_stamps=stamps,
-            cpu_features=await cpu_features.present(qemu, assembly.kit.design),
+            drive_stamps=tuple(stamps),
+            cpu_features=tuple(await cpu_features.present(qemu, self._vm.spec)),
         )
 
     def retire(self) -> None:
         self._is_paused, self._session = False, None
         self._vm.retire()
+
+    async def _versioned_machine(self) -> str:
+        """Its machine type with a version, which later QEMUs keep as it is."""
+        machine = self._guest.spec.qemu.machine or self._vm.qemu.machine
+        kind, comma, properties = machine.partition(",")
+        known = await self._guest.qemu.execute("query-machines")
+        kind = next((it["name"] for it in known if it.get("alias") == kind), kind)
+        return kind + comma + properties
 
     async def _check_agent(self) -> None:
         if self._session and not await self._session.answers(_ANSWER_SECONDS):
@@ -163,7 +163,7 @@ class VmSaver:
                 self._session.let_through()
 
     async def _resume(self, session: Session) -> None:
-        """A guest that has not come to unmounting is not waited for a second time."""
+        """Mount its shares again. A guest that is still unmounting is not waited for twice."""
 
         def start() -> InternalCommand:
             return session.internal_command("resume", str(time.time()))
@@ -174,10 +174,10 @@ class VmSaver:
             await self._see_through(start(), "remount")
 
     async def _switch_to(self, overlay: Path, name: str) -> None:
-        assembly = self._assembly
-        await self._guest.qemu.execute("blockdev-snapshot", node=assembly.top, overlay=name)
-        assembly.layers.append(assembly.hold(str(assembly.overlay), "qcow2"))
-        assembly.overlay, assembly.top = overlay, name
+        resources = self._resources
+        await self._guest.qemu.execute("blockdev-snapshot", node=resources.top, overlay=name)
+        resources.layers.append(resources.hold(str(resources.overlay), "qcow2"))
+        resources.overlay, resources.top = overlay, name
 
     @asynccontextmanager
     async def _frozen(self) -> AsyncIterator[None]:
@@ -204,19 +204,31 @@ class VmSaver:
         except TimeoutError:
             raise VclustError(f"{self._name} did not {verb} within {_GUEST_SECONDS} s.") from None
         if error_text:
-            advice = " End what uses it, and try again." * error_text.endswith("is busy")
-            raise refusal(f"{self._name}: {error_text}.{advice}")
+            is_busy = _status(internal_command, error_text) == faults.BUSY
+            hint = "End what uses it, and try again." if is_busy else ""
+            raise refusal(f"{self._name}: {error_text}.", hint)
 
     async def _keep(self, held: blobs.Held, directory: Path, near: Sequence[Path] = ()) -> str:
         return await self._in_thread(partial(held.keep, directory, self._progress, near))
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
-        """It stops soon after its client has gone."""
+        """Do the work in a thread, which stops soon after the client has gone."""
         return await uninterrupted(asyncio.to_thread(work))
 
 
+def _status(command: InternalCommand, error_text: str) -> int:
+    """The code of a failed command of the guest agent's."""
+    status = command.result.status if command.result else faults.FAILED
+    return _status_from_stored_agent(error_text) if status == faults.FAILED else status
+
+
+def _status_from_stored_agent(error_text: str) -> int:
+    """Read a code from the text, since agents in older checkpoints and images send none."""
+    return faults.BUSY if error_text.endswith("is busy") else faults.FAILED
+
+
 def _title(command: Command) -> str:
-    """Of a command that has a result to lose."""
+    """How to name a command to the user, or nothing if it has no result to lose."""
     if command.argv[0].startswith("vclust:"):
         return ""
     if "VCLUST_SERVICE" in command.env:

@@ -35,7 +35,7 @@ _ANSWER = struct.Struct("QqiI")  # id, value, error, flags
 
 
 def _program(on_set_gid: int) -> bytes:
-    """`on_set_gid` is the verdict on a change to a mode with that bit."""
+    """The filter's code. `on_set_gid` is its verdict on a change to a mode with that bit."""
     refusal = _ERRNO | errno.EPERM
     steps = [(_LOAD, 0, 0, 0)]
     for number in _UNKNOWN:
@@ -62,7 +62,7 @@ def _install(program: bytes, flags: int) -> int:
 
 
 class SetIdGuard:
-    """For one process and its children."""
+    """The filter for one process and its children, and the answers to what it hands over."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -109,7 +109,7 @@ class SetIdGuard:
 
 
 def _change_mode(thread: int, number: int, arguments: list[int]) -> int:
-    """For that thread, if the file is a directory. Return the call's errno."""
+    """Change the mode for that thread, if the file is a directory. Return the call's errno."""
     place = _CHANGING[number]
     try:
         fd = arguments[0] if number == _FCHMOD else _descriptor_at(thread, arguments[place - 1])
@@ -129,7 +129,7 @@ def _change_mode(thread: int, number: int, arguments: list[int]) -> int:
 
 
 def _descriptor_at(thread: int, address: int) -> int:
-    """QEMU and virtiofsd name a file by its descriptor in /proc, so as to follow no link."""
+    """The descriptor in a path of that thread's. QEMU and virtiofsd name files through /proc."""
     with open(f"/proc/{thread}/mem", "rb", buffering=0) as memory:
         path = os.pread(memory.fileno(), 32, address)
     found = re.match(rb"(?:/proc/self/fd/)?([0-9]+)\0", path)

@@ -9,9 +9,10 @@ import psutil
 from ...model.errors import VclustError
 from ...model.states import VmState
 from ...system.debug_log import ignored
+from ...vm.boot.method import Reset
+from ...vm.panics import Stall
 from ..commands.session import Session
-from .guest import Guest, PoweredOff, Reset, Stalled
-from .panics import Stall
+from .guest import Guest, PoweredOff, Stalled
 
 IDLE_SECONDS = 120  # systemd gives each service 90
 _PRESS_SECONDS = 5  # between two presses of its power button
@@ -26,7 +27,7 @@ async def power_off(
     grace: float,
     on_wait: Callable[[], None],
 ) -> str:
-    """Return what went wrong, or nothing. `on_wait` is called every second.
+    """Shut the guest down, and return what went wrong. `on_wait` is called every second.
 
     A guest with a `stall` is asked too, since only its console says that it is down.
     """
@@ -45,7 +46,7 @@ async def power_off(
                 return ""
             if idle > IDLE_SECONDS + grace:
                 return f"it neither wrote nor powered off for {idle} s"
-            if not session and waited > guest.design.boot_timeout:
+            if not session and waited > guest.spec.boot_timeout:
                 return f"it did not heed its power button for {waited} s"
         return ending.result()
     except VclustError as error:
@@ -67,7 +68,7 @@ async def _bring_down(guest: Guest, session: Session | None) -> str:
 
 
 async def _ask(guest: Guest, session: Session | None) -> None:
-    """It never returns. A guest that is booting misses its button, and has no agent yet."""
+    """Keep asking it to power off: a guest that boots misses its button, and has no agent."""
     if session:
         await session.stop_commands()
     while True:
@@ -99,7 +100,7 @@ async def _activity(guest: Guest, is_booting: bool) -> tuple[int, int]:
 
 
 def _is_waiting_for_disk(guest: Guest) -> bool:
-    """One flush of the host's cache can take minutes."""
+    """Whether QEMU is blocked on a disk. One flush of the host's cache can take minutes."""
     with ignored(psutil.Error):
         threads = (psutil.Process(it.id) for it in psutil.Process(guest.qemu.pid).threads())
         return any(thread.status() == psutil.STATUS_DISK_SLEEP for thread in threads)

@@ -1,7 +1,7 @@
 """virtiofsd, for a guest whose kernel has no 9p."""
 
-import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -26,7 +26,7 @@ exec "$@"
 
 @cache
 def find_virtiofsd() -> tuple[str, bool]:
-    """Its path, and whether it is the one in Rust. Raise UsageError if it cannot work here."""
+    """Return its path, and whether it is the one in Rust. Raise UsageError if it cannot work."""
     try:
         path = spawn.find_program(None, ["virtiofsd", "/usr/lib/qemu/virtiofsd"], "", "")
     except UsageError:
@@ -47,10 +47,9 @@ def _read_only(share: str) -> list[str]:
     return ["sh", "-c", _READ_ONLY, share, *inner, "--"]
 
 
-def start_virtiofsd(
-    directory: Path, mount: Mount, start: Callable[[Sequence[str], int], None]
-) -> socket.socket:
-    """Return QEMU's end."""
+@contextmanager
+def virtiofsd_command(directory: Path, mount: Mount) -> Iterator[tuple[list[str], int, int]]:
+    """The command to start within the block, the descriptor that it inherits, and QEMU's."""
     program, is_rust = find_virtiofsd()
     source = "source=" + mount.host.replace("\\", "\\\\").replace(",", "\\,")
     options = ["--shared-dir", mount.host] if is_rust else ["-o", source, "--rlimit-nofile=0"]
@@ -58,9 +57,7 @@ def start_virtiofsd(
     guard = _read_only(mount.host) if mount.read_only else []
     with sockets.listen(directory / "virtiofs") as listener:
         end = sockets.connect(directory / "virtiofs")
-        start(
-            [*_AS_ROOT, *guard, program, f"--fd={listener.fileno()}", *options], listener.fileno()
-        )
-    (directory / "virtiofs").unlink()
-    assert end
-    return end
+        (directory / "virtiofs").unlink()
+        assert end
+        fd = listener.fileno()
+        yield [*_AS_ROOT, *guard, program, f"--fd={fd}", *options], fd, end.detach()

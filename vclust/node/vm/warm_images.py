@@ -1,4 +1,4 @@
-"""Finds or builds the snapshot for each kind of VM on this host, once."""
+"""Finds or builds the warm image for each kind of VM on this host, once."""
 
 import asyncio
 import os
@@ -13,11 +13,10 @@ from ...protocol.envelope import Notice, Working
 from ...system.files import acquire, disk_usage, is_in_memory
 from ...vm import warm
 from ...vm.console import Console
-from ...vm.host_tools import HostTools
-from ...vm.qemu.command_line import Hardware
+from ...vm.qemu.binary import Qemu
 from ...vm.qemu.process import QemuFailed
+from ...vm.spec import VmSpec
 from ..rank import Node
-from . import boot
 from .guest import Guest
 from .resources import VmResources
 
@@ -32,28 +31,26 @@ class WarmImages:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._limit = node.settings.warm_cache_size << 20
-        self._entries: dict[Hardware, warm.Entry] = {}
-        self._tasks: dict[Hardware, asyncio.Task[warm.WarmImage | None]] = {}
-        self._rejected: set[Hardware] = set()
-        self.proven: set[Hardware] = set()  # a clone has answered
+        self._entries: dict[VmSpec, warm.Entry] = {}
+        self._tasks: dict[VmSpec, asyncio.Task[warm.WarmImage | None]] = {}
+        self._rejected: set[VmSpec] = set()
+        self.proven: set[VmSpec] = set()  # a clone has answered
 
-    async def get(
-        self, kit: HostTools, hardware: Hardware, console: Console
-    ) -> warm.WarmImage | None:
-        """None means: boot cold. Raise if the guest itself does not boot."""
-        is_wanted = self._limit and hardware.design.warm and not hardware.uses_virtiofs
-        if not is_wanted or hardware in self._rejected:
+    async def get(self, qemu: Qemu, spec: VmSpec, console: Console) -> warm.WarmImage | None:
+        """The spec's warm image, or None to boot cold. Raise if the guest itself does not boot."""
+        is_wanted = self._limit and spec.warm and not spec.uses_virtiofs
+        if not is_wanted or spec in self._rejected:
             return None
-        if hardware not in self._tasks:
-            self._tasks[hardware] = asyncio.create_task(self._obtain(kit, hardware, console))
-        return await asyncio.shield(self._tasks[hardware])
+        if spec not in self._tasks:
+            self._tasks[spec] = asyncio.create_task(self._obtain(qemu, spec, console))
+        return await asyncio.shield(self._tasks[spec])
 
-    def reject(self, hardware: Hardware, cause: Exception) -> None:
-        """A clone did not work. Unless another did, the next cluster builds a new snapshot."""
-        if hardware not in self._rejected:
-            self._rejected.add(hardware)
-            if hardware not in self.proven:
-                self._entries[hardware].invalidate()
+    def reject(self, spec: VmSpec, cause: Exception) -> None:
+        """Note that a clone failed. Unless another worked, the next cluster builds anew."""
+        if spec not in self._rejected:
+            self._rejected.add(spec)
+            if spec not in self.proven:
+                self._entries[spec].invalidate()
             self._give_up(cause)
 
     async def close(self) -> None:
@@ -71,32 +68,28 @@ class WarmImages:
         if self._entries:
             warm.trim(self._node.settings.local("warm"), self._limit)
 
-    async def _obtain(
-        self, kit: HostTools, hardware: Hardware, console: Console
-    ) -> warm.WarmImage | None:
-        seconds, root = hardware.design.boot_timeout, self._node.settings.local("warm")
+    async def _obtain(self, qemu: Qemu, spec: VmSpec, console: Console) -> warm.WarmImage | None:
+        seconds, root = spec.boot_timeout, self._node.settings.local("warm")
         deadline = asyncio.get_running_loop().time() + seconds
-        unfit = self._node.settings.local("probes") / "old-kernel"
         try:
-            unfit = unfit.with_name(f"{unfit.name}-{warm.snapshot_key(hardware)}")
+            key = warm.warm_key(qemu, spec)
+            unfit = self._node.settings.local("probes") / f"old-kernel-{key}"
             if unfit.exists():
                 return None
-            if hardware.memory << 20 > self._limit and is_in_memory(root):
+            if spec.size.memory << 20 > self._limit and is_in_memory(root):
                 raise OSError(f"{root} is in memory, and the VM is larger than warm-cache-size.")
-            entry = self._entries[hardware] = warm.Entry(root, hardware)
-            if snapshot := entry.open():
-                return snapshot
-            text = f"booting {hardware.design.name} once, to clone it from now on"
+            entry = self._entries[spec] = warm.Entry(root / key)
+            if image := entry.open():
+                return image
+            text = f"booting {spec.name} once, to clone it from now on"
             self._node.tell(Working(text))
             lock = os.open(entry.build_lock, os.O_RDWR | os.O_CREAT, 0o600)
             try:
                 if not acquire(lock) and not await _acquire_later(lock, seconds / 2):
                     raise OSError("another cluster has been building the snapshot for too long.")
-                if snapshot := entry.open():
-                    return snapshot
-                await self._build(
-                    entry, VmResources(self._node, kit, hardware, BLANK), console, deadline
-                )
+                if image := entry.open():
+                    return image
+                await self._build(entry, qemu, spec, console, deadline)
                 return entry.open()
             finally:
                 os.close(lock)
@@ -109,21 +102,22 @@ class WarmImages:
             return None
 
     async def _build(
-        self, entry: warm.Entry, assembly: VmResources, console: Console, deadline: float
+        self, entry: warm.Entry, qemu: Qemu, spec: VmSpec, console: Console, deadline: float
     ) -> None:
-        memory = entry.begin()
+        resources = VmResources(self._node, spec.blank(), BLANK, None)
+        memory = entry.begin(spec.size.memory << 20)
         try:
-            ends = await assembly.attach(overlay=entry.disk)
-            assembly.ends = ends._replace(memory_file=(memory, True), fds=[*ends.fds, memory])
-            guest = Guest(self._node, assembly, "warm", console)
+            resources.map_memory(memory, is_written=True)
+            await resources.attach(overlay=entry.disk)
+            guest = Guest(self._node, qemu, resources, "warm", os.urandom(16).hex(), console)
             try:
-                async with guest.booting(deadline, guest.design.boot_timeout):
+                async with guest.booting(deadline, spec.boot_timeout):
                     await guest.qemu.boot()
-                    if not await boot.first_answer(guest, deadline):
-                        raise OSError(f"{guest.design.name} has no cloud-init.")
+                    if not await spec.boot.first_answer(guest, deadline):
+                        raise OSError(f"{spec.name} has no cloud-init.")
                     await _check_kernel(guest)
-                    if guest.design.layers:
-                        await boot.finish(self._node, guest, BLANK, os.urandom(16).hex(), deadline)
+                    if spec.boot.has_init:  # else each clone is the first to be configured
+                        await spec.boot.finish(guest, deadline)
                     state = await guest.qemu.save()
             finally:
                 await guest.close()
@@ -135,7 +129,7 @@ class WarmImages:
             entry.discard()
             raise
         finally:
-            assembly.close()
+            resources.close()
             os.close(memory)
         if (size := disk_usage(entry.disk.parent)) > self._limit:
             text = f"a snapshot of {size >> 20} MiB will not be kept; raise warm-cache-size"
@@ -149,7 +143,7 @@ async def _check_kernel(guest: Guest) -> None:
     release = printable(internal_command.output[:64].decode(errors="replace").strip())
     if kernel_version(release) < _RESEEDS:
         raise _OldKernel(
-            f"{guest.design.name} boots cold: clones of its kernel ({release}), which is older "
+            f"{guest.spec.name} boots cold: clones of its kernel ({release}), which is older "
             "than 5.12, could share their random numbers"
         )
 

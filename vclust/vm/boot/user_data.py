@@ -1,12 +1,14 @@
-"""The user's data for cloud-init, which would skip without a word what it cannot read."""
+"""Reads and checks the user's data, since cloud-init silently skips what it cannot read."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
+from ...config.encoding import decode
 from ...model.errors import UsageError
+from ...model.request import Mount
 from ...system.directories import user_name
-from ...system.text import decode
-from ..spec import VmSpec
+from .cloud_init import UserData
 
 MAX_USER_DATA = 4 << 20
 GZIP = b"\x1f\x8b"
@@ -17,33 +19,27 @@ _KINDS = (
 )
 
 
-def with_user_data(design: VmSpec, data: str) -> VmSpec:
-    """`data` is normalised. The design has its mounts already."""
+def parse_user_data(data: str, mounts: Sequence[Mount]) -> UserData:
+    """Find what normalised user-data sets, for a VM with those mounts."""
     if not re.search("hostname|fqdn|users|9p|base64|\\A\x1f\x8b", data):  # spare the imports
-        return design._replace(user_data=data)
-    from .user_data_settings import Wishes
+        return UserData(data)
+    from .user_data_settings import CloudSettings
 
-    wishes = Wishes(data.encode("latin-1"))
-    tags = tuple(it.tag for it in design.mounts if it.tag and wishes.mounts(it.tag))
-    design = design._replace(user_data=data, host_names=wishes.host_names, self_mounted=tags)
-    return design._replace(account=wishes.account(user_name()))
-
-
-def with_own_user_data(design: VmSpec) -> VmSpec:
-    """For a rank whose user-data is in a file of its own."""
-    return with_user_data(design, read_user_data(design.user_data_file))
+    found = CloudSettings(data.encode("latin-1"))
+    tags = tuple(it.tag for it in mounts if it.tag and found.mounts(it.tag))
+    return UserData(data, "", found.host_names, found.account(user_name()), tags)
 
 
-def read_user_data(path: str) -> str:
+def read_user_data(path: str, mounts: Sequence[Mount]) -> UserData:
     try:
         with open(path, "rb") as file:
-            return normalised(file.read(MAX_USER_DATA + 1), path)
+            return parse_user_data(normalised(file.read(MAX_USER_DATA + 1), path), mounts)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None
 
 
 def normalised(data: bytes, origin: str) -> str:
-    """As a design holds it."""
+    """The data in a form that cloud-init reads, with its bytes as Latin-1."""
     if len(data) > MAX_USER_DATA:
         raise UsageError(f"{origin} is past the limit of {MAX_USER_DATA >> 20} MiB.")
     if data.startswith(GZIP):
@@ -60,10 +56,10 @@ def normalised(data: bytes, origin: str) -> str:
 def _cloud_config(text: str, origin: str) -> str:
     import yaml
 
-    from ...config.document import compose, is_null
+    from ...config.document import compose
 
     root = compose(Path(origin), text.encode())
-    if root is None or is_null(root):
+    if root is None:
         return ""
     if not isinstance(root, yaml.MappingNode):
         raise UsageError(f"{origin} is neither #cloud-config with keys, nor a script with #!.")

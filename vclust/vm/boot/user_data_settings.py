@@ -5,10 +5,13 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 import yaml
 
-from ...config.batch import TRUE
+from ...config.document import compose
+from ...config.files import TRUE
+from ...model.errors import UsageError
 from .seed import merged_user_data
 
 _MAX_UNPACKED = 16 << 20
@@ -16,7 +19,9 @@ _HOST_NAME = re.compile(r"(?=.{1,253}$)[A-Za-z0-9][A-Za-z0-9-]{0,62}(\.[A-Za-z0-
 _MOUNTING_KEYS = ("mounts", "bootcmd", "runcmd", "write_files")
 
 
-class Wishes:
+class CloudSettings:
+    """The settings in all parts of some user-data."""
+
     def __init__(self, data: bytes) -> None:
         self._settings: dict[str, str] = {}
         self._users: list[dict[str, str]] = []
@@ -29,7 +34,7 @@ class Wishes:
 
     @property
     def host_names(self) -> tuple[str, ...]:
-        """As cloud-init reads `hostname` and `fqdn`. The first is the host name."""
+        """The names that cloud-init takes from `hostname` and `fqdn`, the host name first."""
         name, full = (self._settings.get(key, "") for key in ("hostname", "fqdn"))
         if not full and "." in name:
             name, full = "", name
@@ -40,13 +45,13 @@ class Wishes:
         return () if is_kept else tuple(dict.fromkeys(filter(_HOST_NAME.fullmatch, names)))
 
     def account(self, name: str) -> tuple[str, ...]:
-        """The shell and then the groups. cloud-init sets neither for an account that exists."""
+        """That user's shell and groups, which cloud-init does not set if the account exists."""
         for user in (it for it in self._users if it.get("name") == name):
             return user.get("shell", ""), *re.findall(r"\w[\w.-]*", user.get("groups", ""))
         return ()
 
     def mounts(self, tag: str) -> bool:
-        """Whether it mounts that share through 9p."""
+        """Whether the user-data mounts that share through 9p."""
         mounting = [it for it in self._commands if {"9p", "-t9p", "--types=9p"} & set(it)]
         if any("$" in word for words in mounting for word in words):  # its tag may be a variable
             mounting = self._commands
@@ -58,8 +63,8 @@ class Wishes:
         return self._settings.get(key, "").lower() in (*TRUE, "on")
 
     def _read_config(self, text: str) -> None:
-        with suppress(yaml.YAMLError, RecursionError):  # such as a Jinja template
-            root = yaml.compose(text, yaml.SafeLoader)
+        with suppress(UsageError):  # such as a Jinja template
+            root = compose(Path("user-data"), text.encode())
             for key, value in root.value if isinstance(root, yaml.MappingNode) else ():
                 if isinstance(key, yaml.ScalarNode) and isinstance(value, yaml.ScalarNode):
                     self._settings[key.value] = "" if value.tag.endswith(":null") else value.value
@@ -70,7 +75,7 @@ class Wishes:
                         self._read_item(item)
 
     def _read_item(self, item: yaml.Node) -> None:
-        """A line of shell, a list of words, or a file to write."""
+        """Note the commands in a line of shell, a list of words, or a file to write."""
         nodes = [item] if isinstance(item, yaml.ScalarNode) else item.value
         if isinstance(item, yaml.MappingNode):
             nodes = [value for key, value in item.value if key.value == "content"]
@@ -79,7 +84,7 @@ class Wishes:
 
 
 def _fields(node: yaml.Node) -> dict[str, str]:
-    """Those of a mapping that are text, or a list of it."""
+    """The fields of a mapping that are text, or a list of it."""
     found = {}
     for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
         items = value.value if isinstance(value, yaml.SequenceNode) else [value]

@@ -2,7 +2,9 @@
 
 import os
 import re
-from typing import Any, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ...config.settings import Settings
 from ...model.errors import UsageError, VclustError
@@ -17,7 +19,9 @@ from ...system.resources import cpu_description
 _PROGRAMS = ("qemu-system-x86_64", "qemu-kvm")
 
 
-class Qemu(NamedTuple):
+class Qemu(Struct, frozen=True):
+    """One QEMU program, and what it can do on this host."""
+
     path: str
     version: str
     machine: str
@@ -26,8 +30,13 @@ class Qemu(NamedTuple):
     can_sandbox: bool
 
 
+class _Probe(Struct):
+    identity: list[int]  # the program's fingerprint
+    qemu: Qemu
+
+
 def kvm_obstacle() -> str | None:
-    """QEMU's own test is not enough: /dev/kvm can open on a CPU that cannot run a guest."""
+    """Why KVM cannot work here, if so. /dev/kvm can open on a CPU that cannot run a guest."""
     if not {"vmx", "svm"} & set(cpu_description().get("flags", "").split()):
         return "this CPU offers no hardware virtualisation"
     try:
@@ -48,16 +57,19 @@ def find_qemu(settings: Settings, chosen: str = "") -> Qemu:
     if settings.accelerator == "kvm" and obstacle:
         raise UsageError(f"config.yaml asks for KVM, but {obstacle}.", "Set `accelerator: auto`.")
     accelerator = "tcg" if obstacle or settings.accelerator == "tcg" else "kvm"
-    cache, identity = settings.local("probes") / f"qemu-{digest(path)}.json", fingerprint(path)
-    record = read_record(cache)
-    if not record or record["identity"] != identity:
-        record = {"identity": identity, "abilities": _probe(path)}
+    cache, identity = (
+        settings.local("probes") / f"qemu-probe-{digest(path)}.json",
+        fingerprint(path),
+    )
+    record = read_record(cache, _Probe)
+    if not record or record.identity != identity:
+        record = _Probe(identity, _probe(path))
         write_record(cache, record, durable=False)
-    return Qemu(path=path, accelerator=accelerator, **record["abilities"])
+    return replace(record.qemu, accelerator=accelerator)
 
 
 def explain_emulation(settings: Settings, qemu: Qemu, reporter: Reporter) -> None:
-    """Once for each host."""
+    """Tell the user why VMs are emulated, once for each host."""
     told = settings.state_dir / "notices" / f"emulation-{host_name()}"
     if qemu.accelerator == "tcg" and settings.accelerator == "auto" and not told.exists():
         reporter.notice(f"VMs here are emulated, and so slower, because {kvm_obstacle()}")
@@ -66,7 +78,7 @@ def explain_emulation(settings: Settings, qemu: Qemu, reporter: Reporter) -> Non
             told.touch()
 
 
-def _probe(path: str) -> dict[str, Any]:
+def _probe(path: str) -> Qemu:
     def ask(*options: str) -> str:
         return spawn.run([path, *options]).decode(errors="replace")
 
@@ -81,9 +93,6 @@ def _probe(path: str) -> dict[str, Any]:
     machines = re.findall(r"^(q35|pc) ", ask("-machine", "help"), re.MULTILINE)
     if not machines:
         raise UsageError(f"{path} has neither a q35 nor a pc machine.", "Set VCLUST_QEMU.")
-    return {
-        "version": version[0],
-        "machine": "q35" if "q35" in machines else "pc",
-        "can_share": '"virtio-9p-pci"' in ask("-device", "help"),
-        "can_sandbox": accepts("-sandbox", "on"),
-    }
+    machine = "q35" if "q35" in machines else "pc"
+    can_share = '"virtio-9p-pci"' in ask("-device", "help")
+    return Qemu(path, version[0], machine, "", can_share, accepts("-sandbox", "on"))

@@ -1,22 +1,23 @@
 """The features of a VM's CPU. A restored guest goes on using all that it has seen."""
 
 import asyncio
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from ...model.errors import UsageError
+from ..spec import QemuChoices, VmSpec
 from .process import QemuFailed, QemuProcess
 
-_known: dict[Hashable, asyncio.Task[dict[str, bool]]] = {}
+_known: dict[tuple[str, QemuChoices], asyncio.Task[dict[str, bool]]] = {}
 
 
-async def present(qemu: QemuProcess, kind: Hashable) -> list[str]:
-    """VMs of one `kind` on one host have the same CPU, so only the first is asked."""
-    return sorted(name for name, is_there in (await _features(qemu, kind)).items() if is_there)
+async def present(qemu: QemuProcess, spec: VmSpec) -> list[str]:
+    """The features that the VM's CPU has. Of a host's VMs of one template, the first is asked."""
+    return sorted(name for name, is_there in (await _features(qemu, spec)).items() if is_there)
 
 
-async def check(qemu: QemuProcess, needed: Sequence[str], kind: Hashable) -> None:
+async def check(qemu: QemuProcess, needed: Sequence[str], spec: VmSpec) -> None:
     await qemu.connect()
-    found = await _features(qemu, kind) if needed else {}
+    found = await _features(qemu, spec) if needed else {}
     if lacking := [name for name in needed if not found.get(name, True)]:
         raise UsageError(
             f"its checkpoint was made on a CPU with {', '.join(lacking)}, which this one lacks.",
@@ -25,8 +26,8 @@ async def check(qemu: QemuProcess, needed: Sequence[str], kind: Hashable) -> Non
         )
 
 
-async def _features(qemu: QemuProcess, kind: Hashable) -> dict[str, bool]:
-    if kind not in _known:
+async def _features(qemu: QemuProcess, spec: VmSpec) -> dict[str, bool]:
+    if (kind := (spec.name, spec.qemu)) not in _known:
         _known[kind] = asyncio.create_task(_ask(qemu))
     try:
         return await asyncio.shield(_known[kind])
@@ -36,7 +37,7 @@ async def _features(qemu: QemuProcess, kind: Hashable) -> dict[str, bool]:
 
 
 async def _ask(qemu: QemuProcess) -> dict[str, bool]:
-    """Only the CPU's own properties show what is left of a model on this host."""
+    """Read the CPU's own properties, which alone show what is left of a model on this host."""
     model = await qemu.execute("query-cpu-model-expansion", type="static", model={"name": "max"})
     names = [name for name, value in model["model"]["props"].items() if isinstance(value, bool)]
     path = (await qemu.execute("query-cpus-fast"))[0]["qom-path"]

@@ -7,6 +7,7 @@ import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from enum import Enum, auto
 from typing import Any
 
 from qemu.qmp import QMPClient, QMPError
@@ -16,7 +17,7 @@ from ...system import spawn
 from ...system.children import Children
 from ...system.debug_log import ignored
 from ..console import Console
-from .command_line import Sockets
+from .command_line import with_control
 
 logging.getLogger("qemu.qmp").addHandler(logging.NullHandler())
 _EXIT_SECONDS = 3
@@ -28,19 +29,25 @@ class QemuFailed(VclustError):
     """QEMU exited or refused a command, as opposed to a guest that does not boot."""
 
 
-class QemuProcess:
-    """Starts paused. `on_event` hears RESET, POWEROFF and EXIT; HANGUP when the agent leaves; and
-    STOPPED when QEMU has stopped the VM for the cause in `stopped_by`.
+class VmEvent(Enum):
+    RESET = auto()
+    POWER_OFF = auto()
+    EXIT = auto()  # of QEMU
+    HANG_UP = auto()  # the agent has closed its port
+    STOPPED = auto()  # by QEMU, for the cause in `stopped_by`
+    DIED = auto()  # the console shows a panic or a halt
+    CLOSED = auto()  # by the node agent
 
-    The caller owns `agent` and `network`, its ends of those two connections.
-    """
+
+class QemuProcess:
+    """A QEMU, which starts paused, with its monitor and its console. It inherits `fds`."""
 
     def __init__(
         self,
         children: Children,
-        command_line: Callable[[Sockets], list[str]],
+        argv: Sequence[str],
         console: Console,
-        on_event: Callable[[str], None],
+        on_event: Callable[[VmEvent], None],
         fds: Sequence[int] = (),
         cpus: Sequence[int] = (),
         confine: Callable[[], None] | None = None,
@@ -52,15 +59,15 @@ class QemuProcess:
         self._qmp = QMPClient()
         self._listener: asyncio.Task[None] | None = None
         self._migrated: asyncio.Future[str] = self._loop.create_future()
-        self._complaints = b""
+        self._error_output = b""
         self.stopped_by = ""
-        ours, theirs = zip(*(socket.socketpair() for _ in range(5)), strict=True)
-        sockets = Sockets(*(end.fileno() for end in theirs[:4]))
+        ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
+        monitor, serial, stderr = (end.fileno() for end in theirs)
         try:
             self._child = spawn.start(
-                command_line(sockets),
-                stderr=theirs[4].fileno(),
-                fds=[*sockets, *fds],
+                with_control(argv, monitor, serial),
+                stderr=stderr,
+                fds=[monitor, serial, *fds],
                 parent_death=spawn.KILL,
                 cpus=cpus,
                 confine=confine,
@@ -68,19 +75,19 @@ class QemuProcess:
         finally:
             for end in theirs:
                 end.close()
-        self._monitor, self._serial, agent, network, self._stderr = ours
-        self.agent: int = agent.detach()
-        self.network: int = network.detach()
+        self._monitor, self._serial, self._stderr = ours
         self.pid = self._child.pid
         self.exited = children.watch(self._child)
-        self.exited.add_done_callback(lambda _: self._on_event("EXIT"))
+        self.exited.add_done_callback(lambda _: self._on_event(VmEvent.EXIT))
         for stream in (self._serial, self._stderr):
             stream.setblocking(False)
             self._loop.add_reader(stream, self._read, stream)
 
     def describe_exit(self) -> str:
         self.drain()
-        return f"QEMU {spawn.describe_exit(self.exited.result())}{spawn.excerpt(self._complaints)}"
+        return (
+            f"QEMU {spawn.describe_exit(self.exited.result())}{spawn.excerpt(self._error_output)}"
+        )
 
     def drain(self) -> None:
         """Take in what the console and QEMU have already said."""
@@ -94,12 +101,12 @@ class QemuProcess:
         await self.execute("cont")
 
     async def resume(self, state: bytes) -> None:
-        """For a QEMU started with `-incoming defer` on a snapshot's memory."""
+        """Run a clone. QEMU was started with `-incoming defer`, on a warm image's memory."""
         async with self._incoming(without_memory=True) as stream:
             await self._loop.sock_sendall(stream, state)
 
     async def restore(self, path: str, on_progress: Callable[[], None]) -> None:
-        """For one started with `-incoming defer` on empty memory."""
+        """Run a checkpoint's VM. QEMU was started with `-incoming defer`, on empty memory."""
         with open(path, "rb") as file:
             async with self._incoming(without_memory=False) as stream:
                 for start in range(0, os.fstat(file.fileno()).st_size, _RESTORED_AT_ONCE):
@@ -130,14 +137,16 @@ class QemuProcess:
         await self._migration_end()
 
     def type(self, data: bytes) -> None:
-        """On the console. What the guest has no room for is lost, as on a real line."""
+        """Type on the console. What the guest has no room for is lost, as on a real line."""
         with ignored(OSError):
             self._serial.send(data)
 
     def cpu_seconds(self) -> float:
-        with open(f"/proc/{self.pid}/stat") as file:
-            fields = file.read().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        import psutil
+
+        with ignored(psutil.Error):  # it has exited, and an event says so
+            return sum(psutil.Process(self.pid).cpu_times()[:2])
+        return 0
 
     async def stop(self) -> None:
         self._on_event = lambda _: None
@@ -168,7 +177,7 @@ class QemuProcess:
         elif stream is self._serial:
             self._console.write(data)
         else:
-            self._complaints = (self._complaints + data)[-4096:]
+            self._error_output = (self._error_output + data)[-4096:]
         return bool(data)
 
     async def connect(self) -> None:
@@ -197,15 +206,15 @@ class QemuProcess:
                 if not self._migrated.done():
                     self._migrated.set_result(data["status"])
             elif event["event"] == "VSERPORT_CHANGE" and data["id"] == "port" and not data["open"]:
-                self._on_event("HANGUP")
+                self._on_event(VmEvent.HANG_UP)
             elif event["event"] in ("RESET", "SHUTDOWN") and data.get("guest"):
-                self._on_event("RESET" if event["event"] == "RESET" else "POWEROFF")
+                self._on_event(VmEvent.RESET if event["event"] == "RESET" else VmEvent.POWER_OFF)
             elif event["event"] == "STOP":
                 with ignored(QemuFailed):
                     if (status := (await self.execute("query-status"))["status"]) in _FAULTS:
                         self.drain()
-                        self.stopped_by = f"{status}{spawn.excerpt(self._complaints, 30)}"
-                        self._on_event("STOPPED")
+                        self.stopped_by = f"{status}{spawn.excerpt(self._error_output, 30)}"
+                        self._on_event(VmEvent.STOPPED)
 
     @asynccontextmanager
     async def _incoming(self, without_memory: bool) -> AsyncIterator[socket.socket]:

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from ...model.states import VmState
-from ...model.text import printable
+from ..model.states import VmState
+from ..model.text import printable
 
 _SIGN = re.compile(rb"Kernel panic - not syncing|reboot: (Power off not available: )?System halted")
 _OOPS = re.compile(r"BUG: |Oops|general protection fault|kernel BUG at|Kernel panic - ")
@@ -26,7 +26,7 @@ class LastWords:
         self._has_sign = False
 
     def hear(self, data: bytes) -> bool:
-        """Whether this is the first sign of an end."""
+        """Take in the console's output. Return whether it is the first sign of a panic or halt."""
         if self._has_sign:
             self._text = (self._text + data)[:_MOST]
             return False
@@ -39,7 +39,7 @@ class LastWords:
         return self._has_sign
 
     def take(self) -> Stall | None:
-        """What it has heard since the last call, if that was an end."""
+        """The panic or halt that the console has shown since the last call, if any."""
         text, has_sign = self._text[:_MOST].decode(errors="replace"), self._has_sign
         self._text, self._has_sign = b"", False
         if not has_sign:

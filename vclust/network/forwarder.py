@@ -1,0 +1,50 @@
+"""Runs a host's switch and its trunks on a loop and a thread of their own.
+
+The node agent's main loop writes to shared storage, which can stall. Frames must go on meanwhile,
+so nothing on this loop may block, use a file, or wait for the main loop. The debug log only queues.
+"""
+
+import asyncio
+import socket
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..model.placement import Endpoint
+from ..system.debug_log import debug
+from .switch import Switch
+
+
+class Forwarder:
+    """Its methods are for the main loop. The thread ends with the process."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._loop.set_exception_handler(lambda _, facts: debug("the network's loop: %r", facts))
+        self._switch = Switch(self._loop)
+        self._work: list[object] = []  # a loop does not keep its tasks alive
+        threading.Thread(target=self._loop.run_forever, name="network", daemon=True).start()
+
+    def connect(self, rank: int) -> int:
+        """A descriptor for a QEMU, which takes the place of any earlier one on the rank's port."""
+        ours, theirs = socket.socketpair()
+        self._loop.call_soon_threadsafe(self._switch.plug, ours.detach(), rank)
+        return theirs.detach()
+
+    def listen(self, job_dir: Path) -> int:
+        """Accept other hosts' trunks, with the job's certificates. Return the TCP port."""
+        from ..protocol import tls
+        from .trunks import carry_frames
+
+        listener = tls.listen()  # its loop reads the certificates first, before any guest is up
+        work = tls.accept_all(listener, job_dir, lambda far, _: carry_frames(self._switch, far))
+        self._work.append(asyncio.run_coroutine_threadsafe(work, self._loop))
+        return int(listener.getsockname()[1])
+
+    async def link(self, job_dir: Path, peers: Sequence[Endpoint]) -> None:
+        """Open a trunk to each of those hosts."""
+        from ..protocol import tls
+        from .trunks import link
+
+        work = link(self._switch, tls.context(job_dir, server=False), peers)
+        self._work += await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))

@@ -1,0 +1,167 @@
+"""The devices of a VM. Checkpoints store them, by their tags and the names of their fields.
+
+A device's `backend` is what it leads to on the host: a path, or a descriptor. The node agent opens
+that, and starts the side process behind it if there is one.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ..guest.setup.machine import BLANK, mac
+from ..model.request import Mount
+from .qemu.options import TOP_LAYER, Option, Options, block_node, blockdev
+
+NAT_MAC = "52:54:00:12:34:56"
+ROOT_NODE = "root"
+ShareKind = Literal["", "9p", "virtiofs"]  # empty: the first that the guest's kernel has
+
+
+class Device(Struct, frozen=True, kw_only=True):
+    slot: int | None = None  # on the PCI bus, once `layout` has chosen it; 0 leaves it to QEMU
+
+    @property
+    def takes_slot(self) -> bool:
+        return True
+
+    @property
+    def can_be_saved(self) -> bool:
+        return True
+
+    def arguments(self, backend: str) -> Options:
+        raise NotImplementedError
+
+    def _on_pci(self, device: str) -> Option:
+        return "-device", f"{device},addr={self.slot:#x}" if self.slot else device
+
+
+class AgentPort(Device, frozen=True, tag="agent-port"):
+    """The serial port on which the guest agent listens."""
+
+    def arguments(self, backend: str) -> Options:
+        yield "-chardev", f"socket,id=agent,fd={backend}"
+        yield self._on_pci("virtio-serial-pci,max_ports=2")
+        yield "-device", "virtserialport,chardev=agent,name=vclust.agent,id=port"
+
+
+class _Nic(Device, frozen=True):
+    model: str
+
+    def _nic(self, name: str, netdev: str, address: str) -> Options:
+        model = "virtio-net-pci" if self.model == "virtio-net" else self.model
+        yield "-netdev", f"{netdev},id={name}"
+        yield self._on_pci(f"{model},netdev={name},romfile=,mac={address}")
+
+
+class Card(_Nic, frozen=True, tag="card"):
+    """A network card on one of the cluster's private networks."""
+
+    network: int = 0
+    mac_rank: int = BLANK  # a clone starts with its warm image's address, and then changes it
+
+    def arguments(self, backend: str) -> Options:
+        return self._nic(f"net{self.network}", backend, mac(self.mac_rank, self.network).hex(":"))
+
+
+class NatCard(_Nic, frozen=True, tag="nat-card"):
+    """The network card that leads out of the cluster, with passt as its side process.
+
+    It is there even if it is closed: a guest that has no card to configure waits for one.
+    """
+
+    wanted: Literal["", "passt", "user"] = ""  # QEMU's user network shows the host's loopback
+    kind: Literal["", "passt", "user", "closed"] = ""  # what it got on the host that last ran it
+
+    def arguments(self, backend: str) -> Options:
+        user = f"user,ipv4=on,ipv6=off,restrict={'off' if self.kind == 'user' else 'on'}"
+        return self._nic("nat", f"socket,fd={backend}" if self.kind == "passt" else user, NAT_MAC)
+
+
+class Controller(Device, frozen=True, tag="controller"):
+    """A PCI device that needs nothing of the host."""
+
+    driver: str
+
+    def arguments(self, backend: str) -> Options:
+        yield self._on_pci(self.driver)
+
+
+class _Disk(Device, frozen=True):
+    model: str  # virtio, virtio-scsi or ide
+    cache: str
+
+    @property
+    def takes_slot(self) -> bool:
+        return self.model != "virtio-scsi"
+
+    def _disk(self, name: str, number: int, more: str) -> Options:
+        # On a full disk QEMU would pause the VM, and nobody would hear of it.
+        properties = f"drive={name},serial={name},werror=report{more}"
+        if self.cache in ("writethrough", "directsync"):
+            properties += ",write-cache=off"
+        if self.model == "virtio-scsi":
+            yield "-device", f"scsi-hd,scsi-id={number},lun=0,{properties}"
+        elif self.model == "ide":
+            yield self._on_pci(f"ahci,id=ahci{number}")
+            yield "-device", f"ide-hd,bus=ahci{number}.0,{properties}"
+        else:
+            yield self._on_pci(f"virtio-blk-pci,{properties}")
+
+
+class RootDisk(_Disk, frozen=True, tag="root-disk"):
+    """The disk that a VM boots from: an overlay on its image's layers."""
+
+    def arguments(self, backend: str) -> Options:
+        yield blockdev(block_node(ROOT_NODE, backend, self.cache, TOP_LAYER))
+        yield from self._disk(ROOT_NODE, 0, ",bootindex=1")
+
+
+class Drive(_Disk, frozen=True, tag="drive"):
+    """A persistent drive: a file or a block device of the host's, which the VM writes to."""
+
+    index: int
+    path: str
+    mmp: str  # yes, cluster or no
+    format: str  # empty: raw, by default
+    is_locked: bool = False  # by QEMU, if its host finds that it can
+
+    def arguments(self, backend: str) -> Options:
+        name, sharing = f"drive{self.index}", ",share-rw=on" if self.mmp == "cluster" else ""
+        yield blockdev(block_node(name, backend, self.cache, None, self.format, self.is_locked))
+        yield from self._disk(name, self.index + 1, sharing)
+
+
+class CloudInitDisk(Device, frozen=True, tag="cloud-init-disk"):
+    """A read-only disk with cloud-init's seed, or with the guest agent's runtime."""
+
+    role: Literal["seed", "runtime"]
+
+    def arguments(self, backend: str) -> Options:
+        yield blockdev(block_node(self.role, backend, None, kind="raw"))
+        yield self._on_pci(f"virtio-blk-pci,drive={self.role},serial=vclust-{self.role}")
+
+
+class Share(Device, frozen=True, tag="share"):
+    """A directory of the host's, through QEMU's 9p, or with virtiofsd as its side process."""
+
+    mount: Mount  # a spare share has no paths
+    kind: ShareKind = ""
+    index: int = 0
+
+    @property
+    def can_be_saved(self) -> bool:
+        return self.kind != "virtiofs"
+
+    def arguments(self, backend: str) -> Options:
+        name, tag = f"share{self.index}", self.mount.tag
+        if self.kind == "virtiofs":
+            yield "-chardev", f"socket,id={name},fd={backend}"
+            yield self._on_pci(f"vhost-user-fs-pci,chardev={name},tag={tag}")
+        else:
+            source = f"local,id={name},path={backend.replace(',', ',,')},security_model=none"
+            access = ",readonly=on" if self.mount.read_only else ""
+            yield "-fsdev", f"{source},multidevs=remap{access}"
+            yield self._on_pci(f"virtio-9p-pci,fsdev={name},mount_tag={tag}")
+
+
+AnyDevice = AgentPort | Card | NatCard | Controller | RootDisk | Drive | CloudInitDisk | Share

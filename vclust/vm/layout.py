@@ -1,0 +1,84 @@
+"""Chooses a VM's devices, and gives each its address on the PCI bus.
+
+A checkpoint keeps its devices with their addresses. One of format 1 kept none, and gets them from
+here: they must stay those that QEMU hands out by itself, in this order.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count, repeat
+
+from msgspec.structs import replace
+
+from ..model.request import Mount
+from .boot.cloud_init import CloudInitBoot
+from .devices import (
+    AgentPort,
+    AnyDevice,
+    Card,
+    CloudInitDisk,
+    Controller,
+    Drive,
+    NatCard,
+    RootDisk,
+    Share,
+)
+from .qemu.binary import Qemu
+from .spec import Boot, VmSpec
+
+# Shares are plugged in by fours, so that one warm image serves any number up to that.
+_SHARE_GROUP = 4
+# With these, QEMU may put devices on the bus ahead of all that its command line lists.
+_ADDS_DEVICES = re.compile(
+    r"^--?(vga|nic|net|audio|soundhw|usb|usbdevice|M|machine|readconfig|set)$"
+    r"|if=scsi|,usb\b"
+)
+
+
+def disk_devices(
+    boot: Boot, nat: NatCard, root: RootDisk, drives: Iterable[Drive]
+) -> Iterator[AnyDevice]:
+    """The devices that only a VM with a disk has."""
+    yield nat
+    if root.model == "virtio-scsi":
+        yield Controller("virtio-scsi-pci")
+    yield root
+    yield from drives
+    if isinstance(boot, CloudInitBoot):
+        yield from (CloudInitDisk("seed"), CloudInitDisk("runtime"))
+    yield Controller("virtio-rng-pci")
+
+
+def laid_out(spec: VmSpec, qemu: Qemu, network_count: int) -> VmSpec:
+    """The spec with a card for each network, spare shares and addresses, unless it has them."""
+    if spec.devices[0].slot is not None:
+        return spec
+    cards = spec.all(Card)
+    cards += [replace(cards[0], network=number) for number in range(len(cards), network_count)]
+    others = [it for it in spec.devices if not isinstance(it, AgentPort | Card | Share)]
+    shares = _with_spares(spec.all(Share), qemu.can_share and not spec.uses_virtiofs)
+    devices, slots = (AgentPort(), *cards, *others, *shares), _free_slots(spec, qemu)
+    placed = (replace(it, slot=next(slots)) if it.takes_slot else it for it in devices)
+    return replace(spec, devices=tuple(placed))
+
+
+def _with_spares(shares: Sequence[Share], wants_spares: bool) -> Iterator[Share]:
+    """Each with its tag. Those of the template come first, and the spare ones last."""
+    plain = [it for it in shares if not it.mount.tag]
+    while wants_spares and (not plain or len(plain) % _SHARE_GROUP):
+        plain.append(Share(Mount("", "", read_only=True)))
+    tagged = (replace(it, mount=it.mount._replace(tag=f"share{n}")) for n, it in enumerate(plain))
+    for index, share in enumerate((*(it for it in shares if it.mount.tag), *tagged)):
+        yield replace(share, kind=share.kind or "9p", index=index)
+
+
+def _free_slots(spec: VmSpec, qemu: Qemu) -> Iterator[int]:
+    """Where it is not known which are free, QEMU takes them in the order of the spec's devices."""
+    machine = spec.qemu.machine or qemu.machine
+    is_card_placed = re.search(",(addr|bus)=", spec.all(Card)[0].model)
+    if not is_card_placed and not any(map(_ADDS_DEVICES.search, (machine, *spec.qemu.custom_args))):
+        if re.match(r"(pc-)?q35\b", machine):
+            return count(1)
+        if re.match(r"pc(,|$)|pc-i440fx-", machine):
+            return count(2)
+    return repeat(0)
