@@ -86,7 +86,7 @@ def _held(definition: str, options: JobOptions, **asked: Any) -> Iterator[Cluste
     request = Request(definition, options.get("name"), stated=(*stated,), **stated)
     try:
         codec.decode(codec.encode(request), Request)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise UsageError(f"an argument has the wrong type: {error}.") from None
     with ExitStack() as last, held(request, REPORTER) as job:
         # Closed after the release, so that each future gets what the log says in the end.

@@ -166,12 +166,12 @@ class Cluster:
 
     def reset(self, vms: Vms | None = None) -> None:
         """Reset VMs, by default all, and return at once. `run` waits until they are up again."""
-        checkpoints.reset(self._job, ranks_of(vms, self._job.vm_count), REPORTER)
+        checkpoints.reset(self._jobs, self._job, ranks_of(vms, self._job.vm_count), REPORTER)
 
     def save(self, vm: str | int = 0, image: str | None = None) -> str:
         """Save a VM's disk as a new revision of `image`, by default its own. Return `NAME@N`."""
         rank = one_rank(vm, self._job.vm_count)
-        return checkpoints.save(self._jobs.settings, self._job, rank, image, REPORTER).label
+        return checkpoints.save(self._jobs, self._job, rank, image, REPORTER).label
 
     def checkpoint(self, directory: PathLike, *, keep_running: bool = False) -> None:
         """Save every VM's memory and disk for `vclust.restore`. By default the job then ends."""

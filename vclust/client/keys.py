@@ -2,18 +2,16 @@
 
 import math
 import os
-from contextlib import closing
 
-from ..jobs import launcher_link
 from ..jobs.record import Job
-from ..model.errors import Busy, Unreachable, UsageError
+from ..model.errors import UsageError
 from ..model.text import quoted
 from ..model.units import MAX_SECONDS
 from ..protocol import key_calls as calls
 from ..protocol.envelope import Call, Result
 from ..protocol.key_calls import MAX_KEY_SIZE, MAX_VALUE_SIZE, KeyInfo
-from . import job_end
 from .jobs import Jobs
+from .launcher_calls import ask
 
 
 class Keys:
@@ -80,18 +78,7 @@ class Keys:
             raise TimeoutError(f"{arrived} of {count} reached {quoted(name)} within {timeout:g} s.")
 
     def _ask(self, call: Call[Result, None]) -> Result:
-        try:
-            for attempt in launcher_link.tries():
-                with attempt, closing(launcher_link.connect(self._job)) as launcher:
-                    result = launcher.call(call)
-                    break
-            return result
-        except Busy:
-            raise
-        except Unreachable:
-            if ended := job_end.ended(self._jobs, self._job):
-                raise UsageError(ended.end_message) from None
-            raise
+        return ask(self._jobs, self._job, call)
 
 
 def _checked(key: object) -> str:

@@ -7,7 +7,6 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ..guest.command import Command
-from ..jobs import launcher_link
 from ..jobs.record import Job
 from ..model.errors import UsageError, VclustError
 from ..model.report import Reporter
@@ -19,6 +18,7 @@ from ..protocol.calls import Service, ServiceInfo
 from ..protocol.envelope import Result
 from ..vm.console import older
 from .jobs import Jobs
+from .launcher_calls import ask_ranks
 from .run.execution import with_caller
 from .vm_sets import fold
 
@@ -84,4 +84,4 @@ class Services:
 
     def _ask(self, call: calls.RankCall[Result]) -> list[Result]:
         self.job = self._jobs.await_ready(self.job, self._reporter)
-        return launcher_link.ask(self.job, call, self._reporter)
+        return ask_ranks(self._jobs, self.job, call, self._reporter)

@@ -57,7 +57,7 @@ class CheckpointWriter:
             raise
         else:
             if not self._is_retired:
-                await self._resume()
+                await uninterrupted(self._resume())
         finally:
             await uninterrupted(asyncio.to_thread(held.close))
 

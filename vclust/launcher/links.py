@@ -139,11 +139,12 @@ class Links:
         if not endpoint.port:
             raise ConnectionRefusedError("its node agent has ended")
         async with self._turn:
-            return await tls.connect(self._tls, endpoint.address, endpoint.port, tls.Purpose.CALLS)
+            context = await asyncio.shield(self._tls)
+            return await tls.connect(context, endpoint.address, endpoint.port, tls.Purpose.CALLS)
 
     @cached_property
-    def _tls(self) -> tls.Context:
-        return tls.context(self._job_dir, server=False)
+    def _tls(self) -> "asyncio.Task[tls.Context]":
+        return asyncio.create_task(asyncio.to_thread(tls.context, self._job_dir, server=False))
 
     def _adopt(self, host: str, peer: _AgentPeer) -> None:
         if not peer.closed.is_set() and (tasks := self._task_hosts.get(host)):

@@ -2,15 +2,12 @@
 
 import asyncio
 import socket
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ..jobs.directory import JobDirectory
 from ..model import lifecycle
 from ..model.placement import Endpoint
-from ..model.report import Reporter
 from ..protocol import calls, key_calls, tls
-from ..protocol.envelope import Notice, Working
 from ..protocol.listening import accept_all, open_files_limit, too_many_clients
 from ..protocol.peer import Peer, SendUpdate, Stream
 from ..protocol.task_calls import TaskCalls, WatchAlso
@@ -90,29 +87,18 @@ class Server:
         await self._serve(stream)
 
     async def _serve(self, stream: Stream) -> None:
-        room = open_files_limit() - _OWN_FILES - _PAST_THE_LIMIT - self._host_count
-        if self._client_count >= max(room, 4):
-            with suppress(TimeoutError):
+        try:
+            room = open_files_limit() - _OWN_FILES - _PAST_THE_LIMIT - self._host_count
+            if self._client_count >= max(room, 4):
                 await asyncio.wait_for(_Unadmitted(stream, self).serve(), _REFUSAL_SECONDS)
+                return
+        finally:
             self._turn.release()
-            return
-        self._turn.release()
         self._client_count += 1
         try:
             await _Client(stream, self).serve()
         finally:
             self._client_count -= 1
-
-
-class _ToClient(Reporter):
-    def __init__(self, send_update: SendUpdate) -> None:
-        self._send = send_update
-
-    def notice(self, text: str) -> None:
-        self._send(Notice(text))
-
-    def progress(self, text: str | None) -> None:
-        self._send(Working(text or ""))
 
 
 class _Client(Peer):
@@ -130,7 +116,7 @@ class _Client(Peer):
             send_update(calls.Saved(size))
             await within(_HEARD_SECONDS, self._has_heard)
 
-        launcher, reporter = self._launcher, _ToClient(send_update)
+        launcher, reporter = self._launcher, calls.Forwarder(send_update)
         match call:
             case calls.FollowStart():
                 await launcher.follow_start(send_update)

@@ -77,8 +77,10 @@ class ClientServer:
         turn = asyncio.Semaphore(self._most + _PAST_THE_LIMIT)
 
         async def serve(connection: socket.socket) -> None:
-            await self.serve(connection)
-            turn.release()
+            try:
+                await self.serve(connection)
+            finally:
+                turn.release()
 
         await accept_all(listener, serve, turn)
 

@@ -12,6 +12,8 @@ from ..system.debug_log import debug, ignored
 from . import envelope
 from .envelope import Call, Message, Result, Update
 
+_CANCEL_SECONDS = 30
+
 
 class Disconnected(Unreachable):
     """The other end has hung up."""
@@ -54,11 +56,15 @@ class Connection:
         self._send(envelope.Note(message))
 
     def cancel(self) -> None:
-        """Give up on the last call, and wait until the other end has undone it."""
+        """Give up on the last call, and wait a while for the other end to undo it."""
         self._send(envelope.Cancel(self._open))
+        deadline = time.monotonic() + _CANCEL_SECONDS
         with ignored(VclustError):
-            while self._open:
-                self._answer(self._open)
+            while self._open and (left := deadline - time.monotonic()) > 0:
+                self._link.settimeout(left)
+                match self._receive():
+                    case envelope.Reply(self._open) | envelope.Failure(self._open):
+                        self._open = 0
 
     def interrupt(self) -> None:
         """End a call that another thread waits in."""

@@ -1,11 +1,26 @@
 """What clients ask of a launcher, tasks aside. It passes each `RankCall` on to the node agents."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..guest.command import Command
+from ..model.report import Reporter
 from .envelope import Call, Message, Notice, Result, Working
 
 News = Working | Notice
+
+
+class Forwarder(Reporter):
+    """A reporter that sends what it is told to another process."""
+
+    def __init__(self, send: Callable[[News], None]) -> None:
+        self._send = send
+
+    def notice(self, text: str) -> None:
+        self._send(Notice(text))
+
+    def progress(self, text: str | None) -> None:
+        self._send(Working(text or ""))
 
 
 class EndJob(Message, frozen=True):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from ..model.errors import Busy
-from ..system.debug_log import ignored
+from ..system.debug_log import debug, ignored
 
 _RETRY_SECONDS = 0.5
 
@@ -21,10 +21,19 @@ async def accept_all(
 
     Each connection takes a `turn`, which `serve` gives back. Others wait in the socket's queue.
     """
+
+    async def serve_one(connection: socket.socket) -> None:
+        try:
+            await serve(connection)
+        except Exception as error:  # which must end no other connection
+            debug("a connection failed: %r", error)
+            if not isinstance(error, OSError):
+                asyncio.get_running_loop().call_exception_handler({"exception": error})
+
     listener.setblocking(False)
     async with asyncio.TaskGroup() as tasks:
         while not turn or await turn.acquire():
-            tasks.create_task(serve(await _accept(listener)))
+            tasks.create_task(serve_one(await _accept(listener)))
 
 
 async def _accept(listener: socket.socket) -> socket.socket:

@@ -148,3 +148,4 @@ class Peer:
                 self._fail_calls(
                     Unreachable(f"{self._name} has said nothing for {SILENCE_SECONDS} s.")
                 )
+                self.close()  # should the other end wake, it undoes what it has begun

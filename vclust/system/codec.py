@@ -15,7 +15,7 @@ _to_text = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def encode(value: object) -> bytes:
-    return _to_text(msgspec.to_builtins(value)).encode()
+    return _to_text(msgspec.to_builtins(value, enc_hook=_plain)).encode()
 
 
 def decode(data: bytes, kind: type[T]) -> T:
@@ -32,3 +32,8 @@ def convert(value: object, kind: type[T]) -> T:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         raise ValueError(str(error)) from None
+
+
+def _plain(value: object) -> object:
+    """A subclass of text or of a number, such as numpy's, as the built-in type."""
+    return json.loads(_to_text(value))

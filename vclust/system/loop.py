@@ -19,13 +19,18 @@ async def within(seconds: float | None, event: asyncio.Event) -> bool:
 
 
 async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
-    """If this is cancelled, it still waits for `work`."""
-    task = asyncio.create_task(work)
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        await asyncio.gather(task, return_exceptions=True)
-        raise
+    """Do `work` to its end, however often this is cancelled. The cancellation is raised then."""
+    task, cancellation = asyncio.create_task(work), None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation:
+        with ignored(Exception):
+            task.result()
+        raise cancellation
+    return task.result()
 
 
 async def read_pipe(pipe: IO[bytes] | None, limit: int = 1 << 16) -> asyncio.StreamReader:

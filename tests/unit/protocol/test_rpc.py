@@ -12,8 +12,9 @@ from vclust.model.errors import Cause, Unreachable, VclustError, error_for
 from vclust.protocol import peer as peer_module
 from vclust.protocol.blocking import Connection
 from vclust.protocol.envelope import Call, Message
+from vclust.protocol.listening import accept_all
 from vclust.protocol.peer import Peer
-from vclust.system.loop import lines_of
+from vclust.system.loop import lines_of, uninterrupted
 
 # As a file's name or a variable can be: with undecodable bytes.
 texts = st.binary().map(lambda data: data.decode(errors="surrogateescape")) | st.text()
@@ -147,8 +148,56 @@ def test_a_slow_peer_is_waited_for_and_a_silent_one_is_not(monkeypatch, is_alive
         serving = [asyncio.create_task(it.serve()) for it in (peers if is_alive else peers[:1])]
         with pytest.raises(TimeoutError if is_alive else Unreachable):
             await asyncio.wait_for(peers[0].call(Hang()), 0.3 if is_alive else 30)
+        assert peers[0].closed.is_set() != is_alive
         for peer in peers:
             peer.close()
         await asyncio.gather(*serving)
+
+    asyncio.run(run())
+
+
+def test_a_subclass_of_text_is_sent_as_text():
+    class Word(str):
+        pass
+
+    def talk(connection, _):
+        assert connection.call(Echo({Word("a"): Word("b")})) == {"a": "b"}
+
+    converse(talk)
+
+
+def test_uninterrupted_work_outlasts_any_number_of_cancellations():
+    async def run():
+        may_end = asyncio.Event()
+        task = asyncio.create_task(uninterrupted(may_end.wait()))
+        for _ in range(3):
+            await asyncio.sleep(0.001)
+            task.cancel()
+        await asyncio.sleep(0.001)
+        assert not task.done()
+        may_end.set()
+        await asyncio.wait([task])
+        assert task.cancelled()
+
+    asyncio.run(run())
+
+
+def test_a_connection_that_fails_ends_no_other():
+    async def serve(connection):
+        with connection:
+            word = await asyncio.get_running_loop().sock_recv(connection, 10)
+            if word == b"fail":
+                raise OSError("too many open files")
+            connection.send(word)
+
+    async def run():
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            accepting = asyncio.create_task(accept_all(listener, serve))
+            streams = [await asyncio.open_connection(*listener.getsockname()) for _ in range(2)]
+            for (reader, writer), word in zip(streams, (b"fail", b"echo"), strict=True):
+                writer.write(word)
+                assert await reader.read() == (word if word == b"echo" else b"")
+                writer.close()
+            accepting.cancel()
 
     asyncio.run(run())

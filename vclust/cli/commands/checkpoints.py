@@ -19,8 +19,9 @@ from ..output.messages import TerminalReporter, say
 @options.verbose
 def reset(vms: str, job_id: str | None, name: str | None) -> None:
     """Reset VMS, such as vm0 or 'vm[0-3]', and return at once. `run` waits until they are up."""
-    job = ready_job(Jobs(), job_id, name)
-    checkpoints.reset(job, parse_targets(vms, job.vm_count), TerminalReporter())
+    jobs = Jobs()
+    job = ready_job(jobs, job_id, name)
+    checkpoints.reset(jobs, job, parse_targets(vms, job.vm_count), TerminalReporter())
 
 
 @click.command()
@@ -36,7 +37,7 @@ def save(vm: str, dest: str | None, job_id: str | None, name: str | None) -> Non
     jobs = Jobs()
     job = ready_job(jobs, job_id, name)
     rank = parse_target(vm, job.vm_count)
-    click.echo(checkpoints.save(jobs.settings, job, rank, dest, TerminalReporter()).label)
+    click.echo(checkpoints.save(jobs, job, rank, dest, TerminalReporter()).label)
 
 
 @click.command()

@@ -15,6 +15,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
+from ...jobs.launcher_link import report
 from ...jobs.record import Job
 from ...model import lifecycle
 from ...model.errors import Interrupted, VclustError
@@ -23,11 +24,13 @@ from ...model.report import Reporter
 from ...model.request import Request
 from ...protocol import envelope
 from ...protocol.blocking import Connection, Disconnected
-from ...protocol.envelope import Call, Message, Notice
+from ...protocol.calls import Forwarder, News
+from ...protocol.envelope import Call, Message
 from ...system import limits, spawn
 from ...system.debug_log import ignored
 from ...system.handles import Handle
 
+_CALL_ID = 1  # of the one call
 _GONE = lifecycle.failed("its client has gone")
 
 
@@ -43,7 +46,7 @@ class FileError(Message, frozen=True):
     filename: str | None
 
 
-class HoldCluster(Call[FileError | None, Notice | Ready], frozen=True):
+class HoldCluster(Call[FileError | None, News | Ready], frozen=True):
     request: Request
     owner: Handle
 
@@ -60,11 +63,11 @@ def held(request: Request, reporter: Reporter) -> Iterator[Job]:
     ours, theirs = socket.socketpair()
     connection, ready, ended = Connection(ours, "the launcher", None), Future[Job](), Future[None]()
 
-    def on_update(update: Notice | Ready) -> None:
+    def on_update(update: News | Ready) -> None:
         if isinstance(update, Ready):
             ready.set_result(update.job)
         else:
-            reporter.notice(update.text)
+            report(update, reporter)
 
     def hold() -> None:
         try:
@@ -107,25 +110,19 @@ def _release(
     connection.close()
 
 
-class _ToProgram(Reporter):
-    def __init__(self, link: socket.socket) -> None:
-        self._link = link
-        self._sending = threading.Lock()
-        self.call_id = 0
-
-    def notice(self, text: str) -> None:
-        self.send(envelope.Progress(self.call_id, Notice(text)))
-
-    def send(self, message: Message) -> None:
-        with self._sending, ignored(OSError):
-            self._link.sendall(envelope.line(message))
+_sending = threading.Lock()
 
 
-def _serve(lines: Iterator[bytes], program: _ToProgram) -> None:
+def _send(link: socket.socket, message: Message) -> None:
+    with _sending, ignored(OSError):
+        link.sendall(envelope.line(message))
+
+
+def _serve(link: socket.socket) -> None:
     from .attached import allocate
 
-    first = envelope.read(next(lines), envelope.Request)
-    call, program.call_id = envelope.unpack(first.call, HoldCluster), first.id
+    lines = link.makefile("rb")
+    call = envelope.unpack(envelope.read(next(lines), envelope.Request).call, HoldCluster)
     ends: list[Callable[[Ending], None]] = []
 
     def end(ending: Ending) -> None:
@@ -147,25 +144,28 @@ def _serve(lines: Iterator[bytes], program: _ToProgram) -> None:
             ending = envelope.unpack(note.message, Release).ending
         end(ending)
 
+    def update(news: News | Ready) -> None:
+        _send(link, envelope.Progress(_CALL_ID, news))
+
     for watch in (await_owner, await_release):
         threading.Thread(target=watch, daemon=True).start()
-    with allocate(call.request, program) as cluster:
+    with allocate(call.request, Forwarder(update)) as cluster:
         ends.append(cluster.end)
         if not cluster.await_ready():
             raise VclustError(cluster.job.end_message)
-        program.send(envelope.Progress(first.id, Ready(cluster.job)))
+        update(Ready(cluster.job))
         cluster.wait()
         if cluster.drive_fault:
             raise VclustError(cluster.job.end_message)
 
 
-def _answer(call_id: int, error: Exception) -> Message:
+def _answer(error: Exception) -> Message:
     if isinstance(error, OSError) and error.errno:
         text, filename = limits.named(str(error.strerror)), error.filename and str(error.filename)
-        return envelope.Reply(call_id, FileError(error.errno, text, filename))
-    failure = envelope.Failure.of(call_id, error)
+        return envelope.Reply(_CALL_ID, FileError(error.errno, text, filename))
+    failure = envelope.Failure.of(_CALL_ID, error)
     if (text := limits.named(str(failure.error()))) != str(failure.error()):
-        return envelope.Failure(call_id, failure.cause, text)
+        return envelope.Failure(_CALL_ID, failure.cause, text)
     return failure
 
 
@@ -182,14 +182,13 @@ def main() -> NoReturn:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     link = socket.socket(fileno=int(sys.argv[1]))
     link.set_inheritable(False)
-    program = _ToProgram(link)
     try:
-        _serve(link.makefile("rb"), program)
-        program.send(envelope.Reply(program.call_id))
+        _serve(link)
+        _send(link, envelope.Reply(_CALL_ID))
     except KeyboardInterrupt:
         pass  # a program that still waits for its job learns that the launcher has gone
     except Exception as error:
-        program.send(_answer(program.call_id, error))
+        _send(link, _answer(error))
     finally:
         os._exit(0)
 

@@ -14,12 +14,13 @@ from ...model.errors import Busy, Unreachable, UsageError, VclustError
 from ...model.report import Reporter
 from ...model.task import UNFINISHED, Choice, Options, TaskState, Words, fold_ids, spans_of
 from ...protocol import task_calls as calls
-from ...protocol.blocking import Connection
+from ...protocol.blocking import Connection, Disconnected
 from ...protocol.envelope import Call, Result
 from ...protocol.task_calls import Accepted, Tally, TaskInfo, TaskLimit
 from .. import job_end
 from ..forks import reset_in_child
 from ..jobs import Jobs, is_unready
+from ..launcher_calls import JobEnded, ask
 from .logs import Logs, living
 from .submission import completed, log_path
 
@@ -180,16 +181,11 @@ class Tasks:
         """Make a call that only a running job can answer."""
         self.job = self._jobs.await_ready(self.job, self._reporter)
         try:
-            for attempt in launcher_link.tries():
-                with attempt, self._connected() as link:
-                    result = link.call(call)
-                    break
-            return result
-        except Busy:
+            return ask(self._jobs, self.job, call, connected=self._connected)
+        except JobEnded as ended:
+            self.job = ended.job
             raise
-        except Unreachable as error:
-            if self.has_ended():
-                raise UsageError(self.job.end_message) from None
+        except Disconnected as error:
             raise Unreachable(str(error), "`vclust task list` shows what it has done.") from None
 
     @contextmanager
