@@ -33,8 +33,10 @@ def run(name, patches, jobs, faults=(), **options):
 
 def test_doubles_leftovers_and_miscounted_tasks_are_found():
     patches = {
-        "keystore/records": "name_key = lambda job, real=name_key: real(job) + job.cluster",
-        "keystore/registry": "Registry.release = lambda *_: None",
+        "keystore/registry": """
+            _name_key = lambda job, real=_name_key: real(job) + job.cluster
+            Registry.release = lambda *_, **__: None
+        """,
         "model/cores": "choose = lambda job, m, d, _, real=choose, **__: real(job, m, d, [])",
         "jobs/cluster_dir": """
             ClusterDirectory.remove = ClusterDirectory.end_processes = lambda *_: None
@@ -93,11 +95,11 @@ def test_results_that_a_stricken_job_never_wrote_are_found():
 def test_an_id_that_is_given_again_is_found():
     plan = Plan([JobPlan("alice", "attached", "host", "job", tasks=1)], [])
     patches = {
-        "keystore/records": "ended_key = lambda _: ENDED + __import__('os').urandom(4).hex()",
+        "keystore/keys": "ended = lambda _: ENDED + __import__('os').urandom(4).hex()",
         "keystore/registry": "Registry.next_id = lambda *_: '1'",
-        "jobs/directory": """
-            JobStore.create = lambda self, job_id, real=JobStore.create: (
-                remove_tree(self.directory(job_id).path) or real(self, job_id)
+        "jobs/store": """
+            NumberedStore.create = lambda self, job_id, real=NumberedStore.create: (
+                remove_tree(self._root / job_id) or real(self, job_id)
             )
         """,
     }
@@ -110,14 +112,14 @@ def test_an_id_that_is_given_again_is_found():
 @pytest.mark.slow
 def test_a_job_that_dies_of_an_outage_and_leaves_its_cgroup_is_found():
     patches = {
-        "batch/local/status_publisher": """
-            def _await_cancel(self, board):
-                board = JobStatus(self._host.access.connect(2))
-                with suppress(VclustError):
-                    while not self._stopped.wait(0.2):
-                        board.find(self._allocation.job.id)
+        "batch/allocation": """
+            def _await_cancel(self, status):
+                status = type(status)(self._access.connect(2))
+                with __import__("contextlib").suppress(Exception):
+                    while not self._publisher.stopped.wait(0.2):
+                        status.find(self.job.id)
                 self._observer.on_end(lifecycle.failed("etcd is gone"))
-            StatusPublisher._await_cancel = _await_cancel
+            Allocation._await_cancel = _await_cancel
         """,
         "privileged/cgroups": "JobCgroups.remove = lambda self, spared, _: self._send_home(spared)",
     }

@@ -10,12 +10,13 @@ from pathlib import Path
 from msgspec import to_builtins
 
 from tests.support.specs import tiny_spec
+from vclust.batch.slurm import host_lists
 from vclust.client.tasks.lists import parse_commands
 from vclust.client.vm_sets import parse_targets
 from vclust.guest import wire
 from vclust.guest.command import Result
 from vclust.images import blobs
-from vclust.model import definition, host_lists
+from vclust.model import definition
 from vclust.model.errors import VclustError
 from vclust.model.request import Request
 from vclust.privileged.requests import parse_request

@@ -38,19 +38,20 @@ def open_backend(settings: Settings, name: str) -> BatchManager:
 
 
 def backend_for_allocation(settings: Settings, name: str | None) -> BatchManager:
-    """Slurm where there is one, so that nobody starts VMs on a login node by accident."""
-    return open_backend(settings, name or settings.batch.type or _at_hand())
+    """The backend for a new job. Slurm is the default, so that no VM starts on a login node."""
+    return open_backend(settings, name or settings.batch.type or _detected())
 
 
 def backends_in_use(settings: Settings) -> list[BatchManager]:
-    """Those that may hold jobs, a scheduler first."""
+    """The backends that may hold jobs, a scheduler first."""
     is_used = settings.batch.spank_plugin or (settings.job_dir / "slurm").exists()
     names = ["slurm"] if is_used and (settings.batch.type == "slurm" or _has_salloc()) else []
-    names += ["drmaa"] * (settings.job_dir / "drmaa").exists()
+    if (settings.job_dir / "drmaa").exists():
+        names.append("drmaa")
     return [open_backend(settings, name) for name in (*names, "local")]
 
 
-def _at_hand() -> str:
+def _detected() -> str:
     from .drmaa.environment import is_in_job
 
     # Slurm's wrappers for PBS scripts set PBS_NODEFILE too.

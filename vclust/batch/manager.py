@@ -1,31 +1,40 @@
-"""What every backend provides."""
+"""The half of a backend that runs in clients: it submits jobs, asks about them and cancels them.
+
+Most is imported late, since `run` needs only to find a job in its directory.
+"""
 
 import os
-import socket
+import signal
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
+from ..config.settings import Settings
+from ..jobs.cluster_dir import clear_abandoned, clear_dead_agents, launcher_of, launcher_paths
 from ..jobs.directory import JobDirectory
+from ..jobs.reconcile import Liveness, Observation, reconcile
 from ..jobs.record import Job
-from ..model.errors import UsageError
+from ..model.errors import Unreachable, UsageError, VclustError
 from ..model.findings import Finding
-from ..model.lifecycle import Ending
-from ..model.placement import Endpoint, Placement
+from ..model.placement import Placement
 from ..model.report import Reporter
 from ..model.request import Request
-from ..system.directories import user_name
-from ..system.spawn import Child
+from ..model.states import State
+from ..system.debug_log import ignored
+from ..system.directories import host_name, user_name
 
 if TYPE_CHECKING:
-    from ..keystore.client import Client
-    from ..protocol.events import Listening
-    from ..protocol.hosts import Hosts
+    from ..keystore.job_status import JobStatus
+    from .allocation import Allocation
+    from .etcd_access import EtcdAccess
+
+_FAR_ETCD_SECONDS = 5
 
 
 class Handover(NamedTuple):
-    """For a launcher that outlives the process that starts it."""
+    """What a submitter leaves for a launcher that outlives it."""
 
     write: Callable[[JobDirectory], None]  # what that launcher will read
     is_batch: bool = False  # then it has output files, and may wait its turn
@@ -42,86 +51,32 @@ class Visit(NamedTuple):
     fix: str = ""  # if it is the scheduler that is in the way
 
 
-class Observer(Protocol):
-    """The launcher, as its allocation sees it. Any thread may call it."""
-
-    def on_turn(self, waiting: bool) -> None:
-        """The last call says that the job has its resources."""
-
-    def on_notice(self, text: str) -> None: ...
-
-    def on_end(self, ending: Ending) -> None: ...
-
-
-class Allocation(ABC):
-    """A job's resources, held by the process that runs its launcher.
-
-    The methods that do nothing here are for backends with a scheduler.
-    """
-
-    job: Job
-    placement: Placement
-    directory: JobDirectory
-    cluster_dir: Path
-    listener: socket.socket  # where clients on this host reach the launcher
-    time_limit: int | None  # seconds, if it is for the launcher to enforce
-    variables: Mapping[str, str] = {}  # for the job's commands
-
-    @abstractmethod
-    def begin(self, observer: Observer) -> None:
-        """Start to keep the job alive, and to wait for its resources."""
-
-    @abstractmethod
-    def launch(self) -> tuple[Child, "Hosts"]:
-        """Start a node agent on each host.
-
-        Return one process whose stdin and stdout are theirs, and what they need of their hosts.
-        """
-
-    def introduce(self, greetings: Sequence["Listening"]) -> list[Endpoint]:
-        """Publish where the node agents are, and their cores. The greetings are in host order."""
-        return [greeting.endpoint for greeting in greetings]
-
-    def on_output(self, line: str) -> None:  # noqa: B027
-        """A line of the launched process that is not from a node agent."""
-
-    def on_warning(self) -> None:  # noqa: B027
-        """The scheduler has signalled that the time limit is near."""
-
-    def wake(self) -> None:  # noqa: B027
-        """Continue node agents that may be stopped, if only they can clear their hosts."""
-
-    def abandon(self, child: Child) -> None:
-        """End node agents that have not come as far as reading their order."""
-        child.kill()
-
-    @abstractmethod
-    def update(self, job: Job) -> None:
-        """Publish a change of state."""
-
-    def conclude(self, job: Job) -> None:  # noqa: B027
-        """This is the result, and the node agents are about to be stopped."""
-
-    def revise(self, job: Job) -> Job:
-        """The result, with what the scheduler has said of its cause."""
-        return job
-
-    @abstractmethod
-    def release(self, job: Job) -> None:
-        """End what is left of the cluster, and publish the result."""
-
-    def exit_status(self, job: Job) -> int:
-        """For a launcher that is a scheduler's job."""
-        return job.exit_status or 0
+def with_heartbeat(job: Job, registered: Job | None) -> Job:
+    """Reconcile a job with etcd's copy of it, if there is one."""
+    is_silent = registered and registered.state is State.STALE
+    return reconcile(job, Observation(launcher=Liveness.SILENT)) if is_silent else job
 
 
 class BatchManager(ABC):
+    """A user's jobs under one backend."""
+
     name: str
-    runs_here: bool  # all ranks are on the host that asks for them
+    runs_here = False  # all ranks are on the host that asks for them
     has_site_networks = False
 
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    @cached_property
+    def access(self) -> "EtcdAccess":
+        from .etcd_access import EtcdAccess
+
+        return EtcdAccess(self.settings)
+
+    # Starting jobs.
+
     def refine(self, request: Request, script: bytes) -> Request:
-        """The request, with what a batch script's comments add to it."""
+        """Add to a request what a batch script's comments say."""
         return request
 
     def check(self, request: Request) -> None:
@@ -130,27 +85,109 @@ class BatchManager(ABC):
             raise UsageError("--resource-set needs a site that has vclust's Slurm plugin.")
 
     @abstractmethod
-    def allocate(self, request: Request, reporter: Reporter) -> Allocation:
-        """For a launcher in this process."""
+    def allocate(self, request: Request, reporter: Reporter) -> "Allocation":
+        """Start a job whose launcher is in this process."""
 
     @abstractmethod
     def submit(self, request: Request, handover: Handover, reporter: Reporter) -> Job:
-        """For a launcher in another."""
+        """Start a job whose launcher is another process."""
 
     @abstractmethod
-    def adopt(self, arguments: list[str]) -> Allocation:
-        """In that other process: take over what `submit` passed on."""
+    def adopt(self, arguments: list[str]) -> "Allocation":
+        """Take over, in that other process, what `submit` has passed on."""
+
+    # Asking about jobs.
 
     @abstractmethod
+    def find(self, job_id: str) -> Job | None: ...
+
+    @abstractmethod
+    def recorded(self) -> list[Job]:
+        """The user's jobs that have not ended as far as their directories say."""
+
+    @abstractmethod
+    def jobs(self, ended: bool = False, reporter: Reporter | None = None) -> list[Job]:
+        """The user's own jobs, as known without etcd. With `ended`, all that are on record."""
+
+    def survey(self, user: str | None, ended: bool, reporter: Reporter) -> list[Job]:
+        """A user's jobs on every host, or with None all users' jobs, with stale ones shown so."""
+        return self.jobs(ended, reporter) if user in (None, user_name()) else []
+
+    def present(self) -> str | None:
+        """The id of the scheduler's job that this process is in."""
+        return None
+
+    def inspect(self, job: Job, reporter: Reporter) -> tuple[Job, Placement | None]:
+        """The job as it is now, and its placement if that is known."""
+        if not job.has_directory:
+            self.check_owner(job)
+            with self._status(job) as status:
+                return job, status.placement(job)
+        try:
+            job = self.current(job)
+        except Unreachable as error:
+            reporter.notice(f"the job's state is unknown, so this is its last record: {error}")
+        if self._has_heartbeat(job):
+            with ignored(VclustError), self._status(job) as status:
+                job = with_heartbeat(job, status.find(self._as_registered(job).id))
+        with ignored(VclustError):
+            return job, self.directory(job).read_placement() if job.placed_host else None
+        return job, None
+
+    def current(self, job: Job) -> Job:
+        """Bring a job up to date with its scheduler. Raise Unreachable."""
+        return job
+
+    def directory(self, job: Job) -> JobDirectory:
+        """The job's directory. Raise UsageError if it is another user's, or another host's."""
+        return JobDirectory.of(job)
+
+    @abstractmethod
+    def await_start(self, job: Job, reporter: Reporter) -> Job:
+        """Return the job once it takes commands, or has ended."""
+
+    def wait(self, job: Job, timeout: float | None) -> Job:
+        """Return the job once it has ended and is released. Raise TimeoutError."""
+        if job.has_directory:
+            return self._await_release(job, timeout)
+        with self._status(job) as status:
+            return self._from_registered(status.await_end(self._as_registered(job), timeout))
+
+    # Ending jobs.
+
+    def cancel(self, job: Job) -> None:
+        """Ask a job to end: at its launcher's socket if that is here, and else through etcd."""
+        if self._has_launcher_here(job):
+            from ..jobs.launcher_link import request_cancel
+
+            request_cancel(job)
+            self._signal_launcher(job, signal.SIGCONT)  # an `alloc` may have been suspended
+        else:
+            self.check_owner(job)
+            with self._status(job) as status:
+                status.request_cancel(job)
+
+    @abstractmethod
+    def kill(self, job: Job, force: bool) -> None:
+        """End a job whose launcher does not answer. With `force`, without its host's evidence."""
+
+    def explain_delay(self, job: Job) -> str:
+        """Say why a job that has been killed is not released, if the scheduler tells."""
+        return ""
+
+    # Upkeep.
+
     def sweep(self) -> None:
-        """Clear what crashed launchers left on this host."""
+        """Clear what killed launchers and node agents have left on this host."""
+        clear_abandoned(launcher_paths(self.settings), self.settings.grace_period)
+        clear_dead_agents(self.settings.local_dir)
 
     def release_orphans(self, dry_run: bool) -> list[str]:
         """Release this host's jobs of which only keys are left. Return a key of each."""
         return []
 
     def diagnose(self) -> Iterable[Finding]:
-        """What `doctor` says of the scheduler, as this host sees it."""
+        """Check the scheduler from this host, for `doctor`."""
         return ()
 
     def visit(
@@ -162,58 +199,39 @@ class BatchManager(ABC):
             "Run `vclust doctor --backend local` on each host.",
         )
 
-    def recorded(self) -> list[Job]:
-        """The user's jobs that have not ended as far as their directories say."""
-        return self.jobs()
-
-    def present(self) -> str | None:
-        """The id of the scheduler's job that this process is in."""
-        return None
-
-    @abstractmethod
-    def find(self, job_id: str) -> Job | None: ...
-
-    @abstractmethod
-    def jobs(self, ended: bool = False) -> list[Job]:
-        """The user's own jobs, as known without etcd. With `ended`, all that are on record."""
-
-    @abstractmethod
-    def survey(self, user: str | None, ended: bool, reporter: Reporter) -> list[Job]:
-        """A user's jobs on every host, or with None all users' jobs, with stale ones shown so."""
-
-    @abstractmethod
-    def inspect(self, job: Job, reporter: Reporter) -> tuple[Job, Placement | None]:
-        """The job, shown as stale if it is, and its placement if that is known."""
-
-    @abstractmethod
-    def directory(self, job: Job) -> JobDirectory:
-        """Raise UsageError if the job is another user's, or another host's."""
-
-    @abstractmethod
-    def open_store(self, job: Job, timeout: float = 20) -> "Client":
-        """Connect to the etcd that holds a running job's keys. The caller closes it."""
-
-    @abstractmethod
-    def await_start(self, job: Job, reporter: Reporter) -> Job:
-        """Return it once it takes commands, or has ended."""
-
-    @abstractmethod
-    def cancel(self, job: Job) -> None:
-        """Ask it to end."""
-
-    @abstractmethod
-    def kill(self, job: Job, force: bool) -> None:
-        """End a job whose launcher does not answer. With `force`, without its host's evidence."""
-
-    def explain_delay(self, job: Job) -> str:
-        """Why a job that has been killed is not released, if the scheduler tells."""
-        return ""
-
-    @abstractmethod
-    def wait(self, job: Job, timeout: float | None) -> Job:
-        """Return it once it has ended and is released. Raise TimeoutError."""
-
     @staticmethod
     def check_owner(job: Job) -> None:
         if os.getuid() and job.user != user_name():
             raise UsageError(f"job {job.label} belongs to {job.user}.")
+
+    @abstractmethod
+    def _await_release(self, job: Job, timeout: float | None) -> Job: ...
+
+    def _has_heartbeat(self, job: Job) -> bool:
+        """Whether it is worth asking etcd if the job is stale."""
+        return False
+
+    def _has_launcher_here(self, job: Job) -> bool:
+        return job.has_directory and (self.runs_here or job.scheduler.launcher_host == host_name())
+
+    def _signal_launcher(self, job: Job, number: int) -> None:
+        if self._has_launcher_here(job) and (launcher := launcher_of(job.launcher_dir)):
+            launcher.send_signal(number)
+
+    def _as_registered(self, job: Job) -> Job:
+        from .job_etcd import as_registered
+
+        return as_registered(self.settings, job)
+
+    def _from_registered(self, registered: Job) -> Job:
+        """A job that etcd describes, as this backend names it."""
+        return registered
+
+    @contextmanager
+    def _status(self, job: Job | None = None) -> Iterator["JobStatus"]:
+        from ..keystore.job_status import JobStatus
+        from .job_etcd import connect
+
+        seconds = self.access.brief_seconds if self.runs_here else _FAR_ETCD_SECONDS
+        with closing(connect(self.settings, self.access, job, seconds)) as client:
+            yield JobStatus(client)

@@ -19,7 +19,7 @@ def expand(pattern: str, job_id: str, name: str | None) -> str:
 
 
 def paths(patterns: Sequence[str], job: Job) -> list[str]:
-    """Absolute, and one alone if stdout and stderr are the same."""
+    """The absolute paths of a job's outputs: one alone if stdout and stderr are the same."""
     return list(dict.fromkeys(os.path.abspath(expand(it, job.id, job.name)) for it in patterns))
 
 
@@ -39,7 +39,7 @@ def check(name: str, scripts: Sequence[str]) -> None:
 
 
 def checked_patterns(handover: Handover, name: str | None) -> list[str]:
-    """For a launcher that opens its own files: stdout's, and stderr's if that is named."""
+    """Check and return the pattern for a job's stdout, and for its stderr if that is named."""
     patterns = []
     if handover.is_batch:
         patterns.append(DEFAULT if handover.output is None else handover.output)
@@ -57,5 +57,5 @@ def create(path: str) -> BinaryIO:
 
 
 def own_files() -> list[str]:
-    """Those that a scheduler has opened for this process."""
+    """The output files that a scheduler has opened for this process."""
     return list(dict.fromkeys(os.readlink(f"/proc/self/fd/{fd}") for fd in (1, 2)))

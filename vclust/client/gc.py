@@ -8,7 +8,7 @@ from ..batch.backends import backends_in_use
 from ..config.settings import Settings, load_settings
 from ..images.cache import IN_USE_SECONDS, KEPT_ENTRIES, Cache
 from ..images.repository import Images
-from ..jobs.cluster_dir import ClusterDirectory, clear_abandoned, clear_dead_agents
+from ..jobs.cluster_dir import ClusterDirectory, clear_dead_agents, launcher_paths
 from ..model.errors import Unreachable
 from ..model.report import Reporter
 from ..system.files import disk_usage, entries, remove_tree
@@ -23,7 +23,7 @@ class Garbage(NamedTuple):
 
 
 def collect_garbage(everything: bool, dry_run: bool, reporter: Reporter) -> Iterator[Garbage]:
-    """What a living job uses is never removed."""
+    """Remove and yield what nothing needs. What a living job uses is never removed."""
     settings = load_settings()
     yield from _clusters(settings, dry_run, reporter)
     for manager in backends_in_use(settings):
@@ -50,10 +50,8 @@ def _of(kind: str, removed: Iterable[tuple[Path, int]]) -> Iterator[Garbage]:
 
 
 def _clusters(settings: Settings, dry_run: bool, reporter: Reporter) -> Iterator[Garbage]:
-    """Those whose launcher or node agent is dead, with their processes."""
-    paths = [
-        it for name in ("clusters", "launchers", "nodes") for it in entries(settings.local(name))
-    ]
+    """Clear the directories whose launcher or node agent is dead, and their processes."""
+    paths = [*launcher_paths(settings), *entries(settings.local("nodes"))]
     found = [
         Garbage("cluster", str(it.path), disk_usage(it.path), len(it.processes()))
         for it in ClusterDirectory.abandoned(paths)
@@ -61,7 +59,6 @@ def _clusters(settings: Settings, dry_run: bool, reporter: Reporter) -> Iterator
     if not dry_run:
         for manager in backends_in_use(settings):
             manager.sweep()
-        clear_abandoned(entries(settings.local("launchers")), settings.grace_period)
         clear_dead_agents(settings.local_dir)
     for garbage in found:
         if dry_run or not Path(garbage.path).exists():

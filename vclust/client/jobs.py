@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..batch.backends import backends_in_use
 from ..batch.manager import BatchManager
 from ..config.settings import Settings, load_settings
-from ..jobs.cluster_dir import NODE_SOCKET, cluster_path
 from ..jobs.directory import JobDirectory
 from ..jobs.record import RETENTION_SECONDS, Job
 from ..model.definition import vm_name
@@ -21,9 +20,6 @@ from ..model.text import quoted
 from ..system.debug_log import ignored
 from ..system.directories import user_name
 from ..system.processes import CLUSTER_MARK, SESSION_MARK
-
-if TYPE_CHECKING:
-    from ..keystore.client import Client
 
 _STALE_SECONDS = 0.1
 _PUBLIC_FIELDS = (
@@ -60,7 +56,7 @@ def _only(jobs: list[Job]) -> Job:
 
 
 def is_unready(job: Job) -> bool:
-    """Also one that is ending and never was ready, since it may have no hosts to reach."""
+    """Whether a job has yet to start, or is ending without ever having been ready."""
     is_cut_short = job.state is State.ENDING and not job.started_at
     return is_cut_short or job.state in (State.PENDING, State.STARTING)
 
@@ -80,7 +76,7 @@ class Jobs:
     def listing(
         self, user: str | None, everyone: bool, ended: bool, reporter: Reporter
     ) -> list[Job]:
-        """By default this user's."""
+        """List a user's jobs or everyone's, and by default this user's."""
         user = user or (None if everyone else user_name())
         found = (job for m in self._managers.values() for job in m.survey(user, ended, reporter))
         return sorted(found, key=lambda job: job.order)
@@ -89,14 +85,14 @@ class Jobs:
         """The job that this process runs in, if that still lives."""
         inside = os.environ.get("VCLUST_JOB_ID")
         found = self._find(inside) if inside else None
-        return found if found and found.local_dir and not found.state.ended else None
+        return found if found and found.has_directory and not found.state.ended else None
 
     def is_within(self, job: Job) -> bool:
         outer = self.enclosing() or self._schedulers_present()
         return bool(outer and outer.cluster == job.cluster)
 
     def select(self, job_id: str | None = None, name: str | None = None) -> Job:
-        """By id, else by name, else the job that this process is in, else the only one."""
+        """Find a job: by id, else by name, else the one that this process is in, else the only."""
         if job_id is None and name is None:
             job_id = os.environ.get("VCLUST_JOB_ID") or None
             if job_id is None and (job := self._schedulers_present()):
@@ -125,7 +121,7 @@ class Jobs:
         raise UsageError(f"no job is named {quoted(name)}.", "List yours with: vclust ps --ended")
 
     def select_by_word(self, word: str) -> Job:
-        """An id, or else a name."""
+        """Find the job that has this id, or else this name."""
         if not re.fullmatch(r"([a-z]+:)?[0-9]+([_+][0-9]+)?", word):
             return self.select(name=word)
         named = [job for job in self._live() if job.name == word and job.id != word]
@@ -141,15 +137,14 @@ class Jobs:
         """The job as it is now, and all that `show` says of it."""
         manager = self._managers[job.backend]
         job, placement = manager.inspect(job, reporter)
-        directory = job.job_dir or (str(manager.directory(job).path) if job.local_dir else None)
         vms = [
             {"rank": rank, "name": vm_name(rank), "state": job.vm_state(rank), **slot._asdict()}
             for rank, slot in enumerate(placement.slots if placement else ())
         ]
-        return job, summary(job) | {"directory": directory, "vms": vms}
+        return job, summary(job) | {"directory": job.job_dir or None, "vms": vms}
 
     def await_ready(self, job: Job, reporter: Reporter) -> Job:
-        """Return it once it takes commands. Raise if it ends first."""
+        """Return the job once it takes commands. Raise if it ends first."""
         self.directory(job)  # commands reach only the jobs that this host has a record of
         if is_unready(job):
             with reporter.working():
@@ -162,16 +157,14 @@ class Jobs:
 
     def is_reachable(self, job: Job) -> bool:
         """Whether its node agents are there yet."""
-        if job.job_dir:
-            return bool(self.directory(job).read_endpoints())
-        return (cluster_path(job) / NODE_SOCKET).exists()
+        return job.has_directory and bool(self.directory(job).read_endpoints())
 
     def wait(self, job: Job, timeout: float | None) -> Job:
-        """Raise TimeoutError if it has not ended by then."""
+        """Return the job once it has ended. Raise TimeoutError."""
         return self._managers[job.backend].wait(job, timeout)
 
     def cancel(self, jobs: Sequence[Job], force: bool = False) -> None:
-        """Return when they are released."""
+        """End jobs, and return when they are released."""
         for job in jobs:
             self._managers[job.backend].cancel(job)
         for job in jobs:
@@ -179,11 +172,11 @@ class Jobs:
 
     @property
     def release_seconds(self) -> float:
-        """Its commands, its -b script, its ranks and their leftovers each get a grace period."""
+        """How long a release may take: commands, -b script, ranks and leftovers each get grace."""
         return 5 * self.settings.grace_period + 20
 
     def await_release(self, job: Job, force: bool = False) -> None:
-        """Of a job that has been told to end."""
+        """Wait for a job that has been told to end, and kill it if it takes too long."""
         seconds, noted = self.release_seconds, None
         while True:
             with suppress(TimeoutError):
@@ -208,7 +201,7 @@ class Jobs:
         return self.directory(job).events
 
     def console_logs(self, job: Job, rank: int) -> Iterator[Path]:
-        """The older part first."""
+        """The files of a VM's console log, the older part first."""
         from ..vm.console import older
 
         log = self.directory(job).logs / f"{vm_name(rank)}.log"
@@ -220,12 +213,8 @@ class Jobs:
     def directory(self, job: Job) -> JobDirectory:
         return self._managers[job.backend].directory(job)
 
-    def open_store(self, job: Job, timeout: float = 20) -> "Client":
-        """Connect to the etcd that holds a running job's keys. The caller closes it."""
-        return self._managers[job.backend].open_store(job, timeout)
-
     def _wholes(self, jobs: list[Job]) -> list[Job]:
-        """A name stands for a whole array, whose tasks have ids like 7_1."""
+        """Replace tasks, which have ids like 7_1, by their whole arrays."""
         found = {f"{job.backend}:{job.id.partition('_')[0]}": job for job in jobs}
         return [("_" in job.id and self._find(whole)) or job for whole, job in found.items()]
 
@@ -238,13 +227,13 @@ class Jobs:
         return next((job for job in found if job and not job.state.ended), None)
 
     def _find(self, job_id: str) -> Job | None:
-        """Two backends can give the same id. `local:7` or `slurm:7` then says which is meant."""
+        """Find a job by id. If two backends have the same, `local:7` or `slurm:7` says which."""
         backend, _, number = job_id.rpartition(":")
         managers = (m for m in self._managers.values() if backend in ("", m.name))
         found = [job for manager in managers if (job := manager.find(number))]
         marks = (os.environ.get(CLUSTER_MARK), os.environ.get(SESSION_MARK))
         found = [job for job in found if job.cluster in marks] or found
-        found = [job for job in found if job.local_dir] or found
+        found = [job for job in found if job.has_directory] or found
         if len(live := [job for job in found if not job.state.ended]) > 1:
             choices = " or ".join(f"{job.backend}:{job.id}" for job in live)
             raise UsageError(f"two of your jobs have the id {number}.", f"Write {choices}.")

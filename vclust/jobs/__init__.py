@@ -1,1 +1,1 @@
-"""A job's record and directory, and the clean-up after a crash."""
+"""A job's record and directory, their reconciliation, and the clean-up after a crash."""

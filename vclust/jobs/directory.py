@@ -1,4 +1,4 @@
-"""Job directories: what is known of a job without etcd. They may be on NFS, so nothing locks."""
+"""A job's directory, with what is known of it without etcd. It may be on NFS, so nothing locks."""
 
 import os
 import time
@@ -9,13 +9,13 @@ from msgspec import Struct
 
 from ..model.errors import VclustError
 from ..model.placement import Endpoint, Placement, Run
-from ..system.certificates import MEMBER
+from ..protocol.certificates import MEMBER
 from ..system.debug_log import ignored
 from ..system.directories import make_directory
-from ..system.files import await_shared, entries, refresh, remove_tree
+from ..system.files import await_shared, refresh, remove_tree
 from ..system.records import read_record, update_record, write_record
-from .record import RETENTION_SECONDS, Job
-from .record_files import RECORD, SUBMITTED, read_job
+from .record import Job
+from .record_files import OUTCOME, RECORD, SUBMITTED, latest_record
 
 
 class _Slots(Struct):
@@ -30,6 +30,26 @@ class _TaskLogs(Struct):
     logs: list[str]
 
 
+class _Outputs(Struct):
+    files: Sequence[str]
+
+
+class _Notices(Struct):
+    texts: Sequence[str]
+
+
+class _Shutdown(Struct):
+    at: float
+
+
+class _Overdue(Struct):
+    since: float
+
+
+class _SshSecret(Struct):
+    secret: str
+
+
 class JobDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -41,14 +61,27 @@ class JobDirectory:
         self.debug_logs = path / "debug"
         self.ssh = path / "ssh"
 
+    @classmethod
+    def of(cls, job: Job) -> "JobDirectory":
+        return cls(Path(job.job_dir))
+
     def read(self) -> Job | None:
-        return read_job(self.path / RECORD)
+        return latest_record(self.path)
 
     def write(self, job: Job) -> None:
         update_record(self.path / RECORD, job)
 
+    def write_submission(self, job: Job) -> None:
+        write_record(self.path / SUBMITTED, job)
+
+    def write_outcome(self, job: Job) -> None:
+        """Record an end of which the launcher has not told."""
+        self.forget_key()
+        with ignored(VclustError):
+            write_record(self.path / OUTCOME, job)
+
     def write_failure(self, job: Job) -> None:
-        """On a full disk, a job that has no record of its own takes that of its submission."""
+        """Record a failure to start. On a full disk, it overwrites the submission's record."""
         try:
             self.write(job)
         except VclustError:
@@ -64,12 +97,12 @@ class JobDirectory:
         write_record(self.path / "placement.json", _Slots(placement.runs()))
 
     def read_endpoints(self) -> list[Endpoint]:
-        """In the order of the hosts; none until all have started."""
+        """The node agents' endpoints in the order of the hosts, or none until all have started."""
         record = read_record(self.path / "endpoints.json", _Endpoints)
         return record.hosts if record else []
 
     def write_endpoints(self, endpoints: list[Endpoint]) -> None:
-        write_record(self.path / "endpoints.json", _Endpoints(endpoints))
+        write_record(self.path / "endpoints.json", _Endpoints(endpoints), durable=False)
 
     def read_launcher(self) -> Endpoint | None:
         """Where clients on other hosts reach the launcher, once its agents have started."""
@@ -87,45 +120,49 @@ class JobDirectory:
 
     def read_outputs(self) -> list[str]:
         """A batch job's stdout file, and its stderr file if that is another."""
-        return list((read_record(self.path / "outputs.json") or {}).get("files", ()))
+        record = read_record(self.path / "outputs.json", _Outputs)
+        return list(record.files) if record else []
 
     def write_outputs(self, files: Sequence[str]) -> None:
-        write_record(self.path / "outputs.json", {"files": files})
+        write_record(self.path / "outputs.json", _Outputs(files))
 
     def read_notices(self) -> list[str]:
         """What the launcher has said while starting, for a client on another host."""
-        return list((read_record(self.path / "notices.json") or {}).get("texts", ()))
+        record = read_record(self.path / "notices.json", _Notices)
+        return list(record.texts) if record else []
 
     def write_notices(self, texts: Sequence[str]) -> None:
         with ignored(VclustError):
-            write_record(self.path / "notices.json", {"texts": texts}, durable=False)
+            write_record(self.path / "notices.json", _Notices(texts), durable=False)
 
     def note_shutdown(self) -> None:
-        """VMs are still writing to their drives, so the job's end must not be forced."""
+        """Note that VMs are still writing to their drives, so the job's end must not be forced."""
         with ignored(VclustError):
-            write_record(self.path / "shutdown.json", {"at": time.time()}, durable=False)
+            write_record(self.path / "shutdown.json", _Shutdown(time.time()), durable=False)
 
     def last_shutdown_note(self) -> float | None:
         refresh(self.path)
-        return (read_record(self.path / "shutdown.json") or {}).get("at")
+        record = read_record(self.path / "shutdown.json", _Shutdown)
+        return record.at if record else None
 
     def overdue_since(self) -> float:
         """When its scheduler was first seen to hold it past its end. The first call notes that."""
         path = self.path / "overdue.json"
-        if not (record := read_record(path)):
-            write_record(path, record := {"since": time.time()}, durable=False)
-        return float(record["since"])
+        if not (record := read_record(path, _Overdue)):
+            write_record(path, record := _Overdue(time.time()), durable=False)
+        return record.since
 
     def make_ssh_secret(self) -> str:
         secret = os.urandom(32).hex()
-        write_record(make_directory(self.ssh) / "secret.json", {"secret": secret})
+        write_record(make_directory(self.ssh) / "secret.json", _SshSecret(secret))
         return secret
 
     def read_ssh_secret(self) -> str | None:
-        return (read_record(self.ssh / "secret.json") or {}).get("secret")
+        record = read_record(self.ssh / "secret.json", _SshSecret)
+        return record.secret if record else None
 
     def await_key(self) -> None:
-        """On a host that the launcher has just started something on."""
+        """Wait until the cluster's key, which the launcher has just made, shows on this host."""
         if not await_shared(self.path / MEMBER):
             raise VclustError(
                 f"the job directory {self.path} is not on storage that this host shares.",
@@ -138,42 +175,3 @@ class JobDirectory:
         for secret in (self.path / MEMBER, self.environment):
             with ignored(OSError):
                 secret.unlink()
-
-
-class JobStore:
-    """The directories of jobs whose ids are numbers."""
-
-    def __init__(self, root: Path) -> None:
-        self._root = root
-
-    def directory(self, job_id: str) -> JobDirectory:
-        return JobDirectory(self._root / job_id)
-
-    def ids(self) -> list[str]:
-        names = (path.name for path in entries(self._root))
-        return sorted((name for name in names if name.isascii() and name.isdigit()), key=int)
-
-    def create(self, job_id: str) -> JobDirectory | None:
-        """None if the id is taken."""
-        directory = self.directory(job_id)
-        make_directory(self._root)
-        try:
-            directory.path.mkdir(0o700)
-        except FileExistsError:
-            return None
-        directory.logs.mkdir(0o700)
-        return directory
-
-    def set_aside(self, job_id: str) -> None:
-        """A site whose etcd was replaced gives old ids again. The old job gets a leading zero."""
-        older = self.directory(job_id).path
-        if older.exists():
-            self.set_aside("0" + job_id)
-            older.rename(self.directory("0" + job_id).path)
-
-    def is_old(self, job_id: str) -> bool:
-        """Whether nothing has been recorded there for as long as results are kept."""
-        try:
-            return time.time() - self.directory(job_id).path.stat().st_mtime > RETENTION_SECONDS
-        except FileNotFoundError:
-            return False

@@ -12,7 +12,7 @@ from ..protocol.blocking import Connection
 from ..protocol.envelope import SILENCE_SECONDS, Notice, Result, Working
 from ..system import sockets
 from ..system.debug_log import ignored
-from .cluster_dir import LAUNCHER_SOCKET, cluster_path
+from .cluster_dir import LAUNCHER_SOCKET
 from .directory import JobDirectory
 from .record import Job
 
@@ -21,11 +21,11 @@ _BUSY_PAUSE_SECONDS = 1
 
 
 def connect(job: Job, silence: float | None = SILENCE_SECONDS) -> Connection:
-    """Raise Unreachable."""
+    """Connect to the job's launcher. Raise Unreachable."""
     name = f"the launcher of job {job.label}"
-    if near := sockets.connect(cluster_path(job) / LAUNCHER_SOCKET):
+    if near := sockets.connect(job.launcher_dir / LAUNCHER_SOCKET):
         return Connection(near, name, silence)
-    if job.job_dir and (endpoint := JobDirectory(Path(job.job_dir)).read_launcher()):
+    if job.has_directory and (endpoint := JobDirectory.of(job).read_launcher()):
         from ..protocol.tls import Purpose
         from .tunnels import open_tunnels
 
@@ -49,7 +49,7 @@ def tries() -> Iterator[AbstractContextManager[None]]:
 
 
 def ask(job: Job, call: calls.RankCall[Result], reporter: Reporter) -> list[Result]:
-    """One call on a connection of its own."""
+    """Make one call, on a connection of its own."""
     with closing(connect(job)) as launcher, reporter.working():
         return launcher.call(call, lambda news: report(news, reporter))
 
@@ -68,9 +68,9 @@ def request_cancel(job: Job) -> None:
 
 
 def follow_start(job: Job) -> Iterator[calls.News]:
-    """What the launcher says until the cluster is ready. Raise Unreachable if it ends first.
+    """Yield what the launcher says until the cluster is ready.
 
-    The deadline is the launcher's own.
+    Raise Unreachable if it ends first. The deadline is the launcher's own.
     """
     while True:
         with ignored(Busy), closing(connect(job, silence=None)) as launcher:

@@ -1,7 +1,7 @@
 """The record of one job."""
 
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,6 +9,26 @@ from msgspec.structs import replace
 from ..model.states import State, VmState
 
 RETENTION_SECONDS = 7 * 86400
+LAUNCHERS = "clusters"  # in a host's local directory
+
+
+class SchedulerNotes(Struct, frozen=True, omit_defaults=True):
+    """What a backend notes of the scheduler's job that a cluster is in."""
+
+    cluster: str = ""  # the scheduler's
+    submission: str = ""  # of a batch job: the directory with its request
+    is_borrowed: bool = False  # vclust did not make the allocation
+    launcher_host: str = ""
+    # Under Slurm.
+    is_array: bool = False  # and not one of its tasks
+    number: str = ""  # the id of an array's task as a job of its own
+    restarts: int = 0
+    # Under DRMAA.
+    native_id: str = ""  # the scheduler's own
+    contact: str = ""  # of the session that submitted it
+    cell: str = ""  # to which it was submitted
+    address: str = ""  # where its launcher listens for as long as it lives
+    port: int = 0
 
 
 class Job(Struct, frozen=True):
@@ -19,7 +39,7 @@ class Job(Struct, frozen=True):
     definition: str
     vm_count: int
     cluster: str  # a UUID
-    local_dir: str  # its launcher's host-local directory; empty if known only from etcd
+    local_dir: str  # vclust's host-local directory where its launcher runs
     submitted_at: float
     time_limit: int | None = None
     state: State = State.STARTING
@@ -30,8 +50,8 @@ class Job(Struct, frozen=True):
     # Only the VMs that are not as the job's state implies, by rank as a string.
     vm_states: Mapping[str, str] = {}
     backend: str = "local"
-    job_dir: str = ""  # under a scheduler, whose hosts share it
-    scheduler: Mapping[str, Any] = {}  # the backend's own notes
+    job_dir: str = ""  # etcd does not tell it
+    scheduler: SchedulerNotes = SchedulerNotes()
     # How many tasks are in each state.
     tasks: Mapping[str, int] = {}
     # What an ended job has used, as vclust has measured it and as its scheduler has, if known.
@@ -51,6 +71,34 @@ class Job(Struct, frozen=True):
     @property
     def end_message(self) -> str:
         return f"job {self.label} has ended: {self.reason or f'status {self.exit_status}'}"
+
+    @property
+    def has_directory(self) -> bool:
+        """Whether it is on record here. Another user's job is known only from etcd."""
+        return bool(self.job_dir)
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether a scheduler gives it its hosts, and its id."""
+        return self.backend != "local"
+
+    @property
+    def launcher_dir(self) -> Path:
+        return Path(self.local_dir, LAUNCHERS, self.cluster)
+
+    @property
+    def placed_host(self) -> str | None:
+        """Its first host, unless a scheduler has yet to choose that."""
+        return None if self.is_scheduled and self.state is State.PENDING else self.host
+
+    @property
+    def timed_from(self) -> float | None:
+        """When its elapsed time began. The time in a scheduler's queue does not count."""
+        return self.started_at if self.is_scheduled else self.submitted_at
+
+    def noting(self, **notes: str | int) -> "Job":
+        """A copy with these fields of its `SchedulerNotes` changed."""
+        return replace(self, scheduler=replace(self.scheduler, **notes))
 
     def vm_state(self, rank: int) -> VmState:
         known = self.vm_states.get(str(rank))

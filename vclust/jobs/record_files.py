@@ -1,6 +1,8 @@
-"""A job as its directory has it, for all that must know whether it has ended."""
+"""Reads a job's record from its directory."""
 
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from ..system.files import refresh
 from ..system.records import read_record
@@ -11,11 +13,9 @@ from .record import Job
 RECORD, SUBMITTED, OUTCOME = "job.json", "submitted.json", "outcome.json"
 
 
-def read_job(path: Path) -> Job | None:
-    return read_record(path, Job)
-
-
 def latest_record(directory: Path) -> Job | None:
     refresh(directory)
-    job = read_job(directory / RECORD) or read_job(directory / SUBMITTED)
-    return job if not job or job.state.ended else read_job(directory / OUTCOME) or job
+    job = read_record(directory / RECORD, Job) or read_record(directory / SUBMITTED, Job)
+    if job and not job.is_scheduled:  # it may have been set aside, and 0.1.0 did not record this
+        return replace(job, job_dir=str(directory))
+    return job if not job or job.state.ended else read_record(directory / OUTCOME, Job) or job

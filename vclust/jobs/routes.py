@@ -8,7 +8,6 @@ from ..model.errors import VclustError
 from ..model.placement import Endpoint
 from ..system import sockets
 from ..system.directories import host_name
-from .cluster_dir import NODE_SOCKET, cluster_path
 from .directory import JobDirectory
 from .record import Job
 
@@ -18,12 +17,7 @@ Route = tuple[list[int], socket.socket | str]
 
 def open_routes(job: Job, ranks: Sequence[int]) -> list[Route]:
     ending = VclustError(f"job {job.label} is ending, and takes no more commands.")
-    if not job.job_dir:
-        connection = sockets.connect(cluster_path(job) / NODE_SOCKET)
-        if not connection:
-            raise ending
-        return [(list(ranks), connection)]
-    directory, wanted = JobDirectory(Path(job.job_dir)), dict[Endpoint, list[int]]()
+    directory, wanted = JobDirectory.of(job), dict[Endpoint, list[int]]()
     endpoints, placement = directory.read_endpoints(), directory.read_placement()
     if not endpoints:
         raise VclustError(f"{directory.path} does not say where the job's hosts are.")
@@ -31,8 +25,11 @@ def open_routes(job: Job, ranks: Sequence[int]) -> list[Route]:
         wanted.setdefault(endpoints[placement.host_index(rank)], []).append(rank)
     found: dict[Endpoint, socket.socket | str] = {}
     for endpoint in wanted:
-        if endpoint.hostname == host_name() and (near := sockets.connect(Path(endpoint.socket))):
+        is_here = not endpoint.port or endpoint.hostname == host_name()
+        if is_here and (near := sockets.connect(Path(endpoint.socket))):
             found[endpoint] = near
+        elif not endpoint.port:
+            raise ending
     if far := [endpoint for endpoint in wanted if endpoint not in found]:
         from ..protocol.tls import Purpose
         from .tunnels import open_tunnels

@@ -17,7 +17,7 @@ from ..protocol import tls
 def open_tunnels(
     job_dir: Path, endpoints: Sequence[Endpoint], purpose: bytes
 ) -> list[socket.socket | str]:
-    """For each a plain socket, or why the host cannot be reached."""
+    """Return for each endpoint a plain socket, or why the host cannot be reached."""
     context = tls.context(job_dir, server=False)
     least, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     if (needed := 6 * len(endpoints)) > least:  # three each, and as many for all else

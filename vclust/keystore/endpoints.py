@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..model.errors import Unreachable
-from ..system.certificates import AUTHORITY, MEMBER, MEMBER_NAME
+from ..protocol.certificates import AUTHORITY, MEMBER, MEMBER_NAME
 from .connection import CHANNEL_OPTIONS, Members
 from .operations import grpc
 from .server.private import PrivateServer

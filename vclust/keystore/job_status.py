@@ -1,8 +1,6 @@
 """The part of jobs in etcd that users read, and that owners write."""
 
-import time
-
-from msgspec import to_builtins
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ..jobs.record import Job
@@ -10,30 +8,35 @@ from ..model.cores import WAITING, Demand, has_turn
 from ..model.errors import VclustError
 from ..model.placement import Placement, Run
 from ..model.states import State
-from ..system.codec import convert
-from . import keys, records
+from . import keys, values
 from .client import Client
+from .job_values import job_from, status_of
+from .keys import ENDED, JOBS
 from .operations import Entry, exists, get, put, unchanged
-from .records import ENDED, JOBS, decode, encode
 from .scope import Scope
+from .values import Identity, Status, decode, encode
 
-_FIRST_BEAT_SECONDS = 60
+
+class _Slots(Struct):
+    slots: list[Run]
 
 
 class JobStatus:
+    """Reads and writes the status of jobs, over one connection to etcd."""
+
     def __init__(self, client: Client) -> None:
         self.client = client
         self._status_revision = 0
 
     def publish(self, job: Job, placement: Placement | None = None, lease: int = 0) -> bool:
-        """Write its status, and what else is given. False if root has no such job."""
-        job_key, status_key = JOBS + job.id, records.status_key(job)
-        writes = [put(status_key, encode(**records.status(job)))]
+        """Write a job's status, and what else is given. Return False if root has no such job."""
+        job_key, status_key = JOBS + job.id, keys.status(job.user, job.id)
+        writes = [put(status_key, encode(status_of(job)))]
         if lease:
-            writes.append(put(records.heartbeat_key(job), encode(), lease))
+            writes.append(put(keys.heartbeat(job.user, job.id), encode(), lease))
         if placement:
             key = keys.private(job.user, job.cluster) + "placement"
-            writes.append(put(key, encode(slots=to_builtins(placement.runs()))))
+            writes.append(put(key, encode(_Slots(placement.runs()))))
         for _ in range(5):  # the revision keeps a late copy from undoing a newer write
             conditions = [exists(job_key), unchanged(status_key, self._status_revision)]
             reply = self.client.transact(writes, conditions, [get(job_key), get(status_key)])
@@ -44,31 +47,29 @@ class JobStatus:
         raise VclustError(f"something else keeps writing {status_key}.")
 
     def jobs(self, ended: bool = False, user: str | None = None) -> list[Job]:
-        """Of all hosts, and with no `user` of all users, in one request."""
+        """List the jobs on all hosts, of one user or of all, in one request."""
         trees = [JOBS, keys.public(user) if user else keys.PUBLIC, *([ENDED] if ended else [])]
         found = _assemble(self.client.transact([get(tree, tree=True) for tree in trees]).entries)
         return [job for job in found if user in (None, job.user)]
 
     def find(self, job_id: str) -> Job | None:
-        reads = [get(JOBS + job_id), get(records.ended_key(job_id))]
+        reads = [get(JOBS + job_id), get(keys.ended(job_id))]
         for job in _assemble(self.client.transact(reads).entries):
             if job.state.ended:
                 return job
-            reads += [get(records.status_key(job)), get(records.heartbeat_key(job))]
+            reads += [get(keys.status(job.user, job.id)), get(keys.heartbeat(job.user, job.id))]
             return next(iter(_assemble(self.client.transact(reads).entries)), None)
         return None
 
     def placement(self, job: Job) -> Placement | None:
-        """For the owner and root. None once the cluster's keys have expired."""
+        """Read a job's placement, as its owner or root. It expires with the cluster's keys."""
         entry = self._cluster(job).get("placement")
-        try:
-            runs = decode(entry.value)["slots"] if entry else []
-            counts = [run["count"] for run in runs]
-            if sum(counts) != job.vm_count or min(counts) < 1:
-                return None
-            return Placement.from_runs(convert(runs, list[Run]))
-        except (KeyError, TypeError, ValueError):  # root reads what any user has written
+        stored = decode(entry.value, _Slots) if entry else None
+        counts = [run.count for run in stored.slots] if stored else []
+        # Root reads what any user has written.
+        if not stored or sum(counts) != job.vm_count or min(counts, default=0) < 1:
             return None
+        return Placement.from_runs(stored.slots)
 
     def request_cancel(self, job: Job) -> None:
         self._cluster(job).put("cancel", encode(), ttl=600)
@@ -77,7 +78,7 @@ class JobStatus:
         self._cluster(job).wait_for("cancel", None)
 
     def await_end(self, job: Job, timeout: float | None) -> Job:
-        """Raise TimeoutError."""
+        """Return the job once root has released it. Raise TimeoutError."""
         for entries in Scope(self.client, JOBS).follow(job.id, timeout):
             if not entries:
                 if ended := self.find(job.id):
@@ -91,11 +92,11 @@ class JobStatus:
         That is also after `timeout` seconds for each job up to it in the queue, since a job that
         was killed frees nothing until root looks.
         """
-        scope = Scope(self.client, records.claims_tree(job.host))
-        queue = [key.rpartition("/")[2] for key in scope.listing(WAITING).entries]
+        scope = Scope(self.client, keys.claims(job.host))
+        queue = [it.key.rpartition("/")[2] for it in scope.starting_with(WAITING + "/")]
         seconds = timeout * (1 + sum(int(other) < int(job.id) for other in queue))
         for entries in scope.follow("", seconds, tree=True):
-            claims = [records.claim_from(key, entry.value) for key, entry in entries.items()]
+            claims = [values.claim_from(key, entry.value) for key, entry in entries.items()]
             own = next((claim for claim in claims if claim.job == job.id), None)
             if not own or own.kind != WAITING or has_turn(own, demand, claims):
                 return
@@ -105,18 +106,19 @@ class JobStatus:
 
 
 def _assemble(entries: list[Entry]) -> list[Job]:
-    values = {entry.key: entry.value for entry in entries}
+    """Join root's record of each job with what its owner has written."""
+    found = {entry.key: entry.value for entry in entries}
     jobs = []
-    for key, value in values.items():
-        job = records.job_from(value) if key.startswith(keys.GLOBAL) else None
-        if job and key.startswith(JOBS):
-            status = values.get(records.status_key(job))
-            job = records.with_status(job, status)
-            if job.state.ended:  # it is not over until root has released it
-                job = replace(job, state=State.ENDING)
-            is_due = status or time.time() - job.submitted_at > _FIRST_BEAT_SECONDS
-            if is_due and records.heartbeat_key(job) not in values:
-                job = replace(job, state=State.STALE)
-        if job:
-            jobs.append(job)
+    for key, value in found.items():
+        if not key.startswith(keys.GLOBAL) or not (identity := decode(value, Identity)):
+            continue
+        if not key.startswith(JOBS):
+            jobs.append(job_from(identity, decode(value, Status) or Status()))
+            continue
+        status = values.status_from(found.get(keys.status(identity.user, identity.id), b""))
+        job = job_from(identity, status)
+        if values.is_stale(identity, found):
+            job = replace(job, state=State.STALE)
+        # It is not over until root has released it.
+        jobs.append(replace(job, state=State.ENDING) if job.state.ended else job)
     return sorted(jobs, key=lambda job: job.order)

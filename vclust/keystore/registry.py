@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from msgspec import Struct, convert
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ..model.cores import EXCLUSIVE, SHARED, WAITING, Claim
@@ -101,9 +101,8 @@ class Registry:
             others = [claim_from(entry.key, entry.value) for entry in entries]
         raise VclustError(f"other jobs took cores of {job.host} during {ATTEMPTS} attempts.")
 
-    def enrol(self, record: object) -> None:
+    def enrol(self, job: Identity) -> None:
         """Register the latest cluster of a scheduler's job, which has its id and cores already."""
-        job = convert(record, Identity, from_attributes=True)
         job_key, cluster_key = JOBS + job.id, CLUSTERS + job.cluster
         writes = [put(job_key, encode(job)), put(cluster_key, encode(_Holder(job.id)))]
         writes.append(delete(keys.ended(job.id)))

@@ -1,7 +1,6 @@
 """Values under one prefix. An empty value is a value; only None means that there is none."""
 
 from collections.abc import Iterator
-from types import SimpleNamespace
 
 from ..model.errors import UsageError, VclustError
 from . import operations, watch
@@ -25,9 +24,6 @@ class Scope:
     def starting_with(self, prefix: str) -> list[Entry]:
         reply = self._client.transact([operations.get(self._prefix + prefix, tree=True)])
         return list(self._relative(reply.entries).values())
-
-    def listing(self, directory: str) -> SimpleNamespace:
-        return SimpleNamespace(entries=[entry.key for entry in self.starting_with(directory)])
 
     def put(
         self, key: str, value: bytes, ttl: int | None = None, if_revision: int | None = None

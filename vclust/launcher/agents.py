@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from ..batch.manager import Allocation
+from ..batch.allocation import Allocation
 from ..model.definition import vm_name
 from ..model.errors import VclustError
 from ..model.placement import Endpoint

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ..batch.manager import Allocation
+from ..batch.allocation import Allocation
 from ..model.report import Reporter
 from ..system import spawn
 from ..system.debug_log import ignored

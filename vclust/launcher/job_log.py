@@ -11,22 +11,20 @@ from ..system.debug_log import debug, ignored
 
 
 class JobLog:
-    """Only `write` touches files, so that the launcher can leave it to a thread."""
+    """A launcher's messages. Only `write` touches files, so that it can be left to a thread."""
 
-    def __init__(self, directory: JobDirectory, reporter: Reporter, is_shared: bool) -> None:
-        """With `is_shared`, clients on other hosts read the start's notices from a file."""
+    def __init__(self, directory: JobDirectory, reporter: Reporter) -> None:
         self._directory = directory
         self._reporter = reporter
-        self._is_shared = is_shared
         self._unwritten: list[str] = []
-        self._notices: list[str] = []  # of the start
+        self._notices: list[str] = []  # of the start; clients that poll read them from a file
         self._notices_written = 0
         self._progress = ""
         self.followers: set[Callable[[News], None]] = set()
         self.is_starting = True
 
     def follow(self, follower: Callable[[News], None]) -> None:
-        """It first gets what it has missed."""
+        """Add a follower, which first gets what it has missed."""
         if self._progress and self.is_starting:
             follower(Working(self._progress))
         for text in self._notices:
@@ -54,7 +52,7 @@ class JobLog:
         self._unwritten.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
 
     def write(self) -> None:
-        if self._is_shared and len(notices := self._notices[:]) > self._notices_written:
+        if len(notices := self._notices[:]) > self._notices_written:
             self._directory.write_notices(notices)
             self._notices_written = len(notices)
         if lines := self._unwritten[:]:

@@ -9,8 +9,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from ..batch.backends import open_backend
-from ..config.settings import load_settings
 from ..jobs.record import Job
 from ..keystore import keys
 from ..keystore.client import Client
@@ -50,8 +48,9 @@ class Barriers:
 
 
 class KeyServer:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, open_store: Callable[[], Client]) -> None:
         self._job = job
+        self._open_store = open_store
         self._thread = ThreadPoolExecutor(1)  # an etcd client is for one thread at a time
         self._client: Client | None = None
         self._is_closed = False
@@ -122,9 +121,7 @@ class KeyServer:
             job = self._job
             if self._is_closed:
                 raise Unreachable(f"job {job.label} is ending.")
-            self._client = self._client or open_backend(load_settings(), job.backend).open_store(
-                job
-            )
+            self._client = self._client or self._open_store()
             return work(Scope(self._client, keys.private(job.user, job.cluster) + "keys/"))
 
         return await asyncio.wrap_future(self._thread.submit(run))

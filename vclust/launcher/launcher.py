@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from ..batch.manager import Allocation
+from ..batch.allocation import Allocation
 from ..jobs.record import Job
 from ..jobs.record_files import RECORD
 from ..model import lifecycle
 from ..model.definition import vm_name
 from ..model.errors import Unreachable, VclustError, describe
-from ..model.lifecycle import Ending, Lifecycle
+from ..model.lifecycle import EndCause, Ending, Lifecycle
 from ..model.report import Reporter
 from ..model.states import State, VmState
 from ..node.plan import Plan
@@ -45,7 +45,7 @@ _DIRECTORY_CHECK_SECONDS = 5
 
 
 class Launcher:
-    """All happens on one loop, in `run`. The `on_` methods and `job` are for any thread."""
+    """Runs a cluster on one loop, in `run`. The `on_` methods and `job` are for any thread."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Launcher:
         self._plan = plan
         self._commands = commands
         self._reporter = reporter
-        self._log = JobLog(self._directory, reporter, bool(allocation.job.job_dir))
+        self._log = JobLog(self._directory, reporter)
         self._life = Lifecycle(allocation.job.vm_count, len(commands))
         self._life.pending = allocation.job.state is State.PENDING
         on_exit = partial(self._post, self._life.command_ended)
@@ -75,6 +75,7 @@ class Launcher:
         self._is_saving = False
         self._begun = self._last_news = 0.0  # until it has its resources
         self.job = allocation.job
+        self.open_store = allocation.open_store
         self.drive_fault = ""  # why drives may lack data, once the job has ended
         self.settled = threading.Event()  # ready, or ended
 
@@ -85,7 +86,7 @@ class Launcher:
         self._post(self._log.notice, text)
 
     def on_signal(self, number: int) -> None:
-        """Pass it on to the job's commands."""
+        """Pass a signal on to the job's commands."""
         self._post(self._running.send_signal, number)
 
     def on_turn(self, waiting: bool) -> None:
@@ -127,7 +128,7 @@ class Launcher:
         on_saved: Callable[[int], Awaitable[None]],
         is_new: bool = False,
     ) -> None:
-        """`on_saved` gets its size, before the cluster ends or goes on.
+        """Save the cluster. `on_saved` gets the size, before the cluster ends or goes on.
 
         After a failure, a directory that `is_new` is removed.
         """
@@ -262,9 +263,11 @@ class Launcher:
         state, status, reason = self._life.result()
         job = replace(self.job, state=state, exit_status=status, reason=limits.named(reason))
         job = replace(job, ended_at=time.time(), tasks=self._task_counts)
+        ending = self._life.ending
+        assert ending
         with ignored(VclustError):  # nothing may keep the job from its release
-            job = self._allocation.revise(job)
-        is_done = job.state is State.COMPLETED and self._life.ending != lifecycle.checkpointed()
+            job = self._allocation.revise(job, ending)
+        is_done = job.state is State.COMPLETED and ending.cause is not EndCause.CHECKPOINTED
         if is_done and self._tasks and self._tasks.unfinished:
             job = replace(job.as_failed("it ended before its tasks had"), exit_status=1)
         if self.drive_fault:
@@ -305,7 +308,7 @@ class Launcher:
             self._life.end(lifecycle.failed(f"its launcher failed: {error!r}"))
 
     def _on_bug(self, error: BaseException | None) -> None:
-        """It could leave tasks or clients waiting for ever, so it ends the job."""
+        """End the job after an unexpected error, which could leave clients waiting for ever."""
         if error and not isinstance(error, VclustError):  # that was for a client that has left
             self._post(self._fail, error)
 
@@ -344,7 +347,7 @@ class Launcher:
 
     def _on_vm_change(self, change: events.VmChanged) -> None:
         rank, state, reason = change.rank, change.state, change.reason
-        if reason and self.job.job_dir:
+        if reason and self._allocation.names_hosts:
             reason = f"on {self._allocation.placement.host(rank)} {reason}"
         self._life.vm_changed(rank, state, reason)
         if self._tasks and not self._life.ending:

@@ -52,7 +52,7 @@ class Server:
     def keys(self) -> "KeyServer":
         from .keys import KeyServer
 
-        self._keys = self._keys or KeyServer(self.launcher.job)
+        self._keys = self._keys or KeyServer(self.launcher.job, self.launcher.open_store)
         return self._keys
 
     async def open_port(self, directory: JobDirectory, agents: list[Endpoint]) -> None:

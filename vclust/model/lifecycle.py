@@ -1,5 +1,6 @@
 """When a job is ready, when it ends, and with what result. The first cause of an end stands."""
 
+from enum import StrEnum, auto
 from signal import Signals
 from typing import NamedTuple
 
@@ -7,37 +8,65 @@ from .definition import vm_name
 from .states import State, VmState
 
 
+class EndCause(StrEnum):
+    """The kind of a job's end. Code decides on this, and the reason is for the user."""
+
+    FINISHED = auto()  # its commands have ended
+    CHECKPOINTED = auto()
+    POWERED_OFF = auto()
+    CANCELLED = auto()
+    SIGNALLED = auto()
+    TIMED_OUT = auto()
+    SCHEDULER = auto()  # any other decision of a scheduler, such as preemption
+    HOST_FAILED = auto()
+    SETUP_FAILED = auto()  # root's part, on one host
+    AGENT_EXITED = auto()
+    AGENT_TERMINATED = auto()  # by SIGTERM
+    FAILED = auto()
+
+
 class Ending(NamedTuple):
+    """Why a job ends, and what its result will be."""
+
+    cause: EndCause
     state: State | None  # None: completed or failed, by the status
     reason: str
-    status: int | None  # None: that of the job's commands
+    status: int | None = None  # None: that of the job's commands
+    host: str = ""  # where it failed, if that is known
 
 
 def cancelled() -> Ending:
-    return Ending(State.CANCELLED, "it was cancelled", None)
+    return Ending(EndCause.CANCELLED, State.CANCELLED, "it was cancelled")
 
 
 def timed_out() -> Ending:
-    return Ending(State.TIMEOUT, "it reached its time limit", None)
+    return Ending(EndCause.TIMED_OUT, State.TIMEOUT, "it reached its time limit")
+
+
+def imposed(reason: str, state: State = State.CANCELLED) -> Ending:
+    return Ending(EndCause.SCHEDULER, state, reason)
 
 
 def signalled(number: int) -> Ending:
-    return Ending(State.CANCELLED, f"it received {Signals(number).name}", 128 + number)
+    reason = f"it received {Signals(number).name}"
+    return Ending(EndCause.SIGNALLED, State.CANCELLED, reason, 128 + number)
 
 
-def failed(reason: str) -> Ending:
-    return Ending(State.FAILED, reason, 125)
+def failed(reason: str, cause: EndCause = EndCause.FAILED, host: str = "") -> Ending:
+    return Ending(cause, State.FAILED, reason, 125, host)
 
 
 def checkpointed() -> Ending:
-    return Ending(None, "it was saved as a checkpoint", 0)
+    return Ending(EndCause.CHECKPOINTED, None, "it was saved as a checkpoint", 0)
 
 
 def finished(status: int | None = None) -> Ending:
-    return Ending(None, "", status)
+    return Ending(EndCause.FINISHED, None, "", status)
 
 
 class Lifecycle:
+    """The state machine of a job, as its launcher sees it."""
+
     def __init__(self, vm_count: int, command_count: int) -> None:
         self._vm_count = vm_count
         self._commands_left = command_count
@@ -80,7 +109,7 @@ class Lifecycle:
         if state is VmState.FAILED or not self.ready:
             self._fault = f"{vm_name(rank)} {reason}"
         if not self.ready or len(self._gone) == self._vm_count:
-            powered_off = Ending(None, "its last VM powered off", None)
+            powered_off = Ending(EndCause.POWERED_OFF, None, "its last VM powered off")
             self.end(failed(self._fault) if self._fault else powered_off)
 
     def command_ended(self, status: int) -> None:
@@ -92,7 +121,7 @@ class Lifecycle:
     def result(self) -> tuple[State, int, str]:
         """The final state, exit status and reason. Ask once the job is ending."""
         assert self.ending
-        state, reason, status = self.ending
+        _, state, reason, status, _ = self.ending
         if status is None:
             # A job that was cut short never reports success, even if its command did.
             status = max(self._statuses, default=0) or (143 if state else 0)

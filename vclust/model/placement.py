@@ -79,6 +79,11 @@ class Placement:
     def ranks_on(self, host: str) -> tuple[int, ...]:
         return tuple(self._ranks.get(host, ()))
 
+    def with_cores(self, cores: Iterable[tuple[int, ...]]) -> "Placement":
+        """A copy in which each rank has these CPUs."""
+        pairs = zip(self.slots, cores, strict=True)
+        return Placement(slot._replace(cores=cpus) for slot, cpus in pairs)
+
     def runs(self) -> list[Run]:
         return [Run(*slot, count=len(list(same))) for slot, same in groupby(self.slots)]
 

@@ -6,9 +6,9 @@ import ssl
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from ..system.certificates import AUTHORITY, MEMBER, MEMBER_NAME
 from ..system.debug_log import debug, ignored
 from . import listening
+from .certificates import AUTHORITY, MEMBER, MEMBER_NAME
 from .peer import Stream
 
 CONNECT_SECONDS = 10

@@ -33,8 +33,8 @@ async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
     return task.result()
 
 
-async def read_pipe(pipe: IO[bytes] | None, limit: int = 1 << 16) -> asyncio.StreamReader:
-    reader = asyncio.StreamReader(limit)
+async def read_pipe(pipe: IO[bytes] | None) -> asyncio.StreamReader:
+    reader = asyncio.StreamReader()
     protocol = asyncio.StreamReaderProtocol(reader)
     await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, pipe)
     return reader

@@ -10,7 +10,7 @@ import pytest
 import vclust
 from tests.support.terminal import Terminal
 from tests.support.user import BIN, CLIENT, eventually
-from vclust.system.directories import shipped
+from vclust.system.package import shipped
 
 
 def test_version(user):

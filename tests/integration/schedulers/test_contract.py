@@ -1,6 +1,7 @@
 """What holds on every backend, and with or without the plugin."""
 
 import signal
+from collections import Counter
 
 import jsonschema
 import pytest
@@ -9,18 +10,6 @@ from tests.support.user import TWO_CPUS, eventually
 from vclust.config.document import load_schema
 
 FIXTURES = {"local": "plain", "slurm": "plain", "slurm with the plugin": "site", "drmaa": "grid"}
-PUBLISH_TASKS = """
-from msgspec.structs import replace
-from vclust.client.allocation.attached import allocate
-from vclust.client.jobs import Jobs
-from vclust.model.report import Reporter
-from vclust.model.request import Request
-with allocate(Request("host", "counted", backend="{}"), Reporter()) as cluster:
-    cluster.await_ready()
-    cluster._launcher._allocation.update(replace(cluster.job, tasks=dict(queued=3)))
-    jobs = Jobs()
-    print(jobs.describe(jobs.select(name="counted"), Reporter())[1]["tasks"])
-"""
 
 
 @pytest.fixture(
@@ -75,9 +64,13 @@ def test_batch_runs_its_scripts_and_keeps_their_output_and_status(lab):
 
 
 def test_the_counts_of_tasks_are_kept(lab):
-    lab.write("publish.py", PUBLISH_TASKS.format(lab.backend))
-    assert lab.out(f"{lab.attached} /opt/vclust/bin/python publish.py") == "{'queued': 3}"
-    assert lab.json("vclust wait --json -J counted")["tasks"] == {"queued": 3}
+    hold = "vclust task limit 0; yes true | head -3 | vclust task submit --from - >/dev/null"
+    shown = "vclust show --json >shown; grep -q pending shown"
+    finish = "vclust task limit 1; vclust task wait >/dev/null"
+    lab.write("count.sh", f"{hold}\nuntil {shown}; do sleep 0.1; done\n{finish}")
+    lab.sh(f"{lab.attached} vclust alloc {lab.where} -J counted host:2 -- sh -e count.sh")
+    assert +Counter(lab.json("cat shown")["tasks"]) == {"pending": 3}
+    assert +Counter(lab.json("vclust wait --json -J counted")["tasks"]) == {"succeeded": 3}
 
 
 def test_a_time_limit_ends_the_job(lab):

@@ -1,9 +1,12 @@
 """Templates and checkpoints on Slurm, from the login node."""
 
+import shutil
+
 import pytest
 
 from tests.integration.checkpoints.test_checkpoints import CONVERSATION, say
 from tests.integration.checkpoints.test_restores import COUNT
+from tests.support import release
 from tests.support.guests import boot_sector_disk
 from tests.support.user import TWO_CPUS
 
@@ -22,6 +25,18 @@ def test_a_checkpoint_is_restored_on_other_hosts(either):
     assert [vm["host"] for vm in either.job(job)["vms"]] == [second, third]
     assert either.slurm(job, "Partition") == "debug"
     either.sh("vclust cancel; rm -r ck")
+
+
+def test_a_job_that_the_earlier_release_left_in_the_queue_starts(plain):
+    release.install()
+    shutil.copytree(release.SOURCE, plain.home / "earlier", dirs_exist_ok=True)
+    (plain.home / "earlier").chmod(0o755)
+    old = "cd earlier; /opt/vclust/bin/python -m vclust"  # whose script runs what is installed
+    job = plain.out(f"{old} batch -H -o ~/old.out tiny,host -- vclust run -- echo up")
+    assert plain.job(job)["reason"] == "JobHeldUser"
+    plain.sh(f"scontrol release {job}; vclust wait {job} || ! cat old.out")
+    assert plain.out("sort old.out | grep ^vm").splitlines() == ["vm0: up", "vm1: up"]
+    shutil.rmtree(plain.home / "earlier")
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from vclust.model.host_lists import parse_hosts
+from vclust.batch.slurm.host_lists import parse_hosts
 
 SHOW = "vclust show --json"
 

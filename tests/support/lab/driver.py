@@ -129,7 +129,7 @@ class Driver(Lab):
                 for process in self.processes(host):
                     with suppress(psutil.NoSuchProcess):
                         found.append(f"on {host}: {shlex.join(process.cmdline())}")
-                found += self.root_of(host).glob("tmp/vclust-*/launchers/*")
+                found += self.root_of(host).glob("tmp/vclust-*/clusters/*")
             for host in self.nodes:
                 found += [*self.devices(host), *self.markers(host)]
                 found += self.root_of(host).glob("tmp/vclust-*/nodes/*")

@@ -34,7 +34,7 @@ def checked(lab):
     if found:
         lab.as_root(f"{lab.END_JOBS}; rm -f /home/*/.local/state/vclust/*/*/*/member.pem")
         for host in lab.nodes:
-            lab.as_root("rm -rf /tmp/vclust-*/nodes /tmp/vclust-*/launchers", host)
+            lab.as_root("rm -rf /tmp/vclust-*/nodes /tmp/vclust-*/clusters", host)
     assert found == []
 
 

@@ -25,7 +25,7 @@ job=$(mktemp ~/job.XXXXXX)
 {
     printf '%q ' "$@"
     echo '; status=$?; for _ in $(seq 200); do'
-    echo '[ -n "$(find /tmp/vclust-*/launchers -mindepth 1)" ] || break; sleep 0.1; done'
+    echo '[ -n "$(find /tmp/vclust-*/clusters -mindepth 1)" ] || break; sleep 0.1; done'
     echo 'exit $status'
 } >"$job"
 exec qrsh -now no -cwd -pe spread 4 bash "$job"

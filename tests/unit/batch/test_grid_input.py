@@ -17,16 +17,18 @@ from vclust.batch.drmaa import environment, remote, states
 from vclust.batch.drmaa.allocation import fit, launch_command
 from vclust.batch.drmaa.host_files import Host, find_host, parse_nodefile, parse_pe_hostfile
 from vclust.batch.drmaa.specification import Specification
+from vclust.batch.drmaa.status_files import Exit
 from vclust.config.batch import BatchSettings, parse_batch
+from vclust.config.encoding import decode
 from vclust.config.grid import LAUNCHERS, GridSettings
+from vclust.jobs.reconcile import Observation, reconcile
 from vclust.jobs.record import Job
 from vclust.model.errors import UsageError
 from vclust.model.request import Request
 from vclust.model.states import State
-from vclust.system.text import decode
 
 GUIDE = (Path(__file__).parents[3] / "doc/guide/schedulers.md").read_text()
-JOB = Job("1", None, "u", "h", "tiny", 1, "c", "/l", 0, scheduler={"cluster": "grid"})
+JOB = Job("1", None, "u", "h", "tiny", 1, "c", "/l", 0, backend="drmaa")
 # As the lab's Grid Engine wrote it.
 PE_HOSTFILE = b"host-a 2 main@host-a UNDEFINED\nhost-b 1 main@host-b UNDEFINED\n"
 NAMES = st.sampled_from(["n1", "n2.example.org", "n10", "10.0.0.1", "10.0.0.2", "gpu-1.a", "23"])
@@ -217,19 +219,27 @@ def test_a_bad_setting_has_its_line_and_cause(line, cause):
     assert cause in str(caught.value)
 
 
+def observed(job, state):
+    return reconcile(job, Observation(states.view_of(state, job)))
+
+
+def explained(job, exit, was_cancelled):
+    return reconcile(job, Observation(exit=states.report_of(exit, job, was_cancelled)))
+
+
 def test_only_the_schedulers_word_that_a_job_is_over_ends_it():
     running = replace(JOB, state=State.RUNNING, started_at=1)
     for state in ("undetermined", "running", "queued_active", "new"):
-        assert states.reconcile(running, state) == running
-    assert states.reconcile(running, "user_suspended").state is State.SUSPENDED
-    lost = states.reconcile(running, "gone")
+        assert observed(running, state) == running
+    assert observed(running, "user_suspended").state is State.SUSPENDED
+    lost = observed(running, "gone")
     assert (lost.state, lost.exit_status) == (State.LOST, 125)
-    killed = {"status": None, "signal": "SIGKILL", "aborted": False, "usage": {"end_time": 9.0}}
-    explained = states.explain(lost, killed, False)
-    assert (explained.ended_at, explained.accounting) == (9, {"end_time": 9})
-    assert "killed by SIGKILL" in explained.reason
+    killed = Exit(None, "SIGKILL", False, {"end_time": 9.0})
+    job = explained(lost, killed, False)
+    assert (job.ended_at, job.accounting) == (9, {"end_time": 9})
+    assert "killed by SIGKILL" in job.reason
     done = replace(running, state=State.COMPLETED, exit_status=0)
-    assert states.explain(states.reconcile(done, "failed"), killed, True).state is State.COMPLETED
+    assert explained(observed(done, "failed"), killed, True).state is State.COMPLETED
 
 
 def test_a_launcher_spares_the_shell_that_a_scheduler_runs_it_in():

@@ -13,13 +13,15 @@ from vclust.batch.scheduled.placement import HOST_OVERHEAD, Share, place, spread
 from vclust.batch.slurm import states, step
 from vclust.batch.slurm.arguments import Arguments, refine
 from vclust.batch.slurm.commands import Row
+from vclust.batch.slurm.host_lists import format_counts, parse_hosts
 from vclust.config.document import load_schema
 from vclust.config.networks import load_networks
-from vclust.jobs.record import Job
+from vclust.jobs.reconcile import Observation, reconcile
+from vclust.jobs.record import Job, SchedulerNotes
 from vclust.model.cores import Core
 from vclust.model.definition import BUILT_IN
 from vclust.model.errors import UsageError, VclustError
-from vclust.model.host_lists import format_counts, parse_counts, parse_hosts
+from vclust.model.host_counts import parse_counts
 from vclust.model.request import Mount, Request
 from vclust.model.scheduler_options import Option, parse_directives, parse_options
 from vclust.model.states import State
@@ -27,7 +29,7 @@ from vclust.node.remote_setup import deal
 from vclust.protocol.envelope import Notice
 from vclust.protocol.events import EventReader, encode
 from vclust.system import codec
-from vclust.system.directories import shipped
+from vclust.system.package import shipped
 
 # From the manual of squeue.
 ALL_STATES = """BOOT_FAIL CANCELLED COMPLETED CONFIGURING COMPLETING DEADLINE FAILED NODE_FAIL
@@ -35,9 +37,7 @@ OUT_OF_MEMORY PENDING PREEMPTED RUNNING RESV_DEL_HOLD REQUEUE_FED REQUEUE_HOLD R
 REVOKED SIGNALING SPECIAL_EXIT STAGE_OUT STOPPED SUSPENDED TIMEOUT"""
 FINAL = """BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED REVOKED
 TIMEOUT"""
-JOB = Job(
-    "1", None, "u", "h", "tiny", 1, "c", "/l", 0, scheduler={"cluster": "x", "submission": "/s"}
-)
+JOB = Job("1", None, "u", "h", "tiny", 1, "c", "/l", 0, backend="slurm").noting(submission="/s")
 
 
 def test_hosts_and_counts_from_the_field():
@@ -121,9 +121,8 @@ def test_the_users_variables_win_over_the_site_and_memory_is_left_out_where_unco
 
 @given(st.sampled_from([*ALL_STATES.split(), "NEW"]), st.sampled_from(State), st.integers(0, 1))
 def test_a_job_ends_only_when_slurm_or_its_launcher_says_so(slurms, own, restarts):
-    job = states.reconcile(
-        replace(JOB, state=own), Row("1", slurms, None, None, restarts, "None", "/s")
-    )
+    record, row = replace(JOB, state=own), Row("1", slurms, None, None, restarts, "None", "/s")
+    job = reconcile(record, Observation(states.view_of(row, record)))
     if slurms in FINAL.split():
         assert job.state.ended
         assert job.exit_status or job.state is own
@@ -137,10 +136,10 @@ def test_a_job_ends_only_when_slurm_or_its_launcher_says_so(slurms, own, restart
         ({}, {}, True),
         ({"ended_at": 301}, {}, False),  # its launcher may be about to exit
         ({"state": State.RUNNING}, {}, False),
-        ({"scheduler": {"cluster": "c", "is_borrowed": True}}, {}, False),
+        ({"scheduler": SchedulerNotes(is_borrowed=True)}, {}, False),
         ({}, {"started_at": 201}, False),  # another job with that id
-        ({"state": State.LOST, "started_at": 101, "scheduler": {"cluster": "c"}}, {}, True),
-        ({"state": State.LOST, "started_at": 99, "scheduler": {"cluster": "c"}}, {}, False),
+        ({"state": State.LOST, "started_at": 101, "scheduler": SchedulerNotes()}, {}, True),
+        ({"state": State.LOST, "started_at": 99, "scheduler": SchedulerNotes()}, {}, False),
         ({}, {"started_at": None}, False),
         ({}, {"state": "STAGE_OUT"}, False),
     ],
@@ -191,6 +190,20 @@ def test_a_step_that_srun_could_not_start_is_not_taken_for_cancelled():
     assert step.diagnose(line, ["a", "b"]).reason == (
         "Slurm could not start the node agent on b: Socket timed out."
     )
+
+
+def test_only_the_set_up_of_its_own_host_explains_an_agents_exit():
+    exited, here, elsewhere = (
+        step.diagnose(line, ["a", "b"])
+        for line in (
+            "srun: error: b: task 1: Exited with exit code 1",
+            "vclust set-up failed on node 1 at its network",
+            "vclust set-up failed on node 0 at its network",
+        )
+    )
+    assert step.explains(here, exited)
+    assert not step.explains(elsewhere, exited)
+    assert not step.explains(exited, here)
 
 
 def test_a_scripts_one_cpu_overrides_the_templates_four():

@@ -1,13 +1,14 @@
 """What Grid Engine's and PBS's variables say of the present job."""
 
+import os
 import re
 from collections.abc import Mapping
 
+from ...config.encoding import decode
 from ...model.errors import UsageError
 from ...system.directories import host_name
 from ...system.files import is_gone
 from ...system.processes import unmarked_environment
-from ...system.text import decode
 from .host_files import Host, parse_nodefile, parse_pe_hostfile
 
 Variables = Mapping[str, str]
@@ -18,7 +19,20 @@ _OF_ONE_JOB = re.compile(
     r"JOB_(ID|NAME|SCRIPT)|PE|PE_HOSTFILE|N(SLOTS|HOSTS|QUEUES)|SGE_(JOB_SPOOL_DIR|TASK_.*|BINDING)"
     r"|PBS_(JOB.*|NODE.*|ARRAY.*|O_.*|ENVIRONMENT|TASKNUM)|TMP|TMPDIR"
 )
+_DEBIAN_ROOT = "/var/lib/gridengine"  # its commands assume this, and its library does not
 _FOR_GUESTS = ("SGE_TASK_ID", "PBS_ARRAY_INDEX", "PBS_ARRAYID")
+
+
+def grid_engine_root() -> str:
+    """Where Grid Engine is installed, or nothing if there is no sign of it."""
+    return os.environ.get("SGE_ROOT") or (_DEBIAN_ROOT if os.path.isdir(_DEBIAN_ROOT) else "")
+
+
+def cell() -> str:
+    """Which scheduler a session of this process would speak to, as far as its variables say."""
+    if root := grid_engine_root():
+        return os.path.join(os.path.realpath(root), os.environ.get("SGE_CELL") or "default")
+    return "PBS"  # whose ids name their server
 
 
 def is_in_job(env: Variables) -> bool:
@@ -26,7 +40,7 @@ def is_in_job(env: Variables) -> bool:
 
 
 def plain_id(native: str) -> str | None:
-    """PBS's 7.server is 7, and its 7[2].server is 7_2."""
+    """vclust's form of a scheduler's id: PBS's 7.server is 7, and its 7[2].server is 7_2."""
     match = re.fullmatch(r"([0-9]{1,12})(?:\[([0-9]{1,10})\])?(\.\S*)?", native)
     return "_".join(filter(None, match.groups()[:2])) if match else None
 
@@ -38,11 +52,11 @@ def native_id(env: Variables) -> str:
 
 def job_id(env: Variables) -> str | None:
     task = env.get("SGE_TASK_ID", "")  # "undefined" outside an array
-    return plain_id(native_id(env) + f"[{task}]" * task.isdecimal())
+    return plain_id(f"{native_id(env)}[{task}]" if task.isdecimal() else native_id(env))
 
 
 def has_ended(env: Variables) -> bool:
-    """Both schedulers remove a job's files, even where they cannot find all its processes."""
+    """Whether the job's files are gone. Schedulers remove them even if they miss processes."""
     return is_gone(next(filter(None, map(env.get, _JOB_FILES))))
 
 
@@ -75,7 +89,7 @@ def for_guests(env: Variables) -> dict[str, str]:
 
 
 def for_submission() -> dict[str, str]:
-    """A job that is submitted from another must not take on that one's hosts."""
+    """The environment of a submitted job, without the hosts of any job that this is in."""
     env = unmarked_environment()
     dropped = {"VCLUST_JOB_ID", "VCLUST_JOB_NAME"}
     dropped.update(filter(_OF_ONE_JOB.fullmatch, env if is_in_job(env) else ()))

@@ -1,68 +1,67 @@
 """Starts a shim on each host, and is to the launcher what srun is under Slurm.
 
-After a first line that describes the job, its stdin goes to every node agent, and their lines come
+After a `Setup`, its stdin goes to every node agent, and their lines come
 out on its stdout. Its argument is the descriptor of the port that the shims call.
 """
 
 import asyncio
-import json
 import os
 import signal
 import socket
 import sys
+from collections.abc import AsyncIterator
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from ...jobs.cluster_dir import clear_abandoned
 from ...model.errors import VclustError
-from ...protocol import events, tls
+from ...protocol import envelope, events, tls
 from ...protocol.peer import Stream
-from ...system import sockets, spawn
+from ...system import spawn
 from ...system.children import Children
 from ...system.debug_log import ignored
-from ...system.loop import read_pipe
+from ...system.loop import lines_of, read_pipe
 from ...system.records import write_record
 from ...system.resources import allow_many_files
 from . import launch_protocol
+from .launch_protocol import Report, Setup, Usage
 
-_MAX_SETUP = 256 << 20
 _STARTING_AT_ONCE = 32
 _EXIT_SECONDS = 2  # for a launcher, once its shim has ended
 
 
-def _say(line: bytes) -> None:
-    with ignored(OSError):
-        os.write(1, line)
-
-
 class _Fanout:
-    def __init__(self, setup: sockets.Message) -> None:
+    def __init__(self, setup: Setup) -> None:
         loop = asyncio.get_running_loop()
         self._setup = setup
         self._children = Children()
         self._turn = asyncio.Semaphore(_STARTING_AT_ONCE)
         self._arrivals: list[asyncio.Future[Stream]] = [
-            loop.create_future() for _ in setup["commands"]
+            loop.create_future() for _ in setup.commands
         ]
         self._ending: asyncio.Future[None] = loop.create_future()
         self._orders = b""  # so far, for shims that are still to come
         self._writers: list[asyncio.StreamWriter] = []
-        self.usage = {"cpu_seconds": 0.0, "max_rss_mib": 0.0}  # on other hosts
+        self.usage = Usage()  # on other hosts
 
-    async def run(self, orders: asyncio.StreamReader, listener: socket.socket) -> None:
-        job_dir = Path(self._setup["job_dir"])
+    async def run(self, orders: AsyncIterator[bytes], listener: socket.socket) -> None:
+        job_dir = Path(self._setup.job_dir)
         self._server = asyncio.create_task(tls.accept_all(listener, job_dir, self._admit))
         hosts = [
-            asyncio.create_task(self._keep_host(host, argv, arrival))
-            for (host, argv), arrival in zip(self._setup["commands"], self._arrivals, strict=True)
+            asyncio.create_task(self._run_host(host, argv, arrival))
+            for (host, argv), arrival in zip(
+                self._setup.commands.items(), self._arrivals, strict=True
+            )
         ]
-        while data := await orders.read(1 << 20):
-            self._send(data)
+        async for line in orders:
+            self._send(line)
         self._send(launch_protocol.END)
         self._ending.set_result(None)
-        await asyncio.wait(hosts, timeout=2 * launch_protocol.stop_seconds(self._setup["grace"]))
+        await asyncio.wait(hosts, timeout=2 * self._setup.brief.stop_seconds)
 
-    def _send(self, data: bytes) -> None:
-        self._orders += data
+    def _send(self, line: bytes) -> None:
+        self._orders += (data := line + b"\n")
         for writer in self._writers:
             if not writer.is_closing():
                 writer.write(data)
@@ -79,7 +78,7 @@ class _Fanout:
         if all(arrival.done() for arrival in self._arrivals):
             self._server.cancel()
 
-    async def _keep_host(
+    async def _run_host(
         self, host: str, argv: list[str], arrival: "asyncio.Future[Stream]"
     ) -> None:
         advice = "`launcher` in batch.yaml says how vclust reaches a job's other hosts"
@@ -102,7 +101,7 @@ class _Fanout:
         elif exited.done():
             await asyncio.wait([listening], timeout=1)
             how = spawn.describe_exit(exited.result()) + spawn.excerpt(bytes(said))
-            hint = "" if host == self._setup["near"] else f" ({advice})"
+            hint = "" if host == self._setup.near else f" ({advice})"
             self._fail(f"no node agent started on {host}{hint}. {os.path.basename(argv[0])} {how}")
         for number in (signal.SIGTERM, signal.SIGKILL):
             self._children.send_signal(child, number)
@@ -110,41 +109,25 @@ class _Fanout:
 
     async def _relay(self, host: str, stream: Stream) -> None:
         reader, writer = stream
-        variables = self._setup["variables"] | {launch_protocol.HOST_VARIABLE: host}
-        brief = sockets.line(
-            agent=self._setup["agent"], grace=self._setup["grace"], variables=variables
-        )
-        writer.write(brief + self._orders)
+        variables = self._setup.brief.variables | {launch_protocol.HOST_VARIABLE: host}
+        writer.write(envelope.line(replace(self._setup.brief, variables=variables)) + self._orders)
         self._writers.append(writer)
         other, fault = b"", f"the node agent on {host} has gone, or its host has."
-        while line := await _next_line(reader):
+        async for line in lines_of(reader):
             if line.startswith(launch_protocol.END):
-                report = json.loads(line[1:])
-                how = spawn.describe_exit(report["code"]) + spawn.excerpt(other)
+                report = envelope.read(line[1:], Report)
+                how = spawn.describe_exit(report.code) + spawn.excerpt(other)
                 fault = f"the node agent on {host} {how}"
-                if host != self._setup["near"]:  # the launcher counts its own descendants
-                    self.usage["cpu_seconds"] += report["cpu_seconds"]
-                    self.usage["max_rss_mib"] = max(
-                        self.usage["max_rss_mib"], report["max_rss_mib"]
-                    )
+                if host != self._setup.near:  # the launcher counts its own descendants
+                    self.usage += report.usage
                 break
             if line.startswith(b"{"):
-                _say(line)
+                with ignored(OSError):
+                    os.write(1, line + b"\n")
             else:
-                other = (other + line)[-4096:]
+                other = (other + line + b"\n")[-4096:]
         writer.close()
         self._fail(fault)
-
-
-async def _next_line(reader: asyncio.StreamReader) -> bytes:
-    """Empty at the end, even if that is in the middle of a line."""
-    try:
-        line = await reader.readline()
-    except OSError:
-        return b""
-    except ValueError:  # too long for an event
-        return b"\n"
-    return line if line.endswith(b"\n") else b""
 
 
 async def _keep_last(reader: asyncio.StreamReader, kept: bytearray) -> None:
@@ -153,16 +136,16 @@ async def _keep_last(reader: asyncio.StreamReader, kept: bytearray) -> None:
 
 
 async def _serve() -> None:
-    orders = await read_pipe(sys.stdin.buffer, _MAX_SETUP)
-    if not (first := await orders.readline()).endswith(b"\n"):
+    orders = lines_of(await read_pipe(sys.stdin.buffer))
+    if not (first := await anext(orders, None)):
         return
-    setup = json.loads(first)
-    fanout, cluster_dir = _Fanout(setup), Path(setup["cluster_dir"])
+    setup = envelope.read(first, Setup)
+    fanout, cluster_dir = _Fanout(setup), Path(setup.cluster_dir)
     await fanout.run(orders, socket.socket(fileno=int(sys.argv[1])))
     with ignored(VclustError):
         write_record(cluster_dir / launch_protocol.FAR_USAGE, fanout.usage, durable=False)
     # If the launcher has been killed, no other command may come to this host to tidy up.
-    clear_abandoned([cluster_dir], setup["grace"])
+    clear_abandoned([cluster_dir], setup.brief.grace)
 
 
 def main() -> None:

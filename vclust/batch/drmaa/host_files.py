@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...model.errors import UsageError
-from ...model.host_lists import MAX_HOSTS
+from ...model.host_counts import MAX_HOSTS
 from ...model.text import quoted
 
 MAX_SLOTS = 1 << 16  # on one host
@@ -21,7 +21,7 @@ class Host(NamedTuple):
 
 
 def parse_pe_hostfile(text: str) -> list[Host]:
-    """Each line has a host, its slots, a queue and a binding. A host has a line for each queue."""
+    """Read Grid Engine's file: for each queue of a host, its name, slots, queue and binding."""
     entries = []
     for number, (name, *rest) in _lines(text):
         if not rest or not re.fullmatch(r"0*[1-9][0-9]{0,8}", rest[0]):
@@ -31,7 +31,7 @@ def parse_pe_hostfile(text: str) -> list[Host]:
 
 
 def parse_nodefile(text: str) -> list[Host]:
-    """Each line has a host, and stands for one slot."""
+    """Read PBS's file, which has a line with a host's name for each slot."""
     entries = []
     for number, (name, *rest) in _lines(text):
         if rest:
@@ -41,7 +41,7 @@ def parse_nodefile(text: str) -> list[Host]:
 
 
 def find_host(hosts: Sequence[str], name: str) -> str | None:
-    """The one that is `name`, where either may lack its domain."""
+    """Find the host that is `name`, where either may lack its domain."""
     key = _key(name)
     found = [host for host in hosts if _key(host) == key]
     found = found or [host for host in hosts if _short(host) == key or _key(host) == _short(name)]
@@ -66,7 +66,7 @@ def _short(name: str) -> str:
 
 
 def _merged(entries: Sequence[tuple[str, int]]) -> list[Host]:
-    """In the order of first mention. A bare name is the host that has it with a domain."""
+    """Add up each host's slots, in order. A bare name is the host that has it with a domain."""
     whole = _only_domains({_key(name) for name, _ in entries})
     hosts: dict[str, Host] = {}
     for index, (name, slots) in enumerate(entries):

@@ -4,14 +4,22 @@ import os
 from pathlib import Path
 from urllib.parse import quote, unquote
 
+from msgspec import Struct
+
 from ...jobs.directory import JobDirectory
 from ...system import spawn
 
 _FOR_PYTHON = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE")
 
 
+class SavedEnvironment(Struct):
+    """A submitter's variables, in the job's directory until it starts."""
+
+    variables: dict[str, str]
+
+
 def command(module: str, job_dir: str) -> list[str]:
-    """The module's first argument is for `directory_in`."""
+    """The command that runs a module. That reads its first argument with `directory_in`."""
     variables = [f"{key}={os.environ[key]}" for key in _FOR_PYTHON if key in os.environ]
     prefix = ["/usr/bin/env", *variables] if variables else []
     # Encoded, since the login shells and schedulers on its way each have their own quoting.
@@ -23,7 +31,7 @@ def directory_in(argument: str) -> JobDirectory:
 
 
 def agent_variables() -> dict[str, str]:
-    """What they need to find the same programs and settings as their launcher."""
+    """The variables with which node agents find their launcher's programs and settings."""
     wanted = ["PATH", "HOME", "LANG", "LC_ALL"]
     wanted += [f"XDG_{kind}_HOME" for kind in ("CONFIG", "CACHE", "DATA", "STATE")]
     return {name: os.environ[name] for name in wanted if name in os.environ}

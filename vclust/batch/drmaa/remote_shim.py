@@ -4,37 +4,35 @@ Arguments: the job's directory, the launcher's address and port, and this host's
 """
 
 import asyncio
-import json
 import os
 import signal
 import sys
+from collections.abc import AsyncIterator
 from typing import Any
 
 from ...config.settings import load_settings
 from ...jobs.cluster_dir import clear_dead_agents
 from ...jobs.directory import JobDirectory
 from ...model.errors import VclustError
-from ...protocol import tls
-from ...protocol.peer import Stream
-from ...system import sockets, spawn
+from ...protocol import envelope, tls
+from ...system import spawn
 from ...system.children import Children
 from ...system.debug_log import ignored
-from ...system.loop import read_pipe
+from ...system.loop import lines_of, read_pipe
 from ...system.processes import descendants, terminate, unmarked_environment
 from . import launch_protocol
+from .launch_protocol import Brief, Report, Usage
 from .remote import directory_in
 
 _FLUSH_SECONDS = 2
 
 
-async def _pass_orders(far: asyncio.StreamReader, agent: asyncio.WriteTransport) -> None:
-    with ignored(OSError):
-        while data := await far.read(1 << 16):
-            orders, end, _ = data.partition(launch_protocol.END)
-            if not agent.is_closing():
-                agent.write(orders)
-            if end:
-                return
+async def _pass_orders(far: AsyncIterator[bytes], agent: asyncio.WriteTransport) -> None:
+    async for line in far:
+        if line == launch_protocol.END:
+            return
+        if not agent.is_closing():
+            agent.write(line + b"\n")
 
 
 async def _pass_output(agent: asyncio.StreamReader, far: asyncio.StreamWriter) -> None:
@@ -43,12 +41,14 @@ async def _pass_output(agent: asyncio.StreamReader, far: asyncio.StreamWriter) -
             far.write(data.replace(launch_protocol.END, b""))
 
 
-async def _keep(stream: Stream, brief: sockets.Message) -> int:
-    """Return the agent's exit code, once nothing that it started is left."""
-    os.environ.update(brief["variables"])
+async def _supervise(
+    lines: AsyncIterator[bytes], writer: asyncio.StreamWriter, brief: Brief
+) -> int:
+    """Run the node agent, and return its exit code once nothing that it started is left."""
+    os.environ.update(brief.variables)
     loop, children = asyncio.get_running_loop(), Children()
     agent = spawn.start(
-        [*spawn.module("vclust.node"), *brief["agent"]],
+        [*spawn.module("vclust.node"), *brief.arguments],
         stdin=spawn.PIPE,
         stdout=spawn.PIPE,
         stderr=spawn.MERGED,
@@ -58,8 +58,8 @@ async def _keep(stream: Stream, brief: sockets.Message) -> int:
     )
     exited = children.watch(agent)
     stdin, _ = await loop.connect_write_pipe(asyncio.Protocol, agent.stdin)
-    orders = asyncio.create_task(_pass_orders(stream[0], stdin))
-    output = asyncio.create_task(_pass_output(await read_pipe(agent.stdout), stream[1]))
+    orders = asyncio.create_task(_pass_orders(lines, stdin))
+    output = asyncio.create_task(_pass_output(await read_pipe(agent.stdout), writer))
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         loop.add_signal_handler(number, orders.cancel)
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's warnings, for the launcher
@@ -67,10 +67,10 @@ async def _keep(stream: Stream, brief: sockets.Message) -> int:
     events: list[asyncio.Future[Any]] = [orders, exited]
     await asyncio.wait(events, return_when=asyncio.FIRST_COMPLETED)
     stdin.close()
-    await asyncio.wait([exited], timeout=launch_protocol.stop_seconds(brief["grace"]))
+    await asyncio.wait([exited], timeout=brief.stop_seconds)
     children.send_signal(agent, signal.SIGKILL)
     await asyncio.wait([exited], timeout=_FLUSH_SECONDS)
-    terminate(descendants, brief["grace"])
+    terminate(descendants, brief.grace)
     if agent.returncode:
         with ignored(VclustError, OSError):
             clear_dead_agents(load_settings().local_dir)
@@ -82,15 +82,13 @@ async def _serve(directory: JobDirectory, address: str, port: int, index: int) -
     directory.await_key()
     context = tls.context(directory.path, server=False)
     try:
-        reader, writer = stream = await tls.connect(context, address, port, b"%d\n" % index)
+        reader, writer = await tls.connect(context, address, port, b"%d\n" % index)
     except OSError as error:
         raise VclustError(f"this host cannot reach the job's launcher at {error}") from None
-    if (brief := await reader.readline()).endswith(b"\n"):
-        code = await _keep(stream, json.loads(brief))
+    if brief := await anext(lines := lines_of(reader), None):
+        code = await _supervise(lines, writer, envelope.read(brief, Brief))
         with ignored(OSError):
-            writer.write(
-                b"\n" + launch_protocol.END + sockets.line(code=code, **launch_protocol.usage())
-            )
+            writer.write(b"\n" + launch_protocol.END + envelope.line(Report(code, Usage.own())))
             writer.close()
             await asyncio.wait_for(writer.wait_closed(), _FLUSH_SECONDS)
 

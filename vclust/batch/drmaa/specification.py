@@ -65,12 +65,12 @@ class Specification:
 
     @property
     def job_name(self) -> str:
-        """Neither scheduler takes one that begins with a digit."""
+        """The job's name for the scheduler, which takes none that begins with a digit."""
         name = self._request.name or "vclust"
         return name if name[0].isalpha() else f"vclust-{name}"
 
     def text(self, system: str, margin: float) -> str:
-        """`system` is DRMAA's name for the scheduler. Its limit is `margin` after vclust's own."""
+        """The options for the scheduler that DRMAA calls `system`, with `margin` more time."""
         known = (name for sign, name in _TIME_RESOURCES.items() if re.search(sign, system, re.I))
         if not (resource := next(known, None)):
             raise UsageError(

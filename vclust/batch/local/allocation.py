@@ -1,239 +1,227 @@
 """A job on this machine, from its registration to its release."""
 
-import json
 import socket
+import threading
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import cycle, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ...config.settings import Settings
 from ...images import leases
-from ...jobs.cluster_dir import LAUNCHER_SOCKET, ClusterDirectory, job_directory_of
-from ...jobs.directory import JobStore
+from ...jobs.cluster_dir import LAUNCHER_SOCKET, ClusterDirectory, job_in
+from ...jobs.directory import JobDirectory
 from ...jobs.launcher_link import follow_start
-from ...jobs.record import Job
+from ...jobs.record import LAUNCHERS, Job
 from ...keystore.server.private import PrivateServer
+from ...model import lifecycle
 from ...model.cores import Demand
 from ...model.errors import Unreachable, VclustError, describe
 from ...model.placement import Placement
 from ...model.request import Request
 from ...model.states import State
 from ...protocol.hosts import Hosts, LauncherHost
-from ...system import sockets, spawn
+from ...system import codec, sockets, spawn
 from ...system.debug_log import ignored
-from ...system.directories import host_name, user_name
 from ...system.processes import CLUSTER_MARK, unmarked_environment
 from .. import outputs
-from ..etcd_access import EtcdAccess
-from ..manager import Allocation, Handover, Observer
-from .placement import demand_of, memory_limit, with_cores
-from .records import clear, forget_expired
-from .registrar import Admission, Application, Registrar
+from ..allocation import Allocation, Observer, new_job, start_agents, start_launcher
+from ..manager import Handover
+from ..status_publisher import RETRY_SECONDS
+from .manager import LocalManager
+from .placement import demand_of, memory_limit
+from .registrar import Admission, Application
 
 if TYPE_CHECKING:
-    from .status_publisher import StatusPublisher
+    from ...keystore.job_status import JobStatus
 
-
-class Host(NamedTuple):
-    """What all of a user's jobs on this machine share."""
-
-    settings: Settings
-    store: JobStore
-    access: EtcdAccess
-    authority: Registrar
-    sweep: Callable[[], None]
+_RACE_SECONDS = 0.5
+_SWEEP_SECONDS = 30
 
 
 class LocalAllocation(Allocation):
     def __init__(
         self,
-        host: Host,
+        manager: LocalManager,
         cluster: ClusterDirectory,
         listener: socket.socket,
         placement: Placement,
         demand: Demand,
     ) -> None:
-        self._host = host
-        self._cluster = cluster
+        super().__init__(manager.settings, manager.access, cluster, listener, placement)
+        self._manager = manager
+        self._registrar = manager.registrar
         self._demand = demand
         self._node: spawn.Child | None = None
-        self._presence: StatusPublisher | None = None
+        self._reserving = threading.Lock()
         self._is_settled = True  # it has its cores, and this process is in its cgroup
-        self.cluster_dir = cluster.path
-        self.listener = listener
-        self.placement = placement
 
     @classmethod
     def create(
-        cls, host: Host, request: Request, placement: Placement, handover: Handover | None
+        cls,
+        manager: LocalManager,
+        request: Request,
+        placement: Placement,
+        handover: Handover | None,
     ) -> "LocalAllocation":
-        """etcd, the node agent and gRPC each take a while to start, so they start together."""
+        """Register a new job. etcd, the node agent and gRPC are slow, so they start together."""
+        settings = manager.settings
         demand = demand_of(request, placement.vm_count, bool(handover and handover.is_batch))
         with ExitStack() as undo, ExitStack() as meanwhile:
-            if not host.access.is_site:
-                server = PrivateServer(host.settings)
+            if not manager.access.is_site:
+                server = PrivateServer(settings)
                 meanwhile.callback(server.release)
                 server.request()
-            cluster = ClusterDirectory.create(host.settings.local("clusters"))
-            undo.callback(clear, host.settings, host.authority, cluster)
+            cluster = ClusterDirectory.create(settings.local(LAUNCHERS))
+            undo.callback(cluster.close)
+            undo.callback(cluster.clear, settings.grace_period, manager.unregister)
             listener = undo.enter_context(sockets.listen(cluster.path / LAUNCHER_SOCKET))
-            self = cls(host, cluster, listener, placement, demand)
-            if not handover and not host.authority.confines:
-                undo.enter_context(self._start_node_agent())
+            self = cls(manager, cluster, listener, placement, demand)
+            if not handover and not manager.registrar.confines:
+                undo.enter_context(self._node_agent())
             self._register(request, not handover)
             undo.pop_all()
         return self
 
     @classmethod
-    def adopt(cls, host: Host, arguments: list[str]) -> "LocalAllocation":
-        path, lock, listener, demand = Path(arguments[0]), *map(json.loads, arguments[1:])
-        cluster, directory = ClusterDirectory(path, lock), job_directory_of(path)
-        job = directory.read() if directory else None
-        if not directory or not job:
+    def adopt(cls, manager: LocalManager, arguments: list[str]) -> "LocalAllocation":
+        path, lock, listener, demand = arguments
+        cluster = ClusterDirectory(Path(path), int(lock))
+        begun = job_in(cluster.path)
+        if not (job := begun and JobDirectory.of(begun).read()):
             raise VclustError(f"the record of the job in {path} is gone.")
+        directory = JobDirectory.of(job)
         try:
-            cluster.record(job, directory)
-            placement = directory.read_placement()
-            self = cls(host, cluster, socket.socket(fileno=listener), placement, Demand(*demand))
-            self.job, self.directory = job, directory
-            self._is_settled = job.state is not State.PENDING and not host.authority.confines
+            cluster.record(job)
+            held = cluster, socket.socket(fileno=int(listener)), directory.read_placement()
+            self = cls(manager, *held, codec.decode(demand.encode(), Demand))
+            self.job = job
+            self._is_settled = job.state is not State.PENDING and not manager.registrar.confines
             if self._is_settled:
-                self._start_node_agent()
+                self._node_agent()
         except (VclustError, OSError) as error:  # nobody may be reading stderr
             with ignored(VclustError):  # a sweep releases the rest, and keeps this result
                 directory.write(replace(job.as_failed(describe(error)), ended_at=time.time()))
             raise
         return self
 
-    def begin(self, observer: Observer) -> None:
-        self.time_limit = self.job.time_limit
-        if self._is_settled and not self._node:
-            self._start_node_agent()
-        from .status_publisher import StatusPublisher
-
-        def on_admission(admission: Admission) -> None:
-            if not admission.waiting:
-                self.placement = with_cores(self.placement, admission.shares)
-                self.directory.write_placement(self.placement)
-            observer.on_turn(admission.waiting)
-
-        self._presence = StatusPublisher(self._host, self, self._demand, observer)
-        if self._is_settled:
-            observer.on_turn(False)
-        else:
-            self._presence.await_turn(on_admission)
-
-    def launch(self) -> tuple[spawn.Child, Hosts]:
-        hosts = LauncherHost(self.job.host, str(self.cluster_dir))
-        return self._node or self._start_node_agent(), hosts
-
-    def update(self, job: Job) -> None:
-        self.job = job
-        if self._presence:
-            self._presence.update()
-        self.directory.write(job)
-
-    def release(self, job: Job) -> None:
-        with ExitStack() as steps:  # in reverse order, and each even if the one before fails
-            steps.callback(self._cluster.unlock)
-            steps.callback(self._release_registration, job)
-            steps.callback(self.directory.write, job)
-            steps.callback(self.directory.forget_key)
-            steps.callback(self._cluster.end_processes, self._host.settings.grace_period)
-            self.listener.close()
-            if self._presence:
-                self._presence.stop()
-
     def detach(self, handover: Handover, patterns: list[str]) -> None:
-        """Hand over to a launcher of its own. `patterns` name its stdout, and its stderr."""
+        """Hand the job over to a launcher of its own. `patterns` name its stdout and stderr."""
         paths = outputs.paths(patterns, self.job)
+        fds = [self._cluster.lock, self.listener.fileno()]
+        demand = codec.encode(self._demand).decode()
+        arguments = [self.job.backend, str(self.cluster_dir), *map(str, fds), demand]
         try:
             with ExitStack() as opened:
                 handover.write(self.directory)
-                files: list[spawn.Stream] = [opened.enter_context(outputs.create(p)) for p in paths]
+                files = [opened.enter_context(outputs.create(path)) for path in paths]
                 if files:
                     self.directory.write_outputs(paths)
-                    self._start_launcher(files[0], files[-1], None)
-                else:
-                    self._start_launcher(spawn.NULL, spawn.NULL, "/")
+                start_launcher(self._settings, arguments, files, fds)
         except Exception as error:
             self.release(replace(self.job.as_failed(str(error)), ended_at=time.time()))
             raise
-
-    def _start_launcher(self, stdout: spawn.Stream, stderr: spawn.Stream, cwd: str | None) -> None:
-        fds = [self._cluster.lock, self.listener.fileno()]
-        arguments = ["local", self.cluster_dir, *fds, json.dumps(self._demand)]
-        launcher = spawn.start(
-            [*spawn.module("vclust.launcher"), *map(str, arguments)],
-            stdout=stdout,
-            stderr=stderr,
-            env=unmarked_environment() | self._host.settings.absolute_paths(),
-            cwd=cwd,
-            fds=fds,
-            session=True,
-        )
-        spawn.reap_later(launcher)
         self.listener.close()
-        self._cluster.unlock()
+        self._cluster.close()
         # Until the launcher has taken over, the helper takes this process for the job's life.
-        if self._host.authority.confines:
+        if self._registrar.confines:
             with ignored(Unreachable):
                 next(follow_start(self.job), None)
 
-    def _start_node_agent(self) -> spawn.Child:
-        has_vms = any(slot.is_vm for slot in self.placement.slots)
-        env = unmarked_environment() | self._host.settings.absolute_paths()
-        self._node = spawn.start(
-            spawn.module("vclust.node") + ["vms"] * has_vms,
-            stdin=spawn.PIPE,
-            stdout=spawn.PIPE,
-            stderr=spawn.MERGED,
-            env=env | {CLUSTER_MARK: self.cluster_dir.name},
-            cwd="/",
-            session=True,
-        )
+    def begin(self, observer: Observer) -> None:
+        self._observer, self.time_limit = observer, self.job.time_limit
+        if self._is_settled:
+            self._node_agent()
+        __import__("vclust.keystore.job_status")  # gRPC loads while the node agent does
+        self._publisher.start(lambda _: None, self._on_unregistered)
+        if self._access.is_site:
+            self._publisher.watch(self._await_cancel)
+        if self._is_settled:
+            observer.on_turn(False)
+        else:
+            self._publisher.watch(self._await_turn)
+
+    def launch(self) -> tuple[spawn.Child, Hosts]:
+        return self._node_agent(), LauncherHost(self.job.host, str(self.cluster_dir))
+
+    def release(self, job: Job) -> None:
+        with self._reserving:  # so that nothing is reserved after the release
+            self._publisher.stop()
+        super().release(job)
+
+    def _remove(self, job: Job) -> None:
+        with ignored(VclustError):  # until etcd has heard, the directory stays for a later sweep
+            self._registrar.release(job.cluster, job)
+            super()._remove(job)
+
+    def _node_agent(self) -> spawn.Child:
+        """Start the node agent, unless it runs already."""
+        if not self._node:
+            preload = ["vms"] if any(slot.is_vm for slot in self.placement.slots) else []
+            env = unmarked_environment() | self._settings.absolute_paths()
+            env[CLUSTER_MARK] = self.cluster_dir.name
+            self._node = start_agents([*spawn.module("vclust.node"), *preload], env)
         return self._node
 
     def _register(self, request: Request, as_launcher: bool) -> None:
-        store, ids = self._host.store, self._host.store.ids()
-        job = Job(
-            id="",
-            name=request.name,
-            user=user_name(),
-            host=host_name(),
-            definition=request.definition,
-            vm_count=self.placement.vm_count,
-            cluster=self.cluster_dir.name,
-            local_dir=str(self._host.settings.local_dir),
-            submitted_at=time.time(),
-            time_limit=request.time_limit or None,
-        )
+        ids = self._manager.store.ids()
+        job = new_job(self._settings, request, self._manager.name, self.cluster_dir.name)
         limit, highest = memory_limit(request, self.placement), int(ids[-1]) if ids else 0
         application = Application(job, self._demand, limit, highest, self._take_id)
-        admission = self._host.authority.register(application, as_launcher)
-        self.placement = with_cores(self.placement, admission.shares)
+        admission = self._registrar.register(application, as_launcher)
+        self._take_cores(admission)
         self.job = replace(self.job, state=State.PENDING if admission.waiting else State.STARTING)
-        self.directory.write_placement(self.placement)
         self.directory.write(self.job)
         if not as_launcher:  # it may wait its turn
             leases.claim(request.uses, self.job.cluster, self.directory.path)
-        forget_expired(store, ids)
+        self._manager.store.forget_expired(ids)
 
     def _take_id(self, job: Job) -> bool:
-        if self._host.authority.confines:  # which gives no second id
-            self._host.store.set_aside(job.id)
-        directory = self._host.store.create(job.id)
-        if directory:
-            self.job, self.directory = job, directory
-            self._cluster.record(job, directory)
+        if self._registrar.confines:  # which gives no second id
+            self._manager.store.set_aside(job.id)
+        if directory := self._manager.store.create(job.id):
+            self.job = replace(job, job_dir=str(directory.path))
+            self._cluster.record(self.job)
         return bool(directory)
 
-    def _release_registration(self, job: Job) -> None:
-        """The directory stays until etcd has heard, so that a later command finishes this."""
-        with ignored(VclustError):
-            self._host.authority.release(job.cluster, job)
-            self._cluster.remove()
+    def _take_cores(self, admission: Admission) -> None:
+        cores = islice(cycle(admission.shares), self.placement.vm_count)
+        self.placement = self.placement.with_cores(cores)
+        self.directory.write_placement(self.placement)
+
+    def _await_turn(self, status: "JobStatus") -> None:
+        stopped, has_waited = self._publisher.stopped, False
+        while not stopped.is_set():
+            try:
+                if has_waited:
+                    status.await_turn(self.job, self._demand, _SWEEP_SECONDS)
+                    self._manager.sweep()
+                with self._reserving:
+                    if stopped.is_set():
+                        return
+                    admission = self._registrar.resume(self.job, self._demand)
+                    if not admission.waiting:
+                        self._take_cores(admission)
+                    self._observer.on_turn(admission.waiting)
+                if not admission.waiting:
+                    return
+                if has_waited:  # it lost a race, or nothing had changed
+                    stopped.wait(_RACE_SECONDS)
+                has_waited = True
+            except (VclustError, OSError) as error:
+                if not has_waited or not isinstance(error, Unreachable):
+                    self._observer.on_end(lifecycle.failed(str(error)))
+                    return
+                stopped.wait(RETRY_SECONDS)  # an outage costs no job its place
+
+    def _on_unregistered(self, status: "JobStatus") -> None:
+        recorded = status.find(self.job.id)
+        if recorded and recorded.cluster == self.job.cluster:  # `cancel --force`, while cut off
+            self._observer.on_end(lifecycle.cancelled())
+            return
+        cpus = {cpu for slot in set(self.placement.slots) for cpu in slot.cores}
+        with self._reserving:
+            if not self._publisher.stopped.is_set():
+                self._registrar.restore(status.client, self.job, self._demand, cpus)

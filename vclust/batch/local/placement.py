@@ -1,15 +1,12 @@
 """Fits a request to this machine."""
 
-from collections.abc import Sequence
-from itertools import cycle
-
 from ...model import cores
 from ...model.cores import Demand
 from ...model.errors import UsageError
 from ...model.placement import Placement, Slot
 from ...model.request import Request
 from ...model.units import format_size
-from ...system import resources
+from ...system import resources, topology
 
 _OWN_MEMORY = 256  # MiB, for the launcher, the node agent and the job's command
 
@@ -19,7 +16,7 @@ def demand_of(request: Request, vm_count: int, may_wait: bool) -> Demand:
 
 
 def place(request: Request, host: str, promised: int) -> Placement:
-    """Without cores, which come with the job.
+    """Place the ranks on this host. They get their cores when the job is registered.
 
     `promised` is the MiB of the user's other jobs, whose VMs may not have touched it yet.
     """
@@ -44,18 +41,12 @@ def place(request: Request, host: str, promised: int) -> Placement:
 
 
 def check_cores(demand: Demand) -> None:
-    cores.candidates(resources.cores(resources.allowed_cpus()), demand)
-
-
-def with_cores(placement: Placement, shares: Sequence[tuple[int, ...]]) -> Placement:
-    return Placement(
-        slot._replace(cores=cpus) for slot, cpus in zip(placement.slots, cycle(shares))
-    )
+    cores.candidates(topology.cores(resources.allowed_cpus()), demand)
 
 
 def memory_limit(request: Request, placement: Placement) -> int | None:
-    """MiB, with room for a snapshot's pages. None if a host rank has not said what it needs."""
+    """The job's MiB, with room for a warm image. None if a host rank has no stated size."""
     sizes = [slot.memory for slot in placement.slots]
     overheads = sum(template.overhead for template in request.templates())
-    shared = max(slot.memory * slot.is_vm for slot in placement.slots)
+    shared = max((slot.memory for slot in placement.slots if slot.is_vm), default=0)
     return sum(sizes) + overheads + shared + _OWN_MEMORY if all(sizes) else None

@@ -20,7 +20,7 @@ class Share(NamedTuple):
 
 
 def spread(count: int, room: Sequence[int]) -> list[int]:
-    """As evenly as each host's room allows; earlier hosts take the odd ones."""
+    """Spread ranks as evenly as each host's room allows; earlier hosts take the odd ones."""
     low, high = 0, max(room)
     while low < high:  # the highest level to which all can be filled
         level = (low + high + 1) // 2
@@ -33,7 +33,7 @@ def spread(count: int, room: Sequence[int]) -> list[int]:
 
 
 def counts_in(request: Request, shares: Sequence[Share], tasks: Sequence[int]) -> list[int]:
-    """In an allocation that somebody else has made: by its tasks if they do, else by its CPUs."""
+    """Count the ranks for each host: by the job's tasks if they suffice, else by its CPUs."""
     count, each = len(request.templates()), request.most_cpus
     room = [len(share.cpus) // each for share in shares]
     if sum(room) < count:
@@ -48,7 +48,7 @@ def counts_in(request: Request, shares: Sequence[Share], tasks: Sequence[int]) -
 
 
 def first_hosts(shares: Mapping[str, Share], nodes: str | None, job_id: str) -> dict[str, Share]:
-    """As many as -N asks for."""
+    """Keep as many of a job's hosts as -N asks for."""
     least, _, most = (nodes or str(len(shares))).partition("-")
     is_range = (least + most).isdecimal() and 0 < int(least or 0) <= int(most or least)
     if not is_range or int(least) > len(shares):
@@ -57,7 +57,7 @@ def first_hosts(shares: Mapping[str, Share], nodes: str | None, job_id: str) -> 
 
 
 def place(request: Request, shares: Mapping[str, Share], counts: Sequence[int]) -> Placement:
-    """In blocks. Each host's node agent chooses the cores."""
+    """Place ranks on hosts in blocks. Each host's node agent chooses the cores."""
     templates, slots = request.templates(), list[Slot]()
     for (host, share), count in zip(shares.items(), counts, strict=True):
         here = templates[len(slots) : len(slots) + count]
@@ -74,7 +74,7 @@ def place(request: Request, shares: Mapping[str, Share], counts: Sequence[int]) 
 def _sizes(
     request: Request, here: Sequence[Template], host: str, limit: int
 ) -> dict[Template, int]:
-    """A size that the user has not chosen shrinks to fit."""
+    """The memory of each template on one host. A size that the user has not chosen may shrink."""
     sizes = {template: request.memory(template) for template in set(here)}
     wanted, overheads = sum(map(sizes.__getitem__, here)), sum(t.overhead for t in here)
     room = limit - overheads - HOST_OVERHEAD

@@ -13,7 +13,7 @@ from ...config.settings import Settings
 from ...jobs.record import Job
 from ...model import lifecycle
 from ...model.errors import Unreachable, UsageError, VclustError
-from ...model.lifecycle import Ending
+from ...model.lifecycle import EndCause, Ending
 from ...model.placement import Placement
 from ...model.request import Request
 from ...model.scheduler_options import parse_options, value_of
@@ -21,16 +21,14 @@ from ...model.states import State
 from ...protocol.hosts import Hosts, ScheduledHosts
 from ...system import spawn
 from ...system.debug_log import ignored
-from ..etcd_access import EtcdAccess
-from ..manager import Observer
+from ..allocation import Observer, start_agents
 from ..scheduled.allocation import ScheduledAllocation
 from ..scheduled.placement import counts_in, first_hosts, place
-from ..scheduled.store import origin_of
+from ..scheduled.submission import Cancelled
 from . import commands, environment, step
-from .commands import Holding, Slurm
+from .commands import Holding, Slurm, step_name
 from .salloc import Salloc
 from .states import ENDINGS
-from .tracker import step_name
 
 _LIMIT_MARGIN = 5  # beyond the grace period
 _IMPOSED = (State.CANCELLED, State.TIMEOUT)
@@ -40,8 +38,8 @@ def fit(request: Request, job: Job, env: environment.Variables) -> tuple[Holding
     """Ask Slurm what the job holds. Its variables do not say how much memory that is."""
     environment.refuse_heterogeneous(env)
     holding = Slurm().holding(env["SLURM_JOB_ID"])
-    if holding and holding.state in ("COMPLETING", "CANCELLED") and not origin_of(job).is_borrowed:
-        raise VclustError(f"job {job.label} has ended: it was cancelled.")
+    if holding and holding.state in ("COMPLETING", "CANCELLED") and not job.scheduler.is_borrowed:
+        raise Cancelled(f"job {job.label} has ended: it was cancelled.")
     if not holding or holding.state != "RUNNING" or not holding.shares:
         raise UsageError(
             f"SLURM_JOB_ID names job {job.id}, which is not running.",
@@ -49,7 +47,7 @@ def fit(request: Request, job: Job, env: environment.Variables) -> tuple[Holding
         )
     shares, tasks = holding.shares, environment.task_counts(env)
     tasks = tasks if len(tasks) == len(shares) else []
-    if origin_of(job).is_borrowed or sum(tasks) != job.vm_count:
+    if job.scheduler.is_borrowed or sum(tasks) != job.vm_count:
         nodes = value_of(parse_options(request.scheduler_args), "nodes")
         shares = first_hosts(shares, nodes, job.id)
         tasks = counts_in(request, list(shares.values()), tasks)
@@ -65,23 +63,22 @@ class SlurmAllocation(ScheduledAllocation):
         env: environment.Variables,
         salloc: Salloc | None = None,
     ) -> None:
-        """`env` has the job's variables."""
+        """Take over the job whose variables are in `env`."""
         self._env = env
         self._salloc = salloc
         self._holding, placement = fit(request, job, env)
         self._asked_at = time.monotonic()
-        self._verdict: Ending | None = None
-        self._better_reasons: dict[str, str] = {}
-        self._is_ended_by_slurm = False
+        self._verdict: Ending | None = None  # the first end that srun or salloc has announced
+        self._explanation: Ending | None = None  # a later line about the same
+        self._was_asked_to_end = False  # by vclust's own cancel
         self._addresses: Future[dict[str, str]] = Future()
         self._look_again = threading.Event()
-        origin = origin_of(job)._replace(number=env["SLURM_JOB_ID"])
         # Slurm counts in whole minutes, and an admin may raise its limit.
-        is_own_limit = origin.is_borrowed or (request.time_limit or 0) % 60
+        is_own_limit = job.scheduler.is_borrowed or (request.time_limit or 0) % 60
         self.time_limit = request.time_limit if is_own_limit else None
         self.variables = dict(env) if salloc else {}
         limit = self.time_limit or self._holding.time_limit
-        job = replace(job, time_limit=limit, scheduler=origin._asdict())
+        job = replace(job, time_limit=limit).noting(number=env["SLURM_JOB_ID"])
         super().__init__(settings, request, job, placement)
 
     def begin(self, observer: Observer) -> None:
@@ -100,23 +97,18 @@ class SlurmAllocation(ScheduledAllocation):
         site, for_helper = self._settings.batch, None
         if site.spank_plugin:
             resource_set = (self._request.resource_set or "") if self._has_vms else None
-            needs_password = EtcdAccess(self._settings).lacks_password()
+            needs_password = self._access.lacks_password()
             for_helper = step.helper_request(self.job, self.placement, resource_set, needs_password)
         argv = step.command_line(self.job, self.placement, self._has_vms, for_helper)
         env = environment.for_step(self._env) | self._settings.absolute_paths()
         try:
-            child = spawn.start(
-                argv,
-                stdin=spawn.PIPE,
-                stdout=spawn.PIPE,
-                stderr=spawn.MERGED,
-                env=env,
-                cwd="/",
-                session=True,
-            )
+            child = start_agents(argv, env)
         except OSError as error:
             raise commands.missing("srun", error) from None
-        self._admit_agents()
+        self._issue_certificate()
+        if site.spank_plugin:  # the job's result will be awaited, so gRPC loads early
+            module = ("vclust.keystore.job_status",)
+            threading.Thread(target=__import__, args=module, daemon=True).start()
         for work in (self._find_addresses, self._watch_limit):
             threading.Thread(target=work, daemon=True).start()
         cpus = {host: tuple(self._holding.shares[host].cpus) for host in self.placement.hosts}
@@ -130,13 +122,13 @@ class SlurmAllocation(ScheduledAllocation):
             self._verdict = verdict
             self._observer.on_end(verdict)
         elif step.explains(verdict, self._verdict):
-            self._better_reasons[self._verdict.reason] = verdict.reason
+            self._explanation = verdict
 
     def on_warning(self) -> None:
         self._look_again.set()
 
     def wake(self) -> None:
-        """srun does not pass SIGCONT on. scancel would retry for minutes on a suspended job."""
+        # srun does not pass SIGCONT on. scancel would retry for minutes on a suspended job.
         with ignored(VclustError):
             holding = Slurm().holding(self._env["SLURM_JOB_ID"])
             is_running = holding and holding.state == "RUNNING"
@@ -147,35 +139,35 @@ class SlurmAllocation(ScheduledAllocation):
         self._verdict = self._verdict or lifecycle.failed("")  # what srun says now is our doing
         child.terminate()
 
-    def revise(self, job: Job) -> Job:
-        """Slurm signals a job's processes before its reason arrives."""
-        job = replace(job, reason=self._better_reasons.get(job.reason, job.reason))
-        ending = self._verdict
-        is_unexplained = job.reason == lifecycle.signalled(signal.SIGTERM).reason
-        if is_unexplained or (job.state is State.FAILED and job.reason):
-            is_told = ending and ending.state in _IMPOSED  # more exactly than "cancelled"
-            if not (self._slurms_ending == lifecycle.cancelled() and is_told):
-                ending = self._slurms_ending or ending
-            if ending and ending.reason.startswith("its host "):
-                return job.as_failed(ending.reason)
-        if not ending or ending.state not in _IMPOSED:
+    def revise(self, job: Job, ending: Ending) -> Job:
+        if self._explanation and ending is self._verdict:
+            job = replace(job, reason=self._explanation.reason)
+        # Slurm signals a job's processes before its reason arrives.
+        told, has_failed = self._verdict, job.state is State.FAILED
+        is_unexplained = ending == lifecycle.signalled(signal.SIGTERM)
+        if is_unexplained or (has_failed and ending.cause is not EndCause.FINISHED):
+            shown = self._slurms_ending
+            is_exact = told and told.state in _IMPOSED  # more so than "cancelled"
+            if shown and not (shown.cause is EndCause.CANCELLED and is_exact):
+                told = shown
+            if told and told.cause is EndCause.HOST_FAILED:
+                return job.as_failed(told.reason)
+        self._was_asked_to_end = ending.cause is EndCause.CANCELLED and not told
+        if not told or told.state not in _IMPOSED:
             return job
-        self._is_ended_by_slurm = True
-        state, reason = ending.state, ending.reason
         status = 143 if job.exit_status in (0, 125) else job.exit_status
-        return replace(job, state=state, reason=reason, exit_status=status)
+        return replace(job, state=told.state, reason=told.reason, exit_status=status)
 
     def release(self, job: Job) -> None:
         with ExitStack() as steps:  # in reverse order, and each even if the one before fails
             if self._salloc:
                 steps.callback(self._salloc.release, job.exit_status)
             # A job that Slurm is ending may be on its way back to the queue: scancel would stop it.
-            is_known = self._verdict or self._is_ended_by_slurm
-            is_asked = job.reason == lifecycle.cancelled().reason and not is_known
-            if is_asked and not origin_of(job).is_borrowed:  # so that Slurm has it as cancelled too
+            is_asked = self._was_asked_to_end and not self._verdict and job.state is State.CANCELLED
+            if is_asked and not job.scheduler.is_borrowed:  # so that Slurm has it as cancelled too
                 steps.callback(Slurm().cancel, job.id)
             steps.callback(super().release, job)
-            self._released.set()
+            self._publisher.stop()
             self._look_again.set()
 
     def _host_addresses(self) -> dict[str, str]:
@@ -183,20 +175,22 @@ class SlurmAllocation(ScheduledAllocation):
 
     @cached_property
     def _slurms_ending(self) -> Ending | None:
+        """The job's end as slurmctld shows it."""
         with ignored(Unreachable):
             if down := Slurm().down_among(self.placement.hosts):
-                return lifecycle.failed(f"its host {down[0]} failed.")
+                return lifecycle.failed(f"its host {down[0]} failed.", EndCause.HOST_FAILED)
             holding = Slurm().holding(self._env["SLURM_JOB_ID"])
             if holding and holding.state in ENDINGS:
-                return Ending(*ENDINGS[holding.state], None)
-            is_untold = not self._verdict or step.may_be_slurms_doing(self._verdict)
+                return ENDINGS[holding.state]
+            # A job's end reaches each host separately, and only the first reports its cause.
+            is_untold = not self._verdict or self._verdict.cause is EndCause.AGENT_TERMINATED
             if holding and holding.state == "COMPLETING" and is_untold:  # it hides which
                 is_late = holding.seconds_left is not None and holding.seconds_left <= 0
                 return lifecycle.timed_out() if is_late else lifecycle.cancelled()
         return None
 
     def _find_addresses(self) -> None:
-        """A node's name need not be one that resolves."""
+        """Ask Slurm for the hosts' addresses, since a node's name need not resolve."""
         found = {}
         with ignored(VclustError):
             found = Slurm().addresses(self.placement.hosts)
@@ -216,7 +210,7 @@ class SlurmAllocation(ScheduledAllocation):
                     return
             self._look_again.wait(None if left is None else max(left, 1))
             self._look_again.clear()
-            if self._released.is_set():
+            if self._publisher.stopped.is_set():
                 return
             with ignored(Unreachable):
                 if latest := Slurm().holding(self._env["SLURM_JOB_ID"]):

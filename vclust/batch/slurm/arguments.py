@@ -44,7 +44,7 @@ def _variable(program: str, name: str) -> str | None:
 
 
 def refine(request: Request, script: bytes) -> Request:
-    """A script's #SBATCH lines size the VMs, as the same options on the command line do."""
+    """Let a script's #SBATCH lines size the VMs, as the same options on the command line do."""
     directives = parse_directives(script)
     cpus = value_of(directives, "cpus-per-task")
     memory = value_of(directives, "mem-per-cpu")
@@ -69,6 +69,8 @@ def refine(request: Request, script: bytes) -> Request:
 
 
 class Arguments:
+    """The options of one salloc or sbatch, merged from all their sources."""
+
     def __init__(
         self,
         program: str,
@@ -84,8 +86,10 @@ class Arguments:
         except UsageError as error:
             raise UsageError(f"batch-args in batch.yaml: {error}") from None
         own = [*stated, *parse_options(request.scheduler_args)]
-        own += [Option("job-name", request.name)] * bool(request.name)
-        own += [Option("exclusive")] * request.exclusive
+        if request.name:
+            own.append(Option("job-name", request.name))
+        if request.exclusive:
+            own.append(Option("exclusive"))
         if request.time_limit is not None:
             own.append(Option("time", format_duration(request.time_limit)))
         self._users = _overridden(self._unless_set(parse_options(request.directives)), own)
@@ -113,11 +117,11 @@ class Arguments:
             Option("ntasks", str(len(request.templates()))),
             Option("cpus-per-task", str(request.most_cpus)),
         ]
-        options = _overridden(self.options, fixed + self._memory() * counts_memory)
+        options = _overridden(self.options, fixed + (self._memory() if counts_memory else []))
         return [self._program, *(w for o in options if o.name not in _DROPPED for w in o.words)]
 
     def _memory(self) -> list[Option]:
-        """Every task is sized for the largest VM, and as if it were alone on its host."""
+        """The memory option, which sizes each task for the largest VM, alone on its host."""
         request = self._request
         chosen = self.options if request.memory_per_cpu is None else self._users
         if any(option.name in _MEMORY for option in chosen):

@@ -1,4 +1,4 @@
-"""For `doctor`: Slurm and the plugin on this host, and a way to every node."""
+"""Checks Slurm and the plugin on this host for `doctor`, and runs a command on every node."""
 
 import ctypes
 import os
@@ -10,9 +10,9 @@ from functools import partial
 from ...config.settings import Settings
 from ...model.errors import UsageError, VclustError
 from ...model.findings import Finding, examine
-from ...model.host_lists import parse_hosts
 from ..manager import Visit
 from .commands import Slurm, call, said
+from .host_lists import parse_hosts
 from .plugin import PLUGIN, find_slurm
 
 _AT_ONCE = 16
@@ -48,7 +48,7 @@ def _plugin() -> str:
 
 
 def _built_for() -> str:
-    """Through dlopen, since ctypes would insist on the symbols that only Slurm has."""
+    """The plugin's Slurm release. ctypes alone would insist on symbols that only Slurm has."""
     libc = ctypes.CDLL(None)
     libc.dlopen.restype, libc.dlerror.restype = ctypes.c_void_p, ctypes.c_char_p
     if not (handle := libc.dlopen(bytes(PLUGIN), os.RTLD_LAZY)):
@@ -61,7 +61,7 @@ def _built_for() -> str:
 
 
 def visit(argv: Sequence[str], hosts: str | None, options: Sequence[str]) -> dict[str, Visit]:
-    """A job of one CPU on each, so that a busy or broken node holds up no other."""
+    """Run a command on each node, as a job of its own, so that no node holds up another."""
     nodes: dict[str, tuple[str, str]] = {}
     for row in Slurm().ask("sinfo --noheader --Node --format=%N|%P|%T").splitlines():
         node, partition, state = row.split("|")

@@ -1,4 +1,4 @@
-"""Questions to slurmctld, one call each. A failure never reads as "there is no such job"."""
+"""Runs Slurm's commands, one call each. A failure never reads as "there is no such job"."""
 
 import os
 import re
@@ -7,15 +7,18 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from ...config.settings import Settings
+from ...jobs.record import Job
 from ...model.errors import Unreachable, UsageError, VclustError
-from ...model.host_lists import parse_hosts
 from ...model.units import parse_numbers, parse_time_limit
 from ...system import spawn
 from ...system.debug_log import ignored
 from ...system.files import digest
 from ...system.records import read_record, write_record
 from ..scheduled.placement import Share
+from .host_lists import parse_hosts
 
 NO_ANSWER = re.compile(
     r"timed out|Unable to contact|Zero Bytes|Connection re|Transport endpoint|in standby mode", re.I
@@ -34,7 +37,14 @@ class Configuration(NamedTuple):
     counts_memory: bool
 
 
+class _CachedConfiguration(Struct):
+    time: float
+    values: Configuration
+
+
 class Row(NamedTuple):
+    """A job as squeue lists it."""
+
     id: str
     state: str
     started_at: int | None
@@ -45,14 +55,20 @@ class Row(NamedTuple):
 
 
 class Holding(NamedTuple):
+    """What a job holds, and for how long, as scontrol shows it."""
+
     state: str
     shares: dict[str, Share]  # in Slurm's order
     time_limit: int | None
     seconds_left: int | None
 
 
+def step_name(job: Job) -> str:
+    return f"vclust-{job.cluster}"
+
+
 def call(argv: Sequence[str], env: dict[str, str] | None = None) -> tuple[int, str, str]:
-    """Its status, output and errors."""
+    """Run a command, and return its status, output and errors."""
     if env is None:
         env = {k: v for k, v in os.environ.items() if not k.startswith(_SHAPING)}
         env |= {"SLURM_TIME_FORMAT": "%s", "LC_ALL": "C"}
@@ -88,30 +104,31 @@ def refusal(program: str, errors: str) -> VclustError:
 
 
 def configuration(settings: Settings) -> Configuration:
-    """Asked once an hour on each host. An old answer serves while Slurm is away."""
+    """Slurm's settings, asked for once an hour on each host. Old ones serve while it is away."""
     source = [os.environ.get(name) for name in ("SLURM_CONF", "SLURM_CONF_SERVER")]
     cache = settings.local("probes") / f"slurm-{digest(source)}.json"
-    known = read_record(cache)
-    if not known or abs(time.time() - known["time"]) > _CONFIGURATION_SECONDS:
+    known = read_record(cache, _CachedConfiguration)
+    if not known or abs(time.time() - known.time) > _CONFIGURATION_SECONDS:
         try:
             values = dict(re.findall(r"^(\w+) *= (.*)$", Slurm().ask("scontrol show config"), re.M))
             counts = "MEMORY" in values.get("SelectTypeParameters", "").upper()
-            known = {"time": time.time(), "values": [values.get("ClusterName", "slurm"), counts]}
+            found = Configuration(values.get("ClusterName", "slurm"), counts)
+            known = _CachedConfiguration(time.time(), found)
             write_record(cache, known, durable=False)
         except Unreachable:
             if not known:
                 raise
-    return Configuration(*known["values"])
+    return known.values
 
 
 class Slurm:
-    """`cluster` names another than this host's own."""
+    """The controller of this host's Slurm cluster, or of the one that is named."""
 
     def __init__(self, cluster: str | None = None) -> None:
         self._cluster = [f"--clusters={cluster}"] if cluster else []
 
     def ask(self, command: str, *arguments: str) -> str:
-        """Empty if Slurm knows no such job."""
+        """Return a command's output, which is empty if Slurm knows no such job."""
         program, *words = command.split()
         status, output, errors = call([program, *self._cluster, *words, *arguments])
         if "Invalid job id specified" in errors:
@@ -121,7 +138,7 @@ class Slurm:
         return output
 
     def queue(self, job_id: str | None = None) -> list[Row]:
-        """One job, with its tasks if it is an array; or all of this user's. Ended ones too."""
+        """List one job, with its tasks if it is an array, or all of this user's. Ended ones too."""
         which = f"--jobs={job_id}" if job_id else f"--user={os.getuid()}"
         text = self.ask("squeue --noheader --all --array --states=all", which, "-O", _COLUMNS)
         return [
@@ -130,7 +147,7 @@ class Slurm:
         ]
 
     def steps(self) -> dict[str, str]:
-        """This user's, by name."""
+        """The ids of this user's job steps, by name."""
         text = self.ask("squeue --noheader --all --steps", f"--user={os.getuid()}", "-o", "%i %j")
         return {name: step for step, name in re.findall(r"^(\S+) (\S+)$", text, re.M)}
 
@@ -155,7 +172,7 @@ class Slurm:
         return re.findall(r"^NodeName=(\S+) .*? State=DOWN", self._describe(hosts), re.M)
 
     def addresses(self, hosts: Sequence[str]) -> dict[str, str]:
-        """Empty if the site keeps its nodes private."""
+        """The hosts' addresses, or none if the site keeps its nodes private."""
         return dict(re.findall(r"^NodeName=(\S+) .*? NodeAddr=(\S+)", self._describe(hosts), re.M))
 
     def _describe(self, hosts: Sequence[str]) -> str:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 
 from ...model.errors import UsageError
-from ...model.host_lists import parse_counts
+from ...model.host_counts import parse_counts
 from ...system.processes import unmarked_environment
 
 Variables = Mapping[str, str]
@@ -32,7 +32,7 @@ def refuse_heterogeneous(env: Variables) -> None:
 
 
 def task_counts(env: Variables) -> list[int]:
-    """The job's, for each host. Within a step, Slurm gives only the step's."""
+    """The job's count of tasks on each host. Within a step, Slurm gives only the step's."""
     step = env.get("SLURM_STEP_ID", "")
     in_step = step.isdigit() and int(step) < _SPECIAL_STEPS
     text = env.get("SLURM_TASKS_PER_NODE")
@@ -44,7 +44,7 @@ def for_guests(env: Variables) -> dict[str, str]:
 
 
 def for_submission() -> dict[str, str]:
-    """A job that is submitted from another must not take on that one's shape."""
+    """The environment for sbatch or salloc, without the shape of any job that this is in."""
     env = {
         k: v
         for k, v in unmarked_environment().items()
@@ -57,6 +57,6 @@ def for_submission() -> dict[str, str]:
 
 
 def for_step(job: Variables) -> dict[str, str]:
-    """srun takes dozens of options from variables, which are meant for the user's own steps."""
+    """The environment for the agents' srun, without the options for the user's own steps."""
     env, kept = unmarked_environment() | dict(job), (*_CONNECTION, "SLURM_WORKING_CLUSTER")
     return {k: v for k, v in env.items() if not k.startswith(("SLURM", "SRUN_")) or k in kept}

@@ -1,42 +1,50 @@
-"""Slurm behind the BatchManager's interface. Most is imported late, as `run` needs little."""
+"""Starts, finds and ends a user's Slurm jobs, with few calls to slurmctld."""
 
 import os
+import re
 import signal
 import time
 from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from ...config.settings import Settings
 from ...jobs.directory import JobDirectory
+from ...jobs.reconcile import Liveness, Observation, reconcile
 from ...jobs.record import Job
 from ...model.errors import Unreachable, UsageError, VclustError
 from ...model.findings import Finding
-from ...model.placement import Placement
 from ...model.report import Reporter
 from ...model.request import Request
 from ...model.states import State
 from ...system.debug_log import ignored
-from ...system.directories import host_name, user_name
-from ..manager import Visit
-from ..scheduled.manager import ScheduledManager
-from ..scheduled.store import origin_of
-from . import environment
-from .tracker import SlurmTracker, step_name
+from ...system.directories import user_name
+from ..manager import Handover, Visit, with_heartbeat
+from ..scheduled.manager import ScheduledManager, Standing, settle
+from . import environment, states
+from .commands import Row, Slurm, configuration, step_name
 
 if TYPE_CHECKING:
-    from .starter import SlurmStarter
+    from .allocation import SlurmAllocation
+
+_STEPLESS_SECONDS = 15
+_EXIT_SECONDS = 15  # beyond the grace period, from a cluster's end to its launcher's
+_REPORT_SECONDS = 45  # slurmstepd repeats its report of a script's end every 15 s
 
 
 class SlurmManager(ScheduledManager):
     name = "slurm"
-    _tracker: SlurmTracker
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._tracker = SlurmTracker(settings, self._store)
-        self.has_site_networks = settings.batch.spank_plugin
+        self._has_plugin = self.has_site_networks = settings.batch.spank_plugin
+
+    @cached_property
+    def here(self) -> str:
+        return environment.present_cluster() or configuration(self.settings).cluster
 
     def refine(self, request: Request, script: bytes) -> Request:
         from .arguments import refine
@@ -47,134 +55,226 @@ class SlurmManager(ScheduledManager):
         super().check(request)
         if request.core_set is not None:
             raise UsageError("--core-set is for the local backend; Slurm chooses a job's cores.")
-        if self._settings.batch.spank_plugin:
-            from ..etcd_access import EtcdAccess
-
-            EtcdAccess(self._settings).check_password_file()
+        if self._has_plugin:
+            self.access.check_password_file()
         if request.resource_set is not None:
             from ...config.networks import load_networks
 
             load_networks(request.resource_set)
 
+    def allocate(self, request: Request, reporter: Reporter) -> "SlurmAllocation":
+        from .submission import allocate
+
+        return allocate(self, request, reporter)
+
+    def submit(self, request: Request, handover: Handover, reporter: Reporter) -> Job:
+        from .submission import submit
+
+        return submit(self, request, handover, reporter)
+
+    def adopt(self, arguments: list[str]) -> "SlurmAllocation":
+        from .submission import adopt
+
+        self.sweep()  # on a compute node, no other command may come to do it
+        return adopt(self, Path(arguments[0]))
+
+    def present(self) -> str | None:
+        return environment.job_id(os.environ)
+
+    def record_of(self, job_id: str) -> Job | None:
+        if re.fullmatch(r"[0-9]+\+[0-9]+", job_id):
+            raise UsageError(f"{job_id} is part of a heterogeneous job, where vclust does not run.")
+        if not re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?", job_id) or not self.store.root.exists():
+            return None
+        found = (self._lookup(cluster, job_id) for cluster in self._clusters())
+        return next(filter(None, found), None)
+
+    def find(self, job_id: str) -> Job | None:
+        job = super().find(job_id)
+        if not job and self._has_plugin and job_id.isdigit():
+            with ignored(Unreachable), self._status() as status:
+                found = status.find(f"{job_id}@{self.settings.batch.slurm_cluster}")
+                return found and self._from_registered(found)
+        return job
+
+    def survey(self, user: str | None, ended: bool, reporter: Reporter) -> list[Job]:
+        own = super().survey(user, ended, reporter)
+        if not self._has_plugin or (user == user_name() and not any(map(self._has_heartbeat, own))):
+            return own
+        try:
+            with self._status() as status:
+                listed = status.jobs(ended and user != user_name(), user)
+        except Unreachable as error:
+            if user not in (None, user_name()):
+                raise
+            reporter.notice(f"showing only your own records: {error}")
+            return own
+        suffix, registered = f"@{self.settings.batch.slurm_cluster}", {j.cluster: j for j in listed}
+        others = [job for job in listed if job.user != user_name() and job.id.endswith(suffix)]
+        own = [with_heartbeat(job, registered.get(job.cluster)) for job in own]
+        return own + list(map(self._from_registered, others))
+
+    def directory(self, job: Job) -> JobDirectory:
+        if not job.has_directory:
+            raise UsageError(f"job {job.label} is {job.user}'s.", "Run this as them.")
+        if job.scheduler.is_array:
+            raise UsageError(f"job {job.id} is an array.", f"Name one task, as in {job.id}_1.")
+        return super().directory(job)
+
+    def cancel(self, job: Job) -> None:
+        if not job.has_directory or job.scheduler.is_borrowed:  # not vclust's to scancel
+            with ignored(Unreachable):
+                super().cancel(job)
+            return
+        # scancel ends the VMs with the job's command, which is promised time to use them.
+        with ignored(VclustError):
+            if not job.scheduler.is_array and self.current(job).state is State.RUNNING:
+                super().cancel(job)
+                return
+        self._slurm(job.scheduler.cluster).cancel(job.id)
+
+    def kill(self, job: Job, force: bool) -> None:
+        if not job.has_directory:
+            raise VclustError(
+                f"job {job.id} does not answer.", f"To end it all, run: scancel {job.id}"
+            )
+        slurm = self._slurm(job.scheduler.cluster)
+        if not job.scheduler.is_borrowed:
+            slurm.cancel(job.id)
+            return
+        if step := slurm.steps().get(step_name(job)):
+            slurm.cancel(step)
+        self._signal_launcher(job, signal.SIGKILL)
+        self.directory(job).write_outcome(job.as_lost(time.time()))
+
+    def explain_delay(self, job: Job) -> str:
+        hosts = self._slurm(job.scheduler.cluster).completing(job.id)
+        return hosts and (
+            f"Slurm is ending job {job.label}, and has no answer from {hosts} yet. A host may be "
+            f"cut off, or its epilog slow. To wait on, run: vclust wait {job.id}"
+        )
+
     def diagnose(self) -> Iterable[Finding]:
         from .checks import check
 
-        return check(self._settings)
+        return check(self.settings)
 
     def visit(
         self, argv: Sequence[str], hosts: str | None, options: Sequence[str]
     ) -> dict[str, Visit]:
         from .checks import visit
 
-        return visit(argv, hosts, [*self._settings.batch.batch_args, *options])
+        return visit(argv, hosts, [*self.settings.batch.batch_args, *options])
 
-    def present(self) -> str | None:
-        return environment.job_id(os.environ)
+    def _has_heartbeat(self, job: Job) -> bool:
+        return job.state is State.RUNNING and not job.scheduler.is_array
 
-    def find(self, job_id: str) -> Job | None:
-        job = super().find(job_id)
-        if not job and self._settings.batch.spank_plugin and job_id.isdigit():
-            with ignored(Unreachable), self._board(None) as board:
-                found = board.find(f"{job_id}@{self._settings.batch.slurm_cluster}")
-                return found and self._as_slurm_knows_it(found)
+    def _from_registered(self, registered: Job) -> Job:
+        job = replace(registered, id=registered.id.partition("@")[0], backend=self.name)
+        return job.noting(cluster=self.settings.batch.slurm_cluster)
+
+    def _slurm(self, cluster: str) -> Slurm:
+        return Slurm(None if cluster == self.here else cluster)
+
+    def _clusters(self) -> list[str]:
+        return [self.here, *self.store.neighbours(self.here)]
+
+    def _records(self) -> list[Job]:
+        jobs = self.store.everything()
+        clusters = self._clusters() if jobs else []
+        return [job for job in jobs if job.scheduler.cluster in clusters]
+
+    def _lookup(self, cluster: str, job_id: str) -> Job | None:
+        """Find a job's record. An array's task has none of its own until it starts."""
+        job = self.store.find(cluster, job_id)
+        array = self.store.find(cluster, job_id.partition("_")[0]) if "_" in job_id else None
+        if not array or not array.scheduler.is_array:
+            return job
+        if job and job.scheduler.submission == array.job_dir:
+            return job
+        task = replace(array, id=job_id, state=State.PENDING).noting(is_array=False)
+        return replace(task, exit_status=None, ended_at=None, reason="")
+
+    def _reread(self, job: Job) -> Job:
+        notes = job.scheduler  # a batch job gets another directory each time that it starts
+        latest = self._lookup(notes.cluster, job.id) if notes.submission else None
+        if latest and latest.scheduler.submission == notes.submission:
+            return latest
+        found = JobDirectory.of(job).read()
+        return found if found and found.id == job.id else job
+
+    def _standing(self, job: Job) -> Standing:
+        notes = job.scheduler
+        if job.state.ended and notes.is_borrowed:
+            return Standing(job, True)
+        rows = self._slurm(notes.cluster).queue(job.id)
+        rows = [r for r in rows if (notes.is_array or r.id == job.id) and states.is_about(r, job)]
+        if notes.is_array:
+            job = self._array(self._reread(job), rows)
+        else:
+            job = self._settled(self._reread(job), rows[0] if rows else None)
+            job = self._with_steps(notes.cluster, [job])[0]
+        is_free = notes.is_borrowed or all(row.state in states.ENDINGS for row in rows)
+        return Standing(job, job.state.ended and is_free)
+
+    def _listing(self, ended: bool) -> list[Job]:
+        if not self.store.root.exists():
+            return []
+        earlier = self._records() if ended else []  # before the queue, which then knows them
+        jobs: list[Job] = []
+        for cluster in self._clusters():
+            found = [
+                self._settled(job, row)
+                for row in self._slurm(cluster).queue()
+                if (job := self._lookup(cluster, row.id)) and states.is_about(row, job)
+            ]
+            jobs += self._with_steps(cluster, found)
+        seen = {(job.id, job.cluster) for job in jobs}
+        for job in earlier:
+            if (job.id, job.cluster) not in seen and not job.scheduler.is_array:
+                jobs.append(self._settled(JobDirectory.of(job).read() or job, None))
+        return jobs
+
+    def _settled(self, record: Job, row: Row | None) -> Job:
+        # Under an array's own id, Slurm lists those of its tasks that were cancelled together.
+        is_part = "_" in record.id or record.scheduler.is_array
+        has_own_directory = not is_part or record.job_dir != record.scheduler.submission
+        job = settle(record, states.view_of(row, record), has_own_directory)
+        before = time.time() - self.settings.grace_period - _EXIT_SECONDS
+        if row and states.is_left_over(job, row, before):
+            # Slurm has not heard of its end. If slurmctld is just back, the report may yet come.
+            with ignored(VclustError, OSError):
+                if time.time() - JobDirectory.of(job).overdue_since() > _REPORT_SECONDS:
+                    self._slurm(job.scheduler.cluster).cancel(job.id)
         return job
 
-    def survey(self, user: str | None, ended: bool, reporter: Reporter) -> list[Job]:
-        own = super().survey(user, ended, reporter)
-        is_running = any(job.state is State.RUNNING for job in own)
-        if not self._settings.batch.spank_plugin or (user == user_name() and not is_running):
-            return own
-        try:
-            with self._board(None) as board:
-                listed = board.jobs(ended and user != user_name(), user)
-        except Unreachable as error:
-            if user not in (None, user_name()):
-                raise
-            reporter.notice(f"showing only your own records: {error}")
-            return own
-        suffix = f"@{self._settings.batch.slurm_cluster}"
-        stale = {job.cluster for job in listed if job.state is State.STALE}
-        others = [job for job in listed if job.user != user_name() and job.id.endswith(suffix)]
-        own = [_stale(job) if job.cluster in stale else job for job in own]
-        return own + list(map(self._as_slurm_knows_it, others))
+    def _array(self, array: Job, rows: list[Row]) -> Job:
+        if array.state.ended:
+            return array
+        cluster, queued = array.scheduler.cluster, {row.id: row for row in rows}
+        ids = queued.keys() | self.store.started_tasks(cluster, array.id)
+        found = filter(None, (self._lookup(cluster, task) for task in sorted(ids)))
+        if not (tasks := [self._settled(task, queued.get(task.id)) for task in found]):
+            return settle(array, states.view_of(None, array))
+        if (whole := states.whole_array(array, tasks)).state.ended:
+            JobDirectory.of(whole).write_outcome(whole)
+        return whole
 
-    def inspect(self, job: Job, reporter: Reporter) -> tuple[Job, Placement | None]:
-        from ..scheduled.keystore import registered
+    def _with_steps(self, cluster: str, jobs: list[Job]) -> list[Job]:
+        """Reconcile jobs in others' allocations, where only a step shows that a cluster lives."""
 
-        if not job.local_dir:
-            self.check_owner(job)
-            with self._board(None) as board:
-                return job, board.placement(job)
-        job, placement = super().inspect(job, reporter)
-        if job.state is State.RUNNING and not origin_of(job).is_array:
-            with ignored(VclustError), self._board(job) as board:
-                known = board.find(registered(self._settings, job).id)
-                job = _stale(job) if known and known.state is State.STALE else job
-        return job, placement
+        def needs_step(job: Job) -> bool:
+            if not job.scheduler.is_borrowed or job.state.ended:
+                return False
+            with ignored(OSError):  # its step may be about to come, or have just gone
+                age = time.time() - Path(job.job_dir).stat().st_mtime
+                return job.state is State.RUNNING or age > _STEPLESS_SECONDS
+            return False
 
-    def directory(self, job: Job) -> JobDirectory:
-        if not job.local_dir:
-            raise UsageError(f"job {job.label} is {job.user}'s.", "Run this as them.")
-        if origin_of(job).is_array:
-            raise UsageError(f"job {job.id} is an array.", f"Name one task, as in {job.id}_1.")
-        return super().directory(job)
-
-    def cancel(self, job: Job) -> None:
-        origin = origin_of(job) if job.local_dir else None
-        if origin and not origin.is_borrowed:
-            # scancel ends the VMs with the job's command, which is promised time to use them.
-            with ignored(VclustError):
-                if not origin.is_array and self._tracker.current(job)[0].state is State.RUNNING:
-                    return self._ask_launcher(job)
-            return self._tracker.slurm(origin.cluster).cancel(job.id)
-        self.check_owner(job)  # the allocation may not be vclust's to cancel
-        with ignored(Unreachable):
-            self._ask_launcher(job)
-        return None
-
-    def kill(self, job: Job, force: bool) -> None:
-        if not job.local_dir:
-            raise VclustError(
-                f"job {job.id} does not answer.", f"To end it all, run: scancel {job.id}"
-            )
-        origin = origin_of(job)
-        slurm = self._tracker.slurm(origin.cluster)
-        if not origin.is_borrowed:
-            slurm.cancel(job.id)
-            return
-        if step := slurm.steps().get(step_name(job)):
-            slurm.cancel(step)
-        if origin.launcher_host == host_name():
-            self._signal_launcher(job, signal.SIGKILL)
-        self._store.note_outcome(job.as_lost(time.time()))
-
-    def explain_delay(self, job: Job) -> str:
-        hosts = self._tracker.slurm(origin_of(job).cluster).completing(job.id)
-        return hosts and (
-            f"Slurm is ending job {job.label}, and has no answer from {hosts} yet. A host may be "
-            f"cut off, or its epilog slow. To wait on, run: vclust wait {job.id}"
-        )
-
-    def wait(self, job: Job, timeout: float | None) -> Job:
-        if not job.local_dir:
-            from ..scheduled.keystore import registered
-
-            with self._board(None) as board:
-                ended = board.await_end(registered(self._settings, job), timeout)
-                return self._as_slurm_knows_it(ended)
-        return super().wait(job, timeout)
-
-    def _starter(self) -> "SlurmStarter":
-        from .starter import SlurmStarter
-
-        return SlurmStarter(self._settings, self._store, self._tracker)
-
-    def _as_slurm_knows_it(self, registered: Job) -> Job:
-        notes = {"cluster": self._settings.batch.slurm_cluster}
-        return replace(
-            registered, id=registered.id.partition("@")[0], backend=self.name, scheduler=notes
-        )
-
-
-def _stale(job: Job) -> Job:
-    return replace(job, state=State.STALE) if job.state is State.RUNNING else job
+        steps = self._slurm(cluster).steps() if any(map(needs_step, jobs)) else {}
+        for index, job in enumerate(jobs):
+            if needs_step(job) and step_name(job) not in steps:
+                job = self._reread(job)
+                seen = Liveness.GONE if needs_step(job) else Liveness.UNKNOWN
+                jobs[index] = reconcile(job, Observation(launcher=seen))
+        return jobs

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ...model.errors import UsageError, VclustError
 from ...system import spawn
-from ...system.directories import shipped
+from ...system.package import shipped
 
 PLUGIN = Path(sys.prefix, "lib/vclust/spank-vclust.so")
 _FLAGS = ("-std=gnu11", "-O2", "-Wall", "-Wextra", "-Werror", "-fstack-protector-strong")

@@ -1,4 +1,4 @@
-"""An allocation that lasts as long as this process wants it, and no longer than this process."""
+"""Holds a Slurm allocation through salloc, for no longer than this process lives."""
 
 import os
 import queue
@@ -13,9 +13,10 @@ from contextlib import suppress
 from ...model.errors import Unreachable, VclustError
 from ...model.report import Reporter
 from ...system import spawn
-from ...system.death_signal import Lifeline
 from ...system.debug_log import ignored
+from ..scheduled.submission import Cancelled
 from . import commands, environment, states
+from .death_signal import Lifeline
 
 # salloc's command hands over its environment, and stays until it is told the job's status.
 _HOLDER = r'env -0 && printf "\0" && read -r status; exit "${status:-125}"'
@@ -53,7 +54,7 @@ class Salloc:
         self._errors.start()
         threading.Thread(target=self._read_variables, daemon=True).start()
 
-    def await_grant(self, on_id: Callable[[str], None], reporter: Reporter) -> dict[str, str]:
+    def await_grant(self, on_id: Callable[[str], object], reporter: Reporter) -> dict[str, str]:
         """Return the variables that the job adds. Meanwhile say why it waits."""
         begun, said, reason = time.monotonic(), list[str](), ""
         while True:
@@ -66,8 +67,11 @@ class Salloc:
                 for line in said:
                     reporter.notice(line)
                 return news
+            if news is None and self.job_id and not said:
+                raise Cancelled(f"job {self.job_id} ended before it began: it was cancelled.")
             if news is None and self.job_id:
-                raise VclustError(f"job {self.job_id} ended before it began{self._why(said)}")
+                why = commands.said("\n".join(said))
+                raise VclustError(f"job {self.job_id} ended before it began{why}")
             if news is None:
                 raise commands.refusal("salloc", "\n".join(said))
             if not self.job_id and (found := re.search(r"(?:Pending|Granted) job \w+ (\d+)", news)):
@@ -77,7 +81,7 @@ class Salloc:
                 said.append(news)
 
     def release(self, status: int | None) -> None:
-        """Without a status, the job is cancelled, granted or not."""
+        """End the job with that status. Without one, it is cancelled, granted or not."""
         assert self._child.stdin
         if status is None:
             self._lifeline.cut()
@@ -101,10 +105,6 @@ class Salloc:
             f"Slurm does not answer, so job {self.job_id} keeps its nodes.",
             f"Once it does, run: scancel {self.job_id}",
         )
-
-    @staticmethod
-    def _why(said: list[str]) -> str:
-        return commands.said("\n".join(said)) if said else ": it was cancelled."
 
     def _explain_wait(self, last: str, reporter: Reporter) -> str:
         with ignored(Unreachable):

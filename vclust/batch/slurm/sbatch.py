@@ -30,7 +30,7 @@ exec {launcher} slurm "$directory"
 def submit(
     argv: Sequence[str], directory: JobDirectory, reporter: Reporter
 ) -> tuple[str, str | None]:
-    """The job's id, and the Slurm cluster that took it if sbatch names one. It is sent once."""
+    """Submit a job, once. Return its id, and the Slurm cluster that took it if sbatch names one."""
     script, launcher = directory.path / "launcher.sh", shlex.join(spawn.module("vclust.launcher"))
     text = _SCRIPT.format(directory=shlex.quote(str(directory.path)), launcher=launcher)
     write_atomically(script, text.encode(errors="surrogateescape"), durable=False)
@@ -50,7 +50,7 @@ def submit(
 
 
 def _search(script: Path, errors: str) -> str:
-    """slurmctld may have taken the job, or may yet."""
+    """Look in the queue for a job whose sbatch timed out. slurmctld may yet take it."""
     deadline, pause = time.monotonic() + _SEARCH_SECONDS, 0.5
     while True:
         with ignored(Unreachable):

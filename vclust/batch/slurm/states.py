@@ -1,13 +1,14 @@
-"""Joins a job's own record with what Slurm says of it."""
+"""Translates what Slurm says of a job into an observation."""
 
 import os
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from ...jobs.reconcile import SchedulerView
 from ...jobs.record import Job
+from ...model.lifecycle import cancelled, imposed, timed_out
 from ...model.states import State
-from ..scheduled.store import origin_of
 from .commands import Row
 
 _WAITING = ("PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
@@ -17,60 +18,53 @@ _LIVE = {
     **dict.fromkeys(("COMPLETING", "STAGE_OUT"), State.ENDING),
 }
 ENDINGS = {
-    "COMPLETED": (State.LOST, "Slurm ended it, and its launcher left no result"),
-    "FAILED": (State.FAILED, "Slurm ended it, and its launcher left no result"),
-    "CANCELLED": (State.CANCELLED, "it was cancelled"),
-    "REVOKED": (State.CANCELLED, "another cluster of the federation took it"),
-    "PREEMPTED": (State.CANCELLED, "it was preempted"),
-    "TIMEOUT": (State.TIMEOUT, "it reached its time limit"),
-    "DEADLINE": (State.TIMEOUT, "it could not finish by its deadline"),
-    "BOOT_FAIL": (State.FAILED, "one of its hosts did not boot"),
-    "LAUNCH_FAILED": (State.FAILED, "Slurm could not start it"),
-    "NODE_FAIL": (State.FAILED, "one of its hosts failed"),
-    "OUT_OF_MEMORY": (State.FAILED, "it ran out of memory"),
+    "COMPLETED": imposed("Slurm ended it, and its launcher left no result", State.LOST),
+    "FAILED": imposed("Slurm ended it, and its launcher left no result", State.FAILED),
+    "CANCELLED": cancelled(),
+    "REVOKED": imposed("another cluster of the federation took it"),
+    "PREEMPTED": imposed("it was preempted"),
+    "TIMEOUT": timed_out(),
+    "DEADLINE": imposed("it could not finish by its deadline", State.TIMEOUT),
+    "BOOT_FAIL": imposed("one of its hosts did not boot", State.FAILED),
+    "LAUNCH_FAILED": imposed("Slurm could not start it", State.FAILED),
+    "NODE_FAIL": imposed("one of its hosts failed", State.FAILED),
+    "OUT_OF_MEMORY": imposed("it ran out of memory", State.FAILED),
 }
 
 
 def is_about(row: Row, job: Job) -> bool:
-    """Slurm gives an id again in time. A batch job's script has a path that is its own."""
-    origin = origin_of(job)
-    return not origin.submission or os.path.basename(origin.submission) in row.command
+    """Whether a row is this job's. Slurm reuses ids, but a script's path is the job's own."""
+    return os.path.basename(job.scheduler.submission) in row.command
 
 
 def explain_wait(row: Row) -> str:
-    """Empty until the scheduler has looked at it."""
+    """Why a job waits. It is empty until the scheduler has looked at the job."""
     if row.reason not in ("None", ""):
         return row.reason
     return "" if row.state == "PENDING" else row.state.lower()
 
 
-def reconcile(job: Job, row: Row | None) -> Job:
-    """`job` must have been read after `row`, since a launcher writes its result before it exits."""
-    origin = origin_of(job)
-    if row and origin.submission and (row.restarts > origin.restarts or row.state in _WAITING):
-        job = replace(job, state=State.PENDING, reason="", vm_states={})
-        job = replace(job, started_at=None, ended_at=None, exit_status=None)
-    if job.state.ended:
-        return job
-    if not row and "_" in job.id and job.job_dir == origin.submission:
+def view_of(row: Row | None, job: Job) -> SchedulerView:
+    """Translate a job's row in the queue, or its lack of one."""
+    notes = job.scheduler
+    if not row and "_" in job.id and job.job_dir == notes.submission:
         reason = "it was cancelled before it began, or its array has no such task"
-        return job.as_cancelled(reason)
+        return SchedulerView(State.CANCELLED, reason)
     if not row:
-        reason = "Slurm has forgotten it, and it left no result"
-        return replace(job, state=State.LOST, exit_status=125, reason=reason)
-    if row.state in ENDINGS:
-        state, reason = ENDINGS[row.state]
-        if row.state == "FAILED" and job.state is State.PENDING:
-            reason = (
-                f"its launcher did not start ({row.reason}). If there is no output file, Slurm "
-                "could not write it: check -o, -e and --chdir. Else see that file; its hosts must "
-                f"share vclust and {job.job_dir}, which `job-dir` in config.yaml moves"
-            )
-        status = 143 if state in (State.CANCELLED, State.TIMEOUT) else 125
-        return replace(job, state=state, exit_status=status, ended_at=row.ended_at, reason=reason)
-    # Any other state is taken for running, as one that a later Slurm adds must not end a job.
-    state = _LIVE.get(row.state) or (State.STARTING if job.state is State.PENDING else job.state)
-    return replace(job, state=state, reason=explain_wait(row) if state is State.PENDING else "")
+        return SchedulerView(State.LOST, "Slurm has forgotten it, and it left no result")
+    is_again = bool(notes.submission) and (row.restarts > notes.restarts or row.state in _WAITING)
+    if not (ending := ENDINGS.get(row.state)):
+        # Any other state is taken for running, as one that a later Slurm adds must not end a job.
+        state = _LIVE.get(row.state, State.RUNNING)
+        return SchedulerView(state, explain_wait(row), is_requeued=is_again)
+    reason = ending.reason
+    if row.state == "FAILED" and (is_again or job.state is State.PENDING):
+        reason = (
+            f"its launcher did not start ({row.reason}). If there is no output file, Slurm "
+            "could not write it: check -o, -e and --chdir. Else see that file; its hosts must "
+            f"share vclust and {job.job_dir}, which `job-dir` in config.yaml moves"
+        )
+    return SchedulerView(ending.state or State.LOST, reason, row.ended_at, is_again)
 
 
 def is_left_over(job: Job, row: Row, before: float) -> bool:
@@ -79,19 +73,17 @@ def is_left_over(job: Job, row: Row, before: float) -> bool:
     A job that started after the cluster was last known to live only has the same id. A lost
     cluster's end is when its loss was noticed, which can be days later.
     """
-    origin = origin_of(job)
-    if origin.is_borrowed or row.state != "RUNNING" or not job.state.ended:
+    notes = job.scheduler
+    if notes.is_borrowed or row.state != "RUNNING" or not job.state.ended:
         return False
-    alive_at = job.started_at if job.state is State.LOST and not origin.submission else job.ended_at
+    alive_at = job.started_at if job.state is State.LOST and not notes.submission else job.ended_at
     if not (row.started_at and alive_at and job.ended_at):
         return False
     return row.started_at <= alive_at and job.ended_at < before
 
 
 def whole_array(array: Job, tasks: Sequence[Job]) -> Job:
-    """It lives while any task does, and its result is the worst of theirs."""
-    if not tasks:
-        return reconcile(array, None)
+    """Sum an array up: it lives while any task does, and its result is the worst of theirs."""
     live = [task for task in tasks if not task.state.ended]
     if live:
         task = next((task for task in live if task.state is not State.PENDING), live[0])

@@ -17,8 +17,7 @@ from ..output.tables import format_moment, print_facts, print_json, print_table
 
 def _elapsed(job: Job) -> str | None:
     end = job.ended_at if job.state.ended else time.time()
-    start = job.started_at if job.job_dir else job.submitted_at  # a queue's time does not count
-    return format_duration(end - start) if end and start else None
+    return format_duration(end - job.timed_from) if end and job.timed_from else None
 
 
 def _limit(job: Job) -> str | None:
@@ -45,7 +44,7 @@ def ps(everyone: bool, user: str | None, ended: bool, as_json: bool) -> None:
         "ID": lambda job: job.id,
         "NAME": lambda job: job.name,
         "USER": lambda job: job.user,
-        "HOST": lambda job: None if job.job_dir and job.state is State.PENDING else job.host,
+        "HOST": lambda job: job.placed_host,
         "STATE": lambda job: job.state,
         "TIME": _elapsed,
         "LIMIT": _limit,

@@ -16,6 +16,8 @@ from .prepare import prepare
 
 
 class HeldCluster:
+    """A cluster that lasts as long as the block that has allocated it."""
+
     def __init__(self, launcher: Launcher, grace: float) -> None:
         self._launcher = launcher
         self._ended = threading.Event()
@@ -32,7 +34,7 @@ class HeldCluster:
         return self._launcher.drive_fault
 
     def await_ready(self) -> bool:
-        """False if it has ended first; the job then says why."""
+        """Wait until the cluster is ready. Return False if it ends first; the job says why."""
         self._launcher.settled.wait()
         return bool(self.job.started_at)
 
@@ -41,7 +43,7 @@ class HeldCluster:
         return self.job
 
     def end(self, ending: lifecycle.Ending) -> None:
-        """From any thread. It does not wait."""
+        """Begin to end the job, from any thread."""
         self._launcher.on_end(ending)
 
     def _run(self) -> None:
@@ -51,7 +53,7 @@ class HeldCluster:
             self._ended.set()
 
     def _end(self, ending: lifecycle.Ending) -> None:
-        """Releasing takes a bounded time, and no signal cuts it short."""
+        """End the job and wait for its release, which is bounded. No signal cuts it short."""
         while not self._ended.is_set():
             try:
                 self._launcher.on_end(ending)
@@ -64,7 +66,7 @@ class HeldCluster:
 def allocate(
     request: Request, reporter: Reporter, command: Sequence[str] | None = None
 ) -> Iterator[HeldCluster]:
-    """The cluster ends with the block, or with `command`; an empty one is the user's shell."""
+    """Start a cluster that ends with the block, or with `command`; an empty one is a shell."""
     _, manager, request, plan = prepare(request, reporter, may_nest=command is None)
     allocation = manager.allocate(request, reporter)
     commands = [] if command is None else [HostCommand(command)]

@@ -29,7 +29,7 @@ class Batch(NamedTuple):
 
 
 def allocate_detached(request: Request, reporter: Reporter) -> Job:
-    """Return when every VM is ready."""
+    """Start a job with no command, and return when every VM is ready."""
     jobs, manager, request, plan = prepare(request, reporter, may_nest=False)
     job = manager.submit(request, Handover(lambda to: write_request(to, plan, ())), reporter)
     try:
@@ -40,7 +40,7 @@ def allocate_detached(request: Request, reporter: Reporter) -> Job:
 
 
 def submit(request: Request, batch: Batch, reporter: Reporter) -> Job:
-    """Return at once. Scripts are copied, so later edits do not reach the job."""
+    """Submit a batch job. Its scripts are copied, so later edits do not reach it."""
     if batch.command and batch.host_script:
         raise UsageError("give a COMMAND or -E FILE, not both.")
     if not os.stat(".").st_nlink:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...config.settings import Settings
 from ...model.errors import VclustError
-from ...system.certificates import AUTHORITY, MEMBER
+from ...protocol.certificates import AUTHORITY, MEMBER
 from ...system.debug_log import ignored
 from ...system.directories import make_directory
 from .private import find_etcd

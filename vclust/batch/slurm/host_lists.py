@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from itertools import groupby, product
 from math import prod
 
-from .errors import VclustError
-from .host_counts import MAX_HOSTS as MAX_HOSTS
-from .host_counts import parse_counts as parse_counts
-from .text import quoted
+from ...model.errors import VclustError
+from ...model.host_counts import MAX_HOSTS
+from ...model.text import quoted
 
 _ENTRY = r"(?:[^\[\],\s]|\[[0-9,-]+\])+"
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from .files import write_atomically
+from ..system.files import write_atomically
 
 AUTHORITY = "authority.pem"
 MEMBER = "member.pem"  # a certificate and its key, for clients and hosts alike: all are the owner's
