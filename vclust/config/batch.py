@@ -6,7 +6,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from .files import TRUE as TRUE
+from .files import TRUE
 from .grid import READERS, GridSettings
 from .site import BatchFile, SiteSettings, check_setting, check_tls
 

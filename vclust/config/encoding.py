@@ -1,4 +1,23 @@
 """The one place where the bytes of a user's file become text."""
 
-from ..system.text import decode as decode
-from ..system.text import encode as encode
+
+def decode(data: bytes) -> str:
+    """Decode UTF-8, or what a byte order mark names. `encode` gives other bytes back unchanged.
+
+    A file whose first line ends as on Unix keeps its carriage returns, which are then data.
+    Raise ValueError if the file is cut within a UTF-16 character.
+    """
+    import webencodings
+
+    try:
+        text: str = webencodings.decode(data, "utf-8", errors="surrogateescape")[0]
+    except UnicodeError:
+        raise ValueError("is not text. Save it as UTF-8") from None
+    first, newline, _ = text.partition("\n")
+    if not newline:
+        return text.replace("\r", "\n")
+    return text.replace("\r\n", "\n") if first.endswith("\r") else text
+
+
+def encode(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")

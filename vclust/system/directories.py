@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ..model.errors import UsageError
 from .package import PACKAGE as PACKAGE
-from .package import shipped as shipped
 
 
 def host_name() -> str:

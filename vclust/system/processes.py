@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
-from .handles import Handle as Handle
+from .handles import Handle
 
 if TYPE_CHECKING:
     from psutil import Process
