@@ -21,6 +21,7 @@ from vclust.config.settings import load_settings
 from vclust.keystore.operations import delete, get, put
 client = EtcdAccess(load_settings()).connect()
 """
+_SUPERVISOR = "-m vclust.keystore."  # of the private etcd, in this release and in the first
 _DUMP_KEYS = f"""{CLIENT}
 print(json.dumps({{e.key: json.loads(e.value) for e in client.transact([get("/", True)]).entries}}))
 """
@@ -139,12 +140,10 @@ class User:
         return json.loads(self.python(_DUMP_KEYS))
 
     def stop_etcd(self):
-        for keeper in processes("vclust.keystore.server.supervisor"):
+        for supervisor in processes(_SUPERVISOR):
             with suppress(psutil.NoSuchProcess):
-                keeper.terminate()
-        eventually(
-            lambda: not processes("--data-dir=data") and not processes("keystore.server.supervisor")
-        )
+                supervisor.terminate()
+        eventually(lambda: not processes("--data-dir=data") and not processes(_SUPERVISOR))
 
     def leftovers(self):
         """Whatever shows that a job was here, other than its record."""
@@ -152,7 +151,7 @@ class User:
         def strays():
             """etcd is looked for last, as it may start between the two looks."""
             every = processes()
-            etcd = processes("vclust.keystore.server.supervisor") + processes("--data-dir=data")
+            etcd = processes(_SUPERVISOR) + processes("--data-dir=data")
             return [process for process in every if process not in etcd]
 
         with suppress(AssertionError):  # a detached launcher exits just after it lets go of its job

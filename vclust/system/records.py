@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import TypeVar
 
 import msgspec
 
@@ -31,11 +31,7 @@ def update_record(path: Path, record: object) -> None:
             raise
 
 
-@overload
-def read_record(path: Path, kind: type[T]) -> T | None: ...
-@overload
-def read_record(path: Path) -> dict[str, Any] | None: ...
-def read_record(path: Path, kind: Any = dict) -> Any:
+def read_record(path: Path, kind: type[T]) -> T | None:
     """Return None if it is missing or damaged. Refuse one that a later release wrote."""
     try:
         fields = codec.decode(path.read_bytes(), dict)

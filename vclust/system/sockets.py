@@ -1,13 +1,9 @@
-"""Unix sockets at paths of any length, and JSON messages, one a line."""
+"""Unix sockets at paths of any length."""
 
-import json
 import os
 import socket
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-Message = dict[str, Any]
 
 
 def _open(path: Path, attach: Callable[[socket.socket, str], None], kind: int) -> socket.socket:
@@ -40,17 +36,3 @@ def connect(path: Path) -> socket.socket | None:
         return _open(path, socket.socket.connect, socket.SOCK_STREAM)
     except (FileNotFoundError, ConnectionError):
         return None
-
-
-def line(**message: Any) -> bytes:
-    return json.dumps(message).encode() + b"\n"
-
-
-def messages(stream: Iterable[bytes]) -> Iterator[Message]:
-    """Until the peer leaves, even in the middle of a line."""
-    try:
-        for text in stream:
-            if text.startswith(b"{") and text.endswith(b"\n"):
-                yield json.loads(text)
-    except ConnectionError:
-        return

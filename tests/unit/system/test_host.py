@@ -126,9 +126,9 @@ def test_a_child_gets_one_signal_from_a_killed_owner_with_threads_and_a_fork():
 def test_a_record_from_a_later_release_is_refused_and_a_torn_one_is_absent(tmp_path):
     (tmp_path / "r").write_text('{"format": 2}')
     with pytest.raises(VclustError, match="later vclust"):
-        read_record(tmp_path / "r")
+        read_record(tmp_path / "r", dict)
     (tmp_path / "r").write_text('{"format": 1, "a"')
-    assert read_record(tmp_path / "r") is None
+    assert read_record(tmp_path / "r", dict) is None
 
 
 def test_a_lock_that_was_given_up_on_is_not_kept(tmp_path):
