@@ -18,6 +18,7 @@ from vclust.guest.command import Result
 from vclust.images import blobs
 from vclust.model import definition
 from vclust.model.errors import VclustError
+from vclust.model.host_counts import parse_counts
 from vclust.model.request import Request
 from vclust.privileged.requests import parse_request
 from vclust.tasks.log import History
@@ -73,8 +74,8 @@ def hosts(data):
         assert 0 < len(found) <= host_lists.MAX_HOSTS
         assert host_lists.parse_hosts(",".join(found[:50])) == found[:50]
     with suppress(VclustError):
-        counts = host_lists.parse_counts(text(data))
-        assert host_lists.parse_counts(host_lists.format_counts(counts)) == counts
+        counts = parse_counts(text(data))
+        assert parse_counts(host_lists.format_counts(counts)) == counts
     with suppress(VclustError):
         assert set(parse_targets(text(data), 8)) <= set(range(8))
 

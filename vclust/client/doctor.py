@@ -17,7 +17,7 @@ from ..model.findings import FAILURE, OK, WARNING, Finding, examine
 from ..system import codec, spawn
 from ..system.directories import make_directory
 from ..system.files import refresh
-from .templates import list_templates
+from .templates import template_problems
 
 _CORRECT = "Correct that file."
 _MTUS = "mtus"  # the check of a node's entry that is only for `check_nodes`: JSON, by network
@@ -79,11 +79,12 @@ def check_nodes(
 
 
 def _templates() -> Iterator[Finding]:
-    templates = list_templates()
-    for it in (it for it in templates if it.problems):
-        fix = f"See: vclust template show {it.name}"
-        yield Finding("templates", WARNING, it.problems[0].partition(". ")[0], fix)
-    yield Finding("templates", OK, f"{sum(not it.problems for it in templates)} are valid")
+    found = template_problems()
+    for name, problems in found.items():
+        if problems:
+            text = problems[0].message.removesuffix(".") if problems[0].hint else str(problems[0])
+            yield Finding("templates", WARNING, text, f"See: vclust template show {name}")
+    yield Finding("templates", OK, f"{sum(not it for it in found.values())} are valid")
 
 
 def _sharing(token: Path) -> Finding:

@@ -39,15 +39,18 @@ def show_template(name: str) -> TemplateDetails:
     return _describe(Catalogue(load_settings()), name)
 
 
+def template_problems() -> dict[str, list[UsageError]]:
+    catalogue = Catalogue(load_settings())
+    return {name: catalogue.problems(name) for name in catalogue.templates.names()}
+
+
 def _describe(catalogue: Catalogue, name: str) -> TemplateDetails:
     values = catalogue.templates.resolve(name)
-    is_abstract = "image" not in values or "placeholder" in values
-    misread = [f"{it.place}: {key}: {it.problem}" for key, it in values.items() if it.problem]
     return TemplateDetails(
         name,
         values["description"].value if "description" in values else None,
         values["image"].value if "image" in values else None,
         catalogue.templates.source(name),
         {key: TemplateValue(it.value, it.template, it.place) for key, it in values.items()},
-        misread if is_abstract else catalogue.problems(name),
+        [line for error in catalogue.problems(name) for line in str(error).split("\n")],
     )

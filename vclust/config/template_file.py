@@ -64,12 +64,13 @@ class _Reader:
         try:
             entries = self._entries(body, 0)
         except UsageError as error:
-            return {"its keys": Key(line_of(body), problem=str(error))}
+            return {"its keys": Key(line_of(body), None, error.message, error.hint)}
         for key, (key_node, node) in entries.items():
             try:
                 found[key] = Key(line_of(key_node), self._value(key, node))
             except UsageError as error:
-                found[key] = Key(line_of(key_node), problem=printable(str(error)))
+                problem, hint = printable(error.message), printable(error.hint)
+                found[key] = Key(line_of(key_node), None, problem, hint)
         return found
 
     def _entries(self, node: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
@@ -100,7 +101,8 @@ class _Reader:
         )
         for error in validator.iter_errors(value) if value is not None else ():
             place = "".join(f"{str(step)[:80]}: " for step in error.path)
-            raise UsageError(place + _explain(error))
+            problem, hint = _explain(error)
+            raise UsageError(place + problem, hint)
         return value
 
     def _plain(self, node: yaml.Node, depth: int, name: str = "") -> Any:
@@ -126,14 +128,15 @@ class _Reader:
             raise UsageError("it is nested too deeply.")
 
 
-def _explain(error: Any) -> str:
+def _explain(error: Any) -> tuple[str, str]:
+    """A message and a hint for one of jsonschema's errors."""
     if error.validator == "enum":
         words = [word for word in error.validator_value if isinstance(word, str) and word.islower()]
-        return f"{quoted(str(error.instance))} is unknown. Choose from: {', '.join(words)}."
+        return f"{quoted(str(error.instance))} is unknown.", f"Choose from: {', '.join(words)}."
     if error.validator == "additionalProperties":
         known = error.schema["properties"]
         extra = min(error.instance.keys() - known.keys())
-        return f"vclust has no key {quoted(extra)} here. {nearest(extra[:80], known)}"
+        return f"vclust has no key {quoted(extra)} here.", nearest(extra[:80], known)
     if error.validator == "pattern":
-        return f"{quoted(error.instance)} is not valid here."
-    return f"{error.message[:200]}."
+        return f"{quoted(error.instance)} is not valid here.", ""
+    return f"{error.message[:200]}.", ""

@@ -22,6 +22,7 @@ class Key(NamedTuple):
     line: int
     value: Any = None  # as the schema allows
     problem: str = ""
+    hint: str = ""
 
 
 class Definition(NamedTuple):
@@ -37,6 +38,7 @@ class Value(NamedTuple):
     file: str  # empty for what an image or a built-in template gives
     line: int
     problem: str = ""
+    hint: str = ""
 
     @property
     def place(self) -> str:
@@ -52,7 +54,7 @@ class _Entry(NamedTuple):
 
     def values(self) -> dict[str, Value]:
         return {
-            key: Value(it.value, self.name, self.file, it.line, it.problem)
+            key: Value(it.value, self.name, self.file, it.line, it.problem, it.hint)
             for key, it in self.keys.items()
         }
 
@@ -93,7 +95,7 @@ class Templates:
                 found = {k: v for k, v in found.items() if k not in _NOT_INHERITED} | entry.values()
             self._resolved[key] = found
         if isinstance(found, UsageError):
-            raise UsageError(str(found))
+            raise UsageError(found.message, found.hint)
         return {key: v for key, v in found.items() if v.value is not None or v.problem}
 
     def _climb(
@@ -129,7 +131,7 @@ class Templates:
         if name.partition("@")[0] in self._images():
             return {"image": Value(name, "image", "", 0)}
         advice = nearest(name[:80], self.names())
-        raise UsageError(f"{asker}there is no template {quoted(name)}. {printable(advice)}")
+        raise UsageError(f"{asker}there is no template {quoted(name)}.", printable(advice))
 
     def _find(self, name: str, level: int) -> _Entry | None:
         *earlier, last = [None, *(e for e in self._entries.get(name, ()) if e.level <= level)]

@@ -201,7 +201,7 @@ class Agent:
 
 
 def main() -> None:
-    """Arguments: `vm DEVICE`, or `host DESCRIPTOR GRACE`."""
+    """Run the agent. Its arguments are `vm DEVICE`, or `host DESCRIPTOR GRACE`."""
     if sys.argv[1] == "vm":
         if os.getpid() != 1:
             import ctypes

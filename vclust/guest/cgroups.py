@@ -22,7 +22,7 @@ def own(controller: str = "") -> str:
 
 @cache
 def _home(in_vm: bool) -> str:
-    """In a VM it is at the top, where v2 gives weights. On a host, no limit may be left behind."""
+    """The parent of commands' cgroups: at the top in a VM, and within its limits on a host."""
     top, present = (ROOT, own()) if own() else (f"{ROOT}/cpu", own("cpu"))
     if not in_vm:
         return present if present != top and os.access(present, os.W_OK) else ""
@@ -37,7 +37,7 @@ def _home(in_vm: bool) -> str:
 
 
 def create(cores: int, in_vm: bool) -> str:
-    """Return its path, or nothing where there are no cgroups to be had."""
+    """Make a cgroup of that weight. Return its path, or nothing if none can be made."""
     if not (home := _home(in_vm)):
         return ""
     path = f"{home}/vclust-{os.urandom(6).hex()}"
@@ -59,7 +59,7 @@ def members(path: str) -> list[int]:
 
 
 def cpu_seconds(path: str) -> float:
-    """Zero on v1."""
+    """The CPU time that a cgroup has used. It is zero on v1."""
     fields = read(f"{path}/cpu.stat").split()
     return int(fields[1]) / 1e6 if fields[:1] == ["usage_usec"] else 0
 

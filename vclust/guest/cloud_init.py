@@ -16,7 +16,7 @@ _PLANNED_SECONDS = 330  # a reboot that is due within five minutes is part of th
 
 
 def await_end() -> None:
-    """If the user's data reboots the guest, this ends only with that."""
+    """Wait for cloud-init to end. If the user's data reboots the guest, this never returns."""
     while not (text := read("/run/cloud-init/result.json")).endswith("}\n"):
         time.sleep(_POLL_SECONDS)
     access.keep_host_key()
@@ -32,7 +32,7 @@ def await_end() -> None:
 
 
 def _is_running() -> bool:
-    """For `power_state`, a fork of it waits for its exit, and only then calls `shutdown`."""
+    """Whether cloud-init still runs. With `power_state`, a fork of it calls `shutdown` later."""
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError):
             words = read(f"/proc/{pid}/cmdline").split("\0")

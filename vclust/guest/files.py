@@ -6,7 +6,7 @@ _BEGIN, _END = "# vclust: begin\n", "# vclust: end\n"
 
 
 def read(path: str) -> str:
-    """Empty if it is not there."""
+    """A file's text, or nothing if the file is not there."""
     try:
         with open(path, "rb") as file:
             return os.fsdecode(file.read())
@@ -26,7 +26,7 @@ def append(path: str, lines: str) -> None:
 
 
 def write_block(path: str, text: str, first: bool = False, after: str = "") -> None:
-    """vclust's lines in one of the guest's files, in place of any from an earlier boot.
+    """Put vclust's lines in one of the guest's files, in place of any from an earlier boot.
 
     A first line that begins with `after` stays the first.
     """

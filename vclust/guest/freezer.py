@@ -17,7 +17,7 @@ _PF_KTHREAD = 0x200000
 
 
 def freeze() -> None:
-    """All but this process and the agent. Those that share their cgroup move to one below it."""
+    """Freeze all processes but this and the agent. Others in their cgroup move below it."""
     root, own = _places()
     held, groups = f"{own}/vclust-held", list[str]()
     os.makedirs(held, exist_ok=True)
@@ -60,7 +60,7 @@ def _places() -> tuple[str, str]:
 
 
 def _await_frozen(group: str, deadline: float) -> None:
-    """The kernel wakes a poll of this file once it has changed since it was last read."""
+    """Wait until a cgroup is frozen. The kernel wakes a poll of its events on each change."""
     with suppress(OSError), open(f"{group}/cgroup.events", "rb", buffering=0) as events:
         changes = select.poll()
         changes.register(events, select.POLLPRI)
@@ -77,7 +77,7 @@ def _set(groups: list[str], value: str) -> None:
 
 
 def _move(source: str, target: str) -> None:
-    """Again and again, since one may fork meanwhile."""
+    """Move all other processes to another cgroup, repeatedly, since one may fork meanwhile."""
     tried = {str(os.getpid()), str(os.getppid())}
     while pids := set(read(f"{source}/cgroup.procs").split()) - tried:
         tried |= pids
@@ -88,6 +88,6 @@ def _move(source: str, target: str) -> None:
 
 
 def _is_kernel_thread(pid: str) -> bool:
-    """Some can be moved, and none freezes, so its cgroup would never count as frozen."""
+    """Whether it is a kernel thread, which never freezes, and so must not be moved."""
     fields = read(f"/proc/{pid}/stat").rpartition(")")[2].split()
     return bool(fields and int(fields[6]) & _PF_KTHREAD)

@@ -4,13 +4,13 @@ import os
 
 
 def kernel_version(release: str) -> tuple[int, ...]:
-    """(6, 1) for `6.1.0-18-amd64`."""
+    """The first two numbers of a release, such as (6, 1) for `6.1.0-18-amd64`."""
     numbers = release.replace("-", ".").split(".")[:2]
     return tuple(int(number) if number.isdecimal() else 0 for number in numbers)
 
 
 def oom_kills() -> int:
-    """How many processes it has killed for lack of memory."""
+    """How many processes the kernel has killed for lack of memory."""
     try:
         fd = os.open("/proc/vmstat", os.O_RDONLY)
     except OSError:

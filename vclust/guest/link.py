@@ -13,7 +13,8 @@ from .wire import CHUNK, HEADER, MAX_WINDOW, Decoder, Kind, Payload, ProtocolErr
 
 BULK = 64 << 10  # what a pipe holds by default
 _SMALL = 16 << 10
-# Every link of a process runs on one thread, and a frame is valid only during its callback.
+# All links of a process run on one thread (the switch uses only `Outbox`),
+# and a frame is valid only during its callback.
 _inbox = memoryview(bytearray(CHUNK + HEADER.size))
 
 
@@ -136,12 +137,6 @@ class Link:
             self.outbox.discard()
             self._reactor.remove_reader(self._fd)
             os.close(self._fd)
-
-    def detach(self) -> int:
-        """Give the descriptor up. The peer must be waiting for an answer before it says more."""
-        fd = os.dup(self._fd)
-        self.close()
-        return fd
 
     def receive(self) -> bool:
         """Handle what has arrived, and say whether there may be more."""

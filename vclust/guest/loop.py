@@ -72,7 +72,8 @@ class Loop:
         return 1000 * min(max(seconds, 0), 86400)
 
     def _watch(self, fd: int) -> None:
-        events = select.POLLIN * (fd in self._readers) | select.POLLOUT * (fd in self._writers)
+        events = select.POLLIN if fd in self._readers else 0
+        events |= select.POLLOUT if fd in self._writers else 0
         if events:
             self._poll.register(fd, events)
         else:

@@ -16,7 +16,7 @@ from .command import MARK, Command, Result
 from .kernel import oom_kills
 from .link import BULK, Outbox, widen
 from .loop import Loop
-from .process_tree import Offspring, has_child
+from .process_tree import ProcessTree, has_child
 from .spawn import spawn, spawn_plainly
 from .wire import CHUNK, NUMBER, Kind, Payload, encode
 
@@ -67,9 +67,9 @@ class Process:
         self._is_killing = self._is_cut_short = False
         self._oom_kills = oom_kills() if in_vm else None
         self.pid = self._start(command, in_vm)
-        self._offspring: Offspring | None = None
+        self._tree: ProcessTree | None = None
         if command.cores:
-            self._offspring = Offspring(self.pid, command.env.get(MARK, ""), self._cgroup)
+            self._tree = ProcessTree(self.pid, command.env.get(MARK, ""), self._cgroup)
         self._input = Outbox(loop, self._stdin, self._input_written)
         self._input.broken = self._stdin < 0
         self._watch_outputs()
@@ -130,7 +130,7 @@ class Process:
             self._input_written(0)
 
     def _type_end_of_file(self) -> None:
-        """A terminal's input has no end. A Ctrl-D ends one read, and a change of mode drops it."""
+        """Keep typing Ctrl-D: each ends only one read, and a change of mode drops it."""
         if not self._input.broken:
             if not self._input.pending:
                 self._owed -= 1
@@ -169,7 +169,7 @@ class Process:
             self._take_last_bytes()
 
     def close_output(self, kind: Kind) -> None:
-        """The reader is gone: the command gets a broken pipe, or its terminal hangs up."""
+        """Close an output whose reader is gone: a pipe breaks, and a terminal hangs up."""
         if self._is_terminal:
             self._close_input()
         if kind in self._outputs:
@@ -247,19 +247,20 @@ class Process:
         if not self._stopping or grace is not None:
             self._stopping = True
             hangs_up = self._is_terminal and number == signal.SIGTERM  # a shell ignores TERM
-            self._signal_all(number, *[signal.SIGHUP] * hangs_up, signal.SIGCONT)
+            numbers = (number, signal.SIGHUP) if hangs_up else (number,)
+            self._signal_all(*numbers, signal.SIGCONT)
             self._loop.call_later(self._grace if grace is None else grace, self._kill)
 
     def _signal_all(self, *numbers: int) -> None:
-        if self._offspring:
-            self._offspring.send_signals(*numbers)
+        if self._tree:
+            self._tree.send_signals(*numbers)
         else:
             for number in numbers:
                 self.send_signal(number)
 
     def expect_shutdown(self) -> None:
-        """A task that exits with 0 on being told to end has not done its work."""
-        self._is_cut_short = bool(self._offspring)
+        """Note that the rank is ending, so that a task's exit with 0 is no success."""
+        self._is_cut_short = bool(self._tree)
         if self._is_terminal:
             self.send_signal(signal.SIGHUP)
 
@@ -290,7 +291,7 @@ class Process:
         self._loop.call_later(LINGER_SECONDS, self._end_linger)
 
     def _memory_fault(self, code: int) -> str:
-        """The process that was killed may be one that the command had started."""
+        """The reason for a failure, if the kernel killed any process for lack of memory."""
         if not code or self._stopping or self._oom_kills is None or oom_kills() == self._oom_kills:
             return ""
         if code in (-signal.SIGKILL, 128 + signal.SIGKILL):
@@ -300,7 +301,7 @@ class Process:
     def finish_if_done(self) -> None:
         if not self._result or self._outputs or self._finished:
             return
-        if (self._stopping or self._offspring) and self._has_survivors():
+        if (self._stopping or self._tree) and self._has_survivors():
             if self._is_killing:  # it may have been forked just as the others were killed
                 self._signal_all(signal.SIGKILL)
             self.stop()
@@ -325,11 +326,11 @@ class Process:
         self.finish_if_done()
 
     def _has_survivors(self) -> bool:
-        """Without a cgroup, the search is too dear for each command that has ended by itself."""
-        if self._offspring and (self._stopping or self._cgroup):
-            return bool(self._offspring.find())
+        """Whether any of its processes live. The costly search is only for a stopped command."""
+        if self._tree and (self._stopping or self._cgroup):
+            return bool(self._tree.find())
         return self._group_is_alive()
 
     def _group_is_alive(self) -> bool:
-        """Orphans become the agent's children. While one is in the group, its id is not reused."""
+        """Whether its process group has a member. Orphans are the agent's children."""
         return has_child(os.P_PGID, self.pid)

@@ -9,7 +9,7 @@ from .files import read
 
 
 def has_child(kind: int = os.P_ALL, number: int = 0) -> bool:
-    """Running or unreaped. The arguments are those of `waitid`."""
+    """Whether a child is running or unreaped. The arguments are those of `waitid`."""
     try:
         os.waitid(kind, number, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
@@ -18,7 +18,7 @@ def has_child(kind: int = os.P_ALL, number: int = 0) -> bool:
 
 
 def signal_children(number: int) -> None:
-    """Only children, which cannot be replaced while they are unreaped, and their groups.
+    """Signal the agent's children and their groups. An unreaped child's id is never reused.
 
     The rest become children as their parents die. One that has just been forked is still in the
     agent's own group.
@@ -39,9 +39,12 @@ def _stat(pid: int) -> list[str]:
     return []
 
 
-class Offspring:
-    """Without a cgroup: those of the agent's descendants that are in the command's session or
-    carry its mark, and theirs."""
+class ProcessTree:
+    """All processes that one command has started.
+
+    Without a cgroup, those are the agent's descendants that are in the command's session or carry
+    its mark, and theirs.
+    """
 
     def __init__(self, leader: int, mark: str, cgroup: str) -> None:
         self._leader = str(leader)

@@ -7,7 +7,7 @@ BUSYBOX = "/.vclust/bin/busybox"  # in tiny
 
 
 def run(*argv: str) -> str:
-    """Return its complaint if it fails, and else nothing."""
+    """Run a program. Return its error text if it fails, and else nothing."""
     places = (BUSYBOX, *(f"{directory}/{argv[0]}" for directory in GUEST_PATH.split(":")))
     program = next(filter(os.path.exists, places), None)
     if not program:

@@ -38,7 +38,7 @@ class _Refusal(Exception):
 
 
 def spawn_plainly(command: Command, stdio: Stdio) -> int:
-    """On a host, at a fraction of a fork's cost. Return 0 if that takes `spawn`, or fails."""
+    """Start a plain command on a host, without a fork. Return 0 if it needs `spawn`."""
     name = command.argv[0]
     if command.terminal or command.user or not command.caller_cwd:
         return 0
@@ -61,7 +61,7 @@ def spawn_plainly(command: Command, stdio: Stdio) -> int:
 
 
 def spawn(command: Command, stdio: Stdio, report: int, in_vm: bool, cgroup: str) -> int:
-    """Return the child's pid. A child that cannot exec writes why to `report`, and exits."""
+    """Start a command, and return its pid. A child that cannot exec writes why to `report`."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     try:
         pid = os.fork()

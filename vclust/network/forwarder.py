@@ -16,7 +16,7 @@ from .switch import Switch
 
 
 class Forwarder:
-    """Its methods are for the main loop. The thread ends with the process."""
+    """The main loop's handle on the network's thread, which ends with the process."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()

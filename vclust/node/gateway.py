@@ -5,9 +5,7 @@ Each must show the cluster's certificate.
 
 import asyncio
 import socket
-from collections.abc import Coroutine
 from pathlib import Path
-from typing import Any
 
 from ..protocol import tls
 from ..protocol.peer import Stream
@@ -20,22 +18,15 @@ class Gateway:
     def __init__(self, job_dir: Path, clients: ClientServer, control: ControlServer) -> None:
         self._clients = clients
         self._control = control
-        self._tasks: set[asyncio.Task[None]] = set()
         self._relays: set[asyncio.Task[None]] = set()
         listener = tls.listen()
         self.port: int = listener.getsockname()[1]
-        self._start(tls.accept_all(listener, job_dir, self._serve))
+        self._accepting = asyncio.create_task(tls.accept_all(listener, job_dir, self._serve))
 
     async def flush(self, seconds: float) -> None:
         """Give clients that long to take what is on its way."""
         if self._relays:
             await asyncio.wait(self._relays, timeout=seconds)
-
-    def _start(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(self._relays.discard)
-        return task
 
     async def _serve(self, stream: Stream, purpose: bytes) -> None:
         match purpose:
@@ -43,5 +34,6 @@ class Gateway:
                 await self._control.serve(stream)
             case Purpose.STREAMS:
                 ours, theirs = socket.socketpair()
-                self._relays.add(self._start(tls.relay(stream, ours)))
+                self._relays.add(relay := asyncio.create_task(tls.relay(stream, ours)))
+                relay.add_done_callback(self._relays.discard)
                 await self._clients.serve(theirs)

@@ -34,6 +34,14 @@ _NEED_A_DISK = (
 _SHARE_KINDS: dict[str, ShareKind] = {"virtio-9p": "9p", "virtio-fs": "virtiofs"}
 
 
+class _Problems(UsageError):
+    """Several faults of one template, each on a line."""
+
+    def __init__(self, each: list[UsageError]) -> None:
+        super().__init__("\n".join(map(str, each)))
+        self.each = each
+
+
 class Catalogue:
     """All templates and images that the user can name."""
 
@@ -42,7 +50,7 @@ class Catalogue:
         self.images = Images(settings)
         self.templates = Templates(settings.cache_dir, self.images.names)
 
-    def size(self, request: Request) -> Request:
+    def size(self, request: Request, has_site_networks: bool = False) -> Request:
         """The request, with the templates that it names."""
         names = dict.fromkeys(name for name, _ in parse_parts(request.definition))
         found = [self._reader(name) for name in names]
@@ -53,7 +61,7 @@ class Catalogue:
                 raise UsageError(f"the templates' resource-sets differ: {', '.join(sets)}.")
             ((chosen, reader),) = sets.items()
             with reader.blaming("resource-set"):
-                if not self._settings.batch.spank_plugin or request.backend == "local":
+                if not has_site_networks:
                     raise UsageError("any but `default` needs a site with vclust's Slurm plugin.")
             request = replace(request, resource_set=chosen)
         return request
@@ -63,14 +71,18 @@ class Catalogue:
         vms = (template for template in request.catalogue if template.is_vm)
         return {t.name: self._reader(t.name).spec(request, request.cpus_of(t)) for t in vms}
 
-    def problems(self, name: str) -> list[str]:
-        """What would keep that template from being used on any backend."""
+    def problems(self, name: str) -> list[UsageError]:
+        """What would keep that template from being used on any backend, or inherited from."""
         try:
+            values = self.templates.resolve(name)
+            if "image" not in values or "placeholder" in values:
+                misread = ((key, it) for key, it in values.items() if it.problem)
+                return [UsageError(f"{it.place}: {k}: {it.problem}", it.hint) for k, it in misread]
             reader = self._reader(name)
-            if reader.template().is_vm:
-                reader.spec(Request(name), MAX_CPUS)
+            reader.template()
+            reader.spec(Request(name), MAX_CPUS)
         except UsageError as error:
-            return str(error).split("\n")
+            return error.each if isinstance(error, _Problems) else [error]
         return []
 
     def _reader(self, name: str) -> "_TemplateReader":
@@ -86,10 +98,12 @@ class _TemplateReader:
         self._settings = settings
         self._name = name
         self.values = values
-        problems = [self._blame(key, v.problem) for key, v in values.items() if v.problem]
+        problems = [self._blame(key, v.problem, v.hint) for key, v in values.items() if v.problem]
         if problems:
-            raise UsageError("\n".join(problems[:20]))
-        self._refuse(["remote-display"], "vclust opens no display. Use `vclust console`, or ssh.")
+            raise _Problems(problems[:20])
+        self._refuse(
+            ["remote-display"], "vclust opens no display.", "Use `vclust console`, or ssh."
+        )
         if self._is_on("placeholder"):
             self._refuse(["placeholder"], "this template is only to be inherited from.")
         if "image" not in values and name != "host":
@@ -137,7 +151,7 @@ class _TemplateReader:
         except UsageError as error:
             if key not in self.values or not self.values[key].file:
                 raise
-            raise UsageError(self._blame(key, str(error))) from None
+            raise self._blame(key, error.message, error.hint) from None
 
     def _qemu(self) -> QemuChoices:
         with self.blaming("custom-args"):
@@ -257,13 +271,13 @@ class _TemplateReader:
                 raise UsageError("it must be the same for all VMs and jobs.")
         return path
 
-    def _refuse(self, keys: list[str], cause: str = "tiny cannot have it.") -> None:
-        if found := [self._blame(key, cause) for key in keys if key in self.values]:
-            raise UsageError("\n".join(found))
+    def _refuse(self, keys: list[str], cause: str = "tiny cannot have it.", hint: str = "") -> None:
+        if found := [self._blame(key, cause, hint) for key in keys if key in self.values]:
+            raise _Problems(found)
 
-    def _blame(self, key: str, cause: str) -> str:
+    def _blame(self, key: str, cause: str, hint: str) -> UsageError:
         value = self.values[key]
-        return f"{value.place}: {value.template}: {printable(key[:80])}: {cause}"
+        return UsageError(f"{value.place}: {value.template}: {printable(key[:80])}: {cause}", hint)
 
 
 def _expand(text: str) -> str:

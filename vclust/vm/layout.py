@@ -63,7 +63,7 @@ def laid_out(spec: VmSpec, qemu: Qemu, network_count: int) -> VmSpec:
 
 
 def _with_spares(shares: Sequence[Share], wants_spares: bool) -> Iterator[Share]:
-    """Each with its tag. Those of the template come first, and the spare ones last."""
+    """Tag and number the shares. Those of the template come first, and spare ones last."""
     plain = [it for it in shares if not it.mount.tag]
     while wants_spares and (not plain or len(plain) % _SHARE_GROUP):
         plain.append(Share(Mount("", "", read_only=True)))
@@ -73,7 +73,7 @@ def _with_spares(shares: Sequence[Share], wants_spares: bool) -> Iterator[Share]
 
 
 def _free_slots(spec: VmSpec, qemu: Qemu) -> Iterator[int]:
-    """Where it is not known which are free, QEMU takes them in the order of the spec's devices."""
+    """The free slots of the PCI bus. If they are unknown, QEMU fills them in the spec's order."""
     machine = spec.qemu.machine or qemu.machine
     is_card_placed = re.search(",(addr|bus)=", spec.all(Card)[0].model)
     if not is_card_placed and not any(map(_ADDS_DEVICES.search, (machine, *spec.qemu.custom_args))):

@@ -68,7 +68,7 @@ class FlatSpec(Struct):
     self_mounted: tuple[str, ...] = ()
 
     def migrated(self, card_count: int = 1, seed: str = "") -> VmSpec:
-        """Its devices get their addresses on its host, whose QEMU decides on spare shares."""
+        """Today's spec. Its host gives the addresses, since spare shares depend on its QEMU."""
         boot = self._boot(seed)
         devices: list[AnyDevice] = [AgentPort()]
         devices += (Card(self.nic_model, network) for network in range(card_count))

@@ -39,6 +39,8 @@ _MEMORY, _STATE, _DISK, _RECORD = "memory", "state", "disk", "snapshot.json"
 
 
 class WarmImage(NamedTuple):
+    """An open warm image. Clones map its memory privately."""
+
     memory: int  # a descriptor
     state: bytes
     disk: int | None  # a descriptor of what the guest has written while it booted

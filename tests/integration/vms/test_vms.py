@@ -189,7 +189,7 @@ def copy_kernel_cache(first_use, user):
 
 
 @pytest.mark.slow
-def test_concurrent_first_uses_build_the_image_and_the_snapshot_once(first_use, user):
+def test_concurrent_first_uses_build_the_image_and_the_warm_image_once(first_use, user):
     images = copy_kernel_cache(first_use, user)
     wrap_qemu(user)
     script = "for i in 1 2 3; do vclust run --new tiny -- hostname & done; wait"

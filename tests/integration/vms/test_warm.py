@@ -1,4 +1,4 @@
-"""Clones, and the cache of snapshots that they come from."""
+"""Clones, and the cache of warm images that they come from."""
 
 import json
 import os
@@ -47,7 +47,7 @@ def test_what_a_clone_writes_reaches_no_other(vms):
 
 
 @pytest.mark.slow
-def test_a_snapshot_is_built_once_for_each_size_and_not_with_cold(imaged):
+def test_a_warm_image_is_built_once_for_each_size_and_not_with_cold(imaged):
     wrap_qemu(imaged)
     for options, expected in [
         ("tiny --cold", ["cold"]),
@@ -75,7 +75,7 @@ def overwrite(path):
 
 
 @pytest.mark.slow
-def test_a_damaged_snapshot_is_rebuilt(imaged):
+def test_a_damaged_warm_image_is_rebuilt(imaged):
     wrap_qemu(imaged)
     imaged.sh("vclust run --new tiny -- true")
     (entry,) = imaged.local.glob("warm/*")
@@ -92,7 +92,7 @@ def test_a_damaged_snapshot_is_rebuilt(imaged):
 
 
 @pytest.mark.slow
-def test_a_snapshot_that_qemu_rejects_falls_back_to_a_cold_boot_and_is_rebuilt(imaged):
+def test_a_warm_image_that_qemu_rejects_falls_back_to_a_cold_boot_and_is_rebuilt(imaged):
     wrap_qemu(imaged)
     imaged.sh("vclust run --new tiny -- true")
     (entry,) = imaged.local.glob("warm/*")
@@ -108,7 +108,7 @@ def test_a_snapshot_that_qemu_rejects_falls_back_to_a_cold_boot_and_is_rebuilt(i
     assert starts(imaged) == ["source", "clone"]
 
 
-def test_a_snapshot_that_cannot_be_written_falls_back_to_a_cold_boot(imaged):
+def test_a_warm_image_that_cannot_be_written_falls_back_to_a_cold_boot(imaged):
     result = imaged.sh("ulimit -f 200000; vclust run --new tiny -- hostname")
     assert result.out == "vm0\n"
     assert "booting cold" in result.err
@@ -116,7 +116,7 @@ def test_a_snapshot_that_cannot_be_written_falls_back_to_a_cold_boot(imaged):
 
 
 @pytest.mark.slow
-def test_on_tmpfs_a_snapshot_has_all_its_room_from_the_start(imaged):
+def test_on_tmpfs_a_warm_image_has_all_its_room_from_the_start(imaged):
     imaged.configure("warm-cache-size: 200M\n")
     with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
         os.chown(directory, imaged.account.uid, -1)
@@ -127,7 +127,7 @@ def test_on_tmpfs_a_snapshot_has_all_its_room_from_the_start(imaged):
         assert memory.stat().st_blocks * 512 == 128 << 20
 
 
-def test_a_clone_that_is_merely_late_leaves_the_snapshot_alone(vms):
+def test_a_clone_that_is_merely_late_leaves_the_warm_image_alone(vms):
     records = sorted(vms.local.glob("warm/*/snapshot.json"))
     assert "within 0.02 s" in vms.sh("vclust alloc tiny --boot-timeout 0.02 -- true", 125).err
     assert sorted(vms.local.glob("warm/*/snapshot.json")) == records != []
@@ -149,7 +149,7 @@ def test_the_cache_is_bounded_and_gc_never_harms_a_running_vm(imaged):
 
 @pytest.mark.parametrize(("option", "left"), [("", 1), ("--all", 0)])
 @pytest.mark.slow
-def test_gc_removes_a_sound_snapshot_only_with_all(imaged, option, left):
+def test_gc_removes_a_sound_warm_image_only_with_all(imaged, option, left):
     output = imaged.sh(f"vclust run --new tiny -- true && vclust gc {option}").out
     assert output.count(f"removed {imaged.local}/warm/") == 1 - left
     assert len(list(imaged.local.glob("warm/*"))) == left

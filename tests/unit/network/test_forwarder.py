@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from vclust.model.placement import Endpoint
 from vclust.network.forwarder import Forwarder
-from vclust.system import certificates
+from vclust.protocol import certificates
 
 
 def frame(destination, source):

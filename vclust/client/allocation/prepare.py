@@ -48,11 +48,13 @@ def _prepare(
     if request.restore is not None:
         from .restore import restoring
 
-        request, saved = restoring(settings, request, reporter, is_waited_for=script is None)
+        request, saved = restoring(
+            settings, request, manager.has_site_networks, reporter, is_waited_for=script is None
+        )
         request = manager.refine(request, script or b"")
     else:
         catalogue = Catalogue(settings)
-        request = manager.refine(catalogue.size(request), script or b"")
+        request = manager.refine(catalogue.size(request, manager.has_site_networks), script or b"")
     request.templates()
     manager.check(request)
     limits.check_threads(_threads(request, manager))

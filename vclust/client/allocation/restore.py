@@ -30,7 +30,11 @@ _KEPT_OPTIONS = ("partition", "account", "qos", "constraint")
 
 
 def restoring(
-    settings: Settings, request: Request, reporter: Reporter, is_waited_for: bool
+    settings: Settings,
+    request: Request,
+    has_site_networks: bool,
+    reporter: Reporter,
+    is_waited_for: bool,
 ) -> tuple[Request, list[SavedVm]]:
     for field in _FIXED.keys() & request.stated:
         raise UsageError(
@@ -61,12 +65,11 @@ def restoring(
         )
     options = parse_options((*earlier.directives, *earlier.scheduler_args))
     kept = [word for it in options if it.name in _KEPT_OPTIONS for word in it.words]
-    has_sets = settings.batch.spank_plugin and request.backend != "local"
     request = replace(
         request,
         definition=earlier.definition,
         catalogue=tuple(sizes.values()),
-        resource_set=request.resource_set or (earlier.resource_set if has_sets else None),
+        resource_set=request.resource_set or (earlier.resource_set if has_site_networks else None),
         directives=tuple(kept) if request.backend == earlier.backend else (),
     )
     return request, vms

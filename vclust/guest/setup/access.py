@@ -47,7 +47,7 @@ def allow_sudo(name: str) -> None:
 
 
 def set_up_ssh(name: str, keys: dict[str, str]) -> None:
-    """Without `keys`, only the configuration."""
+    """Configure ssh and sshd, and install the cluster's keys if there are any."""
     os.makedirs(_KEYS, exist_ok=True)
     os.makedirs("/etc/ssh", exist_ok=True)
     where = f"AuthorizedKeysFile .ssh/authorized_keys .ssh/authorized_keys2 {_KEYS}/allowed-%u\n"
@@ -79,7 +79,7 @@ def set_up_ssh(name: str, keys: dict[str, str]) -> None:
 
 
 def keep_host_key() -> None:
-    """Make the cluster's the only one. Any other may be the image's, or a snapshot's."""
+    """Make the cluster's host key the only one. Others may be an image's or a warm image's."""
     key = read(f"{_KEYS}/host")
     if not key or key == read(_HOST_KEY):
         return

@@ -31,7 +31,7 @@ _UP_BROADCAST_MULTICAST = 0x1003
 
 
 class Machine(NamedTuple):
-    """An agent in an old checkpoint or image gets this too, so fields are only ever added."""
+    """A VM's identity. Agents in old checkpoints get it too, so fields are only ever added."""
 
     rank: int
     vm_count: int
@@ -67,7 +67,7 @@ def mac(rank: int, card: int = 0) -> bytes:
 
 
 def configure(machine: Machine) -> None:
-    """Raise OSError, with a message for the user, on failure."""
+    """Set the guest up. Raise OSError, with a message for the user, on failure."""
     _reseed(bytes.fromhex(machine.seed), machine.is_clone)
     time.clock_settime(time.CLOCK_REALTIME, machine.time)
     if not machine.is_restored:
@@ -113,7 +113,7 @@ def _name(machine: Machine) -> None:
 
 
 def _renew_boot_id() -> None:
-    """The kernel draws it when it is first read, which a guest with an init does as it boots."""
+    """Give a clone its own boot id. A guest with an init has drawn one as it booted."""
     write("/run/vclust/boot_id", read("/proc/sys/kernel/random/uuid"), 0o444)
     # A user's container may mount /proc only while one is mounted that has nothing covered.
     script = """
@@ -127,7 +127,7 @@ def _renew_boot_id() -> None:
 
 
 def _reseed(seed: bytes, required: bool) -> None:
-    """Clones return the same random bytes until the generator is made to take new entropy."""
+    """Reseed the kernel's random numbers, which are the same in all clones until then."""
     fd = os.open("/dev/urandom", os.O_WRONLY)
     try:
         fcntl.ioctl(fd, _RNDADDENTROPY, struct.pack("ii", 8 * len(seed), len(seed)) + seed)
@@ -140,7 +140,7 @@ def _reseed(seed: bytes, required: bool) -> None:
 
 
 def _interface(rank: int, card: int) -> tuple[bytes, bool]:
-    """Its name, and whether it has the rank's hardware address yet."""
+    """A card's name, and whether it has the rank's hardware address yet."""
     own, blank = (mac(number, card).hex(":") + "\n" for number in (rank, BLANK))
     for name in os.listdir("/sys/class/net"):
         is_card = os.path.exists(f"/sys/class/net/{name}/device")
@@ -170,7 +170,8 @@ def _join_network(machine: Machine, card: int, mtu: int) -> None:
             name = _rename(control.fileno(), name, b"eth%d" % card)
         steps = [(_SIOCSIFMTU, struct.pack("i", mtu))]
         if not machine.is_restored:
-            steps += [(_SIOCSIFHWADDR, struct.pack("H", 1) + own)] * (not is_own)
+            if not is_own:
+                steps.append((_SIOCSIFHWADDR, struct.pack("H", 1) + own))
             steps += [
                 (_SIOCSIFADDR, internet(own[2:])),
                 (_SIOCSIFNETMASK, internet(_NETMASK.to_bytes(4))),

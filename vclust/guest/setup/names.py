@@ -11,7 +11,7 @@ _TEMPLATES = "/etc/cloud/templates"
 
 
 def set_names(own: str, hosts: str, has_cloud_init: bool) -> None:
-    """`hosts` are lines for /etc/hosts."""
+    """Set the host name, and put the lines `hosts` in /etc/hosts."""
     _socket.sethostname(own)
     write("/etc/hostname", f"{own}\n")
     write_block("/etc/hosts", hosts, first=True)
@@ -21,7 +21,7 @@ def set_names(own: str, hosts: str, has_cloud_init: bool) -> None:
 
 
 def restore_names() -> None:
-    """After cloud-init, whose data may have replaced /etc/hosts, or named the VM."""
+    """Put the names back after cloud-init, which may have replaced them or added one."""
     own, _, hosts = read(_KEPT).partition("\n")
     present = os.uname().nodename
     if present == BLANK_NAME:  # a clone's seed has that name
@@ -34,7 +34,7 @@ def restore_names() -> None:
 
 
 def _add_to_templates(hosts: str) -> None:
-    """With `manage_etc_hosts`, cloud-init makes /etc/hosts from one, before the user's commands."""
+    """Add the names to the templates from which `manage_etc_hosts` makes /etc/hosts."""
     for name in os.listdir(_TEMPLATES) if os.path.isdir(_TEMPLATES) else ():
         if name.startswith("hosts.") and name.endswith(".tmpl"):
             path = f"{_TEMPLATES}/{name}"
@@ -43,5 +43,5 @@ def _add_to_templates(hosts: str) -> None:
 
 
 def _off_loopback(line: str) -> str:
-    """A server that binds to the VM's name must not end up where no other VM can reach it."""
+    """Comment out a line that puts the VM's name on loopback, where no other VM reaches it."""
     return f"# {line}" if line.startswith(("127.", "::1")) and "{{" in line else line

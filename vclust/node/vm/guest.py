@@ -47,7 +47,7 @@ class Replaced(Exception):
 
 
 class Guest:
-    """It starts its QEMU, and closes its resources when that ends."""
+    """One run of a VM: it starts a QEMU on those resources, and closes them at its end."""
 
     def __init__(
         self,

@@ -41,6 +41,8 @@ _NO_AGENT = "has no agent, as cloud-init has not run in it; use `vclust console`
 
 
 class VmRank(Rank):
+    """Starts a VM, and follows it through reboots, crashes and its end."""
+
     def __init__(
         self,
         node: Node,

@@ -36,7 +36,7 @@ _SWITCH_MTU = 1500
 
 
 class VmResources:
-    """They are on one exit stack. The rank BLANK, which has no network, is booted to be cloned."""
+    """One QEMU's resources, on one exit stack. The rank BLANK is booted to be cloned."""
 
     def __init__(self, node: Node, spec: VmSpec, rank: int, network: Forwarder | None) -> None:
         self._node = node

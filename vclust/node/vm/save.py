@@ -39,6 +39,8 @@ _STALL_SECONDS = 60
 
 
 class VmSaver:
+    """One save of one VM."""
+
     def __init__(self, node: Node, rank: int, vm: VmRank, progress: blobs.Progress) -> None:
         self._node = node
         self._name = vm_name(rank)

@@ -62,7 +62,7 @@ class CloudInitBoot(DiskBoot, frozen=True, tag="cloud-init"):
         return await across_resets(guest, lambda: _greet(guest, deadline))
 
     async def finish(self, guest: BootingGuest, deadline: float) -> None:
-        """The user's data may reboot the guest."""
+        """Configure the guest, and wait for cloud-init, whose user-data may reboot it."""
         # A share can be mounted only once, and user-data written for pcocc does that itself.
         theirs = self.user_data.self_mounted
         for _ in range(MAX_RESETS):

@@ -48,7 +48,7 @@ class InitramfsBoot(BootMethod, frozen=True, tag="initramfs"):
         yield "-append", f"{_ARGUMENTS} {_for_emulation()}" if is_emulated else _ARGUMENTS
 
     async def first_answer(self, guest: BootingGuest, deadline: float) -> bool:
-        """A reset is a failure here, since only a panic can cause one."""
+        """Wait for the agent. A reset is a failure here, since only a panic can cause one."""
         await guest.watch(guest.greet())
         return True
 

@@ -32,7 +32,7 @@ class Refusal(VclustError):
 
 
 class BootingGuest(Protocol):
-    """The node agent's `Guest`, which has the descriptions of these."""
+    """What a boot method uses of the node agent's `Guest`, which describes each member."""
 
     awaited: str
     console: "Console"
@@ -71,14 +71,14 @@ class BootMethod(Struct, frozen=True):
         return self
 
     def for_checkpoint(self) -> Self:
-        """As a checkpoint stores it, which has all of its files."""
+        """The boot method as a checkpoint stores it, which has all of its files."""
         return self
 
     def arguments(self, is_emulated: bool) -> Options:
         raise NotImplementedError
 
     async def first_answer(self, guest: BootingGuest, deadline: float) -> bool:
-        """As `find_agent`, for a guest's first boot."""
+        """Wait for the agent on a guest's first boot, as `find_agent` does after a reboot."""
         return await self.find_agent(guest, deadline)
 
     async def find_agent(self, guest: BootingGuest, deadline: float) -> bool:

@@ -51,7 +51,7 @@ def write_seed(path: Path, spec: VmSpec, boot: CloudInitBoot, mtus: Sequence[int
 
 
 def _network_config(spec: VmSpec, rank: int, mtus: Sequence[int]) -> str:
-    """A warm image's has no private card, lest the guest give a clone's its old address back."""
+    """The guest's cards. A warm image has no private one, lest a clone get its address back."""
     # Both kinds of NAT pass that address on to the host's resolver, which may be on its loopback.
     resolver = {"dns_nameservers": ["10.0.2.3"]} if spec.all(NatCard)[0].wanted else {}
     outside = {"name": "nat0", "mac_address": NAT_MAC, "subnets": [{"type": "dhcp4", **resolver}]}

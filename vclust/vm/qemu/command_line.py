@@ -11,7 +11,7 @@ from .options import Options
 def command_line(
     qemu: Qemu, spec: VmSpec, name: str, backends: Sequence[str], ram: str = ""
 ) -> list[str]:
-    """All but the monitor and the console. The spec is laid out, and each device has a backend."""
+    """The arguments for a spec that is laid out, with a backend for each of its devices."""
     options = [("-name", name), *_machine(qemu, spec, ram), ("-display", "none")]
     options += spec.boot.arguments(qemu.accelerator == "tcg")
     for device, backend in zip(spec.devices, backends, strict=True):
@@ -38,7 +38,7 @@ def ram_in_file(fd: int, is_written: bool) -> str:
 
 
 def _with_custom_args(argv: list[str], custom: Sequence[str]) -> list[str]:
-    """QEMU heeds only the last -append, so the user's is joined to vclust's."""
+    """Add the user's arguments. QEMU heeds only the last -append, so theirs joins vclust's."""
     own, words = argv.index("-append") + 1 if "-append" in argv else 0, iter(custom)
     for word in words:
         if own and word in ("-append", "--append"):
