@@ -88,7 +88,7 @@ def _lose_members(count, arena, job, choice):
         else:
             eventually(lambda: not any(victim.is_alive for victim in victims))
             arena.start_members(members)
-        arena.as_etcd_admin("client.connection.probe()")
+        arena.as_etcd_admin('client.read("/vclust/")')
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from ..model.errors import Busy, Unreachable
 from ..model.report import Reporter
 from ..protocol import calls
 from ..protocol.blocking import Connection
-from ..protocol.envelope import SILENCE_SECONDS, Notice, Result, Working
+from ..protocol.envelope import SILENCE_SECONDS, Notice, Working
 from ..system import sockets
 from ..system.debug_log import ignored
 from .cluster_dir import LAUNCHER_SOCKET
@@ -32,7 +32,10 @@ def connect(job: Job, silence: float | None = SILENCE_SECONDS) -> Connection:
         with ignored(FileNotFoundError):  # the key goes with the cluster
             (far,) = open_tunnels(Path(job.job_dir), [endpoint], Purpose.CALLS)
             if isinstance(far, str):
-                raise Unreachable(f"{name} {far}.")
+                raise Unreachable(
+                    f"{name} {far}.",
+                    "Its host must take TCP connections from this one. Or run this command there.",
+                )
             return Connection(far, name, silence)
     raise Unreachable(f"job {job.label} is ending, and takes no more commands.")
 
@@ -46,12 +49,6 @@ def tries() -> Iterator[AbstractContextManager[None]]:
 
         time.sleep(uniform(0, 2 * _BUSY_PAUSE_SECONDS))
     yield nullcontext()
-
-
-def ask(job: Job, call: calls.RankCall[Result], reporter: Reporter) -> list[Result]:
-    """Make one call, on a connection of its own."""
-    with closing(connect(job)) as launcher, reporter.working():
-        return launcher.call(call, lambda news: report(news, reporter))
 
 
 def report(news: calls.News, reporter: Reporter) -> None:

@@ -20,7 +20,10 @@ def open_routes(job: Job, ranks: Sequence[int]) -> list[Route]:
     directory, wanted = JobDirectory.of(job), dict[Endpoint, list[int]]()
     endpoints, placement = directory.read_endpoints(), directory.read_placement()
     if not endpoints:
-        raise VclustError(f"{directory.path} does not say where the job's hosts are.")
+        raise VclustError(
+            f"{directory.path} does not say where the job's hosts are.",
+            "If an earlier release of vclust has started the job, use that one.",
+        )
     for rank in ranks:
         wanted.setdefault(endpoints[placement.host_index(rank)], []).append(rank)
     found: dict[Endpoint, socket.socket | str] = {}

@@ -11,14 +11,14 @@ from ..system.debug_log import debug, ignored
 
 
 class JobLog:
-    """A launcher's messages. Only `write` touches files, so that it can be left to a thread."""
+    """A launcher's messages. Only `write` can block on files, so it can be left to a thread."""
 
     def __init__(self, directory: JobDirectory, reporter: Reporter) -> None:
         self._directory = directory
         self._reporter = reporter
         self._unwritten: list[str] = []
         self._notices: list[str] = []  # of the start; clients that poll read them from a file
-        self._notices_written = 0
+        self._untold: list[str] = []
         self._progress = ""
         self.followers: set[Callable[[News], None]] = set()
         self.is_starting = True
@@ -43,7 +43,7 @@ class JobLog:
                 return
             self._notices.append(text)
         self.record(text)
-        self._reporter.notice(text)
+        self._untold.append(text)
         for follower in self.followers:
             follower(Notice(text))
 
@@ -52,9 +52,12 @@ class JobLog:
         self._unwritten.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
 
     def write(self) -> None:
-        if len(notices := self._notices[:]) > self._notices_written:
-            self._directory.write_notices(notices)
-            self._notices_written = len(notices)
+        if notices := self._untold[:]:
+            del self._untold[: len(notices)]
+            if not set(notices).isdisjoint(self._notices):
+                self._directory.write_notices(self._notices[:])
+            for text in notices:
+                self._reporter.notice(text)
         if lines := self._unwritten[:]:
             del self._unwritten[: len(lines)]
             with ignored(OSError), self._directory.events.open("a", errors="replace") as log:

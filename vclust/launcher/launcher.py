@@ -204,6 +204,8 @@ class Launcher:
                 if deadline <= time.monotonic():
                     self._life.end(ending)
             await self._publish()
+        if self._life.ending:  # it may have come during the last publication
+            await self._publish()
 
     def _deadlines(self) -> list[tuple[float, Ending]]:
         if not self._begun:
