@@ -14,13 +14,16 @@ one_job = options.group(
 )
 
 
-def select(jobs: Jobs, word: str | None, job_id: str | None, name: str | None) -> Job:
+def chosen_job(word: str | None = None) -> tuple[Jobs, Job]:
+    """The job that `word`, -j or -J names, or else the one that is meant by default."""
+    jobs, choice = Jobs(), options.job_choice()
     if word is None:
-        return jobs.select(job_id, name)
-    if job_id is not None or name is not None:
+        return jobs, jobs.select(*choice)
+    if choice != (None, None):
         raise UsageError("the job is given twice.", "Give JOB, -j or -J.")
-    return jobs.select_by_word(word)
+    return jobs, jobs.select_by_word(word)
 
 
-def ready_job(jobs: Jobs, job_id: str | None, name: str | None) -> Job:
-    return jobs.await_ready(jobs.select(job_id, name), TerminalReporter())
+def ready_job() -> tuple[Jobs, Job]:
+    jobs, job = chosen_job()
+    return jobs, jobs.await_ready(job, TerminalReporter())

@@ -16,6 +16,7 @@ from ..system import limits
 from ..system.debug_log import ignored
 from . import options, signals
 from .output.messages import say
+from .parsing import ForProgram
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -53,13 +54,16 @@ COMMANDS = {
 }
 
 
-def _offer_paths(command: click.Command) -> None:
-    """Make file arguments complete as paths. Otherwise commands check them themselves."""
-    for param in command.params:
+def _finish(command: click.Command, is_completing: bool) -> None:
+    """Give a command and its subcommands -v. File arguments are paths only for completion."""
+    for inner in getattr(command, "commands", {}).values():
+        _finish(inner, is_completing)
+    has_verbose = any(param.name == "verbose" for param in command.params)
+    if not has_verbose and not isinstance(command, click.Group | ForProgram):
+        options.verbose(command)
+    for param in command.params if is_completing else ():
         if param.metavar in ("FILE", "DIR", "SOURCE... TARGET"):
             param.type = click.Path()
-    for inner in getattr(command, "commands", {}).values():
-        _offer_paths(inner)
 
 
 class _Commands(click.Group):
@@ -75,8 +79,7 @@ class _Commands(click.Group):
             )
         module = importlib.import_module(f"{__package__}.commands.{COMMANDS[cmd_name][0]}")
         command: click.Command = getattr(module, cmd_name)
-        if ctx.resilient_parsing:
-            _offer_paths(command)
+        _finish(command, ctx.resilient_parsing)
         return command
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -91,25 +92,24 @@ verbose = click.option(
     help="Show a traceback with any error; -vv also shows the debug log.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-job_id = click.option(
-    "-j",
-    "--job",
-    "--jobid",
-    "job_id",
-    metavar="ID",
-    help="The job with this id.",
-    shell_complete=complete_job,
+
+
+def _note_choice(ctx: click.Context, param: click.Parameter, value: str | None) -> None:
+    ctx.meta[str(param.name)] = value
+
+
+def job_choice() -> tuple[str | None, str | None]:
+    """The id and the name that the running command was given by `selection`."""
+    noted = click.get_current_context().meta
+    return noted.get("job_id"), noted.get("name")
+
+
+_choosing = partial(
+    click.option, expose_value=False, callback=_note_choice, shell_complete=complete_job
 )
 selection = group(
-    job_id,
-    click.option(
-        "-J",
-        "--job-name",
-        "name",
-        metavar="NAME",
-        help="The job with this name.",
-        shell_complete=complete_job,
-    ),
+    _choosing("-j", "--job", "--jobid", "job_id", metavar="ID", help="The job with this id."),
+    _choosing("-J", "--job-name", "name", metavar="NAME", help="The job with this name."),
 )
 new_name = click.option("-J", "--job-name", "name", metavar="NAME", help="Name the job.")
 restore = click.option(

@@ -5,14 +5,13 @@ import re
 
 import click
 
-from ...client.jobs import Jobs
 from ...client.vm_sets import parse_target, parse_targets
 from ...guest.command import CONSOLE
 from ...model.errors import UsageError
 from ...model.states import State
 from .. import options
 from ..foreground import join, join_terminal
-from ..job_selection import ready_job
+from ..job_selection import chosen_job, ready_job
 from ..output.log_files import print_text
 from ..output.messages import TerminalReporter
 
@@ -27,8 +26,7 @@ def _split(word: str) -> tuple[str | None, str]:
 @click.option("--user", metavar="USER", help="Read and write as this user of the VM [root].")
 @click.option("-r", "-R", "-a", is_flag=True, expose_value=False, hidden=True)
 @options.selection
-@options.verbose
-def cp(words: tuple[str, ...], user: str | None, job_id: str | None, name: str | None) -> None:
+def cp(words: tuple[str, ...], user: str | None) -> None:
     """Copy files and trees, as `cp -R` does. A path in a VM is VM:PATH.
 
     \b
@@ -42,7 +40,7 @@ def cp(words: tuple[str, ...], user: str | None, job_id: str | None, name: str |
         raise UsageError("give sources and a target, with VM: before one side, as in: src vm0:/opt")
     if vms is None and len(sources) > 1 and not os.path.isdir(target):
         raise UsageError(f"{target} is not a directory.")
-    job = ready_job(Jobs(), job_id, name)
+    _, job = ready_job()
     copier = Copier(job, user, TerminalReporter())
     if vms:
         copier.to_vms([path for _, path in sources], parse_targets(vms, job.vm_count), target)
@@ -55,12 +53,11 @@ def cp(words: tuple[str, ...], user: str | None, job_id: str | None, name: str |
 @click.argument("port", type=click.IntRange(1, 65535))
 @click.option("--patient", is_flag=True, help="Wait up to 10 s for the port to open.")
 @options.selection
-@options.verbose
-def nc(vm: str, port: int, patient: bool, job_id: str | None, name: str | None) -> int:
+def nc(vm: str, port: int, patient: bool) -> int:
     """Connect stdin and stdout to a TCP port of VM. The status is 1 if nothing listens there."""
     from ...client.ssh import connection
 
-    job = ready_job(Jobs(), job_id, name)
+    _, job = ready_job()
     rank = parse_target(vm, job.vm_count)
     return join(job, rank, connection(rank, port, patient))
 
@@ -69,11 +66,9 @@ def nc(vm: str, port: int, patient: bool, job_id: str | None, name: str | None) 
 @click.argument("vm", default="vm0")
 @click.option("-l", "--log", is_flag=True, help="Print what it has shown so far.")
 @options.selection
-@options.verbose
-def console(vm: str, log: bool, job_id: str | None, name: str | None) -> int:
+def console(vm: str, log: bool) -> int:
     """Join the serial console of VM, also while it boots. Ctrl-] leaves it."""
-    jobs = Jobs()
-    job = jobs.select(job_id, name)
+    jobs, job = chosen_job()
     rank = parse_target(vm, job.vm_count)
     if log:
         print_text(jobs.console_logs(job, rank))

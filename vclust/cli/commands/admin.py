@@ -43,13 +43,7 @@ def admin() -> None:
 @click.option(
     "--spank-plugin", type=click.Choice(["true", "false"]), help="With --type slurm [true]."
 )
-@options.verbose
-def init(
-    dry_run: bool,
-    kind: str | None,
-    root_password_file: str | None,
-    **rest: Any,
-) -> None:
+def init(dry_run: bool, kind: str | None, root_password_file: str | None, **rest: Any) -> None:
     """Prepare etcd's users, roles and compaction, and write /etc/vclust.
 
     For --type local it also writes the sudo rules. For --type slurm it builds and installs the

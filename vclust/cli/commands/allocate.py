@@ -48,7 +48,6 @@ def _print_id(job_id: str) -> None:
 @options.new_name
 @options.restore
 @options.allocation
-@options.verbose
 def alloc(
     words: tuple[str, ...], command: list[str], detach: bool, name: str | None, **rest: Any
 ) -> int:
@@ -95,7 +94,6 @@ def alloc(
 @options.new_name
 @options.restore
 @options.allocation
-@options.verbose
 def batch(
     words: tuple[str, ...],
     command: list[str],

@@ -5,7 +5,6 @@ import shlex
 import click
 
 from ...client import checkpoints
-from ...client.jobs import Jobs
 from ...client.vm_sets import parse_target, parse_targets
 from ...model.units import format_bytes
 from .. import options, signals
@@ -16,11 +15,9 @@ from ..output.messages import TerminalReporter, say
 @click.command()
 @click.argument("vms")
 @options.selection
-@options.verbose
-def reset(vms: str, job_id: str | None, name: str | None) -> None:
+def reset(vms: str) -> None:
     """Reset VMS, such as vm0 or 'vm[0-3]', and return at once. `run` waits until they are up."""
-    jobs = Jobs()
-    job = ready_job(jobs, job_id, name)
+    jobs, job = ready_job()
     checkpoints.reset(jobs, job, parse_targets(vms, job.vm_count), TerminalReporter())
 
 
@@ -28,14 +25,12 @@ def reset(vms: str, job_id: str | None, name: str | None) -> None:
 @click.argument("vm", default="vm0")
 @click.option("-d", "--dest", metavar="IMAGE", help="Save to this image, which may be new.")
 @options.selection
-@options.verbose
-def save(vm: str, dest: str | None, job_id: str | None, name: str | None) -> None:
+def save(vm: str, dest: str | None) -> None:
     """Save the disk of VM as a new revision of its image, and print that revision's name.
 
     Its file systems are frozen for a moment, and the VM goes on.
     """
-    jobs = Jobs()
-    job = ready_job(jobs, job_id, name)
+    jobs, job = ready_job()
     rank = parse_target(vm, job.vm_count)
     click.echo(checkpoints.save(jobs, job, rank, dest, TerminalReporter()).label)
 
@@ -44,8 +39,7 @@ def save(vm: str, dest: str | None, job_id: str | None, name: str | None) -> Non
 @click.argument("directory", metavar="DIR")
 @click.option("--continue", "goes_on", is_flag=True, help="Let the cluster run on afterwards.")
 @options.selection
-@options.verbose
-def ckpt(directory: str, goes_on: bool, job_id: str | None, name: str | None) -> None:
+def ckpt(directory: str, goes_on: bool) -> None:
     """Save every VM's memory and disk in DIR, and end the cluster. `alloc -r DIR` restores it.
 
     A checkpoint that is there already is replaced, once the new one is whole.
@@ -56,6 +50,5 @@ def ckpt(directory: str, goes_on: bool, job_id: str | None, name: str | None) ->
         advice = f"Restore it with: vclust alloc -r {shlex.quote(directory)}"
         say(f"saved {format_bytes(size)}. {advice}")
 
-    jobs = Jobs()
-    job = ready_job(jobs, job_id, name)
+    jobs, job = ready_job()
     checkpoints.make_checkpoint(jobs, job, directory, goes_on, TerminalReporter(), on_saved)

@@ -51,7 +51,6 @@ def _as_they_come(findings: Iterable[Finding], as_json: bool) -> Iterable[Findin
 @click.option("--backend", metavar="NAME", help="Check for this backend, not the default one.")
 @click.option("--token", hidden=True)
 @options.as_json
-@options.verbose
 def doctor(
     hosts: str | None,
     nodes: bool,

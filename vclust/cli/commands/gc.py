@@ -16,7 +16,6 @@ from ..output.tables import print_json
 )
 @click.option("--dry-run", is_flag=True, help="Show what would go, and remove nothing.")
 @options.as_json
-@options.verbose
 def gc(everything: bool, dry_run: bool, as_json: bool) -> None:
     """Clear what crashes have left on this host, and trim the caches."""
     found = list(collect_garbage(everything, dry_run, TerminalReporter()))

@@ -29,7 +29,6 @@ def image() -> None:
 @click.argument("name")
 @click.option("--format", "kind", type=_FORMATS, help="FILE's format [by its content].")
 @_site
-@options.verbose
 def add(file: str, name: str, kind: str | None, site: bool) -> None:
     """Copy FILE in as the image NAME, or as its next revision, and print that."""
     click.echo(ImageStore(TerminalReporter(), site).add(file, name, kind or "").label)
@@ -37,7 +36,6 @@ def add(file: str, name: str, kind: str | None, site: bool) -> None:
 
 @image.command("list")
 @options.as_json
-@options.verbose
 def listing(as_json: bool) -> None:
     """List your images and the site's."""
     images = ImageStore(TerminalReporter()).listing()
@@ -51,7 +49,6 @@ def listing(as_json: bool) -> None:
 @image.command()
 @click.argument("reference", metavar="IMAGE")
 @options.as_json
-@options.verbose
 def show(reference: str, as_json: bool) -> None:
     """Describe an image and its revisions."""
     facts = ImageStore(TerminalReporter()).show(reference)
@@ -69,7 +66,6 @@ def show(reference: str, as_json: bool) -> None:
 @click.argument("file")
 @click.option("--format", "kind", type=_FORMATS, help="[raw for .raw and .img, else qcow2]")
 @click.option("--force", is_flag=True, help="Replace FILE if it exists.")
-@options.verbose
 def export(reference: str, file: str, kind: str | None, force: bool) -> None:
     """Write an image, or tiny, as one file."""
     ImageStore(TerminalReporter()).export(reference, file, kind or "", force)
@@ -79,7 +75,6 @@ def export(reference: str, file: str, kind: str | None, force: bool) -> None:
 @click.argument("reference", metavar="IMAGE")
 @click.argument("size")
 @_site
-@options.verbose
 def resize(reference: str, size: str, site: bool) -> None:
     """Add a revision with a larger disk, and print it. SIZE is such as 20G, or +5G."""
     click.echo(ImageStore(TerminalReporter(), site).resize(reference, size).label)
@@ -88,7 +83,6 @@ def resize(reference: str, size: str, site: bool) -> None:
 @image.command()
 @click.argument("references", metavar="IMAGE...", nargs=-1, required=True)
 @_site
-@options.verbose
 def delete(references: tuple[str, ...], site: bool) -> None:
     """Delete one revision, or all. Other revisions, checkpoints and running VMs stay whole."""
     store = ImageStore(TerminalReporter(), site)

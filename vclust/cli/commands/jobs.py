@@ -10,7 +10,7 @@ from ...jobs.record import Job
 from ...model.states import State
 from ...model.units import format_duration, format_size
 from .. import options
-from ..job_selection import one_job, select
+from ..job_selection import chosen_job, one_job
 from ..output.messages import TerminalReporter, say
 from ..output.tables import format_moment, print_facts, print_json, print_table
 
@@ -33,7 +33,6 @@ def _why_pending(job: Job) -> str | None:
 @click.option("-u", "--user", metavar="USER", help="The jobs of this user.")
 @click.option("--ended", is_flag=True, help="Also those that have ended in the last 7 days.")
 @options.as_json
-@options.verbose
 def ps(everyone: bool, user: str | None, ended: bool, as_json: bool) -> None:
     """List your jobs."""
     jobs = Jobs().listing(user, everyone, ended, TerminalReporter())
@@ -60,11 +59,10 @@ def ps(everyone: bool, user: str | None, ended: bool, as_json: bool) -> None:
 @click.command()
 @one_job
 @options.as_json
-@options.verbose
-def show(word: str | None, job_id: str | None, name: str | None, as_json: bool) -> None:
+def show(word: str | None, as_json: bool) -> None:
     """Describe a job and its VMs."""
-    jobs = Jobs()
-    job, details = jobs.describe(select(jobs, word, job_id, name), TerminalReporter())
+    jobs, job = chosen_job(word)
+    job, details = jobs.describe(job, TerminalReporter())
     if as_json:
         print_json(details)
         return
@@ -92,13 +90,9 @@ def show(word: str | None, job_id: str | None, name: str | None, as_json: bool) 
 @one_job
 @options.timeout("Give up after this long, with status 124. The job goes on.")
 @options.as_json
-@options.verbose
-def wait(
-    word: str | None, job_id: str | None, name: str | None, timeout: float | None, as_json: bool
-) -> int:
+def wait(word: str | None, timeout: float | None, as_json: bool) -> int:
     """Wait for a job to end, and exit with its status."""
-    jobs = Jobs()
-    return await_end(jobs, select(jobs, word, job_id, name), timeout, as_json)
+    return await_end(*chosen_job(word), timeout, as_json)
 
 
 def await_end(jobs: Jobs, job: Job, timeout: float | None = None, as_json: bool = False) -> int:
@@ -120,13 +114,11 @@ def await_end(jobs: Jobs, job: Job, timeout: float | None = None, as_json: bool 
 @click.option(
     "--force", is_flag=True, help="Release a stale job whose host cannot say that it is gone."
 )
-@options.verbose
-def cancel(words: tuple[str, ...], job_id: str | None, name: str | None, force: bool) -> None:
+def cancel(words: tuple[str, ...], force: bool) -> None:
     """End jobs, and return when all that they held is released."""
-    jobs = Jobs()
-    chosen = [select(jobs, word, job_id, name) for word in words or [None]]
+    chosen = [chosen_job(word)[1] for word in words or [None]]
     for job in chosen:
         if job.state.ended:
             say(f"job {job.label} had already ended.")
     with TerminalReporter().working("waiting for the end of the job"):
-        jobs.cancel([job for job in chosen if not job.state.ended], force)
+        Jobs().cancel([job for job in chosen if not job.state.ended], force)

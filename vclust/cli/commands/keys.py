@@ -2,11 +2,9 @@
 
 import os
 import sys
-from typing import Any
 
 import click
 
-from ...client.jobs import Jobs
 from ...client.keys import Keys
 from ...model.text import printable
 from ...model.units import parse_timeout
@@ -16,16 +14,14 @@ from ..job_selection import ready_job
 from ..output.messages import say
 from ..output.tables import brief, print_json, print_table
 
-_common = options.group(options.selection, options.verbose)
 _timeout = options.timeout("Give up after this long, with status 124.")
 _if_revision = click.option(
     "--if-revision", type=int, metavar="N", help="Only if the key is still at this revision."
 )
 
 
-def _open(job_id: str | None, name: str | None) -> Keys:
-    jobs = Jobs()
-    return Keys(jobs, ready_job(jobs, job_id, name))
+def _open() -> Keys:
+    return Keys(*ready_job())
 
 
 def _described(found: KeyInfo) -> dict[str, str | int]:
@@ -49,10 +45,10 @@ def key() -> None:
 @key.command()
 @click.argument("word", metavar="KEY")
 @options.as_json
-@_common
-def get(word: str, as_json: bool, **job: Any) -> int:
+@options.selection
+def get(word: str, as_json: bool) -> int:
     """Print a key's value, exactly as it was put. The status is 1 if there is no such key."""
-    if found := _open(**job).get(word):
+    if found := _open().get(word):
         _print(found, as_json)
     return 0 if found else 1
 
@@ -69,7 +65,7 @@ def get(word: str, as_json: bool, **job: Any) -> int:
 @click.option("--if-absent", is_flag=True, help="Only if there is no such key.")
 @_if_revision
 @options.as_json
-@_common
+@options.selection
 def put(
     word: str,
     value: str,
@@ -77,7 +73,6 @@ def put(
     if_absent: bool,
     if_revision: int | None,
     as_json: bool,
-    **job: Any,
 ) -> int:
     """Set KEY to VALUE; - reads it from stdin. The status is 1 if a condition does not hold.
 
@@ -85,7 +80,7 @@ def put(
       if vclust key put leader "$HOSTNAME" --if-absent; then echo "I lead"; fi
     """
     data = sys.stdin.buffer.read(MAX_VALUE_SIZE + 1) if value == "-" else value
-    revision = _open(**job).put(word, data, ttl=ttl, if_absent=if_absent, if_revision=if_revision)
+    revision = _open().put(word, data, ttl=ttl, if_absent=if_absent, if_revision=if_revision)
     if as_json:
         print_json({"key": word, "revision": revision})
     return 0 if revision else 1
@@ -95,19 +90,19 @@ def put(
 @click.argument("word", metavar="KEY")
 @click.option("--prefix", is_flag=True, help="Delete every key that begins with KEY.")
 @_if_revision
-@_common
-def delete(word: str, prefix: bool, if_revision: int | None, **job: Any) -> int:
+@options.selection
+def delete(word: str, prefix: bool, if_revision: int | None) -> int:
     """Delete a key, if it exists. The status is 1 if the condition does not hold."""
-    return 0 if _open(**job).delete(word, prefix=prefix, if_revision=if_revision) else 1
+    return 0 if _open().delete(word, prefix=prefix, if_revision=if_revision) else 1
 
 
 @key.command("list")
 @click.argument("prefix", default="")
 @options.as_json
-@_common
-def listing(prefix: str, as_json: bool, **job: Any) -> None:
+@options.selection
+def listing(prefix: str, as_json: bool) -> None:
     """List all keys, or those that begin with PREFIX."""
-    found = _open(**job).list(prefix)
+    found = _open().list(prefix)
     if as_json:
         print_json(list(map(_described, found)))
     else:
@@ -119,11 +114,11 @@ def listing(prefix: str, as_json: bool, **job: Any) -> None:
 @click.argument("word", metavar="KEY")
 @_timeout
 @options.as_json
-@_common
-def wait(word: str, timeout: float | None, as_json: bool, **job: Any) -> int:
+@options.selection
+def wait(word: str, timeout: float | None, as_json: bool) -> int:
     """Wait until a key exists, and print its value."""
     try:
-        _print(_open(**job).wait(word, timeout), as_json)
+        _print(_open().wait(word, timeout), as_json)
     except TimeoutError as error:
         say(str(error))
         return 124
@@ -134,15 +129,15 @@ def wait(word: str, timeout: float | None, as_json: bool, **job: Any) -> int:
 @click.argument("word", metavar="NAME")
 @click.argument("count", type=int, required=False)
 @_timeout
-@_common
-def barrier(word: str, count: int | None, timeout: float | None, **job: Any) -> int:
+@options.selection
+def barrier(word: str, count: int | None, timeout: float | None) -> int:
     """Wait until COUNT callers wait at NAME, by default one for each VM. It can be used again.
 
     \b
       ./prepare && vclust key barrier ready 4 && ./solve
     """
     try:
-        _open(**job).barrier(word, count, timeout)
+        _open().barrier(word, count, timeout)
     except TimeoutError as error:
         say(str(error))
         return 124

@@ -5,12 +5,10 @@ from pathlib import Path
 
 import click
 
-from ...client.jobs import Jobs
 from ...client.vm_sets import parse_targets
 from ...model.definition import vm_name
 from ...model.errors import UsageError
-from .. import options
-from ..job_selection import one_job, select
+from ..job_selection import chosen_job, one_job
 from ..output.log_files import print_bytes, print_text
 
 
@@ -25,15 +23,11 @@ def _print_output(path: Path, required: bool) -> None:
 @one_job
 @click.option("-w", "targets", metavar="VMS", help="Only the consoles of these VMs.")
 @click.option("--output", "only_output", is_flag=True, help="Only a batch job's output files.")
-@options.verbose
-def logs(
-    word: str | None, job_id: str | None, name: str | None, targets: str | None, only_output: bool
-) -> None:
+def logs(word: str | None, targets: str | None, only_output: bool) -> None:
     """Print a job's events, the consoles of its VMs, and the output of a batch job."""
     if targets is not None and only_output:
         raise UsageError("-w shows consoles, and --output the output.", "Give one of them.")
-    jobs = Jobs()
-    job = select(jobs, word, job_id, name)
+    jobs, job = chosen_job(word)
     if not only_output:
         ranks = range(job.vm_count) if targets is None else parse_targets(targets, job.vm_count)
         if targets is None:

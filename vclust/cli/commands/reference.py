@@ -10,7 +10,6 @@ import click
 from click.shell_completion import get_completion_class
 
 from ... import __version__
-from .. import options
 from ..main import COMPLETION_VARIABLE, vclust
 
 
@@ -28,7 +27,6 @@ def pages(context: click.Context | None = None) -> Iterator[click.Context]:
 
 @click.command()
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
-@options.verbose
 def completion(shell: str) -> None:
     """Print a script with which SHELL completes commands, options and jobs.
 
@@ -44,7 +42,6 @@ def completion(shell: str) -> None:
 
 @click.command()
 @click.argument("directory", type=click.Path(file_okay=False))
-@options.verbose
 def manpages(directory: str) -> None:
     """Write a man page for each command into DIRECTORY/man1.
 

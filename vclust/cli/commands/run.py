@@ -13,6 +13,7 @@ from ...model.errors import UsageError
 from .. import options
 from ..command_options import surroundings, targets_option
 from ..foreground import explain, run_attached, terminal_size
+from ..job_selection import chosen_job
 from ..output.messages import TerminalReporter, say
 from ..output.streams import Labelled, Plain
 from ..parsing import ForScheduler
@@ -40,7 +41,6 @@ if TYPE_CHECKING:
     shell_complete=options.complete_template,
 )
 @options.allocation
-@options.verbose
 def run(
     words: tuple[str, ...],
     command: list[str],
@@ -51,8 +51,6 @@ def run(
     cwd: str | None,
     user: str | None,
     timeout: float | None,
-    job_id: str | None,
-    name: str | None,
     new: str | None,
     **rest: Any,
 ) -> int:
@@ -67,6 +65,7 @@ def run(
     spec = with_caller(
         Command(argv, dict(env), cwd, user, timeout, terminal_size() if pty else None)
     )
+    job_id, name = options.job_choice()
     if new is not None:
         if job_id is not None:
             raise UsageError(
@@ -76,10 +75,7 @@ def run(
     for param in run.params:
         if param.name in options.given(rest):
             raise UsageError(f"{param.opts[-1]} describes a new cluster, so it needs --new.")
-    from ...client.jobs import Jobs
-
-    jobs = Jobs()
-    job = jobs.select(job_id, name)
+    jobs, job = chosen_job()
     ranks = _ranks(targets, job.vm_count, spec, folded)
     return _run(jobs.await_ready(job, TerminalReporter()), ranks, spec, folded, None)
 

@@ -3,11 +3,9 @@
 import shlex
 import sys
 import time
-from typing import Any
 
 import click
 
-from ...client.jobs import Jobs
 from ...client.services import SETTLE_SECONDS, Services
 from ...client.vm_sets import chosen_ranks, fold
 from ...guest.command import ATTACH, UNATTENDED_SIZE, Command
@@ -22,6 +20,7 @@ from ...protocol.calls import Service, ServiceInfo
 from .. import options
 from ..command_options import surroundings, targets_option
 from ..foreground import join, join_terminal
+from ..job_selection import chosen_job
 from ..output.log_files import print_bytes, print_text
 from ..output.messages import TerminalReporter, say
 from ..output.tables import brief, print_json, print_table
@@ -31,11 +30,8 @@ _tagged = click.option(
 )
 
 
-def _open(
-    targets: tuple[str, ...], job_id: str | None, name: str | None
-) -> tuple[Services, list[int]]:
-    jobs = Jobs()
-    job = jobs.select(job_id, name)
+def _open(targets: tuple[str, ...]) -> tuple[Services, list[int]]:
+    jobs, job = chosen_job()
     return Services(jobs, job, TerminalReporter()), chosen_ranks(targets, job.vm_count)
 
 
@@ -72,7 +68,6 @@ def service() -> None:
 )
 @options.as_json
 @options.selection
-@options.verbose
 def start(
     service_name: str,
     words: tuple[str, ...],
@@ -85,7 +80,7 @@ def start(
     pty: bool,
     settle: float,
     as_json: bool,
-    **where: Any,
+    targets: tuple[str, ...],
 ) -> None:
     """Start COMMAND in every VM, or those named. If it ends at once, its errors are shown.
 
@@ -97,7 +92,7 @@ def start(
             "give a name, and after -- what to run: vclust service start web -- httpd -f"
         )
     command = Command(list(words), dict(env), cwd, user, None, UNATTENDED_SIZE if pty else None)
-    services, ranks = _open(**where)
+    services, ranks = _open(targets)
     started = services.start(Service(service_name, command, tags, init, core_dumps, settle), ranks)
     if as_json:
         print_json(started)
@@ -116,10 +111,11 @@ def _row(it: ServiceInfo) -> list[object]:
 @_tagged
 @options.as_json
 @options.selection
-@options.verbose
-def listing(names: tuple[str, ...], tags: tuple[str, ...], as_json: bool, **where: Any) -> None:
+def listing(
+    names: tuple[str, ...], tags: tuple[str, ...], as_json: bool, targets: tuple[str, ...]
+) -> None:
     """List services, also those that have ended."""
-    services, ranks = _open(**where)
+    services, ranks = _open(targets)
     found = services.describe(ranks, names, tags)
     if as_json:
         print_json(found)
@@ -132,10 +128,9 @@ def listing(names: tuple[str, ...], tags: tuple[str, ...], as_json: bool, **wher
 @click.argument("service_name", metavar="NAME")
 @targets_option
 @options.selection
-@options.verbose
-def logs(service_name: str, **where: Any) -> None:
+def logs(service_name: str, targets: tuple[str, ...]) -> None:
     """Print a service's output and errors, also after its job. `vclust attach` follows them."""
-    services, ranks = _open(**where)
+    services, ranks = _open(targets)
     files = {rank: found for rank in ranks if (found := [*services.log_files(service_name, rank)])}
     if not files:
         raise _unknown(service_name, services, ranks)
@@ -169,7 +164,6 @@ def logs(service_name: str, **where: Any) -> None:
 )
 @options.as_json
 @options.selection
-@options.verbose
 def stop(
     names: tuple[str, ...],
     tags: tuple[str, ...],
@@ -177,12 +171,12 @@ def stop(
     number: int,
     timeout: float | None,
     as_json: bool,
-    **where: Any,
+    targets: tuple[str, ...],
 ) -> None:
     """Stop services, all at once, and return when all that they have started is gone."""
-    if not (names or tags or is_all or where["targets"]):
+    if not (names or tags or is_all or targets):
         raise UsageError("say which services: NAMES, --tag, -w or --all.")
-    services, ranks = _open(**where)
+    services, ranks = _open(targets)
     known = {it.name for it in services.describe(ranks, names)} if names else set()
     if missing := next((name for name in names if name not in known), None):
         raise _unknown(missing, services, ranks)
@@ -197,8 +191,7 @@ def stop(
 @click.argument("word", metavar="SERVICE|TASK")
 @targets_option
 @options.selection
-@options.verbose
-def attach(word: str, targets: tuple[str, ...], job_id: str | None, name: str | None) -> int:
+def attach(word: str, targets: tuple[str, ...]) -> int:
     """Join a service by its name, or a task by its id. Its latest output comes first.
 
     With a terminal of its own (--pty) it takes your typing, and Ctrl-] leaves it. Without, Ctrl-C
@@ -207,18 +200,18 @@ def attach(word: str, targets: tuple[str, ...], job_id: str | None, name: str | 
     kind = "task" if word.isascii() and word.isdigit() and len(word) < 10 else "service"
     word = str(int(word)) if kind == "task" else word
     if kind == "task":
-        job, vm, has_terminal = _running_task(int(word), job_id, name)
+        job, vm, has_terminal = _running_task(int(word))
     else:
-        job, vm, has_terminal = _running_service(word, *_open(targets, job_id, name))
+        job, vm, has_terminal = _running_service(word, *_open(targets))
     if has_terminal:
         return join_terminal(job, rank_of(vm), [ATTACH, kind, word], f"{kind} {word} in {vm}")
     return join(job, rank_of(vm), Command([ATTACH, kind, word], {}, has_input=False))
 
 
-def _running_task(task_id: int, job_id: str | None, name: str | None) -> tuple[Job, str, bool]:
+def _running_task(task_id: int) -> tuple[Job, str, bool]:
     from .task.waiting import open_tasks
 
-    tasks, choice = open_tasks(job_id, name), Choice([(task_id, task_id)])
+    tasks, choice = open_tasks(), Choice([(task_id, task_id)])
     tasks.wait(choice, None, [TaskState.PENDING])
     (found,) = tasks.describe(choice)
     tasks.close()

@@ -7,16 +7,14 @@ from typing import NoReturn
 import click
 
 from ...client import ssh as access
-from ...client.jobs import Jobs
 from ...model.errors import UsageError
 from .. import options
 from ..job_selection import ready_job
 from ..parsing import ForProgram
 
 
-def _become(program: str, words: list[str], job_id: str | None, name: str | None) -> NoReturn:
-    jobs = Jobs()
-    argv = [*access.command_line(program, jobs, ready_job(jobs, job_id, name)), *words]
+def _become(program: str, words: list[str]) -> NoReturn:
+    argv = [*access.command_line(program, *ready_job()), *words]
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
         signal.signal(number, signal.SIG_DFL)
     os.execv(argv[0], argv)
@@ -25,7 +23,7 @@ def _become(program: str, words: list[str], job_id: str | None, name: str | None
 @click.command(cls=ForProgram, options_metavar="[OPTIONS] [SSH-OPTION...] [USER@]VM [COMMAND...]")
 @options.selection
 @click.option("--config", is_flag=True, help="Print the path of an ssh configuration for the job.")
-def ssh(words: list[str], job_id: str | None, name: str | None, config: bool) -> None:
+def ssh(words: list[str], config: bool) -> None:
     """Run ssh to a VM, with the job's own keys. You have your own name there, and sudo.
 
     \b
@@ -36,15 +34,14 @@ def ssh(words: list[str], job_id: str | None, name: str | None, config: bool) ->
     if config == bool(words):
         raise UsageError("give a VM, as in `vclust ssh vm0`, or else --config.")
     if not config:
-        _become("ssh", words, job_id, name)
-    jobs = Jobs()
-    click.echo(os.fsencode(access.configuration(jobs, ready_job(jobs, job_id, name))))
+        _become("ssh", words)
+    click.echo(os.fsencode(access.configuration(*ready_job())))
 
 
 @click.command(cls=ForProgram, options_metavar="[OPTIONS] [SCP-OPTION...] SOURCE... TARGET")
 @options.selection
-def scp(words: list[str], job_id: str | None, name: str | None) -> None:
+def scp(words: list[str]) -> None:
     """Run scp, with the job's own keys. A path in a VM is [USER@]VM:PATH."""
     if len(words) < 2:
         raise UsageError("give a source and a target, as in: vclust scp -r src vm0:")
-    _become("scp", words, job_id, name)
+    _become("scp", words)

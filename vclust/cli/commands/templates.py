@@ -23,7 +23,6 @@ def template() -> None:
 
 @template.command("list")
 @options.as_json
-@options.verbose
 def listing(as_json: bool) -> None:
     """List templates, and where each is defined."""
     found = list_templates()
@@ -39,7 +38,6 @@ def listing(as_json: bool) -> None:
 @template.command()
 @click.argument("name")
 @options.as_json
-@options.verbose
 def show(name: str, as_json: bool) -> None:
     """Print a template's values, and where each comes from. --json has them in full."""
     found = show_template(name)

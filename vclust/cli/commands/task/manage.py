@@ -57,12 +57,10 @@ def _choosing(*states: str) -> Callable[[Callable[..., Any]], Callable[..., Any]
     return decorate
 
 
-def _describe(
-    choice: Choice, log: str | None, job_id: str | None, name: str | None
-) -> Iterator[TaskInfo]:
+def _describe(choice: Choice, log: str | None) -> Iterator[TaskInfo]:
     if log is None:
-        return open_tasks(job_id, name).describe(choice)
-    if job_id is not None or name is not None:
+        return open_tasks().describe(choice)
+    if options.job_choice() != (None, None):
         raise UsageError("--log reads a file, and -j or -J asks a job.", "Give one of them.")
     return Logs.of_file(Jobs(), log_path(log)).describe(choice)
 
@@ -98,10 +96,9 @@ task.add_command(submit)
 @_choosing(*TaskState)
 @_from_log
 @options.as_json
-@options.verbose
-def listing(choice: Choice, log: str | None, as_json: bool, **job: Any) -> None:
+def listing(choice: Choice, log: str | None, as_json: bool) -> None:
     """List tasks, also after their job has ended."""
-    found = _describe(choice, log, **job)
+    found = _describe(choice, log)
     if as_json:
         print_json_list(found)
         return
@@ -117,10 +114,9 @@ def listing(choice: Choice, log: str | None, as_json: bool, **job: Any) -> None:
 @_from_log
 @options.as_json
 @options.selection
-@options.verbose
-def show(task_id: int, log: str | None, as_json: bool, **job: Any) -> None:
+def show(task_id: int, log: str | None, as_json: bool) -> None:
     """Describe a task and its result."""
-    (found,) = _describe(Choice([(task_id, task_id)]), log, **job)
+    (found,) = _describe(Choice([(task_id, task_id)]), log)
     if as_json:
         print_json(found)
         return
@@ -152,33 +148,30 @@ def show(task_id: int, log: str | None, as_json: bool, **job: Any) -> None:
 @_choosing()
 @options.timeout("Give up after this long, with status 124. The tasks go on.")
 @options.as_json
-@options.verbose
-def wait(choice: Choice, timeout: float | None, as_json: bool, **job: Any) -> int:
+def wait(choice: Choice, timeout: float | None, as_json: bool) -> int:
     """Wait for tasks, by default all. The status is 1 unless each has succeeded."""
-    return await_tasks(open_tasks(**job), choice, timeout, as_json)
+    return await_tasks(open_tasks(), choice, timeout, as_json)
 
 
 @task.command()
 @_choosing(TaskState.PENDING, TaskState.RUNNING)
 @click.option("--all", "is_all", is_flag=True, help="All that have not ended.")
-@options.verbose
-def cancel(choice: Choice, is_all: bool, **job: Any) -> None:
+def cancel(choice: Choice, is_all: bool) -> None:
     """Cancel tasks, and return when all that they have started is gone."""
     if choice == Choice() and not is_all:
         raise UsageError("say which tasks: IDS, --name, --pending, --running or --all.")
-    tasks = open_tasks(**job)
+    tasks = open_tasks()
     tasks.await_cancelled(ids := tasks.cancel(choice))
     say(f"cancelled {fold_ids(ids, 10)}." if ids else "none of those is pending or running.")
 
 
 @task.command()
 @_choosing(TaskState.FAILED, TaskState.CANCELLED)
-@options.verbose
-def retry(choice: Choice, **job: Any) -> None:
+def retry(choice: Choice) -> None:
     """Queue failed or cancelled tasks again, and print their ids."""
     if choice == Choice():
         raise UsageError("say which tasks: IDS, --name, --failed or --cancelled.")
-    if ids := open_tasks(**job).retry(choice):
+    if ids := open_tasks().retry(choice):
         click.echo(fold_ids(ids))
     elif choice.states:
         say(f"there is no such {' or '.join(choice.states)} task.")
@@ -192,15 +185,14 @@ def retry(choice: Choice, **job: Any) -> None:
 @click.argument("count", required=False, metavar="[N|none]")
 @options.as_json
 @options.selection
-@options.verbose
-def limit(count: str | None, as_json: bool, **job: Any) -> None:
+def limit(count: str | None, as_json: bool) -> None:
     """Run at most N tasks at once, or print the limit. 0 pauses the queue; running tasks go on."""
     is_number = bool(count and count.isascii() and count.isdigit() and len(count) < 8)
     if count not in (None, "none") and not is_number:
         raise UsageError(
             f"{quoted(str(count))} is not a limit.", f"Write 0 to {MAX_TASKS}, or none."
         )
-    found = open_tasks(**job).limit(count is not None, int(str(count)) if is_number else None)
+    found = open_tasks().limit(count is not None, int(str(count)) if is_number else None)
     if as_json:
         print_json({"limit": found.limit, "slots": found.slots})
     elif count is None:
@@ -211,11 +203,10 @@ def limit(count: str | None, as_json: bool, **job: Any) -> None:
 @_choosing(TaskState.FAILED, TaskState.SUCCEEDED)
 @click.option("--stderr", "only_errors", is_flag=True, help="Only their errors, on stdout.")
 @_from_log
-@options.verbose
-def output(choice: Choice, only_errors: bool, log: str | None, **job: Any) -> None:
+def output(choice: Choice, only_errors: bool, log: str | None) -> None:
     """Print what tasks have written so far, in the order of their ids, each stream to its own."""
     seen = set()  # tasks may share a file
-    for found in _describe(choice, log, **job):
+    for found in _describe(choice, log):
         files = [(found.stdout, sys.stdout), (found.stderr, sys.stderr)]
         for path, stream in [(found.stderr, sys.stdout)] if only_errors else files:
             if found.attempts and path and path not in seen:

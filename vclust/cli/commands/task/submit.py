@@ -48,7 +48,6 @@ from .waiting import await_tasks, open_tasks
 @click.option("--pty", is_flag=True, help="Give each task a terminal, for `vclust attach`.")
 @options.as_json
 @options.selection
-@options.verbose
 def submit(
     words: tuple[str, ...],
     source: str | None,
@@ -56,8 +55,6 @@ def submit(
     resume: bool,
     wait: bool,
     as_json: bool,
-    job_id: str | None,
-    name: str | None,
     **asked: Any,
 ) -> int:
     """Queue COMMAND, or the lines of a file, and print the tasks' ids.
@@ -76,7 +73,7 @@ def submit(
         raise UsageError(
             "the log's tasks keep their options.", f"To change {flag}, add --from FILE."
         )
-    tasks = open_tasks(job_id, name)
+    tasks = open_tasks()
     spec = _options(tasks.job.vm_count, **asked)._replace(appends=source is not None)
     accepted = tasks.submit(commands, spec, asked["mpi"], log, resume, source)
     if as_json:

@@ -1,15 +1,14 @@
 """What `task wait` and `task submit --wait` share."""
 
-from ....client.jobs import Jobs
 from ....client.tasks.queue import Tasks, summary
 from ....model.task import Choice, TaskState
+from ...job_selection import chosen_job
 from ...output.messages import TerminalReporter, say
 from ...output.tables import print_json
 
 
-def open_tasks(job_id: str | None, name: str | None) -> Tasks:
-    jobs = Jobs()
-    return Tasks(jobs, jobs.select(job_id, name), TerminalReporter())
+def open_tasks() -> Tasks:
+    return Tasks(*chosen_job(), TerminalReporter())
 
 
 def await_tasks(tasks: Tasks, choice: Choice, seconds: float | None, as_json: bool = False) -> int:
