@@ -30,6 +30,7 @@ def test_an_exported_tiny_and_a_checkpoint_with_a_mount(imaged, old):
     assert (found, (imaged.home / "shared/log").read_text()) == ("kept\ntext\n1\n", "\n")
     imaged.sh("echo 'exit 3 &>/log' | vclust task submit --wait --from -", 1)
     imaged.sh("vclust cp job vm0: && vclust ckpt ck")
+    assert "written by a later vclust" in old("vclust alloc -r ck -- true", status=2).err
     assert imaged.sh("vclust alloc -r ck -- vclust run -w vm0 -- cat /memory").out == "kept\n"
     imaged.sh("vclust image import tiny.tar earlier")
     found = imaged.lines("vclust run --new earlier:2 --mount shared:/src -- cat /src/file")
