@@ -9,7 +9,8 @@ from vclust.cli.main import vclust
 
 def parse(command, line):
     """With vclust's settings, since click keeps the help option that a command first gets."""
-    return command.make_context(command.name, line.split(), **vclust.context_settings).params
+    context = command.make_context(command.name, line.split(), **vclust.context_settings)
+    return context.meta | context.params
 
 
 @pytest.mark.parametrize(
