@@ -100,8 +100,25 @@ def check_setting(field: str, text: str) -> str:
     return text
 
 
-def check_tls(file: BatchFile) -> Iterator[tuple[str, str]]:
-    """Refuse certificates without https, since passwords would then travel in the clear."""
-    for_tls = [key for key in ("etcd-ca-cert", "etcd-client-cert") if key in file.settings]
-    if for_tls and file.settings.get("etcd-protocol") != "https":
+def check_together(file: BatchFile) -> Iterator[tuple[str, str]]:
+    """Yield each field that does not go with the others, and what is wrong with it."""
+    values, auth = file.settings, file.settings.get("etcd-auth-type", "none")
+    has_plugin = values.get("spank-plugin") in TRUE
+    if not file.type:
+        yield "type", "it is missing. Write `type: local`."
+    if has_plugin and file.type in ("local", "drmaa"):
+        yield "settings.spank-plugin", "it needs `type: slurm`."
+    of_etcd = [key for key in values if key.startswith(("etcd-", "setup-", "munge-"))]
+    for key, is_needed, cause in (
+        ("etcd-servers", of_etcd or has_plugin, of_etcd[0] if of_etcd else "spank-plugin"),
+        ("etcd-client-key", "etcd-client-cert" in values, "etcd-client-cert"),
+        ("etcd-client-cert", "etcd-client-key" in values, "etcd-client-key"),
+        ("munge-brokers", auth == "munge", "munge authentication"),
+        ("setup-helper", auth != "none" and file.type == "local", f"{auth} authentication"),
+    ):
+        if is_needed and not values.get(key):
+            reason = "it is empty." if key == cause else f"it is missing, and {cause} needs it."
+            yield f"settings.{key}", reason
+    for_tls = [key for key in ("etcd-ca-cert", "etcd-client-cert") if key in values]
+    if for_tls and values.get("etcd-protocol") != "https":  # passwords would travel in the clear
         yield "settings.etcd-protocol", f"it must be https for {for_tls[0]} to be used."

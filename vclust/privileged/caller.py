@@ -40,6 +40,12 @@ def user_of(uid: int) -> str:
         raise Denied(f"uid {uid} has no account on this host.") from None
 
 
+def _uids(pid: int) -> set[int]:
+    """A process's uids. psutil would take them from its name, if it were named `Uid:` and some."""
+    row = Path(f"/proc/{pid}/status").read_bytes().partition(b"\nUid:")[2].partition(b"\n")[0]
+    return set(map(int, row.split()))
+
+
 def _ancestors() -> Iterator[_Ancestor]:
     import psutil
 
@@ -47,8 +53,8 @@ def _ancestors() -> Iterator[_Ancestor]:
     while handle := Handle.of(pid):
         try:
             process = psutil.Process(pid)
-            name, uids, parent = process.name(), set(process.uids()), process.ppid()
-        except psutil.Error:
+            name, uids, parent = process.name(), _uids(pid), process.ppid()
+        except (psutil.Error, OSError):
             return
         if not handle.alive or handle.start_time > started:  # then the pid has been reused
             return

@@ -5,16 +5,15 @@ holds the lock of its marker. Both it and the cgroups vanish when the host resta
 """
 
 import fcntl
-import itertools
 import os
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from msgspec import Struct
 
-from ..keystore.retries import back_off
 from ..keystore.values import FORMAT, Identity, Status
 from ..model.errors import VclustError
 from ..system import codec
@@ -94,17 +93,13 @@ def peek_all(directory: Path = MARKERS) -> list[Marker]:
 @contextmanager
 def locked_marker(name: str, timeout: float, directory: Path = MARKERS) -> Iterator[Marker]:
     """Lock a marker, or raise TimeoutError. A new one goes again unless it is saved."""
-    directory.mkdir(0o700, parents=True, exist_ok=True)
+    for place in (directory.parent, directory):
+        place.mkdir(0o700, exist_ok=True)
     path, deadline = directory / name, time.monotonic() + timeout
-    for attempt in itertools.count():
+    while True:
         with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "rb") as file:
-            try:
-                fcntl.flock(fd := file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if time.monotonic() >= deadline:
-                    break
-                back_off(attempt)
-                continue
+            if not _lock(fd := file.fileno(), deadline - time.monotonic()):
+                raise TimeoutError(f"another helper has been busy with it for {timeout:g} s")
             if os.fstat(fd).st_nlink:  # else the last holder removed it
                 try:
                     yield Marker(path, fd)
@@ -112,4 +107,20 @@ def locked_marker(name: str, timeout: float, directory: Path = MARKERS) -> Itera
                     if os.fstat(fd).st_nlink and not os.fstat(fd).st_size:
                         path.unlink()
                 return
-    raise TimeoutError(f"another helper has been busy with it for {timeout:g} s")
+
+
+def _lock(fd: int, seconds: float) -> bool:
+    """Lock a file. flock has no deadline, so a thread waits, on a copy that shares the lock."""
+
+    def wait(copy: int) -> None:
+        with open(copy, "rb"):
+            fcntl.flock(copy, fcntl.LOCK_EX)
+
+    if seconds > 0:
+        waiter = threading.Thread(target=wait, args=[os.dup(fd)], daemon=True)
+        waiter.start()
+        waiter.join(seconds)
+    with suppress(BlockingIOError):
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False

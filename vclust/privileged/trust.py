@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..config.files import SITE_DIR, read_text
-from ..config.site import BatchFile, SiteSettings, check_setting, check_tls
+from ..config.site import BatchFile, SiteSettings, check_setting, check_together
 from ..model.errors import Denied, UsageError
 from ..system.package import PACKAGE, shipped
 
@@ -93,7 +93,7 @@ def load_site(trust: Trust) -> SiteSettings:
 
     trust.check(BATCH_FILE)
     text = read_text(BATCH_FILE) or b""
-    file = parse_document(BATCH_FILE, text, "batch", BatchFile, check_setting, check_tls)
+    file = parse_document(BATCH_FILE, text, "batch", BatchFile, check_setting, check_together)
     site = SiteSettings.from_values(file)
     if not site.endpoints:
         raise UsageError(f"{BATCH_FILE} names no etcd.", "Run: vclust admin init")

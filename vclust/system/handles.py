@@ -21,7 +21,8 @@ class Handle(NamedTuple):
             booted, process = psutil.boot_time(), psutil.Process(pid)
             ticks = round((process.create_time() - booted) * os.sysconf("SC_CLK_TCK"))
             # A zombie whose other threads are still exiting has not let go of its memory yet.
-            if process.status() in ("zombie", "dead") and process.num_threads() <= 1:
+            # The process's name could mislead psutil's count of them.
+            if process.status() in ("zombie", "dead") and len(os.listdir(f"/proc/{pid}/task")) <= 1:
                 return None
             return cls(pid, ticks) if psutil.boot_time() == booted else cls.of(pid)
         except (psutil.Error, OSError):

@@ -60,6 +60,8 @@ def family(root: Handle, own_session_only: bool) -> set[Handle]:
         has_left = own_session_only and os.getsid(process.pid) != os.getsid(root.pid)
         return None if has_left else process.ppid()
 
+    if not root.alive:
+        return set()
     children: dict[int | None, list[Process]] = {}
     for process, parent in _scan(parent_of):
         children.setdefault(parent, []).append(process)
@@ -82,6 +84,10 @@ def session_members() -> set[Handle]:
 
 
 def descendants() -> set[Handle]:
+    try:  # this reaps nothing, and saves a scan if there is no child
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return set()
     own = Handle.of(os.getpid())
     assert own
     return family(own, own_session_only=False) - {own}

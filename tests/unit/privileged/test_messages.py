@@ -1,6 +1,7 @@
 """The typed requests, answers and markers, against the schema and against release 0.1.0."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -91,3 +92,18 @@ def test_a_marker_has_one_holder_and_goes_again_unless_it_is_saved(tmp_path):
     with locked_marker("m", 0, tmp_path) as marker:
         marker.save(uid=0)
     assert peek("m", tmp_path).notes.uid == 0
+
+
+def test_who_waits_for_a_marker_gets_a_new_one_if_the_holder_removes_it(tmp_path):
+    def wait():
+        with locked_marker("m", 30, tmp_path) as marker:
+            return marker.notes.uid
+
+    with ThreadPoolExecutor() as pool:
+        with locked_marker("m", 0, tmp_path) as marker:
+            marker.save(uid=5)
+            waiter = pool.submit(wait)
+            with pytest.raises(TimeoutError):
+                waiter.result(0.05)
+            marker.remove()
+        assert waiter.result() is None
