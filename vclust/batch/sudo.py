@@ -5,14 +5,11 @@ import subprocess
 
 from ..config.site import SiteSettings
 from ..model.errors import Cause, UsageError, VclustError, error_for
+from ..privileged import messages
 from ..privileged.messages import Admitted, Create, Delete, Init, Initialised, Refusal, Resume
 from ..system import codec, spawn
 
 _HELPER_SECONDS = 190  # it gives itself less
-
-
-class MalformedRequest(UsageError):
-    """The helper has run, and has refused the request by its schema."""
 
 
 def init(site: SiteSettings, rejected: bool = False) -> Initialised:
@@ -60,7 +57,7 @@ def call_helper(site: SiteSettings, verb: str, request: object) -> bytes:
             "Ask an admin to run `vclust admin init`, and whether you may use vclust here."
         ) from None
     if refusal.is_malformed:
-        raise MalformedRequest(refusal.error)
+        raise messages.Malformed(refusal.error)
     if refusal.cause:
         raise error_for(refusal.cause, refusal.message, refusal.hint)
     cause = Cause.USAGE if child.returncode == UsageError.status else Cause.FAILED

@@ -16,8 +16,7 @@ from . import keys, values
 from .connection import Refused
 from .keys import CLUSTERS, COMPACTION, COUNTER, ENDED, JOBS, OFFSET
 from .operations import Operation, attach, delete, get, nothing_new, put, unchanged
-from .retries import ATTEMPTS, back_off
-from .store import Store
+from .store import ATTEMPTS, Store, back_off
 from .values import HeldCores, Identity, Status, claim_from, decode, encode, require
 
 LOST_REASON = "its launcher was killed, or its host went down"

@@ -1,9 +1,12 @@
 """Values under one prefix. An empty value is a value; only None means that there is none."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from math import inf
 
 from ..model.errors import UsageError, VclustError
-from . import operations, watch
+from . import operations
 from .client import Client
 from .operations import Condition, Entry, unchanged
 
@@ -46,8 +49,29 @@ class Scope:
     def follow(
         self, key: str, timeout: float | None, tree: bool = False
     ) -> Iterator[dict[str, Entry]]:
-        """Yield a key, or with `tree` all that begin with it, now and after each change."""
-        return map(self._relative, watch.follow(self._client, self._prefix + key, tree, timeout))
+        """Yield a key, or with `tree` all that begin with it, now and after each change.
+
+        It goes on until the timeout, through failovers, new tokens and compaction.
+        """
+        key, deadline = self._prefix + key, time.monotonic() + (inf if timeout is None else timeout)
+        while True:
+            _, found, revision = self._client.transact([operations.get(key, tree)])
+            entries, is_compacted = {entry.key: entry for entry in found}, False
+            yield self._relative(found)
+            while not is_compacted:
+                if (left := deadline - time.monotonic()) <= 0:
+                    return
+                for reply in self._client.watch(key, tree, revision, left):
+                    is_compacted = bool(reply.compact_revision)
+                    events = [event for event in reply.events if event.kv.mod_revision > revision]
+                    for written_at, together in groupby(events, lambda it: it.kv.mod_revision):
+                        for event in together:
+                            entry = Entry.of(event.kv)
+                            entries[entry.key] = entry
+                            if event.type == event.DELETE:
+                                del entries[entry.key]
+                        revision = written_at
+                        yield self._relative(entries.values())
 
     def wait_for(self, key: str, timeout: float | None) -> Entry:
         for entries in self.follow(key, timeout):
@@ -58,6 +82,6 @@ class Scope:
     def _conditions(self, key: str, revision: int | None) -> list[Condition]:
         return [] if revision is None else [unchanged(self._prefix + key, revision)]
 
-    def _relative(self, entries: list[Entry]) -> dict[str, Entry]:
+    def _relative(self, entries: Iterable[Entry]) -> dict[str, Entry]:
         renamed = (entry._replace(key=entry.key.removeprefix(self._prefix)) for entry in entries)
         return {entry.key: entry for entry in renamed}

@@ -7,20 +7,17 @@ again while a device still has it.
 import random
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 
 from msgspec import Struct
 
 from ..model.errors import VclustError
 from . import keys
-from .operations import delete, get, grpc, nothing_new, put, rpc, span, unchanged
+from .operations import delete, get, nothing_new, put, unchanged
 from .registry import Registry
-from .retries import ATTEMPTS, back_off
-from .store import Store
+from .store import ATTEMPTS, Store, back_off
 from .values import Identity, Status, encode, require
 
 _IDS = keys.GLOBAL + "networks/ids/"
-_WATCH_SECONDS = 10  # a frozen member says nothing, just as an idle one does
 
 
 class Arrival(Struct):
@@ -91,7 +88,11 @@ class Step:
             if (left := deadline - time.monotonic()) <= 0:
                 joined = len(entries)
                 raise VclustError(f"only {joined} of {count} hosts joined within {timeout:g} s.")
-            self._await_changes(count - len(entries), revision, min(left, _WATCH_SECONDS))
+            missing = count - len(entries)
+            for reply in self._store.watch(self._members, True, revision, left):
+                missing -= sum(event.kv.mod_revision > revision for event in reply.events)
+                if missing <= 0:
+                    break
 
     def leave(self, job: Identity | None) -> None:
         if job:
@@ -102,20 +103,6 @@ class Step:
             is_last = [nothing_new(self._members, 0), unchanged(held.key, held.revision)]
             self._store.transact([delete(held.key), *frees], is_last)
         self._store.transact([delete(self._arrival)])
-
-    def _await_changes(self, count: int, revision: int, seconds: float) -> None:
-        """Wait for that many changes of the members after `revision`, or until the watch fails."""
-        create = rpc.WatchCreateRequest(**span(self._members, True), start_revision=revision + 1)
-        requests = iter([rpc.WatchRequest(create_request=create)])
-        stream = self._store.connection.attempt(
-            rpc.WatchStub, lambda stub, timeout, metadata: stub.Watch(requests, seconds, metadata)
-        )
-        with suppress(grpc.RpcError):
-            for reply in stream:
-                count -= len(reply.events)
-                if count <= 0 or reply.canceled:
-                    stream.cancel()
-                    return
 
     def _draw(self, ranges: Sequence[range], look: bool) -> list[int]:
         """Pick ids at random, which seldom collides. With `look`, avoid those that are taken."""

@@ -1,10 +1,22 @@
-"""etcd's transactions, leases and compaction: all that root needs of a client."""
+"""etcd's transactions, watches, leases and compaction: all that root needs of a client."""
 
-from collections.abc import Sequence
+import random
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 from .connection import Connection, Refused
-from .operations import Condition, Entry, Operation, Reply, get, rpc
+from .operations import Condition, Entry, Operation, Reply, get, grpc, rpc, span
+
+ATTEMPTS = 50  # of a transaction that conflicts with others
+# A frozen member says nothing, just as an idle one does, so no watch is trusted for longer.
+_WATCH_SECONDS = 10
+
+
+def back_off(attempt: int) -> None:
+    """Pause for a random time that grows, so that writers who collided do not collide again."""
+    time.sleep(random.uniform(0, min(0.5, 0.004 * 2 ** min(attempt, 10))))
 
 
 class Store:
@@ -28,6 +40,28 @@ class Store:
 
     def read(self, *keys: str) -> dict[str, Entry]:
         return {entry.key: entry for entry in self.transact([get(key) for key in keys]).entries}
+
+    def watch(self, key: str, tree: bool, revision: int, seconds: float) -> Iterator[Any]:
+        """Yield etcd's reports of changes for a while, or until the watch fails or is cancelled."""
+        # One earlier than needed: etcd drops a deletion at the compacted revision itself, and says
+        # nothing to a watch that starts there.
+        create = rpc.WatchCreateRequest(**span(key, tree), start_revision=max(revision, 1))
+        requests = iter([rpc.WatchRequest(create_request=create)])
+        seconds = min(seconds, _WATCH_SECONDS)
+        # A watch cannot tell a denial from an old token, nor a frozen member from a quiet one.
+        probe = rpc.RangeRequest(**span(key, tree), count_only=True)
+        self.connection.call(rpc.KVStub, "Range", probe)
+        stream = self.connection.attempt(
+            rpc.WatchStub, lambda stub, timeout, metadata: stub.Watch(requests, seconds, metadata)
+        )
+        try:
+            with suppress(grpc.RpcError):
+                for reply in stream:
+                    yield reply
+                    if reply.canceled or reply.compact_revision:
+                        return
+        finally:
+            stream.cancel()
 
     def grant(self, seconds: int) -> int:
         request = rpc.LeaseGrantRequest(TTL=seconds)

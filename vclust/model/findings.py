@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from .errors import VclustError
+from .errors import VclustError, describe
 
 OK, WARNING, FAILURE = "ok", "warning", "failure"
 
@@ -23,7 +23,6 @@ def examine(
         found = work()
         return [Finding(check, OK, found)] if isinstance(found, str) else list(found)
     except OSError as error:
-        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-        return [Finding(check, status, cause, fix)]
+        return [Finding(check, status, describe(error).removesuffix("."), fix)]
     except VclustError as error:
         return [Finding(check, status, error.message.rstrip("."), error.hint or fix)]

@@ -25,7 +25,6 @@ _ANSWER_SECONDS = 15
 
 def _log(text: str) -> None:
     sys.stderr.write(printable(text) + "\n")
-    sys.stderr.flush()
 
 
 class Broker:

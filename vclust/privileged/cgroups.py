@@ -9,7 +9,6 @@ from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
-from ..keystore.retries import back_off
 from ..model.errors import VclustError
 from ..system.handles import Handle
 from ..system.topology import cgroup_of, memory_nodes, read_numbers
@@ -147,7 +146,7 @@ class JobCgroups:
         if own and not self._send_home([own]) and self._origin.unified:  # the session has ended
             _write(Path(self._origin.unified, "cgroup.procs"), own.pid)
         deadline = time.monotonic() + seconds
-        for attempt in range(10_000):
+        while True:
             for victim in self._kill():
                 victim.wait(deadline)
             for path in self.paths:
@@ -157,9 +156,8 @@ class JobCgroups:
             if not any(path.exists() for path in self.paths):
                 return
             if time.monotonic() > deadline:
-                break
-            back_off(attempt)
-        raise Unkillable(f"processes in {self.paths[0]} outlived SIGKILL by {seconds:g} s.")
+                raise Unkillable(f"processes in {self.paths[0]} outlived SIGKILL by {seconds:g} s.")
+            time.sleep(0.005)  # cgroup v1 has no event for that
 
     def _send_home(self, processes: Sequence[Handle]) -> bool:
         arrived = True

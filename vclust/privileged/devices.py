@@ -82,11 +82,11 @@ def _stem(network_id: int) -> str:
     return f"vc{network_id:06x}"
 
 
-def existing(network_ids: Iterable[int]) -> dict[str, int]:
-    """The devices of these networks that exist, each with its network's id."""
-    stems = {_stem(network_id): network_id for network_id in network_ids}
+def existing(network_ids: Iterable[int]) -> list[str]:
+    """The names of those devices of these networks that exist."""
+    stems = set(map(_stem, network_ids))
     names = (link["ifname"] for link in _show("link")) if stems else ()
-    return {name: stems[name[:8]] for name in names if name[:8] in stems}
+    return [name for name in names if name[:8] in stems]
 
 
 def make(

@@ -11,8 +11,8 @@ from ..model.text import printable
 from ..system.codec import convert, encode
 from . import audit
 from .caller import Caller
-from .messages import Create, Delete, Init, Refusal, Resume
-from .requests import VERBS, Malformed, parse_request, read_request
+from .messages import Create, Delete, Init, Malformed, Refusal, Resume
+from .requests import VERBS, parse_request, read_request
 from .trust import Trust, become_independent, load_site
 
 _LIFE_SECONDS = 180

@@ -6,7 +6,7 @@ schemas/setup-request.schema.json is the check on requests, and describes their 
 from msgspec import Struct
 
 from ..keystore.values import Result
-from ..model.errors import Cause
+from ..model.errors import Cause, UsageError
 
 
 class Init(Struct, omit_defaults=True):
@@ -68,6 +68,10 @@ class Admitted(Struct, omit_defaults=True):
     waiting: bool
     shares: list[tuple[int, ...]]  # each rank's CPUs; one entry if they all have the same
     password: str | None = None
+
+
+class Malformed(UsageError):
+    """A request does not fit its schema."""
 
 
 class Refusal(Struct, omit_defaults=True):

@@ -9,15 +9,11 @@ from typing import Any, NoReturn
 
 from ..keystore.values import Identity
 from ..model.errors import UsageError
-from .messages import NewJob
+from .messages import Malformed, NewJob
 
 VERBS = ("init", "create", "delete")  # that sudo lets users run
 MAX_REQUEST = 64 << 10
 _READ_SECONDS = 10
-
-
-class Malformed(UsageError):
-    """A request does not fit its schema."""
 
 
 def read_request() -> bytes:

@@ -5,7 +5,6 @@ import pwd
 from pathlib import Path
 
 from ..model.errors import UsageError
-from .package import PACKAGE as PACKAGE
 
 
 def host_name() -> str:

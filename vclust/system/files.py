@@ -76,9 +76,9 @@ def refresh(directory: Path) -> None:
         os.close(os.open(directory, os.O_RDONLY | os.O_DIRECTORY))
 
 
-def await_shared(path: Path, seconds: float = _SHARING_SECONDS) -> bool:
+def await_shared(path: Path) -> bool:
     """Wait until a file from another host shows here, and say if it has. NFS has no event."""
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + _SHARING_SECONDS
     while not os.path.exists(path):
         if time.monotonic() > deadline:
             return False

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .debug_log import ignored
-from .topology import cgroup_of as cgroup_of
-from .topology import cores as cores
+from .topology import cgroup_of
 
 
 def allowed_cpus() -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from vclust.system.resources import cgroup_of
+from vclust.system.topology import cgroup_of
 
 from .software import CACHE, CHECKOUT, INSTALLATION
 

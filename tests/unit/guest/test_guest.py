@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from vclust.guest import files
-from vclust.system.directories import PACKAGE
+from vclust.system.package import PACKAGE
 
 SIGNAL_THREE = """
 import signal, subprocess

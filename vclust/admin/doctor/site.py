@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 
-from ...batch.sudo import MalformedRequest, call_helper
+from ...batch.sudo import call_helper
 from ...config.batch import BatchSettings
 from ...config.networks import Network, load_networks
 from ...model.errors import UsageError, VclustError
 from ...model.findings import FAILURE, OK, WARNING, Finding, examine
 from ...privileged.devices import find_underlay
+from ...privileged.messages import Malformed
 from ...privileged.requests import VERBS
 from ...privileged.trust import BATCH_FILE, Trust
 
@@ -44,7 +45,7 @@ def _sudo(site: BatchSettings) -> str:
         return "root needs no rule; run this as a user to check theirs"
     for verb in VERBS:
         try:
-            with suppress(MalformedRequest):
+            with suppress(Malformed):
                 call_helper(site, verb, {"doctor": True})
         except VclustError as error:
             raise UsageError(" ".join(error.message.split("\n")[:2])) from None

@@ -11,7 +11,7 @@ from ...model.errors import Unreachable
 from ...system import sockets, spawn
 from ...system.debug_log import ignored
 from ...system.files import locked
-from .supervisor import CLIENT_SOCKET, START_LOCK, START_SECONDS, SUPERVISOR_SOCKET, Greeting
+from .supervisor import CLIENT_SOCKET, START_LOCK, START_SECONDS, SUPERVISOR_SOCKET
 
 
 def find_etcd(settings: Settings) -> str:
@@ -64,24 +64,22 @@ class PrivateServer:
 
     def wait(self, timeout: float) -> None:
         """Wait until etcd answers. It then runs until `release`."""
-        deadline = time.monotonic() + timeout
-        fault = "its supervisor exited at once."
+        deadline, fault = time.monotonic() + timeout, ""
         for _ in range(5):  # a supervisor on its way out hangs up without an answer
             hold = self.request()
             hold.settimeout(max(deadline - time.monotonic(), 0.01))
-            line = b""
             try:
                 with ignored(ConnectionError), hold.makefile("rb") as stream:
-                    line = stream.readline()
-                greeting = Greeting(json.loads(line)["error"]) if line.endswith(b"\n") else None
+                    if (line := stream.readline()).endswith(b"\n"):
+                        fault = json.loads(line)["error"]
+                        if not fault:
+                            return
             except TimeoutError:
-                greeting = Greeting(f"it did not answer within {timeout:.0f} s.")
-            if greeting and not greeting.error:
-                return
+                fault = f"it did not answer within {timeout:.0f} s."
             self.release()
-            if greeting and greeting.error:
-                fault = greeting.error
+            if fault:
                 break
+        fault = fault or "its supervisor exited at once."
         raise Unreachable(f"cannot start etcd in {self._directory}: {fault}")
 
     def release(self) -> None:

@@ -1,7 +1,8 @@
 """The process that runs a user's private etcd, and stops it when nobody needs it.
 
 Clients hold it by staying connected to its socket, so a killed client lets go too. Each gets one
-`Greeting`. To start quickly, this runs without site-packages, and so without msgspec.
+line of JSON, whose `error` is null if etcd is ready. To start quickly, this runs without
+site-packages, and so without msgspec.
 """
 
 import json
@@ -13,7 +14,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 from ...model.errors import VclustError
 from ...system.debug_log import ignored
@@ -28,12 +28,6 @@ START_SECONDS = 30
 _OPTIONS = [f"--{kind}-client-urls=unix://{CLIENT_SOCKET}" for kind in ("listen", "advertise")]
 
 
-class Greeting(NamedTuple):
-    """The one line of JSON that a client gets: that etcd is ready, or why it is not."""
-
-    error: str | None = None
-
-
 @contextmanager
 def _server(program: str, lock: int) -> Iterator[int]:
     """Run etcd, and yield a descriptor that becomes readable if etcd exits."""
@@ -46,7 +40,7 @@ def _server(program: str, lock: int) -> Iterator[int]:
 
 
 def _serve(
-    listener: socket.socket, greeting: Greeting, idle: float, gone: int | None = None
+    listener: socket.socket, error: str | None, idle: float, gone: int | None = None
 ) -> None:
     poll = select.poll()
     for fd in (listener.fileno(), *([] if gone is None else [gone])):
@@ -62,7 +56,7 @@ def _serve(
             else:
                 holder = listener.accept()[0]
                 with ignored(OSError):
-                    holder.sendall(json.dumps(greeting._asdict()).encode() + b"\n")
+                    holder.sendall(json.dumps({"error": error}).encode() + b"\n")
                 holders[holder.fileno()] = holder
                 poll.register(holder, select.POLLIN)
 
@@ -77,7 +71,7 @@ def _supervise(listener: socket.socket, program: str, idle: float) -> None:
     while True:
         try:
             with _server(program, lock) as gone:
-                return _serve(listener, Greeting(), idle, gone)
+                return _serve(listener, None, idle, gone)
         except ServerExited:
             if not had_data:
                 remove_tree(Path("data"))
@@ -98,7 +92,7 @@ def main() -> None:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
             _supervise(listener, sys.argv[2], float(sys.argv[3]))
         except (VclustError, OSError) as error:
-            _serve(listener, Greeting(str(error)), 0)
+            _serve(listener, str(error), 0)
         finally:
             with locked(Path(START_LOCK), START_SECONDS, "a client"):
                 Path(SUPERVISOR_SOCKET).unlink(missing_ok=True)
