@@ -29,6 +29,8 @@ class Peer:
 
     def __init__(self, stream: Stream, name: str) -> None:
         self._reader, self._writer = stream
+        # asyncio would allocate 256 KiB for each read, which malloc maps and unmaps every time.
+        vars(self._writer.transport)["max_size"] = 1 << 16
         self._name = name
         self._numbers = itertools.count(1)
         self._asked: dict[int, tuple[asyncio.Future[object], Callable[[object], object]]] = {}
