@@ -13,7 +13,7 @@ from pathlib import Path
 
 import atheris
 
-_WATCHED = ["vclust.model", "vclust.guest.wire", "vclust.guest.command", "vclust.client.vm_sets"]
+_WATCHED = ["vclust.model", "vclust.guest.wire", "vclust.guest.command", "vclust.jobs.vm_sets"]
 _WATCHED += [
     "vclust.client.tasks.lists",
     "vclust.privileged.requests",

@@ -12,10 +12,10 @@ from msgspec import to_builtins
 from tests.support.specs import tiny_spec
 from vclust.batch.slurm import host_lists
 from vclust.client.tasks.lists import parse_commands
-from vclust.client.vm_sets import parse_targets
 from vclust.guest import wire
 from vclust.guest.command import Result
 from vclust.images import blobs
+from vclust.jobs.vm_sets import parse_targets
 from vclust.model import definition
 from vclust.model.errors import VclustError
 from vclust.model.host_counts import parse_counts

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 
-from ..client.vm_sets import chosen_ranks
+from ..jobs.vm_sets import chosen_ranks
 from ..model.definition import vm_name
 from ..model.errors import UsageError
 from ..model.task import Words, check_words

@@ -11,9 +11,9 @@ from contextlib import contextmanager, nullcontext, suppress
 import click
 
 from ..client.run.execution import Execution
-from ..client.vm_sets import fold
 from ..guest.command import LOST, Command, Result
 from ..jobs.record import Job
+from ..jobs.vm_sets import fold
 from ..model.text import printable
 from ..system.debug_log import ignored
 from . import signals

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ..guest.command import Command
 from ..jobs.record import Job
+from ..jobs.vm_sets import fold
 from ..model.errors import UsageError, VclustError
 from ..model.report import Reporter
 from ..model.service import MAX_TAGS, check_name, check_tag, log_path
@@ -20,7 +21,6 @@ from ..vm.console import older
 from .jobs import Jobs
 from .launcher_calls import ask_ranks
 from .run.execution import with_caller
-from .vm_sets import fold
 
 SETTLE_SECONDS = 1.0
 _MAX_FAULTS = 10

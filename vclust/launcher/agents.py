@@ -18,7 +18,7 @@ from ..protocol.listening import open_files_limit
 from ..system import spawn
 from ..system.debug_log import debug
 from ..system.loop import lines_of, read_pipe, within
-from .links import Links, name_some
+from .links import Links
 
 _STOP_MARGIN = 12  # beyond the grace periods: for a guest's last answer, and QEMU's exit
 _GREETING_SECONDS = 2
@@ -190,3 +190,8 @@ class Agents:
         self.links = Links(endpoints, allocation.placement, allocation.directory.path, self._start)
         self._unwatched = list(self._hosts)
         self.watch(open_files_limit() // 2)  # the job's commands inherit it, so it is raised later
+
+
+def name_some(names: list[str]) -> str:
+    listed = ", ".join(names[:5])
+    return f"{listed} and {len(names) - 5} more" if len(names) > 5 else listed

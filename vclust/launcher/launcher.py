@@ -31,11 +31,11 @@ from ..system.debug_log import debug, ignored
 from ..system.files import is_gone
 from ..system.loop import within
 from ..system.resources import allow_many_files
-from .agents import Agents
+from .agents import Agents, name_some
 from .host_commands import HostCommand, HostCommands
 from .job_log import JobLog
 from .leases import holding
-from .links import Links, name_some
+from .links import Links
 from .server import Server
 
 if TYPE_CHECKING:

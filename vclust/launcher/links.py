@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from ..jobs.cluster_dir import CONTROL_SOCKET
-from ..model.definition import vm_name
+from ..jobs.vm_sets import fold
 from ..model.errors import Unreachable, UsageError, VclustError
 from ..model.placement import Endpoint, Placement
 from ..model.report import Reporter
@@ -79,16 +79,15 @@ class Links:
                     written[host] = news.written
                     reporter.progress(f"{doing}: {format_bytes(sum(written.values()))}")
 
-            vms = name_some(list(map(vm_name, ranks[host])))
             try:
                 return await (await self._peer(host)).call(
                     replace(call, ranks=ranks[host]), on_update
                 )
             except OSError as error:
                 where = f"is on {host}, which cannot be reached ({error})"
-                return VclustError(f"{vms} {where}.")
+                return VclustError(f"{fold(ranks[host])} {where}.")
             except Unreachable as error:
-                return VclustError(f"{vms}: {error}")
+                return VclustError(f"{fold(ranks[host])}: {error}")
             except VclustError as error:
                 return error
 
@@ -155,8 +154,3 @@ class Links:
         await peer.serve()
         if peer.tasks:
             peer.tasks.lose(peer)
-
-
-def name_some(names: list[str]) -> str:
-    listed = ", ".join(names[:5])
-    return f"{listed} and {len(names) - 5} more" if len(names) > 5 else listed

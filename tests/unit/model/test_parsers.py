@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vclust.client.allocation.batch_scripts import parse_script
-from vclust.client.vm_sets import fold, parse_targets
+from vclust.jobs.vm_sets import fold, parse_targets
 from vclust.model import units
 from vclust.model.definition import parse_definition
 from vclust.model.errors import UsageError

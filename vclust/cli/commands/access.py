@@ -5,8 +5,8 @@ import re
 
 import click
 
-from ...client.vm_sets import parse_target, parse_targets
 from ...guest.command import CONSOLE
+from ...jobs.vm_sets import parse_target, parse_targets
 from ...model.errors import UsageError
 from ...model.states import State
 from .. import options

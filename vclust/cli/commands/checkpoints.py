@@ -5,7 +5,7 @@ import shlex
 import click
 
 from ...client import checkpoints
-from ...client.vm_sets import parse_target, parse_targets
+from ...jobs.vm_sets import parse_target, parse_targets
 from ...model.units import format_bytes
 from .. import options, signals
 from ..job_selection import ready_job

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import click
 
-from ...client.vm_sets import fold_names
+from ...jobs.vm_sets import fold_names
 from ...model.errors import UsageError
 from ...model.findings import FAILURE, OK, Finding
 from ...model.text import printable

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from ...client.vm_sets import parse_targets
+from ...jobs.vm_sets import parse_targets
 from ...model.definition import vm_name
 from ...model.errors import UsageError
 from ..job_selection import chosen_job, one_job

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ...client.run.execution import with_caller
-from ...client.vm_sets import chosen_ranks
 from ...guest.command import Command
 from ...jobs.record import Job
+from ...jobs.vm_sets import chosen_ranks
 from ...model.definition import parse_parts
 from ...model.errors import UsageError
 from .. import options

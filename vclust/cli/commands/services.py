@@ -7,9 +7,9 @@ import time
 import click
 
 from ...client.services import SETTLE_SECONDS, Services
-from ...client.vm_sets import chosen_ranks, fold
 from ...guest.command import ATTACH, UNATTENDED_SIZE, Command
 from ...jobs.record import Job
+from ...jobs.vm_sets import chosen_ranks, fold
 from ...model.definition import rank_of, vm_name
 from ...model.errors import UsageError, nearest
 from ...model.service import parse_signal

@@ -6,8 +6,8 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...client.vm_sets import fold
 from ...guest.wire import Kind, Payload
+from ...jobs.vm_sets import fold
 from ...model.errors import VclustError
 from .streams import Labelled
 

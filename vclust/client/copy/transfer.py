@@ -14,11 +14,11 @@ from typing import IO, Literal
 from ...guest.command import LOST, Command
 from ...guest.wire import Kind, Payload
 from ...jobs.record import Job
+from ...jobs.vm_sets import fold
 from ...model.errors import UsageError, VclustError
 from ...model.report import Reporter
 from ...model.text import printable
 from ..run.execution import Execution, with_caller
-from ..vm_sets import fold
 from .scripts import RECEIVE, SEND, WITH_TAR
 from .unpacking import Unpacker
 

@@ -13,7 +13,7 @@ import click
 from ....client.jobs import Jobs
 from ....client.tasks.logs import Logs
 from ....client.tasks.submission import log_path
-from ....client.vm_sets import fold
+from ....jobs.vm_sets import fold
 from ....model.definition import rank_of
 from ....model.errors import UsageError
 from ....model.task import MAX_TASKS, Choice, TaskState, fold_ids, parse_ids

@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 from ....client.tasks.lists import read_commands
-from ....client.vm_sets import chosen_ranks
 from ....guest.command import UNATTENDED_SIZE, Command
+from ....jobs.vm_sets import chosen_ranks
 from ....model.errors import UsageError
 from ....model.task import Choice, Options, Words, fold_ids, spans_of
 from ... import options
