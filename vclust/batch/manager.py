@@ -101,9 +101,9 @@ class BatchManager(ABC):
     @abstractmethod
     def find(self, job_id: str) -> Job | None: ...
 
-    @abstractmethod
     def recorded(self) -> list[Job]:
         """The user's jobs that have not ended as far as their directories say."""
+        return self.jobs()
 
     @abstractmethod
     def jobs(self, ended: bool = False, reporter: Reporter | None = None) -> list[Job]:
@@ -130,9 +130,7 @@ class BatchManager(ABC):
         if self._has_heartbeat(job):
             with ignored(VclustError), self._status(job) as status:
                 job = with_heartbeat(job, status.find(self._as_registered(job).id))
-        with ignored(VclustError):
-            return job, self.directory(job).read_placement() if job.placed_host else None
-        return job, None
+        return job, self._placement_of(job)
 
     def current(self, job: Job) -> Job:
         """Bring a job up to date with its scheduler. Raise Unreachable."""
@@ -206,6 +204,9 @@ class BatchManager(ABC):
 
     @abstractmethod
     def _await_release(self, job: Job, timeout: float | None) -> Job: ...
+
+    def _placement_of(self, job: Job) -> Placement | None:
+        return self.directory(job).read_placement()
 
     def _has_heartbeat(self, job: Job) -> bool:
         """Whether it is worth asking etcd if the job is stale."""

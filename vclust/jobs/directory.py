@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ..model.errors import VclustError
-from ..model.placement import Endpoint, Placement, Run
+from ..model.placement import Endpoint, Placement, StoredPlacement
 from ..protocol.certificates import MEMBER
 from ..system.debug_log import ignored
 from ..system.directories import make_directory
@@ -16,10 +16,6 @@ from ..system.files import await_shared, refresh, remove_tree
 from ..system.records import read_record, update_record, write_record
 from .record import Job
 from .record_files import OUTCOME, RECORD, SUBMITTED, latest_record
-
-
-class _Slots(Struct):
-    slots: list[Run]
 
 
 class _Endpoints(Struct):
@@ -88,13 +84,13 @@ class JobDirectory:
             update_record(self.path / SUBMITTED, job)
 
     def read_placement(self) -> Placement:
-        record = read_record(self.path / "placement.json", _Slots)
+        record = read_record(self.path / "placement.json", StoredPlacement)
         if not record:
             raise VclustError(f"{self.path}/placement.json is missing or damaged.")
         return Placement.from_runs(record.slots)
 
     def write_placement(self, placement: Placement) -> None:
-        write_record(self.path / "placement.json", _Slots(placement.runs()))
+        write_record(self.path / "placement.json", StoredPlacement(placement.runs()))
 
     def read_endpoints(self) -> list[Endpoint]:
         """The node agents' endpoints in the order of the hosts, or none until all have started."""

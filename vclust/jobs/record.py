@@ -1,5 +1,6 @@
 """The record of one job."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,13 +10,19 @@ from msgspec.structs import replace
 from ..model.states import State, VmState
 
 RETENTION_SECONDS = 7 * 86400
-LAUNCHERS = "clusters"  # in a host's local directory
+# In a host's local directory. Release 0.1.0 kept the launchers of a scheduler's jobs apart.
+LAUNCHERS, OLD_LAUNCHERS = "clusters", "launchers"
+
+
+def launcher_dir_of(local_dir: Path, cluster: str) -> Path:
+    old = local_dir / OLD_LAUNCHERS / cluster
+    return old if os.path.exists(old) else local_dir / LAUNCHERS / cluster
 
 
 class SchedulerNotes(Struct, frozen=True, omit_defaults=True):
     """What a backend notes of the scheduler's job that a cluster is in."""
 
-    cluster: str = ""  # the scheduler's
+    cluster: str = ""  # the scheduler's; every job that has a scheduler has one
     submission: str = ""  # of a batch job: the directory with its request
     is_borrowed: bool = False  # vclust did not make the allocation
     launcher_host: str = ""
@@ -80,11 +87,11 @@ class Job(Struct, frozen=True):
     @property
     def is_scheduled(self) -> bool:
         """Whether a scheduler gives it its hosts, and its id."""
-        return self.backend != "local"
+        return bool(self.scheduler.cluster)
 
     @property
     def launcher_dir(self) -> Path:
-        return Path(self.local_dir, LAUNCHERS, self.cluster)
+        return launcher_dir_of(Path(self.local_dir), self.cluster)
 
     @property
     def placed_host(self) -> str | None:

@@ -1,12 +1,11 @@
 """The part of jobs in etcd that users read, and that owners write."""
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from ..jobs.record import Job
 from ..model.cores import WAITING, Demand, has_turn
 from ..model.errors import VclustError
-from ..model.placement import Placement, Run
+from ..model.placement import Placement, StoredPlacement
 from ..model.states import State
 from . import keys, values
 from .client import Client
@@ -15,10 +14,6 @@ from .keys import ENDED, JOBS
 from .operations import Entry, exists, get, put, unchanged
 from .scope import Scope
 from .values import Identity, Status, decode, encode
-
-
-class _Slots(Struct):
-    slots: list[Run]
 
 
 class JobStatus:
@@ -36,7 +31,7 @@ class JobStatus:
             writes.append(put(keys.heartbeat(job.user, job.id), encode(), lease))
         if placement:
             key = keys.private(job.user, job.cluster) + "placement"
-            writes.append(put(key, encode(_Slots(placement.runs()))))
+            writes.append(put(key, encode(StoredPlacement(placement.runs()))))
         for _ in range(5):  # the revision keeps a late copy from undoing a newer write
             conditions = [exists(job_key), unchanged(status_key, self._status_revision)]
             reply = self.client.transact(writes, conditions, [get(job_key), get(status_key)])
@@ -64,7 +59,7 @@ class JobStatus:
     def placement(self, job: Job) -> Placement | None:
         """Read a job's placement, as its owner or root. It expires with the cluster's keys."""
         entry = self._cluster(job).get("placement")
-        stored = decode(entry.value, _Slots) if entry else None
+        stored = decode(entry.value, StoredPlacement) if entry else None
         counts = [run.count for run in stored.slots] if stored else []
         # Root reads what any user has written.
         if not stored or sum(counts) != job.vm_count or min(counts, default=0) < 1:

@@ -32,6 +32,12 @@ class Run(Struct):
     count: int
 
 
+class StoredPlacement(Struct):
+    """A placement in a job's directory, or in etcd."""
+
+    slots: list[Run]
+
+
 class Endpoint(Struct, frozen=True):
     """Where a node agent or a launcher takes connections."""
 
@@ -72,9 +78,6 @@ class Placement:
 
     def index_on_host(self, rank: int) -> int:
         return self._index_on_host[rank]
-
-    def is_local(self, rank: int, this_host: str) -> bool:
-        return self.host(rank) == this_host
 
     def ranks_on(self, host: str) -> tuple[int, ...]:
         return tuple(self._ranks.get(host, ()))

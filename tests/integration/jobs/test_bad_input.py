@@ -106,3 +106,9 @@ def test_an_edited_configuration_is_checked_again(user):
 def test_a_traceback_comes_only_with_v(user):
     assert "Traceback" in user.sh("vclust alloc -v nothing", 2).err
     assert "Traceback" not in user.sh("vclust alloc nothing -- ls -v", 2).err
+
+
+def test_show_names_a_damaged_placement(user):
+    job = user.job(user.sh("vclust alloc host -- printenv VCLUST_JOB_ID").out.strip())
+    user.sh(f"echo rubbish >{job['directory']}/placement.json")
+    assert "placement.json is missing or damaged" in user.sh(f"vclust show {job['id']}", 125).err

@@ -28,7 +28,7 @@ from vclust.model.request import Request
 from vclust.model.states import State
 
 GUIDE = (Path(__file__).parents[3] / "doc/guide/schedulers.md").read_text()
-JOB = Job("1", None, "u", "h", "tiny", 1, "c", "/l", 0, backend="drmaa")
+JOB = Job("1", None, "u", "h", "tiny", 1, "c", "/l", 0, backend="drmaa").noting(cluster="grid")
 # As the lab's Grid Engine wrote it.
 PE_HOSTFILE = b"host-a 2 main@host-a UNDEFINED\nhost-b 1 main@host-b UNDEFINED\n"
 NAMES = st.sampled_from(["n1", "n2.example.org", "n10", "10.0.0.1", "10.0.0.2", "gpu-1.a", "23"])

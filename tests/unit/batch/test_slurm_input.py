@@ -37,7 +37,9 @@ OUT_OF_MEMORY PENDING PREEMPTED RUNNING RESV_DEL_HOLD REQUEUE_FED REQUEUE_HOLD R
 REVOKED SIGNALING SPECIAL_EXIT STAGE_OUT STOPPED SUSPENDED TIMEOUT"""
 FINAL = """BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED REVOKED
 TIMEOUT"""
-JOB = Job("1", None, "u", "h", "tiny", 1, "c", "/l", 0, backend="slurm").noting(submission="/s")
+JOB = Job("1", None, "u", "h", "tiny", 1, "c", "/l", 0, backend="slurm").noting(
+    cluster="slurm", submission="/s"
+)
 
 
 def test_hosts_and_counts_from_the_field():

@@ -27,8 +27,8 @@ OBSERVATIONS = st.builds(
 
 @st.composite
 def records(draw):
-    state, backend = draw(st.sampled_from(State)), draw(st.sampled_from(["local", "slurm"]))
-    job = Job("1", None, "u", "h", "tiny", 1, "c", "/l", 0, state=state, backend=backend)
+    state, scheduler = draw(st.sampled_from(State)), draw(st.sampled_from(["", "slurm"]))
+    job = Job("1", None, "u", "h", "tiny", 1, "c", "/l", 0, state=state).noting(cluster=scheduler)
     if not state.ended:
         return replace(job, started_at=None if state is State.PENDING else draw(MOMENTS))
     status = 0 if state is State.COMPLETED else draw(st.sampled_from([1, 125, 143]))

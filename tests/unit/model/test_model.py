@@ -21,7 +21,7 @@ def test_a_placement_answers_for_each_rank():
     assert (placement.vm_count, placement.host_count, placement.hosts) == (5, 3, ("b", "a", "c"))
     assert [placement.host_index(rank) for rank in range(5)] == [0, 0, 1, 1, 2]
     assert [placement.index_on_host(rank) for rank in range(5)] == [0, 1, 0, 1, 0]
-    assert [rank for rank in range(5) if placement.is_local(rank, "a")] == [2, 3]
+    assert list(placement.ranks_on("a")) == [2, 3]
 
 
 @given(slots)

@@ -17,7 +17,6 @@ from ...model import lifecycle
 from ...model.errors import UsageError
 from ...model.placement import Placement
 from ...model.request import Request
-from ...model.scheduler_options import parse_options, value_of
 from ...protocol import envelope, tls
 from ...protocol.hosts import Hosts, ScheduledHosts
 from ...system import spawn
@@ -41,8 +40,7 @@ def fit(request: Request, job: Job, hosts: Sequence[Host]) -> Placement:
     """Place the ranks on a job's hosts. A slot is a CPU, and memory is not counted."""
     shares = {host.name: Share(range(host.slots), 0) for host in hosts}
     if job.scheduler.is_borrowed:
-        nodes = value_of(parse_options(request.scheduler_args), "nodes")
-        shares = first_hosts(shares, nodes, job.id)
+        shares = first_hosts(request, shares, job.id)
     try:
         return place(request, shares, counts_in(request, list(shares.values()), ()))
     except UsageError as error:

@@ -81,9 +81,6 @@ class LocalManager(BatchManager):
         with self._status() as status:
             return status.find(job_id)
 
-    def recorded(self) -> list[Job]:
-        return self.jobs()
-
     def jobs(self, ended: bool = False, reporter: Reporter | None = None) -> list[Job]:
         launched = filter(None, map(job_in, launcher_paths(self.settings)))
         records = [JobDirectory.of(job).read() for job in launched if job.backend == self.name]

@@ -13,7 +13,8 @@ from ...jobs.directory import JobDirectory
 from ...jobs.reconcile import Observation, SchedulerView, reconcile
 from ...jobs.record import Job
 from ...jobs.store import LinkedStore
-from ...model.errors import Unreachable
+from ...model.errors import Unreachable, VclustError
+from ...model.placement import Placement
 from ...model.report import Reporter
 from ...model.states import State
 from ...system.debug_log import ignored
@@ -101,6 +102,11 @@ class ScheduledManager(BatchManager):
     def _asking(self, job: Job) -> AbstractContextManager[Callable[[Job], Standing]]:
         """Give `_standing`, for one job and many calls."""
         return nullcontext(self._standing)
+
+    def _placement_of(self, job: Job) -> Placement | None:
+        with ignored(VclustError):  # an array has none, nor has a job that ended in the queue
+            return super()._placement_of(job) if job.placed_host else None
+        return None
 
     def _await_release(self, job: Job, timeout: float | None) -> Job:
         for latest, is_released in self._follow(job, timeout):

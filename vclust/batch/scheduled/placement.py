@@ -1,12 +1,16 @@
 """Fits a request to what a job holds."""
 
+import heapq
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import islice, repeat
 from typing import NamedTuple
 
 from ...model.definition import Template
 from ...model.errors import UsageError
 from ...model.placement import Placement, Slot
 from ...model.request import MAX_CPUS, Request
+from ...model.scheduler_options import parse_options, value_of
 from ...model.units import format_size
 
 HOST_OVERHEAD = 192  # MiB for the node agent, and on the first host the launcher and etcd
@@ -21,15 +25,9 @@ class Share(NamedTuple):
 
 def spread(count: int, room: Sequence[int]) -> list[int]:
     """Spread ranks as evenly as each host's room allows; earlier hosts take the odd ones."""
-    low, high = 0, max(room)
-    while low < high:  # the highest level to which all can be filled
-        level = (low + high + 1) // 2
-        low, high = (level, high) if sum(min(r, level) for r in room) <= count else (low, level - 1)
-    counts = [min(places, low) for places in room]
-    left = count - sum(counts)
-    for index in [index for index, places in enumerate(room) if places > low][:left]:
-        counts[index] += 1
-    return counts
+    rounds = heapq.merge(*(zip(range(places), repeat(host)) for host, places in enumerate(room)))
+    counts = Counter(host for _, host in islice(rounds, count))
+    return [counts[host] for host in range(len(room))]
 
 
 def counts_in(request: Request, shares: Sequence[Share], tasks: Sequence[int]) -> list[int]:
@@ -47,8 +45,9 @@ def counts_in(request: Request, shares: Sequence[Share], tasks: Sequence[int]) -
     return spread(count, by_tasks if sum(by_tasks) >= count else room)
 
 
-def first_hosts(shares: Mapping[str, Share], nodes: str | None, job_id: str) -> dict[str, Share]:
+def first_hosts(request: Request, shares: Mapping[str, Share], job_id: str) -> dict[str, Share]:
     """Keep as many of a job's hosts as -N asks for."""
+    nodes = value_of(parse_options(request.scheduler_args), "nodes")
     least, _, most = (nodes or str(len(shares))).partition("-")
     is_range = (least + most).isdecimal() and 0 < int(least or 0) <= int(most or least)
     if not is_range or int(least) > len(shares):

@@ -16,7 +16,6 @@ from ...model.errors import Unreachable, UsageError, VclustError
 from ...model.lifecycle import EndCause, Ending
 from ...model.placement import Placement
 from ...model.request import Request
-from ...model.scheduler_options import parse_options, value_of
 from ...model.states import State
 from ...protocol.hosts import Hosts, ScheduledHosts
 from ...system import spawn
@@ -48,8 +47,7 @@ def fit(request: Request, job: Job, env: environment.Variables) -> tuple[Holding
     shares, tasks = holding.shares, environment.task_counts(env)
     tasks = tasks if len(tasks) == len(shares) else []
     if job.scheduler.is_borrowed or sum(tasks) != job.vm_count:
-        nodes = value_of(parse_options(request.scheduler_args), "nodes")
-        shares = first_hosts(shares, nodes, job.id)
+        shares = first_hosts(request, shares, job.id)
         tasks = counts_in(request, list(shares.values()), tasks)
     return holding, place(request, shares, tasks)
 
