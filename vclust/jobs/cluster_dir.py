@@ -21,7 +21,7 @@ from ..system.processes import marked, terminate
 from ..system.records import read_record, write_record
 from .directory import JobDirectory
 from .reconcile import Liveness, Observation, reconcile
-from .record import LAUNCHERS, OLD_LAUNCHERS, Job, launcher_dir_of
+from .record import LAUNCHERS, Job
 
 NODE_SOCKET = "node"  # for clients' commands
 CONTROL_SOCKET = "control"  # for the launcher's calls to the node agent
@@ -50,15 +50,9 @@ def launcher_of(cluster: Path) -> Handle | None:
     return record.launcher if record else None
 
 
-def has_old_launcher(cluster: Path) -> bool:
-    """Whether release 0.1.0 made this directory. It left `job_dir` out of a local job's record."""
-    record = read_record(cluster / _RECORD, _Launcher)
-    return bool(record and (cluster.parent.name == OLD_LAUNCHERS or not record.job.job_dir))
-
-
 def launcher_paths(settings: Settings) -> list[Path]:
-    """This host's launchers' directories."""
-    return [*entries(settings.local(LAUNCHERS)), *entries(settings.local_dir / OLD_LAUNCHERS)]
+    """This host's launchers' directories, with those that release 0.1.0 has left elsewhere."""
+    return [*entries(settings.local(LAUNCHERS)), *entries(settings.local_dir / "launchers")]
 
 
 def clear_abandoned(
@@ -75,7 +69,7 @@ def clear_dead_agents(local_dir: Path) -> None:
     What they had started goes too, unless their launcher is here, which ends it in good order.
     """
     for abandoned in ClusterDirectory.abandoned(entries(local_dir / "nodes")):
-        if not launcher_dir_of(local_dir, abandoned.path.name).exists():
+        if not (local_dir / LAUNCHERS / abandoned.path.name).exists():
             abandoned.end_processes(0)
         abandoned.remove()
 

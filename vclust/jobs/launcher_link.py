@@ -12,7 +12,7 @@ from ..protocol.blocking import Connection
 from ..protocol.envelope import SILENCE_SECONDS, Notice, Working
 from ..system import sockets
 from ..system.debug_log import ignored
-from .cluster_dir import LAUNCHER_SOCKET, has_old_launcher
+from .cluster_dir import LAUNCHER_SOCKET
 from .directory import JobDirectory
 from .record import Job
 
@@ -60,11 +60,6 @@ def report(news: calls.News, reporter: Reporter) -> None:
 
 
 def request_cancel(job: Job) -> None:
-    path = job.launcher_dir
-    if has_old_launcher(path) and (old := sockets.connect(path / LAUNCHER_SOCKET)):
-        with old, ignored(ConnectionError):
-            old.sendall(b'{"request": "cancel"}\n')
-        return
     with ignored(Unreachable), closing(connect(job)) as launcher:
         launcher.note(calls.EndJob())
 

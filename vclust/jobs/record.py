@@ -1,6 +1,5 @@
 """The record of one job."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,13 +9,7 @@ from msgspec.structs import replace
 from ..model.states import State, VmState
 
 RETENTION_SECONDS = 7 * 86400
-# In a host's local directory. Release 0.1.0 kept the launchers of a scheduler's jobs apart.
-LAUNCHERS, OLD_LAUNCHERS = "clusters", "launchers"
-
-
-def launcher_dir_of(local_dir: Path, cluster: str) -> Path:
-    old = local_dir / OLD_LAUNCHERS / cluster
-    return old if os.path.exists(old) else local_dir / LAUNCHERS / cluster
+LAUNCHERS = "clusters"  # in a host's local directory
 
 
 class SchedulerNotes(Struct, frozen=True, omit_defaults=True):
@@ -91,7 +84,7 @@ class Job(Struct, frozen=True):
 
     @property
     def launcher_dir(self) -> Path:
-        return launcher_dir_of(Path(self.local_dir), self.cluster)
+        return Path(self.local_dir, LAUNCHERS, self.cluster)
 
     @property
     def placed_host(self) -> str | None:

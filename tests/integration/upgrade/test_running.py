@@ -1,9 +1,9 @@
 """A job that release 0.1.0 has started lives through the upgrade."""
 
 
-def test_its_job_is_left_alone_until_it_is_cancelled(imaged, old):
+def test_its_job_is_left_alone(imaged, old):
     old("vclust alloc -d host")
     imaged.sh("vclust gc")
     assert imaged.job("1")["state"] == "running"
-    imaged.sh("vclust cancel 1")
+    old("vclust cancel 1")
     assert imaged.job("1")["state"] == "cancelled"

@@ -46,10 +46,9 @@ def test_a_local_launchers_directory_stays_until_etcd_has_heard(tmp_path):
     assert not path.exists()
 
 
-@pytest.mark.parametrize("launchers", ["clusters", "launchers"])
-def test_a_dead_agents_processes_are_left_to_a_launcher_of_either_release(tmp_path, launchers):
+def test_a_dead_agents_processes_are_left_to_its_launcher(tmp_path):
     cluster = str(uuid.uuid4())
-    for place in (launchers, "nodes"):
+    for place in ("clusters", "nodes"):
         (tmp_path / place / cluster).mkdir(parents=True)
     env = os.environ | {CLUSTER_MARK: cluster}
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env=env) as command:
@@ -57,4 +56,4 @@ def test_a_dead_agents_processes_are_left_to_a_launcher_of_either_release(tmp_pa
     assert command.returncode == 0
     assert not (tmp_path / "nodes" / cluster).exists()
     job = Job("1", None, "u", "h", "tiny", 1, cluster, str(tmp_path), 0)
-    assert job.launcher_dir == tmp_path / launchers / cluster
+    assert job.launcher_dir == tmp_path / "clusters" / cluster
