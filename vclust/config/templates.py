@@ -68,7 +68,7 @@ class Templates:
         self._resolved: dict[tuple[str, int], dict[str, Value] | UsageError] = {}
         for level, directory in enumerate((SITE_DIR, xdg("XDG_CONFIG_HOME", ".config")), 1):
             for path in _files(directory):
-                cache = cache_dir / "templates" / f"{digest(path)}.json"
+                cache = cache_dir / "template-files" / f"{digest(path)}.json"
                 defined = read_cached(path, cache, _parse, dict[str, Definition]) or {}
                 for name, found in defined.items():
                     entry = _Entry(name, level, str(path), found.line, found.keys)

@@ -58,9 +58,10 @@ class Server:
     async def open_port(self, directory: JobDirectory, agents: list[Endpoint]) -> None:
         """For clients on other hosts, who find it in the job directory."""
         if agents[0].port:
+            context = await asyncio.to_thread(tls.context, directory.path, server=True)
             listener, address = tls.listen(), await asyncio.to_thread(_own_address, agents)
             port = listener.getsockname()[1]
-            work = tls.accept_all(listener, directory.path, self._serve_tls)
+            work = tls.accept_all(listener, context, self._serve_tls)
             self._accepting.append(asyncio.create_task(work))
             endpoint = Endpoint(host_name(), host_name(), address, port, "")
             await asyncio.to_thread(directory.write_launcher, endpoint)

@@ -36,8 +36,8 @@ class Forwarder:
         from ..protocol import tls
         from .trunks import carry_frames
 
-        listener = tls.listen()  # its loop reads the certificates first, before any guest is up
-        work = tls.accept_all(listener, job_dir, lambda far, _: carry_frames(self._switch, far))
+        listener, context = tls.listen(), tls.context(job_dir, server=True)
+        work = tls.accept_all(listener, context, lambda far, _: carry_frames(self._switch, far))
         self._work.append(asyncio.run_coroutine_threadsafe(work, self._loop))
         return int(listener.getsockname()[1])
 

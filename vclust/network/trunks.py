@@ -1,6 +1,7 @@
 """The trunks between hosts' switches: one TLS connection for each pair of hosts."""
 
 import asyncio
+import encodings.idna  # noqa: F401
 import socket
 from collections.abc import Sequence
 

@@ -19,9 +19,9 @@ class Gateway:
         self._clients = clients
         self._control = control
         self._relays: set[asyncio.Task[None]] = set()
-        listener = tls.listen()
+        listener, context = tls.listen(), tls.context(job_dir, server=True)
         self.port: int = listener.getsockname()[1]
-        self._accepting = asyncio.create_task(tls.accept_all(listener, job_dir, self._serve))
+        self._accepting = asyncio.create_task(tls.accept_all(listener, context, self._serve))
 
     async def flush(self, seconds: float) -> None:
         """Give clients that long to take what is on its way."""

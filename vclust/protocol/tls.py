@@ -70,10 +70,10 @@ async def connect(
 
 
 async def accept_all(
-    listener: socket.socket, directory: Path, serve: Callable[[Stream, bytes], Awaitable[None]]
+    listener: socket.socket, tls: Context, serve: Callable[[Stream, bytes], Awaitable[None]]
 ) -> None:
     """Serve each member of the cluster that connects, with its first line."""
-    tls, handshakes = context(directory, server=True), asyncio.Semaphore(_HANDSHAKES)
+    handshakes = asyncio.Semaphore(_HANDSHAKES)
 
     async def admit(connection: socket.socket) -> None:
         try:

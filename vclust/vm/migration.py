@@ -103,7 +103,7 @@ class FlatSpec(Struct):
             user_data=UserData(self.user_data, self.user_data_file, *settings),
             instance_id=self.instance_id,
             seed=seed,
-            runtime=self.runtime,
+            runtime="" if self.is_cached else self.runtime,  # the host makes today's agent
             is_cached=self.is_cached,
         )
 

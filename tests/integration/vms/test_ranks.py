@@ -48,7 +48,7 @@ async def main():
     await run(f"{facts}; touch /mark")
     old, session = vms[0].running()
     sleeper = session.run(["sleep", "1000"])
-    await vms[0].replace_qemu(vms[0].spec)
+    await vms[0].replace_qemu()
     assert old.qemu.exited.done()
     print(await sleeper.error_text())
     await running()

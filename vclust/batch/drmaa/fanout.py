@@ -47,7 +47,9 @@ class _Fanout:
 
     async def run(self, orders: AsyncIterator[bytes], listener: socket.socket) -> None:
         job_dir = Path(self._setup.job_dir)
-        self._server = asyncio.create_task(tls.accept_all(listener, job_dir, self._admit))
+        self._server = asyncio.create_task(
+            tls.accept_all(listener, tls.context(job_dir, server=True), self._admit)
+        )
         hosts = [
             asyncio.create_task(self._run_host(host, argv, arrival))
             for (host, argv), arrival in zip(

@@ -56,6 +56,6 @@ def find_busybox(settings: Settings) -> str:
 
 def _key(binaries: list[str]) -> str:
     """A key for the cache. It has no inodes, so that hosts with one system share an entry."""
-    sources = [*sorted(PACKAGE.glob("guest/**/*.py")), *sorted(PACKAGE.glob("images/tiny/*.sh"))]
+    sources = [*sorted(PACKAGE.glob("guest/**/*.py")), *sorted(PACKAGE.glob("images/tiny/init*"))]
     stamps = [(it.st_size, it.st_mtime_ns) for it in map(os.stat, (sys.executable, *binaries))]
     return digest(sys.version, stamps, [source.read_text() for source in sources])

@@ -114,12 +114,18 @@ class VmRank(Rank):
         self._gone, self._is_settled = "was saved as a checkpoint", True
         self._lose_commands(self._gone)
 
-    async def replace_qemu(self, spec: VmSpec, origin: WarmImage | SavedVm | None = None) -> Guest:
-        """End any QEMU that runs, and start another, paused, with a new overlay on its disk.
+    async def replace_qemu(self) -> None:
+        """End the VM's QEMU, and boot another with a new overlay on its disk.
 
-        The rank keeps its console, its port on the switch and its identity. If it was up, its
-        commands are lost, and it goes on to boot the new one.
+        The rank keeps its console, its port on the switch and its identity. Its commands are lost.
         """
+        self.running()
+        if not self._is_settled:
+            raise UsageError(f"{self._name} has a persistent drive, which could lose data.")
+        await self._start_qemu(self.spec)
+
+    async def _start_qemu(self, spec: VmSpec, origin: WarmImage | SavedVm | None = None) -> Guest:
+        """Start a paused QEMU, in the place of any that runs."""
         async with self._replacing:
             self._lose_session("was restarted")
             await self._close_guest()
@@ -230,6 +236,7 @@ class VmRank(Rank):
             if not lacks_9p.exists():
                 return await self._start_as(spec)
         except No9p:
+            await self._close_guest()
             lacks_9p.touch()
         from .virtiofs import find_virtiofsd
 
@@ -257,7 +264,7 @@ class VmRank(Rank):
             warm_image = await self._warm_images.get(self.qemu, spec, self._console)
             if warm_image and await self._clone(spec, warm_image, deadline):
                 return True
-            guest = await self.replace_qemu(spec)
+            guest = await self._start_qemu(spec)
             async with guest.booting(deadline, self._seconds):
                 await guest.qemu.boot()
                 has_agent = await guest.spec.boot.first_answer(guest, deadline)
@@ -268,7 +275,7 @@ class VmRank(Rank):
         return has_agent
 
     async def _clone(self, spec: VmSpec, warm_image: WarmImage, deadline: float) -> bool:
-        guest = await self.replace_qemu(spec, warm_image)
+        guest = await self._start_qemu(spec, warm_image)
         # A clone that hangs leaves time for a cold boot, if that could be enough for one.
         spare = (deadline - asyncio.get_running_loop().time()) / 2
         if spare < _COLD_BOOT_SECONDS or spec in self._warm_images.proven:
@@ -293,7 +300,7 @@ class VmRank(Rank):
             )
         async with self._node.starting:
             # No network is added: it has the cards that it was saved with.
-            guest = await self.replace_qemu(laid_out(self.spec, self.qemu, 0), saved)
+            guest = await self._start_qemu(laid_out(self.spec, self.qemu, 0), saved)
             await cpu_features.check(guest.qemu, saved.cpu_features, self.spec)
             progress = partial(self._node.tell, Working("restoring the checkpoint"))
             await guest.qemu.restore(saved.memory_file, progress)

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Sequence
-from email import message_from_bytes
 from email.mime.application import MIMEApplication
 from email.mime.multipart import MIMEMultipart
 from pathlib import Path
@@ -65,12 +64,15 @@ def _network_config(spec: VmSpec, rank: int, mtus: Sequence[int]) -> str:
 
 def merged_user_data(users: bytes) -> bytes:
     """One MIME message with vclust's parts, and then the user's data."""
-    whole = MIMEMultipart()
+    boundary = b"vclust-" + os.urandom(8).hex().encode()
+    whole = MIMEMultipart(boundary=boundary.decode())
     whole.attach(_part("text/cloud-boothook", "vclust-agent", _BOOTHOOK.encode()))
     whole.attach(_part("text/cloud-config", "vclust-defaults", _DEFAULTS.encode()))
     if users.decode("latin-1").lower().startswith(MIME_BEGINNINGS):
-        whole.attach(message_from_bytes(users))
-    elif users:  # cloud-init tells the kind of plain text by its first line
+        # The user's message is the last part, byte for byte. Parsing it would change its lines.
+        ours, closing, _ = whole.as_bytes().rpartition(b"\n--%s--" % boundary)
+        return b"%s\n--%s\n%s%s\n" % (ours, boundary, users, closing)
+    if users:  # cloud-init tells the kind of plain text by its first line
         kind = "application/x-gzip" if users.startswith(GZIP) else "text/plain"
         whole.attach(_part(kind, "user-data", users))
     return whole.as_bytes()
