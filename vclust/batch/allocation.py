@@ -143,7 +143,7 @@ class Allocation(ABC):
         if placement.slots != self.placement.slots:
             self.placement = placement
             self.directory.write_placement(placement)
-        self.directory.write_endpoints(endpoints)
+        self.directory.endpoints.write(endpoints, durable=False)
         return endpoints
 
     def on_output(self, line: str) -> None:  # noqa: B027
@@ -210,4 +210,4 @@ class Allocation(ABC):
 
     def _await_cancel(self, status: "JobStatus") -> None:
         status.await_cancel(self.job)
-        self._observer.on_end(lifecycle.cancelled())
+        self._observer.on_end(lifecycle.CANCELLED)

@@ -33,7 +33,7 @@ def connect(
     from ..keystore.endpoints import JobEndpoint
 
     if job and job.is_scheduled:
-        hosts = JobDirectory.of(job).read_endpoints() if job.has_directory else []
+        hosts = JobDirectory.of(job).endpoints.read() if job.has_directory else []
         if hosts and hosts[0].etcd_port:
             endpoint = JobEndpoint(hosts[0].address, hosts[0].etcd_port, Path(job.job_dir))
             return Client(Connection(endpoint, timeout), keys.receipts(user_name()))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..jobs.record import Job
-from ..model.errors import UsageError
+from ..model.errors import UsageError, os_errors_as
 from .manager import Handover
 
 DEFAULT = "vclust-%j.out"
@@ -50,10 +50,8 @@ def checked_patterns(handover: Handover, name: str | None) -> list[str]:
 
 
 def create(path: str) -> BinaryIO:
-    try:
+    with os_errors_as(UsageError, f"cannot write output to {path}"):
         return open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666), "ab")
-    except OSError as error:
-        raise UsageError(f"cannot write output to {path}: {error.strerror}.") from None
 
 
 def own_files() -> list[str]:

@@ -4,7 +4,7 @@ import os
 import subprocess
 
 from ..config.site import SiteSettings
-from ..model.errors import Cause, UsageError, VclustError, error_for
+from ..model.errors import Cause, UsageError, VclustError, error_for, os_errors_as
 from ..privileged import messages
 from ..privileged.messages import Admitted, Create, Delete, Init, Initialised, Refusal, Resume
 from ..system import codec, spawn
@@ -30,12 +30,10 @@ def call_helper(site: SiteSettings, verb: str, request: object) -> bytes:
         raise UsageError("this needs the setup helper, and batch.yaml has no setup-helper.")
     argv = [*(["sudo", "-n", "--"] if os.getuid() else []), site.setup_helper, verb]
     pipe, env = spawn.PIPE, {"PATH": os.environ.get("PATH", os.defpath), "LC_ALL": "C"}
-    try:
+    with os_errors_as(UsageError, f"cannot run {argv[0]}, for the setup helper"):
         child = spawn.start(
             argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env, cwd="/", session=True
         )
-    except OSError as error:
-        raise UsageError(f"cannot run {argv[0]}, for the setup helper: {error.strerror}.") from None
     try:
         output, errors = child.communicate(codec.encode(request), _HELPER_SECONDS)
     except subprocess.TimeoutExpired:

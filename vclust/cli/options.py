@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from ..model import units
-from ..model.errors import UsageError
+from ..model.errors import UsageError, blamed_on
 
 if TYPE_CHECKING:
     from ..model.request import Request
@@ -19,12 +19,10 @@ def parsed(parse: Callable[[str], Any]) -> Callable[[click.Context, click.Parame
     def callback(ctx: click.Context, param: click.Parameter, value: Any) -> Any:
         if ctx.resilient_parsing:
             return None
-        try:
+        with blamed_on(param.opts[-1]):
             if isinstance(value, tuple):
                 return tuple(map(parse, value))
             return None if value is None else parse(value)
-        except UsageError as error:
-            raise UsageError(f"{param.opts[-1]}: {error}") from None
 
     return callback
 

@@ -19,6 +19,7 @@ from ..model.states import State
 from ..model.text import quoted
 from ..system.debug_log import ignored
 from ..system.directories import user_name
+from ..system.files import refresh
 from ..system.processes import CLUSTER_MARK, SESSION_MARK
 
 _STALE_SECONDS = 0.1
@@ -157,7 +158,7 @@ class Jobs:
 
     def is_reachable(self, job: Job) -> bool:
         """Whether its node agents are there yet."""
-        return job.has_directory and bool(self.directory(job).read_endpoints())
+        return job.has_directory and bool(self.directory(job).endpoints.read())
 
     def wait(self, job: Job, timeout: float | None) -> Job:
         """Return the job once it has ended. Raise TimeoutError."""
@@ -194,7 +195,8 @@ class Jobs:
 
     def _last_shutdown_note(self, job: Job) -> float | None:
         with ignored(UsageError):  # another user's, or an array
-            return self.directory(job).last_shutdown_note()
+            refresh((directory := self.directory(job)).path)
+            return directory.shutting_down_at.read()
         return None
 
     def event_log(self, job: Job) -> Path:
@@ -208,7 +210,7 @@ class Jobs:
         return filter(Path.exists, (older(log), log))
 
     def output_files(self, job: Job) -> list[Path]:
-        return [Path(path) for path in self.directory(job).read_outputs()]
+        return [Path(path) for path in self.directory(job).outputs.read() or ()]
 
     def directory(self, job: Job) -> JobDirectory:
         return self._managers[job.backend].directory(job)

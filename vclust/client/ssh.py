@@ -27,7 +27,7 @@ def connection(rank: int, port: int, is_patient: bool) -> Command:
 
 def configuration(jobs: Jobs, job: Job) -> Path:
     directory = jobs.directory(job)
-    secret, path = directory.read_ssh_secret(), directory.ssh / "config"
+    secret, path = directory.ssh_secret.read(), directory.ssh / "config"
     if not secret:
         raise UsageError(
             f"no VM of job {job.label} has an sshd.",

@@ -1,4 +1,4 @@
-"""Reads a configuration file, without parsing it again while it stays the same."""
+"""Keeps what is slow to derive, such as a parsed configuration file, while its source lasts."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +23,18 @@ class _Cached(Struct):
     values: object
 
 
+def cached(cache: Path, key: str, make: Callable[[], T], kind: type[T]) -> T:
+    """Return what `make` gives, or what it gave for the same key."""
+    with ignored(OSError, ValueError, VclustError):
+        if (found := read_record(cache, _Cached)) and found.key == key:
+            return convert(found.values, kind)
+    values = make()
+    with ignored(VclustError):
+        make_directory(cache.parent)
+        write_record(cache, _Cached(key, values), durable=False)
+    return values
+
+
 def read_cached(
     path: Path, cache: Path, parse: Callable[[Path, bytes], T], kind: type[T]
 ) -> T | None:
@@ -30,15 +42,6 @@ def read_cached(
 
     Importing the parser and the validator would double the time that `vclust run` takes.
     """
-    text = read_text(path)
-    if text is None:
+    if (text := read_text(path)) is None:
         return None
-    key = digest(__version__, text.hex())
-    with ignored(OSError, ValueError, VclustError):
-        if (cached := read_record(cache, _Cached)) and cached.key == key:
-            return convert(cached.values, kind)
-    values = parse(path, text)
-    with ignored(VclustError):
-        make_directory(cache.parent)
-        write_record(cache, _Cached(key, values), durable=False)
-    return values
+    return cached(cache, digest(__version__, text.hex()), lambda: parse(path, text), kind)

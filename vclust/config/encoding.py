@@ -1,4 +1,15 @@
-"""The one place where the bytes of a user's file become text."""
+"""The one place where a user's file is read, and its bytes become text."""
+
+from ..model.errors import UsageError, os_errors_as
+
+
+def read_file(path: str | int, name: str, limit: int) -> bytes:
+    """Read a file or a descriptor of at most `limit` bytes. Errors call it `name`."""
+    with os_errors_as(UsageError, f"cannot read {name}"), open(path, "rb") as file:
+        data = file.read(limit + 1)
+    if len(data) > limit:
+        raise UsageError(f"{name} is past the limit of {limit >> 20} MiB.")
+    return data
 
 
 def decode(data: bytes) -> str:

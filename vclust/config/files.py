@@ -4,7 +4,7 @@ import os
 import stat
 from pathlib import Path
 
-from ..model.errors import UsageError
+from ..model.errors import UsageError, os_errors_as
 
 SITE_DIR = Path("/etc/vclust")
 MAX_FILE_SIZE = 256 << 10
@@ -22,13 +22,12 @@ def absolute_path(value: str) -> str:
 
 
 def read_text(path: Path) -> bytes | None:
-    try:
-        with path.open("rb") as file:
-            text = file.read(MAX_FILE_SIZE + 1)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}.") from None
+    with os_errors_as(UsageError, f"cannot read {path}"):
+        try:
+            with path.open("rb") as file:
+                text = file.read(MAX_FILE_SIZE + 1)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
     if len(text) > MAX_FILE_SIZE:
         raise UsageError(f"{path} is past the limit of {MAX_FILE_SIZE >> 10} KiB.")
     return text

@@ -11,7 +11,7 @@ from ..model.definition import NAME
 from ..model.errors import UsageError, nearest
 from ..model.text import printable, quoted
 from .document import compose, is_null, line_of, load_schema
-from .templates import Definition, Key
+from .templates import Definition, Value
 
 MAX_TEMPLATES = 1000  # in a file
 _MAX_NODES = 200_000  # aliases can multiply them
@@ -37,7 +37,8 @@ def parse_templates(path: Path, text: bytes) -> dict[str, Definition]:
                 raise UsageError("it is defined twice.", "Keep one.")
             if not is_null(body) and not isinstance(body, yaml.MappingNode):
                 raise UsageError("a template takes indented `key: value` lines.")
-            templates[name] = Definition(line, {} if is_null(body) else reader.keys(body))
+            values = {} if is_null(body) else reader.values(body, name, str(path))
+            templates[name] = Definition(str(path), line, values)
         except (UsageError, OverflowError) as error:
             raise UsageError(f"{path}:{line}: {quoted(name)}: {error}") from None
     return templates
@@ -59,18 +60,20 @@ class _Reader:
             if field.get("$ref") == "#/$defs/switch" or True in field.get("enum", ())
         }
 
-    def keys(self, body: yaml.MappingNode) -> dict[str, Key]:
+    def values(self, body: yaml.Node, template: str, file: str) -> dict[str, Value]:
         found = {}
         try:
             entries = self._entries(body, 0)
         except UsageError as error:
-            return {"its keys": Key(line_of(body), None, error.message, error.hint)}
+            return {
+                "its keys": Value(None, template, file, line_of(body), error.message, error.hint)
+            }
         for key, (key_node, node) in entries.items():
             try:
-                found[key] = Key(line_of(key_node), self._value(key, node))
+                found[key] = Value(self._value(key, node), template, file, line_of(key_node))
             except UsageError as error:
                 problem, hint = printable(error.message), printable(error.hint)
-                found[key] = Key(line_of(key_node), None, problem, hint)
+                found[key] = Value(None, template, file, line_of(key_node), problem, hint)
         return found
 
     def _entries(self, node: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:

@@ -1,11 +1,12 @@
 """The site's templates and the user's, with what each inherits."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..model.definition import BUILT_IN
-from ..model.errors import UsageError, nearest
+from ..model.errors import UsageError, nearest, os_errors_as
 from ..model.text import printable, quoted
 from ..system.directories import xdg
 from ..system.files import digest, entries
@@ -16,22 +17,8 @@ _NOT_INHERITED = ("description", "placeholder")
 _MAX_FILES = 1000
 
 
-class Key(NamedTuple):
-    """One key of a template, with its value or with what is wrong with that."""
-
-    line: int
-    value: Any = None  # as the schema allows
-    problem: str = ""
-    hint: str = ""
-
-
-class Definition(NamedTuple):
-    line: int
-    keys: dict[str, Key]
-
-
 class Value(NamedTuple):
-    """A key's value after inheritance, with the template and the place that it came from."""
+    """A key's value or what is wrong with that, and the template and the place that it is from."""
 
     value: Any
     template: str
@@ -45,18 +32,12 @@ class Value(NamedTuple):
         return f"{self.file}:{self.line}" if self.file else self.template
 
 
-class _Entry(NamedTuple):
-    name: str
-    level: int  # 1 for the site's, 2 for the user's
+class Definition(NamedTuple):
+    """One template as its file has it."""
+
     file: str
     line: int
-    keys: dict[str, Key]
-
-    def values(self) -> dict[str, Value]:
-        return {
-            key: Value(it.value, self.name, self.file, it.line, it.problem, it.hint)
-            for key, it in self.keys.items()
-        }
+    values: dict[str, Value]
 
 
 class Templates:
@@ -64,27 +45,26 @@ class Templates:
 
     def __init__(self, cache_dir: Path, images: Callable[[], list[str]]) -> None:
         self._images = images
-        self._entries: dict[str, list[_Entry]] = {}
+        self._entries: dict[str, list[tuple[int, Definition]]] = {}  # level 1 is the site's
         self._resolved: dict[tuple[str, int], dict[str, Value] | UsageError] = {}
         for level, directory in enumerate((SITE_DIR, xdg("XDG_CONFIG_HOME", ".config")), 1):
             for path in _files(directory):
                 cache = cache_dir / "template-files" / f"{digest(path)}.json"
                 defined = read_cached(path, cache, _parse, dict[str, Definition]) or {}
                 for name, found in defined.items():
-                    entry = _Entry(name, level, str(path), found.line, found.keys)
-                    self._entries.setdefault(name, []).append(entry)
+                    self._entries.setdefault(name, []).append((level, found))
 
     def names(self) -> list[str]:
         return sorted({*BUILT_IN, *self._entries, *self._images()})
 
     def source(self, name: str) -> str:
         if name in self._entries:
-            return self._entries[name][-1].file
+            return self._entries[name][-1][1].file
         return "built in" if name in BUILT_IN else "image"
 
     def resolve(self, name: str) -> dict[str, Value]:
         """A template's own and inherited values. A key set to nothing inherits none."""
-        chain: dict[tuple[str, int], _Entry] = {}
+        chain: dict[tuple[str, int], Definition] = {}
         found: dict[str, Value] | UsageError
         try:
             found = self._climb(name, chain)
@@ -92,22 +72,23 @@ class Templates:
             found = error
         for key, entry in reversed(chain.items()):
             if isinstance(found, dict):
-                found = {k: v for k, v in found.items() if k not in _NOT_INHERITED} | entry.values()
+                found = {k: v for k, v in found.items() if k not in _NOT_INHERITED} | entry.values
             self._resolved[key] = found
         if isinstance(found, UsageError):
             raise UsageError(found.message, found.hint)
         return {key: v for key, v in found.items() if v.value is not None or v.problem}
 
     def _climb(
-        self, name: str, chain: dict[tuple[str, int], _Entry]
+        self, name: str, chain: dict[tuple[str, int], Definition]
     ) -> dict[str, Value] | UsageError:
         """Add a template and its ancestors to `chain`, and return what the last inherits.
 
         One may inherit from the site's template, or the image, whose name it takes.
         """
         level, asker = 2, ""
-        while entry := self._find(name, level):
-            key = entry.name, entry.level
+        while found := self._find(name, level):
+            level, entry = found
+            key = name, level
             if key in self._resolved:
                 return self._resolved[key]
             if key in chain:
@@ -115,10 +96,10 @@ class Templates:
                 names = cycle if len(cycle) <= 10 else [*cycle[:8], "...", cycle[-1]]
                 raise UsageError(f"{asker}templates inherit in a cycle: {' -> '.join(names)}.")
             chain[key] = entry
-            parent = entry.values().get("inherits")
+            parent = entry.values.get("inherits")
             if not parent or not parent.value:
                 return {}
-            asker, level = f"{parent.place}: {name}: inherits: ", entry.level
+            asker = f"{parent.place}: {name}: inherits: "
             if parent.value == name and (self._find(name, level - 1) or name in self._images()):
                 level -= 1
             name = parent.value
@@ -133,27 +114,27 @@ class Templates:
         advice = nearest(name[:80], self.names())
         raise UsageError(f"{asker}there is no template {quoted(name)}.", printable(advice))
 
-    def _find(self, name: str, level: int) -> _Entry | None:
-        *earlier, last = [None, *(e for e in self._entries.get(name, ()) if e.level <= level)]
-        if last and name in BUILT_IN:
+    def _find(self, name: str, most: int) -> tuple[int, Definition] | None:
+        if not (found := [it for it in self._entries.get(name, ()) if it[0] <= most]):
+            return None
+        level, last = found[-1]
+        place = f"{last.file}:{last.line}: {name}"
+        if name in BUILT_IN:
             raise UsageError(
-                f"{last.file}:{last.line}: {name} is built in.",
-                "Give yours another name, with `inherits: tiny`.",
+                f"{place} is built in.", "Give yours another name, with `inherits: tiny`."
             )
-        if last and (twin := earlier[-1]) and twin.level == last.level:
-            raise UsageError(
-                f"{last.file}:{last.line}: {name} is also defined in {twin.file}.", "Keep one."
-            )
-        return last
+        if twins := [it.file for its_level, it in found[:-1] if its_level == level]:
+            raise UsageError(f"{place} is also defined in {twins[-1]}.", "Keep one.")
+        return level, last
 
 
 def _files(directory: Path) -> list[Path]:
-    try:
+    found = []
+    with (
+        os_errors_as(UsageError, f"cannot read {directory}/templates.d"),
+        suppress(NotADirectoryError),
+    ):
         found = entries(directory / "templates.d")
-    except NotADirectoryError:
-        found = []
-    except OSError as error:
-        raise UsageError(f"cannot read {error.filename}: {error.strerror}.") from None
     found = [p for p in found if p.suffix in (".yaml", ".yml") and not p.name.startswith(".")]
     if len(found) > _MAX_FILES:
         raise UsageError(f"{directory}/templates.d is past the limit of {_MAX_FILES} files.")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..config.settings import Settings
-from ..model.errors import UsageError, VclustError
+from ..model.errors import UsageError, VclustError, os_errors_as
 from ..system import spawn
 
 MAX_DISK_SIZE = 64 << 40
@@ -43,11 +43,11 @@ def find_qemu_img(settings: Settings) -> str:
 
 def format_of(path: Path | str, stated: str = "") -> str:
     """Return `raw` or `qcow2`. Refuse a file that is not one whole disk."""
-    try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            head = file.read(68 << 10) if file.seekable() else None
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}.") from None
+    with (
+        os_errors_as(UsageError, f"cannot read {path}"),
+        open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file,
+    ):
+        head = file.read(68 << 10) if file.seekable() else None
     if not head:
         raise UsageError(f"{path} is empty, or is not a file.")
     if stated == "raw":

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ..jobs.record_files import latest_record
+from ..jobs.directory import JobDirectory
 from ..model.errors import VclustError
 from ..model.request import Use
 from ..system.debug_log import ignored
@@ -49,7 +49,7 @@ def live_records(directory: Path) -> Iterator[tuple[Path, Lease]]:
 
 
 def _is_live(job_dir: Path) -> bool:
-    job = latest_record(job_dir)
+    job = JobDirectory(job_dir).read()
     if job:
         return not job.state.ended
     return job_dir.exists() and time.time() - job_dir.stat().st_mtime < _SUBMISSION_SECONDS

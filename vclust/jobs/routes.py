@@ -18,7 +18,7 @@ Route = tuple[list[int], socket.socket | str]
 def open_routes(job: Job, ranks: Sequence[int]) -> list[Route]:
     ending = VclustError(f"job {job.label} is ending, and takes no more commands.")
     directory, wanted = JobDirectory.of(job), dict[Endpoint, list[int]]()
-    endpoints, placement = directory.read_endpoints(), directory.read_placement()
+    endpoints, placement = directory.endpoints.read(), directory.read_placement()
     if not endpoints:
         raise VclustError(
             f"{directory.path} does not say where the job's hosts are.",

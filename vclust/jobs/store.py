@@ -11,7 +11,6 @@ from ..system.directories import make_directory
 from ..system.files import entries, refresh, remove_tree
 from .directory import JobDirectory
 from .record import RETENTION_SECONDS, Job
-from .record_files import latest_record
 
 
 def _forget_expired(paths: Iterable[Path], may_go: Callable[[Path, Job | None], bool]) -> None:
@@ -19,7 +18,7 @@ def _forget_expired(paths: Iterable[Path], may_go: Callable[[Path, Job | None], 
     for path in paths:
         with ignored(OSError, VclustError):
             is_old = time.time() - path.stat().st_mtime > RETENTION_SECONDS
-            if is_old and may_go(path, latest_record(path)):
+            if is_old and may_go(path, JobDirectory(path).read()):
                 remove_tree(path)
 
 
@@ -30,7 +29,7 @@ class NumberedStore:
         self._root = root
 
     def find(self, job_id: str) -> Job | None:
-        return latest_record(self._root / job_id)
+        return JobDirectory(self._root / job_id).read()
 
     def ids(self) -> list[str]:
         names = (path.name for path in entries(self._root))
@@ -105,14 +104,15 @@ class LinkedStore:
     def find(self, cluster: str, job_id: str) -> Job | None:
         link = self.root / "ids" / cluster / job_id
         refresh(link.parent)
-        return latest_record(link)
+        return JobDirectory(link).read()
 
     def started_tasks(self, cluster: str, array_id: str) -> Iterator[str]:
         names = (path.name for path in entries(self.root / "ids" / cluster))
         return (name for name in names if name.startswith(f"{array_id}_"))
 
     def everything(self) -> list[Job]:
-        return [job for job in map(latest_record, entries(self.root / "runs")) if job and job.id]
+        found = (JobDirectory(path).read() for path in entries(self.root / "runs"))
+        return [job for job in found if job and job.id]
 
     def forget_expired(self, look_up: Callable[[Job], object]) -> None:
         """Look at a few directories. Each new job does, which keeps up at little cost.

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.site import SiteSettings
-from ..model.errors import Denied, Unreachable, UsageError, VclustError
+from ..model.errors import Denied, Unreachable, UsageError, VclustError, os_errors_as
 from ..model.text import printable
 from .operations import grpc, rpc
 
@@ -87,10 +87,8 @@ def site_members(site: SiteSettings) -> Members:
 def _read_pem(path: str | None) -> bytes | None:
     if path is None:
         return None
-    try:
+    with os_errors_as(UsageError, f"cannot read {path}, named in batch.yaml"):
         text = Path(path).read_bytes()
-    except OSError as error:
-        raise UsageError(f"cannot read {path}, named in batch.yaml: {error.strerror}.") from None
     if b"-----BEGIN " not in text:
         raise UsageError(f"{path}, named in batch.yaml, is not a PEM file.")
     return text

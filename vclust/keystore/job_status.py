@@ -70,7 +70,7 @@ class JobStatus:
         self._cluster(job).put("cancel", encode(), ttl=600)
 
     def await_cancel(self, job: Job) -> None:
-        self._cluster(job).wait_for("cancel", None)
+        next(filter(None, self._cluster(job).follow("cancel", None)))
 
     def await_end(self, job: Job, timeout: float | None) -> Job:
         """Return the job once root has released it. Raise TimeoutError."""

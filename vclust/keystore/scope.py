@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from math import inf
 
-from ..model.errors import UsageError, VclustError
+from ..model.errors import UsageError
 from . import operations
 from .client import Client
 from .operations import Condition, Entry, unchanged
@@ -72,12 +72,6 @@ class Scope:
                                 del entries[entry.key]
                         revision = written_at
                         yield self._relative(entries.values())
-
-    def wait_for(self, key: str, timeout: float | None) -> Entry:
-        for entries in self.follow(key, timeout):
-            if key in entries:
-                return entries[key]
-        raise VclustError(f"{self._prefix}{key} did not appear within {timeout:g} s.")
 
     def _conditions(self, key: str, revision: int | None) -> list[Condition]:
         return [] if revision is None else [unchanged(self._prefix + key, revision)]

@@ -20,7 +20,7 @@ from ..model.request import Request
 from ..node.plan import Plan
 from ..system.codec import convert
 from ..system.debug_log import ignored
-from ..system.records import write_record
+from ..system.records import read_fields, write_record
 from ..vm import migration
 from .host_commands import HostCommand
 from .launcher import Launcher
@@ -53,8 +53,8 @@ def write_request(directory: JobDirectory, plan: Plan, commands: Sequence[HostCo
 
 def _read_request(path: Path) -> _Work:
     try:
-        is_flat, fields = migration.read_fields(path)
-        if not is_flat:
+        number, fields = read_fields(path, migration.FORMAT)
+        if number == migration.FORMAT:
             return convert(fields, _Work)
         old = convert(fields["plan"], _FlatPlan)
         specs = {name: flat.migrated() for name, flat in old.designs.items()}

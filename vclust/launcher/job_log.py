@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from ..jobs.directory import JobDirectory
+from ..model.errors import VclustError
 from ..model.report import Reporter
 from ..protocol.calls import News
 from ..protocol.envelope import Notice, Working
@@ -55,7 +56,8 @@ class JobLog:
         if notices := self._untold[:]:
             del self._untold[: len(notices)]
             if not set(notices).isdisjoint(self._notices):
-                self._directory.write_notices(self._notices[:])
+                with ignored(VclustError):
+                    self._directory.notices.write(self._notices[:], durable=False)
             for text in notices:
                 self._reporter.notice(text)
         if lines := self._unwritten[:]:

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from ..batch.allocation import Allocation
+from ..jobs.directory import RECORD
 from ..jobs.record import Job
-from ..jobs.record_files import RECORD
 from ..model import lifecycle
 from ..model.definition import vm_name
 from ..model.errors import Unreachable, VclustError, describe
@@ -142,7 +142,7 @@ class Launcher:
             async with writer.paused(directory, is_new, self._directory.path) as files:
                 await on_saved(await writer.write(files, self._plan, goes_on))
                 if not goes_on:
-                    self.on_end(lifecycle.checkpointed())  # before its commands can fail
+                    self.on_end(lifecycle.CHECKPOINTED)  # before its commands can fail
                     await writer.retire()
         finally:
             self._is_saving = False
@@ -210,7 +210,7 @@ class Launcher:
     def _deadlines(self) -> list[tuple[float, Ending]]:
         if not self._begun:
             return []
-        deadlines = [(self._begun + (self._allocation.time_limit or inf), lifecycle.timed_out())]
+        deadlines = [(self._begun + (self._allocation.time_limit or inf), lifecycle.TIMED_OUT)]
         if self._agents and not self._life.ready:
             seconds = 2 * self._plan.boot_timeout + 30  # a warm image's build, then a VM's boot
             hosts = name_some(self._agents.silent)
@@ -256,7 +256,8 @@ class Launcher:
     async def _close_drives(self, agents: Agents) -> None:
         async def on_wait() -> None:
             self._reporter.progress("shutting down the VMs that have drives")
-            await asyncio.to_thread(self._directory.note_shutdown)
+            with ignored(VclustError):
+                await asyncio.to_thread(self._directory.shutting_down_at.write, time.time(), False)
 
         if self._life.ready:
             self.drive_fault = await agents.close_drives(on_wait)
@@ -343,7 +344,7 @@ class Launcher:
             case events.Signalled(number=number):
                 self._running.send_signal(number)
             case events.TimeIsUp():
-                self._life.end(lifecycle.timed_out())
+                self._life.end(lifecycle.TIMED_OUT)
             case events.Failed(reason):
                 self.on_end(lifecycle.failed(reason))  # after any cause that has been posted
 

@@ -138,7 +138,7 @@ class _Client(Peer):
     def hear(self, note: Notes) -> None:
         match note:
             case calls.EndJob():
-                self._launcher.on_end(lifecycle.cancelled())
+                self._launcher.on_end(lifecycle.CANCELLED)
             case calls.Heard():
                 self._has_heard.set()
             case WatchAlso(ids):

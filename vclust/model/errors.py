@@ -1,6 +1,7 @@
 """Every error that vclust reports."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 
 
@@ -78,6 +79,24 @@ class Interrupted(KeyboardInterrupt):
 def error_for(cause: Cause, message: str, hint: str = "") -> VclustError:
     kinds = (VclustError, UsageError, Finished, Unreachable, Busy, Denied)
     return next(kind for kind in kinds if kind.cause is cause)(message, hint)
+
+
+@contextmanager
+def os_errors_as(kind: type[VclustError], failure: str, hint: str = "") -> Iterator[None]:
+    """Raise an OSError of the block as `kind`, with a message such as "cannot read X: why"."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{failure}: {error.strerror or error}.", hint) from None
+
+
+@contextmanager
+def blamed_on(source: str) -> Iterator[None]:
+    """Begin a UsageError of the block with the option or the file that is its `source`."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{source}: {error.message}", error.hint) from None
 
 
 def describe(error: VclustError | OSError) -> str:

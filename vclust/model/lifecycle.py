@@ -35,12 +35,9 @@ class Ending(NamedTuple):
     host: str = ""  # where it failed, if that is known
 
 
-def cancelled() -> Ending:
-    return Ending(EndCause.CANCELLED, State.CANCELLED, "it was cancelled")
-
-
-def timed_out() -> Ending:
-    return Ending(EndCause.TIMED_OUT, State.TIMEOUT, "it reached its time limit")
+CANCELLED = Ending(EndCause.CANCELLED, State.CANCELLED, "it was cancelled")
+TIMED_OUT = Ending(EndCause.TIMED_OUT, State.TIMEOUT, "it reached its time limit")
+CHECKPOINTED = Ending(EndCause.CHECKPOINTED, None, "it was saved as a checkpoint", 0)
 
 
 def imposed(reason: str, state: State = State.CANCELLED) -> Ending:
@@ -54,10 +51,6 @@ def signalled(number: int) -> Ending:
 
 def failed(reason: str, cause: EndCause = EndCause.FAILED, host: str = "") -> Ending:
     return Ending(cause, State.FAILED, reason, 125, host)
-
-
-def checkpointed() -> Ending:
-    return Ending(EndCause.CHECKPOINTED, None, "it was saved as a checkpoint", 0)
 
 
 def finished(status: int | None = None) -> Ending:

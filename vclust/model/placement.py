@@ -60,15 +60,8 @@ class Placement:
             self._index_on_host.append(len(neighbours))
             neighbours.append(rank)
         self.hosts = tuple(self._ranks)
+        self.vm_count, self.host_count = len(self.slots), len(self.hosts)
         self._host_index = {host: index for index, host in enumerate(self.hosts)}
-
-    @property
-    def vm_count(self) -> int:
-        return len(self.slots)
-
-    @property
-    def host_count(self) -> int:
-        return len(self.hosts)
 
     def host(self, rank: int) -> str:
         return self.slots[rank].host

@@ -1,6 +1,7 @@
 """A VM's way out of its cluster: passt, or QEMU's user network where a template asks for that."""
 
 import socket
+import subprocess
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -50,7 +51,7 @@ def _passt_obstacle(card: NatCard) -> str:
         child = spawn.start(argv, stderr=spawn.PIPE, fds=[theirs.fileno()])
     error_text = b"it did not end"
     with child:
-        with suppress(spawn.TimeoutExpired):
+        with suppress(subprocess.TimeoutExpired):
             error_text = child.communicate(timeout=10)[1]
         child.kill()
     if child.returncode:

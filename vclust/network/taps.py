@@ -4,7 +4,7 @@ import fcntl
 import os
 import struct
 
-from ..model.errors import VclustError
+from ..model.errors import VclustError, os_errors_as
 
 _TUNSETIFF = 0x400454CA
 # With no virtio header, a guest sees the same card as on a socket, so one warm image serves both.
@@ -12,12 +12,8 @@ _TAP_WITHOUT_HEADERS = 0x1002
 
 
 def open_tap(name: str) -> int:
-    try:
+    with os_errors_as(VclustError, "cannot open /dev/net/tun", "Ask an admin to give it mode 666."):
         fd = os.open("/dev/net/tun", os.O_RDWR)
-    except OSError as error:
-        raise VclustError(
-            f"cannot open /dev/net/tun: {error.strerror}.", "Ask an admin to give it mode 666."
-        ) from None
     try:
         fcntl.ioctl(fd, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TAP_WITHOUT_HEADERS))
     except OSError as error:

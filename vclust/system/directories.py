@@ -4,7 +4,7 @@ import os
 import pwd
 from pathlib import Path
 
-from ..model.errors import UsageError
+from ..model.errors import UsageError, os_errors_as
 
 
 def host_name() -> str:
@@ -30,10 +30,8 @@ def xdg(variable: str, fallback: str) -> Path:
 
 def make_directory(path: Path) -> Path:
     """Make a directory, and any missing parent, for this user alone."""
-    try:
+    with os_errors_as(UsageError, f"cannot make the directory {path}"):
         if not path.parent.is_dir():
             make_directory(path.parent)
         path.mkdir(0o700, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot make the directory {path}: {error.strerror}.") from None
     return path

@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -34,15 +34,39 @@ def update_record(path: Path, record: object) -> None:
 def read_record(path: Path, kind: type[T]) -> T | None:
     """Return None if it is missing or damaged. Refuse one that a later release wrote."""
     try:
-        fields = codec.decode(path.read_bytes(), dict)
-        if codec.convert(fields.pop("format", None), int) > FORMAT:
-            raise VclustError(f"{path} was written by a later vclust.", "Upgrade to read it.")
-        return codec.convert(fields, kind)
+        return codec.convert(read_fields(path)[1], kind)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except ValueError as error:
         debug("%s is damaged: %s", path, error)
         return None
+
+
+def read_fields(path: Path, latest: int = FORMAT) -> tuple[int, dict[str, Any]]:
+    """A record's format, and its other fields. Raise ValueError if it is damaged."""
+    fields = codec.decode(path.read_bytes(), dict)
+    return check_format(path, fields.pop("format", None), latest), fields
+
+
+def check_format(path: Path | str, value: object, latest: int = FORMAT) -> int:
+    if (number := codec.convert(value, int)) > latest:
+        raise VclustError(f"{path} was written by a later vclust.", "Upgrade to read it.")
+    return number
+
+
+class Stored(Generic[T]):
+    """A record that has one field, of that name and type."""
+
+    def __init__(self, path: Path, name: str, kind: type[T]) -> None:
+        self.path = path
+        self._field = name, kind
+
+    def read(self) -> T | None:
+        record = read_record(self.path, msgspec.defstruct("Record", [self._field]))
+        return msgspec.structs.astuple(record)[0] if record else None
+
+    def write(self, value: T, durable: bool = True) -> None:
+        write_record(self.path, {self._field[0]: value}, durable)
 
 
 def _encode(record: object) -> bytes:

@@ -6,10 +6,11 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from ..model.errors import UsageError, VclustError
+from ..model.errors import UsageError, VclustError, os_errors_as
 from ..model.text import printable
 from .debug_log import debug
 from .package import PACKAGE
@@ -18,7 +19,6 @@ Child = subprocess.Popen[bytes]
 Stream = int | IO[Any] | None
 NULL, PIPE, MERGED = subprocess.DEVNULL, subprocess.PIPE, subprocess.STDOUT
 KILL = signal.SIGKILL
-TimeoutExpired = subprocess.TimeoutExpired
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -141,16 +141,22 @@ def reap_later(child: Child) -> None:
     threading.Thread(target=child.wait, daemon=True).start()
 
 
+def end(child: Child, seconds: float) -> None:
+    """Give a child that long to exit, and then kill it."""
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(seconds)
+    child.kill()
+    child.wait()
+
+
 def run(
     argv: Sequence[str], *, timeout: float = 60, cwd: Path | None = None, feed: bytes | None = None
 ) -> bytes:
     """Run a program, and return its output. A failure is reported with the end of its stderr."""
     name, env = os.path.basename(argv[0]), {**os.environ, "LC_ALL": "C"}
-    try:
+    with os_errors_as(VclustError, f"cannot run {argv[0]}"):
         stdin = NULL if feed is None else PIPE
         child = start(argv, stdin=stdin, stdout=PIPE, stderr=PIPE, cwd=cwd, env=env)
-    except OSError as error:
-        raise VclustError(f"cannot run {argv[0]}: {error.strerror}.") from None
     with child:
         try:
             output, errors = child.communicate(feed, timeout)

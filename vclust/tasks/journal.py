@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVarTuple
 
 from ..jobs.record import Job
-from ..model.errors import UsageError, VclustError
+from ..model.errors import UsageError, VclustError, os_errors_as
 from ..system import files
 from ..system.debug_log import ignored
 from . import log
@@ -57,10 +57,8 @@ class Journal:
         self._lines: list[tuple[Callable[..., str], tuple[object, ...]]] = []
         self._turn = asyncio.Lock()
         self._flusher: asyncio.Task[None] | None = None
-        try:
+        with os_errors_as(UsageError, f"cannot open the task log {path}"):
             self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o600)
-        except OSError as error:
-            raise UsageError(f"cannot open the task log {path}: {error.strerror}.") from None
         try:
             self._begin(job, resumes, dead)
         except BaseException as error:

@@ -9,8 +9,9 @@ from typing import Any, BinaryIO, Generic, TypeVar
 from ..guest.command import CANCELLED, EXITED, NOT_STARTED, Result
 from ..guest.wire import ProtocolError, to_json
 from ..jobs.record import Job
-from ..model.errors import UsageError, VclustError
+from ..model.errors import UsageError, os_errors_as
 from ..model.task import MAX_ID, Options, TaskState, Words, check_words
+from ..system.records import check_format
 from .store import TaskStore
 from .task import Shares, Task
 
@@ -122,10 +123,7 @@ class History(Generic[Store]):
     def _apply(self, record: dict[str, Any]) -> None:
         event = record["event"]
         if event == "open":
-            if record["format"] > FORMAT:
-                raise VclustError(
-                    f"{self.path} was written by a later vclust.", "Upgrade to read it."
-                )
+            check_format(self.path, record["format"], FORMAT)
             self.settle()
             is_ours = record["cluster"] == self._cluster
             self._is_past, self.has_met = self.has_met and not is_ours, self.has_met or is_ours
@@ -166,13 +164,11 @@ class History(Generic[Store]):
 
 
 def read_history(path: str, cluster: str | None = None) -> History[TaskStore]:
-    try:
+    with os_errors_as(UsageError, f"cannot read the task log {path}"):
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise UsageError(f"the task log {path} must be a plain file.")
         with open(path, "rb") as file:
             return History(path, TaskStore(), cluster).take(file)
-    except OSError as error:
-        raise UsageError(f"cannot read the task log {path}: {error.strerror}.") from None
 
 
 def _moment(value: Any) -> float:

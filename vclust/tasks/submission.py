@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from ..jobs.directory import JobDirectory
 from ..jobs.record import Job
-from ..model.errors import UsageError, VclustError
+from ..model.errors import UsageError, VclustError, blamed_on
 from ..model.placement import Placement
 from ..model.task import MAX_ID, MAX_TASKS, Options, TaskState, fold_ids
 from ..protocol.task_calls import Accepted, LogHeld, SubmitTasks
@@ -130,7 +130,7 @@ class Submissions:
             self._indexes.pop(path, None)
             with ignored(VclustError):
                 await old.close()
-        await asyncio.to_thread(self._directory.write_task_logs, list(journals))
+        await asyncio.to_thread(self._directory.task_logs.write, list(journals))
         return journals[path]
 
     def _on_fault(self, journal: Journal) -> None:
@@ -152,10 +152,8 @@ class Submissions:
             if task.has_ended and task.state is not TaskState.SUCCEEDED:
                 if id(options) not in renewed:
                     command = options.command._replace(caller_env=given.command.caller_env)
-                    try:
+                    with blamed_on(f"task {task_id} of the log"):
                         renewed[id(options)] = self._placed(options._replace(command=command))
-                    except UsageError as error:
-                        raise UsageError(f"task {task_id} of the log: {error}") from None
                 options = renewed[id(options)]
             wanted.append(Task(task_id, task.words, options, journal.path, now))
         return wanted

@@ -21,9 +21,9 @@ from ..system.codec import convert
 from ..system.debug_log import ignored
 from ..system.directories import make_directory
 from ..system.files import entries, fingerprint, refresh, remove_tree, sync
-from ..system.records import write_record
+from ..system.records import read_fields, write_record
 from .devices import Card
-from .migration import FORMAT, FlatSavedVm, read_fields
+from .migration import FORMAT, FlatSavedVm
 from .spec import SavedVm
 
 MANIFEST = "manifest.json"
@@ -95,7 +95,7 @@ def current(directory: Path) -> str:
     """The name of the generation that is the checkpoint now."""
     refresh(directory)
     with ignored(FileNotFoundError, NotADirectoryError, ValueError):
-        return str(read_fields(directory / MANIFEST)[1].get("directory"))
+        return str(read_fields(directory / MANIFEST, FORMAT)[1].get("directory"))
     return ""
 
 
@@ -137,10 +137,10 @@ def _read_manifest(path: Path) -> Manifest:
     """Raise ValueError unless it is whole, and names only files of its own directory."""
     if path.stat().st_size > _MAX_MANIFEST:
         raise ValueError
-    is_flat, content = read_fields(path)
+    number, content = read_fields(path, FORMAT)
     if content.pop("sha256", None) != _digest(content):
         raise ValueError
-    if is_flat:
+    if number < FORMAT:
         vms = convert(content.get("vms"), list[FlatSavedVm])
         content["vms"] = to_builtins([vm.migrated() for vm in vms])
     found = convert(content, Manifest)

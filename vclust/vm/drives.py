@@ -6,22 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from ..images.blobs import Progress
 from ..images.disks import QCOW2, format_of
 from ..images.leases import Lease, live_records
-from ..model.errors import UsageError
+from ..model.errors import UsageError, os_errors_as
 from ..system.debug_log import ignored
-from ..system.records import read_record, write_record
+from ..system.records import Stored, write_record
 from . import drive_locks
 from .devices import Drive
 from .spec import SavedVm
-
-
-class _Stamp(Struct):
-    stamp: tuple[int, ...]
 
 
 def checked_drive(drive: Drive) -> Drive:
@@ -48,10 +43,8 @@ def attached(drive: Drive, job_id: str, job_dir: Path, vm: str) -> Iterator[None
     holders = Path(f"{drive.path}.in-use")
     own = holders / os.urandom(8).hex()
     try:
-        try:
+        with os_errors_as(UsageError, f"`mmp` needs to make {holders}"):
             holders.mkdir(exist_ok=True)
-        except OSError as error:
-            raise UsageError(f"`mmp` needs to make {holders}: {error.strerror}.") from None
         write_record(own, Lease(str(job_dir), holder=f"{vm} of job {job_id}", mmp=drive.mmp))
         for path, other in live_records(holders):
             is_friend = other.job_dir == str(job_dir) and other.mmp == "cluster"
@@ -89,16 +82,11 @@ def stamp(drive: Drive, progress: Progress) -> tuple[int, ...]:
 def check_unchanged(vm: SavedVm, progress: Progress) -> None:
     for drive, then in zip(vm.spec.all(Drive), vm.drive_stamps, strict=True):
         now = stamp(drive, progress)
-        if now != (then or _first_stamp(vm, drive.index, now)):
+        first = Stored(Path(f"{vm.memory_file}.drive{drive.index}.json"), "stamp", tuple[int, ...])
+        if not (expected := then or first.read()):  # release 0.1.0 has none for a block device
+            first.write(now)
+        elif now != expected:
             raise UsageError(
                 f"the drive {drive.path} has been written to since the checkpoint, and the "
                 "restored VM would corrupt it."
             )
-
-
-def _first_stamp(vm: SavedVm, index: int, now: tuple[int, ...]) -> tuple[int, ...]:
-    """Release 0.1.0 stored no stamp for a block device, so the first restore does."""
-    path = Path(f"{vm.memory_file}.drive{index}.json")
-    if not (record := read_record(path, _Stamp)):
-        write_record(path, record := _Stamp(now))
-    return record.stamp

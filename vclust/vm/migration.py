@@ -1,14 +1,11 @@
 """Reads the VMs in checkpoints and queued jobs of format 1, which described each by flat fields."""
 
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from ..model.errors import VclustError
 from ..model.request import Mount, Use
-from ..system import codec
 from .boot.cloud_init import CloudInitBoot, UserData
 from .boot.disk import DiskBoot
 from .boot.initramfs import InitramfsBoot
@@ -17,15 +14,6 @@ from .layout import disk_devices
 from .spec import Boot, QemuChoices, SavedVm, Size, VmSpec
 
 FORMAT = 2  # of the records that hold specs
-
-
-def read_fields(path: Path) -> tuple[bool, dict[str, Any]]:
-    """Whether such a record is of format 1, and its other fields. Raise ValueError if damaged."""
-    fields = codec.decode(path.read_bytes(), dict)
-    number = codec.convert(fields.pop("format", None), int)
-    if number > FORMAT:
-        raise VclustError(f"{path} was written by a later vclust.", "Upgrade to read it.")
-    return number < FORMAT, fields
 
 
 class FlatSpec(Struct):

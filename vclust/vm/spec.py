@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..guest.setup.machine import BLANK
-from ..model.errors import UsageError
+from ..model.errors import UsageError, os_errors_as
 from ..model.request import Mount, Use
 from .boot.cloud_init import CloudInitBoot, UserData
 from .boot.disk import DiskBoot
@@ -151,9 +151,7 @@ def is_late(text: str) -> bool:
 
 
 def checked_mount(mount: Mount) -> Mount:
-    try:
+    with os_errors_as(UsageError, f"cannot mount {mount.host}"):
         host = os.path.realpath(os.path.expanduser(mount.host))
         os.scandir(host).close()
-    except OSError as error:
-        raise UsageError(f"cannot mount {mount.host}: {error.strerror}.") from None
     return mount._replace(host=host)

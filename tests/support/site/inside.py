@@ -104,7 +104,7 @@ def operations():
         assert s.put("k", b"", if_revision=0)
         assert not s.put("k", b"other", if_revision=0)
         empty = s.get("k")
-        assert (empty.value, s.wait_for("k", 1)) == (b"", empty)
+        assert (empty.value, next(s.follow("k", 1))["k"]) == (b"", empty)
         assert update(s, "k", lambda old: b"empty" if old == b"" else b"absent") == b"empty"
         assert not s.put("k", b"late", if_revision=empty.revision)
         assert not s.delete("k", if_revision=empty.revision)

@@ -34,8 +34,8 @@ def test_a_placement_is_consistent_and_survives_storage(given_slots):
 
 
 endings = [
-    lifecycle.cancelled(),
-    lifecycle.timed_out(),
+    lifecycle.CANCELLED,
+    lifecycle.TIMED_OUT,
     lifecycle.signalled(2),
     lifecycle.failed("x"),
 ]

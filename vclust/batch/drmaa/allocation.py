@@ -146,7 +146,7 @@ class DrmaaAllocation(ScheduledAllocation):
         while True:
             files.beat()
             if files.is_cancelled():
-                self._observer.on_end(lifecycle.cancelled())
+                self._observer.on_end(lifecycle.CANCELLED)
             elif environment.has_ended(self._env):
                 self._observer.on_end(_OUTLIVED)
             if self._released.wait(BEAT_SECONDS):

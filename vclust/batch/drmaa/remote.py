@@ -4,18 +4,10 @@ import os
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from msgspec import Struct
-
 from ...jobs.directory import JobDirectory
 from ...system import spawn
 
 _FOR_PYTHON = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE")
-
-
-class SavedEnvironment(Struct):
-    """A submitter's variables, in the job's directory until it starts."""
-
-    variables: dict[str, str]
 
 
 def command(module: str, job_dir: str) -> list[str]:

@@ -5,7 +5,7 @@ import re
 import socket
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from glob import glob
 
 from ...config.grid import GridSettings
@@ -57,7 +57,8 @@ class Session:
                     session=True,
                 )
             self._connection = Connection(ours, "the scheduler", _CALL_SECONDS)
-            held.callback(self._end_helper)
+            held.callback(spawn.end, self._helper, _CLOSE_SECONDS)
+            held.callback(self._connection.close)
             self._held = held.pop_all()
         self.contact, self.system = self._call(Open(self.contact))
 
@@ -103,13 +104,6 @@ class Session:
                 raise Unreachable(silent) from None
             undo.pop_all()
         return result
-
-    def _end_helper(self) -> None:
-        self._connection.close()
-        with suppress(spawn.TimeoutExpired):
-            self._helper.wait(_CLOSE_SECONDS)
-        self._helper.kill()
-        self._helper.wait()
 
     def _environment(self) -> dict[str, str]:
         """The few variables that the helper gets. A site's `-V` shows them to every user."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from ...config import grid
 from ...config.batch import BatchSettings
-from ...model.errors import UsageError
+from ...model.errors import UsageError, blamed_on
 from ...model.request import Request
 from ...model.scheduler_options import Option, parse_options
 from ...model.text import quoted
@@ -95,10 +95,8 @@ class Specification:
             raise _unknown(option)
         if option.value is None:
             raise UsageError(f"--{name} needs a value.")
-        try:
+        with blamed_on(f"--{name}"):
             self._values[name] = _READERS[name](option.value)
-        except UsageError as error:
-            raise UsageError(f"--{name}: {error}") from None
         if name == "native":
             self._add_native(self._values[name])
         elif name in _NATIVE_FORMS:

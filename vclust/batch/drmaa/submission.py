@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ...jobs.directory import JobDirectory
 from ...jobs.record import Job
-from ...model.errors import Denied, Unreachable, UsageError, VclustError
+from ...model.errors import Denied, Unreachable, UsageError, VclustError, os_errors_as
 from ...model.report import Reporter
 from ...model.request import Request
 from ...model.text import quoted
@@ -68,7 +68,7 @@ def submit(manager: DrmaaManager, request: Request, handover: Handover, reporter
             submission.write_order(job, request, handover)
             # The environment goes by file, since qstat shows every user what the scheduler carries.
             variables = environment.for_submission() | settings.absolute_paths()
-            write_record(JobDirectory.of(job).environment, remote.SavedEnvironment(variables))
+            JobDirectory.of(job).environment.write(variables)
             setting = _Setting(os.getcwd() if patterns else "/", _umask(), patterns)
             write_record(Path(job.job_dir, _SETTING), setting)
         job = _run_job(session, job, specification, native)
@@ -124,15 +124,14 @@ def _with_id(job: Job, native_id: str) -> Job:
 def _enter(job: Job, setting: _Setting) -> None:
     """Take on the submitter's directory and open the outputs, the same under every scheduler."""
     os.umask(setting.umask)
-    try:
+    with os_errors_as(
+        VclustError,
+        f"its first host cannot enter {setting.directory}",
+        "Submit it from a directory that the hosts share.",
+    ):
         os.chdir(setting.directory)
-    except OSError as error:
-        raise VclustError(
-            f"its first host cannot enter {setting.directory}: {error.strerror}.",
-            "Submit it from a directory that the hosts share.",
-        ) from None
     if paths := outputs.paths(setting.outputs, job):
         for fd, path in ((1, paths[0]), (2, paths[-1])):
             with outputs.create(path) as file:
                 os.dup2(file.fileno(), fd)
-        JobDirectory.of(job).write_outputs(paths)
+        JobDirectory.of(job).outputs.write(paths)

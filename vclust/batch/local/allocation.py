@@ -118,7 +118,7 @@ class LocalAllocation(Allocation):
                 handover.write(self.directory)
                 files = [opened.enter_context(outputs.create(path)) for path in paths]
                 if files:
-                    self.directory.write_outputs(paths)
+                    self.directory.outputs.write(paths)
                 start_launcher(self._settings, arguments, files, fds)
         except Exception as error:
             self.release(replace(self.job.as_failed(str(error)), ended_at=time.time()))
@@ -219,7 +219,7 @@ class LocalAllocation(Allocation):
     def _on_unregistered(self, status: "JobStatus") -> None:
         recorded = status.find(self.job.id)
         if recorded and recorded.cluster == self.job.cluster:  # `cancel --force`, while cut off
-            self._observer.on_end(lifecycle.cancelled())
+            self._observer.on_end(lifecycle.CANCELLED)
             return
         cpus = {cpu for slot in set(self.placement.slots) for cpu in slot.cores}
         with self._reserving:

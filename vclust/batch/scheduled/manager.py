@@ -80,7 +80,7 @@ class ScheduledManager(BatchManager):
             if job.state.ended or job.started_at:
                 break
             reporter.progress(f"job {job.label} is {job.state}")
-        for text in self.directory(job).read_notices():
+        for text in self.directory(job).notices.read() or ():
             reporter.notice(text)
         return job
 

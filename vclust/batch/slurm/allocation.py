@@ -184,7 +184,7 @@ class SlurmAllocation(ScheduledAllocation):
             is_untold = not self._verdict or self._verdict.cause is EndCause.AGENT_TERMINATED
             if holding and holding.state == "COMPLETING" and is_untold:  # it hides which
                 is_late = holding.seconds_left is not None and holding.seconds_left <= 0
-                return lifecycle.timed_out() if is_late else lifecycle.cancelled()
+                return lifecycle.TIMED_OUT if is_late else lifecycle.CANCELLED
         return None
 
     def _find_addresses(self) -> None:
@@ -204,7 +204,7 @@ class SlurmAllocation(ScheduledAllocation):
                 left = holding.seconds_left - min(margin, holding.time_limit / 4)
                 left -= time.monotonic() - asked_at
                 if left < 1 and holding.state == "RUNNING":
-                    self._observer.on_end(lifecycle.timed_out())
+                    self._observer.on_end(lifecycle.TIMED_OUT)
                     return
             self._look_again.wait(None if left is None else max(left, 1))
             self._look_again.clear()

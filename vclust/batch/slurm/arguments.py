@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ...model.errors import UsageError
+from ...model.errors import UsageError, blamed_on
 from ...model.request import Request
 from ...model.scheduler_options import Option, parse_directives, parse_options, value_of
 from ...model.units import format_duration, parse_size
@@ -81,10 +81,8 @@ class Arguments:
     ) -> None:
         self._program = program
         self._request = request
-        try:
+        with blamed_on("batch-args in batch.yaml"):
             from_site = parse_options(site)
-        except UsageError as error:
-            raise UsageError(f"batch-args in batch.yaml: {error}") from None
         own = [*stated, *parse_options(request.scheduler_args)]
         if request.name:
             own.append(Option("job-name", request.name))

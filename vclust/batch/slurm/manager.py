@@ -244,7 +244,10 @@ class SlurmManager(ScheduledManager):
         if row and states.is_left_over(job, row, before):
             # Slurm has not heard of its end. If slurmctld is just back, the report may yet come.
             with ignored(VclustError, OSError):
-                if time.time() - JobDirectory.of(job).overdue_since() > _REPORT_SECONDS:
+                overdue = JobDirectory.of(job).overdue_since
+                if not (since := overdue.read()):
+                    overdue.write(time.time(), durable=False)
+                elif time.time() - since > _REPORT_SECONDS:
                     self._slurm(job.scheduler.cluster).cancel(job.id)
         return job
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ...jobs.reconcile import SchedulerView
 from ...jobs.record import Job
-from ...model.lifecycle import cancelled, imposed, timed_out
+from ...model.lifecycle import CANCELLED, TIMED_OUT, imposed
 from ...model.states import State
 from .commands import Row
 
@@ -20,10 +20,10 @@ _LIVE = {
 ENDINGS = {
     "COMPLETED": imposed("Slurm ended it, and its launcher left no result", State.LOST),
     "FAILED": imposed("Slurm ended it, and its launcher left no result", State.FAILED),
-    "CANCELLED": cancelled(),
+    "CANCELLED": CANCELLED,
     "REVOKED": imposed("another cluster of the federation took it"),
     "PREEMPTED": imposed("it was preempted"),
-    "TIMEOUT": timed_out(),
+    "TIMEOUT": TIMED_OUT,
     "DEADLINE": imposed("it could not finish by its deadline", State.TIMEOUT),
     "BOOT_FAIL": imposed("one of its hosts did not boot", State.FAILED),
     "LAUNCH_FAILED": imposed("Slurm could not start it", State.FAILED),

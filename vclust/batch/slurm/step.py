@@ -15,10 +15,10 @@ from .host_lists import format_counts
 
 HOST_VARIABLE = "SLURMD_NODENAME"
 _BY_SLURM = {
-    "DUE TO TIME LIMIT|exceeded its time limit": lifecycle.timed_out(),
+    "DUE TO TIME LIMIT|exceeded its time limit": lifecycle.TIMED_OUT,
     "DUE TO PREEMPTION": lifecycle.imposed("it was preempted"),
     "DUE TO JOB REQUEUE": lifecycle.imposed("it was requeued"),
-    r"\*\*\* STEP \S+ ON \S+ CANCELLED AT \S+( DUE to SIGNAL \w+)? \*\*\*": lifecycle.cancelled(),
+    r"\*\*\* STEP \S+ ON \S+ CANCELLED AT \S+( DUE to SIGNAL \w+)? \*\*\*": lifecycle.CANCELLED,
 }
 
 

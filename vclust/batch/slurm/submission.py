@@ -110,7 +110,7 @@ def adopt(manager: ScheduledManager, path: Path) -> SlurmAllocation:
     os.environ["VCLUST_JOB_DIR"] = str(store.root.parent)  # --export may have dropped it
     with submission.adopting(store, job):
         if order.is_batch:
-            JobDirectory.of(job).write_outputs(outputs.own_files())
+            JobDirectory.of(job).outputs.write(outputs.own_files())
         return SlurmAllocation(manager.settings, order.request, job, env)
 
 

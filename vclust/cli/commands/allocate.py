@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ...model.errors import UsageError, VclustError
+from ...model.errors import UsageError, VclustError, os_errors_as
 from .. import options
 from ..output.messages import TerminalReporter
 from ..parsing import ForScheduler
@@ -32,12 +32,8 @@ def _definition(words: tuple[str, ...], given: dict[str, Any]) -> str:
 
 
 def _print_id(job_id: str) -> None:
-    try:
+    with os_errors_as(VclustError, f"job {job_id} runs, but its id cannot be printed"):
         os.write(1, f"{job_id}\n".encode())
-    except OSError as error:
-        raise VclustError(
-            f"job {job_id} runs, but its id cannot be printed: {error.strerror}."
-        ) from None
 
 
 @click.command(cls=ForScheduler, options_metavar=_USAGE)

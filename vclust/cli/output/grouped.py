@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from ...guest.wire import Kind, Payload
 from ...jobs.vm_sets import fold
-from ...model.errors import VclustError
+from ...model.errors import VclustError, os_errors_as
 from .streams import Labelled
 
 _RULE = b"-" * 15 + b"\n"
@@ -33,17 +33,13 @@ class Folded(Labelled):
             return
         self._hashes[rank].update(data)
         self._first.setdefault(rank, self._end)
-        try:
+        with os_errors_as(VclustError, "cannot hold output for -b", "Set TMPDIR."):
             if rank in self._last:
                 self._spool.seek(self._last[rank])
                 self._spool.write(_NEXT.pack(self._end))
             self._last[rank] = self._spool.seek(self._end)
             self._end += self._spool.write(_PIECE.pack(0, len(data)) + data)
             self._spool.flush()
-        except OSError as error:
-            raise VclustError(
-                f"cannot hold output for -b: {error.strerror}.", "Set TMPDIR."
-            ) from None
 
     def finish(self) -> None:
         super().finish()

@@ -4,7 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
-from ...config.encoding import decode, encode
+from ...config.encoding import decode, encode, read_file
 from ...model.errors import UsageError
 
 MAX_SCRIPT_SIZE = 4 << 20
@@ -23,14 +23,7 @@ class Script(NamedTuple):
 
 def read_script(path: str) -> Script:
     try:
-        with open(path, "rb") as file:
-            text = file.read(MAX_SCRIPT_SIZE + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read the script {path}: {error.strerror}.") from None
-    if len(text) > MAX_SCRIPT_SIZE:
-        raise UsageError(f"the script {path} is past the limit of {MAX_SCRIPT_SIZE >> 20} MiB.")
-    try:
-        return parse_script(text)
+        return parse_script(read_file(path, f"the script {path}", MAX_SCRIPT_SIZE))
     except ValueError as error:
         raise UsageError(f"the script {path} {error}.") from None
 

@@ -3,7 +3,7 @@
 import os
 import re
 
-from ...config.encoding import decode, encode
+from ...config.encoding import decode, encode, read_file
 from ...model.errors import UsageError
 from ...model.shell import line_fault
 from ...model.task import MAX_TASKS, MAX_WORD
@@ -15,20 +15,13 @@ def read_commands(path: str) -> list[str]:
     """Read a file of commands; `-` is standard input."""
     name = "standard input" if path == "-" else path
     try:
-        with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
-            text = file.read(MAX_LIST_SIZE + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {name}: {error.strerror}.") from None
-    try:
-        return parse_commands(text)
+        return parse_commands(read_file(os.dup(0) if path == "-" else path, name, MAX_LIST_SIZE))
     except ValueError as error:
         raise UsageError(f"{name} {error}.") from None
 
 
 def parse_commands(data: bytes) -> list[str]:
     """The lines that are neither blank nor comments. Their bytes reach the shell as they are."""
-    if len(data) > MAX_LIST_SIZE:
-        raise ValueError(f"is past the limit of {MAX_LIST_SIZE >> 20} MiB")
     text = decode(data)
     if "\0" in text:
         number = text.count("\n", 0, text.index("\0")) + 1

@@ -45,7 +45,7 @@ class Logs:
     def of_job(cls, job: Job, directory: JobDirectory) -> "Logs":
         """A job's tasks as it left them. An id means the last task that took it."""
         stores = []
-        for path in directory.read_task_logs():
+        for path in directory.task_logs.read() or ():
             history = read_history(path, job.cluster) if os.path.exists(path) else None
             if not history or not history.has_met:
                 raise UsageError(

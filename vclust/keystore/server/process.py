@@ -5,11 +5,11 @@ import re
 import select
 import socket
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from ...model.errors import VclustError
+from ...model.errors import VclustError, os_errors_as
 from ...system import sockets, spawn
 
 READY_SECONDS = 25
@@ -74,7 +74,8 @@ def run_etcd(
             raise VclustError(f"cannot run {program}: {error.strerror}.") from None
         finally:
             os.close(alive)
-        held.callback(_stop, etcd, grace)
+        held.callback(spawn.end, etcd, grace)
+        held.callback(etcd.terminate)
 
         def await_ready() -> None:
             ready = select.select([notify.fileno(), gone], [], [], READY_SECONDS)[0]
@@ -90,16 +91,5 @@ def run_etcd(
 
 def _check_space(log: Path) -> None:
     """Raise an error if the disk is full, since etcd then cannot say why it has exited."""
-    try:
-        with log.open("ab") as probe:
-            probe.write(b"\n" * 4096)
-    except OSError as error:
-        raise VclustError(f"etcd cannot write in {log.parent}: {error.strerror}.") from None
-
-
-def _stop(etcd: spawn.Child, grace: float) -> None:
-    etcd.terminate()
-    with suppress(spawn.TimeoutExpired):
-        etcd.wait(grace)
-    etcd.kill()
-    etcd.wait()
+    with os_errors_as(VclustError, f"etcd cannot write in {log.parent}"), log.open("ab") as probe:
+        probe.write(b"\n" * 4096)

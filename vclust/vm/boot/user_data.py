@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...config.encoding import decode
+from ...config.encoding import decode, read_file
 from ...model.errors import UsageError
 from ...model.request import Mount
 from ...system.directories import user_name
@@ -31,17 +31,11 @@ def parse_user_data(data: str, mounts: Sequence[Mount]) -> UserData:
 
 
 def read_user_data(path: str, mounts: Sequence[Mount]) -> UserData:
-    try:
-        with open(path, "rb") as file:
-            return parse_user_data(normalised(file.read(MAX_USER_DATA + 1), path), mounts)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}.") from None
+    return parse_user_data(normalised(read_file(path, path, MAX_USER_DATA), path), mounts)
 
 
 def normalised(data: bytes, origin: str) -> str:
     """The data in a form that cloud-init reads, with its bytes as Latin-1."""
-    if len(data) > MAX_USER_DATA:
-        raise UsageError(f"{origin} is past the limit of {MAX_USER_DATA >> 20} MiB.")
     if data.startswith(GZIP):
         return data.decode("latin-1")
     try:

@@ -6,6 +6,7 @@ import re
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ...config.cache import cached
 from ...config.settings import Settings
 from ...model.errors import UsageError, VclustError
 from ...model.report import Reporter
@@ -13,7 +14,6 @@ from ...system import spawn
 from ...system.debug_log import ignored
 from ...system.directories import host_name, make_directory
 from ...system.files import digest, fingerprint
-from ...system.records import read_record, write_record
 from ...system.resources import cpu_description
 
 _PROGRAMS = ("qemu-system-x86_64", "qemu-kvm")
@@ -28,11 +28,6 @@ class Qemu(Struct, frozen=True):
     accelerator: str
     can_share: bool
     can_sandbox: bool
-
-
-class _Probe(Struct):
-    identity: list[int]  # the program's fingerprint
-    qemu: Qemu
 
 
 def kvm_obstacle() -> str | None:
@@ -57,15 +52,9 @@ def find_qemu(settings: Settings, chosen: str = "") -> Qemu:
     if settings.accelerator == "kvm" and obstacle:
         raise UsageError(f"config.yaml asks for KVM, but {obstacle}.", "Set `accelerator: auto`.")
     accelerator = "tcg" if obstacle or settings.accelerator == "tcg" else "kvm"
-    cache, identity = (
-        settings.local("probes") / f"qemu-probe-{digest(path)}.json",
-        fingerprint(path),
-    )
-    record = read_record(cache, _Probe)
-    if not record or record.identity != identity:
-        record = _Probe(identity, _probe(path))
-        write_record(cache, record, durable=False)
-    return replace(record.qemu, accelerator=accelerator)
+    cache = settings.local("probes") / f"qemu-probe-{digest(path)}.json"
+    found = cached(cache, digest(fingerprint(path)), lambda: _probe(path), Qemu)
+    return replace(found, accelerator=accelerator)
 
 
 def explain_emulation(settings: Settings, qemu: Qemu, reporter: Reporter) -> None:
