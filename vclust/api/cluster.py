@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self, TypedDict, Unpack
 
-from ..client import checkpoints
+from ..client.checkpoints import Machines
 from ..client.console_logs import console_text
 from ..client.copy.transfer import Copier
 from ..client.jobs import Jobs
@@ -82,6 +82,7 @@ class Cluster:
     def __init__(self, jobs: Jobs, job: Job) -> None:
         self._jobs = jobs
         self._job = job
+        self._client = jobs, job, REPORTER  # the arguments of a LauncherClient
         self._tasks = Tasks(jobs, job, REPORTER)
         self._watcher = Watcher(self._tasks, Tasks(jobs, job, REPORTER))
 
@@ -166,17 +167,15 @@ class Cluster:
 
     def reset(self, vms: Vms | None = None) -> None:
         """Reset VMs, by default all, and return at once. `run` waits until they are up again."""
-        checkpoints.reset(self._jobs, self._job, ranks_of(vms, self._job.vm_count), REPORTER)
+        Machines(*self._client).reset(ranks_of(vms, self._job.vm_count))
 
     def save(self, vm: str | int = 0, image: str | None = None) -> str:
         """Save a VM's disk as a new revision of `image`, by default its own. Return `NAME@N`."""
-        rank = one_rank(vm, self._job.vm_count)
-        return checkpoints.save(self._jobs, self._job, rank, image, REPORTER).label
+        return Machines(*self._client).save(one_rank(vm, self._job.vm_count), image).label
 
     def checkpoint(self, directory: PathLike, *, keep_running: bool = False) -> None:
         """Save every VM's memory and disk for `vclust.restore`. By default the job then ends."""
-        place, goes_on = text_of(directory), bool(keep_running)
-        checkpoints.make_checkpoint(self._jobs, self._job, place, goes_on, REPORTER, lambda _: None)
+        Machines(*self._client).checkpoint(text_of(directory), bool(keep_running), lambda _: None)
 
     def console_log(self, vm: str | int = 0) -> str:
         """What a VM's serial console has shown so far, also after the job's end."""
@@ -199,7 +198,7 @@ class Cluster:
         check_keywords(options, Surroundings)
         spec = _command(argv_of(words_of(command)), {**options, "pty": pty})
         service = Service(name, spec, tuple(several(tags)), init, bool(core_dumps), settle)
-        return self._services().start(service, ranks_of(vms, self._job.vm_count))
+        return Services(*self._client).start(service, ranks_of(vms, self._job.vm_count))
 
     def services(
         self,
@@ -210,7 +209,7 @@ class Cluster:
     ) -> list[ServiceInfo]:
         """List the services with any of the names and all of the tags; by default all."""
         ranks = ranks_of(vms, self._job.vm_count)
-        return self._services().describe(ranks, several(names), several(tags))
+        return Services(*self._client).describe(ranks, several(names), several(tags))
 
     def stop_services(
         self,
@@ -223,7 +222,7 @@ class Cluster:
     ) -> list[ServiceInfo]:
         """Stop the services that `services` would list. KILL follows after `timeout`."""
         ranks, number = ranks_of(vms, self._job.vm_count), parse_signal(signal)
-        return self._services().stop(ranks, several(names), several(tags), number, timeout)
+        return Services(*self._client).stop(ranks, several(names), several(tags), number, timeout)
 
     def submit(self, command: CommandLike, **options: Unpack[TaskOptions]) -> TaskFuture:
         """Queue a task. When this returns, its log has it."""
@@ -264,9 +263,6 @@ class Cluster:
     def tasks(self) -> list[TaskInfo]:
         """List all of the job's tasks, whoever has submitted them, also after its end."""
         return list(self._tasks.describe(Choice()))
-
-    def _services(self) -> Services:
-        return Services(self._jobs, self._job, REPORTER)
 
 
 def _reopened(job: Job) -> Cluster:

@@ -23,7 +23,6 @@ from ..protocol.hosts import Hosts
 from ..system import spawn
 from ..system.directories import host_name, user_name
 from ..system.processes import unmarked_environment
-from . import job_etcd
 from .etcd_access import EtcdAccess
 from .status_publisher import StatusPublisher
 
@@ -112,7 +111,7 @@ class Allocation(ABC):
         self._access = access
         self._cluster = cluster
         self._publisher = StatusPublisher(
-            self._connect, lambda: (self._registered_job, self.placement)
+            self._connect, lambda: (access.as_registered(self.job), self.placement)
         )
         self.cluster_dir = cluster.path
         self.listener = listener
@@ -185,15 +184,11 @@ class Allocation(ABC):
 
     def open_store(self) -> "Client":
         """Connect to the etcd that holds the job's keys. The caller closes the client."""
-        return job_etcd.connect(self._settings, self._access, self.job)
+        return self._access.connect(job=self.job)
 
     def exit_status(self, job: Job) -> int:
         """The status with which a launcher that is a scheduler's job exits."""
         return job.exit_status or 0
-
-    @property
-    def _registered_job(self) -> Job:
-        return job_etcd.as_registered(self._settings, self.job)
 
     def _host_addresses(self) -> dict[str, str]:
         """The hosts' addresses. One that has none here is reached by its own hostname."""

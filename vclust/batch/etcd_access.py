@@ -1,11 +1,15 @@
-"""This user's way into etcd: a private one, or the site's. The first `connect` loads gRPC."""
+"""This user's way into etcd: a private one, the site's, or a job's own. It loads gRPC late."""
 
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from ..config.files import read_secret
 from ..config.settings import Settings
+from ..jobs.directory import JobDirectory
+from ..jobs.record import Job
 from ..keystore import keys
 from ..keystore.server.private import PrivateServer
 from ..model.errors import Unreachable
@@ -25,17 +29,30 @@ class EtcdAccess:
         # For calls that a command can do without. A site's allows for a frozen member.
         self.brief_seconds = 10 if self.is_site else 3
 
-    def connect(self, timeout: float = 20) -> "Client":
+    def connect(self, timeout: float = 20, job: Job | None = None) -> "Client":
+        """Connect to a job's etcd, or without a job to the one that lists them all."""
         from ..keystore.client import Client
-        from ..keystore.connection import Connection, site_members
-        from ..keystore.endpoints import PrivateEndpoint
+        from ..keystore.connection import Connection, Members, site_members
+        from ..keystore.endpoints import JobEndpoint, PrivateEndpoint
 
-        if self.is_site:
+        is_scheduled, login = job and job.is_scheduled, None
+        hosts = job and is_scheduled and job.has_directory and JobDirectory.of(job).endpoints.read()
+        if job and hosts and hosts[0].etcd_port:
+            members: Members = JobEndpoint(hosts[0].address, hosts[0].etcd_port, Path(job.job_dir))
+        elif is_scheduled and not self._site.spank_plugin:
+            raise Unreachable("the job's etcd has not started yet.")
+        elif self.is_site:
+            members = site_members(self._site)
             login = None if self._site.auth_type == "none" else self._login
-            connection = Connection(site_members(self._site), timeout, login)
         else:
-            connection = Connection(PrivateEndpoint(PrivateServer(self._settings)), timeout)
-        return Client(connection, keys.receipts(user_name()))
+            members = PrivateEndpoint(PrivateServer(self._settings))
+        return Client(Connection(members, timeout, login), keys.receipts(user_name()))
+
+    def as_registered(self, job: Job) -> Job:
+        """The job under its id in etcd, which has local jobs and other Slurm clusters' too."""
+        if not job.is_scheduled:
+            return job
+        return replace(job, id=f"{job.scheduler.number or job.id}@{self._site.slurm_cluster}")
 
     def keep_password(self, password: str) -> None:
         """Remember the password, and store it unless a munge broker can give it again."""

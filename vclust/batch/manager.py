@@ -129,7 +129,7 @@ class BatchManager(ABC):
             reporter.notice(f"the job's state is unknown, so this is its last record: {error}")
         if self._has_heartbeat(job):
             with ignored(VclustError), self._status(job) as status:
-                job = with_heartbeat(job, status.find(self._as_registered(job).id))
+                job = with_heartbeat(job, status.find(self.access.as_registered(job).id))
         return job, self._placement_of(job)
 
     def current(self, job: Job) -> Job:
@@ -149,7 +149,8 @@ class BatchManager(ABC):
         if job.has_directory:
             return self._await_release(job, timeout)
         with self._status(job) as status:
-            return self._from_registered(status.await_end(self._as_registered(job), timeout))
+            ended = status.await_end(self.access.as_registered(job), timeout)
+        return self._from_registered(ended)
 
     # Ending jobs.
 
@@ -219,11 +220,6 @@ class BatchManager(ABC):
         if self._has_launcher_here(job) and (launcher := launcher_of(job.launcher_dir)):
             launcher.send_signal(number)
 
-    def _as_registered(self, job: Job) -> Job:
-        from .job_etcd import as_registered
-
-        return as_registered(self.settings, job)
-
     def _from_registered(self, registered: Job) -> Job:
         """A job that etcd describes, as this backend names it."""
         return registered
@@ -231,8 +227,7 @@ class BatchManager(ABC):
     @contextmanager
     def _status(self, job: Job | None = None) -> Iterator["JobStatus"]:
         from ..keystore.job_status import JobStatus
-        from .job_etcd import connect
 
         seconds = self.access.brief_seconds if self.runs_here else _FAR_ETCD_SECONDS
-        with closing(connect(self.settings, self.access, job, seconds)) as client:
+        with closing(self.access.connect(seconds, job)) as client:
             yield JobStatus(client)

@@ -158,8 +158,8 @@ class ImageStore:
             bundle.pack(path, revision.kernel, revision.initramfs)
 
     def _convert(self, disk: str, target: Path, kind: str, doing: str) -> None:
-        qemu_img, report = disks.find_qemu_img(self._settings), self._reporter.progress
-        disks.convert(qemu_img, disk, target, kind, lambda done: report(f"{doing}: {done}"))
+        qemu_img = disks.find_qemu_img(self._settings)
+        disks.convert(qemu_img, disk, target, kind, doing, self._reporter)
 
     def _describe(
         self, repository: Repository, name: str, numbers: list[int]

@@ -5,21 +5,21 @@ import os
 
 from ..jobs.record import Job
 from ..model.errors import UsageError
+from ..model.report import Reporter
 from ..model.text import quoted
 from ..model.units import MAX_SECONDS
 from ..protocol import key_calls as calls
-from ..protocol.envelope import Call, Result
 from ..protocol.key_calls import MAX_KEY_SIZE, MAX_VALUE_SIZE, KeyInfo
 from .jobs import Jobs
-from .launcher_calls import ask
+from .launcher_calls import LauncherClient
 
 
 class Keys:
     """The keys that a job's scripts share, from any host. They end with the job."""
 
     def __init__(self, jobs: Jobs, job: Job) -> None:
-        self._jobs = jobs
-        self._job = job
+        self._ask = LauncherClient(jobs, job, Reporter()).ask
+        self._vm_count = job.vm_count
 
     def get(self, key: str) -> KeyInfo | None:
         """Return the key, or None if it does not exist. An empty value is a value."""
@@ -68,7 +68,7 @@ class Keys:
 
     def barrier(self, name: str, count: int | None = None, timeout: float | None = None) -> None:
         """Return once `count` callers wait here, by default one a VM. Raise TimeoutError."""
-        count = self._job.vm_count if count is None else count
+        count = self._vm_count if count is None else count
         if type(count) is not int or count < 1:
             raise UsageError(f"a barrier's count is a whole number from 1 on, not {count!r}.")
         arrived = self._ask(
@@ -76,9 +76,6 @@ class Keys:
         )
         if arrived < count:
             raise TimeoutError(f"{arrived} of {count} reached {quoted(name)} within {timeout:g} s.")
-
-    def _ask(self, call: Call[Result, None]) -> Result:
-        return ask(self._jobs, self._job, call)
 
 
 def _checked(key: object) -> str:

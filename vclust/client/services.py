@@ -7,19 +7,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ..guest.command import Command
-from ..jobs.record import Job
 from ..jobs.vm_sets import fold
 from ..model.errors import UsageError, VclustError
-from ..model.report import Reporter
 from ..model.service import MAX_TAGS, check_name, check_tag, log_path
 from ..model.task import check_surroundings, check_text, check_words
 from ..model.text import printable
 from ..protocol import calls
 from ..protocol.calls import Service, ServiceInfo
-from ..protocol.envelope import Result
 from ..vm.console import older
-from .jobs import Jobs
-from .launcher_calls import ask_ranks
+from .launcher_calls import LauncherClient
 from .run.execution import with_caller
 
 SETTLE_SECONDS = 1.0
@@ -32,12 +28,7 @@ class ServiceFailed(VclustError):
     status = 1
 
 
-class Services:
-    def __init__(self, jobs: Jobs, job: Job, reporter: Reporter) -> None:
-        self._jobs = jobs
-        self.job = job
-        self._reporter = reporter
-
+class Services(LauncherClient):
     def start(self, service: Service, ranks: Sequence[int]) -> list[ServiceInfo]:
         """Start a service. If it fails in some VMs, it goes on in the others."""
         name, tags = check_name(service.name), list(dict.fromkeys(map(check_tag, service.tags)))
@@ -47,7 +38,7 @@ class Services:
         check_text(service.init)
         check_surroundings(service.command._replace(timeout=service.settle or None))
         service = replace(service, command=with_caller(service.command), tags=tuple(tags))
-        answers = self._ask(calls.StartService([*ranks], service))
+        answers = self._ask_ranks(calls.StartService([*ranks], service))
         faults: dict[str, list[int]] = {}
         for answer in answers:
             faults.setdefault(answer.fault, []).append(answer.rank)
@@ -62,7 +53,7 @@ class Services:
     def describe(
         self, ranks: Sequence[int], names: Sequence[str] = (), tags: Sequence[str] = ()
     ) -> list[ServiceInfo]:
-        return self._ask(calls.ListServices([*ranks], [*names], [*tags]))
+        return self._ask_ranks(calls.ListServices([*ranks], [*names], [*tags]))
 
     def stop(
         self,
@@ -75,13 +66,9 @@ class Services:
         """Stop services, and wait until all their processes are gone. KILL follows `grace`."""
         grace = self._jobs.settings.grace_period if grace is None else grace
         check_surroundings(Command([], {}, timeout=grace or None))
-        return self._ask(calls.StopServices([*ranks], [*names], [*tags], number, grace))
+        return self._ask_ranks(calls.StopServices([*ranks], [*names], [*tags], number, grace))
 
     def log_files(self, name: str, rank: int) -> Iterator[Path]:
         """A service's log files, the older first. They outlive the job."""
         log = log_path(self._jobs.directory(self.job).path, check_name(name), rank)
         return filter(Path.exists, (older(log), log))
-
-    def _ask(self, call: calls.RankCall[Result]) -> list[Result]:
-        self.job = self._jobs.await_ready(self.job, self._reporter)
-        return ask_ranks(self._jobs, self.job, call, self._reporter)

@@ -7,11 +7,12 @@ no file that a user imports or a guest writes can make QEMU open another.
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..config.settings import Settings
 from ..model.errors import UsageError, VclustError, os_errors_as
+from ..model.report import Reporter
 from ..system import spawn
 
 MAX_DISK_SIZE = 64 << 40
@@ -118,19 +119,19 @@ def check_whole(qemu_img: str, path: str) -> None:
 
 
 def convert(
-    qemu_img: str, disk: str, target: Path, kind: str, on_progress: Callable[[str], None]
+    qemu_img: str, disk: str, target: Path, kind: str, doing: str, reporter: Reporter
 ) -> None:
     """Copy a disk into one file. There is no deadline, since the time grows with the disk."""
     argv = [qemu_img, "convert", "-p", "-O", kind, disk, str(target.absolute())]
     child = spawn.start(argv, stdout=spawn.PIPE, stderr=spawn.MERGED, parent_death=spawn.KILL)
     said = b""
-    with child:
+    with child, reporter.working():
         try:
             assert child.stdout
             while piece := os.read(child.stdout.fileno(), 4096):
                 said = (said + piece)[-4096:]
                 for done in re.findall(rb"\((\d+)\.\d+/100%\)", piece)[-1:]:
-                    on_progress(f"{int(done)}%")
+                    reporter.progress(f"{doing}: {int(done)}%")
             child.wait()
         finally:
             child.kill()

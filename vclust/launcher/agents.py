@@ -63,7 +63,7 @@ class Agents:
         loop = asyncio.get_running_loop()
         self._stdin, _ = await loop.connect_write_pipe(asyncio.Protocol, self._child.stdin)
         job, runs, limit = allocation.job, allocation.placement.runs(), allocation.time_limit
-        self._order(Order(job, runs, self._plan, str(directory.path), secret, limit, hosts))
+        self._order(Order(job, runs, self._plan, secret, limit, hosts))
         self._start(self._listen())
 
     @property

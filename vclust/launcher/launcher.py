@@ -75,9 +75,11 @@ class Launcher:
         self._is_saving = False
         self._begun = self._last_news = 0.0  # until it has its resources
         self.job = allocation.job
+        self.grace = plan.grace
         self.open_store = allocation.open_store
         self.drive_fault = ""  # why drives may lack data, once the job has ended
-        self.settled = threading.Event()  # ready, or ended
+        self._settled = threading.Event()  # ready, or released
+        self.released = threading.Event()
 
     def on_end(self, ending: Ending) -> None:
         self._post(self._life.end, ending)
@@ -95,7 +97,8 @@ class Launcher:
     def run(self) -> Job:
         """Return the job once it has ended and is released."""
         with ExitStack() as last, ExitStack() as held:
-            last.callback(self.settled.set)
+            last.callback(self.released.set)
+            last.callback(self._settled.set)
             held.callback(self._release)
             try:
                 last.callback(DebugFile(self._directory.debug_logs / "launcher.log").close)
@@ -103,6 +106,11 @@ class Launcher:
             except Exception as error:  # whatever went wrong, the cluster is released
                 self._fail(error)
         return self.job
+
+    def await_ready(self) -> bool:
+        """Wait in another thread until the cluster is ready. Return False if it ends first."""
+        self._settled.wait()
+        return bool(self.job.started_at)
 
     # Operations on the whole cluster, for clients or for the launcher itself.
 
@@ -153,9 +161,7 @@ class Launcher:
 
             links, placement = self.links, self._allocation.placement
             slots = [self._plan.cpus(rank, slot) for rank, slot in enumerate(placement.slots)]
-            self._tasks = TaskServer(
-                self.job, placement, slots, self._directory, self._count_tasks, self.on_notice
-            )
+            self._tasks = TaskServer(self.job, placement, slots, self._count_tasks, self.on_notice)
             for rank, state in self._life.unusual.items():
                 self._tasks.queue.on_vm_change(rank, state)
             links.carry_tasks(dict(zip(placement.hosts, self._tasks.queue.hosts, strict=True)))
@@ -165,7 +171,7 @@ class Launcher:
 
     async def _live(self, held: ExitStack) -> None:
         self._log.record(f"starting {self.job.definition}")
-        allocation, grace = self._allocation, self._plan.grace
+        allocation, grace = self._allocation, self.grace
         server = Server(self, allocation.listener, allocation.placement.host_count)
         async with AsyncExitStack() as ending:  # its steps run from the last to the first
             ending.push_async_callback(server.close, grace)
@@ -237,7 +243,7 @@ class Launcher:
             self._ready.set()
             for command in self._commands:
                 await asyncio.to_thread(self._running.start, command)
-            self.settled.set()
+            self._settled.set()
             allow_many_files()  # only now, since the commands inherit the limit
             self._agents.watch()
 

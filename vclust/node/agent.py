@@ -21,9 +21,7 @@ from ..jobs.cluster_dir import CONTROL_SOCKET, NODE_SOCKET
 from ..jobs.directory import JobDirectory
 from ..model.errors import VclustError, describe
 from ..model.placement import Endpoint, Placement
-from ..model.report import Reporter
-from ..protocol import envelope, events
-from ..protocol.envelope import Notice, Working
+from ..protocol import calls, envelope, events
 from ..protocol.events import tell
 from ..protocol.hosts import LauncherHost
 from ..protocol.listening import accept_all
@@ -45,15 +43,6 @@ if TYPE_CHECKING:
     from ..network.forwarder import Forwarder
     from .remote_setup import RemoteSetup
     from .vm.rank import VmRank
-
-
-class _ToLauncher(Reporter):
-    def notice(self, text: str) -> None:
-        tell(Notice(text))
-
-    def progress(self, text: str | None) -> None:
-        if text:
-            tell(Working(text))
 
 
 class _Agent:
@@ -173,7 +162,7 @@ class _Agent:
     def _start(
         self, directory: Path, placement: Placement, variables: dict[str, str], held: AsyncExitStack
     ) -> tuple[ClientServer, ControlServer]:
-        job_dir = Path(self._order.job_dir)
+        job_dir = Path(self._order.job.job_dir)
         held.callback(DebugFile(JobDirectory(job_dir).debug_logs / f"node-{self._host}.log").close)
         node = Node(
             job=self._order.job,
@@ -216,7 +205,7 @@ class _Agent:
         from .vm.warm_images import WarmImages
 
         planned = {rank: node.plan.spec(rank, node.placement.slots[rank]) for rank in ranks}
-        found, reporter = {}, _ToLauncher()
+        found, reporter = {}, calls.Forwarder(tell)
         for wanted in set(planned.values()):
             qemu, spec = for_this_host(node.settings, wanted, reporter)
             found[wanted] = qemu, with_nat(node.settings, spec, reporter)

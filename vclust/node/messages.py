@@ -20,7 +20,6 @@ class Order(Message, frozen=True):
     job: Job
     placement: list[Run]
     plan: Plan
-    job_dir: str
     ssh_secret: str  # empty if no VM has a disk
     time_limit: int | None
     hosts: Hosts

@@ -36,7 +36,7 @@ class RemoteSetup:
     ) -> None:
         self._settings = settings
         self._hosts = hosts
-        self._job_dir = Path(order.job_dir)
+        self._job_dir = Path(order.job.job_dir)
         self._held = held
         self._placement = Placement.from_runs(order.placement)
         self.host = os.environ.get(self._hosts.host_variable, "")

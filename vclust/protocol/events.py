@@ -50,10 +50,6 @@ class VmCrashed(Message, frozen=True):
     last_words: str
 
 
-class DrivesBusy(Message, frozen=True):
-    """A VM with drives is still shutting down."""
-
-
 class DrivesClosed(Message, frozen=True):
     rank: int
     fault: str  # why they may lack data, or nothing
@@ -89,7 +85,6 @@ Event = (
     | Linked
     | VmChanged
     | VmCrashed
-    | DrivesBusy
     | DrivesClosed
     | Signalled
     | TimeIsUp

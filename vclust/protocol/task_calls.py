@@ -54,8 +54,7 @@ class Accepted(Message, frozen=True):
 class LogHeld(Message, frozen=True):
     """Another job has not closed the log. If that has ended, submit again with it as `dead`."""
 
-    job: str
-    cluster: str
+    holder: tuple[str, str]  # its id and its cluster
 
 
 class SubmitTasks(Call[Accepted | LogHeld, None], frozen=True):

@@ -12,7 +12,7 @@ from ..system.debug_log import ignored
 from ..system.loop import within
 from .queue import Queue
 from .submission import Submissions
-from .task import Task, choose, tally
+from .task import Task, tally
 
 _PROGRESS_SECONDS = 0.2
 _RETRY_SECONDS = 1
@@ -38,9 +38,9 @@ class ClientSession:
             case calls.SubmitTasks():
                 return await asyncio.shield(self._submissions.submit(call))
             case calls.RetryTasks(choice):
-                return await asyncio.shield(self._submissions.retry(choose(queue.tasks, choice)))
+                return await asyncio.shield(self._submissions.retry(queue.chosen(choice)))
             case calls.CancelTasks(choice):
-                tasks = [task for task in choose(queue.tasks, choice) if not task.has_ended]
+                tasks = [task for task in queue.chosen(choice) if not task.has_ended]
                 queue.cancel(tasks)
                 await self._sync()
                 return [task.id for task in tasks]
@@ -50,7 +50,7 @@ class ClientSession:
                     queue.dispatch()
                 return calls.TaskLimit(queue.scheduler.limit, queue.scheduler.slot_count)
             case calls.ListTasks(choice):
-                await self._list(choose(queue.tasks, choice), send)
+                await self._list(queue.chosen(choice), send)
             case calls.AwaitTasks():
                 return await self._wait(call, send)
             case calls.WatchTasks():
@@ -73,7 +73,7 @@ class ClientSession:
     async def _wait(self, call: calls.AwaitTasks, send: SendUpdate) -> calls.Tally:
         queue, states, changed, is_over = self._queue, call.states, asyncio.Event(), asyncio.Event()
         is_all = call.choice.spans is None and call.choice.name is None
-        ids = set() if is_all else {task.id for task in choose(queue.tasks, call.choice)}
+        ids = set() if is_all else {task.id for task in queue.chosen(call.choice)}
         left = {it for it in ids if queue.tasks[it].state in states}
 
         def look(task: Task | None = None) -> None:

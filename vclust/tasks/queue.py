@@ -2,19 +2,19 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ..guest.command import CANCELLED, NOT_STARTED, Result
 from ..model.definition import vm_name
 from ..model.placement import Placement
 from ..model.states import VmState
-from ..model.task import Options, TaskState
+from ..model.task import Choice, Options, TaskState
 from ..node.messages import TaskEnded
 from . import log
 from .hosts import Host
 from .journal import Journal
 from .scheduler import Scheduler, Shape
-from .task import Task, state_after
+from .task import Task, choose, state_after
 
 # A task that kills its VM must not take all the others with it.
 MAX_LOSSES = 3
@@ -47,6 +47,13 @@ class Queue:
             self.counts[earlier.state] -= 1
         self.tasks[task.id] = task
         self._settle(task, None)
+
+    def chosen(self, choice: Choice) -> list[Task]:
+        def between(first: int, last: int) -> Iterator[Task]:
+            ids = range(first, last + 1) if last - first < len(self.tasks) else sorted(self.tasks)
+            return (self.tasks[it] for it in ids if first <= it <= last and it in self.tasks)
+
+        return list(choose(between, choice))
 
     def cancel(self, tasks: Iterable[Task]) -> None:
         for task in tasks:

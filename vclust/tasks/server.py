@@ -24,15 +24,14 @@ class TaskServer:
         job: Job,
         placement: Placement,
         slots: Sequence[int],
-        directory: JobDirectory,
         on_counts: Callable[[Mapping[str, int]], None],
         on_notice: Callable[[str], None],
     ) -> None:
-        self._directory = directory
+        self._default_log = JobDirectory.of(job).default_task_log
         self._on_counts = on_counts
         self._on_notice = on_notice
         self.queue = Queue(placement, slots)
-        self._submissions = Submissions(self.queue, job, placement, directory, on_notice)
+        self._submissions = Submissions(self.queue, job, placement, on_notice)
         self.unfinished = 0  # once it is closed: the tasks that the job's end has cut short
         self._next_counts = 0.0
         self._are_counts_due = False
@@ -57,7 +56,7 @@ class TaskServer:
         self._publish()
         for path, count in Counter(task.log for task in unfinished).items():
             advice = f"In a new job, go on with: vclust task submit --resume --log {path}"
-            if path == self._directory.default_task_log:
+            if path == self._default_log:
                 advice = f"`vclust task wait` keeps a job until they have. {advice}"
             self._on_notice(f"{count} of its tasks had not ended. {advice}")
 

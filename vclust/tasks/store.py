@@ -3,8 +3,9 @@
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
-from operator import attrgetter
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from ..model.errors import VclustError
 from ..model.task import MAX_ID, Options
@@ -14,9 +15,7 @@ if TYPE_CHECKING:
     import sqlite3
 
 IN_MEMORY = 5000
-_FIELDS = tuple(name for name in Task.__slots__ if name != "options")
 _PAGE = "SELECT options, fields FROM tasks WHERE id BETWEEN ? AND ? ORDER BY id LIMIT 500"
-_fields_of = attrgetter(*_FIELDS)
 
 
 class TaskStore:
@@ -62,8 +61,8 @@ class TaskStore:
             database.executemany(
                 "REPLACE INTO tasks VALUES (?, ?, ?)",
                 (
-                    (task.id, rows[id(task.options)], pickle.dumps(_fields_of(task)))
-                    for task in self._recent.values()
+                    (it.id, rows[id(it.options)], pickle.dumps(replace(it, options=None)))
+                    for it in self._recent.values()
                 ),
             )
         self._recent.clear()
@@ -77,10 +76,7 @@ class TaskStore:
                 if row not in self._options:
                     found = database.execute("SELECT * FROM options WHERE rowid = ?", [row])
                     self._options[row] = pickle.loads(found.fetchone()[0])
-                tasks.append(task := Task.__new__(Task))
-                task.options = self._options[row]
-                for name, value in zip(_FIELDS, pickle.loads(fields), strict=True):
-                    setattr(task, name, value)
+                tasks.append(replace(pickle.loads(fields), options=self._options[row]))
         return tasks
 
     @contextmanager

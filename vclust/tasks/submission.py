@@ -25,17 +25,12 @@ _MAX_LOGS = 256
 
 class Submissions:
     def __init__(
-        self,
-        queue: Queue,
-        job: Job,
-        placement: Placement,
-        directory: JobDirectory,
-        notice: Callable[[str], None],
+        self, queue: Queue, job: Job, placement: Placement, notice: Callable[[str], None]
     ) -> None:
         self._queue = queue
         self._job = job
         self._placement = placement
-        self._directory = directory
+        self._directory = JobDirectory.of(job)
         self._notice = notice
         self._options: dict[str, Options] = {}
         self._environments: dict[frozenset[tuple[str, str]], dict[str, str]] = {}
@@ -55,7 +50,7 @@ class Submissions:
             try:
                 journal = await self._journal(path, request.resumes, request.dead)
             except Held as held:
-                return LogHeld(*held.holder)
+                return LogHeld(held.holder)
             if commands is None:
                 return await self._accept(journal, self._all_of(journal, options), 0)
             ids, elsewhere = [0] * len(commands), 0

@@ -1,11 +1,22 @@
 """One task as the queue and a log's reader hold it. There may be a million."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator
+
+from msgspec import Struct
 
 from ..guest.command import CANCELLED, EXITED, Result
 from ..model.definition import vm_name
 from ..model.errors import UsageError
-from ..model.task import UNFINISHED, Choice, Options, TaskState, Words, name_of, output_files
+from ..model.task import (
+    MAX_ID,
+    UNFINISHED,
+    Choice,
+    Options,
+    TaskState,
+    Words,
+    name_of,
+    output_files,
+)
 from ..model.text import quoted
 from ..protocol.task_calls import TaskInfo
 
@@ -13,34 +24,22 @@ from ..protocol.task_calls import TaskInfo
 Shares = tuple[tuple[int, int], ...]
 
 
-class Task:
-    __slots__ = (
-        "attempts",
-        "ended_at",
-        "failures",
-        "id",
-        "is_cancelled",
-        "log",
-        "losses",
-        "options",
-        "result",
-        "shares",
-        "started_at",
-        "state",
-        "submitted_at",
-        "taken_at",
-        "words",
-    )
-
-    def __init__(self, task_id: int, words: Words, options: Options, log: str, at: float) -> None:
-        self.id = task_id
-        self.words = words
-        self.options = options
-        self.log = log
-        self.submitted_at = at
-        self.taken_at: float | None = None  # by the job that a log's reader asks about
-        self.attempts = 0
-        self.renew()
+class Task(Struct, eq=False, gc=False):
+    id: int
+    words: Words
+    options: Options
+    log: str
+    submitted_at: float
+    taken_at: float | None = None  # by the job that a log's reader asks about
+    attempts: int = 0
+    failures: int = 0
+    losses: int = 0
+    is_cancelled: bool = False
+    state: TaskState = TaskState.PENDING
+    shares: Shares = ()
+    started_at: float | None = None
+    ended_at: float | None = None
+    result: Result | None = None
 
     def renew(self) -> None:
         """Make the task pending again, with all its retries."""
@@ -49,11 +48,8 @@ class Task:
         self.requeue()
 
     def requeue(self) -> None:
-        self.state = TaskState.PENDING
-        self.shares: Shares = ()
-        self.started_at: float | None = None
-        self.ended_at: float | None = None
-        self.result: Result | None = None
+        self.state, self.shares = TaskState.PENDING, ()
+        self.started_at = self.ended_at = self.result = None
 
     def start(self, shares: Shares, at: float) -> None:
         self.state, self.shares, self.started_at = TaskState.RUNNING, shares, at
@@ -114,28 +110,23 @@ def outputs_of(log: str) -> str:
     return log + ".d"
 
 
-def choose(tasks: Mapping[int, Task], choice: Choice) -> list[Task]:
-    """The chosen tasks by id. Raise UsageError if an id, a range or a name fits no task."""
-    ids: Iterable[int] = tasks
-    if choice.spans is not None:
-        ids = {task_id for span in choice.spans for task_id in _within(tasks, *span)}
-    found = [tasks[task_id] for task_id in sorted(ids)]
-    if choice.name is not None and not (found := [t for t in found if t.name == choice.name]):
-        raise no_such_name(choice.name)
-    return [task for task in found if task.state in choice.states] if choice.states else found
+def choose(between: Callable[[int, int], Iterator[Task]], choice: Choice) -> Iterator[Task]:
+    """The chosen tasks by id, from a function that gives those from one id to another.
 
+    Raise UsageError at once if an id, a range or a name fits no task.
+    """
 
-def _within(tasks: Mapping[int, Task], first: int, last: int) -> list[int]:
-    candidates = range(first, last + 1) if last - first < len(tasks) else tasks
-    if found := [it for it in candidates if first <= it <= last and it in tasks]:
-        return found
-    raise no_such_ids(first, last)
+    def named() -> Iterator[Task]:
+        done = -1  # spans may overlap
+        for first, last in [(0, MAX_ID)] if choice.spans is None else sorted(choice.spans):
+            found = between(max(first, done + 1), last)
+            yield from (it for it in found if choice.name is None or choice.name == it.name)
+            done = max(done, last)
 
-
-def no_such_ids(first: int, last: int) -> UsageError:
-    span = first if first == last else f"in {first}-{last}"
-    return UsageError(f"there is no task {span}.", "See: vclust task list")
-
-
-def no_such_name(name: str) -> UsageError:
-    return UsageError(f"no task is named {quoted(name)}.", "See: vclust task list")
+    for first, last in choice.spans or ():
+        if not any(between(first, last)):
+            span = first if first == last else f"in {first}-{last}"
+            raise UsageError(f"there is no task {span}.", "See: vclust task list")
+    if choice.name is not None and not any(named()):
+        raise UsageError(f"no task is named {quoted(choice.name)}.", "See: vclust task list")
+    return (it for it in named() if not choice.states or it.state in choice.states)

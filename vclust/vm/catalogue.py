@@ -248,7 +248,7 @@ class _TemplateReader:
         }
         obstacle = next((name for name, is_there in obstacles.items() if is_there), None)
         if obstacle and self._is_on("warm"):
-            self._refuse(["warm"], f"one snapshot cannot serve VMs with {obstacle}.")
+            self._refuse(["warm"], f"one warm image cannot serve VMs with {obstacle}.")
         return self._is_on("warm", not self._has_disk) and not obstacle
 
     def _get(self, key: str, default: Any = None) -> Any:

@@ -53,11 +53,6 @@ class DrmaaManager(ScheduledManager):
         self._directive = re.search(rb"^#(\$|PBS|SBATCH)(?=\s)", script, re.M)
         return request
 
-    def check(self, request: Request) -> None:
-        super().check(request)
-        if request.core_set is not None:
-            raise UsageError("--core-set is for the local backend, not for a scheduler's hosts.")
-
     def allocate(self, request: Request, reporter: Reporter) -> "DrmaaAllocation":
         from .submission import allocate
 

@@ -22,6 +22,7 @@ from ...model.errors import Unreachable, VclustError, describe
 from ...model.placement import Placement
 from ...model.request import Request
 from ...model.states import State
+from ...privileged.messages import Admitted
 from ...protocol.hosts import Hosts, LauncherHost
 from ...system import codec, sockets, spawn
 from ...system.debug_log import ignored
@@ -32,7 +33,7 @@ from ..manager import Handover
 from ..status_publisher import RETRY_SECONDS
 from .manager import LocalManager
 from .placement import demand_of, memory_limit
-from .registrar import Admission, Application
+from .registrar import Application
 
 if TYPE_CHECKING:
     from ...keystore.job_status import JobStatus
@@ -186,7 +187,7 @@ class LocalAllocation(Allocation):
             self._cluster.record(self.job)
         return bool(directory)
 
-    def _take_cores(self, admission: Admission) -> None:
+    def _take_cores(self, admission: Admitted) -> None:
         cores = islice(cycle(admission.shares), self.placement.vm_count)
         self.placement = self.placement.with_cores(cores)
         self.directory.write_placement(self.placement)

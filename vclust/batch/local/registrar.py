@@ -16,7 +16,7 @@ from ...model import cores
 from ...model.cores import WAITING, Busy, Claim, Core, Demand
 from ...model.errors import Denied, Unreachable, VclustError
 from ...model.states import State
-from ...privileged.messages import Create, Delete, Resume
+from ...privileged.messages import Admitted, Create, Delete, Resume
 from ...system import resources, topology
 from ...system.debug_log import ignored
 from ...system.directories import host_name, user_name
@@ -25,11 +25,6 @@ from ..etcd_access import EtcdAccess
 
 if TYPE_CHECKING:
     from ...keystore.client import Client
-
-
-class Admission(NamedTuple):
-    waiting: bool
-    shares: list[tuple[int, ...]]  # each rank's CPUs; one entry if they all have the same
 
 
 class Application(NamedTuple):
@@ -49,10 +44,10 @@ class Registrar(ABC):
         self._access = access
 
     @abstractmethod
-    def register(self, application: Application, as_launcher: bool) -> Admission: ...
+    def register(self, application: Application, as_launcher: bool) -> Admitted: ...
 
     @abstractmethod
-    def resume(self, job: Job, demand: Demand) -> Admission:
+    def resume(self, job: Job, demand: Demand) -> Admitted:
         """Take a registered job over as its launcher, or see if its turn has come."""
 
     @abstractmethod
@@ -93,7 +88,7 @@ class HelperRegistrar(Registrar):
 
     confines = True
 
-    def register(self, application: Application, as_launcher: bool) -> Admission:
+    def register(self, application: Application, as_launcher: bool) -> Admitted:
         job, demand = application.job, application.demand
         self._access.check_password_file()
         request = Create(
@@ -114,11 +109,10 @@ class HelperRegistrar(Registrar):
             self._access.keep_password(answer.password)
         if not application.on_id(replace(job, id=answer.id)):
             raise VclustError(f"the directory of job {answer.id} is in use.", "Try again.")
-        return Admission(answer.waiting, answer.shares)
+        return answer
 
-    def resume(self, job: Job, demand: Demand) -> Admission:
-        answer = sudo.create(self._settings.batch, Resume(job.cluster, job.id))
-        return Admission(answer.waiting, answer.shares)
+    def resume(self, job: Job, demand: Demand) -> Admitted:
+        return sudo.create(self._settings.batch, Resume(job.cluster, job.id))
 
     def restore(self, client: "Client", job: Job, demand: Demand, cpus: set[int]) -> None:
         """Do nothing: its id may be another job's by now, so it runs on unlisted."""
@@ -146,7 +140,7 @@ class DirectRegistrar(Registrar):
 
     confines = False
 
-    def register(self, application: Application, as_launcher: bool) -> Admission:
+    def register(self, application: Application, as_launcher: bool) -> Admitted:
         from ...keystore.registry import NameTaken, Registry
 
         demand, machine = application.demand, _machine()
@@ -164,9 +158,9 @@ class DirectRegistrar(Registrar):
                 claim = registry.register(identity_of(job), choose, demand.considers)
             with ignored(VclustError):
                 registry.tidy()
-        return Admission(claim.kind == WAITING, cores.shares(machine, claim, demand))
+        return Admitted(job.id, claim.kind == WAITING, cores.shares(machine, claim, demand))
 
-    def resume(self, job: Job, demand: Demand) -> Admission:
+    def resume(self, job: Job, demand: Demand) -> Admitted:
         from ...keystore.registry import Registry
 
         machine = _machine()
@@ -174,7 +168,7 @@ class DirectRegistrar(Registrar):
             self._release_orphans(client)
             choose = partial(cores.choose, job.id, machine, demand)
             claim = Registry(client).reserve(identity_of(job), choose)
-        return Admission(claim.kind == WAITING, cores.shares(machine, claim, demand))
+        return Admitted(job.id, claim.kind == WAITING, cores.shares(machine, claim, demand))
 
     def restore(self, client: "Client", job: Job, demand: Demand, cpus: set[int]) -> None:
         from ...keystore.registry import Registry

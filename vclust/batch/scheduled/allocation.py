@@ -70,4 +70,4 @@ class ScheduledAllocation(Allocation):
         from ...keystore.registry import Registry
 
         if not self._settings.batch.spank_plugin:  # in the job's own etcd, the user plays root
-            Registry(status.client).enrol(identity_of(self._registered_job))
+            Registry(status.client).enrol(identity_of(self._access.as_registered(self.job)))

@@ -13,9 +13,10 @@ from ...jobs.directory import JobDirectory
 from ...jobs.reconcile import Observation, SchedulerView, reconcile
 from ...jobs.record import Job
 from ...jobs.store import LinkedStore
-from ...model.errors import Unreachable, VclustError
+from ...model.errors import Unreachable, UsageError, VclustError
 from ...model.placement import Placement
 from ...model.report import Reporter
+from ...model.request import Request
 from ...model.states import State
 from ...system.debug_log import ignored
 from ..manager import BatchManager
@@ -49,6 +50,11 @@ class ScheduledManager(BatchManager):
     @abstractmethod
     def record_of(self, job_id: str) -> Job | None:
         """Find a job without asking the scheduler."""
+
+    def check(self, request: Request) -> None:
+        super().check(request)
+        if request.core_set is not None:
+            raise UsageError("--core-set is for the local backend; a scheduler chooses the cores.")
 
     def find(self, job_id: str) -> Job | None:
         job = self.record_of(job_id)

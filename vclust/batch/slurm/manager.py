@@ -53,8 +53,6 @@ class SlurmManager(ScheduledManager):
 
     def check(self, request: Request) -> None:
         super().check(request)
-        if request.core_set is not None:
-            raise UsageError("--core-set is for the local backend; Slurm chooses a job's cores.")
         if self._has_plugin:
             self.access.check_password_file()
         if request.resource_set is not None:

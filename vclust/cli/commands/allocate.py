@@ -66,9 +66,9 @@ def alloc(
         return 0
     from ...client.allocation.attached import allocate
 
-    with allocate(request, reporter, command) as cluster:
-        job = cluster.wait()
-    if job.reason:
+    with allocate(request, reporter, command) as launcher:
+        launcher.released.wait()
+    if (job := launcher.job).reason:
         reporter.notice(job.end_message)
     return job.exit_status or 0
 

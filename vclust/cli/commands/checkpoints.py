@@ -4,7 +4,7 @@ import shlex
 
 import click
 
-from ...client import checkpoints
+from ...client.checkpoints import Machines
 from ...jobs.vm_sets import parse_target, parse_targets
 from ...model.units import format_bytes
 from .. import options, signals
@@ -18,7 +18,7 @@ from ..output.messages import TerminalReporter, say
 def reset(vms: str) -> None:
     """Reset VMS, such as vm0 or 'vm[0-3]', and return at once. `run` waits until they are up."""
     jobs, job = ready_job()
-    checkpoints.reset(jobs, job, parse_targets(vms, job.vm_count), TerminalReporter())
+    Machines(jobs, job, TerminalReporter()).reset(parse_targets(vms, job.vm_count))
 
 
 @click.command()
@@ -32,7 +32,7 @@ def save(vm: str, dest: str | None) -> None:
     """
     jobs, job = ready_job()
     rank = parse_target(vm, job.vm_count)
-    click.echo(checkpoints.save(jobs, job, rank, dest, TerminalReporter()).label)
+    click.echo(Machines(jobs, job, TerminalReporter()).save(rank, dest).label)
 
 
 @click.command()
@@ -50,5 +50,4 @@ def ckpt(directory: str, goes_on: bool) -> None:
         advice = f"Restore it with: vclust alloc -r {shlex.quote(directory)}"
         say(f"saved {format_bytes(size)}. {advice}")
 
-    jobs, job = ready_job()
-    checkpoints.make_checkpoint(jobs, job, directory, goes_on, TerminalReporter(), on_saved)
+    Machines(*ready_job(), TerminalReporter()).checkpoint(directory, goes_on, on_saved)

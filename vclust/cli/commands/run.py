@@ -93,14 +93,17 @@ def _ranks(targets: tuple[str, ...], vm_count: int, spec: Command, folded: bool)
 
 def _run_in_new(request: "Request", targets: tuple[str, ...], spec: Command, folded: bool) -> int:
     from ...client.allocation.attached import allocate
+    from ...model.lifecycle import finished
 
     ranks = _ranks(targets, sum(n for _, n in parse_parts(request.definition)), spec, folded)
-    with allocate(request, TerminalReporter()) as cluster:
-        if cluster.await_ready():
-            cluster.exit_status = _run(cluster.job, ranks, spec, folded, cluster.grace)
-    if cluster.job.reason:
-        say(cluster.job.end_message)
-    return cluster.exit_status or cluster.job.exit_status or 0
+    status = 0
+    with allocate(request, TerminalReporter()) as launcher:
+        if launcher.await_ready():
+            status = _run(launcher.job, ranks, spec, folded, launcher.grace)
+            launcher.on_end(finished(status))
+    if launcher.job.reason:
+        say(launcher.job.end_message)
+    return status or launcher.job.exit_status or 0
 
 
 def _run(job: Job, ranks: list[int], spec: Command, folded: bool, timeout: float | None) -> int:

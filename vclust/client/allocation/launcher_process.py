@@ -149,14 +149,14 @@ def _serve(link: socket.socket) -> None:
 
     for watch in (await_owner, await_release):
         threading.Thread(target=watch, daemon=True).start()
-    with allocate(call.request, Forwarder(update)) as cluster:
-        ends.append(cluster.end)
-        if not cluster.await_ready():
-            raise VclustError(cluster.job.end_message)
-        update(Ready(cluster.job))
-        cluster.wait()
-        if cluster.drive_fault:
-            raise VclustError(cluster.job.end_message)
+    with allocate(call.request, Forwarder(update)) as launcher:
+        ends.append(launcher.on_end)
+        if not launcher.await_ready():
+            raise VclustError(launcher.job.end_message)
+        update(Ready(launcher.job))
+        launcher.released.wait()
+        if launcher.drive_fault:
+            raise VclustError(launcher.job.end_message)
 
 
 def _answer(error: Exception) -> Message:

@@ -9,12 +9,12 @@ from operator import attrgetter
 from ...jobs.directory import JobDirectory
 from ...jobs.record import Job
 from ...model.errors import UsageError
-from ...model.task import MAX_ID, Choice
+from ...model.task import Choice
 from ...protocol.task_calls import TaskInfo
 from ...system.debug_log import ignored
 from ...tasks.log import read_history
 from ...tasks.store import TaskStore
-from ...tasks.task import Task, no_such_ids, no_such_name, tally
+from ...tasks.task import Task, choose, tally
 from ..jobs import Jobs
 
 
@@ -57,26 +57,10 @@ class Logs:
         return cls(stores, is_of_job=True)
 
     def describe(self, choice: Choice) -> Iterator[TaskInfo]:
-        return map(Task.describe, self._choose(choice))
+        return map(Task.describe, choose(self._between, choice))
 
     def count(self, choice: Choice) -> dict[str, int]:
-        return tally(self._choose(choice))
-
-    def _choose(self, choice: Choice) -> Iterator[Task]:
-        """The chosen tasks by id. Raise UsageError at once if an id or a name fits none."""
-        for first, last in choice.spans or ():
-            if not any(self._between(first, last)):
-                raise no_such_ids(first, last)
-        if choice.name is not None and not any(self._named(choice)):
-            raise no_such_name(choice.name)
-        return (it for it in self._named(choice) if not choice.states or it.state in choice.states)
-
-    def _named(self, choice: Choice) -> Iterator[Task]:
-        done = -1  # spans may overlap
-        for first, last in [(0, MAX_ID)] if choice.spans is None else sorted(choice.spans):
-            found = self._between(max(first, done + 1), last)
-            yield from (task for task in found if choice.name in (None, task.name))
-            done = max(done, last)
+        return tally(choose(self._between, choice))
 
     def _between(self, first: int, last: int) -> Iterator[Task]:
         key = attrgetter("id")

@@ -17,10 +17,9 @@ from ...protocol import task_calls as calls
 from ...protocol.blocking import Connection, Disconnected
 from ...protocol.envelope import Call, Result
 from ...protocol.task_calls import Accepted, Tally, TaskInfo, TaskLimit
-from .. import job_end
 from ..forks import reset_in_child
 from ..jobs import Jobs, is_unready
-from ..launcher_calls import JobEnded, ask
+from ..launcher_calls import LauncherClient
 from .logs import Logs, living
 from .submission import completed, log_path
 
@@ -29,13 +28,11 @@ _PAUSE_SECONDS = 1
 _CANCEL_MARGIN = 15  # beyond the grace period
 
 
-class Tasks:
+class Tasks(LauncherClient):
     """A client of one job's task queue. Any thread may use it."""
 
     def __init__(self, jobs: Jobs, job: Job, reporter: Reporter) -> None:
-        self._jobs = jobs
-        self.job = job
-        self._reporter = reporter
+        super().__init__(jobs, job, reporter)
         self._directory = jobs.directory(job)
         self._begin()
         reset_in_child(self, Tasks._begin)
@@ -69,13 +66,11 @@ class Tasks:
             None if commands is None else [*commands], options, log, resumes
         )
         while isinstance(answer := self._demand(request), calls.LogHeld):
-            if other := living(
-                self._jobs, (answer.job, answer.cluster)
-            ):  # both would run its tasks
+            if other := living(self._jobs, answer.holder):  # both would run its tasks
                 raise UsageError(
                     f"job {other.label} is using {log}.", "Resume it when that has ended."
                 )
-            request = replace(request, dead=answer.cluster)
+            request = replace(request, dead=answer.holder[1])
         if answer.elsewhere:
             self._reporter.notice(
                 f"{answer.elsewhere} of these were submitted from another directory before, so "
@@ -159,12 +154,6 @@ class Tasks:
     def logs(self) -> Logs:
         return Logs.of_job(self.job, self._directory)
 
-    def has_ended(self, at_once: bool = False) -> bool:
-        """Whether the job has ended, which would explain a lost connection."""
-        ended = job_end.ended(self._jobs, self.job, at_once)
-        self.job = ended or self.job
-        return bool(ended)
-
     def _await_start(self, deadline: float | None) -> bool:
         pause = _PAUSE_SECONDS / 10
         while is_unready(self.job):
@@ -178,13 +167,8 @@ class Tasks:
         return True
 
     def _demand(self, call: Call[Result, None]) -> Result:
-        """Make a call that only a running job can answer."""
-        self.job = self._jobs.await_ready(self.job, self._reporter)
         try:
-            return ask(self._jobs, self.job, call, connected=self._connected)
-        except JobEnded as ended:
-            self.job = ended.job
-            raise
+            return self.ask(call)
         except Disconnected as error:
             raise Unreachable(str(error), "`vclust task list` shows what it has done.") from None
 

@@ -19,7 +19,8 @@ from ...model.task import MAX_WORD
 from ...protocol.streams import CommandEnded, RunCommand
 from ...system import codec
 from .attempt import Attempt
-from .background import WINDOW, BackgroundCommand, marked
+from .background import BackgroundCommand, marked
+from .joinable import WINDOW
 
 # Arguments: pairs of a VM and its slots. It writes its directory and then each request, all ended
 # by NUL, and reads lines with a request's number and status.

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 
 from ...guest.command import Result
 from ...guest.wire import Kind, Payload
@@ -12,6 +11,7 @@ from ...model.service import MAX_SERVICES, log_path
 from ...model.shell import shown
 from ...protocol.calls import Service, ServiceInfo, ServiceStart
 from ...system.directories import make_directory
+from ...system.loop import within
 from ...vm.console import Console
 from ..rank import Node, Rank
 from .background import BackgroundCommand
@@ -61,12 +61,10 @@ class RunningService:
         """Start the service, and return why it has not stayed up, or nothing."""
         self._process.start()
         try:
-            await asyncio.wait_for(self._begun.wait(), _INIT_SECONDS)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._ended.wait(), self._request.settle)
-        except TimeoutError:
-            self._process.stop(grace)
-            return f"did not get past its init command within {_INIT_SECONDS} s"
+            if not await within(_INIT_SECONDS, self._begun):
+                self._process.stop(grace)
+                return f"did not get past its init command within {_INIT_SECONDS} s"
+            await within(self._request.settle, self._ended)
         except asyncio.CancelledError:  # its client has given up
             self._process.stop(grace)
             raise

@@ -12,6 +12,7 @@ from ...guest.link import Link
 from ...guest.setup.machine import Machine
 from ...guest.wire import Kind, Payload, ProtocolError
 from ...model.text import printable
+from ...system.loop import within
 from .channel import ENDING_SIGNALS, Channel, InternalCommand, Peer
 from .liveness import SILENCE_SECONDS, LivenessProbe
 
@@ -39,7 +40,7 @@ class Session:
         self._caller_env: dict[str, str] | None = None
         self._numbers = itertools.count(1)
         self._awaited: tuple[Kind, asyncio.Future[bytes]] | None = None
-        self._pulse: LivenessProbe | None = None
+        self._liveness: LivenessProbe | None = None
         self._probe: InternalCommand | None = None
         self._link = Link(self._loop, fd, wire.Decoder(0), self._on_frame, self._on_end)
 
@@ -65,15 +66,13 @@ class Session:
             if is_frozen:
                 self._give_up()
 
-        self._stop_pulse()
-        self._pulse = LivenessProbe(self._ask, lambda: self._held is not None, changed)
+        self._stop_monitoring()
+        self._liveness = LivenessProbe(self._ask, lambda: self._held is not None, changed)
 
     async def answers(self, seconds: float) -> bool:
         self._echoed.clear()
         self._ask()
-        with suppress(TimeoutError):
-            return await asyncio.wait_for(self._echoed.wait(), seconds)
-        return False
+        return await within(seconds, self._echoed)
 
     async def proves_alive(self, seconds: float) -> bool:
         """Whether the guest answers. New commands wait, so that none is blamed for its death."""
@@ -164,7 +163,7 @@ class Session:
         for _ in range(64):  # results may be waiting in the socket
             if not self._link.receive():
                 break
-        self._stop_pulse()
+        self._stop_monitoring()
         self.has_greeted = False
         for channel in [*self._channels.values(), *self._deferred]:
             if channel.has_begun and (words := last_words[: channel.room]):
@@ -174,13 +173,13 @@ class Session:
             channels.clear()
 
     def close(self) -> None:
-        self._stop_pulse()
+        self._stop_monitoring()
         self._link.close()
 
-    def _stop_pulse(self) -> None:
-        if self._pulse:
-            self._pulse.stop()
-            self._pulse = None
+    def _stop_monitoring(self) -> None:
+        if self._liveness:
+            self._liveness.stop()
+            self._liveness = None
 
     def _ask(self) -> None:
         if self._has_ping:
@@ -215,8 +214,8 @@ class Session:
         if self._link.outbox.pending > _MAX_UNREAD + wire.MAX_WINDOW * len(self._channels):
             raise ProtocolError("it writes and never reads")
         self._unheard.clear()
-        if self._pulse:
-            self._pulse.hear()
+        if self._liveness:
+            self._liveness.hear()
         if kind is Kind.SYNC and self._awaited and self._awaited[0] is Kind.HELLO:
             return
         if self._awaited and kind is self._awaited[0]:

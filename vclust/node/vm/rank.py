@@ -14,7 +14,7 @@ from ...model.errors import UsageError, VclustError
 from ...model.states import VmState
 from ...network.forwarder import Forwarder
 from ...protocol.envelope import Notice, Working
-from ...protocol.events import DrivesBusy, VmCrashed, tell
+from ...protocol.events import VmCrashed, tell
 from ...system.files import digest
 from ...vm.boot.cloud_init import CloudInitBoot
 from ...vm.boot.disk import DiskBoot
@@ -28,7 +28,7 @@ from ...vm.qemu.binary import Qemu
 from ...vm.spec import SavedVm, VmSpec
 from ...vm.warm import WarmImage
 from ..commands.channel import Channel
-from ..commands.console_tap import ConsoleTap
+from ..commands.joinable import SerialConsole
 from ..commands.session import Session
 from ..rank import Node, Rank
 from .cpu_binding import bind_threads
@@ -60,7 +60,7 @@ class VmRank(Rank):
         self._network = network
         self._saved = node.plan.saved[rank] if node.plan.saved else None
         self._console = Console(node.job_dir / f"logs/{self._name}.log")
-        self._taps: list[ConsoleTap] = []
+        self._serial = SerialConsole(self._console, self._type)
         self._seconds = spec.boot_timeout
         self._guest: Guest | None = None
         self._replacing = asyncio.Lock()
@@ -75,8 +75,7 @@ class VmRank(Rank):
 
     def open(self, channel: Channel) -> None:
         if channel.command.argv[0] == CONSOLE and not self._gone:
-            self._taps = [tap for tap in self._taps if not tap.channel.finished]
-            self._taps.append(ConsoleTap(channel, self._console, self._type))
+            self._serial.admit(channel)
         else:
             super().open(channel)
 
@@ -208,7 +207,7 @@ class VmRank(Rank):
         else:
             from .shutdown import power_off
 
-            on_wait = partial(tell, DrivesBusy())
+            on_wait = partial(tell, Working("shutting down the VMs that have drives"))
             grace, stall = self._node.plan.grace, self._last_stall if self.trouble else None
             self.drive_fault = await power_off(self._guest, self._session, stall, grace, on_wait)
 
@@ -337,6 +336,5 @@ class VmRank(Rank):
             await self._guest.close()
 
     async def _release(self) -> None:
-        for tap in self._taps:
-            tap.end(Result.lost(self._gone))
+        self._serial.end(Result.lost(self._gone))
         await self._close_guest()

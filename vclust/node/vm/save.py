@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -20,7 +20,7 @@ from ...model.shell import ANY_SHELL
 from ...model.text import quoted
 from ...protocol.calls import SavedDisk
 from ...protocol.envelope import Notice
-from ...system.loop import uninterrupted
+from ...system.loop import uninterrupted, within
 from ...vm import drives
 from ...vm.boot.disk import DiskBoot
 from ...vm.devices import Drive, RootDisk, Share
@@ -188,9 +188,7 @@ class VmSaver:
             return
         internal_command = self._session.internal_command("freeze")
         try:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(internal_command.heard.wait(), _GUEST_SECONDS)
-            if not internal_command.heard.is_set():
+            if not await within(_GUEST_SECONDS, internal_command.heard):
                 raise VclustError(f"{self._name} did not freeze within {_GUEST_SECONDS} s.")
             if not internal_command.channel.finished:
                 yield
@@ -206,7 +204,9 @@ class VmSaver:
         except TimeoutError:
             raise VclustError(f"{self._name} did not {verb} within {_GUEST_SECONDS} s.") from None
         if error_text:
-            is_busy = _status(internal_command, error_text) == faults.BUSY
+            status = internal_command.result and internal_command.result.status
+            # Agents in older checkpoints and images have no such status, only the text.
+            is_busy = status == faults.BUSY or error_text.endswith("is busy")
             hint = "End what uses it, and try again." if is_busy else ""
             raise refusal(f"{self._name}: {error_text}.", hint)
 
@@ -216,17 +216,6 @@ class VmSaver:
     async def _in_thread(self, work: Callable[[], T]) -> T:
         """Do the work in a thread, which stops soon after the client has gone."""
         return await uninterrupted(asyncio.to_thread(work))
-
-
-def _status(command: InternalCommand, error_text: str) -> int:
-    """The code of a failed command of the guest agent's."""
-    status = command.result.status if command.result else faults.FAILED
-    return _status_from_stored_agent(error_text) if status == faults.FAILED else status
-
-
-def _status_from_stored_agent(error_text: str) -> int:
-    """Read a code from the text, since agents in older checkpoints and images send none."""
-    return faults.BUSY if error_text.endswith("is busy") else faults.FAILED
 
 
 def _title(command: Command) -> str:

@@ -2,8 +2,6 @@
 
 import asyncio
 import os
-import threading
-from concurrent.futures import Future
 
 from ...guest.kernel import kernel_version
 from ...guest.setup.machine import BLANK
@@ -85,8 +83,8 @@ class WarmImages:
             self._node.tell(Working(text))
             lock = os.open(entry.build_lock, os.O_RDWR | os.O_CREAT, 0o600)
             try:
-                if not acquire(lock) and not await _acquire_later(lock, seconds / 2):
-                    raise OSError("another cluster has been building the snapshot for too long.")
+                if not acquire(lock) and not await asyncio.to_thread(acquire, lock, seconds / 2):
+                    raise OSError("another cluster has been building its warm image for too long.")
                 if image := entry.open():
                     return image
                 await self._build(entry, qemu, spec, console, deadline)
@@ -132,7 +130,7 @@ class WarmImages:
             resources.close()
             os.close(memory)
         if (size := disk_usage(entry.disk.parent)) > self._limit:
-            text = f"a snapshot of {size >> 20} MiB will not be kept; raise warm-cache-size"
+            text = f"a warm image of {size >> 20} MiB will not be kept; raise warm-cache-size"
             self._node.tell(Notice(text))
         self._trim()
 
@@ -146,18 +144,3 @@ async def _check_kernel(guest: Guest) -> None:
             f"{guest.spec.name} boots cold: clones of its kernel ({release}), which is older "
             "than 5.12, could share their random numbers"
         )
-
-
-async def _acquire_later(lock: int, seconds: float) -> bool:
-    """`acquire`, on a thread that does not hold up the process's exit as an executor's would."""
-    result: Future[bool] = Future()
-    result.set_running_or_notify_cancel()
-    copy = os.dup(lock)
-
-    def wait() -> None:
-        acquired = acquire(copy, seconds)
-        os.close(copy)
-        result.set_result(acquired)
-
-    threading.Thread(target=wait, daemon=True).start()
-    return await asyncio.wrap_future(result)
