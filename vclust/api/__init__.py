@@ -1,31 +1,13 @@
 """The public Python interface. doc/guide/python.md is its manual."""
 
-from ..client.images import ImageDetails, ImageRevision
-from ..client.keys import Keys
-from ..model.errors import UsageError, VclustError
-from ..protocol.calls import ServiceInfo
-from ..protocol.key_calls import KeyInfo
-from ..protocol.task_calls import TaskInfo
-from .allocation import allocate, connect, restore
-from .cluster import Cluster
-from .futures import TaskFuture
-from .images import Images
-from .results import RunResult
-
-__all__ = [
-    "Cluster",
-    "ImageDetails",
-    "ImageRevision",
-    "Images",
-    "KeyInfo",
-    "Keys",
-    "RunResult",
-    "ServiceInfo",
-    "TaskFuture",
-    "TaskInfo",
-    "UsageError",
-    "VclustError",
-    "allocate",
-    "connect",
-    "restore",
-]
+from ..client.images import ImageDetails as ImageDetails, ImageRevision as ImageRevision
+from ..client.keys import Keys as Keys
+from ..model.errors import UsageError as UsageError, VclustError as VclustError
+from ..protocol.calls import ServiceInfo as ServiceInfo
+from ..protocol.key_calls import KeyInfo as KeyInfo
+from ..protocol.task_calls import TaskInfo as TaskInfo
+from .allocation import allocate as allocate, connect as connect, restore as restore
+from .cluster import Cluster as Cluster
+from .futures import TaskFuture as TaskFuture
+from .images import Images as Images
+from .results import RunResult as RunResult

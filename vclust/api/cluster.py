@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self, TypedDict, Unpack
 
-from ..client.checkpoints import Machines
+from ..client.checkpoints import Checkpoints, Machines
 from ..client.console_logs import console_text
 from ..client.copy.transfer import Copier
 from ..client.jobs import Jobs
@@ -175,7 +175,7 @@ class Cluster:
 
     def checkpoint(self, directory: PathLike, *, keep_running: bool = False) -> None:
         """Save every VM's memory and disk for `vclust.restore`. By default the job then ends."""
-        Machines(*self._client).checkpoint(text_of(directory), bool(keep_running), lambda _: None)
+        Checkpoints(*self._client).make(text_of(directory), bool(keep_running), lambda _: None)
 
     def console_log(self, vm: str | int = 0) -> str:
         """What a VM's serial console has shown so far, also after the job's end."""

@@ -68,16 +68,6 @@ def start_launcher(
     spawn.reap_later(launcher)
 
 
-def start_agents(
-    argv: Sequence[str], env: Mapping[str, str], fds: Sequence[int] = ()
-) -> spawn.Child:
-    """Start a node agent, or a process that stands for several, with pipes to and from it."""
-    pipe, merged = spawn.PIPE, spawn.MERGED
-    return spawn.start(
-        argv, stdin=pipe, stdout=pipe, stderr=merged, env=env, cwd="/", fds=fds, session=True
-    )
-
-
 class Observer(Protocol):
     """The launcher, as its allocation sees it. Any thread may call it."""
 

@@ -29,11 +29,9 @@ def call_helper(site: SiteSettings, verb: str, request: object) -> bytes:
     if not site.setup_helper:
         raise UsageError("this needs the setup helper, and batch.yaml has no setup-helper.")
     argv = [*(["sudo", "-n", "--"] if os.getuid() else []), site.setup_helper, verb]
-    pipe, env = spawn.PIPE, {"PATH": os.environ.get("PATH", os.defpath), "LC_ALL": "C"}
+    env = {"PATH": os.environ.get("PATH", os.defpath), "LC_ALL": "C"}
     with os_errors_as(UsageError, f"cannot run {argv[0]}, for the setup helper"):
-        child = spawn.start(
-            argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env, cwd="/", session=True
-        )
+        child = spawn.start_piped(argv, env, stderr=spawn.PIPE)
     try:
         output, errors = child.communicate(codec.encode(request), _HELPER_SECONDS)
     except subprocess.TimeoutExpired:

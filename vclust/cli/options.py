@@ -1,5 +1,7 @@
 """Options that several commands share."""
 
+import os
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -8,6 +10,7 @@ import click
 
 from ..model import units
 from ..model.errors import UsageError, blamed_on
+from ..model.text import quoted
 
 if TYPE_CHECKING:
     from ..model.request import Request
@@ -181,3 +184,28 @@ def make_request(definition: str, name: str | None, options: dict[str, Any]) -> 
     from ..model.request import Request
 
     return Request(definition, name, stated=tuple(given(options)), **given(options))
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not re.fullmatch(r"[^\s=]+", name):
+        raise UsageError(f"{quoted(text)} is neither NAME=VALUE nor NAME.")
+    if not equals and name not in os.environ:
+        raise UsageError(f"{name} is not set here.", f"Write {name}=VALUE.")
+    return name, value if equals else os.environ[name]
+
+
+surroundings = group(
+    click.option(
+        "--env",
+        metavar="NAME[=VALUE]",
+        multiple=True,
+        callback=parsed(_variable),
+        help="Set a variable, or pass on yours. May be repeated.",
+    ),
+    click.option("--cwd", metavar="DIR", help="Run in this directory of the VM."),
+    click.option("--user", metavar="USER", help="Run as this user of the VM [root]."),
+)
+targets_option = click.option(
+    "-w", "targets", metavar="VMS", multiple=True, help="Only in these, as in 'vm[0-3]'."
+)

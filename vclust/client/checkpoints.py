@@ -44,7 +44,17 @@ class Machines(LauncherClient):
             note = f"saved from {vm} of job {self.job.id}, which ran {disk.image}"
             return repository.publish(staged, name or disk.image, note, disk.size, layers)
 
-    def checkpoint(self, place: str, goes_on: bool, on_saved: Callable[[int], None]) -> None:
+    def _merge(self, layers: list[Path]) -> str:
+        whole, disk = layers[0].with_name("whole"), disks.chain(list(map(str, layers)))
+        qemu_img = disks.find_qemu_img(self._jobs.settings)
+        disks.convert(qemu_img, disk, whole, "qcow2", "merging its layers", self._reporter)
+        for layer in layers:
+            layer.unlink(missing_ok=True)
+        return blobs.seal(whole, "qcow2")
+
+
+class Checkpoints(LauncherClient):
+    def make(self, place: str, goes_on: bool, on_saved: Callable[[int], None]) -> None:
         """Save the cluster. `on_saved` gets the size in bytes, before the job ends or goes on."""
         job, directory = self.job, Path(os.path.abspath(place))
         if not place:
@@ -76,14 +86,6 @@ class Machines(LauncherClient):
                     directory.rmdir()
         if not goes_on and not is_inside:
             self._jobs.await_release(job)
-
-    def _merge(self, layers: list[Path]) -> str:
-        whole, disk = layers[0].with_name("whole"), disks.chain(list(map(str, layers)))
-        qemu_img = disks.find_qemu_img(self._jobs.settings)
-        disks.convert(qemu_img, disk, whole, "qcow2", "merging its layers", self._reporter)
-        for layer in layers:
-            layer.unlink(missing_ok=True)
-        return blobs.seal(whole, "qcow2")
 
     @contextmanager
     def _connected(self) -> Iterator[Connection]:

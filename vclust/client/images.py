@@ -187,9 +187,9 @@ def _facts(repository: Repository, revision: Revision) -> ImageRevision:
         repository="site" if repository.is_site else "user",
         kind="disk" if revision.layers else "kernel",
         size=revision.size,
-        bytes=revision.stored,
+        bytes=sum(revision.files.values()),
         layers=len(revision.layers),
         created_at=revision.created,
         note=revision.note,
-        directory=str(repository.root / revision.name / str(revision.number)),
+        directory=str(revision.directory),
     )

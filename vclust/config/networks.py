@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..model.errors import UsageError, nearest
 from ..model.text import quoted
@@ -24,25 +24,22 @@ _BOUNDS = {
 }
 
 
-class Network(NamedTuple):
-    name: str
-    interface: str | None  # else the one that leads to etcd
-    mtu: int | None  # else the most that the interfaces of all the cluster's hosts carry
-    port: int
-    ids: range
-
-
-class _Settings(Struct, frozen=True, rename="kebab"):
-    interface: str | None = None
-    mtu: int | None = None
+class Network(Struct, frozen=True, rename="kebab"):
+    name: str = ""
+    interface: str | None = None  # else the one that leads to etcd
+    mtu: int | None = None  # else the most that the interfaces of all the cluster's hosts carry
     port: int = 4789
     first_id: int = 1
     last_id: int = _LAST_ID
 
+    @property
+    def ids(self) -> range:
+        return range(self.first_id, self.last_id + 1)
+
 
 class _Entry(Struct):
     type: str | None = None
-    settings: _Settings = _Settings()
+    settings: Network = Network()
 
 
 class _Set(Struct):
@@ -70,10 +67,7 @@ def load_networks(resource_set: str | None, directory: Path = SITE_DIR) -> list[
         raise UsageError(f"there is no resource set {quoted(resource_set)}. {known}")
     default = next((chosen for chosen in sets.values() if chosen.default), _Set())
     names = networks if resource_set is None else sets.get(resource_set, default).networks
-    return [
-        Network(name, it.interface, it.mtu, it.port, range(it.first_id, it.last_id + 1))
-        for name, it in ((name, networks[name].settings) for name in names)
-    ]
+    return [replace(networks[name].settings, name=name) for name in names]
 
 
 def _read(field: str, value: str) -> object:

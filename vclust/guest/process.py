@@ -10,8 +10,7 @@ from contextlib import suppress
 from functools import partial
 from resource import struct_rusage
 
-from . import cgroups
-from . import command as outcomes
+from . import cgroups, command as outcomes
 from .command import MARK, Command, Result
 from .kernel import oom_kills
 from .link import BULK, Outbox, widen

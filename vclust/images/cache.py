@@ -14,7 +14,7 @@ from ..model.errors import VclustError
 from ..model.report import Reporter
 from ..system.debug_log import ignored
 from ..system.directories import host_name, make_directory
-from ..system.files import disk_usage, entries, locked, remove_tree
+from ..system.files import entries, locked, remove_tree, remove_trees
 from ..system.records import read_record, write_record
 from . import leases
 
@@ -58,9 +58,6 @@ class Cache:
         with ignored(OSError):
             os.utime(directory)
         return directory, record
-
-    def keys(self) -> list[str]:
-        return [path.name for path in entries(self._root) if not path.name.startswith(".")]
 
     def obtain(
         self, key: str, build: Callable[[Path], Contents], reporter: Reporter
@@ -109,18 +106,12 @@ class Cache:
                     raise
 
     def _trim(self, keep: int, dry_run: bool = False) -> list[tuple[Path, int]]:
-        used = []
-        for key in self.keys():
-            with suppress(FileNotFoundError):  # another host trims too
-                used.append((self._root / key).stat().st_mtime)
-        used.sort(reverse=True)
-        horizon = min([time.time() - IN_USE_SECONDS, *used[:keep]])
-        removed, spared = [], leases.ids_in_use(self._root) | {leases.DIRECTORY}
+        used: dict[Path, float] = {}
         for path in entries(self._root):
-            with suppress(FileNotFoundError):
-                is_old = path.stat().st_mtime < horizon and path.name not in spared
-                if is_old or path == self._scratch:
-                    removed.append((path, disk_usage(path)))
-                    if not dry_run:
-                        remove_tree(path)
-        return removed
+            with suppress(FileNotFoundError):  # another host trims too
+                used[path] = path.stat().st_mtime
+        times = sorted((at for it, at in used.items() if not it.name.startswith(".")), reverse=True)
+        horizon = min([time.time() - IN_USE_SECONDS, *times[:keep]])
+        spared = leases.ids_in_use(self._root) | {leases.DIRECTORY}
+        old = {path for path, at in used.items() if at < horizon and path.name not in spared}
+        return remove_trees((it for it in used if it in old or it == self._scratch), dry_run)

@@ -12,18 +12,18 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from ..config.settings import Settings
 from ..model.definition import NAME
-from ..model.errors import UsageError, VclustError, nearest
+from ..model.errors import UsageError, VclustError, nearest, os_errors_as
 from ..model.request import Use
 from ..model.text import quoted
 from ..system.debug_log import ignored
 from ..system.directories import make_directory
-from ..system.files import disk_usage, entries, refresh, remove_tree, sync
+from ..system.files import entries, refresh, remove_tree, remove_trees, sync
 from ..system.records import read_record, write_record
 from .leases import ids_in_use
 
@@ -43,33 +43,27 @@ class _Record(Struct):
     id: str
     created: float
     note: str
-    size: int
-    layers: list[str]
-    kernel: str
-    initramfs: str
-    files: dict[str, int]  # their sizes
-
-
-class Revision(NamedTuple):
-    repository: Path
-    name: str
-    number: int
-    id: str
-    created: float
-    note: str
     size: int  # of the disk
     layers: tuple[str, ...]
     kernel: str  # an image like tiny has this and the next, and no layers
     initramfs: str
-    stored: int  # bytes
+    files: dict[str, int]  # their sizes
+
+
+class Revision(_Record):
+    """A revision as it has been found, with the paths of its layers, kernel and initramfs."""
+
+    repository: Path
+    name: str
+    number: int
 
     @property
     def label(self) -> str:
         return f"{self.name}@{self.number}"
 
     @property
-    def files(self) -> list[str]:
-        return [path for path in (*self.layers, self.kernel, self.initramfs) if path]
+    def directory(self) -> Path:
+        return self.repository / self.name / str(self.number)
 
 
 @contextmanager
@@ -78,7 +72,7 @@ def reading(revision: Revision | None) -> Iterator[None]:
     try:
         yield
     except (VclustError, OSError):
-        if revision and not os.path.exists(revision.files[0]):
+        if revision and not os.path.exists(revision.directory):
             raise Deleted(revision.label) from None
         raise
 
@@ -118,9 +112,8 @@ class Repository:
                 layers = tuple(str(directory / layer) for layer in record.layers)
                 kernel = record.kernel and str(directory / record.kernel)
                 initramfs = record.initramfs and str(directory / record.initramfs)
-                facts = record.id, record.created, record.note, record.size
-                stored = sum(record.files.values())
-                return Revision(self.root, name, number, *facts, layers, kernel, initramfs, stored)
+                found = replace(record, layers=layers, kernel=kernel, initramfs=initramfs)
+                return Revision(**asdict(found), repository=self.root, name=name, number=number)
         if number not in self.numbers(name):
             raise Deleted(f"{name}@{number}")
         raise UsageError(
@@ -135,9 +128,8 @@ class Repository:
         self.purge()
         directory = make_directory(self.root / ".staging" / os.urandom(8).hex())
         try:
-            yield directory
-        except OSError as error:
-            raise VclustError(f"cannot write in {self.root}: {error.strerror or error}.") from None
+            with os_errors_as(VclustError, f"cannot write in {self.root}"):
+                yield directory
         finally:
             remove_tree(directory)
 
@@ -154,7 +146,7 @@ class Repository:
         """Make the staged files, given by their names, the image's next revision."""
         refresh(staged)
         files = _sizes(staged, filter(None, (*layers, kernel, initramfs)))
-        record = _Record(staged.name, time.time(), note, size, [*layers], kernel, initramfs, files)
+        record = _Record(staged.name, time.time(), note, size, (*layers,), kernel, initramfs, files)
         write_record(staged / _RECORD, record)
         if self.is_site:
             for path in (*staged.iterdir(), staged):
@@ -195,17 +187,12 @@ class Repository:
         self, timeout: float = _ABANDONED_SECONDS, dry_run: bool = False
     ) -> list[tuple[Path, int]]:
         """Remove what was deleted and is not in use, and what killed commands have left."""
-        aside, removed = entries(self.root / ".deleted"), []
-        in_use = ids_in_use(self.root)
+        aside, in_use = entries(self.root / ".deleted"), ids_in_use(self.root)
         doomed = [path for path in aside if path.stem not in in_use]
         if self.is_site:
             doomed = [path for path in doomed if _age(path) > _SITE_KEEPS_SECONDS]
         doomed += [p for p in entries(self.root / ".staging") if _age(p) > timeout]
-        for path in doomed:
-            removed.append((path, disk_usage(path)))
-            if not dry_run:
-                remove_tree(path)
-        return removed
+        return remove_trees(doomed, dry_run)
 
     @staticmethod
     def _listing(directory: Path) -> list[str]:

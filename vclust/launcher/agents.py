@@ -17,7 +17,7 @@ from ..protocol.hosts import ScheduledHosts
 from ..protocol.listening import open_files_limit
 from ..system import spawn
 from ..system.debug_log import debug
-from ..system.loop import lines_of, read_pipe, within
+from ..system.loop import in_background, lines_of, read_pipe, within
 from .links import Links
 
 _STOP_MARGIN = 12  # beyond the grace periods: for a guest's last answer, and QEMU's exit
@@ -36,13 +36,11 @@ class Agents:
         plan: Plan,
         on_event: Callable[[events.Event], None],
         on_introduced: Callable[[list[Endpoint]], Coroutine[Any, Any, None]],
-        start: Callable[[Coroutine[Any, Any, None]], object],
     ) -> None:
         self._allocation = allocation
         self._plan = plan
         self._on_event = on_event
         self._on_introduced = on_introduced
-        self._start = start
         self._margin = _STOP_MARGIN
         self._hosts = allocation.placement.hosts
         self._started: set[str] = set()
@@ -64,7 +62,7 @@ class Agents:
         self._stdin, _ = await loop.connect_write_pipe(asyncio.Protocol, self._child.stdin)
         job, runs, limit = allocation.job, allocation.placement.runs(), allocation.time_limit
         self._order(Order(job, runs, self._plan, secret, limit, hosts))
-        self._start(self._listen())
+        in_background(self._listen())
 
     @property
     def silent(self) -> list[str]:
@@ -78,7 +76,7 @@ class Agents:
     def watch(self, most: int | None = None) -> None:
         """Stay connected to that many more of the agents, by default all."""
         for host in (unwatched := self._unwatched or [])[:most]:
-            self._start(self.links.watch(host, self._hear_from_link))
+            in_background(self.links.watch(host, self._hear_from_link))
         del unwatched[:most]
 
     async def close_drives(self, on_wait: Callable[[], Coroutine[Any, Any, None]]) -> str:
@@ -108,9 +106,9 @@ class Agents:
         else:
             late, last = self._plan.grace + _GREETING_SECONDS, 2 * self._plan.grace + self._margin
         if not await within(late, self._exited):
-            self._start(asyncio.to_thread(self._allocation.wake))
+            in_background(asyncio.to_thread(self._allocation.wake))
             for host in self._hosts if self._unwatched is not None else ():
-                self._start(self.links.dismiss(host))
+                in_background(self.links.dismiss(host))
         if not await within(last - late, self._exited):
             self._allocation.abandon(self._child)
             if not await within(self._margin, self._exited):
@@ -154,7 +152,7 @@ class Agents:
             case events.Listening(endpoint):
                 self._greetings[endpoint.host] = event
                 if len(self._greetings) == len(self._hosts):
-                    self._start(self._introduce([self._greetings[it] for it in self._hosts]))
+                    in_background(self._introduce([self._greetings[it] for it in self._hosts]))
             case events.Linked(host):
                 self._unlinked.discard(host)
                 while self._withheld and not self._unlinked:
@@ -187,7 +185,7 @@ class Agents:
             self._hear(events.Failed(str(error)))
             return
         self._order(Introductions(endpoints))
-        self.links = Links(endpoints, allocation.placement, allocation.directory.path, self._start)
+        self.links = Links(endpoints, allocation.placement, allocation.directory.path)
         self._unwatched = list(self._hosts)
         self.watch(open_files_limit() // 2)  # the job's commands inherit it, so it is raised later
 

@@ -3,12 +3,12 @@
 import asyncio
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 from math import inf
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -67,7 +67,6 @@ class Launcher:
         self._running = HostCommands(allocation, attached, on_exit, reporter)
         self._loop = asyncio.new_event_loop()
         self._loop.set_exception_handler(lambda _, context: self._on_bug(context.get("exception")))
-        self._background: set[asyncio.Task[None]] = set()
         self._changed, self._ready = asyncio.Event(), asyncio.Event()
         self._agents: Agents | None = None
         self._tasks: TaskServer | None = None  # from its first client on
@@ -183,7 +182,7 @@ class Launcher:
                     self._plan = await asyncio.to_thread(held.enter_context, leases)
                     self._last_news = time.monotonic()
                     introduced = partial(server.open_port, self._directory)
-                    agents = Agents(allocation, self._plan, self._on_event, introduced, self._start)
+                    agents = Agents(allocation, self._plan, self._on_event, introduced)
                     await agents.launch()
                     self._agents = agents
                     ending.push_async_callback(agents.stop)
@@ -304,10 +303,6 @@ class Launcher:
     def _post(self, function: Callable[..., None], *arguments: object) -> None:
         self._loop.call_soon_threadsafe(function, *arguments)
         self._loop.call_soon_threadsafe(self._changed.set)
-
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        self._background.add(task := self._loop.create_task(work))
-        task.add_done_callback(self._background.discard)
 
     def _fail(self, error: BaseException) -> None:
         debug("the launcher fails: %r", error)

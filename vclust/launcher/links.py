@@ -5,10 +5,10 @@ Only a refused connection proves that. Silence gets a notice, and ends nothing.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -26,6 +26,7 @@ from ..protocol.peer import Peer, Stream
 from ..system import sockets
 from ..system.debug_log import ignored
 from ..system.directories import host_name
+from ..system.loop import in_background
 
 if TYPE_CHECKING:
     from ..tasks.hosts import Host
@@ -44,18 +45,10 @@ class _AgentPeer(Peer):
 
 
 class Links:
-    def __init__(
-        self,
-        endpoints: Sequence[Endpoint],
-        placement: Placement,
-        job_dir: Path,
-        start: Callable[[Coroutine[Any, Any, None]], object],
-    ) -> None:
-        """`start` runs work in the background."""
+    def __init__(self, endpoints: Sequence[Endpoint], placement: Placement, job_dir: Path) -> None:
         self._endpoints = {endpoint.host: endpoint for endpoint in endpoints}
         self._placement = placement
         self._job_dir = job_dir
-        self._start = start
         self._peers: dict[str, _AgentPeer] = {}
         self._connecting = {host: asyncio.Lock() for host in self._endpoints}
         self._turn = asyncio.Semaphore(tls.CONNECTS_AT_ONCE)
@@ -127,7 +120,7 @@ class Links:
             if not (peer := self._peers.get(host)) or peer.closed.is_set():
                 stream = await self._connect(self._endpoints[host])
                 peer = self._peers[host] = _AgentPeer(stream, f"the node agent on {host}")
-                self._start(self._serve(peer))
+                in_background(self._serve(peer))
                 self._adopt(host, peer)
             return peer
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ..model.placement import Endpoint
 from ..system.debug_log import debug
+from ..system.loop import in_background
 from .switch import Switch
 
 
@@ -22,7 +23,6 @@ class Forwarder:
         self._loop = asyncio.new_event_loop()
         self._loop.set_exception_handler(lambda _, facts: debug("the network's loop: %r", facts))
         self._switch = Switch(self._loop)
-        self._work: list[object] = []  # a loop does not keep its tasks alive
         threading.Thread(target=self._loop.run_forever, name="network", daemon=True).start()
 
     def connect(self, rank: int) -> int:
@@ -38,7 +38,7 @@ class Forwarder:
 
         listener, context = tls.listen(), tls.context(job_dir, server=True)
         work = tls.accept_all(listener, context, lambda far, _: carry_frames(self._switch, far))
-        self._work.append(asyncio.run_coroutine_threadsafe(work, self._loop))
+        self._loop.call_soon_threadsafe(in_background, work)
         return int(listener.getsockname()[1])
 
     async def link(self, job_dir: Path, peers: Sequence[Endpoint]) -> None:
@@ -47,4 +47,4 @@ class Forwarder:
         from .trunks import link
 
         work = link(self._switch, tls.context(job_dir, server=False), peers)
-        self._work += await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))

@@ -10,6 +10,7 @@ from ..model.placement import Endpoint
 from ..protocol import tls
 from ..protocol.peer import Stream
 from ..system.debug_log import ignored
+from ..system.loop import in_background
 from .switch import Switch
 
 _LINK_SECONDS = 30
@@ -23,10 +24,8 @@ async def carry_frames(switch: Switch, stream: Stream) -> None:
     await tls.relay(stream, ours)
 
 
-async def link(
-    switch: Switch, context: tls.Context, peers: Sequence[Endpoint]
-) -> list["asyncio.Task[None]"]:
-    """Connect to each peer. Return the tasks that carry their frames, and connect again."""
+async def link(switch: Switch, context: tls.Context, peers: Sequence[Endpoint]) -> None:
+    """Connect to each peer, and from then on again whenever that connection ends."""
 
     async def keep(peer: Endpoint, stream: Stream) -> None:
         await carry_frames(switch, stream)
@@ -36,7 +35,8 @@ async def link(
                 await carry_frames(switch, await _reach(context, peer))
 
     streams = await asyncio.gather(*(_reach(context, peer) for peer in peers))
-    return [asyncio.create_task(keep(*pair)) for pair in zip(peers, streams, strict=True)]
+    for peer, stream in zip(peers, streams, strict=True):
+        in_background(keep(peer, stream))
 
 
 async def _reach(context: tls.Context, peer: Endpoint) -> Stream:

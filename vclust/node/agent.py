@@ -8,7 +8,6 @@ The end of stdin, which also comes when the launcher is killed, releases every r
 import asyncio
 import os
 import signal
-import socket
 import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
@@ -29,7 +28,7 @@ from ..system import debug_log, sockets, spawn
 from ..system.children import Children
 from ..system.debug_files import DebugFile
 from ..system.directories import host_name
-from ..system.loop import lines_of, read_pipe
+from ..system.loop import in_background, lines_of, read_pipe
 from ..system.processes import descendants, terminate
 from ..system.resources import allow_many_files, allowed_cpus
 from ..vm.devices import Drive
@@ -60,7 +59,6 @@ class _Agent:
         self._remote: RemoteSetup | None = None
         self._clients: ClientServer | None = None
         self._control: ControlServer | None = None
-        self._listening: list[asyncio.Task[None]] = []
         self._with_drives: dict[int, VmRank] = {}
         self._stopping: asyncio.Task[None] | None = None
         self._is_ending = False
@@ -83,8 +81,8 @@ class _Agent:
         terminate(descendants, self._plan.grace)
         if self._clients:
             await self._clients.close(self._plan.grace)
-        if self._remote and self._remote.gateway:
-            await self._remote.gateway.flush(self._plan.grace)
+        if self._remote:
+            await self._remote.flush(self._plan.grace)
         if not self._life.cancelled():
             self._life.result()
 
@@ -146,10 +144,8 @@ class _Agent:
         """Start the ranks, and take connections."""
         hosts = self._order.hosts
         if isinstance(hosts, LauncherHost):
-            directory, placement = (
-                Path(hosts.cluster_dir),
-                Placement.from_runs(self._order.placement),
-            )
+            directory = Path(hosts.cluster_dir)
+            placement = Placement.from_runs(self._order.placement)
             self._start(directory, placement, {}, held)
             endpoint = Endpoint(self._host, host_name(), "", 0, str(directory / NODE_SOCKET))
             return events.Listening(endpoint, tuple(slot.cores for slot in placement.slots))
@@ -183,15 +179,8 @@ class _Agent:
         clients = self._clients = ClientServer(self._ranks, slots, placement.host_count)
         control = self._control = ControlServer(node, self._ranks, partial(self._end, 0))
 
-        async def serve_launcher(connection: socket.socket) -> None:
-            await control.serve(await asyncio.open_unix_connection(sock=connection))
-
-        self._listening = [
-            asyncio.create_task(clients.listen(sockets.listen(directory / NODE_SOCKET))),
-            asyncio.create_task(
-                accept_all(sockets.listen(directory / CONTROL_SOCKET), serve_launcher)
-            ),
-        ]
+        in_background(clients.listen(sockets.listen(directory / NODE_SOCKET)))
+        in_background(accept_all(sockets.listen(directory / CONTROL_SOCKET), control.serve_socket))
         if node.plan.all_specs:
             self._start_vms(node, [rank for rank in here if placement.slots[rank].is_vm], held)
         self._ranks |= {rank: HostRank(node, rank) for rank in here if rank not in self._ranks}

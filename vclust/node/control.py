@@ -1,6 +1,7 @@
 """A node agent's end of a launcher's connection. When that ends, what is unfinished is undone."""
 
 import asyncio
+import socket
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -42,6 +43,9 @@ class ControlServer:
                 await connection.operations.undo()
         finally:
             self._connections.pop(connection).set()
+
+    async def serve_socket(self, connection: socket.socket) -> None:
+        await self.serve(await asyncio.open_unix_connection(sock=connection))
 
     async def hang_up(self, seconds: float) -> None:
         """Wait that long for what is unfinished to be undone."""

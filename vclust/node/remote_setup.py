@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+import socket
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,14 +16,16 @@ from ..model.cores import Core
 from ..model.errors import VclustError
 from ..model.placement import Endpoint, Placement
 from ..privileged.messages import Handover, HostNetwork
+from ..protocol import tls
 from ..protocol.events import Listening
 from ..protocol.hosts import ScheduledHosts
+from ..protocol.peer import Stream
 from ..system import resources, topology
 from ..system.directories import host_name
+from ..system.loop import in_background
 from ..system.records import read_record
 from .clients import ClientServer
 from .control import ControlServer
-from .gateway import Gateway
 from .messages import Order
 
 if TYPE_CHECKING:
@@ -43,7 +47,7 @@ class RemoteSetup:
         if self.host not in self._placement.hosts:
             raise VclustError(f"{self.host or host_name()} is not one of the cluster's hosts.")
         self._index = self._placement.hosts.index(self.host)
-        self.gateway: Gateway | None = None
+        self._relays: set[asyncio.Task[None]] = set()
         self.networks: list[HostNetwork] = []  # the site's; with none, vclust's own switch serves
 
     def settle(self, cluster: str) -> tuple[Path, Placement]:
@@ -66,7 +70,8 @@ class RemoteSetup:
         self, clients: ClientServer, control: ControlServer, network: "Forwarder | None"
     ) -> Listening:
         """Open this host's ports, and return the greeting for the launcher."""
-        self.gateway = Gateway(self._job_dir, clients, control)
+        listener, context = tls.listen(), tls.context(self._job_dir, server=True)
+        in_background(tls.accept_all(listener, context, partial(self._serve, clients, control)))
         trunk_port = network.listen(self._job_dir) if network and not self.networks else 0
         etcd_port = 0
         if self._index == 0 and not self._hosts.has_helper:
@@ -74,16 +79,30 @@ class RemoteSetup:
 
             server = job_server(self._settings, self._directory, self._job_dir)
             etcd_port = await asyncio.to_thread(self._held.enter_context(server))
-        socket = str(self._directory / NODE_SOCKET)
-        endpoint = Endpoint(
-            self.host, host_name(), "", self.gateway.port, socket, etcd_port, trunk_port
-        )
+        port, path = listener.getsockname()[1], str(self._directory / NODE_SOCKET)
+        endpoint = Endpoint(self.host, host_name(), "", port, path, etcd_port, trunk_port)
         return Listening(endpoint, tuple(self._cores), self._must_share)
 
     async def link(self, network: "Forwarder", endpoints: list[Endpoint]) -> None:
         """Join the switches of all earlier hosts. Later ones join this."""
         if not self.networks:
             await network.link(self._job_dir, endpoints[: self._index])
+
+    async def flush(self, seconds: float) -> None:
+        """Give clients on other hosts that long to take what is on its way."""
+        if self._relays:
+            await asyncio.wait(self._relays, timeout=seconds)
+
+    async def _serve(
+        self, clients: ClientServer, control: ControlServer, stream: Stream, purpose: bytes
+    ) -> None:
+        if purpose == tls.Purpose.CALLS:
+            await control.serve(stream)
+        elif purpose == tls.Purpose.STREAMS:
+            ours, theirs = socket.socketpair()
+            self._relays.add(relay := asyncio.create_task(tls.relay(stream, ours)))
+            relay.add_done_callback(self._relays.discard)
+            await clients.serve(theirs)
 
     def _deal(self, count: int, each: int) -> tuple[list[tuple[int, ...]], bool]:
         allowed = resources.allowed_cpus()

@@ -5,7 +5,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -112,6 +112,14 @@ def remove_tree(directory: Path) -> None:
     import shutil
 
     shutil.rmtree(directory, ignore_errors=True)
+
+
+def remove_trees(paths: Iterable[Path], dry_run: bool) -> list[tuple[Path, int]]:
+    """Remove those directories, and return each with the bytes that it took."""
+    found = [(path, disk_usage(path)) for path in paths]
+    for path, _ in () if dry_run else found:
+        remove_tree(path)
+    return found
 
 
 def acquire(fd: int, timeout: float | None = 0, mode: int = fcntl.LOCK_EX) -> bool:

@@ -1,4 +1,4 @@
-"""What asyncio lacks: a bounded wait for an event, work that outlasts a cancellation, pipes."""
+"""What asyncio lacks: background work, bounded and uninterrupted waits, and pipes."""
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
@@ -8,6 +8,13 @@ from typing import IO, Any, TypeVar
 from .debug_log import ignored
 
 T = TypeVar("T")
+_background: set[asyncio.Task[None]] = set()
+
+
+def in_background(work: Coroutine[Any, Any, None]) -> None:
+    """Start a task that nobody awaits. A loop alone would not keep it alive."""
+    _background.add(task := asyncio.create_task(work))
+    task.add_done_callback(_background.discard)
 
 
 async def within(seconds: float | None, event: asyncio.Event) -> bool:

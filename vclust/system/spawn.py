@@ -136,6 +136,19 @@ def start(
     )
 
 
+def start_piped(
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    fds: Sequence[int] = (),
+    stderr: int = MERGED,
+    cwd: str | None = "/",
+) -> Child:
+    """Start a program in a session of its own, with pipes to and from it."""
+    return start(
+        argv, stdin=PIPE, stdout=PIPE, stderr=stderr, env=env, cwd=cwd, fds=fds, session=True
+    )
+
+
 def reap_later(child: Child) -> None:
     """Reap a daemon in the background, should it end before this process does."""
     threading.Thread(target=child.wait, daemon=True).start()

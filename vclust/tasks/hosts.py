@@ -2,28 +2,24 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from ..model.task import Options
 from ..node.messages import AdoptTasks, StartTask, StopTasks, TaskEnded, TaskInventory
 from ..protocol.peer import Peer
 from .task import Task, outputs_of
 
+if TYPE_CHECKING:
+    from .queue import Queue
+
+
 _MAX_KNOWN_OPTIONS = 256
 
 
-class Observer(Protocol):
-    def on_presence(self, ranks: Sequence[int]) -> None:
-        """Learn that the ranks' host has become reachable, or ceased to be."""
-
-    def on_report(self, task: Task, report: TaskEnded | None) -> None:
-        """Learn how a task has ended. With None, the order to start it never arrived."""
-
-
 class Host:
-    def __init__(self, ranks: Sequence[int], observer: Observer) -> None:
+    def __init__(self, ranks: Sequence[int], queue: "Queue") -> None:
         self.ranks = ranks
-        self._observer = observer
+        self._queue = queue
         self._agent: Peer | None = None
         self.is_reachable = False
         self._runs: dict[int, Task] = {}
@@ -40,7 +36,7 @@ class Host:
     def lose(self, agent: Peer | None) -> None:
         if agent is self._agent and self.is_reachable:
             self.is_reachable = False
-            self._observer.on_presence(self.ranks)
+            self._queue.on_presence(self.ranks)
 
     def start(self, task: Task, may_have_outputs: bool) -> None:
         run, key = next(self._numbers), id(task.options)
@@ -71,16 +67,16 @@ class Host:
         if isinstance(note, TaskEnded):
             self._heard.append(note.run)
             if task := self._runs.pop(note.run, None):
-                self._observer.on_report(task, note)
+                self._queue.on_report(task, note)
             return
         for report in note.ended:
             self.hear(report)
         for run in self._runs.keys() - note.running:
-            self._observer.on_report(self._runs.pop(run), None)
+            self._queue.on_report(self._runs.pop(run), None)
         self._known.clear()
         self.is_reachable = True
         self.stop_cancelled()
-        self._observer.on_presence(self.ranks)
+        self._queue.on_presence(self.ranks)
 
     def _send(self, order: StartTask | StopTasks) -> None:
         if self._agent and self.is_reachable:

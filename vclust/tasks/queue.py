@@ -114,6 +114,7 @@ class Queue:
         self.dispatch()
 
     def on_report(self, task: Task, report: TaskEnded | None) -> None:
+        """Learn how a task has ended. With None, the order to start it never arrived."""
         if self._is_closed:
             return
         self.scheduler.finish(task.id)

@@ -221,9 +221,10 @@ def test_the_jobs_own_etcd_has_the_map_and_nothing_lets_a_stranger_in(plain):
     directory = plain.job(job)["directory"]
     read = f"""
 from vclust.client.jobs import Jobs
-from vclust.batch.job_etcd import connect
+from vclust.batch.etcd_access import EtcdAccess
 from vclust.keystore.job_status import JobStatus
-jobs = Jobs(); job = jobs.select("{job}"); status = JobStatus(connect(jobs.settings, None, job))
+jobs = Jobs(); job = jobs.select("{job}")
+status = JobStatus(EtcdAccess(jobs.settings).connect(job=job))
 print(status.placement(job) and status.placement(job).hosts)
 """
     eventually(lambda: plain.python(read) == "('r2n1', 'r2n10')")

@@ -5,8 +5,7 @@ import shlex
 import jsonschema
 import pytest
 import yaml
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from msgspec.structs import replace
 
 from vclust.batch.scheduled.placement import HOST_OVERHEAD, Share, place, spread

@@ -1,5 +1,4 @@
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from vclust.cli.output.streams import MAX_LINE, Labelled
 from vclust.guest.wire import Kind

@@ -5,8 +5,7 @@ import jsonschema
 import msgspec
 import pytest
 import yaml
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from vclust.config import settings as module
 from vclust.config.document import parse_document

@@ -6,8 +6,7 @@ import re
 import jsonschema
 import pytest
 import yaml
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from vclust.config.batch import BatchSettings, parse_batch
 from vclust.config.document import load_schema

@@ -3,8 +3,7 @@ import os
 import socket
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from vclust.guest import wire
 from vclust.guest.link import Outbox

@@ -1,7 +1,6 @@
 """Properties of the one function that decides a job's state."""
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from msgspec.structs import replace
 
 from vclust.jobs.reconcile import ExitReport, Liveness, Observation, SchedulerView, reconcile

@@ -1,8 +1,7 @@
 from contextlib import suppress
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from vclust.client.allocation.batch_scripts import parse_script
 from vclust.jobs.vm_sets import fold, parse_targets

@@ -8,8 +8,7 @@ import socket
 from contextlib import suppress
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from vclust.guest import wire
 from vclust.guest.command import Command

@@ -5,8 +5,7 @@ import socket
 from contextlib import closing
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from vclust.model.errors import Cause, Unreachable, VclustError, error_for
 from vclust.protocol import peer as peer_module

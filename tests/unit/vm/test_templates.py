@@ -5,8 +5,7 @@ import re
 import jsonschema
 import pytest
 import yaml
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from tests.support.work import lines_run
 from vclust.config import templates

@@ -23,7 +23,7 @@ from ...system import spawn
 from ...system.directories import host_name
 from ...system.processes import unmarked_environment
 from ...system.records import read_record
-from ..allocation import Observer, start_agents
+from ..allocation import Observer
 from ..scheduled.allocation import ScheduledAllocation
 from ..scheduled.placement import Share, counts_in, first_hosts, place
 from . import environment, launch_protocol, remote
@@ -100,7 +100,7 @@ class DrmaaAllocation(ScheduledAllocation):
         brief = Brief(arguments, variables, self._settings.grace_period)
         setup = Setup(self.job.job_dir, str(self.cluster_dir), commands, self._near, brief)
         argv = [*spawn.module(f"{__package__}.fanout"), str(port)]
-        child = start_agents(argv, unmarked_environment(), [port])
+        child = spawn.start_piped(argv, unmarked_environment(), [port])
         self._issue_certificate()
         assert child.stdin
         with suppress(BrokenPipeError):

@@ -47,15 +47,9 @@ async def _supervise(
     """Run the node agent, and return its exit code once nothing that it started is left."""
     os.environ.update(brief.variables)
     loop, children = asyncio.get_running_loop(), Children()
-    agent = spawn.start(
-        [*spawn.module("vclust.node"), *brief.arguments],
-        stdin=spawn.PIPE,
-        stdout=spawn.PIPE,
-        stderr=spawn.MERGED,
-        env=unmarked_environment(),
-        cwd="/",
-        session=True,  # so that it can tidy up after a KILL for this process's group
-    )
+    # In its own session, it can tidy up after a KILL for this process's group.
+    argv = [*spawn.module("vclust.node"), *brief.arguments]
+    agent = spawn.start_piped(argv, unmarked_environment())
     exited = children.watch(agent)
     stdin, _ = await loop.connect_write_pipe(asyncio.Protocol, agent.stdin)
     orders = asyncio.create_task(_pass_orders(lines, stdin))

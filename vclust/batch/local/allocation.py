@@ -28,7 +28,7 @@ from ...system import codec, sockets, spawn
 from ...system.debug_log import ignored
 from ...system.processes import CLUSTER_MARK, unmarked_environment
 from .. import outputs
-from ..allocation import Allocation, Observer, new_job, start_agents, start_launcher
+from ..allocation import Allocation, Observer, new_job, start_launcher
 from ..manager import Handover
 from ..status_publisher import RETRY_SECONDS
 from .manager import LocalManager
@@ -163,7 +163,7 @@ class LocalAllocation(Allocation):
             preload = ["vms"] if any(slot.is_vm for slot in self.placement.slots) else []
             env = unmarked_environment() | self._settings.absolute_paths()
             env[CLUSTER_MARK] = self.cluster_dir.name
-            self._node = start_agents([*spawn.module("vclust.node"), *preload], env)
+            self._node = spawn.start_piped([*spawn.module("vclust.node"), *preload], env)
         return self._node
 
     def _register(self, request: Request, as_launcher: bool) -> None:

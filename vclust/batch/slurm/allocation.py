@@ -20,7 +20,7 @@ from ...model.states import State
 from ...protocol.hosts import Hosts, ScheduledHosts
 from ...system import spawn
 from ...system.debug_log import ignored
-from ..allocation import Observer, start_agents
+from ..allocation import Observer
 from ..scheduled.allocation import ScheduledAllocation
 from ..scheduled.placement import counts_in, first_hosts, place
 from ..scheduled.submission import Cancelled
@@ -99,10 +99,8 @@ class SlurmAllocation(ScheduledAllocation):
             for_helper = step.helper_request(self.job, self.placement, resource_set, needs_password)
         argv = step.command_line(self.job, self.placement, self._has_vms, for_helper)
         env = environment.for_step(self._env) | self._settings.absolute_paths()
-        try:
-            child = start_agents(argv, env)
-        except OSError as error:
-            raise commands.missing("srun", error) from None
+        with commands.starting("srun"):
+            child = spawn.start_piped(argv, env)
         self._issue_certificate()
         if site.spank_plugin:  # the job's result will be awaited, so gRPC loads early
             module = ("vclust.keystore.job_status",)

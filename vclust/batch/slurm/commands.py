@@ -5,13 +5,14 @@ import re
 import subprocess
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from ...config.settings import Settings
 from ...jobs.record import Job
-from ...model.errors import Unreachable, UsageError, VclustError
+from ...model.errors import Unreachable, UsageError, VclustError, os_errors_as
 from ...model.units import parse_numbers, parse_time_limit
 from ...system import spawn
 from ...system.debug_log import ignored
@@ -72,10 +73,8 @@ def call(argv: Sequence[str], env: dict[str, str] | None = None) -> tuple[int, s
     if env is None:
         env = {k: v for k, v in os.environ.items() if not k.startswith(_SHAPING)}
         env |= {"SLURM_TIME_FORMAT": "%s", "LC_ALL": "C"}
-    try:
+    with starting(argv[0]):
         child = spawn.start(argv, stdout=spawn.PIPE, stderr=spawn.PIPE, env=env, session=True)
-    except OSError as error:
-        raise missing(argv[0], error) from None
     with child:
         try:
             output, errors = child.communicate(timeout=_COMMAND_SECONDS)
@@ -86,11 +85,10 @@ def call(argv: Sequence[str], env: dict[str, str] | None = None) -> tuple[int, s
     return child.returncode, os.fsdecode(output), os.fsdecode(errors)
 
 
-def missing(program: str, error: OSError) -> UsageError:
-    return UsageError(
-        f"cannot run Slurm's {program}: {error.strerror}.",
-        "Put it on PATH, or run on this host with --backend local.",
-    )
+def starting(program: str) -> AbstractContextManager[None]:
+    """The block in which to start one of Slurm's programs."""
+    hint = "Put it on PATH, or run on this host with --backend local."
+    return os_errors_as(UsageError, f"cannot run Slurm's {program}", hint)
 
 
 def said(errors: str) -> str:

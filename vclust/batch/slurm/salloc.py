@@ -30,21 +30,11 @@ _RETRY_SECONDS = 60
 class Salloc:
     def __init__(self, argv: Sequence[str]) -> None:
         self._env = environment.for_submission()
-        try:
-            with Lifeline() as self._lifeline:
-                self._child = spawn.start(
-                    [*argv, "/bin/sh", "-c", _HOLDER],
-                    stdin=spawn.PIPE,
-                    stdout=spawn.PIPE,
-                    stderr=spawn.PIPE,
-                    env=self._env,
-                    fds=[self._lifeline.fd],
-                    session=True,
-                )
-                # After KILL, its job would stay. A second HUP can deadlock its handler.
-                self._lifeline.tie(self._child.pid, signal.SIGHUP)
-        except OSError as error:
-            raise commands.missing(argv[0], error) from None
+        with commands.starting(argv[0]), Lifeline() as self._lifeline:
+            command, fds = [*argv, "/bin/sh", "-c", _HOLDER], [self._lifeline.fd]
+            self._child = spawn.start_piped(command, self._env, fds, stderr=spawn.PIPE, cwd=None)
+            # After KILL, its job would stay. A second HUP can deadlock its handler.
+            self._lifeline.tie(self._child.pid, signal.SIGHUP)
         # Lines of its stderr, then the job's variables or None.
         self._news: queue.SimpleQueue[str | dict[str, str] | None] = queue.SimpleQueue()
         self.on_line: Callable[[str], None] = lambda _: None

@@ -4,7 +4,7 @@ import shlex
 
 import click
 
-from ...client.checkpoints import Machines
+from ...client.checkpoints import Checkpoints, Machines
 from ...jobs.vm_sets import parse_target, parse_targets
 from ...model.units import format_bytes
 from .. import options, signals
@@ -50,4 +50,4 @@ def ckpt(directory: str, goes_on: bool) -> None:
         advice = f"Restore it with: vclust alloc -r {shlex.quote(directory)}"
         say(f"saved {format_bytes(size)}. {advice}")
 
-    Machines(*ready_job(), TerminalReporter()).checkpoint(directory, goes_on, on_saved)
+    Checkpoints(*ready_job(), TerminalReporter()).make(directory, goes_on, on_saved)

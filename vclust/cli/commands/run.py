@@ -11,9 +11,9 @@ from ...jobs.vm_sets import chosen_ranks
 from ...model.definition import parse_parts
 from ...model.errors import UsageError
 from .. import options
-from ..command_options import surroundings, targets_option
 from ..foreground import explain, run_attached, terminal_size
 from ..job_selection import chosen_job
+from ..options import surroundings, targets_option
 from ..output.messages import TerminalReporter, say
 from ..output.streams import Labelled, Plain
 from ..parsing import ForScheduler

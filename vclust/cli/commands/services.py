@@ -18,9 +18,9 @@ from ...model.text import quoted
 from ...model.units import format_duration, parse_timeout
 from ...protocol.calls import Service, ServiceInfo
 from .. import options
-from ..command_options import surroundings, targets_option
 from ..foreground import join, join_terminal
 from ..job_selection import chosen_job
+from ..options import surroundings, targets_option
 from ..output.log_files import print_bytes, print_text
 from ..output.messages import TerminalReporter, say
 from ..output.tables import brief, print_json, print_table
@@ -209,7 +209,7 @@ def attach(word: str, targets: tuple[str, ...]) -> int:
 
 
 def _running_task(task_id: int) -> tuple[Job, str, bool]:
-    from .task.waiting import open_tasks
+    from .task.submit import open_tasks
 
     tasks, choice = open_tasks(), Choice([(task_id, task_id)])
     tasks.wait(choice, None, [TaskState.PENDING])

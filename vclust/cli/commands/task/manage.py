@@ -31,8 +31,7 @@ from ...output.tables import (
     print_json_list,
     print_table,
 )
-from .submit import submit
-from .waiting import await_tasks, open_tasks
+from .submit import await_tasks, open_tasks, submit
 
 _from_log = click.option("--log", metavar="FILE", help="Read this log, in place of a job.")
 

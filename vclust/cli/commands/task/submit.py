@@ -1,19 +1,20 @@
-"""`task submit`."""
+"""`task submit`, and the wait that it shares with `task wait`."""
 
 from typing import Any
 
 import click
 
 from ....client.tasks.lists import read_commands
+from ....client.tasks.queue import Tasks, summary
 from ....guest.command import UNATTENDED_SIZE, Command
 from ....jobs.vm_sets import chosen_ranks
 from ....model.errors import UsageError
-from ....model.task import Choice, Options, Words, fold_ids, spans_of
+from ....model.task import Choice, Options, TaskState, Words, fold_ids, spans_of
 from ... import options
-from ...command_options import surroundings, targets_option
-from ...output.messages import say
+from ...job_selection import chosen_job
+from ...options import surroundings, targets_option
+from ...output.messages import TerminalReporter, say
 from ...output.tables import print_json
-from .waiting import await_tasks, open_tasks
 
 
 @click.command(options_metavar="[OPTIONS]", context_settings={"allow_interspersed_args": False})
@@ -118,3 +119,24 @@ def _options(vm_count: int, **asked: Any) -> Options:
         stdout=asked["stdout"],
         stderr=asked["stderr"],
     )
+
+
+def open_tasks() -> Tasks:
+    return Tasks(*chosen_job(), TerminalReporter())
+
+
+def await_tasks(tasks: Tasks, choice: Choice, seconds: float | None, as_json: bool = False) -> int:
+    tally = tasks.wait(choice, seconds)
+    counts = tally.counts
+    if as_json:
+        print_json(counts)
+    if tally.is_late:
+        say(f"after {seconds:g} s: {summary(counts)}.")
+        return 124
+    has_all_succeeded = counts[TaskState.SUCCEEDED] == sum(counts.values())
+    if tasks.job.state.ended and not has_all_succeeded:
+        say(tasks.job.end_message)
+    if not as_json:
+        advice = " See: vclust task list --failed" if counts[TaskState.FAILED] else ""
+        say(f"{summary(counts)}.{advice}")
+    return 0 if has_all_succeeded else 1
