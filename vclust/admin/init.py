@@ -80,6 +80,11 @@ def _install(path: Path, text: str | bytes, mode: int) -> None:
     write_atomically(path, os.fsencode(text), mode=mode)
 
 
+def _writing(path: Path, text: str, mode: int) -> Step:
+    """The step that writes a file. A dry run shows its text, unless that is a secret."""
+    return Step(f"write {path}", partial(_install, path, text, mode), "" if mode == 0o600 else text)
+
+
 def _configuration(options: Options) -> tuple[BatchSettings, list[Step], plugin.Slurm | None]:
     before = read_text(BATCH_FILE)
     old = parse_batch(BATCH_FILE, before, complete=False) if before else BatchFile()
@@ -103,7 +108,7 @@ def _configuration(options: Options) -> tuple[BatchSettings, list[Step], plugin.
     site = BatchSettings.from_values(parse_batch(Path("the new batch.yaml"), text.encode()))
     if new == old:
         return site, [], slurm
-    steps = [Step(f"write {BATCH_FILE}", partial(_install, BATCH_FILE, text, 0o644), text)]
+    steps = [_writing(BATCH_FILE, text, 0o644)]
     if before:
         copy = BATCH_FILE.with_name("batch.yaml.old")
         keep = partial(write_atomically, copy, before, mode=0o644)
@@ -116,8 +121,7 @@ def _plugin(trust: Trust, site: BatchSettings, slurm: plugin.Slurm) -> Iterator[
         trust.check(path)
     if not NETWORKS_FILE.exists() and not RESOURCES_FILE.exists():
         for path in (NETWORKS_FILE, RESOURCES_FILE):
-            text = shipped(f"etc/{path.name}").read_text()
-            yield Step(f"write {path}", partial(_install, path, text, 0o644), text)
+            yield _writing(path, shipped(f"etc/{path.name}").read_text(), 0o644)
     load_networks("")
     _check_helper(site)
     trust.check(shipped("spank"))
@@ -185,16 +189,13 @@ def _accounts(site: BatchSettings, store: Store, password: str) -> Iterator[Step
     role = accounts.call("RoleGet", rpc.AuthRoleGetRequest(role=READERS), Fault.NOT_FOUND)
     has_readers = role is not None and all(permission(it, False) in role.perm for it in readable)
     if read_secret(ROOT_PASSWORD) != password:
-        yield Step(
-            f"write {ROOT_PASSWORD}", partial(_install, ROOT_PASSWORD, password + "\n", 0o600)
-        )
+        yield _writing(ROOT_PASSWORD, password + "\n", 0o600)
     if not read_secret(USER_SECRET):
         if has_readers:
             raise UsageError(
                 "this etcd is set up already.", f"Copy {SITE_DIR} from one of its hosts."
             )
-        secret = secrets.token_hex(32) + "\n"
-        yield Step(f"write {USER_SECRET}", partial(_install, USER_SECRET, secret, 0o600))
+        yield _writing(USER_SECRET, secrets.token_hex(32) + "\n", 0o600)
     if ROOT_USER not in (root_roles or ()):
         yield Step("add etcd's role root", partial(accounts.add_role, ROOT_USER, [], False))
         yield Step(
@@ -241,4 +242,4 @@ def _sudo_rules(site: BatchSettings) -> Iterator[Step]:
         raise UsageError(f"the helper needs sudo, with {SUDOERS.parent}.", "Install it first.")
     spawn.run([visudo, "--check", "--file", "-"], feed=text.encode())
     if text != present:
-        yield Step(f"write {SUDOERS}", partial(_install, SUDOERS, text, 0o440), text)
+        yield _writing(SUDOERS, text, 0o440)

@@ -11,7 +11,7 @@ from ..model.errors import UsageError
 from ..model.request import Request, parse_mount
 from ..model.units import parse_numbers, parse_size, parse_time_limit, parse_timeout
 from ..system import codec
-from .arguments import PathLike, check_keywords, optional_text, several, text_of
+from .arguments import PathLike, keywords, optional_text, several, text_of
 from .cluster import Cluster
 from .notices import REPORTER
 
@@ -67,7 +67,7 @@ def restore(directory: PathLike, **options: Unpack[JobOptions]) -> AbstractConte
 
 @contextmanager
 def _held(definition: str, options: JobOptions, **asked: Any) -> Iterator[Cluster]:
-    check_keywords(options, JobOptions)
+    keywords(options, JobOptions)
     if isinstance(words := options.get("scheduler_args", ()), str):
         raise UsageError("scheduler_args is a list of words.")
     limit, cores, seconds = map(options.get, ("time_limit", "core_set", "boot_timeout"))

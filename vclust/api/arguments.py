@@ -1,7 +1,8 @@
 """What Python callers pass, as the rest of vclust has it."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from ..jobs.vm_sets import chosen_ranks
 from ..model.definition import vm_name
@@ -53,7 +54,9 @@ def one_rank(vm: str | int, vm_count: int) -> int:
     return ranks[0]
 
 
-def check_keywords(given: Iterable[str], known: type) -> None:
-    """Raise TypeError for a keyword argument that the TypedDict `known` lacks."""
+def keywords(given: Mapping[str, Any], known: type) -> dict[str, Any]:
+    """Keyword arguments, with paths as text. Raise TypeError for one that `known` lacks."""
     if unknown := set(given) - known.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    paths = given.keys() & {"cwd", "stdin", "stdout", "stderr", "log"}
+    return {**given, **{name: optional_text(given[name]) for name in paths}}

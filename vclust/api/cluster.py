@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Self, TypedDict, Unpack
+from typing import Self, TypedDict, Unpack
 
 from ..client.checkpoints import Checkpoints, Machines
 from ..client.console_logs import console_text
@@ -13,22 +13,20 @@ from ..client.keys import Keys
 from ..client.run.execution import Execution, with_caller
 from ..client.services import SETTLE_SECONDS, Services
 from ..client.tasks.queue import Tasks
-from ..guest.command import UNATTENDED_SIZE, Command
 from ..guest.wire import Kind, Payload
 from ..jobs.record import Job
 from ..model.definition import vm_name
 from ..model.errors import UsageError, VclustError
 from ..model.service import parse_signal
-from ..model.task import Choice, Options, argv_of, check_surroundings
+from ..model.task import Choice, argv_of, command_of, options_of
 from ..protocol.calls import Service, ServiceInfo
 from ..protocol.task_calls import TaskInfo
 from .arguments import (
     CommandLike,
     PathLike,
     Vms,
-    check_keywords,
+    keywords,
     one_rank,
-    optional_text,
     ranks_of,
     several,
     text_of,
@@ -67,13 +65,6 @@ class TaskOptions(Surroundings, total=False):
     pty: bool
     log: PathLike | None
     resume: bool
-
-
-def _command(argv: list[str], given: Mapping[str, Any]) -> Command:
-    env, cwd = dict(given.get("env") or {}), optional_text(given.get("cwd"))
-    command = Command(argv, env, cwd, given.get("user"), given.get("timeout"))
-    check_surroundings(command)
-    return command._replace(terminal=UNATTENDED_SIZE if given.get("pty") else None)
 
 
 class Cluster:
@@ -120,7 +111,7 @@ class Cluster:
         self, command: CommandLike, vm: str | int = 0, **options: Unpack[RunOptions]
     ) -> RunResult:
         """Run a command in one VM, and return when it has ended, however it has."""
-        if len(ranks := ranks_of(vm, self._job.vm_count)) > 1:
+        if len(ranks := self._ranks(vm)) > 1:
             raise UsageError(f"{vm!r} names {len(ranks)} VMs.", "Use run_all.")
         return self.run_all(command, ranks, **options)[vm_name(ranks[0])]
 
@@ -128,9 +119,8 @@ class Cluster:
         self, command: CommandLike, vms: Vms | None = None, **options: Unpack[RunOptions]
     ) -> dict[str, RunResult]:
         """Run a command in several VMs at once, by default all."""
-        check_keywords(options, RunOptions)
-        spec = with_caller(_command(argv_of(words_of(command)), options))
-        ranks, size = ranks_of(vms, self._job.vm_count), 0
+        spec = with_caller(command_of(argv_of(words_of(command)), keywords(options, RunOptions)))
+        ranks, size = self._ranks(vms), 0
         said = {rank: {Kind.STDOUT: bytearray(), Kind.STDERR: bytearray()} for rank in ranks}
 
         def keep(rank: int, kind: Kind, data: Payload) -> None:
@@ -155,7 +145,7 @@ class Cluster:
         self, source: PathLike, target: PathLike, vms: Vms | None = None, *, user: str | None = None
     ) -> None:
         """Copy a file or a tree of this host, as `cp -R` does; by default to every VM."""
-        ranks = ranks_of(vms, self._job.vm_count)
+        ranks = self._ranks(vms)
         Copier(self._job, user, REPORTER).to_vms([text_of(source)], ranks, text_of(target))
 
     def copy_from(
@@ -167,7 +157,7 @@ class Cluster:
 
     def reset(self, vms: Vms | None = None) -> None:
         """Reset VMs, by default all, and return at once. `run` waits until they are up again."""
-        Machines(*self._client).reset(ranks_of(vms, self._job.vm_count))
+        Machines(*self._client).reset(self._ranks(vms))
 
     def save(self, vm: str | int = 0, image: str | None = None) -> str:
         """Save a VM's disk as a new revision of `image`, by default its own. Return `NAME@N`."""
@@ -195,10 +185,10 @@ class Cluster:
         **options: Unpack[Surroundings],
     ) -> list[ServiceInfo]:
         """Start a service. If it ends within `settle` seconds, raise VclustError."""
-        check_keywords(options, Surroundings)
-        spec = _command(argv_of(words_of(command)), {**options, "pty": pty})
+        given = keywords(options, Surroundings) | {"pty": pty}
+        spec = command_of(argv_of(words_of(command)), given)
         service = Service(name, spec, tuple(several(tags)), init, bool(core_dumps), settle)
-        return Services(*self._client).start(service, ranks_of(vms, self._job.vm_count))
+        return Services(*self._client).start(service, self._ranks(vms))
 
     def services(
         self,
@@ -208,8 +198,7 @@ class Cluster:
         tags: str | Iterable[str] = (),
     ) -> list[ServiceInfo]:
         """List the services with any of the names and all of the tags; by default all."""
-        ranks = ranks_of(vms, self._job.vm_count)
-        return Services(*self._client).describe(ranks, several(names), several(tags))
+        return Services(*self._client).describe(self._ranks(vms), several(names), several(tags))
 
     def stop_services(
         self,
@@ -221,7 +210,7 @@ class Cluster:
         timeout: float | None = None,
     ) -> list[ServiceInfo]:
         """Stop the services that `services` would list. KILL follows after `timeout`."""
-        ranks, number = ranks_of(vms, self._job.vm_count), parse_signal(signal)
+        ranks, number = self._ranks(vms), parse_signal(signal)
         return Services(*self._client).stop(ranks, several(names), several(tags), number, timeout)
 
     def submit(self, command: CommandLike, **options: Unpack[TaskOptions]) -> TaskFuture:
@@ -239,20 +228,9 @@ class Cluster:
     def _submit(
         self, commands: Iterable[CommandLike], appends: bool, options: TaskOptions
     ) -> list[TaskFuture]:
-        check_keywords(options, TaskOptions)
-        spec, vms = _command([], options), options.get("vms")
-        asked = Options(
-            spec._replace(cores=options.get("cores", 1), is_merged=bool(options.get("merge"))),
-            name=options.get("name"),
-            priority=options.get("priority", 0),
-            ranks=() if vms is None else tuple(ranks_of(vms, self._job.vm_count)),
-            retries=options.get("retries", 0),
-            stdin=optional_text(options.get("stdin")),
-            stdout=optional_text(options.get("stdout")),
-            stderr=optional_text(options.get("stderr")),
-            appends=appends,
-        )
-        log, resumes = optional_text(options.get("log")), bool(options.get("resume"))
+        given, vms = keywords(options, TaskOptions), options.get("vms")
+        asked = options_of(() if vms is None else self._ranks(vms), appends, given)
+        log, resumes = given.get("log"), bool(given.get("resume"))
         if resumes and log is None:
             raise UsageError("resume needs the log of the earlier run.")
         if not (every := list(map(words_of, commands))):
@@ -263,6 +241,9 @@ class Cluster:
     def tasks(self) -> list[TaskInfo]:
         """List all of the job's tasks, whoever has submitted them, also after its end."""
         return list(self._tasks.describe(Choice()))
+
+    def _ranks(self, vms: Vms | None) -> list[int]:
+        return ranks_of(vms, self._job.vm_count)
 
 
 def _reopened(job: Job) -> Cluster:

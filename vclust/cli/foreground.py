@@ -15,8 +15,8 @@ from ..guest.command import LOST, Command, Result
 from ..jobs.record import Job
 from ..jobs.vm_sets import fold
 from ..model.text import printable
+from ..system import signals
 from ..system.debug_log import ignored
-from . import signals
 from .output.messages import say
 from .output.streams import Plain
 

@@ -12,9 +12,9 @@ import click
 from .. import __version__
 from ..model.errors import Interrupted, UsageError, VclustError, describe, nearest
 from ..model.text import quoted
-from ..system import limits
+from ..system import limits, signals
 from ..system.debug_log import ignored
-from . import options, signals
+from . import options
 from .output.messages import say
 from .parsing import ForProgram
 

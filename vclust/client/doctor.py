@@ -6,12 +6,9 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from ..admin.doctor import etcd, machine, site
 from ..batch.backends import backend_for_allocation
 from ..batch.manager import Visit
-from ..config.batch import BatchSettings
 from ..config.settings import Settings, load_settings
 from ..model.findings import FAILURE, OK, WARNING, Finding, examine
 from ..system import codec, spawn
@@ -35,8 +32,7 @@ def check_host(backend: str | None, token: str | None = None) -> Iterator[Findin
     if not found:
         return
     manager = backend_for_allocation(found[0], backend)
-    is_for_another = found[0].batch.type not in (None, manager.name)
-    settings = replace(found[0], batch=BatchSettings()) if is_for_another else found[0]
+    settings = manager.settings
     holds_vms = manager.runs_here or token is not None
     if token is None:
         yield from examine("templates", _templates, _CORRECT)

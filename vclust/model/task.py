@@ -1,11 +1,11 @@
 """What a task is asked to do, and how tasks are named and chosen."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from ..guest.command import Command
+from ..guest.command import UNATTENDED_SIZE, Command
 from .errors import UsageError
 from .shell import ANY_SHELL
 from .text import quoted
@@ -123,6 +123,24 @@ def check_surroundings(command: Command) -> None:
     seconds: Any = 1 if command.timeout is None else command.timeout
     if type(seconds) not in (int, float) or not 0 < seconds <= MAX_SECONDS:
         raise UsageError(f"a time limit is a number of seconds above zero, not {seconds!r}.")
+
+
+def command_of(argv: Iterable[str], given: Mapping[str, Any]) -> Command:
+    """A command, checked, from the keywords that the command line and Python share."""
+    env, terminal = dict(given.get("env") or {}), UNATTENDED_SIZE if given.get("pty") else None
+    command = Command(
+        [*argv], env, given.get("cwd"), given.get("user"), given.get("timeout"), terminal
+    )
+    check_surroundings(command)
+    return command
+
+
+def options_of(ranks: Iterable[int], appends: bool, given: Mapping[str, Any]) -> Options:
+    """A task's options, from such keywords."""
+    cores, is_merged = given.get("cores", 1), bool(given.get("merge"))
+    command = command_of([], given)._replace(cores=cores, is_merged=is_merged)
+    own = given.keys() & {"name", "priority", "retries", "stdin", "stdout", "stderr"}
+    return Options(command, ranks=(*ranks,), appends=appends, **{it: given[it] for it in own})
 
 
 def argv_of(words: Words) -> list[str]:

@@ -139,7 +139,7 @@ class _TemplateReader:
             seconds *= _DISK_TIMEOUT_FACTOR
         else:
             boot = self._initramfs_boot(kernel, nic_model)
-        source = revision and Use(str(revision.repository), revision.id)
+        source = Use(str(revision.repository), revision.id) if revision else None
         spec = VmSpec(self._name, boot, (*devices, *shares), size, qemu, source)
         is_warm = not request.cold and self._is_warm(spec)
         return replace(spec, warm=is_warm, boot_timeout=request.boot_timeout or seconds)

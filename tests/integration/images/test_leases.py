@@ -29,7 +29,7 @@ from vclust.images.cache import Cache
 caches = [Cache(load_settings(), kind) for kind in ("kernels", "images")]
 for cache in caches:
     cache.trim(0)
-print([len(cache.keys()) for cache in caches])"""
+print([len([*cache._root.glob("[!.]*")]) for cache in caches])"""
     age = "touch -d yesterday $XDG_CACHE_HOME/vclust/*/*"
     user.sh(age)
     assert user.python(trim) == "[1, 1]\n"

@@ -188,7 +188,7 @@ def test_trimming_images_keeps_the_latest_and_any_just_used(settings):
         os.utime(path, (time.time() - 3600 * hours,) * 2)
     assert [path.name for path, _ in cache.trim(3)] == ["4h"]
     cache.trim(0)
-    assert cache.keys() == ["0h"]
+    assert [path.name for path in cache._root.glob("[!.]*")] == ["0h"]
 
 
 def test_zstd_is_read_without_its_program_and_damage_is_refused(monkeypatch):

@@ -7,7 +7,8 @@ import click
 from ...client.checkpoints import Checkpoints, Machines
 from ...jobs.vm_sets import parse_target, parse_targets
 from ...model.units import format_bytes
-from .. import options, signals
+from ...system import signals
+from .. import options
 from ..job_selection import ready_job
 from ..output.messages import TerminalReporter, say
 

@@ -3,17 +3,18 @@
 import shlex
 import sys
 import time
+from typing import Any
 
 import click
 
 from ...client.services import SETTLE_SECONDS, Services
-from ...guest.command import ATTACH, UNATTENDED_SIZE, Command
+from ...guest.command import ATTACH, Command
 from ...jobs.record import Job
 from ...jobs.vm_sets import chosen_ranks, fold
 from ...model.definition import rank_of, vm_name
 from ...model.errors import UsageError, nearest
 from ...model.service import parse_signal
-from ...model.task import Choice, TaskState
+from ...model.task import Choice, TaskState, command_of
 from ...model.text import quoted
 from ...model.units import format_duration, parse_timeout
 from ...protocol.calls import Service, ServiceInfo
@@ -72,15 +73,12 @@ def start(
     service_name: str,
     words: tuple[str, ...],
     tags: tuple[str, ...],
-    env: tuple[tuple[str, str], ...],
-    cwd: str | None,
-    user: str | None,
     init: str,
     core_dumps: bool,
-    pty: bool,
     settle: float,
     as_json: bool,
     targets: tuple[str, ...],
+    **given: Any,
 ) -> None:
     """Start COMMAND in every VM, or those named. If it ends at once, its errors are shown.
 
@@ -91,7 +89,7 @@ def start(
         raise UsageError(
             "give a name, and after -- what to run: vclust service start web -- httpd -f"
         )
-    command = Command(list(words), dict(env), cwd, user, None, UNATTENDED_SIZE if pty else None)
+    command = command_of(words, given)
     services, ranks = _open(targets)
     started = services.start(Service(service_name, command, tags, init, core_dumps, settle), ranks)
     if as_json:

@@ -18,7 +18,7 @@ from typing import NoReturn
 from ...jobs.launcher_link import report
 from ...jobs.record import Job
 from ...model import lifecycle
-from ...model.errors import Interrupted, VclustError
+from ...model.errors import VclustError
 from ...model.lifecycle import Ending
 from ...model.report import Reporter
 from ...model.request import Request
@@ -26,7 +26,7 @@ from ...protocol import envelope
 from ...protocol.blocking import Connection, Disconnected
 from ...protocol.calls import Forwarder, News
 from ...protocol.envelope import Call, Message
-from ...system import limits, spawn
+from ...system import limits, signals, spawn
 from ...system.debug_log import ignored
 from ...system.handles import Handle
 
@@ -170,15 +170,7 @@ def _answer(error: Exception) -> Message:
 
 
 def main() -> NoReturn:
-    def interrupt(number: int, _: object) -> None:
-        for other in ending:
-            signal.signal(other, lambda *_: None)  # the release that follows must finish
-        raise Interrupted(number)
-
-    ending = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    for number in ending:
-        signal.signal(number, interrupt)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signals.set_up()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     link = socket.socket(fileno=int(sys.argv[1]))
     link.set_inheritable(False)

@@ -6,10 +6,9 @@ import click
 
 from ....client.tasks.lists import read_commands
 from ....client.tasks.queue import Tasks, summary
-from ....guest.command import UNATTENDED_SIZE, Command
 from ....jobs.vm_sets import chosen_ranks
 from ....model.errors import UsageError
-from ....model.task import Choice, Options, TaskState, Words, fold_ids, spans_of
+from ....model.task import Choice, TaskState, Words, fold_ids, options_of, spans_of
 from ... import options
 from ...job_selection import chosen_job
 from ...options import surroundings, targets_option
@@ -29,7 +28,7 @@ from ...output.tables import print_json
 @click.option("--log", metavar="FILE", help="Keep the record here, and outputs in FILE.d.")
 @click.option("--resume", is_flag=True, help="Skip what has succeeded according to the log.")
 @click.option("-W", "--wait", is_flag=True, help="Wait for these tasks, as `task wait` does.")
-@click.option("--name", "task_name", metavar="NAME", help="Name the tasks [their program's name].")
+@click.option("--name", metavar="NAME", help="Name the tasks [their program's name].")
 @click.option("-c", "--cores", type=int, metavar="N", help="Slots that a task takes [1].")
 @click.option("--mpi", is_flag=True, help="Take them across VMs, and start it with mpirun.")
 @targets_option
@@ -75,7 +74,8 @@ def submit(
             "the log's tasks keep their options.", f"To change {flag}, add --from FILE."
         )
     tasks = open_tasks()
-    spec = _options(tasks.job.vm_count, **asked)._replace(appends=source is not None)
+    ranks = chosen_ranks(asked["targets"], tasks.job.vm_count) if asked["targets"] else ()
+    spec = options_of(ranks, source is not None, options.given(asked))
     accepted = tasks.submit(commands, spec, asked["mpi"], log, resume, source)
     if as_json:
         print_json({"ids": accepted.ids, "skipped": accepted.skipped, "log": accepted.log})
@@ -96,29 +96,6 @@ def _commands(words: tuple[str, ...], source: str | None, may_lack: bool) -> lis
     if not words and not may_lack:
         raise UsageError("say what to run: a COMMAND after --, or --from FILE.")
     return [list(words)] if words else None
-
-
-def _options(vm_count: int, **asked: Any) -> Options:
-    command = Command(
-        [],
-        dict(asked["env"]),
-        asked["cwd"],
-        asked["user"],
-        asked["timeout"],
-        UNATTENDED_SIZE if asked["pty"] else None,
-        cores=1 if asked["cores"] is None else asked["cores"],
-        is_merged=asked["merge"],
-    )
-    return Options(
-        command,
-        name=asked["task_name"],
-        priority=asked["priority"] or 0,
-        ranks=tuple(chosen_ranks(asked["targets"], vm_count) if asked["targets"] else ()),
-        retries=asked["retries"] or 0,
-        stdin=asked["stdin"],
-        stdout=asked["stdout"],
-        stderr=asked["stderr"],
-    )
 
 
 def open_tasks() -> Tasks:
