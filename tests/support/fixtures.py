@@ -37,7 +37,7 @@ def account(base):
 
 @pytest.fixture(scope="session")
 def first_use(base, account):
-    """A user who has made the image and a snapshot from nothing. Other tests share both."""
+    """A user who has made the image and a warm image from nothing. Other tests share both."""
     with checked(User(account, base / "first", base / "first/cache")) as user:
         user.first_run = user.sh("vclust run --new tiny -- uname -s", timeout=280)
     return user
@@ -54,7 +54,7 @@ def user(base, account):
 
 @pytest.fixture
 def imaged(first_use, user):
-    """With the image, and no snapshot yet."""
+    """With the image, and no warm image yet."""
     user.env["XDG_CACHE_HOME"] = first_use.env["XDG_CACHE_HOME"]
     for notice in first_use.home.rglob("emulation-*"):
         user.write(notice.relative_to(first_use.home), "")
@@ -63,7 +63,7 @@ def imaged(first_use, user):
 
 @pytest.fixture
 def vms(first_use, imaged):
-    """With the image and its snapshot."""
+    """With the image and its warm image."""
     (imaged.local / "warm").symlink_to(first_use.local / "warm")
     return imaged
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 BIN = Path(sys.executable).parent
-# Such a VM has no snapshot yet, and beside all other tests its boot can take over a minute.
+# Such a VM has no warm image yet, and beside all other tests its boot can take over a minute.
 TWO_CPUS = "-c2 --boot-timeout 110"
 CLIENT = """
 import json

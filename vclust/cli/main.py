@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 from .. import __version__
-from ..model.errors import Interrupted, UsageError, VclustError, describe, nearest
+from ..model.errors import UsageError, VclustError, describe, nearest
 from ..model.text import quoted
 from ..system import limits, signals
 from ..system.debug_log import ignored
+from ..system.signals import Interrupted
 from . import options
 from .output.messages import say
 from .parsing import ForProgram

@@ -68,14 +68,6 @@ class Denied(VclustError):
     cause = Cause.DENIED
 
 
-class Interrupted(KeyboardInterrupt):
-    """A signal asks the program to end."""
-
-    def __init__(self, number: int) -> None:
-        super().__init__(number)
-        self.number = number
-
-
 def error_for(cause: Cause, message: str, hint: str = "") -> VclustError:
     kinds = (VclustError, UsageError, Finished, Unreachable, Busy, Denied)
     return next(kind for kind in kinds if kind.cause is cause)(message, hint)

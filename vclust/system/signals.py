@@ -7,12 +7,19 @@ import threading
 from collections.abc import Callable, Iterable
 from types import FrameType
 
-from ..model.errors import Interrupted
 from ..system.debug_log import ignored
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _NUDGE = signal.SIGURG
 _received: set[int] = set()
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal asks the program to end."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.number = number
 
 
 def handle(numbers: Iterable[int], handler: Callable[[int], None]) -> None:

@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 import yaml
 from hypothesis import given, strategies as st
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from vclust.batch.scheduled.placement import HOST_OVERHEAD, Share, place, spread
 from vclust.batch.slurm import states, step
@@ -173,7 +173,7 @@ def test_the_samples_of_networks_are_valid_however_they_are_saved(tmp_path):
         jsonschema.validate(yaml.safe_load(text), load_schema(name))
         (tmp_path / f"{name}.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     (network,) = load_networks("", tmp_path)
-    assert network[:4] == ("private", "ib0", 1450, 4789)
+    assert astuple(network)[:4] == ("private", "ib0", 1450, 4789)
     assert load_networks("encrypted", tmp_path) == []
 
 

@@ -133,7 +133,7 @@ def test_what_cannot_be_honoured_is_refused_by_name_and_only_at_use(load, keys, 
 
 def test_aliases_work_and_cannot_blow_a_file_up():
     found = parse_templates("f", b"a: &a {cpus: 2, warm: yes}\nb: {<<: *a, cpus: 3}")
-    assert {key: it.value for key, it in found["b"].keys.items()} == {
+    assert {key: it.value for key, it in found["b"].values.items()} == {
         "cpus": "3",
         "warm": "yes",
     }

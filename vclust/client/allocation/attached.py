@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from ...launcher.host_commands import HostCommand
 from ...launcher.launcher import Launcher
 from ...model import lifecycle
-from ...model.errors import Interrupted
 from ...model.report import Reporter
 from ...model.request import Request
+from ...system.signals import Interrupted
 from .prepare import prepare
 
 
