@@ -102,7 +102,7 @@ def _note_choice(ctx: click.Context, param: click.Parameter, value: str | None) 
 def job_choice() -> tuple[str | None, str | None]:
     """The id and the name that the running command was given by `selection`."""
     noted = click.get_current_context().meta
-    return noted.get("job_id"), noted.get("name")
+    return noted.get("job_id"), noted.get("job_name")
 
 
 _choosing = partial(
@@ -110,7 +110,7 @@ _choosing = partial(
 )
 selection = group(
     _choosing("-j", "--job", "--jobid", "job_id", metavar="ID", help="The job with this id."),
-    _choosing("-J", "--job-name", "name", metavar="NAME", help="The job with this name."),
+    _choosing("-J", "--job-name", "job_name", metavar="NAME", help="The job with this name."),
 )
 new_name = click.option("-J", "--job-name", "name", metavar="NAME", help="Name the job.")
 restore = click.option(

@@ -7,10 +7,10 @@ from ..system.debug_log import ignored
 
 
 def job_words(kind: str | None) -> list[str]:
-    """The words for jobs that have not ended: each `job_id`, each `name`, or else both."""
+    """The words for jobs that have not ended: each `job_id`, each `job_name`, or else both."""
     with ignored(VclustError, OSError):
         jobs = [job for manager in backends_in_use(load_settings()) for job in manager.recorded()]
-        ids = [job.id for job in jobs if kind != "name"]
+        ids = [job.id for job in jobs if kind != "job_name"]
         return ids + [job.name for job in jobs if job.name and kind != "job_id"]
     return []
 

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
@@ -106,12 +106,17 @@ class Cache:
                     raise
 
     def _trim(self, keep: int, dry_run: bool = False) -> list[tuple[Path, int]]:
-        used: dict[Path, float] = {}
+        used = sorted((at for it, at in self._last_uses() if it.name[0] != "."), reverse=True)
+        horizon = min([time.time() - IN_USE_SECONDS, *used[:keep]])
+        spared = leases.ids_in_use(self._root) | {leases.DIRECTORY}
+        doomed = (
+            path
+            for path, at in self._last_uses()  # anew, since a job may take one meanwhile
+            if (at < horizon and path.name not in spared) or path == self._scratch
+        )
+        return remove_trees(doomed, dry_run)
+
+    def _last_uses(self) -> Iterator[tuple[Path, float]]:
         for path in entries(self._root):
             with suppress(FileNotFoundError):  # another host trims too
-                used[path] = path.stat().st_mtime
-        times = sorted((at for it, at in used.items() if not it.name.startswith(".")), reverse=True)
-        horizon = min([time.time() - IN_USE_SECONDS, *times[:keep]])
-        spared = leases.ids_in_use(self._root) | {leases.DIRECTORY}
-        old = {path for path, at in used.items() if at < horizon and path.name not in spared}
-        return remove_trees((it for it in used if it in old or it == self._scratch), dry_run)
+                yield path, path.stat().st_mtime

@@ -115,11 +115,13 @@ def remove_tree(directory: Path) -> None:
 
 
 def remove_trees(paths: Iterable[Path], dry_run: bool) -> list[tuple[Path, int]]:
-    """Remove those directories, and return each with the bytes that it took."""
-    found = [(path, disk_usage(path)) for path in paths]
-    for path, _ in () if dry_run else found:
-        remove_tree(path)
-    return found
+    """Remove each directory before taking the next. Return them with the bytes that they took."""
+    removed = []
+    for path in paths:
+        removed.append((path, disk_usage(path)))
+        if not dry_run:
+            remove_tree(path)
+    return removed
 
 
 def acquire(fd: int, timeout: float | None = 0, mode: int = fcntl.LOCK_EX) -> bool:

@@ -118,7 +118,7 @@ def operations():
         s.put("brief", b"v", ttl=2)
         assert {} in s.follow("brief", 20)
         assert "1 MiB" in failure(s.put, "large", bytes(2 << 20))
-        assert "test/never did not appear within 0.2 s" in failure(s.wait_for, "never", 0.2)
+        assert list(s.follow("never", 0.2)) == [{}]
 
 
 def update(s, key, function):

@@ -3,6 +3,7 @@
 import pytest
 
 from vclust.cli.commands.allocate import alloc
+from vclust.cli.commands.reference import pages
 from vclust.cli.commands.ssh import ssh
 from vclust.cli.main import vclust
 
@@ -34,3 +35,10 @@ def test_unknown_options_are_the_schedulers_and_never_take_the_definition(line, 
 def test_all_from_the_first_other_word_on_is_sshs(own):
     found = parse(ssh, f"{own} -v vm0 make -j 4 -- x")
     assert (found["job_id"], found["words"]) == ("7", ["-v", "vm0", "make", "-j", "4", "--", "x"])
+
+
+def test_no_two_parameters_of_a_command_have_one_name():
+    """click would give both the value of whichever was written."""
+    for page in pages():
+        names = [param.name for param in page.command.params]
+        assert len(names) == len(set(names)), page.command_path

@@ -83,7 +83,7 @@ class WarmImages:
             self._node.tell(Working(text))
             lock = os.open(entry.build_lock, os.O_RDWR | os.O_CREAT, 0o600)
             try:
-                if not acquire(lock) and not await asyncio.to_thread(acquire, lock, seconds / 2):
+                if not acquire(lock) and not await _acquire_later(lock, seconds / 2):
                     raise OSError("another cluster has been building its warm image for too long.")
                 if image := entry.open():
                     return image
@@ -144,3 +144,13 @@ async def _check_kernel(guest: Guest) -> None:
             f"{guest.spec.name} boots cold: clones of its kernel ({release}), which is older "
             "than 5.12, could share their random numbers"
         )
+
+
+async def _acquire_later(lock: int, seconds: float) -> bool:
+    """`acquire` in a thread. That has its own descriptor, as a cancelled caller closes `lock`."""
+
+    def wait(copy: int) -> bool:
+        with open(copy, "rb"):
+            return acquire(copy, seconds)
+
+    return await asyncio.to_thread(wait, os.dup(lock))
