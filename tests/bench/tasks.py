@@ -46,7 +46,14 @@ def measure(runs, scratch):
     # Left to itself, it takes the user's shell, which may start more slowly.
     gnu = ["env", "PARALLEL_SHELL=/bin/sh", "parallel", "--will-cite", f"-j{cores}", "-a", small]
     (parallel,) = medians(runs // 2 + 1, lambda: seconds(*gnu))
-    large, memory = _sweep(ranks, _lines(scratch, LARGE))
+    many, memories = _lines(scratch, LARGE), []
+
+    def large_sweep():
+        taken, memory = _sweep(ranks, many)
+        memories.append(memory)
+        return 1e3 * taken / LARGE
+
+    each, base = medians(runs // 2 + 1, large_sweep, lambda: 1e3 * _sweep(ranks, small)[0] / SMALL)
     subprocess.run([VCLUST, "run", "--backend=local", "--new=tiny", "--", "true"], check=True)
     few = _lines(scratch, IN_GUESTS)
     (in_guests,) = medians(runs // 2 + 1, lambda: _sweep(f"tiny:{cores}", few)[0])
@@ -55,7 +62,7 @@ def measure(runs, scratch):
         Row(name, rate, "a second", "xargs -P, sh -c", SMALL / xargs, at_least=0.6),
         Row("  the same", rate, "a second", "GNU parallel", SMALL / parallel, at_least=3),
         Row("  each through bash", SMALL / in_shell, "a second", "xargs -P, sh -c", SMALL / xargs),
-        Row(f"  a task of {LARGE:,}", 1e3 * large / LARGE, "ms", f"of {SMALL:,}", 1e3 / rate, 1.2),
-        Row("  peak memory of launcher and agents then", memory, "MB", at_most=200),
+        Row(f"  a task of {LARGE:,}", each, "ms", f"of {SMALL:,}", base, at_most=1.2),
+        Row("  peak memory of launcher and agents then", max(memories), "MB", at_most=200),
         Row(f"{IN_GUESTS:,} tasks in tiny:{cores}", IN_GUESTS / in_guests, "a second"),
     ]
