@@ -37,6 +37,7 @@ def test_a_service_has_its_surroundings_and_one_that_dies_at_start_shows_its_err
     )
     assert "not found" in one.sh(f"{start} -- nowhere", 1).err
     assert listed(one) == ["web vm0 running", "bad vm0 ended"]
+    assert one.sh("vclust service list bad").out.split()[7:11] == ["bad", "vm0", "ended", "127"]
     assert one.json("vclust service stop web --json")[0]["status"] == 143
 
 

@@ -30,6 +30,27 @@ def test_revisions_keep_their_content_whatever_else_is_deleted(bare):
     assert stored(bare) == []
 
 
+def test_images_and_templates_are_shown_with_where_they_come_from(bare):
+    path = bare.write(
+        ".config/vclust/templates.yaml",
+        "base: {image: bare, cpus: 2}\n"
+        "child: {inherits: base, description: Mine}\n"
+        "bad: {image: bare, cpu: 2}\n",
+    )
+
+    def rows(command):
+        return [row.split() for row in bare.sh(f"vclust {command}").out.splitlines()]
+
+    assert rows("image list")[1][:5] == ["bare", "1", "user", "1", "MiB"]
+    assert rows("image show bare")[-1][-3:] == ["imported", "from", "bare.raw"]
+    listed = {row[0]: " ".join(row[1:]) for row in rows("template list")}
+    assert (listed["child"], listed["bare"]) == (f"bare {path} Mine", "bare image -")
+    assert "has a fault" in listed["bad"]
+    assert ["cpus", "2", "base", f"{path}:1"] in rows("template show child")
+    (problem,) = bare.json("vclust template show --json bad")["problems"]
+    assert problem == f"{path}:3: bad: cpu: vclust has no such key. Did you mean 'cpus'?"
+
+
 def test_imports_that_race_each_get_a_revision(bare):
     bare.sh("for n in 1 2 3 4; do vclust image import bare.raw bare & done; wait")
     assert revisions(bare, "bare") == [1, 2, 3, 4, 5]
