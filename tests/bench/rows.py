@@ -110,8 +110,8 @@ def first_use():
     ever = seconds(*argv)
     seconds(VCLUST, "gc", "--all")
     return [
-        Row("run --new tiny -- true, first ever (kernel, image, snapshot)", ever),
-        Row("  first on a host (snapshot)", without_etcd(command(*argv))()),
+        Row("run --new tiny -- true, first ever (kernel, image, warm image)", ever),
+        Row("  first on a host (warm image)", without_etcd(command(*argv))()),
     ]
 
 

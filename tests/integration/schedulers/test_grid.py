@@ -203,6 +203,26 @@ def test_a_cluster_whose_job_was_killed_outright_is_known_as_lost_without_drmaa(
     assert grid.json("vclust ps --json", host="a") == []
 
 
+@pytest.mark.slow
+def test_a_cluster_whose_host_is_silent_is_released_only_by_force(grid):
+    variables = in_pbs_job(grid, 9005, "host-a\n")
+    grid.sh(f"{variables} vclust alloc -d host", host="a")
+    directory = grid.job("9005")["directory"].removeprefix("/home/alice/")
+    silent = grid.processes("a")
+    for process in silent:
+        process.send_signal(signal.SIGSTOP)
+    try:
+        os.utime(grid.home / directory / "pulse", (time.time() - 100,) * 2)
+        assert "add --force" in grid.sh("vclust cancel 9005", 125).stderr
+        assert grid.job("9005")["state"] == "stale"
+        grid.sh("vclust cancel --force 9005")
+        assert grid.job("9005")["state"] == "cancelled"
+    finally:
+        for process in silent:
+            process.kill()
+    assert grid.json("vclust ps --json", host="a") == []
+
+
 def test_a_job_is_safe_from_another_cell_and_from_defaults_that_publish_the_environment(grid):
     job = grid.out("echo -V >.sge_request; TOKEN=hush vclust batch --hold host; rm .sge_request")
     shown = grid.out(f"qstat -j {job}", user="bob")
