@@ -21,6 +21,9 @@ from ..system.loop import within
 
 T = TypeVar("T")
 
+# How long past its timeout a wait gives etcd to answer, so that even a short one looks once.
+_ANSWER_SECONDS = 5
+
 
 class Barriers:
     """One that has let its callers pass is empty again. A caller that gives up no longer counts."""
@@ -87,6 +90,13 @@ class KeyServer:
         found = await self._in_etcd(lambda scope: scope.get(key))
         return KeyInfo(key, found.value, found.revision) if found else None
 
+    async def _get_by(self, key: str, deadline: float | None) -> KeyInfo | None:
+        try:
+            async with asyncio.timeout_at(deadline and deadline + _ANSWER_SECONDS):
+                return await self._get(key)
+        except TimeoutError:
+            raise Unreachable(f"etcd did not say in time whether {quoted(key)} exists.") from None
+
     async def _put(self, call: calls.PutKey) -> int | None:
         written, arguments = None, (call.key, call.value, call.ttl, call.if_revision)
         try:
@@ -106,7 +116,7 @@ class KeyServer:
             waiter = asyncio.Future[KeyInfo | None]()
             self._waiters[waiter] = key
             try:
-                if found := await self._get(key):
+                if found := await self._get_by(key, deadline):
                     return found
                 async with asyncio.timeout_at(deadline):
                     if found := await waiter:

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support.user import processes
+
 
 @pytest.fixture
 def inside(user):
@@ -45,3 +47,15 @@ def test_a_wait_ends_with_the_key_its_time_or_the_job(inside):
     inside.sh("vclust cancel")
     assert b"has ended: it was cancelled" in waiters[1].communicate(timeout=30)[1]
     assert waiters[1].returncode == 2
+
+
+@pytest.mark.slow
+def test_a_wait_with_a_timeout_does_not_sit_out_an_outage_of_etcd(inside):
+    inside.sh("vclust key put there already")
+    (etcd,) = processes("--data-dir=data")
+    etcd.suspend()
+    try:
+        assert "did not say in time" in inside.sh("vclust key wait --timeout 0.1 there", 125).err
+    finally:
+        etcd.resume()
+    assert inside.sh("vclust key wait --timeout 0.1 there").out == "already"
