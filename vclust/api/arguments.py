@@ -7,13 +7,16 @@ from typing import Any
 from ..jobs.vm_sets import chosen_ranks
 from ..model.definition import vm_name
 from ..model.errors import UsageError
-from ..model.task import Words, check_words
+from ..model.task import MAX_ID, Choice, TaskState, Words, check_text, check_words, spans_of
+from ..model.units import MAX_SECONDS
 
 PathLike = str | os.PathLike[str]
 # An argument list, or a line of shell.
 CommandLike = str | Sequence[PathLike]
 # A set such as "vm[0-3]", a rank, or several of those.
 Vms = str | int | Iterable[str | int]
+# None means all.
+TaskIds = int | Iterable[int] | None
 
 
 def text_of(value: PathLike) -> str:
@@ -52,6 +55,26 @@ def one_rank(vm: str | int, vm_count: int) -> int:
     if len(ranks := ranks_of(vm, vm_count)) > 1:
         raise UsageError(f"{vm!r} names {len(ranks)} VMs, and this takes one.")
     return ranks[0]
+
+
+def checked_timeout(seconds: float | None) -> float | None:
+    if seconds is not None and not (type(seconds) in (int, float) and 0 <= seconds <= MAX_SECONDS):
+        raise UsageError(f"a timeout is a number of seconds, not {seconds!r}.")
+    return seconds
+
+
+def choice_of(ids: TaskIds, name: str | None, states: str | Iterable[str] = ()) -> Choice:
+    """The tasks that meet all that is given. An empty list of ids chooses none."""
+    numbers = None if ids is None else list(ids) if isinstance(ids, Iterable) else [ids]
+    for number in numbers or ():
+        if type(number) is not int or not 0 <= number <= MAX_ID:
+            raise UsageError(f"{number!r} is not a task's id.")
+    if name is not None:
+        check_text(name)
+    for state in (chosen := tuple(several(states))):
+        if state not in list(TaskState):
+            raise UsageError(f"{state!r} is not a task's state.", f"Write {', '.join(TaskState)}.")
+    return Choice(None if numbers is None else spans_of(numbers), name, chosen)
 
 
 def keywords(given: Mapping[str, Any], known: type) -> dict[str, Any]:

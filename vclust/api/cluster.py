@@ -6,25 +6,29 @@ from contextlib import contextmanager
 from typing import Self, TypedDict, Unpack
 
 from ..client.checkpoints import Checkpoints, Machines
-from ..client.console_logs import console_text
+from ..client.console_logs import console_text, log_bytes
 from ..client.copy.transfer import Copier
 from ..client.jobs import Jobs
 from ..client.keys import Keys
 from ..client.run.execution import Execution, with_caller
 from ..client.services import SETTLE_SECONDS, Services
-from ..client.tasks.queue import Tasks
+from ..client.tasks.queue import Tasks, summary
 from ..guest.wire import Kind, Payload
 from ..jobs.record import Job
 from ..model.definition import vm_name
 from ..model.errors import UsageError, VclustError
 from ..model.service import parse_signal
-from ..model.task import Choice, argv_of, command_of, options_of
+from ..model.task import MAX_TASKS, Choice, argv_of, command_of, options_of
+from ..model.text import quoted
 from ..protocol.calls import Service, ServiceInfo
 from ..protocol.task_calls import TaskInfo
 from .arguments import (
     CommandLike,
     PathLike,
+    TaskIds,
     Vms,
+    checked_timeout,
+    choice_of,
     keywords,
     one_rank,
     ranks_of,
@@ -213,6 +217,13 @@ class Cluster:
         ranks, number = self._ranks(vms), parse_signal(signal)
         return Services(*self._client).stop(ranks, several(names), several(tags), number, timeout)
 
+    def service_log(self, name: str, vm: str | int = 0) -> bytes:
+        """What a service has written so far, also after the job's end."""
+        rank = one_rank(vm, self._job.vm_count)
+        if not (files := list(Services(*self._client).log_files(name, rank))):
+            raise UsageError(f"there is no service {quoted(name)} in {vm_name(rank)}.")
+        return log_bytes(files)
+
     def submit(self, command: CommandLike, **options: Unpack[TaskOptions]) -> TaskFuture:
         """Queue a task. When this returns, its log has it."""
         return self._submit([command], False, options)[0]
@@ -241,6 +252,37 @@ class Cluster:
     def tasks(self) -> list[TaskInfo]:
         """List all of the job's tasks, whoever has submitted them, also after its end."""
         return list(self._tasks.describe(Choice()))
+
+    def wait_tasks(
+        self, ids: TaskIds = None, *, name: str | None = None, timeout: float | None = None
+    ) -> dict[str, int]:
+        """Wait for tasks, by default all, and count them by state. Raise TimeoutError."""
+        tally = self._tasks.wait(choice_of(ids, name), checked_timeout(timeout))
+        if tally.is_late:
+            raise TimeoutError(f"after {timeout:g} s: {summary(tally.counts)}.")
+        return {str(state): count for state, count in tally.counts.items()}
+
+    def cancel_tasks(
+        self, ids: TaskIds = None, *, name: str | None = None, states: str | Iterable[str] = ()
+    ) -> list[int]:
+        """Cancel tasks, by default all. Return the ids of those that had not ended, once gone."""
+        self._tasks.await_cancelled(cancelled := self._tasks.cancel(choice_of(ids, name, states)))
+        return cancelled
+
+    def retry_tasks(
+        self, ids: TaskIds = None, *, name: str | None = None, states: str | Iterable[str] = ()
+    ) -> list[int]:
+        """Queue failed or cancelled tasks again, by default all, and return their ids."""
+        return self._tasks.retry(choice_of(ids, name, states))
+
+    def limit_tasks(self, count: int | None) -> None:
+        """Run at most `count` tasks at once. 0 pauses the queue, and None lifts the limit."""
+        if count is not None and (type(count) is not int or not 0 <= count <= MAX_TASKS):
+            raise UsageError(f"{count!r} is not a limit.", f"Write 0 to {MAX_TASKS}, or None.")
+        self._tasks.limit(True, count)
+
+    def task_limit(self) -> int | None:
+        return self._tasks.limit(False).limit
 
     def _ranks(self, vms: Vms | None) -> list[int]:
         return ranks_of(vms, self._job.vm_count)

@@ -1,5 +1,6 @@
 """What the Python interface returns. Later releases may add fields."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 
@@ -22,3 +23,49 @@ class RunResult:
 
     def __bool__(self) -> bool:
         return self.ok
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class JobInfo:
+    """A job at one moment, as `vclust ps --json` describes it."""
+
+    id: str
+    name: str | None
+    user: str
+    state: str
+    definition: str
+    host: str
+    vm_count: int
+    submitted_at: float
+    started_at: float | None
+    ended_at: float | None
+    time_limit: int | None  # seconds
+    exit_status: int | None
+    reason: str
+    backend: str
+    tasks: Mapping[str, int]  # how many are in each state
+    usage: Mapping[str, float]
+    accounting: Mapping[str, float]
+
+    @property
+    def ok(self) -> bool:
+        """Whether it has ended with status 0."""
+        return self.exit_status == 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class VmInfo:
+    rank: int
+    name: str
+    state: str
+    template: str
+    host: str
+    cpus: int
+    memory: int  # MiB
+    cores: Sequence[int]  # the host's CPU numbers
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class JobDetails(JobInfo):
+    directory: str | None
+    vms: Sequence[VmInfo]

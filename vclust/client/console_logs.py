@@ -8,11 +8,15 @@ from pathlib import Path
 from ..model.text import printable
 
 
-def console_text(paths: Iterable[Path]) -> str:
+def log_bytes(paths: Iterable[Path]) -> bytes:
     data = b""
     for path in paths:
         with suppress(FileNotFoundError):
             data += path.read_bytes()
-    data = re.sub(rb"\x1b(\[[0-9;?=]*[A-Za-z]|c)", b"", data)  # colours and cursor moves
+    return data
+
+
+def console_text(paths: Iterable[Path]) -> str:
+    data = re.sub(rb"\x1b(\[[0-9;?=]*[A-Za-z]|c)", b"", log_bytes(paths))  # colours, cursor moves
     lines = data.decode(errors="replace").splitlines()
     return "".join(printable(line, keep="\t") + "\n" for line in lines)

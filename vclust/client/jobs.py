@@ -46,7 +46,7 @@ _PUBLIC_FIELDS = (
 
 def summary(job: Job) -> dict[str, Any]:
     """The job as `--json` shows it."""
-    return {name: getattr(job, name) for name in _PUBLIC_FIELDS}
+    return {name: getattr(job, name) for name in _PUBLIC_FIELDS} | {"state": job.state.value}
 
 
 def _only(jobs: list[Job]) -> Job:

@@ -49,7 +49,6 @@ def test_a_wait_ends_with_the_key_its_time_or_the_job(inside):
     assert waiters[1].returncode == 2
 
 
-@pytest.mark.slow
 def test_a_wait_with_a_timeout_does_not_sit_out_an_outage_of_etcd(inside):
     inside.sh("vclust key put there already")
     (etcd,) = processes("--data-dir=data")

@@ -39,10 +39,10 @@ def test_the_manual_names_all_that_is_public():
     for name in vclust.__all__:
         assert name in manual
         assert getattr(vclust, name)
-    for name in vars(vclust.Cluster):
+    for name in (*vars(vclust.Cluster), *vars(vclust.Jobs)):
         assert name.startswith("_") or f"`{name}" in manual
     with pytest.raises(AttributeError):
-        vclust.Jobs  # noqa: B018
+        vclust.Settings  # noqa: B018
 
 
 def test_it_is_silent_keeps_the_callers_signals_and_raises_what_goes_wrong(user):

@@ -98,3 +98,13 @@ def test_vms_reach_each_other_and_share_a_directory(lab):
     options = f"{TWO_CPUS} --mount shared:/src"
     run = f"vclust run --new tiny:2 {lab.where} {options} -- sh -c '{script}' | sort"
     assert lab.out(f"{lab.attached} {run}") == "vm0: hello\nvm1: hello"
+
+
+def test_python_submits_a_job_and_waits_for_it(lab):
+    code = f"""
+import vclust
+jobs = vclust.Jobs()
+job = jobs.wait(jobs.submit("host", "vclust run -- echo hello; exit 4", backend="{lab.backend}"))
+print(job.backend, job.exit_status, open(jobs.output_files(job)[0]).readline())
+"""
+    assert lab.python(code).split() == [lab.backend, "4", "hello"]

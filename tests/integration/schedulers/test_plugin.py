@@ -171,6 +171,7 @@ def test_doctor_finds_what_is_wrong_on_each_node(site):
     assert faults.keys() == {("b", "plugin"), ("c", "mtu")}
     assert "built for Slurm 21.08" in faults["b", "plugin"]["detail"]
     assert "vclust admin init" in faults["b", "plugin"]["fix"]
+    assert site.python("import vclust; print(*vclust.doctor_nodes('b'))") == "b"
     assert "was not checked" in site.sh("vclust doctor --nodes -p nope", 1).stdout
     unshared = site.sh("VCLUST_JOB_DIR=/tmp/jobs vclust doctor --nodes a", 1).stdout
     assert "FAILURE  job-dir      a: /tmp/jobs is not shared" in unshared

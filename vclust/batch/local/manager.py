@@ -121,7 +121,7 @@ class LocalManager(BatchManager):
         with ignored(Unreachable):
             for news in follow_start(job):
                 report(news, reporter)
-            return job
+            return JobDirectory.of(job).read() or job
         return self.wait(job, None)
 
     def cancel(self, job: Job) -> None:

@@ -108,7 +108,8 @@ def batch(
     any other option is passed on to it, and so are the scripts' #SBATCH lines. Grid Engine and PBS
     take --queue, --pe, --account, --hold, and qsub's own options within --native.
     """
-    from ...client.allocation.detached import Batch, submit
+    from ...client.allocation.batch_scripts import Batch
+    from ...client.allocation.detached import submit
 
     request = options.make_request(_definition(words, rest), name, rest)
     work = Batch(command, host_script, guest_script, output, error)

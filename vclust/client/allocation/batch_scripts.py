@@ -2,12 +2,23 @@
 
 import os
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...config.encoding import decode, encode, read_file
 from ...model.errors import UsageError
 
 MAX_SCRIPT_SIZE = 4 << 20
+
+
+class Batch(NamedTuple):
+    """What a batch job runs, and the files that take its output."""
+
+    command: Sequence[str] = ()
+    host_script: str | None = None
+    guest_script: str | None = None
+    output: str | None = None
+    error: str | None = None
 
 
 class Script(NamedTuple):

@@ -1,8 +1,6 @@
 """Jobs that outlive the process that starts them."""
 
 import os
-from collections.abc import Sequence
-from typing import NamedTuple
 
 from ...batch.manager import Handover
 from ...guest.command import GUEST_SCRIPT
@@ -16,16 +14,8 @@ from ...model.request import Request
 from ...system import spawn
 from ...system.files import write_atomically
 from ...system.processes import CLUSTER_MARK
-from .batch_scripts import Script, read_script
+from .batch_scripts import Batch, Script, read_script
 from .prepare import prepare
-
-
-class Batch(NamedTuple):
-    command: Sequence[str] = ()
-    host_script: str | None = None
-    guest_script: str | None = None
-    output: str | None = None
-    error: str | None = None
 
 
 def allocate_detached(request: Request, reporter: Reporter) -> Job:

@@ -1,7 +1,7 @@
-"""A Python program's cluster, whose launcher is a process of its own.
+"""The process of its own in which a Python program's job is launched or submitted.
 
-No fork, signal or change of environment in the program reaches it. The program makes one call,
-which lasts as long as the cluster, and later notes how its `with` block has ended.
+No fork, signal or change of environment in the program reaches it. The program makes one call.
+`HoldCluster` lasts as long as the cluster, and a note says how the `with` block has ended.
 """
 
 import os
@@ -29,6 +29,7 @@ from ...protocol.envelope import Call, Message
 from ...system import limits, signals, spawn
 from ...system.debug_log import ignored
 from ...system.handles import Handle
+from .batch_scripts import Batch
 
 _CALL_ID = 1  # of the one call
 _GONE = lifecycle.failed("its client has gone")
@@ -45,14 +46,40 @@ class FileError(Message, frozen=True):
     text: str
     filename: str | None
 
+    def error(self) -> OSError:
+        return OSError(self.number, self.text, self.filename)
+
 
 class HoldCluster(Call[FileError | None, News | Ready], frozen=True):
     request: Request
     owner: Handle
 
 
+class SubmitJob(Call[FileError | Ready, News], frozen=True):
+    request: Request
+    batch: Batch | None  # without one, it is answered when the cluster is ready
+
+
 class Release(Message, frozen=True):
     ending: Ending
+
+
+def submitted(request: Request, batch: Batch | None, reporter: Reporter) -> Job:
+    """A new job that outlives this process."""
+    connection, launcher = _start()
+    try:
+        answer = connection.call(SubmitJob(request, batch), lambda news: report(news, reporter))
+    except Disconnected:
+        raise _death_of(launcher) from None
+    except KeyboardInterrupt:
+        launcher.send_signal(signal.SIGINT)  # it cancels a job that it is waiting for
+        raise
+    finally:
+        connection.close()
+        launcher.wait()
+    if isinstance(answer, FileError):
+        raise answer.error()
+    return answer.job
 
 
 @contextmanager
@@ -60,8 +87,7 @@ def held(request: Request, reporter: Reporter) -> Iterator[Job]:
     """The ready job. It is released when this process, and no fork of it, leaves the block."""
     owner, ending = Handle.of(os.getpid()), lifecycle.failed("its client failed")
     assert owner
-    ours, theirs = socket.socketpair()
-    connection, ready, ended = Connection(ours, "the launcher", None), Future[Job](), Future[None]()
+    ready, ended = Future[Job](), Future[None]()
 
     def on_update(update: News | Ready) -> None:
         if isinstance(update, Ready):
@@ -72,18 +98,16 @@ def held(request: Request, reporter: Reporter) -> Iterator[Job]:
     def hold() -> None:
         try:
             if error := connection.call(HoldCluster(request, owner), on_update):
-                raise OSError(error.number, error.text, error.filename)
+                raise error.error()
         except Exception as error:
             (ended if ready.done() else ready).set_exception(error)
 
-    with theirs:
-        argv = [*spawn.module(__name__), str(theirs.fileno())]
-        launcher = spawn.start(argv, fds=[theirs.fileno()], session=True)
+    connection, launcher = _start()
     thread = threading.Thread(target=hold, daemon=True)
     try:
         thread.start()
         if isinstance(ready.exception(), Disconnected):
-            raise VclustError(limits.named(f"the launcher {spawn.describe_exit(launcher.wait())}."))
+            raise _death_of(launcher)
         yield ready.result()
         ending = lifecycle.finished(0)
     except KeyboardInterrupt:
@@ -94,6 +118,18 @@ def held(request: Request, reporter: Reporter) -> Iterator[Job]:
             _release(connection, launcher, ending, thread)
     if ended.done() and not isinstance(ended.exception(), Disconnected):
         ended.result()  # raises if the release has lost data
+
+
+def _start() -> tuple[Connection, spawn.Child]:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        argv = [*spawn.module(__name__), str(theirs.fileno())]
+        launcher = spawn.start(argv, fds=[theirs.fileno()], session=True)
+    return Connection(ours, "the launcher", None), launcher
+
+
+def _death_of(launcher: spawn.Child) -> VclustError:
+    return VclustError(limits.named(f"the launcher {spawn.describe_exit(launcher.wait())}."))
 
 
 def _release(
@@ -118,11 +154,29 @@ def _send(link: socket.socket, message: Message) -> None:
         link.sendall(envelope.line(message))
 
 
-def _serve(link: socket.socket) -> None:
-    from .attached import allocate
+def _serve(link: socket.socket) -> Ready | None:
+    def update(news: News | Ready) -> None:
+        _send(link, envelope.Progress(_CALL_ID, news))
 
     lines = link.makefile("rb")
-    call = envelope.unpack(envelope.read(next(lines), envelope.Request).call, HoldCluster)
+    call = envelope.read(next(lines), envelope.Request).call
+    match envelope.unpack(call, HoldCluster | SubmitJob):
+        case SubmitJob(request, batch):
+            from .detached import allocate_detached, submit
+
+            if batch is None:
+                return Ready(allocate_detached(request, Forwarder(update)))
+            return Ready(submit(request, batch, Forwarder(update)))
+        case HoldCluster() as hold:
+            _hold(hold, lines, update)
+    return None
+
+
+def _hold(
+    call: HoldCluster, lines: Iterator[bytes], update: Callable[[News | Ready], None]
+) -> None:
+    from .attached import allocate
+
     ends: list[Callable[[Ending], None]] = []
 
     def end(ending: Ending) -> None:
@@ -143,9 +197,6 @@ def _serve(link: socket.socket) -> None:
             note = envelope.read(next(lines, b""), envelope.Note)
             ending = envelope.unpack(note.message, Release).ending
         end(ending)
-
-    def update(news: News | Ready) -> None:
-        _send(link, envelope.Progress(_CALL_ID, news))
 
     for watch in (await_owner, await_release):
         threading.Thread(target=watch, daemon=True).start()
@@ -175,8 +226,7 @@ def main() -> NoReturn:
     link = socket.socket(fileno=int(sys.argv[1]))
     link.set_inheritable(False)
     try:
-        _serve(link)
-        _send(link, envelope.Reply(_CALL_ID))
+        _send(link, envelope.Reply(_CALL_ID, _serve(link)))
     except KeyboardInterrupt:
         pass  # a program that still waits for its job learns that the launcher has gone
     except Exception as error:

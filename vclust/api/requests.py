@@ -1,0 +1,71 @@
+"""The options of a new job, as Python callers give them."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypedDict
+
+from ..model.errors import UsageError
+from ..model.request import Request, parse_mount
+from ..model.units import parse_numbers, parse_size, parse_time_limit, parse_timeout
+from ..system import codec
+from .arguments import PathLike, keywords, optional_text, several
+
+
+class JobOptions(TypedDict, total=False):
+    """Those that a restored cluster takes too. As a number, `time_limit` is in seconds."""
+
+    name: str | None
+    time_limit: str | float | None
+    backend: str | None
+    scheduler_args: Sequence[str]
+    resource_set: str | None
+    core_set: str | None
+    exclusive: bool
+    boot_timeout: float | None
+
+
+class ClusterOptions(JobOptions, total=False):
+    """As a number, `memory_per_cpu` is in MiB. Text is written as for `vclust alloc`."""
+
+    cpus: int | None
+    memory_per_cpu: str | int | None
+    mounts: str | Iterable[str]
+    kernel: PathLike | None
+    cold: bool
+
+
+def request_of(
+    definition: str | None, restore: PathLike | None, options: Mapping[str, Any]
+) -> Request:
+    given = keywords(options, ClusterOptions)
+    if (definition is None) == (restore is None):
+        raise UsageError("give either a definition, such as tiny:4, or a checkpoint to restore.")
+    if isinstance(words := given.get("scheduler_args", ()), str):
+        raise UsageError("scheduler_args is a list of words.")
+    limit, cores, seconds, memory = map(
+        given.get, ("time_limit", "core_set", "boot_timeout", "memory_per_cpu")
+    )
+    if isinstance(limit, int | float):
+        limit = f"0:{math.ceil(limit)}"
+    asked: dict[str, Any] = {
+        "cpus": given.get("cpus"),
+        "memory_per_cpu": None if memory is None else parse_size(str(memory)),
+        "mounts": tuple(map(parse_mount, several(given.get("mounts", ())))) or None,
+        "kernel": optional_text(given.get("kernel")),
+        "cold": bool(given.get("cold")) or None,
+        "restore": optional_text(restore),
+        "time_limit": None if limit is None else parse_time_limit(str(limit)) or 0,
+        "backend": given.get("backend"),
+        "scheduler_args": tuple(words) or None,
+        "resource_set": given.get("resource_set"),
+        "core_set": None if cores is None else parse_numbers(str(cores), 1 << 16),
+        "exclusive": bool(given.get("exclusive")) or None,
+        "boot_timeout": None if seconds is None else parse_timeout(str(seconds)),
+    }
+    stated = {key: value for key, value in asked.items() if value is not None}
+    request = Request(definition or "", given.get("name"), stated=(*stated,), **stated)
+    try:
+        codec.decode(codec.encode(request), Request)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"an argument has the wrong type: {error}.") from None
+    return request
