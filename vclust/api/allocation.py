@@ -10,10 +10,13 @@ from .arguments import PathLike, keywords
 from .cluster import Cluster
 from .notices import REPORTER
 from .requests import ClusterOptions, JobOptions, request_of
+from .results import JobInfo
 
 
-def connect(job_id: str | int | None = None, *, name: str | None = None) -> Cluster:
+def connect(job_id: JobInfo | str | int | None = None, *, name: str | None = None) -> Cluster:
     """A running job, chosen as on the command line. It waits for one that is starting."""
+    if isinstance(job_id, JobInfo):
+        job_id = f"{job_id.backend}:{job_id.id}"
     jobs = Jobs()
     job = jobs.select(None if job_id is None else str(job_id), name)
     return Cluster(jobs, jobs.await_ready(job, REPORTER))
@@ -25,6 +28,7 @@ def allocate(definition: str, **options: Unpack[ClusterOptions]) -> AbstractCont
     As numbers, `memory_per_cpu` is in MiB and `time_limit` in seconds. As text, they and `mounts`
     are written as for `vclust alloc`.
     """
+    keywords(options, ClusterOptions)
     return _held(definition, None, options)
 
 

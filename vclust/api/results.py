@@ -1,7 +1,7 @@
 """What the Python interface returns. Later releases may add fields."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -43,9 +43,9 @@ class JobInfo:
     exit_status: int | None
     reason: str
     backend: str
-    tasks: Mapping[str, int]  # how many are in each state
-    usage: Mapping[str, float]
-    accounting: Mapping[str, float]
+    tasks: Mapping[str, int] = field(hash=False)  # how many are in each state
+    usage: Mapping[str, float] = field(hash=False)
+    accounting: Mapping[str, float] = field(hash=False)
 
     @property
     def ok(self) -> bool:
@@ -68,4 +68,4 @@ class VmInfo:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class JobDetails(JobInfo):
     directory: str | None
-    vms: Sequence[VmInfo]
+    vms: Sequence[VmInfo] = field(hash=False)

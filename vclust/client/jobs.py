@@ -145,15 +145,19 @@ class Jobs:
         return job, summary(job) | {"directory": job.job_dir or None, "vms": vms}
 
     def await_ready(self, job: Job, reporter: Reporter) -> Job:
-        """Return the job once it takes commands. Raise if it ends first."""
+        """Return the job once it takes commands. Raise if it has ended."""
+        if (job := self.await_start(job, reporter)).state.ended:
+            raise UsageError(job.end_message)
+        return job
+
+    def await_start(self, job: Job, reporter: Reporter) -> Job:
+        """Return the job once it has started; it may have ended since. Raise if its start fails."""
         self.directory(job)  # commands reach only the jobs that this host has a record of
         if is_unready(job):
             with reporter.working():
                 job = self._managers[job.backend].await_start(job, reporter)
             if job.state.ended and not job.started_at:
                 raise VclustError(job.end_message)
-        if job.state.ended:
-            raise UsageError(job.end_message)
         return job
 
     def is_reachable(self, job: Job) -> bool:

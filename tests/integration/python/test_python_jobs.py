@@ -24,7 +24,7 @@ ended = jobs.wait(job, 60)
 assert (ended.state, ended.exit_status, ended.ok) == ("failed", 3, False)
 assert pathlib.Path(jobs.output_files("b")[1]).read_text() == "oops\\n"
 assert [task.ok for task in jobs.tasks(int(job.id))] == [True]
-assert (jobs.list(), jobs.list(ended=True)) == ([], [ended])
+assert (jobs.list(), set(jobs.list(ended=True))) == ([], {ended})
 shown = json.loads(subprocess.check_output(["vclust", "show", "--json", "b"]))
 assert json.loads(json.dumps(dataclasses.asdict(jobs.show("b")))) == shown
 assert jobs.events(job) and jobs.events(job) in subprocess.getoutput("vclust logs b") + "\\n"
@@ -93,6 +93,34 @@ def test_an_interrupted_start_cancels_its_job(vms):
     program.send_signal(signal.SIGINT)
     assert b"KeyboardInterrupt" in program.communicate(timeout=60)[1]
     assert vms.job(job["id"])["state"] == "cancelled"
+
+
+def test_a_job_is_cancelled_if_its_program_exits_just_as_it_would_learn_of_it(user):
+    code = """
+import sys, vclust
+from vclust.protocol.blocking import Connection
+
+Connection.note = lambda *_: sys.exit(7)
+vclust.Jobs().submit("host", name="unknown")
+"""
+    user.sh("python -", 7, feed=code.encode())
+    assert user.job("unknown")["state"] == "cancelled"
+
+
+def test_a_wait_for_tasks_reads_the_logs_of_a_job_that_has_come_and_gone_meanwhile(user):
+    silently(
+        user,
+        """
+import vclust
+from msgspec.structs import replace
+from vclust.client.jobs import Jobs
+from vclust.model.states import State
+
+job = vclust.Jobs().wait(vclust.Jobs().submit("host", "vclust task submit --wait -- true"))
+as_first_seen = replace(Jobs().select(job.id), state=State.STARTING, started_at=None)
+assert vclust.Cluster(Jobs(), as_first_seen).wait_tasks()["succeeded"] == 1
+""",
+    )
 
 
 def test_it_describes_templates_checks_the_host_and_clears_garbage(user):

@@ -29,6 +29,7 @@ from ...protocol.envelope import Call, Message
 from ...system import limits, signals, spawn
 from ...system.debug_log import ignored
 from ...system.handles import Handle
+from ..jobs import Jobs
 from .batch_scripts import Batch
 
 _CALL_ID = 1  # of the one call
@@ -60,19 +61,27 @@ class SubmitJob(Call[FileError | Ready, News], frozen=True):
     batch: Batch | None  # without one, it is answered when the cluster is ready
 
 
+class Keep(Message, frozen=True):
+    """The program knows of the job that it has submitted. Without this, the job is cancelled."""
+
+
 class Release(Message, frozen=True):
     ending: Ending
 
 
 def submitted(request: Request, batch: Batch | None, reporter: Reporter) -> Job:
     """A new job that outlives this process."""
-    connection, launcher = _start()
+    (connection, launcher), answer = _start(), None
     try:
         answer = connection.call(SubmitJob(request, batch), lambda news: report(news, reporter))
+        connection.note(Keep())
+        launcher.wait()
     except Disconnected:
         raise _death_of(launcher) from None
-    except KeyboardInterrupt:
-        launcher.send_signal(signal.SIGINT)  # it cancels a job that it is waiting for
+    except BaseException:
+        launcher.send_signal(signal.SIGINT)  # it may be waiting in a scheduler's queue
+        if isinstance(answer, Ready):  # it may have been told to keep the job
+            Jobs().cancel([answer.job])
         raise
     finally:
         connection.close()
@@ -154,22 +163,39 @@ def _send(link: socket.socket, message: Message) -> None:
         link.sendall(envelope.line(message))
 
 
-def _serve(link: socket.socket) -> Ready | None:
+def _serve(link: socket.socket) -> None:
     def update(news: News | Ready) -> None:
         _send(link, envelope.Progress(_CALL_ID, news))
+
+    def reply(answer: Ready | None) -> None:
+        _send(link, envelope.Reply(_CALL_ID, answer))
 
     lines = link.makefile("rb")
     call = envelope.read(next(lines), envelope.Request).call
     match envelope.unpack(call, HoldCluster | SubmitJob):
-        case SubmitJob(request, batch):
-            from .detached import allocate_detached, submit
-
-            if batch is None:
-                return Ready(allocate_detached(request, Forwarder(update)))
-            return Ready(submit(request, batch, Forwarder(update)))
+        case SubmitJob() as submission:
+            _submit(submission, lines, Forwarder(update), reply)
         case HoldCluster() as hold:
             _hold(hold, lines, update)
-    return None
+            reply(None)
+
+
+def _submit(
+    call: SubmitJob, lines: Iterator[bytes], reporter: Reporter, reply: Callable[[Ready], None]
+) -> None:
+    from .detached import allocate_detached, submit
+
+    if call.batch is None:
+        job = allocate_detached(call.request, reporter)
+    else:
+        job = submit(call.request, call.batch, reporter)
+    try:
+        reply(Ready(job))
+        envelope.unpack(envelope.read(next(lines, b""), envelope.Note).message, Keep)
+    except BaseException:
+        signals.ignore_from_now()
+        Jobs().cancel([job])
+        raise
 
 
 def _hold(
@@ -226,7 +252,7 @@ def main() -> NoReturn:
     link = socket.socket(fileno=int(sys.argv[1]))
     link.set_inheritable(False)
     try:
-        _send(link, envelope.Reply(_CALL_ID, _serve(link)))
+        _serve(link)
     except KeyboardInterrupt:
         pass  # a program that still waits for its job learns that the launcher has gone
     except Exception as error:

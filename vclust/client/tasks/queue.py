@@ -158,7 +158,7 @@ class Tasks(LauncherClient):
         pause = _PAUSE_SECONDS / 10
         while is_unready(self.job):
             if deadline is None:
-                self.job = self._jobs.await_ready(self.job, self._reporter)
+                self.job = self._jobs.await_start(self.job, self._reporter)
                 break
             if time.monotonic() >= deadline:
                 return False
