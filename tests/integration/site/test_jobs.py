@@ -274,3 +274,12 @@ def test_a_password_is_private_refused_when_loose_and_renewed_when_wrong(lab):
     lab.sh("alice", f"chmod 600 {file}; echo wrong >{file}; vclust ps --all")
     lab.inside("set_password", "vclust-alice")
     assert lab.sh("alice", f"vclust ps --all >/dev/null; cat {file}").stdout == password
+
+
+def test_a_job_whose_directory_cannot_be_made_is_on_record_as_failed_with_that_cause(lab):
+    locked = "mkdir -p locked/site-jobs/$(hostname); chmod 500 locked/site-jobs/*"
+    lab.sh("alice", f"{locked}; VCLUST_JOB_DIR=~/locked vclust alloc -d -J homeless host", 125)
+    (job,) = (
+        it for it in lab.json("alice", "vclust ps --ended --json") if it["name"] == "homeless"
+    )
+    assert (job["state"], job["reason"].endswith("Permission denied.")) == ("failed", True)

@@ -18,7 +18,7 @@ from ...jobs.record import LAUNCHERS, Job
 from ...keystore.server.private import PrivateServer
 from ...model import lifecycle
 from ...model.cores import Demand
-from ...model.errors import Unreachable, VclustError, describe
+from ...model.errors import Unreachable, UsageError, VclustError, describe
 from ...model.placement import Placement
 from ...model.request import Request
 from ...model.states import State
@@ -171,12 +171,21 @@ class LocalAllocation(Allocation):
         job = new_job(self._settings, request, self._manager.name, self.cluster_dir.name)
         limit, highest = memory_limit(request, self.placement), int(ids[-1]) if ids else 0
         application = Application(job, self._demand, limit, highest, self._take_id)
-        admission = self._registrar.register(application, as_launcher)
-        self._take_cores(admission)
-        self.job = replace(self.job, state=State.PENDING if admission.waiting else State.STARTING)
-        self.directory.write(self.job)
-        if not as_launcher:  # it may wait its turn
-            leases.claim(request.uses, self.job.cluster, self.directory.path)
+        try:
+            admission = self._registrar.register(application, as_launcher)
+            self._take_cores(admission)
+            self.job = replace(
+                self.job, state=State.PENDING if admission.waiting else State.STARTING
+            )
+            self.directory.write(self.job)
+            if not as_launcher:  # it may wait its turn
+                leases.claim(request.uses, self.job.cluster, self.directory.path)
+        except (VclustError, OSError) as error:
+            # Unless it was refused, a site has a record of it, which would say that it was lost.
+            if self._registrar.confines and not isinstance(error, UsageError | Unreachable):
+                with ignored(VclustError):
+                    self._registrar.release(job.cluster, job.as_failed(describe(error)))
+            raise
         self._manager.store.forget_expired(ids)
 
     def _take_id(self, job: Job) -> bool:
