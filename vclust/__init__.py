@@ -10,47 +10,19 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0.dev0"
 
-__all__ = [
-    "Cluster",
-    "Finding",
-    "Garbage",
-    "ImageDetails",
-    "ImageRevision",
-    "Images",
-    "JobDetails",
-    "JobInfo",
-    "Jobs",
-    "KeyInfo",
-    "Keys",
-    "RunResult",
-    "ServiceInfo",
-    "TaskFuture",
-    "TaskInfo",
-    "TemplateDetails",
-    "UsageError",
-    "VclustError",
-    "VmInfo",
-    "__version__",
-    "allocate",
-    "connect",
-    "doctor",
-    "doctor_nodes",
-    "gc",
-    "list_templates",
-    "read_task_log",
-    "restore",
-    "show_template",
-]
-
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        """On first use, since every command and agent imports this package."""
-        if name not in __all__:
-            raise AttributeError(f"module 'vclust' has no attribute {name!r}")
-        from . import api
+        """Load the interface on first use, since every command and agent imports this package."""
+        from importlib.util import find_spec
 
-        return getattr(api, name)
+        may_be_public = name.isidentifier() and name[0] != "_" and not find_spec(f"vclust.{name}")
+        if may_be_public or name == "__all__":
+            from . import api
+
+            if name in ("__all__", *api.__all__):
+                return getattr(api, name)
+        raise AttributeError(f"module 'vclust' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return __all__
+        return __getattr__("__all__")

@@ -1,27 +1,60 @@
 """The public Python interface. doc/guide/python.md is its manual."""
 
-from ..client.gc import Garbage as Garbage
-from ..client.images import ImageDetails as ImageDetails, ImageRevision as ImageRevision
-from ..client.keys import Keys as Keys
+from .. import __version__
+from ..client.gc import Garbage
+from ..client.images import ImageDetails, ImageRevision
+from ..client.keys import Keys
 from ..client.templates import (
-    TemplateDetails as TemplateDetails,
-    list_templates as list_templates,
-    show_template as show_template,
+    TemplateDetails,
+    list_templates,
+    show_template,
 )
-from ..model.errors import UsageError as UsageError, VclustError as VclustError
-from ..model.findings import Finding as Finding
-from ..protocol.calls import ServiceInfo as ServiceInfo
-from ..protocol.key_calls import KeyInfo as KeyInfo
-from ..protocol.task_calls import TaskInfo as TaskInfo
-from .allocation import allocate as allocate, connect as connect, restore as restore
-from .cluster import Cluster as Cluster
-from .futures import TaskFuture as TaskFuture
-from .images import Images as Images
-from .jobs import Jobs as Jobs, read_task_log as read_task_log
+from ..model.errors import UsageError, VclustError
+from ..model.findings import Finding
+from ..protocol.calls import ServiceInfo
+from ..protocol.key_calls import KeyInfo
+from ..protocol.task_calls import TaskInfo
+from .allocation import allocate, connect, restore
+from .cluster import Cluster
+from .futures import TaskFuture
+from .images import Images
+from .jobs import Jobs, read_task_log
 from .results import (
-    JobDetails as JobDetails,
-    JobInfo as JobInfo,
-    RunResult as RunResult,
-    VmInfo as VmInfo,
+    JobDetails,
+    JobInfo,
+    RunResult,
+    VmInfo,
 )
-from .upkeep import doctor as doctor, doctor_nodes as doctor_nodes, gc as gc
+from .upkeep import doctor, doctor_nodes, gc
+
+__all__ = [
+    "Cluster",
+    "Finding",
+    "Garbage",
+    "ImageDetails",
+    "ImageRevision",
+    "Images",
+    "JobDetails",
+    "JobInfo",
+    "Jobs",
+    "KeyInfo",
+    "Keys",
+    "RunResult",
+    "ServiceInfo",
+    "TaskFuture",
+    "TaskInfo",
+    "TemplateDetails",
+    "UsageError",
+    "VclustError",
+    "VmInfo",
+    "__version__",
+    "allocate",
+    "connect",
+    "doctor",
+    "doctor_nodes",
+    "gc",
+    "list_templates",
+    "read_task_log",
+    "restore",
+    "show_template",
+]

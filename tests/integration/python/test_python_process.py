@@ -68,7 +68,7 @@ with vclust.allocate("host") as cluster:
             if frame.f_code.co_name == "_await_readable":
                 has_waited.append(True)
             name = os.path.basename(frame.f_code.co_filename)
-            if name not in ("execution.py", "feeder.py", "routes.py") or has_waited:
+            if name not in ("execution.py", "stdin_feeder.py", "routes.py") or has_waited:
                 return None
             if event == "line" and next(lines) == moment:
                 raise KeyboardInterrupt
