@@ -31,6 +31,8 @@ from .states import ENDINGS
 
 _LIMIT_MARGIN = 5  # beyond the grace period
 _IMPOSED = (State.CANCELLED, State.TIMEOUT)
+# What srun says of an agent, or of its set-up, that Slurm has signalled.
+_MUTE = (EndCause.AGENT_TERMINATED, EndCause.AGENT_EXITED)
 
 
 def fit(request: Request, job: Job, env: environment.Variables) -> tuple[Holding, Placement]:
@@ -179,7 +181,9 @@ class SlurmAllocation(ScheduledAllocation):
             if holding and holding.state in ENDINGS:
                 return ENDINGS[holding.state]
             # A job's end reaches each host separately, and only the first reports its cause.
-            is_untold = not self._verdict or self._verdict.cause is EndCause.AGENT_TERMINATED
+            is_untold = not self._verdict or (
+                self._verdict.cause in _MUTE and not self._explanation
+            )
             if holding and holding.state == "COMPLETING" and is_untold:  # it hides which
                 is_late = holding.seconds_left is not None and holding.seconds_left <= 0
                 return lifecycle.TIMED_OUT if is_late else lifecycle.CANCELLED

@@ -93,27 +93,31 @@ class Execution:
 
     def wait(self) -> dict[int, Result]:
         """Feed the sink until every rank has a result. Leaving early ends the command."""
-        poll, buffer = select.poll(), memoryview(bytearray(wire.CHUNK))
         try:
-            if not self._has_started:
-                self.start()
-            hosts = {c.fileno(): (c, wire.Decoder(wire.MAX_REPLY)) for c in self._hosts}
-            for fd in hosts:
-                poll.register(fd, select.POLLIN)
-            while len(self.results) < len(self._ranks):
-                for fd in self._await_readable(poll):
-                    connection, decoder = hosts[fd]
-                    self._watchdog.hear(connection)
-                    if not (size := _receive(connection, buffer)):
-                        poll.unregister(fd)
-                        self._lose(self._hosts[connection], _LOST_WITH_AGENT)
-                    for kind, rank, payload in decoder.feed(buffer[:size]):
-                        self._on_frame(kind, rank, payload)
+            # In a call, since Python 3.13 can skip `finally` when a loop here is interrupted.
+            self._follow()
         finally:
             self._close()
         if self._feeder.fault:
             raise VclustError(f"cannot read standard input: {self._feeder.fault}.")
         return {rank: self.results[rank] for rank in self._ranks}
+
+    def _follow(self) -> None:
+        poll, buffer = select.poll(), memoryview(bytearray(wire.CHUNK))
+        if not self._has_started:
+            self.start()
+        hosts = {c.fileno(): (c, wire.Decoder(wire.MAX_REPLY)) for c in self._hosts}
+        for fd in hosts:
+            poll.register(fd, select.POLLIN)
+        while len(self.results) < len(self._ranks):
+            for fd in self._await_readable(poll):
+                connection, decoder = hosts[fd]
+                self._watchdog.hear(connection)
+                if not (size := _receive(connection, buffer)):
+                    poll.unregister(fd)
+                    self._lose(self._hosts[connection], _LOST_WITH_AGENT)
+                for kind, rank, payload in decoder.feed(buffer[:size]):
+                    self._on_frame(kind, rank, payload)
 
     def _request(self, ranks: Sequence[int]) -> bytes:
         return codec.encode(RunCommand(list(ranks), self._window, self._command))
