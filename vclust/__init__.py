@@ -21,7 +21,7 @@ if not TYPE_CHECKING:
             from . import api
 
             if name in ("__all__", *api.__all__):
-                return getattr(api, name)
+                return globals().setdefault(name, getattr(api, name))  # looked up only once
         raise AttributeError(f"module 'vclust' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
