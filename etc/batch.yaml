@@ -12,7 +12,7 @@ settings:
     - etcd3.example.org
   etcd-client-port: 2379
 
-  # http or https. Over http, passwords cross the network as they are.
+  # http or https. Passwords are sent over http only to the loopback.
   etcd-protocol: https
   etcd-ca-cert: /etc/vclust/etcd-ca.pem
 
@@ -20,6 +20,10 @@ settings:
   # certificate's common name must not be an etcd user.
   #etcd-client-cert: /etc/vclust/etcd-client.pem
   #etcd-client-key: /etc/vclust/etcd-client.key
+
+  # Releases that have known permission advisories, and whose build here has the fixes.
+  # `vclust admin init --etcd-is-patched` writes this.
+  #etcd-patched: [3.5.16]
 
   # none, password (handed out by the helper) or munge (handed out by vclust-broker).
   etcd-auth-type: password

@@ -1,10 +1,15 @@
 # /etc/vclust/resources.yaml: named sets of networks, which users choose with --resource-set.
 # A VM gets one card for each network of its set, in this order.
 
+# With no network of the site's, a cluster's traffic crosses hosts in user space, over TLS.
 default:
-  networks: [private]
+  networks: []
   default: true
 
-# With no network of the site's, a cluster's traffic crosses hosts in user space, over TLS.
+# In the kernel, and not encrypted. It needs nftables on the compute nodes.
+vxlan:
+  networks: [private]
+
+# For a user who wants TLS whichever set is the default.
 encrypted:
   networks: []

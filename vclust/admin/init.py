@@ -21,17 +21,18 @@ from ..config.networks import NETWORKS_FILE, RESOURCES_FILE, load_networks
 from ..config.site import BatchFile
 from ..keystore import keys, values
 from ..keystore.auth.accounts import READERS, Accounts, permission
-from ..keystore.connection import Fault, Rejected
+from ..keystore.connection import Fault, Login, Rejected
 from ..keystore.keys import ROOT_USER
 from ..keystore.operations import delete, put, rpc, unchanged
 from ..keystore.store import Store
-from ..model.errors import Denied, UsageError
+from ..model.errors import Denied, Unreachable, UsageError
 from ..privileged import users
 from ..privileged.trust import BATCH_FILE, Trust, check_site
 from ..privileged.users import ROOT_PASSWORD, USER_SECRET, root_login
 from ..system import spawn
 from ..system.files import write_atomically
 from ..system.package import shipped
+from . import etcd_releases
 
 SUDOERS = Path("/etc/sudoers.d/vclust")
 _SAMPLE_HELPER = "/opt/vclust/bin/vclust-setup"
@@ -42,6 +43,7 @@ class Options(NamedTuple):
     type: str | None
     settings: dict[str, Text]  # as in batch.yaml; those left out keep their present values
     root_password_file: str | None
+    etcd_is_patched: bool
 
 
 class Step(NamedTuple):
@@ -57,17 +59,23 @@ def initialise(options: Options, dry_run: bool, on_step: Callable[[Step], None])
     trust = Trust()
     trust.check_code()
     trust.check(BATCH_FILE)
-    site, configuration, slurm = _configuration(options)
+    batch, slurm = _configuration(options)
+    site = BatchSettings.from_values(parse_batch(Path("the new batch.yaml"), _text(batch).encode()))
     check_site(trust, site)
     _check_readable(site)
     rules = list(_sudo_rules(site))
-    if slurm:  # before batch.yaml says that it is there
-        configuration[:0] = _plugin(trust, site, slurm)
+    for_slurm = list(_plugin(trust, site, slurm)) if slurm else []
     password = _root_password(options) if site.auth_type != "none" else None
-    with closing(users.connect(site, partial(root_login, password=password))) as store:
-        steps = [*_accounts(site, store, password)] if password else []
+    login = partial(root_login, password=password)
+    with closing(users.connect(site, login)) as store:
+        steps: list[Step] = []
+        if password:
+            steps += _accounts(site, store, password)
+            if patched := _patched_releases(site, login, options.etcd_is_patched):
+                batch.settings["etcd-patched"] = patched
         steps += _compaction(store, site.compaction)
-        for step in [*steps, *configuration, *rules]:
+        # The plugin is there before batch.yaml says so.
+        for step in [*steps, *for_slurm, *_batch_file(batch), *rules]:
             on_step(step)
             if not dry_run:
                 step.action()
@@ -85,9 +93,8 @@ def _writing(path: Path, text: str, mode: int) -> Step:
     return Step(f"write {path}", partial(_install, path, text, mode), "" if mode == 0o600 else text)
 
 
-def _configuration(options: Options) -> tuple[BatchSettings, list[Step], plugin.Slurm | None]:
-    before = read_text(BATCH_FILE)
-    old = parse_batch(BATCH_FILE, before, complete=False) if before else BatchFile()
+def _configuration(options: Options) -> tuple[BatchFile, plugin.Slurm | None]:
+    old = _parsed(read_text(BATCH_FILE))
     kind = options.type or old.type or "local"
     settings = old.settings | options.settings
     if not settings.get("etcd-servers"):
@@ -103,17 +110,41 @@ def _configuration(options: Options) -> tuple[BatchSettings, list[Step], plugin.
         settings.setdefault("slurm-cluster", slurm.cluster)
     elif kind == "local":
         settings.pop("spank-plugin", None)
-    new = BatchFile(kind, settings)
-    text = yaml.safe_dump(to_builtins(new), sort_keys=False)
-    site = BatchSettings.from_values(parse_batch(Path("the new batch.yaml"), text.encode()))
-    if new == old:
-        return site, [], slurm
-    steps = [_writing(BATCH_FILE, text, 0o644)]
+    return BatchFile(kind, settings), slurm
+
+
+def _parsed(text: bytes | None) -> BatchFile:
+    return parse_batch(BATCH_FILE, text, complete=False) if text else BatchFile()
+
+
+def _text(batch: BatchFile) -> str:
+    return yaml.safe_dump(to_builtins(batch), sort_keys=False)
+
+
+def _batch_file(batch: BatchFile) -> Iterator[Step]:
+    before = read_text(BATCH_FILE)
+    if batch == _parsed(before):
+        return
     if before:
         copy = BATCH_FILE.with_name("batch.yaml.old")
         keep = partial(write_atomically, copy, before, mode=0o644)
-        steps.insert(0, Step(f"keep the present {BATCH_FILE} as {copy.name}", keep))
-    return site, steps, slurm
+        yield Step(f"keep the present {BATCH_FILE} as {copy.name}", keep)
+    yield _writing(BATCH_FILE, _text(batch), 0o644)
+
+
+def _patched_releases(site: BatchSettings, login: Login, is_patched: bool) -> list[str]:
+    """Refuse an etcd with known advisories. Return the releases that the admin vouches for."""
+    patched = list(site.etcd_patched)
+    for member in site.endpoints:
+        try:
+            release = etcd_releases.release_of(site, member, login)
+        except Unreachable:  # doctor checks it once it is back
+            continue
+        if etcd_releases.has_advisories(release) and release not in patched:
+            if not is_patched:
+                continue
+            patched.append(release)
+    return patched
 
 
 def _plugin(trust: Trust, site: BatchSettings, slurm: plugin.Slurm) -> Iterator[Step]:

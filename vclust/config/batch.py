@@ -12,12 +12,15 @@ from .site import BatchFile, SiteSettings, check_setting, check_together
 class BatchSettings(SiteSettings, frozen=True):
     batch_args: tuple[str, ...] = ()
     grid: GridSettings = GridSettings()
+    etcd_patched: tuple[str, ...] = ()  # releases whose build has the fixes, by the admin's word
 
     @classmethod
     def from_values(cls, file: BatchFile) -> Self:
         arguments = tuple(file.settings.get("batch-args", ()))
         grid = GridSettings.from_values(file.settings)
-        return replace(super().from_values(file), batch_args=arguments, grid=grid)
+        patched = tuple(file.settings.get("etcd-patched", ()))
+        site = super().from_values(file)
+        return replace(site, batch_args=arguments, grid=grid, etcd_patched=patched)
 
 
 def parse_batch(path: Path, text: bytes, complete: bool = True) -> BatchFile:

@@ -22,6 +22,8 @@ def in_vm(lab, job, rank, script, user="alice", **options):
 )
 def test_full_packets_cross_hosts_and_two_users_clusters_stay_apart(either):
     lab, size = either, f"-N3 {TWO_CPUS} -m cyclic --ntasks-per-node=1 tiny:3"
+    if lab.has_plugin:
+        size = f"--resource-set vxlan {size}"
     starts = [lab.start(f"vclust alloc -d {size}", user) for user in ("alice", "bob")]
     mine, theirs = (lab.finish(start).stdout for start in starts)
     mtu = int(in_vm(lab, mine, 0, "cat /sys/class/net/eth0/mtu"))

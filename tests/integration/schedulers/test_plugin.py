@@ -14,11 +14,12 @@ from tests.support.user import eventually
 
 HELPER = "/opt/vclust/bin/vclust-setup"
 PLUGIN = "/opt/vclust/lib/vclust/spank-vclust.so"
+VXLAN = "--resource-set vxlan"
 
 
 def request(**changes):
     fields = {"cluster": str(uuid.uuid4()), "name": None, "definition": "tiny", "time_limit": None}
-    fields |= {"counts": "1", "resource_set": "", "password": False}
+    fields |= {"counts": "1", "resource_set": "vxlan", "password": False}
     return shlex.quote(json.dumps(fields | changes))
 
 
@@ -96,7 +97,7 @@ def test_a_failed_set_up_names_host_and_stage(site):
         (HELPER, "not a program", "start"),
     ):
         with replaced(site, "b", path, text):
-            error = site.sh("vclust alloc -N3 tiny:3 -- true", 125).stderr
+            error = site.sh(f"vclust alloc -N3 {VXLAN} tiny:3 -- true", 125).stderr
             assert f"set-up failed on b, at the stage {stage}" in error
             site.await_nodes()
     site.as_root("rm /run/vclust-steps/*", "b")  # no helper ran there that could
@@ -205,7 +206,9 @@ def send_bad_requests(site):
 
 
 def test_a_killed_slurmstepd_is_reported_by_its_host_and_the_epilog_clears_up(site):
-    client = site.start("vclust alloc -N2 host,tiny -- sh -c 'sleep 1; echo up; exec sleep 100'")
+    client = site.start(
+        f"vclust alloc -N2 {VXLAN} host,tiny -- sh -c 'sleep 1; echo up; exec sleep 100'"
+    )
     client.stdout.readline()
     assert len(site.devices("b")) == 3
     site.processes("b", "slurmstepd", users=["root", "alice"])[0].kill()
@@ -220,7 +223,7 @@ def test_a_job_that_is_cancelled_at_any_stage_of_set_up_leaves_nothing(site):
         lambda: site.devices("a"),
     )
     for index, reached in enumerate(stages):
-        client = site.start("vclust alloc -N3 tiny:3 -- true")
+        client = site.start(f"vclust alloc -N3 {VXLAN} tiny:3 -- true")
         helper = eventually(lambda: site.processes("c", "step-create", users=["root"]))[0]
         if index < 2:
             helper.suspend()
@@ -234,7 +237,7 @@ def test_a_job_that_is_cancelled_at_any_stage_of_set_up_leaves_nothing(site):
 
 
 def test_jobs_outlive_etcd_and_their_keys_go_with_each_hosts_next_cluster(site):
-    job = site.out("vclust alloc -d -N2 -w a,b host,tiny")
+    job = site.out(f"vclust alloc -d -N2 -w a,b {VXLAN} host,tiny")
     site.as_root("kill $(cat /run/etcd.pid)")
     assert site.out("vclust run -w vm0 -- hostname") == "host-a"
     site.sh(f"vclust cancel {job}")

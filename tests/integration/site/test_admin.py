@@ -2,14 +2,15 @@
 
 import yaml
 
-from tests.support.site.lab import HELPER, PREFIX, TLS
+from tests.support.site.lab import HELPER, PATCHED, PREFIX, TLS
 from tests.support.user import eventually
 
 FILES = "find /etc/vclust /etc/sudoers.d -type f -printf '%p %m %T@\\n' 2>/dev/null | sort; true"
 
 
 def init(lab, options="", status=0):
-    return lab.sh("root", f"vclust admin init --etcd-servers {lab.servers} {TLS} {options}", status)
+    command = f"vclust admin init --etcd-servers {lab.servers} {TLS} {PATCHED} {options}"
+    return lab.sh("root", command, status)
 
 
 def test_a_dry_run_changes_nothing_and_a_second_run_finds_nothing_to_do(bare):

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from .lab import TLS, Lab, install
+from .lab import PATCHED, TLS, Lab, install
 
 # Tokens that expire this soon make every test a test of their renewal.
 JWT = "jwt,pub-key=jwt.pub,priv-key=jwt.key,sign-method=ES256,ttl=3s"
@@ -24,7 +24,7 @@ def installation():
 @pytest.fixture(scope="package")
 def site(installation):
     with closing(Lab(installation, 3, JWT)) as lab:
-        lab.sh("root", f"vclust admin init --etcd-servers {lab.servers} {TLS}")
+        lab.sh("root", f"vclust admin init --etcd-servers {lab.servers} {TLS} {PATCHED}")
         yield lab
 
 

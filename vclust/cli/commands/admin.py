@@ -29,6 +29,11 @@ def admin() -> None:
 @click.option(
     "--etcd-auth-type", type=click.Choice(["none", "password", "munge"]), help="[password]."
 )
+@click.option(
+    "--etcd-is-patched",
+    is_flag=True,
+    help="This build of etcd has the fixes that its release lacks.",
+)
 @click.option("--munge-brokers", metavar="HOST[:PORT],...", help="Where vclust-broker will run.")
 @click.option("--munge-socket", metavar="PATH", help="munged's socket, if not the usual one.")
 @click.option(
@@ -43,7 +48,13 @@ def admin() -> None:
 @click.option(
     "--spank-plugin", type=click.Choice(["true", "false"]), help="With --type slurm [true]."
 )
-def init(dry_run: bool, kind: str | None, root_password_file: str | None, **rest: Any) -> None:
+def init(
+    dry_run: bool,
+    kind: str | None,
+    root_password_file: str | None,
+    etcd_is_patched: bool,
+    **rest: Any,
+) -> None:
     """Prepare etcd's users, roles and compaction, and write /etc/vclust.
 
     For --type local it also writes the sudo rules. For --type slurm it builds and installs the
@@ -68,6 +79,6 @@ def init(dry_run: bool, kind: str | None, root_password_file: str | None, **rest
         if dry_run and step.content:
             click.echo(textwrap.indent(step.content, "    "), nl=False)
 
-    initialise(Options(kind, settings, root_password_file), dry_run, show)
+    initialise(Options(kind, settings, root_password_file, etcd_is_patched), dry_run, show)
     if not steps:
         click.echo("nothing to change")
