@@ -3,10 +3,15 @@
 import shutil
 import socket
 import stat
+import tempfile
+from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.support.user import eventually, processes
+from vclust.keystore.server.process import run_etcd
+from vclust.system.files import disk_usage
 
 
 def etcd():
@@ -133,6 +138,28 @@ def test_an_etcd_that_fails_is_quoted(user):
     error = user.sh("VCLUST_ETCD=./etcd vclust alloc host -- true", 125).err
     assert "exited with status 3" in error
     assert "out of luck" in error
+
+
+@pytest.mark.slow
+def test_an_etcd_that_is_slow_to_start_has_as_long_as_a_boot(user):
+    user.write("etcd", '#!/bin/sh\nsleep 65\nexec etcd "$@"\n', 0o755)
+    user.configure("boot-timeout: 110\n")
+    assert user.lines("VCLUST_ETCD=./etcd vclust alloc host -- echo ran") == ["ran"]
+
+
+def test_etcd_gets_no_option_that_release_3_8_has_dropped(user):
+    refusal = 'case "$*" in *--max-snapshots*|*--experimental-*|*--enable-v2*) exit 2; esac'
+    user.write("etcd", f'#!/bin/sh\n{refusal}\nexec etcd "$@"\n', 0o755)
+    assert user.lines("VCLUST_ETCD=./etcd vclust alloc host -- echo ran") == ["ran"]
+
+
+def test_in_a_tmpfs_etcd_reserves_no_memory_for_its_log():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
+        options = [f"--{kind}-client-urls=unix://client:0" for kind in ("listen", "advertise")]
+        with run_etcd("etcd", Path(name), options) as server:
+            server.await_ready()
+            assert any(Path(name).glob("data/member/wal/*.wal"))
+            assert disk_usage(Path(name)) < 4 << 20
 
 
 def test_the_keystore_works_in_a_program_that_imported_protobuf_first(user):

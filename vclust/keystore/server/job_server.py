@@ -24,8 +24,11 @@ def job_server(settings: Settings, parent: Path, job_dir: Path) -> Iterator[Call
         f"--trusted-ca-file={job_dir / AUTHORITY}",
         "--client-cert-auth",
     ]
+    program, directory = find_etcd(settings), make_directory(parent / "etcd")
     # Its data ends with the job, so it needs no time to save any.
-    with run_etcd(find_etcd(settings), make_directory(parent / "etcd"), options, grace=0) as server:
+    with run_etcd(
+        program, directory, options, grace=0, boot_timeout=settings.boot_timeout
+    ) as server:
 
         def port() -> int:
             server.await_ready()

@@ -11,6 +11,7 @@ from ...model.errors import Unreachable
 from ...system import sockets, spawn
 from ...system.debug_log import ignored
 from ...system.files import locked
+from .process import LEAST_START_SECONDS, STARTING
 from .supervisor import CLIENT_SOCKET, START_LOCK, START_SECONDS, SUPERVISOR_SOCKET
 
 
@@ -22,6 +23,7 @@ class PrivateServer:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._directory = settings.local("etcd")
+        self._start_seconds = max(settings.boot_timeout, LEAST_START_SECONDS)
         self._hold: socket.socket | None = None
 
     @property
@@ -43,7 +45,8 @@ class PrivateServer:
         return self._hold
 
     def _start_supervisor(self, path: Path) -> socket.socket | None:
-        arguments = [find_etcd(self._settings), str(self._settings.etcd_idle_time)]
+        times = self._settings.etcd_idle_time, self._start_seconds
+        arguments = [find_etcd(self._settings), *map(str, times)]
         with sockets.listen(path) as listener:
             hold = sockets.connect(path)
             command = spawn.light_module("vclust.keystore.server.supervisor")
@@ -63,11 +66,16 @@ class PrivateServer:
         return hold
 
     def wait(self, timeout: float) -> None:
-        """Wait until etcd answers. It then runs until `release`."""
-        deadline, fault = time.monotonic() + timeout, ""
+        """Wait until etcd answers. It then runs until `release`.
+
+        `timeout` is for an etcd that is up. One that is starting gets the boot timeout.
+        """
+        begun, fault = time.monotonic(), ""
         for _ in range(5):  # a supervisor on its way out hangs up without an answer
             hold = self.request()
-            hold.settimeout(max(deadline - time.monotonic(), 0.01))
+            is_starting = not self.running or (self._directory / STARTING).exists()
+            seconds = max(timeout, self._start_seconds) if is_starting else timeout
+            hold.settimeout(max(begun + seconds - time.monotonic(), 0.01))
             try:
                 with ignored(ConnectionError), hold.makefile("rb") as stream:
                     if (line := stream.readline()).endswith(b"\n"):
@@ -75,7 +83,8 @@ class PrivateServer:
                         if not fault:
                             return
             except TimeoutError:
-                fault = f"it did not answer within {timeout:.0f} s."
+                advice = " (see --boot-timeout)" if is_starting else ""
+                fault = f"it did not answer within {seconds:.0f} s{advice}."
             self.release()
             if fault:
                 break

@@ -11,12 +11,16 @@ from typing import NamedTuple
 
 from ...model.errors import VclustError, os_errors_as
 from ...system import sockets, spawn
+from ...system.files import is_in_memory
+from .sparse_log import refuse_fallocate
 
-READY_SECONDS = 25
+LEAST_START_SECONDS = 60  # a longer boot timeout gives etcd longer too
+STARTING = "notify"  # the socket on which etcd says that it is ready. It goes once etcd has
+
 _GO_TRACEBACK = re.compile(rb"\n(?:goroutine |runtime stack:)")
 _PEER = "unix://peer:0"
 # Go would take a thread for each core, which a login node's limit on processes counts.
-_ENVIRONMENT = {"NOTIFY_SOCKET": "/proc/self/cwd/notify", "GOMAXPROCS": "4"}
+_ENVIRONMENT = {"NOTIFY_SOCKET": f"/proc/self/cwd/{STARTING}", "GOMAXPROCS": "4"}
 _OPTIONS = [
     "--data-dir=data",
     f"--listen-peer-urls={_PEER}",
@@ -27,7 +31,6 @@ _OPTIONS = [
     "--election-timeout=10",
     # Keep the history, and so the disk use and the replay at each start, short.
     "--snapshot-count=500",
-    "--max-snapshots=2",
     "--max-wals=1",
     "--auto-compaction-mode=revision",
     "--auto-compaction-retention=1000",
@@ -51,13 +54,18 @@ class Server(NamedTuple):
 
 @contextmanager
 def run_etcd(
-    program: str, directory: Path, options: Sequence[str], fds: Sequence[int] = (), grace: float = 5
+    program: str,
+    directory: Path,
+    options: Sequence[str],
+    fds: Sequence[int] = (),
+    grace: float = 5,
+    boot_timeout: float = 0,
 ) -> Iterator[Server]:
-    log = directory / "log"
+    log, seconds = directory / "log", max(boot_timeout, LEAST_START_SECONDS)
     with ExitStack() as held:
-        for name in ("notify", "peer:0"):
+        for name in (STARTING, "peer:0"):
             held.callback((directory / name).unlink, missing_ok=True)
-        notify = held.enter_context(sockets.bind(directory / "notify", socket.SOCK_DGRAM))
+        notify = held.enter_context(sockets.bind(directory / STARTING, socket.SOCK_DGRAM))
         errors = held.enter_context(log.open("wb"))
         gone, alive = os.pipe()
         held.callback(os.close, gone)
@@ -69,6 +77,7 @@ def run_etcd(
                 cwd=directory,
                 fds=(*fds, alive),
                 parent_death=spawn.KILL,
+                confine=refuse_fallocate if is_in_memory(directory) else None,
             )
         except OSError as error:
             raise VclustError(f"cannot run {program}: {error.strerror}.") from None
@@ -78,13 +87,16 @@ def run_etcd(
         held.callback(etcd.terminate)
 
         def await_ready() -> None:
-            ready = select.select([notify.fileno(), gone], [], [], READY_SECONDS)[0]
+            ready = select.select([notify.fileno(), gone], [], [], seconds)[0]
             if gone in ready:
                 said = spawn.excerpt(_GO_TRACEBACK.split(log.read_bytes())[0], 3)
                 _check_space(log)
                 raise ServerExited(f"{program} {spawn.describe_exit(etcd.wait())}{said}")
             if not ready:
-                raise VclustError(f"{program} was not ready within {READY_SECONDS} s.")
+                raise VclustError(
+                    f"{program} was not ready within {seconds:g} s (see --boot-timeout)."
+                )
+            (directory / STARTING).unlink(missing_ok=True)
 
         yield Server(etcd.pid, gone, await_ready)
 

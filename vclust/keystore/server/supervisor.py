@@ -29,10 +29,10 @@ _OPTIONS = [f"--{kind}-client-urls=unix://{CLIENT_SOCKET}" for kind in ("listen"
 
 
 @contextmanager
-def _server(program: str, lock: int) -> Iterator[int]:
+def _server(program: str, lock: int, seconds: float) -> Iterator[int]:
     """Run etcd, and yield a descriptor that becomes readable if etcd exits."""
     try:
-        with run_etcd(program, Path(), _OPTIONS, [lock]) as server:
+        with run_etcd(program, Path(), _OPTIONS, [lock], boot_timeout=seconds) as server:
             server.await_ready()
             yield server.gone
     finally:
@@ -61,16 +61,16 @@ def _serve(
                 poll.register(holder, select.POLLIN)
 
 
-def _supervise(listener: socket.socket, program: str, idle: float) -> None:
+def _supervise(listener: socket.socket, program: str, idle: float, seconds: float) -> None:
     # etcd inherits this lock, so a successor waits until the data is really free. It also tells
     # systemd's cleaner of /tmp to leave the directory alone.
     lock = os.open(".", os.O_RDONLY)
-    if not acquire(lock, 10):
-        raise VclustError("the previous etcd did not stop within 10 s.")
+    if not acquire(lock, seconds):
+        raise VclustError(f"the previous etcd did not stop within {seconds:g} s.")
     had_data = os.path.exists("data")
     while True:
         try:
-            with _server(program, lock) as gone:
+            with _server(program, lock, seconds) as gone:
                 return _serve(listener, None, idle, gone)
         except ServerExited:
             if not had_data:
@@ -84,13 +84,13 @@ def _supervise(listener: socket.socket, program: str, idle: float) -> None:
 
 
 def main() -> None:
-    """Supervise etcd. The arguments are a listening descriptor, its path, and its idle seconds."""
+    """The arguments are a listening descriptor, etcd's path, and its seconds to idle and start."""
     allow_many_files()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with socket.socket(fileno=int(sys.argv[1])) as listener:
         try:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-            _supervise(listener, sys.argv[2], float(sys.argv[3]))
+            _supervise(listener, sys.argv[2], float(sys.argv[3]), float(sys.argv[4]))
         except (VclustError, OSError) as error:
             _serve(listener, str(error), 0)
         finally:

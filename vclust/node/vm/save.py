@@ -33,6 +33,8 @@ from ..rank import Node
 from .rank import VmRank
 
 T = TypeVar("T")
+# With the default boot timeout. A longer one, for a slow host, stretches them as much.
+_DEFAULT_BOOT_SECONDS = 60
 _GUEST_SECONDS = 90
 _ANSWER_SECONDS = 15
 _STALL_SECONDS = 60
@@ -100,7 +102,7 @@ class VmSaver:
     async def write(self, directory: Path) -> SavedVm:
         resources, qemu, spec = self._resources, self._guest.qemu, self._guest.spec
         async with qemu.migrating(without_memory=False) as stream:
-            stream.settimeout(_STALL_SECONDS)
+            stream.settimeout(self._stretched(_STALL_SECONDS))
             receive = partial(blobs.receive, stream.recv, directory, "memory", self._progress)
             memory = await self._in_thread(receive)
         names = {path: await self._keep(held, directory) for path, held in resources.files.items()}
@@ -140,8 +142,13 @@ class VmSaver:
         return kind + comma + properties
 
     async def _check_agent(self) -> None:
-        if self._session and not await self._session.answers(_ANSWER_SECONDS):
-            raise VclustError(f"{self._name} gave no answer for {_ANSWER_SECONDS} s.")
+        seconds = self._stretched(_ANSWER_SECONDS)
+        if self._session and not await self._session.answers(seconds):
+            raise VclustError(f"{self._name} gave no answer for {seconds} s.")
+
+    def _stretched(self, seconds: int) -> int:
+        chosen = self._node.plan.request.boot_timeout or self._node.settings.boot_timeout
+        return round(seconds * max(1, chosen / _DEFAULT_BOOT_SECONDS))
 
     async def _prepare(self) -> None:
         if self._session:
@@ -187,9 +194,10 @@ class VmSaver:
             yield
             return
         internal_command = self._session.internal_command("freeze")
+        seconds = self._stretched(_GUEST_SECONDS)
         try:
-            if not await within(_GUEST_SECONDS, internal_command.heard):
-                raise VclustError(f"{self._name} did not freeze within {_GUEST_SECONDS} s.")
+            if not await within(seconds, internal_command.heard):
+                raise VclustError(f"{self._name} did not freeze within {seconds} s.")
             if not internal_command.channel.finished:
                 yield
         finally:
@@ -199,10 +207,11 @@ class VmSaver:
     async def _see_through(
         self, internal_command: InternalCommand, verb: str, refusal: type[VclustError] = VclustError
     ) -> None:
+        seconds = self._stretched(_GUEST_SECONDS)
         try:
-            error_text = await asyncio.wait_for(internal_command.error_text(), _GUEST_SECONDS)
+            error_text = await asyncio.wait_for(internal_command.error_text(), seconds)
         except TimeoutError:
-            raise VclustError(f"{self._name} did not {verb} within {_GUEST_SECONDS} s.") from None
+            raise VclustError(f"{self._name} did not {verb} within {seconds} s.") from None
         if error_text:
             status = internal_command.result and internal_command.result.status
             # Agents in older checkpoints and images have no such status, only the text.
