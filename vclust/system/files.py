@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ..model.errors import VclustError
 from .debug_log import ignored
@@ -97,15 +98,28 @@ def disk_usage(directory: Path) -> int:
     return total
 
 
+class Mount(NamedTuple):
+    kind: str  # of its file system
+    root: str  # the directory of that file system that is mounted
+
+
+def mount_of(path: Path) -> Mount:
+    fd = os.open(path, os.O_PATH)
+    try:
+        number = Path(f"/proc/self/fdinfo/{fd}").read_text().partition("mnt_id:")[2].split()[0]
+    finally:
+        os.close(fd)
+    listing = os.fsdecode(Path("/proc/self/mountinfo").read_bytes())
+    mounts = (line.split(" ") for line in listing.split("\n"))
+    return next((Mount(it[-3], it[3]) for it in mounts if it[0] == number), Mount("", ""))
+
+
 def file_system(path: Path) -> str:
-    device = path.stat().st_dev
-    wanted = f"{os.major(device)}:{os.minor(device)}".encode()
-    mounts = (line.split(b" ") for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
-    return next((fields[-3].decode() for fields in mounts if fields[2] == wanted), "")
+    return mount_of(path).kind
 
 
 def is_in_memory(path: Path) -> bool:
-    return file_system(path) == "tmpfs"
+    return file_system(path) in ("tmpfs", "ramfs", "rootfs")
 
 
 def remove_tree(directory: Path) -> None:

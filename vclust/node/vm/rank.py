@@ -256,11 +256,11 @@ class VmRank(Rank):
         """Clone it if that works, and else boot it cold."""
         loop, deadline = asyncio.get_running_loop(), self._deadline()
         spec = laid_out(spec, self.qemu, len(self._node.networks))
-        await self._warm_images.get(self.qemu, spec, self._console)
+        await self._warm_images.get(self.qemu, spec, self._console, self._slot)
         left = deadline - loop.time()
         async with self._node.starting:  # waiting for a turn does not count
             deadline = loop.time() + left
-            warm_image = await self._warm_images.get(self.qemu, spec, self._console)
+            warm_image = await self._warm_images.get(self.qemu, spec, self._console, self._slot)
             if warm_image and await self._clone(spec, warm_image, deadline):
                 return True
             guest = await self._start_qemu(spec)

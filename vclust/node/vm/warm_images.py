@@ -2,14 +2,19 @@
 
 import asyncio
 import os
+from functools import cached_property
+from pathlib import Path
 
 from ...guest.kernel import kernel_version
 from ...guest.setup.machine import BLANK
 from ...model.errors import VclustError
+from ...model.placement import Slot
 from ...model.text import printable
 from ...protocol.envelope import Notice, Working
+from ...system.debug_log import debug
 from ...system.files import acquire, disk_usage, is_in_memory
-from ...vm import warm
+from ...system.resources import available_memory
+from ...vm import scratch, warm
 from ...vm.console import Console
 from ...vm.qemu.binary import Qemu
 from ...vm.qemu.process import QemuFailed
@@ -34,13 +39,15 @@ class WarmImages:
         self._rejected: set[VmSpec] = set()
         self.proven: set[VmSpec] = set()  # a clone has answered
 
-    async def get(self, qemu: Qemu, spec: VmSpec, console: Console) -> warm.WarmImage | None:
+    async def get(
+        self, qemu: Qemu, spec: VmSpec, console: Console, slot: Slot
+    ) -> warm.WarmImage | None:
         """The spec's warm image, or None to boot cold. Raise if the guest itself does not boot."""
         is_wanted = self._limit and spec.warm and not spec.uses_virtiofs
         if not is_wanted or spec in self._rejected:
             return None
         if spec not in self._tasks:
-            self._tasks[spec] = asyncio.create_task(self._obtain(qemu, spec, console))
+            self._tasks[spec] = asyncio.create_task(self._obtain(qemu, spec, console, slot))
         return await asyncio.shield(self._tasks[spec])
 
     def reject(self, spec: VmSpec, cause: Exception) -> None:
@@ -64,10 +71,33 @@ class WarmImages:
 
     def _trim(self) -> None:
         if self._entries:
-            warm.trim(self._node.settings.local("warm"), self._limit)
+            warm.trim(self._root, self._limit)
 
-    async def _obtain(self, qemu: Qemu, spec: VmSpec, console: Console) -> warm.WarmImage | None:
-        seconds, root = spec.boot_timeout, self._node.settings.local("warm")
+    @cached_property
+    def _root(self) -> Path:
+        return scratch.directory(self._node.settings, self._node.job) / "warm"
+
+    def _reason_to_boot_cold(self, key: str, slot: Slot) -> str:
+        """Why no warm image should be built for that slot's VM, if there is a reason."""
+        node = self._node
+        here = [it for it in node.placement.slots if it.host == slot.host]
+        if is_in_memory(self._root):
+            # A scheduler has not granted that memory, and would give it to the next job too.
+            if node.job.is_scheduled:
+                return f"{self._root} is in memory"
+            if available_memory(0) < sum(it.memory for it in here) + 2 * slot.memory:
+                return f"{self._root} is in memory, which is short"
+        is_alone = sum(it.template == slot.template for it in here) == 1
+        wanted = self._root.with_name(f"wanted-{key}")  # by an earlier cluster of this job
+        if is_alone and scratch.ends_with(node.job, self._root) and not wanted.exists():
+            wanted.touch()
+            return f"{self._root} ends with this job, and no other VM would use it"
+        return ""
+
+    async def _obtain(
+        self, qemu: Qemu, spec: VmSpec, console: Console, slot: Slot
+    ) -> warm.WarmImage | None:
+        seconds, root = spec.boot_timeout, self._root
         deadline = asyncio.get_running_loop().time() + seconds
         try:
             key = warm.warm_key(qemu, spec)
@@ -79,6 +109,9 @@ class WarmImages:
             entry = self._entries[spec] = warm.Entry(root / key)
             if image := entry.open():
                 return image
+            if reason := self._reason_to_boot_cold(key, slot):
+                debug("%s boots cold: %s", spec.name, reason)
+                return None
             text = f"booting {spec.name} once, to clone it from now on"
             self._node.tell(Working(text))
             lock = os.open(entry.build_lock, os.O_RDWR | os.O_CREAT, 0o600)
