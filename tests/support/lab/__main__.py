@@ -12,6 +12,7 @@ import psutil
 
 from vclust.system.spawn import shell_status
 
+from . import profiles
 from .cluster import Lab, LabError
 from .software import prepare
 
@@ -27,15 +28,41 @@ def node_names(text):
     return names
 
 
+def setting_names(text):
+    try:
+        profiles.chosen(text.split(","))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from None
+    return text.split(",")
+
+
 def parse(arguments):
-    usage = "%(prog)s [--nodes a,b,c] [--no-plugin] [-- COMMAND...]"
-    parser = argparse.ArgumentParser("bootstrap lab", usage, __doc__)
+    usage = "%(prog)s [--nodes a,b,c] [--profile NAME,...] [--real] [--no-plugin] [-- COMMAND...]"
+    settings = "".join(f"\n  {name:17}{it.summary}" for name, it in profiles.SETTINGS.items())
+    epilog = f"settings for --profile, of which production has all but the last two:{settings}"
+    parser = argparse.ArgumentParser(
+        "bootstrap lab", usage, __doc__, epilog, [], argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--profile",
+        metavar="NAME,...",
+        type=setting_names,
+        action="extend",
+        default=[],
+        help="production, or some of the settings below",
+    )
+    parser.add_argument(
+        "--real", action="store_true", help="hosts that are VMs: systemd, cgroup v2, NFS and KVM"
+    )
     parser.add_argument("--nodes", type=node_names, default="a,b,c", help="the nodes' names")
     parser.add_argument(
         "--no-plugin", action="store_true", help="plain Slurm: no plugin, etcd or /etc/vclust"
     )
     parser.add_argument("command", nargs="*", help=argparse.SUPPRESS)
-    return parser.parse_args(arguments)
+    options = parser.parse_args(arguments)
+    if options.real and (options.profile or options.nodes != ["a", "b", "c"]):
+        parser.error("--real has nodes and settings of its own")
+    return options
 
 
 def run(lab, command):
@@ -60,6 +87,9 @@ def run(lab, command):
 
 def main():
     options = parse(sys.argv[1:])
+    if options.real:
+        rest = [*(["--no-plugin"] if options.no_plugin else []), "--", *options.command]
+        os.execv(sys.executable, [sys.executable, "-m", "tests.support.real", *rest])
     try:
         prepare()
         if os.getuid():
@@ -67,7 +97,7 @@ def main():
             os.execvp(
                 "sudo", ["sudo", sys.executable, "-B", "-m", "tests.support.lab", *sys.argv[1:]]
             )
-        with closing(Lab(options.nodes, not options.no_plugin)) as lab:
+        with closing(Lab(options.nodes, not options.no_plugin, profile=options.profile)) as lab:
             return run(lab, options.command)
     except (LabError, OSError, subprocess.CalledProcessError) as error:
         sys.stderr.write(f"lab: {error}\n")

@@ -11,7 +11,8 @@ import psutil
 
 from vclust.system.topology import cgroup_of
 
-from .software import CACHE, CHECKOUT, INSTALLATION
+from . import profiles, second_cluster
+from .software import CACHE, CHECKOUT, INSTALLATION, unpack
 
 USERS = {"root": 0, "alice": 61001, "bob": 61002}
 LOGIN = "login"
@@ -48,8 +49,9 @@ AuthInfo=cred_expire=5
 MpiDefault=none
 MailProg=/bin/true
 ReturnToService=2
-{nodes}
-PartitionName=main Nodes=ALL Default=YES
+SlurmdPidFile=/run/slurmd.pid
+{more}{nodes}
+PartitionName=main Nodes=ALL Default=YES {partition}
 PartitionName=debug Nodes=ALL MaxTime=30
 """
 _CGROUPS = "CgroupPlugin=cgroup/v1\nCgroupMountpoint=/run/cgroup\nConstrainCores=yes\n"
@@ -65,7 +67,9 @@ for _ in $(seq 600); do grep -q 'serving client' /opt/lab/log/etcd && exit; slee
 cat /opt/lab/log/etcd >&2; exit 1
 """
 _AWAIT_NODES = """
-for _ in $(seq 600); do sinfo -hN -o %t | grep -qv '^idle$' || exit 0; sleep 0.05; done
+for _ in $(seq 600); do
+    [ "$(sinfo -hN -p main -o %t | grep -c '^idle$')" != {count} ] || exit 0; sleep 0.05
+done
 sinfo >&2; tail /opt/lab/log/slurm* >&2; exit 1
 """
 
@@ -82,12 +86,18 @@ def guide_commands():
 
 
 class Lab:
-    """`admin_options` are added to the guide's `vclust admin init`."""
+    """`admin_options` are added to the guide's `vclust admin init`. `profile` names settings."""
 
     packages = ""  # a directory of unpacked ones, which the lab's hosts have as if installed
 
-    def __init__(self, nodes=("a", "b", "c"), plugin=True, admin_options=""):
-        self.nodes = list(nodes)
+    def __init__(self, nodes=("a", "b", "c"), plugin=True, admin_options="", profile=()):
+        self.nodes, self.hosts = list(nodes), [LOGIN, *nodes]
+        self.settings = profiles.chosen(profile)
+        self.slurm_dir = Path("/opt/lab/slurm" if "configless" in self.settings else "/etc/slurm")
+        self._dynamic = self.nodes[:1] if "dynamic-node" in self.settings else []
+        self._far = self.nodes[-1:] if "second-cluster" in self.settings else []
+        if self._far:
+            self.packages = unpack("accounting", second_cluster.PACKAGES)
         self._pids, self._holders = {}, []
         self._cgroups = self._make_cgroups()
         try:
@@ -136,23 +146,54 @@ class Lab:
         etcd = shutil.which(os.environ.get("VCLUST_ETCD", "etcd"))
         self.as_root(_ETCD.format(etcd=shlex.quote(etcd)))
 
+    def put(self, path, text, mode=0o644):
+        """Write a file of root's, on the login node or where all hosts see it."""
+        (file := self.root_of() / str(path).lstrip("/")).write_text(text)
+        file.chmod(mode)
+
+    def read(self, path):
+        return (self.root_of() / str(path).lstrip("/")).read_text()
+
+    def wire(self, node, bridge, card, address):
+        """Give a node a card on one of the login node's bridges."""
+        pid = self._pids[node]
+        for host, commands in (
+            (LOGIN, f"link add {bridge}{pid} master {bridge} up type veth peer {card} netns {pid}"),
+            (node, f"address add {address}/16 dev {card}\nlink set {card} up"),
+        ):
+            argv = ["nsenter", f"--target={self._pids[host]}", "--net", "ip", "-batch", "-"]
+            subprocess.run(argv, input=commands, text=True, env={"PATH": _PATH}, check=True)
+
+    def node_line(self, node):
+        return f"NodeName={node} NodeHostname=host-{node} {self._node_shape()}"
+
     def start_slurmd(self, node):
-        self.as_root(f"slurmd -N {node}", node)
+        options = f"-Z --conf '{self._node_shape()}'" if node in self._dynamic else ""
+        if node in self._far:
+            options = f"-f {second_cluster.CONFIGURATION}"
+        self.as_root(f"slurmd -N {node} {options}", node)
 
     def await_nodes(self):
-        self.as_root(_AWAIT_NODES)
+        self.as_root(_AWAIT_NODES.format(count=len(self.nodes) - len(self._far)))
+
+    def _node_shape(self):
+        return " ".join(["CPUs=8 RealMemory=8192", *(it.node for it in self.settings.values())])
 
     def _start_scheduler(self, plugin, admin_options):
         self._configure_slurm()
-        self.as_root("slurmctld")
+        for setting in self.settings.values():
+            setting.prepare(self)
+        self.as_root(f"slurmctld -f {self.slurm_dir}/slurm.conf")
         commands = guide_commands()
         if plugin:
             self.start_etcd()
-            commands[-1] += f" {admin_options}"
+            commands[-1] += f" --etcd-is-patched {admin_options}"
         self.as_root("cd /opt/lab/tls\n" + "\n".join(commands if plugin else commands[:1]))
         for node in self.nodes:
             self.start_slurmd(node)
         self.await_nodes()
+        for setting in self.settings.values():
+            setting.finish(self)
 
     def _enter(self, host):
         return ["nsenter", f"--target={self._pids[host]}", *_NAMESPACES]
@@ -190,26 +231,25 @@ class Lab:
         cgroups = [top / node for top in self._cgroups]
         script = [*_UNSHARE, "sh", "/opt/lab/node.sh", f"host-{node}", *cgroups]
         self._hold(node, [*self._enter(LOGIN), *script])
-        wire = f"link add n{len(self._pids)} master lan up type veth peer eth0 netns"
-        for host, commands in (
-            (LOGIN, f"{wire} {self._pids[node]}"),
-            (node, f"address add {address}/16 dev eth0\nlink set eth0 up"),
-        ):
-            argv = ["nsenter", f"--target={self._pids[host]}", "--net", "ip", "-batch", "-"]
-            subprocess.run(argv, input=commands, text=True, env={"PATH": _PATH}, check=True)
+        self.wire(node, "lan", "eth0", address)
+        status = Path(f"/proc/{self._pids[node]}/status").read_text()
+        self.put(f"/opt/lab/pids/{node}", re.search(r"NSpid:.*\s(\d+)\s1$", status, re.M)[1])
         with (self.root_of() / "etc/hosts").open("a") as hosts:
             hosts.write(f"{address} host-{node}\n")
 
     def _configure_slurm(self):
-        nodes = "\n".join(
-            f"NodeName={node} NodeHostname=host-{node} CPUs=8 RealMemory=8192"
-            for node in self.nodes
-        )
-        directory = self.root_of() / "etc/slurm"
-        kinds = {"tracker": "linuxproc", "tasks": "task/affinity"}
+        settings = self.settings.values()
+        values = {
+            "nodes": "\n".join(
+                self.node_line(it) for it in self.nodes if it not in self._dynamic + self._far
+            ),
+            "more": profiles.slurm_lines(settings),
+            "partition": " ".join(setting.partition for setting in settings),
+            "tracker": "cgroup" if self._cgroups else "linuxproc",
+            "tasks": "task/affinity,task/cgroup" if self._cgroups else "task/affinity",
+        }
+        if "configless" in self.settings:
+            self.as_root(f"mv /etc/slurm {self.slurm_dir}; : >{self.slurm_dir}/plugstack.conf")
         if self._cgroups:
-            kinds = {"tracker": "cgroup", "tasks": "task/affinity,task/cgroup"}
-            (directory / "cgroup.conf").write_text(_CGROUPS)
-        (directory / "slurm.conf").write_text(_SLURM.format(nodes=nodes, **kinds))
-        for path in directory.glob("*.conf"):
-            path.chmod(0o644)
+            self.put(self.slurm_dir / "cgroup.conf", _CGROUPS)
+        self.put(self.slurm_dir / "slurm.conf", _SLURM.format(**values))

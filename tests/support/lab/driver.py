@@ -30,10 +30,10 @@ class Driver(Lab):
     LIST_BUSY = "squeue -h; sinfo -hN -p main -o '%N %t %E' | grep -v ' idle ' || :"
     END_JOBS = "scancel -u alice; scancel -u bob"
 
-    def __init__(self, nodes=("a", "b", "c"), plugin=True, admin_options=""):
+    def __init__(self, nodes=("a", "b", "c"), plugin=True, admin_options="", profile=()):
         self._started = []
         self.has_plugin = plugin
-        super().__init__(nodes, plugin, admin_options)
+        super().__init__(nodes, plugin, admin_options, profile)
         self.home = self.root_of() / "home/alice"
 
     def close(self):
@@ -114,7 +114,7 @@ class Driver(Lab):
 
     def devices(self, host):
         listing = (self.root_of(host).parent / "net/dev").read_text().splitlines()[2:]
-        return {line.partition(":")[0].strip() for line in listing} - {"lo", "eth0"}
+        return {line.partition(":")[0].strip() for line in listing} - {"lo", "eth0", "ib0"}
 
     def markers(self, host):
         return list(self.root_of(host).glob("run/vclust-steps/*"))

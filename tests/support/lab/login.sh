@@ -12,11 +12,12 @@ for place in /opt /home /run; do mount -t tmpfs -o mode=755 lab $place; done
 mount -t tmpfs tmp /tmp
 if [ -n "${3:-}" ]; then
     mkdir -p /opt/lab/var/upper /opt/lab/var/work
-    cp -R /proc/self/fd/6/var/lib/. /opt/lab/var/upper
+    [ ! -d /proc/self/fd/6/var/lib ] || cp -R /proc/self/fd/6/var/lib/. /opt/lab/var/upper
     mount -t overlay -o lowerdir=/var/lib,upperdir=/opt/lab/var/upper,workdir=/opt/lab/var/work \
         var /var/lib
 fi
-mkdir -p /opt/lab/etc/upper /opt/lab/etc/work /opt/lab/munge /opt/lab/log /opt/lab/tls /run/munge
+mkdir -p /opt/lab/etc/upper /opt/lab/etc/work /opt/lab/munge /opt/lab/log /opt/lab/tls /opt/lab/pids \
+    /run/munge
 mount -t overlay -o lowerdir=/etc,upperdir=/opt/lab/etc/upper,workdir=/opt/lab/etc/work etc /etc
 mount --bind /opt/lab/munge /run/munge
 rm -rf /etc/vclust /etc/slurm /etc/sudoers.d/*

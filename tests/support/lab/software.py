@@ -46,11 +46,17 @@ def prepare():
     stamp.write_text(digest)
 
 
-def unpack_grid():
-    stamp = GRID / "stamp"
-    if not stamp.exists() or stamp.read_text().split() != list(_UNPACKED):
-        sys.stderr.write("lab: unpacking Grid Engine and sshd\n")
-        argv = ["sh", CHECKOUT / "scripts/unpack-packages", GRID, *_UNPACKED]
+def unpack(name, packages):
+    """Return a directory that holds those packages' files."""
+    stamp = STORE / name / "stamp"
+    if not stamp.exists() or stamp.read_text().split() != list(packages):
+        sys.stderr.write(f"lab: unpacking {', '.join(packages)}\n")
+        argv = ["sh", CHECKOUT / "scripts/unpack-packages", STORE / name, *packages]
         quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
         subprocess.run(argv, umask=0o022, check=True, **quiet)
-        stamp.write_text(" ".join(_UNPACKED))
+        stamp.write_text(" ".join(packages))
+    return STORE / name / "root"
+
+
+def unpack_grid():
+    unpack(GRID.name, _UNPACKED)

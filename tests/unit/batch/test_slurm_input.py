@@ -172,9 +172,9 @@ def test_the_samples_of_networks_are_valid_however_they_are_saved(tmp_path):
         text = shipped(f"etc/{name}.yaml").read_text().replace("#i", "i").replace("#m", "m")
         jsonschema.validate(yaml.safe_load(text), load_schema(name))
         (tmp_path / f"{name}.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    (network,) = load_networks("", tmp_path)
+    (network,) = load_networks("vxlan", tmp_path)
     assert astuple(network)[:4] == ("private", "ib0", 1450, 4789)
-    assert load_networks("encrypted", tmp_path) == []
+    assert load_networks("", tmp_path) == load_networks("encrypted", tmp_path) == []
 
 
 def test_every_fault_of_a_network_is_given_with_its_line(tmp_path):
