@@ -226,10 +226,11 @@ class VmRank(Rank):
             raise UsageError(f"`emulator-cores` leaves none of its {cpus} CPUs.")
         size = replace(size, cpus=cpus - size.emulator_cores, memory=self._slot.memory)
         spec = replace(self.spec, size=size)
-        if not isinstance(boot, DiskBoot) or all(share.kind for share in spec.all(Share)):
+        if all(share.kind for share in spec.all(Share)):
             return await self._start_as(spec)
         # Which of the two a kernel has shows only when it runs, so this host remembers.
-        key = digest(os.path.basename(boot.layers[-1]), boot.kernel)
+        is_disk = isinstance(boot, DiskBoot)
+        key = digest(os.path.basename(boot.files[-1]) if is_disk else boot.files, boot.kernel)
         lacks_9p = self._node.settings.local("probes") / f"no-9p-{key}"
         try:
             if not lacks_9p.exists():
