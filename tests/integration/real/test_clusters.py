@@ -1,0 +1,74 @@
+"""Clusters under KVM, in Slurm's cgroups, with a home on NFS.
+
+On the node a, each job has its own /tmp and /var/tmp. On b, /tmp is in memory.
+"""
+
+import pytest
+
+# A line for each of a node's QEMUs: how many KVM CPUs it has open, and how it was started.
+QEMUS = """
+for pid in $(pgrep -u alice qemu-system); do
+    grep -qe -incoming /proc/$pid/cmdline && how=clone || how=cold
+    echo "$(ls -l /proc/$pid/fd | grep -c kvm-vcpu:) $how"
+done
+"""
+FILL = """
+mkdir /fill && mount -t tmpfs -o size=100% fill /fill
+dd if=/dev/zero of=/fill/all bs=1M count=$(awk '/MemAvailable/ { print int($2 / 1024) - 8 }' /proc/meminfo)
+awk '/MemAvailable/ { print int($2 / 1024) }' /proc/meminfo
+"""
+
+
+def memory_of(lab, job, node):
+    """The figures of the job's memory cgroup."""
+    script = f"""
+    cd /sys/fs/cgroup/system.slice/*slurmstepd.scope/job_{job}
+    cat memory.stat memory.events; echo limit $(cat memory.max)
+    """
+    rows = map(str.split, lab.out(script, host=node).splitlines())
+    return {name: int(value) for name, value in rows}
+
+
+@pytest.mark.parametrize(("option", "how"), [("", "clone"), ("--cold", "cold")])
+def test_a_guest_under_kvm_fills_its_memory_within_the_jobs(lab, option, how):
+    job = lab.out(f"vclust alloc --detach -w b {option} tiny")
+    assert lab.out(QEMUS, user="root", host="b") == f"1 {how}"
+    assert int(lab.out(f"vclust run -j {job} -- sh -e", feed=FILL)) < 16
+    memory = memory_of(lab, job, "b")
+    assert 200 << 20 < memory["anon"] < memory["limit"] <= 512 << 20
+    assert memory["shmem"] < 8 << 20
+    assert memory["oom_kill"] == 0
+    lab.sh(f"vclust cancel {job}")
+
+
+def test_with_a_private_tmp_no_boot_is_wasted_and_cancel_lets_the_command_finish(lab):
+    lab.sh("rm -f started ended")
+    command = "trap 'sleep 2; echo in order >ended; exit' TERM; touch started; sleep 3000 & wait"
+    job = lab.out(f'vclust batch -w a tiny -- sh -c "{command}"')
+    lab.sh(f"until ls | grep -qx started; do [ $(squeue -hj {job} -o %i) ]; sleep 3; done")
+    assert lab.out(QEMUS, user="root", host="a") == "1 cold"
+    assert lab.out("find /var/lib/slurm/jobs -name memory", user="root", host="a") == ""
+    lab.sh(f"vclust cancel {job}")
+    assert lab.out("ls >/dev/null; cat ended") == "in order"
+
+
+def test_a_checkpoint_on_nfs_is_restored_on_other_hosts(lab):
+    job = lab.out("rm -rf ck; vclust alloc --detach -w a tiny:2")
+    assert lab.out(QEMUS, user="root", host="a").splitlines() == ["1 clone"] * 2
+    lab.sh(f"vclust run -j {job} -- sh -c 'hostname >/note'; vclust ckpt -j {job} ck")
+    check = "cat /note; ping -c1 -W60 vm0 >/dev/null"
+    said = lab.out(f"vclust alloc -N2 -r ck -- vclust run -- sh -ec '{check}'")
+    assert sorted(said.splitlines()) == ["vm0: vm0", "vm1: vm1"]
+
+
+def test_tasks_on_two_hosts_share_a_log_on_nfs_and_are_resumed_from_it(lab):
+    cases = "".join(f"echo {number}; sleep 1\n" for number in range(1, 9))
+    lab.sh("rm -rf sweep.jsonl*; cat >cases", feed=cases)
+    submit = "vclust task submit --from cases --log sweep.jsonl --resume --wait"
+    lab.sh(f"vclust batch --wait -N2 tiny,host -- {submit}")
+    lab.sh(f"echo 'echo 9' >>cases; vclust alloc -w b host -- {submit}")
+    tasks = lab.json("vclust task list --log sweep.jsonl --json")
+    assert [(task["state"], task["attempts"]) for task in tasks] == [("succeeded", 1)] * 9
+    assert lab.out("cat sweep.jsonl.d/?.out").split() == list("123456789")
+    assert lab.out("findmnt -no FSTYPE -T sweep.jsonl") == "nfs4"
+    assert "Permission denied" in lab.sh("cat ~alice/sweep.jsonl", 1, user="root").stderr
