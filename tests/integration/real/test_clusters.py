@@ -14,8 +14,9 @@ done
 """
 FILL = """
 mkdir /fill && mount -t tmpfs -o size=100% fill /fill
-dd if=/dev/zero of=/fill/all bs=1M count=$(awk '/MemAvailable/ { print int($2 / 1024) - 8 }' /proc/meminfo)
-awk '/MemAvailable/ { print int($2 / 1024) }' /proc/meminfo
+available() { awk '/MemAvailable/ { print int($2 / 1024) }' /proc/meminfo; }
+dd if=/dev/zero of=/fill/all bs=1M count=$(($(available) - 8))
+available
 """
 
 
