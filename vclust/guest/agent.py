@@ -200,13 +200,23 @@ class Agent:
             self._link.send(Kind.STOPPED)
 
 
+def _become_service() -> None:
+    """Prepare to run in a guest that has a system of its own."""
+    import ctypes
+
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    # This libc is the host's, and the modules that the guest's nsswitch.conf names are for another.
+    if hasattr(libc, "__nss_configure_lookup"):  # musl has no such modules
+        for database in (b"passwd", b"group", b"initgroups"):
+            libc["__nss_configure_lookup"](database, b"files")
+
+
 def main() -> None:
     """Run the agent. Its arguments are `vm DEVICE`, or `host DESCRIPTOR GRACE`."""
     if sys.argv[1] == "vm":
         if os.getpid() != 1:
-            import ctypes
-
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+            _become_service()
         Agent(os.open(sys.argv[2], os.O_RDWR), 0, in_vm=True).run()
     else:
         os.set_inheritable(int(sys.argv[2]), False)

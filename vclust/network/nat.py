@@ -3,6 +3,7 @@
 import socket
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -11,6 +12,7 @@ from ..model.errors import UsageError
 from ..model.report import Reporter
 from ..system import spawn
 from ..vm.devices import NatCard
+from ..vm.qemu.binary import Qemu, find_qemu
 from ..vm.spec import VmSpec
 
 # The addresses are those of QEMU's user network. Nothing leads to the host's loopback.
@@ -21,14 +23,21 @@ _PASST = (
 
 
 def with_nat(settings: Settings, spec: VmSpec, reporter: Reporter) -> VmSpec:
-    """The spec with this host's kind of NAT. If passt cannot serve, it has no way out."""
+    """The spec with this host's kind of NAT. If that cannot serve, it has no way out."""
 
     def connected(card: NatCard) -> NatCard:
-        kind = card.wanted if settings.nat else ""
-        if kind == "passt" and (obstacle := _passt_obstacle(card)):
+        qemu = find_qemu(settings, spec.qemu.program)
+        if card.kind in ("user", "closed") and not qemu.has_user_network:
+            raise UsageError(
+                f"{spec.name} was saved with QEMU's user network (slirp), which {qemu.path} lacks.",
+                "Set VCLUST_QEMU to another.",
+            )
+        if card.wanted and settings.nat:
+            if not (obstacle := _obstacle(card, qemu, settings.boot_timeout)):
+                return replace(card, kind=card.wanted)
             reporter.notice(f"{spec.name} has no way out of its cluster{obstacle}")
-            kind = ""
-        return replace(card, kind=kind or "closed")
+        is_unplugged = card.kind == "unplugged" or not qemu.has_user_network
+        return replace(card, kind="unplugged" if is_unplugged else "closed")
 
     return spec.with_each(NatCard, connected)
 
@@ -37,28 +46,46 @@ def passt_command(fd: int) -> list[str]:
     return [spawn.find_program(None, ["passt"], "", ""), *_PASST.split(), "--fd", str(fd)]
 
 
-def _passt_obstacle(card: NatCard) -> str:
-    """The end of a sentence that says why passt cannot serve that card, or nothing."""
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        try:
-            argv = passt_command(theirs.fileno())
-        except UsageError:
-            return (
-                ", as passt is not installed. Install it, or put `nat: user` in the template, "
-                "which opens the host's loopback to the guest"
-            )
-        child = spawn.start(argv, stderr=spawn.PIPE, fds=[theirs.fileno()])
-    error_text = b"it did not end"
-    with child:
-        with suppress(subprocess.TimeoutExpired):
-            error_text = child.communicate(timeout=10)[1]
-        child.kill()
-    if child.returncode:
-        return f", as passt fails{spawn.excerpt(error_text, 2)}"
+def _obstacle(card: NatCard, qemu: Qemu, timeout: float) -> str:
+    """The end of a sentence that says why the card cannot have the NAT it wants, or nothing."""
+    if card.kind == "unplugged":  # the guest has an address of its own, and no route
+        return ": it was saved without NAT"
+    if card.wanted == "user":
+        lack = f", as {qemu.path} has no user network (slirp). Without `nat: user`, it gets passt"
+        return "" if qemu.has_user_network else lack
+    if obstacle := _passt_obstacle(qemu, timeout):
+        return f", as {obstacle}"
     if card.kind in ("user", "closed"):  # saved with QEMU's user network, which has its own state
         return (
             ": it was saved without passt. With `nat: user` in its template, it gets QEMU's user "
             "network"
         )
     return ""
+
+
+def _passt_obstacle(qemu: Qemu, timeout: float) -> str:
+    """Why passt cannot run on this host, or nothing."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        try:
+            argv = passt_command(theirs.fileno())
+        except UsageError:
+            other_way = (
+                ", or put `nat: user` in the template, which opens the host's loopback to the guest"
+            )
+            return f"passt is not installed. Install it{other_way if qemu.has_user_network else ''}"
+        child = spawn.start(argv, stderr=spawn.PIPE, fds=[theirs.fileno()])
+    error_text = b"it did not end"
+    with child:
+        with suppress(subprocess.TimeoutExpired):
+            error_text = child.communicate(timeout=max(10, timeout))[1]
+        child.kill()
+    if not child.returncode:
+        return ""
+    cause = "" if _has_default_route() else "this host has no default route, and "
+    return f"{cause}passt fails{spawn.excerpt(error_text, 2)}"
+
+
+def _has_default_route() -> bool:
+    routes = map(str.split, Path("/proc/net/route").read_text().splitlines())
+    return any(fields[1] == fields[7] == "00000000" for fields in routes)  # destination and mask

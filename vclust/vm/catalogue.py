@@ -21,7 +21,7 @@ from .boot.cloud_init import CloudInitBoot, UserData
 from .boot.disk import DiskBoot
 from .boot.initramfs import InitramfsBoot
 from .boot.user_data import normalised, parse_user_data, read_user_data
-from .devices import AgentPort, AnyDevice, Card, Drive, NatCard, RootDisk, Share, ShareKind
+from .devices import AgentPort, AnyDevice, Card, Drive, NatCard, RootDisk, Share, ShareKind, Video
 from .layout import disk_devices
 from .spec import CLUSTER_DIR, Boot, QemuChoices, Size, VmSpec, checked_mount, is_late
 
@@ -135,7 +135,7 @@ class _TemplateReader:
         devices: list[AnyDevice] = [AgentPort(), Card(nic_model)]
         if revision and self._has_disk:
             boot: Boot = self._disk_boot(revision, kernel, shares)
-            devices += self._disk_devices(boot, nic_model)
+            devices += (*self._disk_devices(boot, nic_model), Video())
             seconds *= _DISK_TIMEOUT_FACTOR
         else:
             boot = self._initramfs_boot(kernel, nic_model)
@@ -182,11 +182,11 @@ class _TemplateReader:
                 mount = Mount(host, mount_point(guest), fields.get("readonly") == "yes", tag)
                 mounts.append(mount if is_late(host) else checked_mount(mount))
                 kinds |= {fields["type"]} if "type" in fields else set()
-            if len(kinds) > 1 or ("virtio-fs" in kinds and not self._has_disk):
-                raise UsageError("a VM's mounts have one `type`, and tiny has only virtio-9p.")
+            if len(kinds) > 1:
+                raise UsageError("a VM's mounts have one `type`.")
         mounts += map(checked_mount, request.mounts)
         check_mounts(tuple(mounts))
-        kind = _SHARE_KINDS.get(min(kinds, default=""), "" if self._has_disk else "9p")
+        kind = _SHARE_KINDS.get(min(kinds, default=""), "")
         return [Share(mount, kind) for mount in mounts]
 
     def _initramfs_boot(self, kernel: str, nic_model: str) -> InitramfsBoot:

@@ -14,6 +14,7 @@ from .qemu.options import TOP_LAYER, Option, Options, block_node, blockdev
 
 NAT_MAC = "52:54:00:12:34:56"
 ROOT_NODE = "root"
+NatKind = Literal["", "passt", "user", "closed", "unplugged"]
 ShareKind = Literal["", "9p", "virtiofs"]  # empty: the first that the guest's kernel has
 
 
@@ -66,15 +67,17 @@ class Card(_Nic, frozen=True, tag="card"):
 class NatCard(_Nic, frozen=True, tag="nat-card"):
     """The network card that leads out of the cluster, with passt as its side process.
 
-    It is there even if it is closed: a guest that has no card to configure waits for one.
+    It is there even if it is closed: a guest that has no card to configure waits for one. A closed
+    card still gets its address from QEMU's user network. In a QEMU without that, it is unplugged.
     """
 
     wanted: Literal["", "passt", "user"] = ""  # QEMU's user network shows the host's loopback
-    kind: Literal["", "passt", "user", "closed"] = ""  # what it got on the host that last ran it
+    kind: NatKind = ""  # what it got on the host that last ran it
 
     def arguments(self, backend: str) -> Options:
         user = f"user,ipv4=on,ipv6=off,restrict={'off' if self.kind == 'user' else 'on'}"
-        return self._nic("nat", f"socket,fd={backend}" if self.kind == "passt" else user, NAT_MAC)
+        others = {"passt": f"socket,fd={backend}", "unplugged": "hubport,hubid=0"}
+        return self._nic("nat", others.get(self.kind, user), NAT_MAC)
 
 
 class Controller(Device, frozen=True, tag="controller"):
@@ -84,6 +87,13 @@ class Controller(Device, frozen=True, tag="controller"):
 
     def arguments(self, backend: str) -> Options:
         yield self._on_pci(self.driver)
+
+
+class Video(Device, frozen=True, tag="video"):
+    """A screen that nobody sees. A boot loader that wants graphics may not start without one."""
+
+    def arguments(self, backend: str) -> Options:
+        yield self._on_pci("VGA,vgamem_mb=4")
 
 
 class _Disk(Device, frozen=True):
@@ -164,4 +174,6 @@ class Share(Device, frozen=True, tag="share"):
             yield self._on_pci(f"virtio-9p-pci,fsdev={name},mount_tag={tag}")
 
 
-AnyDevice = AgentPort | Card | NatCard | Controller | RootDisk | Drive | CloudInitDisk | Share
+AnyDevice = (
+    AgentPort | Card | NatCard | Controller | Video | RootDisk | Drive | CloudInitDisk | Share
+)

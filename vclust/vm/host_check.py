@@ -9,30 +9,24 @@ from ..config.settings import Settings
 from ..images.repository import set_aside
 from ..model.errors import UsageError
 from ..model.report import Reporter
+from ..model.text import quoted
 from .boot.disk import DiskBoot
 from .devices import Drive, Share
 from .qemu.binary import Qemu, explain_emulation, find_qemu
 from .spec import VmSpec, is_late
 
-_FIRMWARE = (
-    ("OVMF/OVMF_CODE_4M.fd", "OVMF_VARS_4M.fd"),
-    ("OVMF/OVMF_CODE.fd", "OVMF_VARS.fd"),
-    ("edk2/ovmf/OVMF_CODE.fd", "OVMF_VARS.fd"),
-    ("edk2/x64/OVMF_CODE.4m.fd", "OVMF_VARS.4m.fd"),
-    ("qemu/edk2-x86_64-code.fd", "edk2-i386-vars.fd"),
-)
-
 
 def for_this_host(settings: Settings, spec: VmSpec, reporter: Reporter) -> tuple[Qemu, VmSpec]:
     """The QEMU to run, and the spec with this host's files. Raise UsageError if one is lacking."""
     qemu, spec = find_qemu(settings, spec.qemu.program), relocated(spec)
-    if spec.mounts and not qemu.can_share:
-        if any(share.kind == "9p" for share in spec.all(Share)):
-            raise UsageError(
-                f"mounts need 9p, which {qemu.path} lacks.", "Set VCLUST_QEMU to another."
-            )
-        spec = spec.with_share_kind("virtiofs")
-    spec = _with_firmware(with_cached_files(settings, spec, reporter), qemu)
+    _check_machine(spec, qemu)
+    if not qemu.can_share:
+        spec = _without_9p(spec, qemu)
+    spec = with_cached_files(settings, spec, reporter)
+    if isinstance(spec.boot, DiskBoot):
+        from .firmware import with_firmware
+
+        spec = with_firmware(spec, qemu)
     for path in spec.boot.files:
         if not os.path.isfile(path):
             raise UsageError(
@@ -52,6 +46,26 @@ def for_this_host(settings: Settings, spec: VmSpec, reporter: Reporter) -> tuple
     return qemu, spec
 
 
+def _check_machine(spec: VmSpec, qemu: Qemu) -> None:
+    kind = spec.qemu.machine.partition(",")[0].removeprefix("type=")
+    if kind and kind not in qemu.machines:
+        raise UsageError(
+            f"{spec.name} needs the machine type {quoted(kind)}, which {qemu.path} lacks.",
+            "A template's `machine-type` can be one that `-machine help` lists. A checkpoint needs "
+            "the same distribution's QEMU as saved it, or a later one.",
+        )
+
+
+def _without_9p(spec: VmSpec, qemu: Qemu) -> VmSpec:
+    if any(share.kind == "9p" for share in spec.all(Share)):
+        raise UsageError(
+            f"{spec.name} needs 9p, which {qemu.path} lacks.",
+            "Take `type: virtio-9p` out of its template. For a checkpoint, set VCLUST_QEMU to a "
+            "QEMU like the one that saved it.",
+        )
+    return spec.with_share_kind("virtiofs")
+
+
 def with_cached_files(settings: Settings, spec: VmSpec, reporter: Reporter) -> VmSpec:
     """The spec with its files from the cache, unless those that it names are on this host too."""
     if all(map(os.path.exists, spec.boot.cached_files)):
@@ -69,22 +83,3 @@ def relocated(spec: VmSpec) -> VmSpec:
         return str(new) if (new := directory / Path(path).name).is_file() else path
 
     return spec.with_files(moved)
-
-
-def _with_firmware(spec: VmSpec, qemu: Qemu) -> VmSpec:
-    boot = spec.boot
-    if not isinstance(boot, DiskBoot) or not boot.firmware or boot.firmware_variables:
-        return spec
-    roots = (os.path.join(os.path.dirname(qemu.path), "../share"), "/usr/share")
-    pairs = [(f"{root}/{code}", variables) for root in roots for code, variables in _FIRMWARE]
-    if boot.firmware != "uefi":
-        pairs = [(boot.firmware, os.path.basename(boot.firmware).replace("CODE", "VARS"))]
-    for code, name in pairs:
-        variables = os.path.join(os.path.dirname(code), name)
-        if code != variables and os.path.exists(code) and os.path.exists(variables):
-            return spec.with_boot(firmware=code, firmware_variables=variables)
-    raise UsageError(
-        f"{spec.name}: firmware: cannot find {boot.firmware}.",
-        "Install ovmf (RHEL family: edk2-ovmf), or give the path of an OVMF_CODE.fd that has its "
-        "OVMF_VARS.fd beside it.",
-    )

@@ -22,6 +22,7 @@ from .devices import (
     NatCard,
     RootDisk,
     Share,
+    Video,
 )
 from .qemu.binary import Qemu
 from .spec import Boot, VmSpec
@@ -33,6 +34,8 @@ _ADDS_DEVICES = re.compile(
     r"^--?(vga|nic|net|audio|soundhw|usb|usbdevice|M|machine|readconfig|set)$"
     r"|if=scsi|,usb\b"
 )
+_CHOOSES_VIDEO = re.compile(r"(?i)(^| )--?(vga|device \S*(vga|qxl|display|ramfb|virtio-gpu))")
+_LAST_SLOT = 0x1E  # q35 has its chipset in the next
 
 
 def disk_devices(
@@ -55,11 +58,25 @@ def laid_out(spec: VmSpec, qemu: Qemu, network_count: int) -> VmSpec:
         return spec
     cards = spec.all(Card)
     cards += [replace(cards[0], network=number) for number in range(len(cards), network_count)]
-    others = [it for it in spec.devices if not isinstance(it, AgentPort | Card | Share)]
+    others = [it for it in spec.devices if not isinstance(it, AgentPort | Card | Share | Video)]
     shares = _with_spares(spec.all(Share), qemu.can_share and not spec.uses_virtiofs)
     devices, slots = (AgentPort(), *cards, *others, *shares), _free_slots(spec, qemu)
-    placed = (replace(it, slot=next(slots)) if it.takes_slot else it for it in devices)
-    return replace(spec, devices=tuple(placed))
+    placed = [replace(it, slot=next(slots)) if it.takes_slot else it for it in devices]
+    return replace(spec, devices=(*placed, *_video(spec, qemu, len(placed))))
+
+
+def _video(spec: VmSpec, qemu: Qemu, device_count: int) -> list[Video]:
+    """Its video card, at the far end of the bus, where it moves no device of `custom-args`.
+
+    It gives way to a card that those add, and to other devices if the bus is full.
+    """
+    custom = " ".join((*spec.qemu.custom_args, spec.all(Card)[0].model))
+    if not qemu.has_video or _CHOOSES_VIDEO.search(custom):
+        return []
+    taken = {int(slot, 16) for slot in re.findall(r'addr"?[=:] ?"?(?:0x)?([0-9a-fA-F]+)', custom)}
+    first_free = 2 + device_count + len(re.findall("-(device|drive|nic|net) ", custom))
+    free = [slot for slot in range(_LAST_SLOT, first_free - 1, -1) if slot not in taken]
+    return [replace(video, slot=slot) for video, slot in zip(spec.all(Video), free, strict=False)]
 
 
 def _with_spares(shares: Sequence[Share], wants_spares: bool) -> Iterator[Share]:

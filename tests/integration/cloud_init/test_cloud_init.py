@@ -71,6 +71,8 @@ def test_a_guest_takes_its_user_data_and_a_login_and_its_end_loses_nothing(owner
     assert owner.sh(f"vclust ssh vm0 '{facts}'").out.split() == [
         *(owner.account.name, "root", "head", "/bin/dash", "lab", "10.200.0.1")
     ]
+    owner.sh("vclust run -- sed -i 's/^passwd:.*/passwd: sss/' /etc/nsswitch.conf")
+    owner.sh("vclust run -- sed -i s/sss/files/ /etc/nsswitch.conf")  # the agent still finds root
     fill_slow_drive(owner, 2_000_000)
     error = client.communicate(timeout=600)[1]
     assert client.returncode == 0, error

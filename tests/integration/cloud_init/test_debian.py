@@ -98,7 +98,7 @@ def test_clones_have_their_own_keys_and_are_reached_from_the_login_node_in_every
     forge = "cd /etc/ssh; rm ssh_host_*; ssh-keygen -qt ed25519 -N '' -f ssh_host_ed25519_key"
     lab.sh(f'vclust run -w vm1 -- sh -c "{forge}; systemctl restart ssh"')
     assert "Host key verification failed" in lab.sh("vclust ssh vm1 true", 255).stderr
-    lab.sh("vclust run -w vm0 -- systemctl restart vclust-agent", None)
+    lab.sh("vclust run -w vm0 -- systemctl kill --kill-who=main vclust-agent", None)
     lab.sh("vclust run -w vm0 -- true")
     lab.sh("vclust run -- systemctl --force poweroff", None)
     assert lab.json("vclust wait --json 1")["reason"] == "its last VM powered off"

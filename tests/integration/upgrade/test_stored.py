@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import debian_image
 from tests.support.guests import boot_sector_disk, templates
+from tests.support.user import processes
 
 
 def test_an_image_with_two_revisions(imaged, old):
@@ -35,6 +36,16 @@ def test_an_exported_tiny_and_a_checkpoint_with_a_mount(imaged, old):
     imaged.sh("vclust image import tiny.tar earlier")
     found = imaged.lines("vclust run --new earlier:2 --mount shared:/src -- cat /src/file")
     assert found == ["vm0: text", "vm1: text"]
+
+
+def test_a_checkpoint_of_a_guest_with_a_disk_and_no_video_card(imaged, old):
+    imaged.write("disk.raw", boot_sector_disk())
+    templates(imaged, "quick: {image: bare, cloud-init: no, memory: 128}")
+    old("vclust image import disk.raw bare; vclust alloc quick -- vclust ckpt ck")
+    for arguments, count in (("-r ck", 0), ("quick", 1)):
+        imaged.detach(arguments)
+        assert len(processes("-name", "-device VGA")) == count
+        imaged.sh("vclust cancel")
 
 
 def test_a_task_log_and_job_records(imaged, old):

@@ -179,7 +179,7 @@ def test_a_qemu_without_q35_9p_or_seccomp_still_runs_vms(imaged):
     lacks = 'case $* in *help) $qemu "$@" | grep -v -e ^q35 -e 9p; exit;; *-sandbox*) exit 1; esac'
     wrap_qemu(imaged, before=lacks)
     assert "i440FX" in imaged.sh("vclust run --new tiny -- cat /sys/class/dmi/id/product_name").out
-    assert "mounts need 9p" in imaged.sh("vclust alloc --mount .:/x tiny", 2).err
+    assert "virtiofs" in imaged.sh("vclust run --new tiny --mount .:/x -- cat /proc/mounts").out
 
 
 def copy_kernel_cache(first_use, user):

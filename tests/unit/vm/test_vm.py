@@ -17,7 +17,7 @@ from vclust.model.report import Reporter
 from vclust.model.request import Mount
 from vclust.vm import warm
 from vclust.vm.boot.cloud_init import UserData
-from vclust.vm.devices import Drive, NatCard
+from vclust.vm.devices import Drive, NatCard, Video
 from vclust.vm.layout import laid_out
 from vclust.vm.qemu import binary
 from vclust.vm.qemu.binary import Qemu
@@ -127,6 +127,45 @@ def test_the_devices_are_those_that_checkpoints_have_been_saved_from(qemu):
         *("serial", "virtserialport", "net", "net", "blk", "blk", "blk", "blk", "rng"),
         *["9p"] * 4,
     ]
+
+
+def with_video(spec, *custom_args):
+    return replace(
+        spec, devices=(*spec.devices, Video()), qemu=QemuChoices(custom_args=custom_args)
+    )
+
+
+def video_slots(qemu, spec):
+    return [it.slot for it in laid_out(spec, qemu, 1).all(Video)]
+
+
+@pytest.mark.parametrize("machine", ["q35", "pc"])
+def test_a_video_card_moves_no_device_and_is_left_out_of_a_full_bus(qemu, machine):
+    qemu, counts = replace(qemu, machine=machine), set()
+    for count in range(20):
+        drives = [Drive("virtio", "writeback", n, "/d", "no", "raw") for n in range(count)]
+        plain = disk_spec("/a", drives=drives)
+        before, after = (laid_out(it, qemu, 1).devices for it in (plain, with_video(plain)))
+        assert after[: len(before)] == before
+        assert len({it.slot for it in after}) == len(after)
+        counts.add(len(after) - len(before))
+    assert counts == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("custom_args", "slots"),
+    [
+        ([], [0x1E]),
+        (["-device", "pci-testdev,addr=0x1e", "-device", "edu,addr=1D.0"], [0x1C]),
+        (["-device", '{"driver": "edu", "addr": "1e"}'], [0x1D]),
+        (["-vga", "none"], []),
+        (["-device", "virtio-vga"], []),
+        (["-device", "VGA,vgamem_mb=64"], []),
+    ],
+)
+def test_a_video_card_gives_way_to_custom_args(qemu, custom_args, slots):
+    assert video_slots(qemu, with_video(disk_spec("/a"), *custom_args)) == slots
+    assert video_slots(replace(qemu, has_video=False), with_video(disk_spec("/a"))) == []
 
 
 def test_kvm_needs_the_cpu_flag_as_well_as_the_device(monkeypatch):

@@ -10,13 +10,16 @@ from pathlib import Path
 from ...config.settings import Settings
 from ...images.disks import find_qemu_img
 from ...images.tiny.build import find_busybox
+from ...model.errors import UsageError
 from ...model.findings import FAILURE, OK, WARNING, Finding, examine
 from ...model.units import format_size
+from ...node.vm.virtiofs import find_virtiofsd
 from ...privileged.cgroups import origin_of
 from ...system.directories import make_directory
-from ...system.files import file_system
+from ...system.files import file_system, is_in_memory
 from ...system.resources import cpu_description
 from ...system.topology import cgroup_of
+from ...vm import scratch
 from ...vm.qemu.binary import find_qemu, kvm_obstacle
 
 _SCRATCH_MIB = 256, 2048  # a job's etcd takes half of the first; warm images may take the second
@@ -50,11 +53,22 @@ def _qemu(settings: Settings) -> Iterator[Finding]:
     qemu = find_qemu(settings)
     yield Finding("qemu", OK, f"{qemu.path}, version {qemu.version.split()[3]}")
     if not qemu.can_share:
-        fix = "Install virtiofsd, or set VCLUST_QEMU to a build with 9p."
-        yield Finding("qemu", WARNING, "it has no 9p, so mounts need virtiofs", fix)
+        yield _virtiofs()
+    if not qemu.has_video:
+        fix = "Install seabios (RHEL family: seavgabios-bin)."
+        yield Finding("qemu", WARNING, "it has no VGA card, which some boot loaders want", fix)
     if not qemu.can_sandbox:
         fix = "Set VCLUST_QEMU to a build with seccomp."
         yield Finding("qemu", WARNING, "it has no sandbox", fix)
+
+
+def _virtiofs() -> Finding:
+    try:
+        path, _ = find_virtiofsd()
+    except UsageError as error:
+        fix = "Install virtiofsd, and as root set the sysctl user.max_user_namespaces above 0."
+        return Finding("qemu", WARNING, f"it has no 9p for mounts, and {error}", fix)
+    return Finding("qemu", OK, f"it has no 9p, so mounts use virtiofs, through {path}")
 
 
 def _kvm(settings: Settings) -> Finding:
@@ -91,8 +105,9 @@ def _scratch(settings: Settings) -> Iterator[Finding]:
         yield Finding(
             "scratch", FAILURE, f"{path} is on {kind}, and needs sockets and locks", _MOVE
         )
-    elif kind == "tmpfs":
-        yield Finding("scratch", WARNING, f"{path} is in memory, so VMs' disks are too", _MOVE)
+    elif is_in_memory(large := scratch.directory(settings)):
+        detail = f"{large} is in memory, so VMs' disks are too, and under a scheduler VMs boot cold"
+        yield Finding("scratch", WARNING, detail, _MOVE)
 
 
 def _room(check: str, path: Path, bounds: tuple[int, int], fix: str) -> Finding:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..files import read, write
 from ..programs import run
-from . import access, mounts
+from . import access, mounts, network_manager
 from .names import BLANK_NAME, set_names
 
 NETWORK = (10 << 24) | (200 << 16)  # 10.200.0.0/16 in every cluster, then 10.201.0.0/16 and so on
@@ -77,6 +77,8 @@ def configure(machine: Machine) -> None:
     access.add_user(*machine.user)
     if machine.account and not (machine.is_clone or machine.is_restored):
         access.adjust_user(machine.user[0], *machine.account)
+    if machine.rank == BLANK:
+        network_manager.leave_alone(_blank_cards())
     for card, mtu in enumerate(machine.mtus):
         _join_network(machine, card, mtu)
     if machine.ssh is not None:
@@ -139,12 +141,27 @@ def _reseed(seed: bytes, required: bool) -> None:
         os.close(fd)
 
 
+def _cards() -> dict[str, str]:
+    """The hardware address of each network card, by its name."""
+    return {
+        name: read(f"/sys/class/net/{name}/address").strip()
+        for name in os.listdir("/sys/class/net")
+        if os.path.exists(f"/sys/class/net/{name}/device")
+    }
+
+
+def _blank_cards() -> dict[str, str]:
+    """The cards of a warm image that its clones will put on the cluster's networks."""
+    cards = _cards()
+    blank = [mac(BLANK, card).hex(":") for card in range(len(cards))]
+    return {name: present for name, present in cards.items() if present in blank}
+
+
 def _interface(rank: int, card: int) -> tuple[bytes, bool]:
     """A card's name, and whether it has the rank's hardware address yet."""
-    own, blank = (mac(number, card).hex(":") + "\n" for number in (rank, BLANK))
-    for name in os.listdir("/sys/class/net"):
-        is_card = os.path.exists(f"/sys/class/net/{name}/device")
-        if is_card and (present := read(f"/sys/class/net/{name}/address")) in (own, blank):
+    own, blank = (mac(number, card).hex(":") for number in (rank, BLANK))
+    for name, present in _cards().items():
+        if present in (own, blank):
             return os.fsencode(name), present == own
     raise OSError(errno.ENODEV, "no such device")
 

@@ -12,6 +12,11 @@ fi
 
 mkdir /run/vclust/started 2>/dev/null || exit 0
 if [ -d /run/systemd/system ]; then
+    # Under SELinux, commands get the domain of a login. They inherit it from the agent, since
+    # RHEL's policy lets systemd enter that domain, but not a service. sshd can read etc_t.
+    context=unconfined_u:unconfined_r:unconfined_t:s0-s0:c0.c1023
+    { printf %s $context >/sys/fs/selinux/context && chcon -t etc_t /run/vclust; } 2>/dev/null ||
+        context=
     cat >/run/systemd/system/vclust-agent.service <<END
 [Unit]
 Description=vclust's guest agent
@@ -20,8 +25,11 @@ IgnoreOnIsolate=yes
 Conflicts=shutdown.target
 Before=shutdown.target
 After=local-fs.target
+# Else needrestart would restart it, and so end all commands, once one of them has an old library.
+RefuseManualStop=yes
 [Service]
 ExecStart=/bin/sh $runtime/start agent
+${context:+SELinuxContext=$context}
 Restart=always
 KillMode=mixed
 OOMPolicy=continue

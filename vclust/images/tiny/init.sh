@@ -17,6 +17,9 @@ ip link set lo up
 echo -1000 >/proc/self/oom_score_adj
 ulimit -n 65536 # the agent has pipes to every command
 
+# Only a VM with a virtiofs device spends time on that driver.
+grep -qsx 0x105a /sys/bus/pci/devices/*/device ||
+    rm -f /.vclust/modules/*-fuse.ko /.vclust/modules/*-virtiofs.ko
 for module in /.vclust/modules/*.ko; do
     [ ! -f "$module" ] || insmod "$module"
 done

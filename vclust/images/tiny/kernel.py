@@ -13,7 +13,7 @@ from ...system.files import digest, entries, remove_tree
 from ..cache import Cache, Contents
 
 MAX_KERNEL_SIZE = 2 << 30
-_DRIVERS = ("virtio_pci", "virtio_console", "virtio_net", "9pnet_virtio", "9p")
+_DRIVERS = ("virtio_pci", "virtio_console", "virtio_net", "9pnet_virtio", "9p", "virtiofs")
 _MODULES = Path("/lib/modules")
 
 
@@ -30,7 +30,8 @@ def obtain_kernel(settings: Settings, chosen: str | None, reporter: Reporter) ->
     if source:
         release = _inspect(source)
         places = _module_places(source.resolve(), release) or _cached_modules(cache, release)
-        key = digest(source, _stamp(source), places, [_modules_stamp(place) for place in places])
+        stamps = [_stamp(source), *map(_modules_stamp, places)]
+        key = digest(source, places, stamps, _DRIVERS)
 
     def build(work: Path) -> Contents:
         from . import bzimage, kernel_package

@@ -12,8 +12,8 @@ from ...system import spawn
 _META_PACKAGES = ("linux-image-amd64", "linux-image-virtual")  # Debian's, Ubuntu's
 # The kernel, and the directories that hold the guest's drivers and what those depend on.
 _WANTED = re.compile(
-    r"(.*/vmlinuz[^/]*|.*/kernel/(drivers/(virtio|char|net)|net/(9p|core)|fs/(9p|netfs|fscache)"
-    r"|lib|lib/dim)/[^/]+\.ko[^/]*)"
+    r"(.*/vmlinuz[^/]*|.*/kernel/(drivers/(virtio|char|net)|net/(9p|core)"
+    r"|fs/(9p|netfs|fscache|fuse)|lib|lib/dim)/[^/]+\.ko[^/]*)"
 )
 _DOWNLOAD_SECONDS = 1200
 

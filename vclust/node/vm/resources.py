@@ -22,7 +22,7 @@ from ...network.taps import open_tap
 from ...protocol.envelope import Working
 from ...system import spawn
 from ...system.directories import make_directory
-from ...vm import devices
+from ...vm import devices, scratch
 from ...vm.boot.cloud_init import CloudInitBoot
 from ...vm.boot.disk import DiskBoot
 from ...vm.host_check import relocated
@@ -137,7 +137,7 @@ class VmResources:
                 if mount.host:
                     return checked_mount(mount).host
                 return str(make_directory(self._node.cluster_dir / "empty"))
-            case devices.NatCard() | devices.Controller():
+            case devices.NatCard() | devices.Controller() | devices.Video():
                 return ""
         assert_never(device)
 
@@ -203,7 +203,8 @@ class VmResources:
 
     def _unnamed_file(self) -> Path:
         """A file that goes when the last process that has it open does, however that ends."""
-        file = self._held.enter_context(tempfile.TemporaryFile(dir=self._node.cluster_dir))  # noqa: SIM115
+        place = scratch.directory(self._node.settings)
+        file = self._held.enter_context(tempfile.TemporaryFile(dir=place))  # noqa: SIM115
         return Path("/proc", os.readlink("/proc/self"), "fd", str(file.fileno()))
 
     def _socket_pair(self) -> tuple[socket.socket, int]:

@@ -1,4 +1,4 @@
-"""virtiofsd, for a guest whose kernel has no 9p."""
+"""virtiofsd, for a VM whose kernel or QEMU has no 9p."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,7 +50,12 @@ def _read_only(share: str) -> list[str]:
 @contextmanager
 def virtiofsd_command(directory: Path, mount: Mount) -> Iterator[tuple[list[str], int, int]]:
     """The command to start within the block, the descriptor that it inherits, and QEMU's."""
-    program, is_rust = find_virtiofsd()
+    try:
+        program, is_rust = find_virtiofsd()
+    except UsageError as error:
+        raise UsageError(
+            f"{mount.guest} needs virtiofs, and {error}.", "`vclust cp` copies files without it."
+        ) from None
     source = "source=" + mount.host.replace("\\", "\\\\").replace(",", "\\,")
     options = ["--shared-dir", mount.host] if is_rust else ["-o", source, "--rlimit-nofile=0"]
     options += ["--log-level=error"] if is_rust else ["-o", "log_level=err"]

@@ -52,8 +52,11 @@ def write_seed(path: Path, spec: VmSpec, boot: CloudInitBoot, mtus: Sequence[int
 def _network_config(spec: VmSpec, rank: int, mtus: Sequence[int]) -> str:
     """The guest's cards. A warm image has no private one, lest a clone get its address back."""
     # Both kinds of NAT pass that address on to the host's resolver, which may be on its loopback.
-    resolver = {"dns_nameservers": ["10.0.2.3"]} if spec.all(NatCard)[0].wanted else {}
-    outside = {"name": "nat0", "mac_address": NAT_MAC, "subnets": [{"type": "dhcp4", **resolver}]}
+    nat = spec.all(NatCard)[0]
+    way_out = {"type": "dhcp4", **({"dns_nameservers": ["10.0.2.3"]} if nat.wanted else {})}
+    if nat.kind == "unplugged":  # the guest would wait minutes for DHCP
+        way_out = {"type": "static", "address": "10.0.2.15/24"}
+    outside = {"name": "nat0", "mac_address": NAT_MAC, "subnets": [way_out]}
     cards: list[object] = [{"type": "physical", **outside}]
     for card, mtu in enumerate(mtus if rank != BLANK else ()):
         subnet = {"type": "static", "address": f"{address(rank, card)}/16"}

@@ -28,6 +28,9 @@ class Qemu(Struct, frozen=True):
     accelerator: str
     can_share: bool
     can_sandbox: bool
+    has_user_network: bool = True  # it is built with slirp
+    has_video: bool = True
+    machines: tuple[str, ...] = ()  # all the types that it has
 
 
 def kvm_obstacle() -> str | None:
@@ -53,7 +56,8 @@ def find_qemu(settings: Settings, chosen: str = "") -> Qemu:
         raise UsageError(f"config.yaml asks for KVM, but {obstacle}.", "Set `accelerator: auto`.")
     accelerator = "tcg" if obstacle or settings.accelerator == "tcg" else "kvm"
     cache = settings.local("probes") / f"qemu-probe-{digest(path)}.json"
-    found = cached(cache, digest(fingerprint(path)), lambda: _probe(path), Qemu)
+    key = digest(fingerprint(path), Qemu.__struct_fields__)
+    found = cached(cache, key, lambda: _probe(path), Qemu)
     return replace(found, accelerator=accelerator)
 
 
@@ -79,9 +83,19 @@ def _probe(path: str) -> Qemu:
     version = re.search(r"QEMU emulator version (\d+).*", ask("-version"))
     if not version or int(version[1]) < 6:
         raise UsageError(f"{path} is not QEMU 6.0 or newer.", "Set VCLUST_QEMU to one that is.")
-    machines = re.findall(r"^(q35|pc) ", ask("-machine", "help"), re.MULTILINE)
-    if not machines:
+    machines = re.findall(r"^([a-z]\S*) ", ask("-machine", "help"), re.MULTILINE)
+    if not {"q35", "pc"} & set(machines):
         raise UsageError(f"{path} has neither a q35 nor a pc machine.", "Set VCLUST_QEMU.")
-    machine = "q35" if "q35" in machines else "pc"
-    can_share = '"virtio-9p-pci"' in ask("-device", "help")
-    return Qemu(path, version[0], machine, "", can_share, accepts("-sandbox", "on"))
+    devices, rom_places = ask("-device", "help"), ask("-L", "help").splitlines()
+    has_video_rom = any(os.path.exists(f"{place}/vgabios-stdvga.bin") for place in rom_places)
+    return Qemu(
+        path,
+        version[0],
+        machine="q35" if "q35" in machines else "pc",
+        accelerator="",
+        can_share='"virtio-9p-pci"' in devices,
+        can_sandbox=accepts("-sandbox", "on"),
+        has_user_network="user" in ask("-netdev", "help").split(),
+        has_video='"VGA"' in devices and has_video_rom,
+        machines=tuple(machines),
+    )
