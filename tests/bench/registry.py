@@ -11,8 +11,8 @@ from functools import partial
 
 from vclust.config.settings import load_settings
 from vclust.keystore import keys
-from vclust.keystore.client import Client
-from vclust.keystore.connection import Connection, Members
+from vclust.keystore.client import Client, UserConnection
+from vclust.keystore.connection import Members
 from vclust.keystore.operations import delete, grpc, put, rpc, unchanged
 from vclust.keystore.registry import Registry
 from vclust.keystore.server.private import find_etcd
@@ -29,7 +29,7 @@ MACHINE, DEMAND = [cores.Core((cpu,), 0) for cpu in range(2)], cores.Demand(1, 1
 
 
 def connect(endpoint):
-    return Client(Connection(Members((endpoint,)), 30), "")
+    return Client(UserConnection(Members((endpoint,)), 30), "")
 
 
 def allocate(registry):

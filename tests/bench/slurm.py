@@ -69,7 +69,8 @@ def _requests(metrics):
 
 def _counts(lab, hosts, ranks):
     """Calls to slurmctld, and requests to etcd, of one job that has a network."""
-    alloc = f"vclust alloc -N{hosts} --mem=2G tiny,host:{ranks - 1} -- "
+    network = "--resource-set vxlan" if lab.has_plugin else ""
+    alloc = f"vclust alloc -N{hosts} {network} --mem=2G tiny,host:{ranks - 1} -- "
     lab.await_nodes()
     calls = -int(lab.as_root(_CALLS) or 0)
     if lab.has_plugin:

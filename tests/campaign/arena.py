@@ -14,6 +14,7 @@ MEMBERS = (1, 2, 3)
 CONFIGURATION = "grace-period: 1\netcd-idle-time: 2\nboot-timeout: 120\n"
 # So few ids that jobs often draw the same.
 _NETWORKS = "private: {type: ethernet, settings: {first-id: 1, last-id: 12}}"
+_RESOURCES = "default: {networks: [private], default: true}"
 _SERVERS = ",".join(f"etcd:200{member}" for member in MEMBERS)
 _PEERS = ",".join(f"m{member}=http://127.0.0.1:300{member}" for member in MEMBERS)
 _MEMBER = """
@@ -68,6 +69,7 @@ class Arena(Driver):
             self.sh(script, feed=CONFIGURATION, user=user)
         if self.is_slurm and self.is_site:
             (self.root_of() / "etc/vclust/networks.yaml").write_text(_NETWORKS)
+            (self.root_of() / "etc/vclust/resources.yaml").write_text(_RESOURCES)
 
     def command(self, user, argv, host=LOGIN, variables=()):
         """Without slurmd to do it, a command is put in its node's cgroups here."""
@@ -131,6 +133,6 @@ class Arena(Driver):
             with (self.root_of() / "etc/shadow").open("a") as shadow:
                 shadow.writelines(f"{user}:*:20000::::::\n" for user in USERS.keys() & PLAYERS)
             self.start_etcd()
-            steps[-1] += f" --type local {admin_options}"
+            steps[-1] += f" --type local --etcd-is-patched {admin_options}"
             self.as_root("cd /opt/lab/tls\n" + "\n".join(steps))
         return None

@@ -35,5 +35,10 @@ def has_advisories(release: str) -> bool:
     return (major, minor) < min(_FIRST_FIXED) or patch < _FIRST_FIXED.get((major, minor), 0)
 
 
+def is_open_when_full(release: str) -> bool:
+    """Whether a release that has the fixes still skips permissions while it is out of space."""
+    return bool(re.match(r"3\.5\.3[345]\b", release))
+
+
 def describe_advisories(member: str, release: str) -> str:
     return f"{member} runs etcd {release}, where users can get round permissions ({ADVISORIES})"

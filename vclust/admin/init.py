@@ -17,11 +17,13 @@ from msgspec import to_builtins
 from ..batch.slurm import plugin
 from ..config.batch import BatchSettings, parse_batch
 from ..config.files import SITE_DIR, TRUE, Text, read_secret, read_text
-from ..config.networks import NETWORKS_FILE, RESOURCES_FILE, load_networks
+from ..config.networks import load_networks
 from ..config.site import BatchFile
+from ..config.site_networks import NETWORKS_FILE, RESOURCES_FILE
 from ..keystore import keys, values
 from ..keystore.auth.accounts import READERS, Accounts, permission
-from ..keystore.connection import Fault, Login, Rejected
+from ..keystore.connection import Fault, Login
+from ..keystore.faults import Rejected
 from ..keystore.keys import ROOT_USER
 from ..keystore.operations import delete, put, rpc, unchanged
 from ..keystore.store import Store
@@ -37,6 +39,10 @@ from . import etcd_releases
 SUDOERS = Path("/etc/sudoers.d/vclust")
 _SAMPLE_HELPER = "/opt/vclust/bin/vclust-setup"
 _ANYONE = "ALL"
+VXLAN_BY_DEFAULT = (
+    "It is not encrypted, and needs nftables on the compute nodes. For the encrypted network, move "
+    "`default: true` to a set with no networks."
+)
 
 
 class Options(NamedTuple):
@@ -48,7 +54,7 @@ class Options(NamedTuple):
 
 class Step(NamedTuple):
     description: str
-    action: Callable[[], object]
+    action: Callable[[], object] | None  # None if it is left to the admin
     content: str = ""  # of a file that is no secret
 
 
@@ -73,11 +79,13 @@ def initialise(options: Options, dry_run: bool, on_step: Callable[[Step], None])
             steps += _accounts(site, store, password)
             if patched := _patched_releases(site, login, options.etcd_is_patched):
                 batch.settings["etcd-patched"] = patched
+        elif slurm and not read_secret(USER_SECRET):  # root seals its records of networks with it
+            steps.append(_writing(USER_SECRET, secrets.token_hex(32) + "\n", 0o600))
         steps += _compaction(store, site.compaction)
         # The plugin is there before batch.yaml says so.
         for step in [*steps, *for_slurm, *_batch_file(batch), *rules]:
             on_step(step)
-            if not dry_run:
+            if step.action and not dry_run:
                 step.action()
 
 
@@ -142,7 +150,8 @@ def _patched_releases(site: BatchSettings, login: Login, is_patched: bool) -> li
             continue
         if etcd_releases.has_advisories(release) and release not in patched:
             if not is_patched:
-                continue
+                cause = etcd_releases.describe_advisories(member, release)
+                raise UsageError(f"{cause}.", etcd_releases.UPGRADE)
             patched.append(release)
     return patched
 
@@ -153,7 +162,8 @@ def _plugin(trust: Trust, site: BatchSettings, slurm: plugin.Slurm) -> Iterator[
     if not NETWORKS_FILE.exists() and not RESOURCES_FILE.exists():
         for path in (NETWORKS_FILE, RESOURCES_FILE):
             yield _writing(path, shipped(f"etc/{path.name}").read_text(), 0o644)
-    load_networks("")
+    if load_networks(""):
+        yield Step(f"the default set of {RESOURCES_FILE} is VXLAN. {VXLAN_BY_DEFAULT}", None)
     _check_helper(site)
     trust.check(shipped("spank"))
     trust.check(plugin.PLUGIN)
@@ -162,6 +172,15 @@ def _plugin(trust: Trust, site: BatchSettings, slurm: plugin.Slurm) -> Iterator[
         yield Step(
             f"build and install {plugin.PLUGIN}", partial(_install, plugin.PLUGIN, built, 0o644)
         )
+    if slurm.is_configless:  # a file here would hide the site's, or be replaced by it
+        if not plugin.is_loaded():
+            text = (
+                f"Slurm is configless. On its controller, add this line to {slurm.plugstack.name} "
+                "beside slurm.conf, not to a file that it includes. Then run `scontrol "
+                "reconfigure`, and restart every slurmd."
+            )
+            yield Step(text, None, plugin.plugstack_line(site.setup_helper or ""))
+        return
     present = os.fsdecode(read_text(slurm.plugstack) or b"")
     path, text = plugin.plugstack_entry(slurm, site.setup_helper or "", present)
     if os.fsencode(text) != read_text(path):

@@ -13,11 +13,13 @@ from ..jobs.record import Job
 from ..keystore import keys
 from ..keystore.server.private import PrivateServer
 from ..model.errors import Unreachable
-from ..system.directories import make_directory, user_name
-from ..system.files import digest, write_atomically
+from ..system.directories import user_name
+from ..system.files import digest, refresh, write_atomically
+from ..system.privacy import make_private
 
 if TYPE_CHECKING:
     from ..keystore.client import Client
+    from ..keystore.connection import Login
 
 
 class EtcdAccess:
@@ -29,24 +31,31 @@ class EtcdAccess:
         # For calls that a command can do without. A site's allows for a frozen member.
         self.brief_seconds = 10 if self.is_site else 3
 
-    def connect(self, timeout: float = 20, job: Job | None = None) -> "Client":
+    def connect(self, timeout: float | None = None, job: Job | None = None) -> "Client":
         """Connect to a job's etcd, or without a job to the one that lists them all."""
-        from ..keystore.client import Client
-        from ..keystore.connection import Connection, Members, site_members
+        from ..keystore.client import Client, UserConnection
+        from ..keystore.connection import Members, site_members
         from ..keystore.endpoints import JobEndpoint, PrivateEndpoint
 
+        timeout = timeout or max(20, self._settings.boot_timeout / 3)
         is_scheduled, login = job and job.is_scheduled, None
         hosts = job and is_scheduled and job.has_directory and JobDirectory.of(job).endpoints.read()
         if job and hosts and hosts[0].etcd_port:
             members: Members = JobEndpoint(hosts[0].address, hosts[0].etcd_port, Path(job.job_dir))
         elif is_scheduled and not self._site.spank_plugin:
             raise Unreachable("the job's etcd has not started yet.")
-        elif self.is_site:
+        elif self.is_site and not (job and job.has_own_etcd):
             members = site_members(self._site)
             login = None if self._site.auth_type == "none" else self._login
         else:
             members = PrivateEndpoint(PrivateServer(self._settings))
-        return Client(Connection(members, timeout, login), keys.receipts(user_name()))
+        return Client(UserConnection(members, timeout, login), user_name())
+
+    @property
+    def login(self) -> "Login | None":
+        """How this user logs in to the site's etcd, if they can yet."""
+        is_waiting = self._site.spank_plugin and self.lacks_password() and os.getuid()
+        return None if is_waiting or self._site.auth_type == "none" else self._login
 
     def as_registered(self, job: Job) -> Job:
         """The job under its id in etcd, which has local jobs and other Slurm clusters' too."""
@@ -59,7 +68,7 @@ class EtcdAccess:
         if self._site.auth_type != "munge" and password != (
             self._password or read_secret(self._file)
         ):
-            make_directory(self._file.parent)
+            make_private(self._file.parent, "Set XDG_STATE_HOME to a place that can be private.")
             write_atomically(self._file, f"{password}\n".encode())
         self._password = password
 
@@ -81,6 +90,10 @@ class EtcdAccess:
 
             return root_login(rejected)
         self.check_password_file()
+        if rejected and self._site.auth_type == "password":  # a job may have brought another
+            refresh(self._file.parent)
+            tried, self._password = self._password, read_secret(self._file) or self._password
+            rejected = tried == self._password
         if rejected or not self._password:
             self.keep_password(self._ask_root(rejected))
         return keys.account_name(user_name()), self._password or ""

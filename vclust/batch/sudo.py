@@ -4,6 +4,7 @@ import os
 import subprocess
 
 from ..config.site import SiteSettings
+from ..keystore.faults import EtcdFull
 from ..model.errors import Cause, UsageError, VclustError, error_for, os_errors_as
 from ..privileged import messages
 from ..privileged.messages import Admitted, Create, Delete, Init, Initialised, Refusal, Resume
@@ -54,6 +55,8 @@ def call_helper(site: SiteSettings, verb: str, request: object) -> bytes:
         ) from None
     if refusal.is_malformed:
         raise messages.Malformed(refusal.error)
+    if refusal.is_full:
+        raise EtcdFull(refusal.error)
     if refusal.cause:
         raise error_for(refusal.cause, refusal.message, refusal.hint)
     cause = Cause.USAGE if child.returncode == UsageError.status else Cause.FAILED

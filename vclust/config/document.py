@@ -1,9 +1,8 @@
-"""The one YAML loader, and a reader that reports each problem with its line and field.
+"""Reads a configuration file for a user, and reports each problem with its line and field.
 
 Values stay text: YAML would read 010 as 8, and 1:30 as 90.
 """
 
-import json
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -15,18 +14,14 @@ import yaml
 from ..model.errors import UsageError, nearest
 from ..model.text import printable, quoted
 from ..system.codec import convert
-from ..system.package import shipped
+from ..system.package import load_schema
+from .files import Read
+from .strict import is_null
 
 _MAX_PROBLEMS = 20
 _MAX_ITEMS = 256
 
 T = TypeVar("T")
-# Gets a field and its text, which has passed the schema. Returns its value, or raises UsageError.
-Read = Callable[[str, str], object]
-
-
-def load_schema(name: str) -> Any:
-    return json.loads(shipped(f"schemas/{name}.schema.json").read_bytes())
 
 
 def parse_document(
@@ -54,10 +49,6 @@ def parse_document(
         problems = sorted(reader.problems, key=lambda problem: problem[0])[:_MAX_PROBLEMS]
         raise UsageError("\n".join(f"{path}:{n}: {printable(f[:80])}: {m}" for n, f, m in problems))
     return values
-
-
-def is_null(node: yaml.Node) -> bool:
-    return isinstance(node, yaml.ScalarNode) and node.tag.endswith(":null")
 
 
 def line_of(node: yaml.Node) -> int:

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Callable
 from pathlib import Path
 
 from ..model.errors import UsageError, os_errors_as
@@ -12,6 +13,8 @@ TRUE = ("true", "True", "TRUE", "yes")
 
 # A setting as it is written: values stay text, since YAML would read 010 as 8, and 1:30 as 90.
 Text = str | list[str]
+# Gets a field and its text, which has passed the schema. Returns its value, or raises UsageError.
+Read = Callable[[str, str], object]
 
 
 def absolute_path(value: str) -> str:

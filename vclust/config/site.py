@@ -34,9 +34,6 @@ class SiteSettings(Struct, frozen=True):
     setup_helper: str | None = None
     brokers: tuple[tuple[str, int], ...] = ()
     munge_socket: str | None = None
-    sudo_group: str | None = None
-    compaction: bool = True
-    spank_plugin: bool = False
     slurm_cluster: str = "slurm"
 
     @classmethod
@@ -66,7 +63,7 @@ def parse_address(text: str, default_port: int) -> tuple[str, int]:
     return match[1], default_port if match[2] is None else parse_port(match[2])
 
 
-def _name(pattern: str, of_what: str, text: str) -> str:
+def check_name(pattern: str, of_what: str, text: str) -> str:
     if not re.fullmatch(pattern, text, re.ASCII):
         raise UsageError(f"{quoted(text)} is not a {of_what}'s name.")
     return text
@@ -79,13 +76,10 @@ _FIELDS: dict[str, tuple[str, Callable[[str], object]]] = {
     "etcd-client-cert": ("client_cert", absolute_path),
     "etcd-client-key": ("client_key", absolute_path),
     "etcd-auth-type": ("auth_type", str),
-    "etcd-compaction": ("compaction", lambda text: text != "none"),
     "setup-helper": ("setup_helper", absolute_path),
     "munge-brokers": ("brokers", partial(parse_address, default_port=BROKER_PORT)),
     "munge-socket": ("munge_socket", absolute_path),
-    "sudo-group": ("sudo_group", partial(_name, r"\w[\w.-]*", "group")),
-    "spank-plugin": ("spank_plugin", lambda text: text in TRUE),
-    "slurm-cluster": ("slurm_cluster", partial(_name, r"[\w.-]{1,64}", "Slurm cluster")),
+    "slurm-cluster": ("slurm_cluster", partial(check_name, r"[\w.-]{1,64}", "Slurm cluster")),
 }
 
 

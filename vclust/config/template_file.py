@@ -10,7 +10,9 @@ import yaml
 from ..model.definition import NAME
 from ..model.errors import UsageError, nearest
 from ..model.text import printable, quoted
-from .document import compose, is_null, line_of, load_schema
+from ..system.package import load_schema
+from .document import compose, line_of
+from .strict import is_null
 from .templates import Definition, Value
 
 MAX_TEMPLATES = 1000  # in a file

@@ -11,12 +11,14 @@ from ..protocol.certificates import MEMBER
 from ..system.debug_log import ignored
 from ..system.directories import make_directory
 from ..system.files import await_shared, refresh, remove_tree
+from ..system.privacy import make_private
 from ..system.records import Stored, read_record, update_record, write_record
 from .record import Job
 
 # Each has one writer: the launcher, the submitter, and readers who learn of the end elsewhere.
 # Only a launcher that can make no file writes into the submitter's.
 RECORD, SUBMITTED, OUTCOME = "job.json", "submitted.json", "outcome.json"
+ELSEWHERE = "Set `job-dir` in config.yaml, or VCLUST_JOB_DIR, to a place that can be private."
 
 
 class JobDirectory:
@@ -47,6 +49,11 @@ class JobDirectory:
     @classmethod
     def of(cls, job: Job) -> "JobDirectory":
         return cls(Path(job.job_dir))
+
+    def make(self) -> None:
+        """Make the directory, for this user alone, before anything is written there."""
+        make_private(self.path, ELSEWHERE)
+        make_directory(self.logs)
 
     def read(self) -> Job | None:
         """The job's latest record."""

@@ -51,6 +51,7 @@ class Job(Struct, frozen=True):
     vm_states: Mapping[str, str] = {}
     backend: str = "local"
     job_dir: str = ""  # etcd does not tell it
+    has_own_etcd: bool = False  # a local job that began while the site's etcd was full
     scheduler: SchedulerNotes = SchedulerNotes()
     # How many tasks are in each state.
     tasks: Mapping[str, int] = {}

@@ -2,26 +2,68 @@
 
 import os
 import time
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..model.errors import Unreachable, VclustError
 from ..system.debug_log import debug, ignored
-from .connection import Connection, Refused
+from . import keys
+from .connection import Connection, Login, Members
+from .endpoints import PrivateEndpoint
+from .faults import Refused
 from .operations import Condition, Operation, get, put, rpc, unchanged
 from .store import Store
 
 _RECEIPT_SECONDS = 60
 
 
-class Client(Store):
-    """A `Store` that keeps a receipt of each write, in the tree `receipts`."""
+class UserConnection(Connection):
+    """A connection that logs its faults, and that any thread may interrupt."""
 
-    def __init__(self, connection: Connection, receipts: str) -> None:
+    def __init__(self, members: Members, timeout: float, login: Login | None = None) -> None:
+        super().__init__(members, timeout, login)
+        self._is_interrupted = False
+        self.unanswered = 0  # requests that may have been carried out, or may be yet
+
+    def attempt(self, stub: Any, send: Callable[..., Any]) -> Any:
+        self._check()
+        try:
+            return super().attempt(stub, send)
+        except ValueError:  # gRPC's word for a closed channel
+            self._check()
+            raise
+
+    def interrupt(self) -> None:
+        """Make the present call, and every later one, fail soon."""
+        self._is_interrupted = True
+        if channel := self._channel:
+            channel.close()
+
+    def close(self) -> None:
+        super().close()
+        if isinstance(self._members, PrivateEndpoint):
+            self._members.release()
+
+    def _move_on(self, faults: dict[str, str], failures: int, deadline: float) -> None:
+        debug("etcd at %s: %s", self.endpoint, self.last_fault)
+        self.unanswered += 1
+        self._check()
+        super()._move_on(faults, failures, deadline)
+        self._check()
+
+    def _check(self) -> None:
+        if self._is_interrupted:
+            raise Unreachable("the call to etcd was interrupted.")
+
+
+class Client(Store):
+    """A `Store` that keeps a receipt of each write, among that user's private keys."""
+
+    connection: UserConnection
+
+    def __init__(self, connection: UserConnection, user: str) -> None:
         super().__init__(connection)
-        connection.on_fault = partial(debug, "etcd at %s: %s")
-        self._receipts = receipts
+        self._receipts = keys.private(user) + "receipts/"
         self._receipt = ""
         self._receipt_lease = self._receipt_revision = 0
         self._receipt_expiry = 0.0

@@ -2,17 +2,19 @@
 
 import random
 import re
-import threading
+import socket
 import time
 from collections.abc import Callable
 from enum import Enum
 from functools import cache
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
 from ..config.site import SiteSettings
-from ..model.errors import Denied, Unreachable, UsageError, VclustError, os_errors_as
+from ..model.errors import Denied, Unreachable, UsageError, os_errors_as
 from ..model.text import printable
+from .faults import EtcdFull, Refused, Rejected
 from .operations import grpc, rpc
 
 CHANNEL_OPTIONS: tuple[tuple[str, int | str], ...] = (
@@ -20,11 +22,7 @@ CHANNEL_OPTIONS: tuple[tuple[str, int | str], ...] = (
     ("grpc.enable_retries", 0),
     ("grpc.max_receive_message_length", 256 << 20),
     ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.dns_enable_srv_queries", 0),
-    ("grpc.service_config_disable_resolution", 1),
 )
-# How long a member may stay silent before the next is tried. It doubles with each round.
-_MEMBER_SECONDS = 2
 _Code = grpc.StatusCode
 _TRANSIENT = (_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED, _Code.CANCELLED, _Code.INTERNAL)
 
@@ -42,6 +40,7 @@ class Fault(Enum):
     NO_AUTHENTICATION = "authentication is not enabled"
     NOT_FOUND = "not found"
     EXISTS = "already exists"
+    FULL = "database space exceeded"
     PASSING = "context |leader|timed out|stopped|raft |Stream removed|too many"
     # With TLS 1.3, a server refuses a client after the handshake, which gRPC takes for bad data.
     BAD_TLS = (
@@ -52,36 +51,39 @@ class Fault(Enum):
         return bool(re.search(self.value, detail))
 
 
-class Refused(VclustError):
-    """etcd answered with an error that is about the request."""
-
-
-class Rejected(Denied):
-    """etcd answered with an error that is about who has sent the request."""
-
-
 class Members:
     """Opens a channel to one member, since gRPC's own list of addresses sticks on a frozen one."""
 
-    options = CHANNEL_OPTIONS
+    certified_as = ""  # the name in the members' certificates, if not their own
 
-    def __init__(self, names: tuple[str, ...], tls: Any = None) -> None:
+    def __init__(self, names: tuple[str, ...], tls: Any = None, has_login: bool = False) -> None:
         self.names = names
         self._tls = tls
+        self._has_login = has_login
 
     def open(self, index: int, timeout: float) -> Any:
-        target = f"dns:///{self.names[index]}"
+        """Look the member's name up here, since gRPC's own resolver does not ask NSS."""
+        name = self.names[index]
+        host, _, port = name.rpartition(":")
+        answers = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        found = [ip_address(answer[4][0]) for answer in answers]
+        listed = (f"[{it}]:{port}" if it.version == 6 else f"[::ffff:{it}]:{port}" for it in found)
+        target = "ipv6:" + ",".join(listed)
+        options = (*CHANNEL_OPTIONS, ("grpc.default_authority", self.certified_as or name))
         if self._tls:
-            return grpc.secure_channel(target, self._tls, self.options)
-        return grpc.insecure_channel(target, self.options)
-
-    def release(self) -> None:
-        """Let go of what `open` took, once its channel has been closed."""
+            return grpc.secure_channel(target, self._tls, options)
+        if self._has_login and not all(address.is_loopback for address in found):
+            raise Denied(
+                f"etcd at {name} has no TLS, so passwords would cross the network.",
+                "Give it a certificate. Then, as root, run: vclust admin init --etcd-ca-cert FILE",
+            )
+        return grpc.insecure_channel(target, options)
 
 
 def site_members(site: SiteSettings) -> Members:
     pems = map(_read_pem, (site.ca_cert, site.client_key, site.client_cert))
-    return Members(site.endpoints, grpc.ssl_channel_credentials(*pems) if site.tls else None)
+    tls = grpc.ssl_channel_credentials(*pems) if site.tls else None
+    return Members(site.endpoints, tls, has_login=site.auth_type != "none")
 
 
 def _read_pem(path: str | None) -> bytes | None:
@@ -95,7 +97,7 @@ def _read_pem(path: str | None) -> bytes | None:
 
 
 class Connection:
-    """A connection to etcd, for one thread at a time. Any thread may call `interrupt`."""
+    """A connection to etcd, for one thread at a time."""
 
     def __init__(self, members: Members, timeout: float, login: Login | None = None) -> None:
         self._members = members
@@ -103,12 +105,10 @@ class Connection:
         self._index = random.randrange(len(members.names))
         self._channel: Any = None
         self._stub = cache(lambda kind: kind(self._channel))
-        self._interrupted = threading.Event()
         self.token: str | None = None  # empty if etcd wants none
         self.timeout = timeout
+        self.member_timeout = 2.0  # then the next member is tried; it doubles with each round
         self.last_fault = ""  # in etcd's or gRPC's words
-        self.on_fault: Callable[[str, str], None] = lambda member, fault: None
-        self.unanswered = 0  # requests that may have been carried out, or may be yet
 
     @property
     def endpoint(self) -> str:
@@ -122,10 +122,9 @@ class Connection:
         deadline, members = time.monotonic() + self.timeout, len(self._members.names)
         faults: dict[str, str] = {}
         failures, rejected, rechecked = 0, False, False
-        while not self._interrupted.is_set():
-            left = deadline - time.monotonic()
-            seconds = _MEMBER_SECONDS << min(failures // members, 4) if members > 1 else left
-            seconds = min(seconds, left)
+        while (left := deadline - time.monotonic()) > 0:
+            seconds = self.member_timeout * 2 ** min(failures // members, 4)
+            seconds = min(seconds, left) if members > 1 else left
             try:
                 self._channel = self._channel or self._members.open(self._index, left)
                 if self._login and self.token is None:
@@ -134,14 +133,11 @@ class Connection:
                     deadline += time.monotonic() - begun  # that has its own
                     self.token = self._authenticate(name, password, seconds)
                 return send(self._stub(stub), timeout=seconds, metadata=self._metadata())
-            except ValueError:  # gRPC's word for a closed channel
-                if self._interrupted.is_set():
-                    break
-                raise
+            except socket.gaierror as error:
+                code, detail = _Code.UNAVAILABLE, f"cannot look its name up ({error.strerror})"
             except grpc.RpcError as error:
                 code, detail = error.code(), printable((error.details() or "")[-300:])
             self.last_fault = "no answer" if code == _Code.DEADLINE_EXCEEDED else detail
-            self.on_fault(self.endpoint, self.last_fault)
             if Fault.WRONG_PASSWORD.is_in(detail) and not rejected:
                 rejected = True
             elif Fault.OLD_TOKEN.is_in(detail):
@@ -150,31 +146,23 @@ class Connection:
                 self.token, rechecked = None, True  # authentication may have been turned on since
             elif Fault.DENIAL.is_in(detail):
                 raise self._rejection(detail)
+            elif Fault.FULL.is_in(detail):
+                raise EtcdFull(f"etcd at {self.endpoint} is full.")
             elif code in _TRANSIENT or (code == _Code.UNKNOWN and Fault.PASSING.is_in(detail)):
-                self.unanswered += 1
                 failures += 1
                 faults[self.endpoint] = self.last_fault
                 self._move_on(faults, failures, deadline)
             else:
                 raise Refused(f"etcd at {self.endpoint} refused a request: {detail}.")
-            if time.monotonic() >= deadline:
-                break
         listing = "".join(f"\n  {name}: {fault}" for name, fault in faults.items())
         listing = f":{listing}" if faults else "."
         raise Unreachable(f"cannot reach etcd within {self.timeout:g} s{listing}")
-
-    def interrupt(self) -> None:
-        """Make the present call, and every later one, fail soon."""
-        self._interrupted.set()
-        if channel := self._channel:
-            channel.close()
 
     def close(self) -> None:
         if self._channel:
             self._channel.close()
         self._channel = None
         self._stub.cache_clear()
-        self._members.release()
 
     def _metadata(self) -> list[tuple[str, str]]:
         # A member that is cut off from the others then refuses, where it would wait.
@@ -207,4 +195,4 @@ class Connection:
                 "Check etcd-protocol and the certificates in batch.yaml.",
             )
         pause = random.uniform(0, min(1, 0.02 * 2 ** min(failures // members, 8)))
-        self._interrupted.wait(min(pause, deadline - time.monotonic()))
+        time.sleep(max(0, min(pause, deadline - time.monotonic())))

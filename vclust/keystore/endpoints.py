@@ -12,8 +12,6 @@ from .server.private import PrivateServer
 
 
 class PrivateEndpoint(Members):
-    options = (*CHANNEL_OPTIONS, ("grpc.default_authority", "localhost"))
-
     def __init__(self, server: PrivateServer) -> None:
         super().__init__((str(server.address),))
         self._server = server
@@ -23,9 +21,12 @@ class PrivateEndpoint(Members):
         self._server.wait(timeout)
         self._directory = os.open(self._server.address.parent, os.O_PATH)
         target = f"unix:/proc/self/fd/{self._directory}/{self._server.address.name}"
-        return grpc.insecure_channel(target, self.options)
+        return grpc.insecure_channel(
+            target, (*CHANNEL_OPTIONS, ("grpc.default_authority", "localhost"))
+        )
 
     def release(self) -> None:
+        """Let go of what `open` took, once its channel has been closed."""
         if self._directory is not None:
             os.close(self._directory)
             self._directory = None
@@ -33,7 +34,7 @@ class PrivateEndpoint(Members):
 
 
 class JobEndpoint(Members):
-    options = (*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", MEMBER_NAME))
+    certified_as = MEMBER_NAME
 
     def __init__(self, address: str, port: int, job_dir: Path) -> None:
         try:

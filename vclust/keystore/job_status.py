@@ -11,7 +11,7 @@ from . import keys, values
 from .client import Client
 from .job_values import job_from, status_of
 from .keys import ENDED, JOBS
-from .operations import Entry, exists, get, put, unchanged
+from .operations import Entry, get, put, rpc, unchanged
 from .scope import Scope
 from .values import Identity, Status, decode, encode
 
@@ -32,8 +32,9 @@ class JobStatus:
         if placement:
             key = keys.private(job.user, job.cluster) + "placement"
             writes.append(put(key, encode(StoredPlacement(placement.runs()))))
+        is_registered = unchanged(job_key, 0) | {"result": rpc.Compare.GREATER}
         for _ in range(5):  # the revision keeps a late copy from undoing a newer write
-            conditions = [exists(job_key), unchanged(status_key, self._status_revision)]
+            conditions = [is_registered, unchanged(status_key, self._status_revision)]
             reply = self.client.transact(writes, conditions, [get(job_key), get(status_key)])
             found = {entry.key: entry.revision for entry in reply.entries}
             self._status_revision = reply.revision if reply.succeeded else found.get(status_key, 0)

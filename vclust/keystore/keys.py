@@ -15,7 +15,7 @@ CLUSTERS = GLOBAL + "clusters/"
 
 
 def account_name(user: str) -> str:
-    """A user's name in etcd, and their role's. The prefix keeps them apart from other users."""
+    """A user's name in etcd. The prefix keeps them apart from other users."""
     return f"vclust-{user}"
 
 
@@ -31,10 +31,6 @@ def public(user: str) -> str:
 def private(user: str, cluster: str | None = None) -> str:
     """The tree that only one user reads and writes, or one cluster's part of it."""
     return ROOT + tree("private", user, *(("clusters", cluster) if cluster else ()))
-
-
-def receipts(user: str) -> str:
-    return private(user) + "receipts/"
 
 
 def ended(job_id: str) -> str:

@@ -105,10 +105,6 @@ def unchanged(key: str, revision: int) -> Condition:
     return {"key": _raw(key), "target": rpc.Compare.MOD, "mod_revision": revision}
 
 
-def exists(key: str) -> Condition:
-    return unchanged(key, 0) | {"result": rpc.Compare.GREATER}
-
-
 def nothing_new(tree: str, revision: int) -> Condition:
     """The condition that no key of a tree was written after `revision`. Deletions do not count."""
     less = {"result": rpc.Compare.LESS, "target": rpc.Compare.MOD, "mod_revision": revision + 1}

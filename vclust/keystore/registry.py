@@ -6,14 +6,16 @@ The setup helper plays root at a site, and the user elsewhere. Every step may be
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from operator import attrgetter
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from ..model.cores import EXCLUSIVE, SHARED, WAITING, Claim
 from ..model.errors import Denied, UsageError, VclustError
 from . import keys, values
-from .connection import Refused
+from .faults import Refused
 from .keys import CLUSTERS, COMPACTION, COUNTER, ENDED, JOBS, OFFSET
 from .operations import Operation, attach, delete, get, nothing_new, put, unchanged
 from .store import ATTEMPTS, Store, back_off
@@ -26,6 +28,7 @@ COMPACTION_SECONDS = 3600
 KINDS = (SHARED, EXCLUSIVE, WAITING)
 _BATCH = 64  # a transaction holds 128 operations
 _MAX_LINGERING = 1024
+_owner = attrgetter("cluster", "user", "host")
 
 # Gives a job's claim, from those of the host's other jobs.
 Chooser = Callable[[Sequence[Claim]], Claim]
@@ -36,7 +39,7 @@ class NameTaken(UsageError):
 
 
 class _Offset(Struct):
-    offset: int
+    offset: Annotated[int, Meta(ge=0)]
 
 
 class _Holder(Struct):
@@ -157,7 +160,7 @@ class Registry:
         job_key, status_key = JOBS + job.id, keys.status(job.user, job.id)
         found = self._store.read(job_key, status_key)
         registered = decode(found[job_key].value, Identity) if job_key in found else None
-        if not registered or (registered.cluster, registered.user) != (job.cluster, job.user):
+        if not registered or _owner(registered) != _owner(job):
             return
         if not result.has_ended and status_key in found:
             result = values.status_from(found[status_key].value)

@@ -1,29 +1,33 @@
 """Root's record of a scheduler's steps: which hosts take part, and the network ids they share.
 
 Every change may be repeated. The ids are freed by the last host to leave, so that none is given
-again while a device still has it.
+again while a device still has it. What root makes devices from is sealed, so etcd cannot forge it.
 """
 
+import hmac
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Annotated, TypeVar
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from ..model.errors import VclustError
 from . import keys
-from .operations import delete, get, nothing_new, put, unchanged
+from .operations import Entry, Operation, delete, get, nothing_new, put, unchanged
 from .registry import Registry
 from .store import ATTEMPTS, Store, back_off
-from .values import Identity, Status, encode, require
+from .values import Identity, Status, decode, encode
 
 _IDS = keys.GLOBAL + "networks/ids/"
+_Address = Annotated[str, Meta(pattern=r"\A[0-9a-f.:]{2,45}\Z")]
+_Mtu = Annotated[int, Meta(ge=68, le=1 << 16)]
+T = TypeVar("T", bound=Struct)
 
 
 class Arrival(Struct):
     """What a host needs to release its part of a step after a restart."""
 
-    marker: str
     job: Identity | None  # on the step's first host
 
 
@@ -31,12 +35,15 @@ class Member(Struct):
     """What a host tells the others of its step."""
 
     index: int
-    ranks: tuple[int, int]  # the first, and the one after the last
-    links: list[tuple[str, str, int]]  # for each network its interface, address and MTU
+    links: list[tuple[_Address, _Mtu]]  # one for each network
 
 
 class _Held(Struct):
-    ids: list[int]
+    ids: list[Annotated[int, Meta(ge=1, lt=1 << 24)]]
+
+
+class _Seal(Struct):
+    seal: str
 
 
 class _Holder(Struct):
@@ -46,8 +53,9 @@ class _Holder(Struct):
 class Step:
     """One host's part in one step. `name` is the step's, and the same on each of its hosts."""
 
-    def __init__(self, store: Store, name: str, host: str) -> None:
+    def __init__(self, store: Store, name: str, host: str, sign: Callable[..., str]) -> None:
         self._store = store
+        self._sign = sign
         self._name = name
         self._host = host
         self._arrival = _arrivals(host) + name
@@ -63,28 +71,29 @@ class Step:
 
     def join(self, ranges: Sequence[range], member: Member) -> list[int]:
         """Return an id from each range. Whichever host comes first takes them."""
-        own = put(self._members + self._host, encode(member))
+        own = self._put_sealed(self._members + self._host, member)
         for attempt in range(ATTEMPTS):
             ids = self._draw(ranges, look=attempt > 1)
             writes = [put(_IDS + str(number), encode(_Holder(self._name))) for number in ids]
             absent = [unchanged(key, 0) for key in (self._held, *(_IDS + str(n) for n in ids))]
-            first = [own, put(self._held, encode(_Held(ids))), *writes]
+            first = [own, self._put_sealed(self._held, _Held(ids)), *writes]
             reply = self._store.transact(first, absent, [get(self._held)])
             if reply.succeeded:
                 return ids
             for held in reply.entries:
                 if self._store.transact([own], [unchanged(held.key, held.revision)]).succeeded:
-                    return require(held.value, _Held).ids
+                    return self._unseal(held, _Held).ids
             back_off(attempt)
         raise VclustError(f"other jobs took the network ids during {ATTEMPTS} attempts.")
 
     def meet(self, count: int, timeout: float) -> list[Member]:
-        """Wait until all hosts have joined, and return what each has said."""
+        """Wait until all hosts have joined, and return what each has said, in their order."""
         deadline = time.monotonic() + timeout
         while True:
             _, entries, revision = self._store.transact([get(self._members, tree=True)])
             if len(entries) >= count:
-                return [require(entry.value, Member) for entry in entries]
+                members = (self._unseal(entry, Member) for entry in entries)
+                return sorted(members, key=lambda member: member.index)
             if (left := deadline - time.monotonic()) <= 0:
                 joined = len(entries)
                 raise VclustError(f"only {joined} of {count} hosts joined within {timeout:g} s.")
@@ -99,21 +108,31 @@ class Step:
             Registry(self._store).release(job, Status())
         reply = self._store.transact([delete(self._members + self._host), get(self._held)])
         for held in reply.entries:
-            frees = [delete(_IDS + str(number)) for number in require(held.value, _Held).ids]
+            ids = (decode(held.value, _Held) or _Held([])).ids
+            frees = [delete(_IDS + str(number)) for number in ids]
             is_last = [nothing_new(self._members, 0), unchanged(held.key, held.revision)]
             self._store.transact([delete(held.key), *frees], is_last)
         self._store.transact([delete(self._arrival)])
 
+    def _put_sealed(self, key: str, record: Struct) -> Operation:
+        return put(key, encode(record, _Seal(self._sign("record", key, encode(record).decode()))))
+
+    def _unseal(self, entry: Entry, kind: type[T]) -> T:
+        if (record := decode(entry.value, kind)) and (found := decode(entry.value, _Seal)):
+            wanted = self._sign("record", entry.key, encode(record).decode())
+            if found.seal.isascii() and hmac.compare_digest(found.seal, wanted):
+                return record
+        raise VclustError(f"root did not write {entry.key!r}, or the hosts' user-secret differs.")
+
     def _draw(self, ranges: Sequence[range], look: bool) -> list[int]:
         """Pick ids at random, which seldom collides. With `look`, avoid those that are taken."""
         found = self._store.transact([get(_IDS, tree=True)]).entries if look else []
-        others = (entry for entry in found if require(entry.value, _Holder).step != self._name)
-        taken = {int(entry.key.removeprefix(_IDS)) for entry in others}
+        taken = {it.key for it in found if decode(it.value, _Holder) != _Holder(self._name)}
         ids: list[int] = []
         for pool in ranges:
             start = random.randrange(len(pool))
             turn = (pool[(start + offset) % len(pool)] for offset in range(len(pool)))
-            number = next((n for n in turn if n not in taken and n not in ids), None)
+            number = next((n for n in turn if _IDS + str(n) not in taken and n not in ids), None)
             if number is None:
                 raise VclustError(f"all network ids from {pool[0]} to {pool[-1]} are in use.")
             ids.append(number)
@@ -128,4 +147,4 @@ def steps_on(store: Store, host: str) -> dict[str, Arrival]:
     """The steps that a host has arrived at and not left, by name."""
     tree = _arrivals(host)
     found = store.transact([get(tree, tree=True)]).entries
-    return {entry.key.removeprefix(tree): require(entry.value, Arrival) for entry in found}
+    return {it.key.removeprefix(tree): decode(it.value, Arrival) or Arrival(None) for it in found}

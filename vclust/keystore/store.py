@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from .connection import Connection, Refused
+from .connection import Connection
+from .faults import Refused
 from .operations import Condition, Entry, Operation, Reply, get, grpc, rpc, span
 
 ATTEMPTS = 50  # of a transaction that conflicts with others

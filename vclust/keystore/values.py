@@ -1,5 +1,6 @@
 """The values of vclust's keys in etcd. Each is a JSON object with the number of its format."""
 
+import re
 import time
 from collections.abc import Container
 from contextlib import suppress
@@ -96,6 +97,8 @@ def status_from(value: bytes) -> Status:
 
 def claim_from(key: str, value: bytes) -> Claim:
     kind, job_id = key.split("/")[-2:]
+    if not re.fullmatch(r"[0-9]{1,19}", job_id):
+        raise VclustError(f"etcd has a key that vclust did not write: {key[:200]!r}.")
     held = decode(value, HeldCores) or HeldCores()
     return Claim(job_id, kind, held.cores, held.pinned)
 

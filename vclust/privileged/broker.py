@@ -15,7 +15,6 @@ from ..config.site import SiteSettings
 from ..keystore.auth.munge import MAX_LINE, PURPOSE, REFUSED, LoginAnswer, LoginRequest, Munge
 from ..model.errors import Denied, UsageError, VclustError
 from ..model.text import printable
-from .caller import user_of
 from .trust import Trust, become_independent, load_site
 from .users import connect, password_for
 
@@ -62,9 +61,8 @@ class Broker:
             raise Denied("that credential was not made for vclust.")
         if uid == 0:
             raise Denied("root has its password in a file.")
-        user = await asyncio.to_thread(user_of, uid)
         password = await asyncio.get_running_loop().run_in_executor(
-            self._etcd, password_for, self._site, self._store, user, request.rejected
+            self._etcd, password_for, self._site, self._store, uid, request.rejected
         )
         return await asyncio.to_thread(self._munge.seal, uid, LoginAnswer(request.nonce, password))
 

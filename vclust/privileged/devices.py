@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import socket
 import subprocess
 from collections.abc import Iterable, Sequence
@@ -31,14 +33,14 @@ class Underlay(NamedTuple):
 
 
 def _run(program: str, *arguments: str, lines: Iterable[str] = ()) -> str:
-    """Run a program of iproute2 with some lines as its input, and return its output."""
+    """Run a program with some lines as its input, and return its output."""
     feed, env = "".join(f"{line}\n" for line in lines).encode(), {"PATH": _PATH}
     try:
         done = subprocess.run(
             [program, *arguments], input=feed, capture_output=True, timeout=_SECONDS, env=env
         )
     except FileNotFoundError:
-        raise VclustError(f"there is no `{program}`.", "Install iproute2.") from None
+        raise VclustError(f"there is no `{program}`.", "Install iproute2 and nftables.") from None
     except subprocess.TimeoutExpired:
         raise VclustError(f"{program} did not finish within {_SECONDS} s.") from None
     if done.returncode:
@@ -48,7 +50,7 @@ def _run(program: str, *arguments: str, lines: Iterable[str] = ()) -> str:
 
 
 def _show(kind: str) -> Any:
-    return json.loads(_run("ip", "-json", kind, "show") or "[]")
+    return json.loads(_run("ip", "-json", "-details", kind, "show") or "[]")
 
 
 def _batch(program: str, lines: Iterable[str]) -> None:
@@ -89,23 +91,54 @@ def existing(network_ids: Iterable[int]) -> list[str]:
     return [name for name in names if name[:8] in stems]
 
 
+def has_nft() -> bool:
+    return bool(shutil.which("nft", path=_PATH))
+
+
+def check_filter(port: int) -> None:
+    """Raise an error if the filter would not keep users out, or would stop another's traffic."""
+    if int(Path("/proc/sys/net/ipv4/ip_unprivileged_port_start").read_text()) < 1024:
+        hint = "As root, set net.ipv4.ip_unprivileged_port_start to 1024."
+        raise VclustError("users may send from the ports that mark VXLAN as root's.", hint)
+    for link in _show("link"):
+        is_ours = re.fullmatch(r"vc[0-9a-f]{6}x", link["ifname"])
+        if not is_ours and link.get("linkinfo", {}).get("info_data", {}).get("port") == port:
+            hint = "As root, choose another `port` in networks.yaml."
+            raise VclustError(f"{link['ifname']} uses port {port}, which vclust filters.", hint)
+
+
+def _filter(network_id: int, port: int, peers: Sequence[str]) -> None:
+    """Let only root, on the cluster's other hosts, send frames into a network.
+
+    Users are kept from the whole port, since one datagram can be cut into several after this.
+    """
+    check_filter(port)
+    family = "ip6" if ":" in peers[0] else "ip"
+    rules = [
+        f"table inet {_stem(network_id)} {{ chain input {{ type filter hook input priority 0",
+        f"udp dport {port} udp sport > 1023 drop",
+        f"udp dport {port} {family} saddr {{ {', '.join(peers)} }} accept",
+        f"udp dport {port} @th,96,24 {network_id} drop",  # those bits are VXLAN's id
+    ]
+    _run("nft", "--file", "-", lines=[*rules, "}", "}"])
+
+
 def make(
     network_id: int,
     card: int,
     underlay: Underlay,
     port: int,
     uid: int,
-    tap_count: int,
+    ranks: range,
     peers: Sequence[tuple[str, range]],  # each other host's address and ranks
 ) -> list[str]:
     """Make the devices, and name the taps. `card` is the network's place among a guest's cards."""
     bridge, tunnel = _stem(network_id) + "b", _stem(network_id) + "x"
-    taps = [f"{_stem(network_id)}t{index}" for index in range(tap_count)]
+    taps = [f"{_stem(network_id)}t{index}" for index in range(len(ranks))]
     lines = [f"link add {bridge} type bridge mcast_snooping 0"]
     lines += [f"tuntap add {tap} mode tap user {uid}" for tap in taps]
     if peers:
-        # It learns no address from the wire, so a forged packet cannot redirect traffic. Its
-        # source ports are those that only root may use, for a firewall to go by.
+        _filter(network_id, port, [address for address, _ in peers])
         lines.append(
             f"link add {tunnel} type vxlan id {network_id} local {underlay.address} "
             f"dev {underlay.interface} dstport {port} srcport 512 1023 nolearning"
@@ -116,13 +149,18 @@ def make(
         for name, value in _ISOLATION.items():
             if (setting := Path("/proc/sys/net", name.format(device))).exists():
                 setting.write_text(value)
-    lines = [f"link set {device} mtu {underlay.mtu} master {bridge} up" for device in ports]
+    lines = [f"link set {device} mtu {underlay.mtu} master {bridge}" for device in ports]
+    # Nothing learns addresses, so a forged frame cannot redirect traffic.
+    lines += [f"link set {device} type bridge_slave learning off" for device in ports]
+    lines += [f"link set {device} up" for device in ports]
     _batch("ip", [*lines, f"link set {bridge} mtu {underlay.mtu} arp off up"])
-    if peers:
-        lines = [f"fdb append 00:00:00:00:00:00 dev {tunnel} dst {address}" for address, _ in peers]
-        for address, ranks in peers:
-            lines += [f"fdb add {mac(rank, card)} dev {tunnel} dst {address}" for rank in ranks]
-        _batch("bridge", lines)
+    lines = [f"fdb add {mac(ranks[n], card)} dev {tap} master static" for n, tap in enumerate(taps)]
+    for address, theirs in peers:
+        lines.append(f"fdb append 00:00:00:00:00:00 dev {tunnel} dst {address}")
+        for rank in theirs:
+            lines.append(f"fdb add {mac(rank, card)} dev {tunnel} dst {address}")
+            lines.append(f"fdb add {mac(rank, card)} dev {tunnel} master static")
+    _batch("bridge", lines)
     return taps
 
 
@@ -132,3 +170,6 @@ def remove(network_ids: Sequence[int]) -> None:
         group = _GROUPS + network_ids[0]
         lines = [f"link set {name} group {group}" for name in devices]
         _batch("ip", [*lines, f"link delete group {group}"])
+    if network_ids and has_nft():  # adding a table makes sure that it exists
+        lines = [f"{verb} table inet {_stem(n)}" for n in network_ids for verb in ("add", "delete")]
+        _run("nft", "--file", "-", lines=lines)

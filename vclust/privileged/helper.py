@@ -185,7 +185,7 @@ class Helper:
     def _password(self, verify: bool = False) -> str | None:
         if self._site.auth_type != "password" or not self._caller.uid:
             return None
-        return password_for(self._site, self._store, self._caller.user, verify)
+        return password_for(self._site, self._store, self._caller.uid, verify)
 
 
 def _is_orphan(marker: Marker) -> bool:

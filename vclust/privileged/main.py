@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from typing import NoReturn
 
+from ..keystore.faults import EtcdFull
 from ..model.errors import Unreachable, UsageError, VclustError
 from ..model.text import printable
 from ..system.codec import convert, encode
@@ -55,8 +56,8 @@ def _serve(arguments: list[str]) -> object:
 
 def _refusal(error: VclustError) -> Refusal:
     whole, message, hint = (printable(it, "\n") for it in (str(error), error.message, error.hint))
-    is_away = isinstance(error, Unreachable)
-    return Refusal(whole, is_away, error.cause, message, hint, isinstance(error, Malformed))
+    is_away, *kinds = (isinstance(error, kind) for kind in (Unreachable, Malformed, EtcdFull))
+    return Refusal(whole, is_away, error.cause, message, hint, *kinds)
 
 
 def main() -> NoReturn:

@@ -35,6 +35,7 @@ class Notes(Struct, frozen=True):
     origin: Origin | None = None  # None until the launcher has been moved in
     step: str | None = None  # its name in etcd
     network_ids: tuple[int, ...] = ()
+    crowd: int = 0  # how many hosts of the step log in to etcd together
     is_over: bool = False  # the step has ended, and only etcd has yet to hear
 
 

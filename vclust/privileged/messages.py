@@ -83,6 +83,7 @@ class Refusal(Struct, omit_defaults=True):
     message: str = ""
     hint: str = ""
     is_malformed: bool = False  # all was well until the request met its schema
+    is_full: bool = False  # etcd is
 
 
 class HostNetwork(Struct):
@@ -95,3 +96,4 @@ class Handover(Struct, omit_defaults=True):
 
     networks: list[HostNetwork]
     password: str | None = None
+    is_etcd_full: bool = False  # so the job has neither the site's etcd nor its networks

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from ..keystore.values import Identity
 from ..model.errors import UsageError
+from ..system.package import load_schema
 from .messages import Malformed, NewJob
 
 VERBS = ("init", "create", "delete")  # that sudo lets users run
@@ -32,8 +33,6 @@ def read_request() -> bytes:
 def parse_request(verb: str, text: bytes) -> Any:
     """Return the JSON of a request that has passed its schema, for `codec.convert`."""
     import jsonschema
-
-    from ..config.document import load_schema
 
     def refuse(number: str) -> NoReturn:
         raise ValueError(number)

@@ -11,19 +11,23 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import accumulate, pairwise, starmap
 from pathlib import Path
 from socket import gethostname
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..config.networks import NETWORKS_FILE, RESOURCES_FILE, Network, load_networks
+from ..config.files import SITE_DIR
 from ..config.site import SiteSettings
-from ..keystore.values import encode
+from ..config.site_networks import NETWORKS_FILE, RESOURCES_FILE, Network, read_networks
+from ..config.strict import parse_strictly
+from ..keystore.faults import EtcdFull
+from ..keystore.values import Identity, encode
 from ..model.errors import Denied, UsageError, VclustError
 from ..model.host_counts import MAX_RANKS, parse_counts
 from ..system.codec import convert
 from . import audit, devices
 from .caller import user_of
-from .markers import Marker, locked_marker, peek, peek_all
+from .markers import Marker, locked_marker, peek_all
 from .messages import CreateStep, Handover, HostNetwork
 from .requests import job_of, parse_request
 from .trust import Trust, load_site
@@ -38,6 +42,7 @@ MAX_STEPS = 8  # of one job on one host
 _LOCK_SECONDS = 10
 _MEETING_SECONDS = 60
 _RELEASE_SECONDS = 5  # for etcd: the node is held meanwhile, and a later sweep can finish
+_LOGIN_SECONDS = 0.25  # for each host that logs in at once: etcd spends 0.1 s on a password
 
 
 class StepHost(NamedTuple):
@@ -57,7 +62,7 @@ class StageFailed(VclustError):
 def _stage(name: str) -> Iterator[None]:
     try:
         yield
-    except StageFailed:
+    except (StageFailed, EtcdFull):
         raise
     except (VclustError, OSError) as error:
         raise StageFailed(f"at the stage {name}: {error}") from None
@@ -76,9 +81,10 @@ def serve(trust: Trust, verb: str, arguments: list[str], request: bytes) -> None
 
 
 class StepHelper:
-    def __init__(self, trust: Trust, etcd_seconds: float | None = None) -> None:
+    def __init__(self, trust: Trust, etcd_seconds: float = 12) -> None:
         self._trust = trust
         self._etcd_seconds = etcd_seconds
+        self._crowd = 0
 
     @cached_property
     def _site(self) -> SiteSettings:
@@ -94,7 +100,10 @@ class StepHelper:
 
         self._trust.check_code()
         store = connect(self._site)
-        store.connection.timeout = self._etcd_seconds or store.connection.timeout
+        # At most four times as long, so that the plugin's own deadlines hold.
+        queue = min(self._crowd * _LOGIN_SECONDS, 3 * self._etcd_seconds)
+        store.connection.timeout = self._etcd_seconds + queue
+        store.connection.member_timeout += queue
         return store
 
     def create(self, who: StepHost, text: bytes) -> None:
@@ -116,19 +125,23 @@ class StepHelper:
                 raise UsageError("the step has been set up already.")
             handover, unreleased = Handover([]), None
             step = f"{who.marker}@{self._site.slurm_cluster}.{job.cluster}"
-            marker.save(uid=who.uid)
-            if who.host_index == 0 or networks:
-                marker.save(step=step, job=job if who.host_index == 0 else None)
-                with _stage("etcd"):
-                    handover.password = self._register(marker, step, request.password)
-            else:
-                try:
-                    StepHelper(self._trust, _RELEASE_SECONDS)._finish_ended()
-                except Exception as error:  # this step can do without etcd here
-                    unreleased = f"{type(error).__name__}: {error}"
-            if networks:
-                with _stage("network"):
-                    handover.networks = self._connect(marker, step, who, networks, counts)
+            self._crowd = who.host_count if networks else 0
+            marker.save(uid=who.uid, crowd=self._crowd)
+            try:
+                if who.host_index == 0 or networks:
+                    with _stage("etcd"):
+                        self._register(marker, step, job if who.host_index == 0 else None)
+                        handover.password = self._password(who, request.password)
+                else:
+                    unreleased = self._try_to_finish_ended()
+                if networks:
+                    with _stage("network"):
+                        handover.networks = self._connect(marker, step, who, networks, counts)
+            except EtcdFull:
+                # User space has one network. A host that has joined is counted on by the others.
+                if len(networks) > 1 or marker.notes.network_ids:
+                    raise
+                handover.is_etcd_full = True
             with _stage("handover"):
                 _hand_over(who, handover)
         audit.granted(str(who.uid), request, job=job.id, unreleased=unreleased)
@@ -136,6 +149,7 @@ class StepHelper:
     def delete(self, name: str, timeout: float) -> None:
         """Undo a step, first on this host. Its marker stays until etcd has heard."""
         with locked_marker(name, timeout, MARKERS) as marker:
+            self._crowd = max(self._crowd, marker.notes.crowd)
             _handover(name).unlink(missing_ok=True)
             devices.remove(marker.notes.network_ids)
             marker.save(network_ids=(), is_over=True)
@@ -148,60 +162,72 @@ class StepHelper:
             return []
         for path in (NETWORKS_FILE, RESOURCES_FILE):
             self._trust.check(path)
-        return load_networks(resource_set)
+        return read_networks(resource_set, parse_strictly, SITE_DIR)
 
-    def _register(self, marker: Marker, step: str, wants_password: bool) -> str | None:
-        """Note the step in etcd, and its job. Return the owner's password, if that is wanted."""
+    def _register(self, marker: Marker, step: str, job: Identity | None) -> None:
+        """Note the step in etcd, and its job. First release what a restart has left there."""
         from ..keystore.steps import Arrival, steps_on
-        from .users import password_for
 
         self._finish_ended()
-        for other, arrival in steps_on(self._store, gethostname()).items():
-            its_marker = peek(arrival.marker, MARKERS)  # read second, as it is written first
-            if not its_marker or its_marker.notes.step != other:  # the host has restarted since
-                self._step(other).leave(arrival.job)
-        self._step(step).arrive(Arrival(marker.name, job := marker.notes.job))
-        if job and wants_password and self._site.auth_type == "password" and marker.notes.uid:
-            return password_for(self._site, self._store, job.user, verify=True)
-        return None
+        arrivals = steps_on(self._store, gethostname())
+        live = [it.notes for it in peek_all(MARKERS)]  # read second, as they are written first
+        clusters = {notes.job.cluster for notes in live if notes.job}
+        for other in arrivals.keys() - {notes.step for notes in live}:
+            old = arrivals[other].job  # whoever wrote that, only a dead job of this host goes
+            is_dead = old and old.host == gethostname() and old.cluster not in clusters
+            self._step(other).leave(old if is_dead else None)
+        marker.save(step=step, job=job)
+        self._step(step).arrive(Arrival(job))
+
+    def _password(self, who: StepHost, verify: bool) -> str | None:
+        from .users import password_for
+
+        if who.host_index or not who.uid or self._site.auth_type != "password":
+            return None
+        return password_for(self._site, self._store, who.uid, verify)
 
     def _connect(
         self, marker: Marker, name: str, who: StepHost, networks: list[Network], counts: list[int]
     ) -> list[HostNetwork]:
         from ..keystore.steps import Member
 
-        first, count = sum(counts[: who.host_index]), counts[who.host_index]
-        if count > MAX_TAPS:
+        ranks = list(starmap(range, pairwise(accumulate(counts, initial=0))))
+        if counts[who.host_index] > MAX_TAPS:
             raise UsageError(f"a host can have {MAX_TAPS} VMs on a site's network.")
         step, towards = self._step(name), self._site.endpoints[0]
         underlays = [devices.find_underlay(network.interface, towards) for network in networks]
-        own = Member(who.host_index, (first, first + count), [*underlays])
+        own = Member(who.host_index, [(it.address, it.mtu) for it in underlays])
         ids = step.join([network.ids for network in networks], own)
         if taken := devices.existing(ids):
             raise VclustError(f"{min(taken)} exists already, though etcd has its id as free.")
         marker.save(network_ids=ids)
         members, made = step.meet(who.host_count, _MEETING_SECONDS), []
-        if any(len(member.links) != len(networks) for member in members):
-            raise VclustError("the hosts' resources.yaml differ.")
+        if any((it.index, len(it.links)) != (n, len(ids)) for n, it in enumerate(members)):
+            raise VclustError("the hosts' resources.yaml differ, or two hosts have one name.")
         for card, network in enumerate(networks):
-            links = [devices.Underlay(*member.links[card]) for member in members]
-            most = min(link.mtu for link in links)
-            if (network.mtu or 0) > most:
+            addresses, mtus = zip(*(member.links[card] for member in members), strict=True)
+            if (network.mtu or 0) > (most := min(mtus)):
                 raise VclustError(f"{network.name} has mtu {network.mtu}; its hosts carry {most}.")
-            peers = [
-                (link.address, range(*member.ranks))
-                for link, member in zip(links, members, strict=True)
-                if member.index != who.host_index
-            ]
+            peers = list(zip(addresses, ranks, strict=True))
+            here = peers.pop(who.host_index)[1]
             underlay = underlays[card]._replace(mtu=network.mtu or most)
-            taps = devices.make(ids[card], card, underlay, network.port, who.uid, count, peers)
+            taps = devices.make(ids[card], card, underlay, network.port, who.uid, here, peers)
             made.append(HostNetwork(taps, underlay.mtu))
         return made
 
     def _step(self, name: str) -> "Step":
         from ..keystore.steps import Step
+        from .users import derive
 
-        return Step(self._store, name, gethostname())
+        return Step(self._store, name, gethostname(), derive)
+
+    def _try_to_finish_ended(self) -> str | None:
+        """For a step that can do without etcd here. Return what has gone wrong."""
+        try:
+            StepHelper(self._trust, _RELEASE_SECONDS)._finish_ended()
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        return None
 
     def _finish_ended(self) -> None:
         """Release the steps that ended while etcd was away. Without one, etcd is not asked."""

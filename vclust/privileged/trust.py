@@ -89,11 +89,11 @@ def _code_paths() -> Iterator[str]:
 
 def load_site(trust: Trust) -> SiteSettings:
     """Read the site's batch.yaml: never the caller's own, and nothing from the environment."""
-    from ..config.document import parse_document
+    from ..config.strict import parse_strictly
 
     trust.check(BATCH_FILE)
     text = read_text(BATCH_FILE) or b""
-    file = parse_document(BATCH_FILE, text, "batch", BatchFile, check_setting, check_together)
+    file = parse_strictly(BATCH_FILE, text, "batch", BatchFile, check_setting, check_together)
     site = SiteSettings.from_values(file)
     if not site.endpoints:
         raise UsageError(f"{BATCH_FILE} names no etcd.", "Run: vclust admin init")

@@ -1,6 +1,7 @@
 """The halves of tests that run inside the lab, where its etcd is. They run as root."""
 
 import os
+import pwd
 import signal
 import socket
 import subprocess
@@ -16,25 +17,28 @@ from vclust.config.settings import load_settings
 from vclust.keystore import keys, values
 from vclust.keystore.auth.accounts import Accounts
 from vclust.keystore.auth.munge import PURPOSE, LoginAnswer, Munge
-from vclust.keystore.client import Client
-from vclust.keystore.connection import Connection, site_members
+from vclust.keystore.client import Client, UserConnection
+from vclust.keystore.connection import site_members
 from vclust.keystore.operations import get, put, rpc, span
 from vclust.keystore.registry import Registry
 from vclust.keystore.scope import Scope
+from vclust.keystore.steps import Arrival, Member, Step
 from vclust.model.errors import VclustError
-from vclust.privileged.users import connect, password_for
+from vclust.privileged import slurm
+from vclust.privileged.trust import Trust
+from vclust.privileged.users import connect, derive, password_for
 
 SITE = load_settings().batch
 
 
 def as_user(user, first=None, **changes):
     """A client with that user's password, which tries the endpoint `first` before the others."""
-    password = password_for(SITE, connect(SITE), user)
+    secret = password(user)
     site = msgspec.structs.replace(SITE, **changes)
-    connection = Connection(site_members(site), 20, lambda _: (keys.account_name(user), password))
+    connection = UserConnection(site_members(site), 20, lambda _: (keys.account_name(user), secret))
     if first is not None:
         connection._index = first
-    return Client(connection, keys.receipts(user))
+    return Client(connection, user)
 
 
 @contextmanager
@@ -91,7 +95,7 @@ def revoke(tree):
 
 
 def add_user(name):
-    Accounts(connect(SITE).connection).provision(name, "x")
+    Accounts(connect(SITE).connection).add_user(name, "x", [])
 
 
 def set_password(name):
@@ -345,7 +349,7 @@ def open_answer(answer):
 
 
 def password(user):
-    return password_for(SITE, connect(SITE), user)
+    return password_for(SITE, connect(SITE), pwd.getpwnam(user).pw_uid)
 
 
 def false_broker():
@@ -355,3 +359,61 @@ def false_broker():
         connection = listener.accept()[0]
         connection.recv(4096)
         connection.sendall(Munge(None).seal(61001, LoginAnswer("?", "mine")) + b"\n")
+
+
+def enrol_as(user, uid):
+    """Give a name that uid, as useradd would. Return the password that it gets, or the refusal."""
+    path = Path("/etc/passwd")
+    others = [line for line in path.read_text().splitlines() if not line.startswith(f"{user}:")]
+    path.write_text("\n".join([*others, f"{user}:x:{uid}:{uid}::/run/home/{user}:/bin/sh\n"]))
+    try:
+        return password(user)
+    except VclustError as error:
+        return str(error)
+
+
+def keys_with(user, secret, key):
+    """Write a key with that password. Return all of the user's, or the refusal."""
+    login = (keys.account_name(user), secret)
+    client = Client(UserConnection(site_members(SITE), 20, lambda _: login), user)
+    s = Scope(client, keys.private(user) + "test/")
+    return failure(s.put, key, b"") or [entry.key for entry in s.starting_with("")]
+
+
+def fill(user):
+    s = Scope(as_user(user), keys.private(user))
+    return next(filter(None, (failure(s.put, str(n), bytes(1 << 19)) for n in range(1000))))
+
+
+def free(user):
+    """What the manual has an admin do with etcdctl."""
+    call = connect(SITE).connection.call
+    gone = call(rpc.KVStub, "DeleteRange", rpc.DeleteRangeRequest(**span(keys.private(user), True)))
+    call(rpc.KVStub, "Compact", rpc.CompactionRequest(revision=gone.header.revision, physical=True))
+    call(rpc.MaintenanceStub, "Defragment", rpc.DefragmentRequest())
+    disarm = rpc.AlarmRequest(action="DEACTIVATE", memberID=gone.header.member_id, alarm="NOSPACE")
+    call(rpc.MaintenanceStub, "Alarm", disarm)
+
+
+def crowd(count):
+    """That many hosts of a step meet, and then leave, with the helper's logins and deadlines."""
+    together = threading.Barrier(count)
+
+    def step_of(index, *seconds):
+        helper = slurm.StepHelper(Trust(), *seconds)
+        helper._site, helper._crowd, helper._trust.check_code = SITE, count, lambda: None
+        together.wait()
+        return Step(helper._store, "1.0", f"host{index}", derive)
+
+    def meet(index):
+        step = step_of(index)
+        step.arrive(Arrival(None))
+        step.join([range(1, 1000)], Member(index, [("10.0.0.1", 1450)]))
+        return len(step.meet(count, slurm._MEETING_SECONDS))
+
+    with ThreadPoolExecutor(count) as pool:
+        begun = time.monotonic()
+        met = list(pool.map(meet, range(count)))
+        halfway = time.monotonic()
+        list(pool.map(lambda it: step_of(it, slurm._RELEASE_SECONDS).leave(None), range(count)))
+    return {"met": met, "seconds": [halfway - begun, time.monotonic() - halfway]}

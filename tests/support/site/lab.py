@@ -34,6 +34,7 @@ mkdir -p {PREFIX} /run/etc/upper /run/etc/work /run/tls /run/munge /run/other/ru
 mount --bind "$1" {PREFIX}
 mount -t overlay -o lowerdir=/etc,upperdir=/run/etc/upper,workdir=/run/etc/work etc /etc
 mount -t tmpfs tmp /tmp
+mount -t tmpfs tmp /var/tmp
 chmod 1777 /run/other/tmp
 rm -rf /etc/vclust /etc/sudoers.d/*
 ip link set lo up
@@ -96,7 +97,8 @@ def install(target, checkout=CHECKOUT):
 
 
 class Lab:
-    def __init__(self, installation, members, tokens="simple"):
+    def __init__(self, installation, members, tokens="simple", options=""):
+        """`options` are for etcd."""
         homes = [cgroup_of("self", controller) for controller in ("cpuset", "freezer")]
         assert all(homes), "these tests need cgroup v1, where they can have cpusets of their own"
         self.cgroups = [Path(*home, f"vclust-lab-{os.urandom(4).hex()}") for home in homes]
@@ -124,10 +126,10 @@ class Lab:
         self._started = []
         self.root = Path(f"/proc/{self._pid}/root")
         self.servers = ",".join(f"127.0.0.1:{2001 + index}" for index in range(members))
-        self._write_etcd_script(members, tokens)
+        self._write_etcd_script(members, tokens, options)
         self.sh("root", f"for n in $(seq {members}); do sh /run/etcd.sh $n & done; wait")
 
-    def _write_etcd_script(self, members, tokens):
+    def _write_etcd_script(self, members, tokens, options):
         peers = ",".join(f"m{n}=http://127.0.0.1:300{n}" for n in range(1, members + 1))
         etcd = shutil.which(os.environ.get("VCLUST_ETCD", "etcd"))
         (self.root / "run/etcd.sh").write_text(f"""
@@ -138,7 +140,7 @@ class Lab:
                 --listen-peer-urls $peer --initial-advertise-peer-urls $peer \\
                 --cert-file server.pem --key-file server.key \\
                 --client-cert-auth --trusted-ca-file ca.pem --enable-grpc-gateway=false \\
-                --auth-token {tokens} --bcrypt-cost 4 </dev/null >$log 2>&1 &
+                --auth-token {tokens} --bcrypt-cost 4 {options} </dev/null >$log 2>&1 &
             echo $! >/run/etcd$1.pid
             for _ in $(seq 600); do grep -qs 'serving client' $log && exit; sleep 0.05; done
             exit 1

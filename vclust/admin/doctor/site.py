@@ -7,13 +7,16 @@ from functools import partial
 
 from ...batch.sudo import call_helper
 from ...config.batch import BatchSettings
-from ...config.networks import Network, load_networks
+from ...config.networks import load_networks
+from ...config.site_networks import RESOURCES_FILE, Network
 from ...model.errors import UsageError, VclustError
 from ...model.findings import FAILURE, OK, WARNING, Finding, examine
-from ...privileged.devices import find_underlay
+from ...privileged.devices import check_filter, find_underlay, has_nft
 from ...privileged.messages import Malformed
 from ...privileged.requests import VERBS
 from ...privileged.trust import BATCH_FILE, Trust
+from ...privileged.users import USER_SECRET
+from ..init import VXLAN_BY_DEFAULT
 
 _INIT = "As root, run: vclust admin init"
 _LEAST_MTU = 1280  # IPv6 needs it
@@ -26,6 +29,8 @@ def check_helper(site: BatchSettings) -> Iterator[Finding]:
     if site.setup_helper and site.type == "local":
         fix = f"As root, add the user to the group {site.sudo_group}." if site.sudo_group else _INIT
         yield from examine("sudo", partial(_sudo, site), fix)
+    if site.spank_plugin:
+        yield from examine("network", _default_network, "As root, correct that file.", WARNING)
 
 
 def _helper(path: str) -> str:
@@ -59,11 +64,28 @@ def check_networks(site: BatchSettings, mtus: dict[str, int]) -> Iterator[Findin
         for network in load_networks(None):
             check = partial(_network, site, network, mtus)
             yield from examine("mtu", check, "Bring its interface up.")
+            status = FAILURE if network in load_networks("") else WARNING
+            yield from examine("vxlan", partial(_filter, network), _INIT, status)
 
     if site.spank_plugin:
         yield from examine("mtu", each, "As root, correct that file.")
     else:
         yield Finding("mtu", OK, "guests' frames travel through TCP, which any MTU suits")
+
+
+def _filter(network: Network) -> str:
+    if not has_nft():
+        raise UsageError(f"there is no nft to filter {network.name}.", "As root, install nftables.")
+    check_filter(network.port)
+    if not USER_SECRET.exists():
+        raise UsageError(f"there is no {USER_SECRET}.", f"{_INIT}, and copy that file here.")
+    return f"the helper can filter {network.name}"
+
+
+def _default_network() -> str:
+    if load_networks(""):
+        raise UsageError(f"the default set of {RESOURCES_FILE} is VXLAN.", VXLAN_BY_DEFAULT)
+    return "jobs get the encrypted network, unless they name another"
 
 
 def _network(site: BatchSettings, network: Network, mtus: dict[str, int]) -> Iterator[Finding]:

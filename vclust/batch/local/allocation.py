@@ -93,7 +93,7 @@ class LocalAllocation(Allocation):
         begun = job_in(cluster.path)
         if not (job := begun and JobDirectory.of(begun).read()):
             raise VclustError(f"the record of the job in {path} is gone.")
-        directory = JobDirectory.of(job)
+        directory, manager = JobDirectory.of(job), manager.manager_of(job)
         try:
             cluster.record(job)
             held = cluster, socket.socket(fileno=int(listener)), directory.read_placement()
@@ -169,6 +169,7 @@ class LocalAllocation(Allocation):
     def _register(self, request: Request, as_launcher: bool) -> None:
         ids = self._manager.store.ids()
         job = new_job(self._settings, request, self._manager.name, self.cluster_dir.name)
+        job = replace(job, has_own_etcd=self._manager.is_fallback)
         limit, highest = memory_limit(request, self.placement), int(ids[-1]) if ids else 0
         application = Application(job, self._demand, limit, highest, self._take_id)
         try:

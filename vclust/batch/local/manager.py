@@ -6,12 +6,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
+from ...config.batch import BatchSettings
 from ...config.settings import Settings
 from ...jobs.cluster_dir import ClusterDirectory, clear_abandoned, job_in, launcher_paths
 from ...jobs.directory import JobDirectory
 from ...jobs.reconcile import Liveness, Observation, reconcile
 from ...jobs.record import Job
 from ...jobs.store import NumberedStore
+from ...keystore.faults import EtcdFull
 from ...model.errors import UnknownOption, Unreachable, UsageError, VclustError
 from ...model.placement import Placement
 from ...model.report import Reporter
@@ -32,6 +36,7 @@ _GONE = Observation(launcher=Liveness.GONE)
 class LocalManager(BatchManager):
     name = "local"
     runs_here = True
+    is_fallback = False  # it keeps a site's jobs in the user's private etcd
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -46,6 +51,16 @@ class LocalManager(BatchManager):
 
         return open_registrar(self.settings, self.access)
 
+    @cached_property
+    def _fallback(self) -> "LocalManager":
+        """The manager of the jobs that begin while the site's etcd is full."""
+        manager = LocalManager(replace(self.settings, batch=BatchSettings(type=self.name)))
+        manager.store, manager.is_fallback = self.store, True
+        return manager
+
+    def manager_of(self, job: Job | None) -> "LocalManager":
+        return self._fallback if job and job.has_own_etcd and self._is_site else self
+
     def check(self, request: Request) -> None:
         if request.scheduler_args:
             raise UnknownOption(request.scheduler_args[0])
@@ -53,16 +68,13 @@ class LocalManager(BatchManager):
         self._place(request)
 
     def allocate(self, request: Request, reporter: Reporter) -> "LocalAllocation":
-        from .allocation import LocalAllocation
-
-        return LocalAllocation.create(self, request, self._place(request), None)
+        return self._create(request, None, reporter)
 
     def submit(self, request: Request, handover: Handover, reporter: Reporter) -> Job:
         from .. import outputs
-        from .allocation import LocalAllocation
 
         patterns = outputs.checked_patterns(handover, request.name)
-        allocation = LocalAllocation.create(self, request, self._place(request), handover)
+        allocation = self._create(request, handover, reporter)
         allocation.detach(handover, patterns)
         return allocation.job
 
@@ -142,14 +154,31 @@ class LocalManager(BatchManager):
         """Release in etcd a cluster whose launcher is gone."""
         if job and not has_record:  # it never got as far as being a job
             remove_tree(Path(job.job_dir))
-        self.registrar.release(cluster, job, keep_record=has_record)
+        self.manager_of(job).registrar.release(cluster, job, keep_record=has_record)
 
     def release_orphans(self, dry_run: bool) -> list[str]:
         from ...keystore.keys import JOBS
 
         if not self._is_site and not (self.settings.local("etcd") / "data").exists():
             return []
-        return [JOBS + job_id for job_id in self.registrar.release_orphans(dry_run)]
+        private = self._fallback.release_orphans(dry_run) if self._is_site else []
+        return private + [JOBS + job_id for job_id in self.registrar.release_orphans(dry_run)]
+
+    def _create(
+        self, request: Request, handover: Handover | None, reporter: Reporter
+    ) -> "LocalAllocation":
+        from .allocation import LocalAllocation
+
+        try:
+            return LocalAllocation.create(self, request, self._place(request), handover)
+        except EtcdFull:
+            if not self._is_site:
+                raise
+        reporter.notice(
+            "the site's etcd is full, so this job uses your private one: other users do not see "
+            "it, it has no cpuset, and its cores are reserved only among such jobs of yours"
+        )
+        return self._fallback._create(request, handover, reporter)
 
     def _place(self, request: Request) -> Placement:
         from ...keystore.server.private import find_etcd

@@ -26,6 +26,8 @@ from ..etcd_access import EtcdAccess
 if TYPE_CHECKING:
     from ...keystore.client import Client
 
+_FALLBACK_IDS = 9_000_000  # a private etcd's ids at a site are above this, clear of the site's own
+
 
 class Application(NamedTuple):
     job: Job  # with no id yet
@@ -146,9 +148,14 @@ class DirectRegistrar(Registrar):
         demand, machine = application.demand, _machine()
         with closing(self._access.connect()) as client:
             registry = Registry(client)
-            job = replace(application.job, id=registry.next_id(application.highest_id))
+            base = _FALLBACK_IDS if application.job.has_own_etcd else 0
+
+            def next_id() -> str:
+                return str(base + int(registry.next_id(max(0, application.highest_id - base))))
+
+            job = replace(application.job, id=next_id())
             while not application.on_id(job):  # ids only rise, so this passes those that are taken
-                job = replace(job, id=registry.next_id())
+                job = replace(job, id=next_id())
             neighbours = registry.claims(job.host) if demand.core_set else []
             choose = partial(cores.choose, job.id, machine, demand, neighbours=neighbours)
             try:

@@ -20,6 +20,7 @@ class Slurm(NamedTuple):
     cluster: str
     plugstack: Path
     headers: Path
+    is_configless: bool  # hosts get their files from the controller
 
 
 def find_slurm() -> Slurm:
@@ -33,7 +34,14 @@ def find_slurm() -> Slurm:
     home = Path(values.get("SLURM_CONF", "/etc/slurm/slurm.conf")).parent
     named = values.get("PlugStackConfig", "(null)")
     plugstack = home / ("plugstack.conf" if named == "(null)" else named)
-    return Slurm(values["ClusterName"], plugstack, Path(scontrol).resolve().parents[1] / "include")
+    headers = Path(scontrol).resolve().parents[1] / "include"
+    is_configless = "enable_configless" in values.get("SlurmctldParameters", "").lower()
+    return Slurm(values["ClusterName"], plugstack, headers, is_configless)
+
+
+def is_loaded() -> bool:
+    """Whether Slurm's commands on this host load the plugin."""
+    return b"--vm=" in spawn.run(["srun", "--help"])
 
 
 def build(slurm: Slurm) -> bytes:
@@ -57,12 +65,14 @@ def build(slurm: Slurm) -> bytes:
         return output.read_bytes()
 
 
-def plugstack_entry(slurm: Slurm, helper: str, present: str) -> tuple[Path, str]:
-    """The file that names the plugin, and its text. `present` is the text of plugstack.conf.
+def plugstack_line(helper: str) -> str:
+    """The plugin is optional, so that other jobs run as usual if it cannot be loaded."""
+    return f"optional {PLUGIN} helper={helper}\n"
 
-    It is optional, so that other jobs run as usual if it cannot be loaded.
-    """
-    line = f"optional {PLUGIN} helper={helper}\n"
+
+def plugstack_entry(slurm: Slurm, helper: str, present: str) -> tuple[Path, str]:
+    """The file that names the plugin, and its text. `present` is the text of plugstack.conf."""
+    line = plugstack_line(helper)
     included = re.search(r"^\s*include\s+(\S+)/\*(\.conf)?\s*$", present, re.M)
     if included and PLUGIN.name not in present:
         directory = slurm.plugstack.parent / included[1]

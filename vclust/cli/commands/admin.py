@@ -14,7 +14,7 @@ _PATH = click.Path(dir_okay=False, exists=True)
 
 @click.group(no_args_is_help=False)
 def admin() -> None:
-    """Set up a site, as root."""
+    """Set up and keep a site, as root."""
 
 
 @admin.command()
@@ -74,11 +74,26 @@ def init(
     steps = []
 
     def show(step: Step) -> None:
-        steps.append(step)
-        click.echo(f"would {step.description}" if dry_run else step.description)
-        if dry_run and step.content:
+        if step.action:
+            steps.append(step)
+        opening = "to do: " if not step.action else "would " if dry_run else ""
+        click.echo(opening + step.description)
+        if step.content and (dry_run or not step.action):
             click.echo(textwrap.indent(step.content, "    "), nl=False)
 
     initialise(Options(kind, settings, root_password_file, etcd_is_patched), dry_run, show)
     if not steps:
         click.echo("nothing to change")
+
+
+@admin.command()
+@click.argument("user")
+def forget(user: str) -> None:
+    """Remove a user's keys from etcd, and make their password useless.
+
+    Run it when an account is closed. It is needed only if a later account gets both that name and
+    that uid, since vclust does the same by itself when a name has a new uid.
+    """
+    from ...admin.accounts import forget_user
+
+    forget_user(user)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from .. import keys
-from ..connection import Connection, Fault, Refused
+from ..connection import Connection, Fault
+from ..faults import Refused
 from ..operations import auth_pb2, rpc, span
 
 READERS = "vclust"  # a role that every user has
@@ -29,14 +29,13 @@ class Accounts:
     def add_user(self, user: str, password: str, roles: list[str]) -> None:
         self.call("UserAdd", rpc.AuthUserAddRequest(name=user, password=password), Fault.EXISTS)
         for role in roles:
-            self.call("UserGrantRole", rpc.AuthUserGrantRoleRequest(user=user, role=role))
+            self.grant(user, role)
 
-    def provision(self, user: str, password: str) -> None:
-        """Give a user an account. Their own role comes last, so having it means all is done."""
-        name = keys.account_name(user)
-        if name not in (self.roles_of(name) or ()):
-            self.add_role(name, [keys.public(user), keys.private(user)], may_write=True)
-            self.add_user(name, password, [READERS, name])
+    def grant(self, user: str, role: str) -> None:
+        self.call("UserGrantRole", rpc.AuthUserGrantRoleRequest(user=user, role=role))
+
+    def delete_role(self, role: str) -> None:
+        self.call("RoleDelete", rpc.AuthRoleDeleteRequest(role=role), Fault.NOT_FOUND)
 
     def set_password(self, user: str, password: str) -> None:
         request = rpc.AuthUserChangePasswordRequest(name=user, password=password)

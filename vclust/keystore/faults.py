@@ -1,0 +1,15 @@
+"""The ways in which etcd refuses a request. Naming one does not load gRPC."""
+
+from ..model.errors import Denied, Unreachable, VclustError
+
+
+class Refused(VclustError):
+    """etcd answered with an error that is about the request."""
+
+
+class Rejected(Denied):
+    """etcd answered with an error that is about who has sent the request."""
+
+
+class EtcdFull(Refused, Unreachable):
+    """etcd has reached its quota. Until an admin frees space, that is as good as an outage."""
