@@ -1,20 +1,25 @@
 """A job's cgroups, on v1 and v2."""
 
+import ctypes
 import os
+import re
 import signal
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from fractions import Fraction
+from itertools import takewhile
 from pathlib import Path
+from subprocess import PIPE, STDOUT, Popen
 from typing import NamedTuple
 
 from ..model.errors import VclustError
 from ..system.handles import Handle
 from ..system.topology import cgroup_of, memory_nodes, read_numbers
 
-_LIMITS = ("memory.max", "memory.high", "memory.*swap.max", "pids.max", "hugetlb.*.max")
-_DEVICE_LIMITS = ("io.max", "rdma.max")  # a device, then NAME=LIMIT pairs
+# In a file such as memory.max, cpu.max or io.max. Some kernels write "none" as 19 digits.
+_LIMIT = re.compile(r"(?!max)(.*[= ])?\d{1,18}(\s|$)", re.DOTALL)
+_BPF, _QUERY = {"x86_64": 321, "ppc64le": 361, "s390x": 351}.get(os.uname().machine, 280), 16
+_BPF_HOOKS = (*range(44), *range(49, 54))  # all at which a cgroup can have a program
 
 
 class Unkillable(VclustError):
@@ -29,15 +34,17 @@ class Origin(NamedTuple):
     parents: list[str]  # where its job's go
     cpus: list[int]
     mems: list[int]
-    limits: list[tuple[str, str]]
+    limits: list[tuple[str, str]]  # on v2, those that keep the job beneath its caller
+    has_scope: bool = False  # systemd delegates one to the job
 
 
 def origin_of(pid: int) -> Origin:
     """Find a process's cgroups, and where those of its job go.
 
     On v1 they go beneath its own, whose limits therefore hold. On v2 a cgroup with processes
-    cannot have such children. The job goes beneath the nearest ancestor that no user controls,
-    and gets a copy of the limits between that and the caller.
+    cannot give its children a cpuset. So the job goes to the caller's slice, or without systemd to
+    the nearest ancestor that no user controls. But if it would escape a limit or a filter on the
+    way there, it stays beneath the caller, and does without a cpuset.
     """
     if cpuset := cgroup_of(pid, "cpuset"):
         homes = [Path(*found) for found in (cpuset, cgroup_of(pid, "freezer")) if found]
@@ -48,40 +55,30 @@ def origin_of(pid: int) -> Origin:
     if not (mount / "cpuset.cpus.effective").exists():
         raise VclustError("this host has no cpuset cgroup controller, on v1 or v2.")
     chain = [mount / step for step in (*reversed(inner.parents), inner)]
-    depth = 0
-    while depth + 2 < len(chain) and chain[depth + 1].stat().st_uid == 0:
-        depth += 1
+    has_systemd = os.path.isdir("/run/systemd/system")
+    inner_steps = takewhile(lambda step: step.suffix == ".slice" or not has_systemd, chain[1:-1])
+    depth = len(list(takewhile(lambda step: step.stat().st_uid == 0, inner_steps)))
     nearest = next(step for step in reversed(chain) if (step / "cpuset.cpus.effective").is_file())
     cpus, mems = (read_numbers(nearest / f"cpuset.{x}.effective") for x in ("cpus", "mems"))
-    limits = _tightest(chain[depth + 1 :])
-    return Origin(str(mount), [str(chain[-1])], [str(chain[depth])], list(cpus), list(mems), limits)
+    limits = [limit for step in chain[depth + 1 :] for limit in _limits_of(step)]
+    home, parent = str(chain[-1]), str(chain[-1 if limits else depth])
+    has_scope = has_systemd and not limits
+    return Origin(str(mount), [home], [parent], list(cpus), list(mems), limits, has_scope)
 
 
-def _tightest(cgroups: Iterable[Path]) -> list[tuple[str, str]]:
-    """The lowest of each v2 limit in these cgroups, as a file's name and what to write to it."""
-    lowest: dict[tuple[str, str], tuple[Fraction, str]] = {}
-
-    def note(name: str, topic: str, amount: Fraction, text: str) -> None:
-        lowest[name, topic] = min(lowest.get((name, topic), (amount, text)), (amount, text))
-
-    for cgroup in cgroups:
-        for path in _files(cgroup, (*_LIMITS, "cpu.max")):
+def _limits_of(cgroup: Path) -> Iterator[tuple[str, str]]:
+    """What a process would shed by leaving this v2 cgroup, as names and values."""
+    for path in cgroup.iterdir():
+        if path.suffix in (".max", ".high", ".weight") and path.is_file():
             text = path.read_text().strip()
-            if not text.startswith("max"):  # cpu.max is a quota and a period
-                quota, period = [*map(int, text.split()), 1][:2]
-                note(path.name, "", Fraction(quota, period), text)
-        for path in _files(cgroup, _DEVICE_LIMITS):
-            for device, *pairs in map(str.split, path.read_text().splitlines()):
-                for topic, _, limit in (pair.partition("=") for pair in pairs):
-                    if limit != "max":
-                        text = f"{device} {topic}={limit}"
-                        note(path.name, device + topic, Fraction(limit), text)
-    return [(name, text) for (name, _), (_, text) in lowest.items()]
-
-
-def _files(cgroup: Path, patterns: Iterable[str]) -> list[Path]:
-    """The files that match. In a delegated cgroup, a user may have a directory of such a name."""
-    return [path for pattern in patterns for path in cgroup.glob(pattern) if path.is_file()]
+            if _LIMIT.match(text) and (path.suffix, text.split()[-1]) != (".weight", "100"):
+                yield path.name, text
+    call, fd = ctypes.CDLL(None).syscall, os.open(cgroup, os.O_RDONLY)
+    for hook in _BPF_HOOKS:
+        query = (ctypes.c_uint32 * 32)(fd, hook)  # the kernel puts the count of programs in [6]
+        if call(_BPF, _QUERY, query, ctypes.sizeof(query)) == 0 and query[6]:
+            yield "bpf", str(hook)
+    os.close(fd)
 
 
 def _write(path: Path, value: object) -> None:
@@ -104,28 +101,44 @@ def _members(cgroup: Path) -> set[int]:
 class JobCgroups:
     def __init__(self, origin: Origin, name: str) -> None:
         self._origin = origin
-        self.paths = [Path(parent, name) for parent in origin.parents]
+        self._has_controllers = origin.parents != origin.homes or not origin.limits
+        scope = f"{name}.scope" if origin.has_scope else ""
+        self.paths = [Path(parent, scope, name) for parent in origin.parents]
 
     def make(self, memory: int | None) -> None:
         """Make the cgroups. `memory` is a limit in MiB, and applies on v2."""
         origin, top = self._origin, self.paths[0]
-        if origin.unified:
+        holder = self._start_scope() if origin.has_scope else None
+        for path in self.paths:
+            path.mkdir(0o755)
+        if holder:  # a cgroup with a process of its own could enable no controller
+            _write(top / "cgroup.procs", holder)
+        if origin.unified and self._has_controllers:
             offered = Path(origin.unified, "cgroup.controllers").read_text().split()
             wanted = " ".join(f"+{name}" for name in ("cpuset", "memory") if name in offered)
             for parent in reversed(top.parents):
-                if parent.is_relative_to(origin.unified):
+                if parent.is_relative_to(top.parent if holder else origin.unified):
                     _write(parent / "cgroup.subtree_control", wanted)
-        for path in self.paths:
-            path.mkdir(0o755)
-        for name, text in origin.limits:
-            _write(top / name, text)
-        if origin.unified and memory and (top / "memory.max").exists():
-            inherited = int(dict(origin.limits).get("memory.max", memory << 20))
-            _write(top / "memory.max", min(memory << 20, inherited))
+            if memory and "memory" in offered:
+                _write(top / "memory.max", memory << 20)
+
+    def _start_scope(self) -> int:
+        """Have systemd delegate a scope. Return the pid that keeps it while this object lives."""
+        scope = self.paths[0].parent
+        parent = scope.parent.name if scope.parent.suffix == ".slice" else "-.slice"
+        argv = ["systemd-run", "--quiet", "--collect", "--scope", f"--unit={scope.name}"]
+        argv += [f"--slice={parent}", "-pDelegate=yes", "-pTasksMax=infinity"]
+        argv += ["sh", "-c", "echo; read _"]
+        self._holder = Popen(argv, stdin=PIPE, stdout=PIPE, stderr=STDOUT, env={"PATH": os.defpath})
+        if self._holder.stdout and (said := self._holder.stdout.readline()) != b"\n":
+            raise VclustError(f"systemd made no scope for the job: {os.fsdecode(said).strip()}")
+        return self._holder.pid
 
     def confine(self, cpus: Collection[int]) -> None:
         if not set(cpus) <= set(self._origin.cpus):
             raise VclustError("the job's cores are not all in the caller's cpuset.")
+        if not self._has_controllers:
+            return
         mems = set(memory_nodes(cpus)) & set(self._origin.mems) or self._origin.mems
         _write(self.paths[0] / "cpuset.cpus", ",".join(map(str, cpus)))
         _write(self.paths[0] / "cpuset.mems", ",".join(map(str, mems)))

@@ -1,5 +1,5 @@
 # Runs in a guest with cgroup v2, two memory nodes and two threads a core. It makes a root file
-# system from the host's /usr, sets a site up in it, and prints what two jobs see.
+# system from the host's /usr, sets a site up in it, and prints what its jobs see.
 set -eu
 mkdir -p /r && mount -t tmpfs -o mode=755 root /r && cd /r
 mkdir -p usr run/opt/vclust tmp proc sys dev home/alice
@@ -23,15 +23,14 @@ etcd --data-dir /run/etcd --listen-client-urls http://127.0.0.1:2379 \
     --advertise-client-urls http://127.0.0.1:2379 >/run/etcd.log 2>&1 &
 vclust admin init --etcd-servers 127.0.0.1 --etcd-auth-type none >&2
 
-# As systemd lays it out: a slice with the site's limit, a session, and a tree that is the user's.
+# As systemd lays it out: a slice with the site's limit, two sessions, and the user's own tree.
 cd /sys/fs/cgroup
-mkdir -p user.slice/session.scope user.slice/manager/app
+mkdir -p user.slice/session.scope user.slice/capped.scope user.slice/manager/app
 for parent in . user.slice user.slice/manager; do
     echo '+cpu +memory +pids' >$parent/cgroup.subtree_control
 done
 echo 900M >user.slice/memory.max
-echo 300 >user.slice/session.scope/pids.max
-echo '350000 100000' >user.slice/session.scope/cpu.max
+echo '350000 100000' >user.slice/capped.scope/cpu.max
 echo 280M >user.slice/manager/memory.max
 chown alice user.slice/manager user.slice/manager/app
 cd /home/alice
@@ -43,7 +42,7 @@ as_alice() {
 cat >show <<'SHOW'
 cd "/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)"
 echo "$1 parent=${PWD%/*}"
-for file in cpuset.cpus cpuset.mems memory.max pids.max cpu.max; do echo "$1 $file=$(cat $file)"; done
+for file in cpuset.cpus cpuset.mems memory.max; do echo "$1 $file=$(cat $file)"; done
 SHOW
 cat >first <<'FIRST'
 sh show first
@@ -55,7 +54,10 @@ echo '[ $1 -gt 0 ] && setsid env -i sh ./hop $(($1 - 1)) &' >hop
 sh hop 9999
 FIRST
 as_alice session.scope vclust alloc --exclusive --mem-per-cpu 16M host:2 -- sh first
-as_alice manager/app vclust alloc --core-set 1 --mem-per-cpu 100M host -- sh show second
+as_alice session.scope vclust alloc --core-set 1 --mem-per-cpu 100M host -- sh show second
+for place in capped.scope manager/app; do
+    as_alice $place vclust alloc host -- sh show $place 2>/dev/null | grep parent=
+done
 echo "left cgroups=$(find /sys/fs/cgroup -name 'vclust-*' | wc -l)"
 echo "left processes=$(find /proc -maxdepth 1 -user alice | wc -l)"
 kill $!

@@ -26,7 +26,7 @@ exec qemu-system-x86_64 "$@"
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-def test_a_job_gets_whole_cores_their_memory_and_its_callers_limits(installation, tmp_path):
+def test_a_job_gets_whole_cores_and_their_memory_and_escapes_no_limit(installation, tmp_path):
     assert sys.base_prefix == "/usr", "the guest borrows this machine's /usr, Python included"
     etc = tmp_path / "shared/etc"
     (etc / "sudoers.d").mkdir(parents=True)
@@ -54,8 +54,6 @@ def test_a_job_gets_whole_cores_their_memory_and_its_callers_limits(installation
         "first cpuset.cpus": "0-3",
         "first cpuset.mems": "0-1",
         "first memory.max": str(2 * (16 + 12) + 256 << 20),
-        "first pids.max": "300",
-        "first cpu.max": "350000 100000",
         "first greedy": "137",
         "vm0: cpus": "0,1",
         "vm0: memory": "bind:0",
@@ -64,9 +62,9 @@ def test_a_job_gets_whole_cores_their_memory_and_its_callers_limits(installation
         "second parent": "/sys/fs/cgroup/user.slice",
         "second cpuset.cpus": "2-3",
         "second cpuset.mems": "1",
-        "second memory.max": str(280 << 20),
-        "second pids.max": "max",
-        "second cpu.max": "max 100000",
+        "second memory.max": str(100 + 12 + 256 << 20),
+        "capped.scope parent": "/sys/fs/cgroup/user.slice/capped.scope",
+        "manager/app parent": "/sys/fs/cgroup/user.slice/manager/app",
         "left cgroups": "0",
         "left processes": "0",
     }
