@@ -26,9 +26,9 @@ _OPTIONS = [
     f"--listen-peer-urls={_PEER}",
     f"--initial-advertise-peer-urls={_PEER}",
     f"--initial-cluster=default={_PEER}",
-    # One member has nobody to wait for in an election.
-    "--heartbeat-interval=2",
-    "--election-timeout=10",
+    # One member has nobody to wait for in an election. Quicker ticks would keep a slow host busy.
+    "--heartbeat-interval=10",
+    "--election-timeout=50",
     # Keep the history, and so the disk use and the replay at each start, short.
     "--snapshot-count=500",
     "--max-wals=1",
