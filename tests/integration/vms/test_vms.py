@@ -182,6 +182,18 @@ def test_a_qemu_without_q35_9p_or_seccomp_still_runs_vms(imaged):
     assert "virtiofs" in imaged.sh("vclust run --new tiny --mount .:/x -- cat /proc/mounts").out
 
 
+@pytest.mark.slow
+def test_a_kernel_without_9p_mounts_through_virtiofs(first_use, user):
+    directory, release = cached_kernel(user)
+    user.write("boot/vmlinux", (directory / "kernel").read_bytes())
+    for module in directory.glob("[!9]*.ko"):
+        user.write(f"lib/modules/{release}/{module.name}", module.read_bytes())
+    user.write("d/file", "text")
+    run = "vclust run --new tiny --kernel boot/vmlinux --mount d:/d -- cat /d/file"
+    found = user.sh(run, timeout=250)
+    assert (found.out, "its kernel needs virtiofs" in found.err) == ("text", True)
+
+
 def copy_kernel_cache(first_use, user):
     source = first_use.root / "cache/vclust/kernels"
     user.sh(f"mkdir -p $XDG_CACHE_HOME/vclust && cp -a {source} $XDG_CACHE_HOME/vclust")

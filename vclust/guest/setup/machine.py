@@ -111,7 +111,15 @@ def _name(machine: Machine) -> None:
         write("/etc/machine-id", f"{machine.machine_id}\n")
         for journals in ("/var/log/journal", "/run/log/journal"):  # journald stays with the old id
             if earlier and os.path.isdir(f"{journals}/{earlier}"):
-                os.symlink(earlier, f"{journals}/{machine.machine_id}")
+                os.symlink(earlier, link := f"{journals}/{machine.machine_id}")
+                _show_to_services(link)
+
+
+def _show_to_services(link: str) -> None:
+    """Under SELinux, give a link the label of /run/vclust, which confined services may read."""
+    with suppress(OSError):
+        label = os.getxattr("/run/vclust", "security.selinux")
+        os.setxattr(link, "security.selinux", label, follow_symlinks=False)
 
 
 def _renew_boot_id() -> None:
