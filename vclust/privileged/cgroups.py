@@ -41,10 +41,9 @@ class Origin(NamedTuple):
 def origin_of(pid: int) -> Origin:
     """Find a process's cgroups, and where those of its job go.
 
-    On v1 they go beneath its own, whose limits therefore hold. On v2 a cgroup with processes
-    cannot give its children a cpuset. So the job goes to the caller's slice, or without systemd to
-    the nearest ancestor that no user controls. But if it would escape a limit or a filter on the
-    way there, it stays beneath the caller, and does without a cpuset.
+    On v1 they go beneath its own, whose limits therefore hold. On v2 they get no cpuset there,
+    so they go to its slice, or without systemd to the nearest ancestor that no user controls,
+    unless the job would then escape a limit or a filter.
     """
     if cpuset := cgroup_of(pid, "cpuset"):
         homes = [Path(*found) for found in (cpuset, cgroup_of(pid, "freezer")) if found]
@@ -55,15 +54,14 @@ def origin_of(pid: int) -> Origin:
     if not (mount / "cpuset.cpus.effective").exists():
         raise VclustError("this host has no cpuset cgroup controller, on v1 or v2.")
     chain = [mount / step for step in (*reversed(inner.parents), inner)]
-    has_systemd = os.path.isdir("/run/systemd/system")
-    inner_steps = takewhile(lambda step: step.suffix == ".slice" or not has_systemd, chain[1:-1])
+    is_systemd = os.path.isdir("/run/systemd/system")
+    inner_steps = takewhile(lambda step: step.suffix == ".slice" or not is_systemd, chain[1:-1])
     depth = len(list(takewhile(lambda step: step.stat().st_uid == 0, inner_steps)))
     nearest = next(step for step in reversed(chain) if (step / "cpuset.cpus.effective").is_file())
     cpus, mems = (read_numbers(nearest / f"cpuset.{x}.effective") for x in ("cpus", "mems"))
     limits = [limit for step in chain[depth + 1 :] for limit in _limits_of(step)]
     home, parent = str(chain[-1]), str(chain[-1 if limits else depth])
-    has_scope = has_systemd and not limits
-    return Origin(str(mount), [home], [parent], list(cpus), list(mems), limits, has_scope)
+    return Origin(str(mount), [home], [parent], [*cpus], [*mems], limits, is_systemd and not limits)
 
 
 def _limits_of(cgroup: Path) -> Iterator[tuple[str, str]]:
@@ -137,11 +135,10 @@ class JobCgroups:
     def confine(self, cpus: Collection[int]) -> None:
         if not set(cpus) <= set(self._origin.cpus):
             raise VclustError("the job's cores are not all in the caller's cpuset.")
-        if not self._has_controllers:
-            return
-        mems = set(memory_nodes(cpus)) & set(self._origin.mems) or self._origin.mems
-        _write(self.paths[0] / "cpuset.cpus", ",".join(map(str, cpus)))
-        _write(self.paths[0] / "cpuset.mems", ",".join(map(str, mems)))
+        if self._has_controllers:
+            mems = set(memory_nodes(cpus)) & set(self._origin.mems) or self._origin.mems
+            _write(self.paths[0] / "cpuset.cpus", ",".join(map(str, cpus)))
+            _write(self.paths[0] / "cpuset.mems", ",".join(map(str, mems)))
 
     def admit(self, process: Handle) -> None:
         """Move a process in. A cgroup takes a bare pid, so that is checked before and after."""
