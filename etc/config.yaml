@@ -9,6 +9,12 @@
 # The kernel of the tiny template, in place of the machine's own.
 #kernel: ~/kernels/boot/vmlinuz
 
+# The TCP ports on which a scheduler's job listens. Without it, those of Slurm's SrunPortRange, or any.
+#port-range: 60001-63000
+
+# The interface that carries the guests' traffic between hosts. * stands for any text.
+#interface: ib0
+
 # Sockets, etcd's data and warm images. It must be on this host's own storage, and outlive logout.
 # VCLUST_LOCAL_DIR overrides it.
 #local-dir: /tmp/vclust-%{uid}

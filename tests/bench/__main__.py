@@ -65,6 +65,8 @@ def main():
         os.environ["XDG_STATE_HOME"] = f"{directory}/state"
         os.environ["XDG_CACHE_HOME"] = f"{directory}/cache"
         os.environ["XDG_CONFIG_HOME"] = f"{directory}/config"
+        (configuration := Path(directory, "config/vclust")).mkdir(parents=True)
+        (configuration / "batch.yaml").write_text("type: local\n")  # this machine has salloc
         (scratch := Path(directory, "empty")).mkdir()
         qemu, results = find_qemu(load_settings()), []
         try:

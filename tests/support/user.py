@@ -77,6 +77,7 @@ class User:
             "VCLUST_LOCAL_DIR": str(self.local),
             "XDG_CACHE_HOME": str(cache),
         }
+        self.write(".config/vclust/batch.yaml", "type: local\n")  # this machine has salloc
 
     def mkdir(self, path):
         path.mkdir(0o700)

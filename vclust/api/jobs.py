@@ -84,8 +84,7 @@ class Jobs:
     def cancel(self, job: JobLike, *, force: bool = False) -> None:
         """End a job, unless it has ended, and return when all that it held is released."""
         jobs, found = _find(job)
-        if not found.state.ended:
-            jobs.cancel([found], force)
+        jobs.cancel([found], force)
 
     def events(self, job: JobLike) -> str:
         """The job's log of events, with which `vclust logs` begins."""

@@ -1,5 +1,6 @@
 """The half of a backend that runs in the launcher: a job's hosts, its agents and its release."""
 
+import signal
 import socket
 import time
 from abc import ABC, abstractmethod
@@ -18,6 +19,7 @@ from ..model.lifecycle import Ending
 from ..model.placement import Endpoint, Placement
 from ..model.request import Request
 from ..model.states import State
+from ..model.units import PortRange
 from ..protocol.events import Listening
 from ..protocol.hosts import Hosts
 from ..system import spawn
@@ -78,13 +80,20 @@ class Observer(Protocol):
 
     def on_end(self, ending: Ending) -> None: ...
 
+    def on_signal(self, number: int) -> None:
+        """Pass a signal on to the job's commands on the launcher's host."""
+
+    def warn_ranks(self, number: int) -> None:
+        """Send a signal to the commands and tasks in the ranks."""
+
 
 class Allocation(ABC):
     """A job's resources, held by the process that runs its launcher."""
 
     job: Job
     time_limit: int | None  # seconds, if it is for the launcher to enforce
-    variables: Mapping[str, str] = {}  # for the job's commands
+    description: Mapping[str, str] = {}  # the scheduler's variables, for a script in a rank
+    ports: PortRange | None = None  # on which its processes may listen
     names_hosts = False  # its hosts are not the user's own, so messages say which is meant
     _observer: Observer
 
@@ -103,6 +112,7 @@ class Allocation(ABC):
         self._publisher = StatusPublisher(
             self._connect, lambda: (access.as_registered(self.job), self.placement)
         )
+        self.ports = self.ports or settings.port_range
         self.cluster_dir = cluster.path
         self.listener = listener
         self.placement = placement
@@ -110,6 +120,11 @@ class Allocation(ABC):
     @property
     def directory(self) -> JobDirectory:
         return JobDirectory.of(self.job)
+
+    @property
+    def notice_seconds(self) -> float:
+        """The time that the job's commands still have, if the scheduler has sent them TERM."""
+        return 0
 
     def begin(self, observer: Observer) -> None:
         """Start to keep the job alive, and to wait for its resources."""
@@ -138,8 +153,24 @@ class Allocation(ABC):
     def on_output(self, line: str) -> None:  # noqa: B027
         """Hear a line of the launched process that is not from a node agent."""
 
-    def on_warning(self) -> None:  # noqa: B027
-        """Hear the scheduler's signal that the time limit is near."""
+    def environment(self) -> dict[str, str]:
+        """The environment of the job's commands on this host."""
+        return unmarked_environment()
+
+    def on_signal(self, number: int, observer: Observer) -> None:
+        """Hear a signal to a launcher that is a process of its own."""
+        if number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            observer.on_end(lifecycle.signalled(number))
+        else:
+            observer.on_signal(number)
+
+    def outlives_term(self) -> bool:
+        """Whether a TERM that node agents have got was only a warning. If not, the job ends."""
+        return False
+
+    def is_preparing_hosts(self, waited: float) -> bool:
+        """Whether the scheduler accounts for node agents that have not started in that time."""
+        return False
 
     def wake(self) -> None:  # noqa: B027
         """Continue node agents that may be stopped, if only they can clear their hosts."""

@@ -11,12 +11,6 @@ from ..model.text import quoted
 from .manager import BatchManager
 
 _NAMES = ("local", "slurm", "drmaa")
-_SLURM_CONFIGURATIONS = (
-    "/etc/slurm/slurm.conf",
-    "/etc/slurm-llnl/slurm.conf",
-    "/usr/local/etc/slurm.conf",
-    "/run/slurm/conf/slurm.conf",  # configless
-)
 
 
 def open_backend(settings: Settings, name: str) -> BatchManager:
@@ -57,14 +51,9 @@ def _detected() -> str:
     # Slurm's wrappers for PBS scripts set PBS_NODEFILE too.
     if is_in_job(os.environ) and not os.environ.get("SLURM_JOB_ID"):
         return "drmaa"
-    return "slurm" if _has_slurm() else "local"
+    # Even with no slurm.conf: a site can give its configuration through DNS alone.
+    return "slurm" if _has_salloc() else "local"
 
 
 def _has_salloc() -> bool:
     return any(os.access(f"{directory}/salloc", os.X_OK) for directory in os.get_exec_path())
-
-
-def _has_slurm() -> bool:
-    files = [*_SLURM_CONFIGURATIONS, os.environ.get("SLURM_CONF", "")]
-    files += [f"{directory}/../etc/slurm.conf" for directory in os.get_exec_path()]
-    return _has_salloc() and ("SLURM_CONF_SERVER" in os.environ or any(map(os.path.exists, files)))

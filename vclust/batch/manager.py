@@ -22,6 +22,7 @@ from ..model.placement import Placement
 from ..model.report import Reporter
 from ..model.request import Request
 from ..model.states import State
+from ..model.units import PortRange
 from ..system.debug_log import ignored
 from ..system.directories import host_name, user_name
 
@@ -170,6 +171,9 @@ class BatchManager(ABC):
     def kill(self, job: Job, force: bool) -> None:
         """End a job whose launcher does not answer. With `force`, without its host's evidence."""
 
+    def release_ended(self, job: Job) -> None:  # noqa: B027
+        """Free what a job still holds though it shows as ended. No command that reads does so."""
+
     def explain_delay(self, job: Job) -> str:
         """Say why a job that has been killed is not released, if the scheduler tells."""
         return ""
@@ -181,12 +185,29 @@ class BatchManager(ABC):
         clear_abandoned(launcher_paths(self.settings), self.settings.grace_period)
         clear_dead_agents(self.settings.local_dir)
 
+    def write_off_lost(self) -> None:
+        """Record the end of each job that has ended without a word, so that it holds nothing."""
+        self.jobs()
+
     def release_orphans(self, dry_run: bool) -> list[str]:
         """Release this host's jobs of which only keys are left. Return a key of each."""
         return []
 
+    def addresses(self, hosts: Sequence[str]) -> dict[str, str]:
+        """The addresses that the scheduler has for some of its hosts."""
+        return {}
+
+    @property
+    def ports(self) -> PortRange | None:
+        """The ports on which a job listens."""
+        return self.settings.port_range
+
     def diagnose(self) -> Iterable[Finding]:
         """Check the scheduler from this host, for `doctor`."""
+        return ()
+
+    def diagnose_site(self, options: Sequence[str]) -> Iterable[Finding]:
+        """Check the scheduler's settings, for a job with these options."""
         return ()
 
     def visit(

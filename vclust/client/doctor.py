@@ -6,12 +6,12 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..admin.doctor import etcd, machine, site
+from ..admin.doctor import etcd, machine, reach, site
 from ..batch.backends import backend_for_allocation
 from ..batch.manager import Visit
 from ..config.settings import Settings, load_settings
 from ..model.findings import FAILURE, OK, WARNING, Finding, examine
-from ..system import codec, spawn
+from ..system import codec, limits, spawn
 from ..system.directories import make_directory
 from ..system.files import refresh
 from .templates import template_problems
@@ -21,7 +21,7 @@ _MTUS = "mtus"  # the check of a node's entry that is only for `check_nodes`: JS
 
 
 def check_host(backend: str | None, token: str | None = None) -> Iterator[Finding]:
-    """Check this host. A compute node gets a `token`: a file in the shared job directories."""
+    """Check this host. A compute node gets a `token`: a directory that it should share."""
     found: list[Settings] = []
 
     def read() -> str:
@@ -42,6 +42,9 @@ def check_host(backend: str | None, token: str | None = None) -> Iterator[Findin
     yield from machine.check_room(settings)
     if token is not None:
         yield _sharing(Path(token))
+        yield from reach.check_ports(Path(token))
+        yield from reach.check_interface(settings)
+        yield _limits()
     yield from etcd.check_etcd(settings, holds_vms)
     yield from site.check_helper(settings.batch)
     yield from manager.diagnose()
@@ -57,21 +60,34 @@ def check_nodes(
 ) -> dict[str, list[Finding]]:
     settings = load_settings()
     manager = backend_for_allocation(settings, backend)
-    with tempfile.NamedTemporaryFile(
-        prefix=".doctor-", dir=make_directory(settings.job_dir)
-    ) as token:
+    with (
+        tempfile.TemporaryDirectory(
+            "", ".doctor-", make_directory(settings.job_dir), True
+        ) as token,
+        reach.calling_nodes(Path(token), manager.ports, manager.addresses),
+    ):
         argv = [*spawn.module("vclust"), "doctor", "--json", "--backend", manager.name]
-        visits = manager.visit([*argv, "--token", token.name], hosts, options)
+        visits = manager.visit([*argv, "--token", token], hosts, options)
     findings = {host: findings_of(visit) for host, visit in visits.items()}
     if all(it.check == "node" for of_host in findings.values() for it in of_host):  # none was seen
-        return {host: [it._replace(status=FAILURE) for it in findings[host]] for host in findings}
+        findings = {
+            host: [it._replace(status=FAILURE) for it in findings[host]] for host in findings
+        }
     mtus = {}
     for host, of_host in findings.items():
         if of_host and of_host[-1].check == _MTUS:
             mtus[host] = codec.decode(of_host.pop().detail.encode(), dict[str, int])
     for host, finding in site.compare_networks(mtus):
         findings[host].append(finding)
-    return findings
+    of_site = list(manager.diagnose_site(options))
+    return {host: [*of_host, *of_site] for host, of_host in findings.items()}
+
+
+def _limits() -> Finding:
+    if low := limits.too_low():
+        fix = "Raise that here, as Slurm passes your limits on, or in slurmd's unit."
+        return Finding("limits", WARNING, f"a job has only {' and '.join(low)}", fix)
+    return Finding("limits", OK, "they leave room for a small job")
 
 
 def _templates() -> Iterator[Finding]:

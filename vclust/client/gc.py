@@ -12,7 +12,7 @@ from ..jobs.cluster_dir import ClusterDirectory, clear_dead_agents, launcher_pat
 from ..model.errors import Unreachable
 from ..model.report import Reporter
 from ..system.files import disk_usage, entries, remove_tree
-from ..vm import warm
+from ..vm import scratch, warm
 
 
 class Garbage(NamedTuple):
@@ -27,7 +27,8 @@ def collect_garbage(everything: bool, dry_run: bool, reporter: Reporter) -> Iter
     settings = load_settings()
     yield from _clusters(settings, dry_run, reporter)
     for manager in backends_in_use(settings):
-        manager.jobs()  # notes those that have ended in the queue, and so hold nothing any more
+        if not dry_run:
+            manager.write_off_lost()
         try:
             yield from (Garbage("keys", key, 0) for key in manager.release_orphans(dry_run))
         except Unreachable as error:
@@ -37,7 +38,8 @@ def collect_garbage(everything: bool, dry_run: bool, reporter: Reporter) -> Iter
         if not dry_run:
             remove_tree(damaged)
     room = 0 if everything else settings.warm_cache_size << 20
-    yield from _of("snapshot", warm.trim(settings.local("warm"), room, dry_run))
+    for cache in scratch.warm_caches(settings):
+        yield from _of("snapshot", warm.trim(cache, room, dry_run))
     keep = 0 if everything else KEPT_ENTRIES
     for kind in ("images", "kernels"):
         yield from _of("cache", Cache(settings, kind).trim(keep, dry_run))

@@ -138,6 +138,8 @@ class Jobs:
         """The job as it is now, and all that `show` says of it."""
         manager = self._managers[job.backend]
         job, placement = manager.inspect(job, reporter)
+        if job.holding_message:
+            reporter.notice(job.holding_message)
         vms = [
             {"rank": rank, "name": vm_name(rank), "state": job.vm_state(rank), **slot._asdict()}
             for rank, slot in enumerate(placement.slots if placement else ())
@@ -171,8 +173,9 @@ class Jobs:
     def cancel(self, jobs: Sequence[Job], force: bool = False) -> None:
         """End jobs, and return when they are released."""
         for job in jobs:
-            self._managers[job.backend].cancel(job)
-        for job in jobs:
+            manager = self._managers[job.backend]
+            (manager.release_ended if job.state.ended else manager.cancel)(job)
+        for job in (job for job in jobs if not job.state.ended):
             self.await_release(job, force)
 
     @property

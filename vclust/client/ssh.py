@@ -15,7 +15,7 @@ from ..system.files import write_atomically
 from .jobs import Jobs
 
 # sshd is deaf for a moment after it has been given a clone's key.
-_SSHD_SECONDS = 10
+_SSHD_SECONDS = 60
 _PLACES = ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME")
 
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..model.errors import UsageError
-from ..model.units import parse_size, parse_timeout
+from ..model.units import PortRange, parse_ports, parse_size, parse_timeout
 from ..system.directories import make_directory, xdg
 from .batch import BatchSettings, parse_batch
 from .cache import read_cached
@@ -40,6 +40,8 @@ class Settings(Struct, frozen=True):
     grace_period: float = 5
     etcd_idle_time: float = 5
     warm_cache_size: int = 2048  # MiB
+    port_range: PortRange | None = None
+    interface: str | None = None  # for the guests' traffic between hosts
     mpirun: tuple[str, ...] = ("mpirun", "-n", "%{slots}", "-machinefile", "%{machinefile}")
     batch: BatchSettings = BatchSettings()
 
@@ -75,7 +77,7 @@ def _check_private(path: Path) -> None:
     )
 
 
-def convert(key: str, value: Text) -> str | float | tuple[str, ...]:
+def convert(key: str, value: Text) -> str | float | tuple[str, ...] | PortRange:
     """Turn a value that has passed the schema into what Settings holds."""
     if isinstance(value, list):  # of site-images
         return tuple(map(absolute_path, value))
@@ -87,6 +89,8 @@ def convert(key: str, value: Text) -> str | float | tuple[str, ...]:
         return parse_timeout(value)
     if key == "warm-cache-size":
         return parse_size(value)
+    if key == "port-range":
+        return parse_ports(value)
     is_path = key in (*_DIRECTORIES, "kernel", "site-images") or "/" in value or "\0" in value
     return absolute_path(value) if is_path else value
 

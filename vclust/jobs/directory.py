@@ -39,8 +39,6 @@ class JobDirectory:
         self.notices = Stored(path / "notices.json", "texts", list[str])
         # A batch job's stdout file, and its stderr file if that is another.
         self.outputs = Stored(path / "outputs.json", "files", list[str])
-        # When its scheduler was first seen to hold it past its end.
-        self.overdue_since = Stored(path / "overdue.json", "since", float)
         # When VMs were last seen writing to their drives, so that its end must not be forced.
         self.shutting_down_at = Stored(path / "shutdown.json", "at", float)
         self.task_logs = Stored(path / "task-logs.json", "logs", list[str])

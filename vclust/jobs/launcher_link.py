@@ -1,5 +1,6 @@
 """How a client reaches a job's launcher: at its socket, or from another host over TLS."""
 
+import socket
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
@@ -9,6 +10,7 @@ from ..model.errors import Busy, Unreachable
 from ..model.report import Reporter
 from ..protocol import calls
 from ..protocol.blocking import Connection
+from ..protocol.certificates import MEMBER_NAME
 from ..protocol.envelope import SILENCE_SECONDS, Notice, Working
 from ..system import sockets
 from ..system.debug_log import ignored
@@ -16,6 +18,7 @@ from .cluster_dir import LAUNCHER_SOCKET
 from .directory import JobDirectory
 from .record import Job
 
+_KNOCK_SECONDS = 3
 _BUSY_SECONDS = 30
 _BUSY_PAUSE_SECONDS = 1
 
@@ -38,6 +41,19 @@ def connect(job: Job, silence: float | None = SILENCE_SECONDS) -> Connection:
                 )
             return Connection(far, name, silence)
     raise Unreachable(f"job {job.label} is ending, and takes no more commands.")
+
+
+def answers(job: Job) -> bool:
+    """Whether the job's launcher answers at its port, which proves that the job lives."""
+    with ignored(OSError, UnicodeError):
+        if endpoint := JobDirectory.of(job).read_launcher():
+            from ..protocol import tls
+
+            context = tls.context(Path(job.job_dir), server=False)
+            plain = socket.create_connection((endpoint.address, endpoint.port), _KNOCK_SECONDS)
+            with plain, context.wrap_socket(plain, server_hostname=MEMBER_NAME):
+                return True
+    return False
 
 
 def tries() -> Iterator[AbstractContextManager[None]]:

@@ -19,14 +19,19 @@ class SchedulerNotes(Struct, frozen=True, omit_defaults=True):
     submission: str = ""  # of a batch job: the directory with its request
     is_borrowed: bool = False  # vclust did not make the allocation
     launcher_host: str = ""
+    cell: str = ""  # to which it was submitted: a Grid Engine's cell, or a Slurm's controller
     # Under Slurm.
     is_array: bool = False  # and not one of its tasks
     number: str = ""  # the id of an array's task as a job of its own
     restarts: int = 0
+    submit_time: int = 0  # by Slurm's clock. It tells the job from another that has its id
+    is_sized: bool = False  # vclust has chosen its memory option
+    warning: int = 0  # the signal of its --signal, which its launcher sends
+    warns_script: bool = False  # and not its steps
+    is_held: bool = False  # Slurm still runs it, though its cluster is long over. Never stored
     # Under DRMAA.
     native_id: str = ""  # the scheduler's own
     contact: str = ""  # of the session that submitted it
-    cell: str = ""  # to which it was submitted
     address: str = ""  # where its launcher listens for as long as it lives
     port: int = 0
 
@@ -72,6 +77,15 @@ class Job(Struct, frozen=True):
     @property
     def end_message(self) -> str:
         return f"job {self.label} has ended: {self.reason or f'status {self.exit_status}'}"
+
+    @property
+    def holding_message(self) -> str:
+        if not self.scheduler.is_held:
+            return ""
+        return (
+            f"job {self.label} has ended, and Slurm still holds its nodes. Unless an epilog is "
+            f"running, free them with: vclust cancel {self.id}"
+        )
 
     @property
     def has_directory(self) -> bool:

@@ -42,7 +42,7 @@ class NumberedStore:
             directory.path.mkdir(0o700)
         except FileExistsError:
             return None
-        directory.logs.mkdir(0o700)
+        directory.make()
         return directory
 
     def set_aside(self, job_id: str) -> None:
@@ -71,7 +71,7 @@ class LinkedStore:
         import uuid
 
         directory = JobDirectory(self.root / "runs" / str(uuid.uuid4()))
-        make_directory(directory.logs)
+        directory.make()
         return directory
 
     def link(self, job: Job) -> None:

@@ -9,7 +9,7 @@ from ..model.definition import vm_name
 from ..model.errors import VclustError
 from ..model.placement import Endpoint
 from ..model.states import VmState
-from ..node.messages import Introductions, Order, StopRanks
+from ..node.messages import GoOn, Introductions, Order, StopRanks, WarnRanks
 from ..node.plan import Plan
 from ..protocol import events
 from ..protocol.envelope import Message, Notice, line
@@ -46,6 +46,7 @@ class Agents:
         self._started: set[str] = set()
         self._greetings: dict[str, events.Listening] = {}
         self._unlinked = set(self._hosts)
+        self._term_count = 0  # of agents that wait to hear what their TERM has meant
         self._unwatched: list[str] | None = None  # until they are introduced
         self._withheld: list[events.Event] = []
         with_drives = plan.ranks_with_drives(allocation.placement)
@@ -72,6 +73,14 @@ class Agents:
             if done and (behind := [host for host in self._hosts if host not in done]):
                 return behind
         return [*self._hosts]
+
+    @property
+    def have_started(self) -> bool:
+        return len(self._started | set(self._greetings)) == len(self._hosts)
+
+    def warn(self, number: int) -> None:
+        if not self._unlinked:
+            self._order(WarnRanks(number))
 
     def watch(self, most: int | None = None) -> None:
         """Stay connected to that many more of the agents, by default all."""
@@ -166,10 +175,19 @@ class Agents:
             case events.Failed():
                 self._drives_closed.set()
                 self._on_event(event)
+            case events.Terminated():
+                self._term_count += 1
+                if self._term_count == 1:
+                    in_background(self._answer_term())
             case events.Signalled(host) if host != self._hosts[0]:
                 pass  # each host gets it
             case _:
                 self._on_event(event)
+
+    async def _answer_term(self) -> None:
+        if await asyncio.to_thread(self._allocation.outlives_term) and not self._unlinked:
+            self._order(GoOn())
+        self._term_count = 0
 
     async def _introduce(self, greetings: list[events.Listening]) -> None:
         if sharing := [it.endpoint.host for it in greetings if it.shares_cores]:

@@ -12,9 +12,10 @@ from ..model.request import Use
 from ..node import messages
 from ..node.plan import Plan
 from ..system.debug_log import ignored
-from ..system.directories import host_name, make_directory
+from ..system.directories import host_name
 from ..system.files import await_shared
 from ..system.loop import uninterrupted
+from ..system.privacy import make_private
 from ..vm import checkpoint
 from ..vm.devices import Drive
 from .links import Links
@@ -99,4 +100,4 @@ def _begin(directory: Path, is_new: bool, job_dir: Path, held: ExitStack) -> Pat
     held.callback(checkpoint.discard, files, and_directory=is_new)
     # Another job that saves to the same directory must not take these files for old ones.
     held.enter_context(leases.claimed([Use(str(directory), files.name)], files.name, job_dir))
-    return make_directory(files)
+    return make_private(files, "Save to a place that can be private: guests hold the job's keys.")

@@ -13,7 +13,6 @@ from msgspec import Struct
 from ..batch.backends import open_backend
 from ..config.settings import load_settings
 from ..jobs.directory import JobDirectory
-from ..model import lifecycle
 from ..model.errors import VclustError, describe
 from ..model.report import Reporter
 from ..model.request import Request
@@ -21,12 +20,10 @@ from ..node.plan import Plan
 from ..system.codec import convert
 from ..system.debug_log import ignored
 from ..system.records import read_fields, write_record
+from ..system.signals import WARNINGS
 from ..vm import migration
 from .host_commands import HostCommand
 from .launcher import Launcher
-
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGALRM)
 
 
 class _Work(Struct):
@@ -81,12 +78,7 @@ def _run(signals: int, reporter: Reporter) -> int:
 
     def relay() -> None:
         while number := os.read(signals, 1)[0]:
-            if number in _ENDING:
-                launcher.on_end(lifecycle.signalled(number))
-            elif number in _PASSED_ON:
-                launcher.on_signal(number)
-            else:
-                allocation.on_warning()
+            allocation.on_signal(number, launcher)
 
     threading.Thread(target=relay, daemon=True).start()
     job = launcher.run()
@@ -101,7 +93,7 @@ def main() -> NoReturn:
     signals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-    for number in (*_ENDING, *_PASSED_ON, signal.SIGURG):
+    for number in WARNINGS:
         signal.signal(number, lambda *_: None)
     reporter = _ToStderr()
     try:

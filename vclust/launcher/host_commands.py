@@ -7,12 +7,14 @@ import signal
 import sysconfig
 import termios
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from ..batch.allocation import Allocation
 from ..model.report import Reporter
+from ..node.group_signals import Witness
 from ..system import spawn
 from ..system.debug_log import ignored
 from ..system.handles import Handle
@@ -23,7 +25,6 @@ from ..system.processes import (
     marked,
     session_members,
     terminate,
-    unmarked_environment,
 )
 from .shell import interactive_shell
 
@@ -54,7 +55,7 @@ class HostCommands:
     ) -> None:
         self._job = allocation.job
         self._cluster_dir = allocation.cluster_dir
-        self._variables = allocation.variables
+        self._allocation = allocation
         self._attached = attached
         self._on_exit = on_exit
         self._reporter = reporter
@@ -62,21 +63,29 @@ class HostCommands:
         self._relays: list[Handle] = []
         self._waiters: list[threading.Thread] = []
         self._shell: Handle | None = None
+        self._witness: Witness | None = None
         self._inherited = _inherited_descriptors() if attached else []
         self._terminal = _Terminal() if attached else None
 
     def start(self, command: HostCommand) -> None:
-        env = unmarked_environment() | {
-            **self._variables,
+        env = self._allocation.environment()
+        env |= {
             "VCLUST_JOB_ID": self._job.id,
             "VCLUST_JOB_NAME": self._job.name or "",
-            "PATH": _path_with_vclust(os.environ.get("PATH", os.defpath)),
+            "PATH": _path_with_vclust(env.get("PATH", os.defpath)),
             SESSION_MARK if self._attached else CLUSTER_MARK: self._job.cluster,
         }
         if not command.argv and os.isatty(0):
             hint = "Try `vclust run -- uname -a`; `exit` releases it."
             self._reporter.notice(f"job {self._job.label} is ready. {hint}")
         argv = command.argv or interactive_shell(self._job, self._cluster_dir, env)
+        if command.is_relay:
+            given = (
+                f"--env={name}={value}" for name, value in self._allocation.description.items()
+            )
+            argv = [*argv[: argv.index("--")], *given, *argv[argv.index("--") :]]
+        if not self._attached and not self._witness:
+            self._witness = Witness()
         try:
             child = self._spawn(argv, command.stdin, env)
         except OSError as error:
@@ -97,12 +106,24 @@ class HostCommands:
                 self._relays.append(handle)
             self._shell = None if command.argv else handle
 
+    @property
+    def have_begun(self) -> bool:
+        return bool(self._waiters)
+
     def send_signal(self, number: int) -> None:
-        for root in self._roots:
-            root.send_signal(number)
+        """Signal the commands, unless they have had that signal with this process."""
+        if not (self._witness and self._witness.has_seen(number)):
+            for root in self._roots:
+                root.send_signal(number)
 
     def stop(self, grace: float) -> None:
         """End the commands. When this returns, each has reported its exit."""
+        deadline = time.monotonic() + self._allocation.notice_seconds
+        for root in self._roots:
+            root.wait(deadline)
+        witness, self._witness = self._witness, None
+        if witness:
+            witness.close()
         interrupted = any(root.alive for root in self._roots)
         if self._shell:  # it ignores TERM
             self._shell.send_signal(signal.SIGHUP)

@@ -25,7 +25,7 @@ from ..node.plan import Plan
 from ..protocol import events
 from ..protocol.calls import News
 from ..protocol.envelope import Notice, Working
-from ..system import limits
+from ..system import limits, signals
 from ..system.debug_files import DebugFile
 from ..system.debug_log import debug, ignored
 from ..system.files import is_gone
@@ -73,6 +73,7 @@ class Launcher:
         self._task_counts: Mapping[str, int] = {}
         self._is_saving = False
         self._begun = self._last_news = 0.0  # until it has its resources
+        self._silence_seconds = 2 * plan.boot_timeout + 30  # a warm image's build, then a boot
         self.job = allocation.job
         self.grace = plan.grace
         self.open_store = allocation.open_store
@@ -87,8 +88,10 @@ class Launcher:
         self._post(self._log.notice, text)
 
     def on_signal(self, number: int) -> None:
-        """Pass a signal on to the job's commands."""
-        self._post(self._running.send_signal, number)
+        self._post(self._pass_on, number)
+
+    def warn_ranks(self, number: int) -> None:
+        self._post(lambda: self._agents.warn(number) if self._agents else None)
 
     def on_turn(self, waiting: bool) -> None:
         self._post(self._take_turn, waiting)
@@ -181,7 +184,7 @@ class Launcher:
                     leases = holding(self._plan, self.job.cluster, self._directory.path)
                     self._plan = await asyncio.to_thread(held.enter_context, leases)
                     self._last_news = time.monotonic()
-                    introduced = partial(server.open_port, self._directory)
+                    introduced = partial(server.open_port, self._directory, allocation.ports)
                     agents = Agents(allocation, self._plan, self._on_event, introduced)
                     await agents.launch()
                     self._agents = agents
@@ -205,6 +208,7 @@ class Launcher:
             for path in (self._allocation.cluster_dir, self._directory.path / RECORD):
                 if await asyncio.to_thread(is_gone, path):  # nobody could reach the job, or end it
                     self._life.end(lifecycle.failed(f"{path} was removed."))
+            await self._allow_for_slow_hosts()
             for deadline, ending in self._deadlines():
                 if deadline <= time.monotonic():
                     self._life.end(ending)
@@ -212,13 +216,21 @@ class Launcher:
         if self._life.ending:  # it may have come during the last publication
             await self._publish()
 
+    async def _allow_for_slow_hosts(self) -> None:
+        """Go on waiting for node agents while their hosts boot, or run a scheduler's prolog."""
+        agents, now = self._agents, time.monotonic()
+        is_overdue = now >= self._last_news + self._silence_seconds
+        if agents and is_overdue and not self._life.ready and not agents.have_started:
+            self._log.progress(f"waiting for the scheduler to prepare {name_some(agents.silent)}")
+            if await asyncio.to_thread(self._allocation.is_preparing_hosts, now - self._begun):
+                self._last_news = time.monotonic()
+
     def _deadlines(self) -> list[tuple[float, Ending]]:
         if not self._begun:
             return []
         deadlines = [(self._begun + (self._allocation.time_limit or inf), lifecycle.TIMED_OUT)]
         if self._agents and not self._life.ready:
-            seconds = 2 * self._plan.boot_timeout + 30  # a warm image's build, then a VM's boot
-            hosts = name_some(self._agents.silent)
+            seconds, hosts = self._silence_seconds, name_some(self._agents.silent)
             silent = lifecycle.failed(f"the node agent on {hosts} said nothing for {seconds:g} s.")
             deadlines.append((self._last_news + seconds, silent))
         return deadlines
@@ -315,6 +327,12 @@ class Launcher:
         """End the job after an unexpected error, which could leave clients waiting for ever."""
         if error and not isinstance(error, VclustError):  # that was for a client that has left
             self._post(self._fail, error)
+
+    def _pass_on(self, number: int) -> None:
+        if self._running.have_begun:
+            self._running.send_signal(number)
+        elif number in signals.ENDING:
+            self._life.end(lifecycle.signalled(number))
 
     def _take_turn(self, waiting: bool) -> None:
         self._life.pending = waiting

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ..jobs.directory import JobDirectory
 from ..model import lifecycle
 from ..model.placement import Endpoint
+from ..model.units import PortRange
 from ..protocol import calls, key_calls, tls
 from ..protocol.listening import accept_all, open_files_limit, too_many_clients
 from ..protocol.peer import Peer, SendUpdate, Stream
@@ -55,11 +56,13 @@ class Server:
         self._keys = self._keys or KeyServer(self.launcher.job, self.launcher.open_store)
         return self._keys
 
-    async def open_port(self, directory: JobDirectory, agents: list[Endpoint]) -> None:
+    async def open_port(
+        self, directory: JobDirectory, ports: PortRange | None, agents: list[Endpoint]
+    ) -> None:
         """For clients on other hosts, who find it in the job directory."""
         if agents[0].port:
             context = await asyncio.to_thread(tls.context, directory.path, server=True)
-            listener, address = tls.listen(), await asyncio.to_thread(_own_address, agents)
+            listener, address = tls.listen(ports), await asyncio.to_thread(_own_address, agents)
             port = listener.getsockname()[1]
             work = tls.accept_all(listener, context, self._serve_tls)
             self._accepting.append(asyncio.create_task(work))

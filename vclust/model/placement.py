@@ -48,6 +48,7 @@ class Endpoint(Struct, frozen=True):
     socket: str  # for clients on that host
     etcd_port: int = 0  # if the job has its own etcd there
     trunk_port: int = 0  # for the other hosts' switches
+    trunk_address: str = ""  # if they are to use another network than `address` is on
 
 
 class Placement:

@@ -5,6 +5,7 @@ import re
 from .errors import UsageError
 from .text import quoted
 
+PortRange = tuple[int, int]  # the first and the last
 MAX_SECONDS = 3650 * 86400
 _MEBIBYTES = {"K": 1 / 1024, "M": 1, "G": 1 << 10, "T": 1 << 20}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -84,3 +85,12 @@ def parse_numbers(text: str, below: int) -> tuple[int, ...]:
             raise UsageError(f"{last} in {quoted(text)} is past the limit of {below - 1}.")
         numbers.update(range(int(match[1]), last + 1))
     return tuple(sorted(numbers))
+
+
+def parse_ports(text: str) -> PortRange:
+    match = re.fullmatch(r"([0-9]{1,5}) *- *([0-9]{1,5})", text)
+    if not match or not 1024 <= int(match[1]) < int(match[2]) <= 65535:
+        raise UsageError(
+            f"{quoted(text)} is not a range of ports.", "Write FIRST-LAST, within 1024-65535."
+        )
+    return int(match[1]), int(match[2])

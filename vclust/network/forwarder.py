@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..model.placement import Endpoint
+from ..model.units import PortRange
 from ..system.debug_log import debug
 from ..system.loop import in_background
 from .switch import Switch
@@ -31,12 +32,12 @@ class Forwarder:
         self._loop.call_soon_threadsafe(self._switch.plug, ours.detach(), rank)
         return theirs.detach()
 
-    def listen(self, job_dir: Path) -> int:
+    def listen(self, job_dir: Path, ports: PortRange | None) -> int:
         """Accept other hosts' trunks, with the job's certificates. Return the TCP port."""
         from ..protocol import tls
         from .trunks import carry_frames
 
-        listener, context = tls.listen(), tls.context(job_dir, server=True)
+        listener, context = tls.listen(ports), tls.context(job_dir, server=True)
         work = tls.accept_all(listener, context, lambda far, _: carry_frames(self._switch, far))
         self._loop.call_soon_threadsafe(in_background, work)
         return int(listener.getsockname()[1])

@@ -40,7 +40,7 @@ async def link(switch: Switch, context: tls.Context, peers: Sequence[Endpoint]) 
 
 
 async def _reach(context: tls.Context, peer: Endpoint) -> Stream:
-    address, port = peer.address, peer.trunk_port
+    address, port = peer.trunk_address or peer.address, peer.trunk_port
     try:
         return await tls.connect(context, address, port, tls.Purpose.TRUNK, _LINK_SECONDS)
     except OSError as error:

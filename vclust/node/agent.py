@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..config.settings import load_settings
 from ..jobs.cluster_dir import CONTROL_SOCKET, NODE_SOCKET
@@ -22,9 +22,9 @@ from ..model.errors import VclustError, describe
 from ..model.placement import Endpoint, Placement
 from ..protocol import calls, envelope, events
 from ..protocol.events import tell
-from ..protocol.hosts import LauncherHost
+from ..protocol.hosts import LauncherHost, ScheduledHosts
 from ..protocol.listening import accept_all
-from ..system import debug_log, sockets, spawn
+from ..system import codec, debug_log, sockets, spawn
 from ..system.children import Children
 from ..system.debug_files import DebugFile
 from ..system.directories import host_name
@@ -35,13 +35,16 @@ from ..vm.devices import Drive
 from .clients import ClientServer
 from .control import ControlServer
 from .host_rank import HostRank
-from .messages import Introductions, Order
+from .messages import GoOn, Introductions, LaterOrder, Order, StopRanks, WarnRanks
 from .rank import Node, Rank
+from .step_signals import StepSignals
 
 if TYPE_CHECKING:
     from ..network.forwarder import Forwarder
     from .remote_setup import RemoteSetup
     from .vm.rank import VmRank
+
+_LATER_ORDER: Any = LaterOrder
 
 
 class _Agent:
@@ -61,17 +64,15 @@ class _Agent:
         self._control: ControlServer | None = None
         self._with_drives: dict[int, VmRank] = {}
         self._stopping: asyncio.Task[None] | None = None
-        self._is_ending = False
+        self._is_linked = self._is_ending = False
+        self._signals: StepSignals | None = None
         self.status = 0
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
         async with AsyncExitStack() as held:
             self._life = asyncio.create_task(self._live(held))
-            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-                loop.add_signal_handler(number, self._end, 128 + number)
-            for number in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's, for the job's script
-                loop.add_signal_handler(number, tell, events.Signalled(self._host, number))
+            self._take_signals(held)
             if self._order.time_limit:  # for a launcher that has been suspended
                 loop.call_later(self._order.time_limit + self._plan.grace + 1, self._time_out)
             await asyncio.wait([self._life])
@@ -85,6 +86,33 @@ class _Agent:
             await self._remote.flush(self._plan.grace)
         if not self._life.cancelled():
             self._life.result()
+
+    def _take_signals(self, held: AsyncExitStack) -> None:
+        loop, hosts = asyncio.get_running_loop(), self._order.hosts
+        if isinstance(hosts, ScheduledHosts) and hosts.signals_warn:
+            end = partial(self._end, 128 + signal.SIGTERM)
+            self._signals = StepSignals(self._ranks, self._ask_about_term, end)
+            held.callback(self._signals.close)
+            return
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            loop.add_signal_handler(number, self._end, 128 + number)
+        for number in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's, for the job's script
+            loop.add_signal_handler(number, tell, events.Signalled(self._host, number))
+
+    def _ask_about_term(self) -> bool:
+        """Return whether an answer can come."""
+        self._tell(events.Terminated())
+        return self._is_linked
+
+    def _obey(self, order: LaterOrder) -> None:
+        match order:
+            case StopRanks():
+                self._begin_to_stop()
+            case WarnRanks(number):
+                for rank in self._ranks.values():
+                    rank.warn(number)
+            case GoOn() if self._signals:
+                self._signals.go_on()
 
     def _begin_to_stop(self) -> "asyncio.Task[None]":
         self._stopping = self._stopping or asyncio.create_task(self._stop_ranks())
@@ -135,8 +163,9 @@ class _Agent:
                     endpoints = envelope.read(text, Introductions).endpoints
                     await self._remote.link(self._network, endpoints)
                 tell(events.Linked(self._host))
-            async for _ in self._lines:  # `StopRanks`
-                self._begin_to_stop()
+                self._is_linked = True
+            async for text in self._lines:
+                self._obey(codec.decode(text, _LATER_ORDER))
         except (VclustError, OSError) as error:
             tell(events.Failed(f"on {self._host}, {describe(error)}"))
 
@@ -146,17 +175,21 @@ class _Agent:
         if isinstance(hosts, LauncherHost):
             directory = Path(hosts.cluster_dir)
             placement = Placement.from_runs(self._order.placement)
-            self._start(directory, placement, {}, held)
+            self._start(directory, placement, None, held)
             endpoint = Endpoint(self._host, host_name(), "", 0, str(directory / NODE_SOCKET))
             return events.Listening(endpoint, tuple(slot.cores for slot in placement.slots))
         from .remote_setup import RemoteSetup
 
         remote = self._remote = RemoteSetup(self._settings, self._order, hosts, held)
-        servers = self._start(*remote.settle(self._order.job.cluster), hosts.variables, held)
+        servers = self._start(*remote.settle(self._order.job.cluster), hosts, held)
         return await remote.open(*servers, self._network)
 
     def _start(
-        self, directory: Path, placement: Placement, variables: dict[str, str], held: AsyncExitStack
+        self,
+        directory: Path,
+        placement: Placement,
+        hosts: ScheduledHosts | None,
+        held: AsyncExitStack,
     ) -> tuple[ClientServer, ControlServer]:
         job_dir = Path(self._order.job.job_dir)
         held.callback(DebugFile(JobDirectory(job_dir).debug_logs / f"node-{self._host}.log").close)
@@ -172,7 +205,8 @@ class _Agent:
             starting=asyncio.Semaphore(max(4, 2 * len(allowed_cpus()))),
             tell=self._tell,
             networks=self._remote.networks if self._remote else (),
-            variables=variables,
+            variables=hosts.variables if hosts else {},
+            gpus_per_rank=hosts.gpus_per_rank if hosts else None,
         )
         here = placement.ranks_on(self._host)
         slots = [placement.slots[rank] for rank in here]

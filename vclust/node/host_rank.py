@@ -13,18 +13,25 @@ from ..system.debug_log import ignored
 from ..system.handles import Handle
 from ..system.processes import CLUSTER_MARK, descendants, terminate
 from .commands.session import Session
-from .rank import Rank
+from .rank import Node, Rank
+from .shares import gpus_of
 
 
 class HostRank(Rank):
     _agent: tuple[spawn.Child, "asyncio.Future[int]", Session] | None = None
+
+    def __init__(self, node: Node, rank: int) -> None:
+        index, each = node.placement.index_on_host(rank), node.gpus_per_rank
+        self._gpus = {} if each is None else gpus_of(index, each, os.environ)
+        super().__init__(node, rank)
 
     def adapt(self, command: Command) -> Command:
         command = super().adapt(command)
         if command.argv[:-1] == ANY_SHELL and os.access(BASH[0], os.X_OK):
             # dash would drop exported functions, such as `module`, on the way.
             command = command._replace(argv=[*BASH, command.argv[-1]])
-        return command._replace(env=command.env | {CLUSTER_MARK: self._node.job.cluster})
+        mark = {CLUSTER_MARK: self._node.job.cluster}
+        return command._replace(env={**self._gpus, **command.env, **mark})
 
     async def _run(self) -> None:
         plan = self._node.plan

@@ -35,6 +35,19 @@ class StopRanks(Message, frozen=True):
     """A last line: the agent stays, and says how the VMs with drives have ended."""
 
 
+class WarnRanks(Message, frozen=True):
+    """Send this signal to the ranks' commands and tasks."""
+
+    number: int
+
+
+class GoOn(Message, frozen=True):
+    """The answer to `Terminated`, if that TERM was only a warning."""
+
+
+LaterOrder = StopRanks | WarnRanks | GoOn
+
+
 class EndAgent(Message, frozen=True):
     """A note with the meaning of the end of stdin, which a stopped scheduler does not pass on."""
 

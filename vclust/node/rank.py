@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING
 
 from ..config.settings import Settings
 from ..guest.command import ATTACH, CONSOLE, NOT_STARTED, Command, Result
+from ..guest.wire import NUMBER, Kind
 from ..jobs.record import Job
 from ..model.errors import VclustError
 from ..model.placement import Placement
 from ..model.states import VmState
 from ..protocol.events import Event, VmChanged
+from ..protocol.streams import COPY_MARK
 from ..system.children import Children
 from ..system.debug_log import ignored
 from .commands.channel import Channel
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from .commands.background import BackgroundCommand
     from .commands.services import RunningService
 
+_BUILT_IN = "vclust:"  # begins the names of the guest agent's own commands
 _ORDER_SECONDS = 1  # a client can be quicker than the queue's order to start its task
 
 
@@ -48,6 +51,7 @@ class Node:
     tell: Callable[[Event], None]
     networks: "Sequence[HostNetwork]"  # with none, VMs are on the switch
     variables: Mapping[str, str]  # from the scheduler, for every command
+    gpus_per_rank: int | None = None  # 0: the host's ranks share them. None: no scheduler gives any
 
     @cached_property
     def ssh_keys(self) -> "SshKeys":
@@ -128,6 +132,14 @@ class Rank(ABC):
             asyncio.get_running_loop().call_later(_ORDER_SECONDS, self._join, channel, name, False)
         else:
             channel.finish(Result(NOT_STARTED, 2, f"{name} has ended"))
+
+    def warn(self, number: int) -> None:
+        """Signal what a scheduler would call steps: commands and tasks, not services or copies."""
+        for channel in self._session.commands if self._session else ():
+            command = channel.command
+            is_own = command.argv[0].startswith(_BUILT_IN) or COPY_MARK in command.env
+            if channel.is_task or (channel.has_client and not is_own):
+                channel.from_client(Kind.SIGNAL, NUMBER.pack(number))
 
     async def stop(self) -> None:
         """TERM every process, wait out the grace period, KILL, and release the rank."""

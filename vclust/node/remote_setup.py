@@ -3,42 +3,50 @@
 import asyncio
 import os
 import socket
-from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from ..config.settings import Settings
 from ..jobs.cluster_dir import NODE_SOCKET, ClusterDirectory, clear_dead_agents
 from ..jobs.directory import JobDirectory
-from ..model.cores import Core
 from ..model.errors import VclustError
 from ..model.placement import Endpoint, Placement
 from ..privileged.messages import Handover, HostNetwork
 from ..protocol import tls
-from ..protocol.events import Listening
+from ..protocol.envelope import Notice
+from ..protocol.events import Listening, tell
 from ..protocol.hosts import ScheduledHosts
 from ..protocol.peer import Stream
 from ..system import resources, topology
 from ..system.directories import host_name
+from ..system.interfaces import address_on
 from ..system.loop import in_background
 from ..system.records import read_record
 from .clients import ClientServer
 from .control import ControlServer
 from .messages import Order
+from .shares import deal
 
 if TYPE_CHECKING:
     from ..network.forwarder import Forwarder
 
 HANDOVER_VARIABLE = "VCLUST_HANDOVER"  # the plugin sets it
+_FALLBACK = (
+    "the site's etcd is full, so this job has an etcd of its own and the network in user space, "
+    "and other users do not see it"
+)
 
 
 class RemoteSetup:
     def __init__(
         self, settings: Settings, order: Order, hosts: ScheduledHosts, held: AsyncExitStack
     ) -> None:
-        self._settings = settings
+        slowest = max(settings.boot_timeout, order.plan.boot_timeout)
+        self._settings = replace(settings, boot_timeout=slowest)  # for etcd's start
         self._hosts = hosts
         self._job_dir = Path(order.job.job_dir)
         self._held = held
@@ -47,6 +55,7 @@ class RemoteSetup:
         if self.host not in self._placement.hosts:
             raise VclustError(f"{self.host or host_name()} is not one of the cluster's hosts.")
         self._index = self._placement.hosts.index(self.host)
+        self._has_own_etcd = not hosts.has_helper
         self._relays: set[asyncio.Task[None]] = set()
         self.networks: list[HostNetwork] = []  # the site's; with none, vclust's own switch serves
 
@@ -70,17 +79,24 @@ class RemoteSetup:
         self, clients: ClientServer, control: ControlServer, network: "Forwarder | None"
     ) -> Listening:
         """Open this host's ports, and return the greeting for the launcher."""
-        listener, context = tls.listen(), tls.context(self._job_dir, server=True)
+        ports, interface = self._hosts.ports, self._settings.interface
+        listener, context = tls.listen(ports), tls.context(self._job_dir, server=True)
         in_background(tls.accept_all(listener, context, partial(self._serve, clients, control)))
-        trunk_port = network.listen(self._job_dir) if network and not self.networks else 0
-        etcd_port = 0
-        if self._index == 0 and not self._hosts.has_helper:
+        trunk_port, trunk_address, etcd_port = 0, "", 0
+        if network and not self.networks:
+            trunk_port = network.listen(self._job_dir, ports)
+            if interface and self._placement.host_count > 1:
+                trunk_address = address_on(interface)
+        if self._index == 0 and self._has_own_etcd:
             from ..keystore.server.job_server import job_server
+            from .job_etcd import running
 
-            server = job_server(self._settings, self._directory, self._job_dir)
-            etcd_port = await asyncio.to_thread(self._held.enter_context(server))
+            start = partial(job_server, self._settings, self._directory, self._job_dir)
+            etcd_port = await self._held.enter_async_context(running(start, ports))
         port, path = listener.getsockname()[1], str(self._directory / NODE_SOCKET)
-        endpoint = Endpoint(self.host, host_name(), "", port, path, etcd_port, trunk_port)
+        endpoint = Endpoint(
+            self.host, host_name(), "", port, path, etcd_port, trunk_port, trunk_address
+        )
         return Listening(endpoint, tuple(self._cores), self._must_share)
 
     async def link(self, network: "Forwarder", endpoints: list[Endpoint]) -> None:
@@ -106,7 +122,7 @@ class RemoteSetup:
 
     def _deal(self, count: int, each: int) -> tuple[list[tuple[int, ...]], bool]:
         allowed = resources.allowed_cpus()
-        if self._hosts.cpus:
+        if self.host in self._hosts.cpus:
             granted = self._hosts.cpus[self.host]
         elif len(allowed) <= self._hosts.slots[self.host]:
             granted = allowed
@@ -122,28 +138,10 @@ class RemoteSetup:
                 "batch.yaml says that Slurm has vclust's plugin, and this host has not loaded it.",
                 "It must be built for each Slurm release: ask an admin to run `vclust admin init`.",
             )
-        self.networks = handover.networks
+        self.networks, self._has_own_etcd = handover.networks, handover.is_etcd_full
+        if handover.is_etcd_full and self._index == 0:
+            tell(Notice(_FALLBACK))
         if handover.password:
             from ..batch.etcd_access import EtcdAccess
 
             EtcdAccess(self._settings).keep_password(handover.password)
-
-
-def deal(
-    machine: Sequence[Core], granted: Sequence[int], vm_count: int, each: int
-) -> tuple[list[tuple[int, ...]], bool]:
-    """Each rank's CPUs within a scheduler's job, and whether they have to share them.
-
-    The scheduler counts threads, in the order of their cores. `granted` has its numbers for the
-    job's, which matter only if it has not confined the job to them.
-    """
-    ordered = sorted(machine, key=lambda core: core.node)
-    cpus = [cpu for core in ordered for cpu in core.cpus]
-    if len(cpus) > len(granted) and max(granted) < len(cpus):
-        cpus = [cpus[number] for number in granted]
-    if len(cpus) < vm_count * each:
-        return [tuple(sorted(cpus))] * vm_count, True
-    threads = max(len(core.cpus) for core in machine)
-    whole = -(-each // threads) * threads  # so that no two VMs have threads of one core
-    size = whole if len(cpus) >= vm_count * whole else each
-    return [tuple(sorted(cpus[n * size : (n + 1) * size])) for n in range(vm_count)], False

@@ -62,6 +62,10 @@ class Signalled(Message, frozen=True):
     number: int
 
 
+class Terminated(Message, frozen=True):
+    """The agent has got TERM, and will end unless it hears that the job goes on."""
+
+
 class TimeIsUp(Message, frozen=True):
     """The time limit has passed, and the launcher has not acted on it."""
 
@@ -87,6 +91,7 @@ Event = (
     | VmCrashed
     | DrivesClosed
     | Signalled
+    | Terminated
     | TimeIsUp
     | Failed
     | Notice

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import field
 
+from ..model.units import PortRange
 from .envelope import Message
 
 
@@ -23,6 +24,10 @@ class ScheduledHosts(Message, frozen=True):
     # By host: which CPUs are the job's if the scheduler says so, and else how many.
     cpus: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     slots: Mapping[str, int] = field(default_factory=dict)
+    gpus_per_rank: int = 0  # without it, a host's ranks share its GPUs
+    ports: PortRange | None = None  # to listen on
+    # The scheduler's signals reach every process, and are meant for the ranks' commands.
+    signals_warn: bool = False
 
 
 Hosts = LauncherHost | ScheduledHosts

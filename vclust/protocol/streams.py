@@ -3,6 +3,8 @@
 from ..guest.command import Command, Result
 from .envelope import Message
 
+COPY_MARK = "VCLUST_COPY"  # a variable of the commands with which `cp` works
+
 
 class RunCommand(Message, frozen=True):
     """The payload of RUN. A node agent that will not run it answers REFUSED, with a `Failure`."""

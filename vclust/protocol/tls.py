@@ -1,11 +1,15 @@
 """Mutual TLS within one cluster, with the certificates of its job directory."""
 
 import asyncio
+import errno
+import os
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+from ..model.errors import VclustError
+from ..model.units import PortRange
 from ..system.debug_log import debug, ignored
 from . import listening
 from .certificates import AUTHORITY, MEMBER, MEMBER_NAME
@@ -37,12 +41,24 @@ def context(directory: Path, server: bool) -> ssl.SSLContext:
     return result
 
 
-def listen() -> socket.socket:
-    """On every address, at a port that the kernel chooses."""
+def listen(ports: PortRange | None) -> socket.socket:
+    """Listen on every address, at one of those ports, or else at one that the kernel chooses."""
     both = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
-    return socket.create_server(
-        ("", 0), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+    first, last = ports or (0, 0)
+    count, start = last - first + 1, int.from_bytes(os.urandom(2))
+    for step in range(count):
+        address = "", first + (start + step) % count
+        try:
+            return socket.create_server(
+                address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+            )
+        except OSError as error:
+            if not ports or error.errno != errno.EADDRINUSE:
+                raise
+    raise VclustError(
+        f"every port from {first} to {last} is taken.",
+        "Widen `port-range` in config.yaml, or else Slurm's SrunPortRange.",
     )
 
 

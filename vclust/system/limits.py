@@ -40,6 +40,17 @@ def named(text: str) -> str:
     return f"{text}\nThis host limits you to {' and '.join(found)}."
 
 
+def too_low() -> list[str]:
+    """The limits that are set here below what a small job needs."""
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # the soft one is raised
+    low = [f"{files} open files (ulimit -n)"] if 0 <= files < 256 else []
+    if 0 <= (threads := resource.getrlimit(resource.RLIMIT_NPROC)[0]) < 128:
+        low.append(f"{threads} processes and threads (ulimit -u)")
+    if 0 <= (space := resource.getrlimit(resource.RLIMIT_AS)[0]) < 8_000_000 << 10:
+        low.append(f"{format_bytes(space)} of address space (ulimit -v)")
+    return low
+
+
 def check_threads(needed: int) -> None:
     """Refuse to go on if that many threads cannot be started, since gRPC would then abort."""
     most = resource.getrlimit(resource.RLIMIT_NPROC)[0]

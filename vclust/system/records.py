@@ -1,5 +1,6 @@
 """Stored records: a typed value as a JSON object, with the number of its format."""
 
+import errno
 import json
 import os
 from pathlib import Path
@@ -10,7 +11,7 @@ import msgspec
 from ..model.errors import VclustError
 from . import codec
 from .debug_log import debug, ignored
-from .files import write_atomically
+from .files import refresh, write_atomically
 
 T = TypeVar("T")
 
@@ -44,7 +45,7 @@ def read_record(path: Path, kind: type[T]) -> T | None:
 
 def read_fields(path: Path, latest: int = FORMAT) -> tuple[int, dict[str, Any]]:
     """A record's format, and its other fields. Raise ValueError if it is damaged."""
-    fields = codec.decode(path.read_bytes(), dict)
+    fields = codec.decode(_read(path), dict)
     return check_format(path, fields.pop("format", None), latest), fields
 
 
@@ -67,6 +68,16 @@ class Stored(Generic[T]):
 
     def write(self, value: T, durable: bool = True) -> None:
         write_record(self.path, {self._field[0]: value}, durable)
+
+
+def _read(path: Path, tries: int = 20) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        if error.errno != errno.ESTALE or not tries:  # on NFS: another host has just replaced it
+            raise
+    refresh(path.parent)
+    return _read(path, tries - 1)
 
 
 def _encode(record: object) -> bytes:

@@ -1,4 +1,4 @@
-"""The signals that ask a command to end."""
+"""The signals that ask a command to end, and those with which a scheduler warns a job."""
 
 import os
 import signal
@@ -10,6 +10,12 @@ from types import FrameType
 from ..system.debug_log import ignored
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+STOPPING = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+# All that can be caught, except those that the kernel sends a process about its own work.
+WARNINGS = signal.valid_signals() - {
+    *(signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT, signal.SIGCHLD, signal.SIGPIPE),
+    *(signal.SIGXFSZ, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE),
+}
 _NUDGE = signal.SIGURG
 _received: set[int] = set()
 
@@ -30,6 +36,20 @@ def handle(numbers: Iterable[int], handler: Callable[[int], None]) -> None:
     for number in numbers:
         if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
             signal.signal(number, call)
+
+
+def intercept_all(on_signal: Callable[[int], object]) -> None:
+    """Block the warnings, in programs that are started from now on too, and tell of each.
+
+    Call it before any other thread exists. Ignoring them would not do, as QEMU sets handlers.
+    """
+
+    def listen() -> None:
+        while True:
+            on_signal(signal.sigwait(WARNINGS))
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, WARNINGS)
+    threading.Thread(target=listen, daemon=True).start()
 
 
 def ignore_from_now() -> None:

@@ -1,4 +1,4 @@
-"""What holds on every backend, and with or without the plugin."""
+"""What holds on every backend, with or without the plugin, and at a production site."""
 
 import signal
 from collections import Counter
@@ -9,15 +9,20 @@ import pytest
 from tests.support.user import TWO_CPUS, eventually
 from vclust.config.document import load_schema
 
-FIXTURES = {"local": "plain", "slurm": "plain", "slurm with the plugin": "site", "drmaa": "grid"}
+FIXTURES = {
+    "local": ("plain", ()),
+    "slurm": ("plain", ()),
+    "slurm with the plugin": ("site", ()),
+    "slurm in production": ("production", pytest.mark.slow),
+    "slurm in production with the plugin": ("production_site", pytest.mark.slow),
+    "drmaa": ("grid", pytest.mark.grid),
+}
 
 
-@pytest.fixture(
-    params=[pytest.param(n, marks=[pytest.mark.grid] * (n == "drmaa")) for n in FIXTURES]
-)
+@pytest.fixture(params=[pytest.param(name, marks=marks) for name, (_, marks) in FIXTURES.items()])
 def lab(request):
     """`attached` goes before a command that holds its cluster, which DRMAA needs a job for."""
-    lab = request.getfixturevalue(FIXTURES[request.param])
+    lab = request.getfixturevalue(FIXTURES[request.param][0])
     lab.backend = request.param.split()[0]
     lab.where = {"local": "--backend local", "slurm": "-N2", "drmaa": ""}[lab.backend]
     lab.attached = "in-job" if lab.backend == "drmaa" else ""

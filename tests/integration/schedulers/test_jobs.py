@@ -144,17 +144,28 @@ def test_an_alloc_that_ends_while_slurm_is_away_frees_its_nodes(plain):
     eventually(lambda: not plain.out("squeue -h"), 150)
 
 
-def test_a_job_whose_end_slurm_has_missed_is_cancelled(plain):
+def test_a_job_whose_slurmstepd_is_killed_frees_its_nodes(plain):
     job = plain.out("vclust batch -w r2n1 host -- sh -c 'until [ -e go ]; do sleep .1; done'")
     plain.await_state(job, "running")
     plain.processes("r2n1", f"slurmstepd: [{job}.batch]", users=["root"])[0].kill()
-    overdue = f"{plain.job(job)['directory']}/overdue.json"
-    eventually(lambda: plain.out(f"touch go; vclust ps >/dev/null; ls {overdue} || :"), 60)
-    plain.sh("rm go; vclust ps")
-    assert plain.slurm(job, "State") == "RUNNING"  # its report could be merely late
-    plain.sh(f"""echo '{{"format": 1, "since": 0}}' >{overdue}""")
-    assert plain.json(f"vclust wait --json {job}")["state"] == "completed"
+    assert plain.json(f"touch go; vclust wait --json {job}; rm go")["state"] == "completed"
     assert plain.slurm(job, "State") == "CANCELLED"
+
+
+def test_a_job_that_slurm_holds_past_its_cluster_is_reported_and_can_be_cancelled(plain):
+    client = plain.start("vclust alloc host -- sh -c 'echo $SLURM_JOB_ID; exec sleep 100'")
+    job = client.stdout.readline().strip()
+    (salloc,) = (it for it in plain.client("alloc").children() if it.name() == "salloc")
+    record = f"{plain.job(job)['directory']}/job.json"
+    salloc.suspend()
+    plain.client("alloc").kill()
+    salloc.kill()
+    plain.await_state(job, "lost")
+    plain.sh(f"""sed -i -E 's/"ended_at": [0-9.]+/"ended_at": 1/' {record}""")  # long ago
+    for command in ("ps", f"show {job}", f"wait {job}"):
+        assert f"vclust cancel {job}" in plain.sh(f"vclust {command}", None).stderr
+    assert plain.slurm(job, "State") == "RUNNING"
+    plain.sh(f"vclust cancel {job}")
 
 
 @pytest.mark.slow

@@ -54,11 +54,11 @@ def test_scancel_is_named_also_if_it_reaches_only_another_hosts_agent(plain):
     assert (ended["state"], ended["reason"]) == ("cancelled", "it was cancelled")
 
 
-def test_an_agent_that_gets_sigterm_from_somebody_else_fails_its_job(plain):
+def test_a_step_that_somebody_cancels_ends_its_job(plain):
     job = plain.out("vclust alloc -d -w r2n1,r2n10 host:2")
-    plain.processes("r2n10", "vclust.node")[0].terminate()
-    ended = plain.json(f"vclust wait --json {job}", status=125)
-    assert (ended["state"], ended["reason"]) == ("failed", "the node agent on r2n10 got SIGTERM.")
+    plain.sh(f"scancel {job}.0")
+    assert plain.json(f"vclust wait --json {job}", status=143)["reason"] == "it was cancelled"
+    plain.sh("vclust alloc -w r2n1,r2n10 host:2 -- true")  # which clears what those agents left
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -20,7 +21,7 @@ GUIDE = CHECKOUT / "doc/admin/slurm-site.md"
 _PATH = "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _NAMESPACES = ("--mount", "--net", "--pid", "--uts", "--ipc")
 _UNSHARE = ("unshare", *_NAMESPACES, "--fork", "--kill-child", "--mount-proc")
-# Outside the namespaces, so that the cgroups go even if the lab's owner is killed.
+# Outside the namespaces, so that the cgroups and disks go even if the lab's owner is killed.
 _THEN_REMOVE = """
 trap '' INT HUP TERM
 "$@"
@@ -29,6 +30,7 @@ for _ in $(seq 100); do
     [ -n "$(for group in $CGROUPS; do ls -d $group 2>/dev/null; done)" ] || break
     sleep 0.05
 done
+rm -rf "$DISKS"
 """
 _SLURM = """\
 ClusterName=lab
@@ -99,6 +101,7 @@ class Lab:
         if self._far:
             self.packages = unpack("accounting", second_cluster.PACKAGES)
         self._pids, self._holders = {}, []
+        self._disks = tempfile.mkdtemp(prefix="vclust-lab-", dir="/var/tmp")  # each host's /var/tmp
         self._cgroups = self._make_cgroups()
         try:
             self._start_login()
@@ -188,7 +191,10 @@ class Lab:
         if plugin:
             self.start_etcd()
             commands[-1] += f" --etcd-is-patched {admin_options}"
-        self.as_root("cd /opt/lab/tls\n" + "\n".join(commands if plugin else commands[:1]))
+        said = self.as_root("cd /opt/lab/tls\n" + "\n".join(commands if plugin else commands[:1]))
+        if plugin and "configless" in self.settings:  # as `admin init` tells the admin to
+            self.put(self.slurm_dir / "plugstack.conf", re.search("optional .*", said)[0] + "\n")
+            self.as_root("scontrol reconfigure")
         for node in self.nodes:
             self.start_slurmd(node)
         self.await_nodes()
@@ -212,7 +218,7 @@ class Lab:
         return cgroups
 
     def _hold(self, host, argv):
-        env = {"PATH": _PATH, "CGROUPS": " ".join(map(str, self._cgroups))}
+        env = {"PATH": _PATH, "CGROUPS": " ".join(map(str, self._cgroups)), "DISKS": self._disks}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         holder = subprocess.Popen(argv, env=env, cwd="/", start_new_session=True, **pipes)
         self._holders.append(holder)

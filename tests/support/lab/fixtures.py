@@ -38,6 +38,37 @@ def checked(lab):
     assert found == []
 
 
+@contextmanager
+def lab_with(*profile, nodes="abc", plugin=False):
+    """A lab of one test's own, with those settings."""
+    with started(nodes, plugin, profile=profile) as lab, checked(lab):
+        yield lab
+
+
+@pytest.fixture(scope="package")
+def production_lab():
+    with started(plugin=False, profile=["production"]) as lab:
+        yield lab
+
+
+@pytest.fixture(scope="package")
+def production_site_lab():
+    with started(profile=["production"]) as lab:
+        yield lab
+
+
+@pytest.fixture
+def production(production_lab):
+    with checked(production_lab):
+        yield production_lab
+
+
+@pytest.fixture
+def production_site(production_site_lab):
+    with checked(production_site_lab):
+        yield production_site_lab
+
+
 @pytest.fixture(scope="package")
 def site_lab():
     with started() as lab:

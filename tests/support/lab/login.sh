@@ -10,6 +10,10 @@ done
 [ -z "${3:-}" ] || exec 6<"$3"
 for place in /opt /home /run; do mount -t tmpfs -o mode=755 lab $place; done
 mount -t tmpfs tmp /tmp
+mkdir -p /opt/lab/disks
+mount --bind "$DISKS" /opt/lab/disks
+install -d -m 1777 /opt/lab/disks/login
+mount --bind /opt/lab/disks/login /var/tmp
 if [ -n "${3:-}" ]; then
     mkdir -p /opt/lab/var/upper /opt/lab/var/work
     [ ! -d /proc/self/fd/6/var/lib ] || cp -R /proc/self/fd/6/var/lib/. /opt/lab/var/upper

@@ -2,6 +2,8 @@
 # Process 1 of a compute node. Arguments: its hostname, then the cgroups that slurmd may use.
 set -eu
 hostname "$1"
+install -d -m 1777 "/opt/lab/disks/$1"
+mount --bind "/opt/lab/disks/$1" /var/tmp
 shift
 mount -t tmpfs tmp /tmp
 mount -t tmpfs -o mode=755 run /run

@@ -153,15 +153,19 @@ def slurm_release():
 
 
 def chosen(names):
-    """The settings with those names. `production` stands for all that can be on together."""
-    names = set(names)
+    """The settings with those names. `production` is all that can be on together.
+
+    A test may give a `Setting` of its own in the place of a name.
+    """
+    own = {it.summary: it for it in names if isinstance(it, Setting)}
+    names = {name for name in names if isinstance(name, str)}
     if unknown := names - {"production", *SETTINGS}:
         raise ValueError(f"there is no setting {min(unknown)!r}")
     if late := [name for name in names & SETTINGS.keys() if SETTINGS[name].since > slurm_release()]:
         raise ValueError(f"{late[0]} needs a later Slurm; see ./bootstrap debian13")
     if "federation" in names:
         names.add("second-cluster")
-    return {
+    return own | {
         name: setting
         for name, setting in SETTINGS.items()
         if name in names

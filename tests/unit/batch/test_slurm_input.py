@@ -12,6 +12,7 @@ from vclust.batch.scheduled.placement import HOST_OVERHEAD, Share, place, spread
 from vclust.batch.slurm import states, step
 from vclust.batch.slurm.arguments import Arguments, refine
 from vclust.batch.slurm.commands import Row
+from vclust.batch.slurm.configuration import Configuration
 from vclust.batch.slurm.host_lists import format_counts, parse_hosts
 from vclust.config.document import load_schema
 from vclust.config.networks import load_networks
@@ -24,7 +25,7 @@ from vclust.model.host_counts import parse_counts
 from vclust.model.request import Mount, Request
 from vclust.model.scheduler_options import Option, parse_directives, parse_options
 from vclust.model.states import State
-from vclust.node.remote_setup import deal
+from vclust.node.shares import deal
 from vclust.protocol.envelope import Notice
 from vclust.protocol.events import EventReader, encode
 from vclust.system import codec
@@ -34,8 +35,10 @@ from vclust.system.package import shipped
 ALL_STATES = """BOOT_FAIL CANCELLED COMPLETED CONFIGURING COMPLETING DEADLINE FAILED NODE_FAIL
 OUT_OF_MEMORY PENDING PREEMPTED RUNNING RESV_DEL_HOLD REQUEUE_FED REQUEUE_HOLD REQUEUED RESIZING
 REVOKED SIGNALING SPECIAL_EXIT STAGE_OUT STOPPED SUSPENDED TIMEOUT"""
-FINAL = """BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED REVOKED
-TIMEOUT"""
+FINAL = (
+    """BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"""
+)
+COUNTING = Configuration.from_values({"SelectTypeParameters": "CR_CORE_MEMORY"})
 JOB = Job("1", None, "u", "h", "tiny", 1, "c", "/l", 0, backend="slurm").noting(
     cluster="slurm", submission="/s"
 )
@@ -110,14 +113,16 @@ def test_any_directive_is_read_or_refused_with_its_line(text):
 @pytest.mark.parametrize("option", ["--mem-per-gpu=1G", "--mem=1G"])
 def test_no_second_memory_option_is_added(option):
     request = Request("tiny", scheduler_args=("-HN3", option))
-    argv = Arguments("sbatch", request, ["--mem-per-cpu", "5", "-N1"]).argv(counts_memory=True)
+    argv = Arguments("sbatch", request, ["--mem-per-cpu", "5", "-N1"]).argv(COUNTING)
     assert [word for word in argv if word.startswith(("--mem", "--nodes"))] == ["--nodes=3", option]
 
 
 def test_the_users_variables_win_over_the_site_and_memory_is_left_out_where_uncounted(monkeypatch):
     monkeypatch.setenv("SBATCH_PARTITION", "mine")
-    argv = Arguments("sbatch", Request("tiny"), ["-p", "site", "-A", "site"]).argv(False)
-    assert argv[1:] == ["--job-name=vclust", "--account=site", "--ntasks=1", "--cpus-per-task=1"]
+    argv = Arguments("sbatch", Request("tiny"), ["-p", "site", "-A", "site"]).argv(
+        Configuration.from_values({})
+    )
+    assert argv[1:] == ["--job-name=vclust", "--wait-all-nodes=1", "--account=site", "--ntasks=1"]
 
 
 @given(st.sampled_from([*ALL_STATES.split(), "NEW"]), st.sampled_from(State), st.integers(0, 1))
@@ -127,7 +132,7 @@ def test_a_job_ends_only_when_slurm_or_its_launcher_says_so(slurms, own, restart
     if slurms in FINAL.split():
         assert job.state.ended
         assert job.exit_status or job.state is own
-    elif not own.ended or restarts:
+    elif not own.ended or (restarts and slurms != "REVOKED"):
         assert not job.state.ended
 
 

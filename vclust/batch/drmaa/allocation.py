@@ -75,7 +75,7 @@ class DrmaaAllocation(ScheduledAllocation):
         self._near = find_host(list(self._hosts), host_name())
         self._begun, self._used_before = time.monotonic(), Usage.own()
         self.time_limit = request.time_limit or None
-        self._port = tls.listen()
+        self._port = tls.listen(settings.port_range)
         try:
             job = job.noting(
                 native_id=environment.native_id(self._env),
@@ -108,7 +108,8 @@ class DrmaaAllocation(ScheduledAllocation):
             child.stdin.flush()
         slots = {host: self._hosts[host].slots for host in hosts}
         variables = environment.for_guests(self._env)
-        return child, ScheduledHosts(launch_protocol.HOST_VARIABLE, variables, slots=slots)
+        name = launch_protocol.HOST_VARIABLE
+        return child, ScheduledHosts(name, variables, slots=slots, ports=self.ports)
 
     def revise(self, job: Job, ending: lifecycle.Ending) -> Job:
         # The scheduler cannot count what ssh has started.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -49,7 +50,7 @@ class ScheduledAllocation(Allocation):
     def introduce(self, greetings: Sequence[Listening]) -> list[Endpoint]:
         endpoints = super().introduce(greetings)
         # The job's etcd, or its registration and the user's password, are there now.
-        self._publisher.start(self._register, lambda _: None)
+        self._publisher.start(partial(self._register, endpoints[0]), lambda _: None)
         self._publisher.watch(self._await_cancel)
         return endpoints
 
@@ -65,9 +66,9 @@ class ScheduledAllocation(Allocation):
         """Make the cluster's certificate. Call it once the agents are starting, which is slower."""
         certificates.issue(self.directory.path, self.job.cluster)
 
-    def _register(self, status: "JobStatus") -> None:
+    def _register(self, first: Endpoint, status: "JobStatus") -> None:
         from ...keystore.job_values import identity_of
         from ...keystore.registry import Registry
 
-        if not self._settings.batch.spank_plugin:  # in the job's own etcd, the user plays root
+        if first.etcd_port:  # in the job's own etcd, the user plays root
             Registry(status.client).enrol(identity_of(self._access.as_registered(self.job)))

@@ -51,6 +51,18 @@ class ScheduledManager(BatchManager):
     def record_of(self, job_id: str) -> Job | None:
         """Find a job without asking the scheduler."""
 
+    def present_cluster(self) -> str:
+        """The name of the scheduler whose job this process is in."""
+        return self.here
+
+    def placed_in(self, cluster: str, job: Job) -> Job:
+        """The job as one of the scheduler with that name."""
+        return job.noting(cluster=cluster)
+
+    def note_end(self, job: Job) -> None:
+        """Record a job's end, if its scheduler shows that it has ended."""
+        self.current(job)
+
     def check(self, request: Request) -> None:
         super().check(request)
         if request.core_set is not None:
@@ -73,6 +85,9 @@ class ScheduledManager(BatchManager):
             if reporter:
                 reporter.notice(f"states are unknown, so these are the jobs' last records: {error}")
             jobs = self._records()
+        for job in jobs:
+            if reporter and job.holding_message:
+                reporter.notice(job.holding_message)
         return [job for job in jobs if ended or not job.state.ended]
 
     def current(self, job: Job) -> Job:

@@ -1,9 +1,10 @@
 """Fits a request to what a job holds."""
 
 import heapq
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import islice, repeat
+from itertools import accumulate, islice, repeat
 from typing import NamedTuple
 
 from ...model.definition import Template
@@ -21,6 +22,18 @@ class Share(NamedTuple):
 
     cpus: Sequence[int]  # the scheduler's own numbers
     memory: int  # MiB; 0 if it is not counted
+    gpus: int = 0
+
+
+def memory_for(request: Request, ranks: int) -> int:
+    """The MiB with which a host can hold any that many of a request's ranks."""
+    return _memory_steps(request)[:ranks][-1]
+
+
+def _memory_steps(request: Request) -> list[int]:
+    """What a host needs for the largest rank, for the two largest, and so on."""
+    sizes = sorted((request.memory(it) + it.overhead for it in request.templates()), reverse=True)
+    return list(accumulate(sizes, initial=HOST_OVERHEAD))[1:]
 
 
 def spread(count: int, room: Sequence[int]) -> list[int]:
@@ -30,8 +43,10 @@ def spread(count: int, room: Sequence[int]) -> list[int]:
     return [counts[host] for host in range(len(room))]
 
 
-def counts_in(request: Request, shares: Sequence[Share], tasks: Sequence[int]) -> list[int]:
-    """Count the ranks for each host: by the job's tasks if they suffice, else by its CPUs."""
+def counts_in(
+    request: Request, shares: Sequence[Share], tasks: Sequence[int], gpus_each: int = 0
+) -> list[int]:
+    """Count the ranks for each host: by the job's tasks if they fit, else by CPUs and memory."""
     count, each = len(request.templates()), request.most_cpus
     room = [len(share.cpus) // each for share in shares]
     if sum(room) < count:
@@ -41,8 +56,21 @@ def counts_in(request: Request, shares: Sequence[Share], tasks: Sequence[int]) -
             f"{sum(room)}.",
             "Ask for less, or leave the allocation.",
         )
-    by_tasks = list(map(min, tasks, room))
-    return spread(count, by_tasks if sum(by_tasks) >= count else room)
+    if gpus_each:
+        room = [min(most, it.gpus // gpus_each) for most, it in zip(room, shares, strict=True)]
+        if sum(room) < count:
+            raise UsageError(
+                f"{request.definition} has {count} ranks, and this allocation has GPUs for "
+                f"{sum(room)}, at {gpus_each} for each task.",
+                "Ask for less, or leave the allocation.",
+            )
+    steps = _memory_steps(request)
+    by_memory = [bisect_right(steps, share.memory) if share.memory else count for share in shares]
+    # With the last two, VMs may have to shrink.
+    for limits in ((tasks, by_memory), (by_memory,), (tasks,)):
+        if sum(fitting := [min(each) for each in zip(room, *limits, strict=False)]) >= count:
+            return spread(count, fitting)
+    return spread(count, room)
 
 
 def first_hosts(request: Request, shares: Mapping[str, Share], job_id: str) -> dict[str, Share]:

@@ -52,7 +52,7 @@ def read_order(directory: Path) -> tuple[Order, LinkedStore]:
 
 def create_job(manager: ScheduledManager, request: Request) -> Job:
     """Make the directory of a job that has no id yet."""
-    manager.store.forget_expired(manager.current)
+    manager.store.forget_expired(manager.note_end)
     here, path = manager.here, manager.store.create().path
     leases.claim(request.uses, path.name, path)
     job = new_job(manager.settings, request, manager.name, path.name)
@@ -82,6 +82,7 @@ def borrowed(
     if last and not last.state.ended:
         raise busy
     job = replace(create_job(manager, request), id=job_id).noting(is_borrowed=True)
+    job = manager.placed_in(manager.present_cluster(), job)
     with removed_on_error(job):
         JobDirectory.of(job).write_submission(job)
         if not manager.store.claim(job, last):

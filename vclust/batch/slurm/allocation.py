@@ -1,20 +1,20 @@
 """A cluster in a Slurm job, from the grant to its release."""
 
+import os
 import signal
 import threading
 import time
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ...config.settings import Settings
 from ...jobs.record import Job
 from ...model import lifecycle
-from ...model.errors import Unreachable, UsageError, VclustError
+from ...model.errors import Unreachable, VclustError
 from ...model.lifecycle import EndCause, Ending
-from ...model.placement import Placement
 from ...model.request import Request
 from ...model.states import State
 from ...protocol.hosts import Hosts, ScheduledHosts
@@ -22,12 +22,14 @@ from ...system import spawn
 from ...system.debug_log import ignored
 from ..allocation import Observer
 from ..scheduled.allocation import ScheduledAllocation
-from ..scheduled.placement import counts_in, first_hosts, place
-from ..scheduled.submission import Cancelled
-from . import commands, environment, step
-from .commands import Holding, Slurm, step_name
+from . import commands, environment, step, warning
+from .commands import step_name
+from .fitting import fit
 from .salloc import Salloc
 from .states import ENDINGS
+
+if TYPE_CHECKING:
+    from .manager import SlurmManager
 
 _LIMIT_MARGIN = 5  # beyond the grace period
 _IMPOSED = (State.CANCELLED, State.TIMEOUT)
@@ -35,51 +37,40 @@ _IMPOSED = (State.CANCELLED, State.TIMEOUT)
 _MUTE = (EndCause.AGENT_TERMINATED, EndCause.AGENT_EXITED)
 
 
-def fit(request: Request, job: Job, env: environment.Variables) -> tuple[Holding, Placement]:
-    """Ask Slurm what the job holds. Its variables do not say how much memory that is."""
-    environment.refuse_heterogeneous(env)
-    holding = Slurm().holding(env["SLURM_JOB_ID"])
-    if holding and holding.state in ("COMPLETING", "CANCELLED") and not job.scheduler.is_borrowed:
-        raise Cancelled(f"job {job.label} has ended: it was cancelled.")
-    if not holding or holding.state != "RUNNING" or not holding.shares:
-        raise UsageError(
-            f"SLURM_JOB_ID names job {job.id}, which is not running.",
-            "Leave that job's shell, or unset the variable.",
-        )
-    shares, tasks = holding.shares, environment.task_counts(env)
-    tasks = tasks if len(tasks) == len(shares) else []
-    if job.scheduler.is_borrowed or sum(tasks) != job.vm_count:
-        shares = first_hosts(request, shares, job.id)
-        tasks = counts_in(request, list(shares.values()), tasks)
-    return holding, place(request, shares, tasks)
-
-
 class SlurmAllocation(ScheduledAllocation):
     def __init__(
         self,
-        settings: Settings,
+        manager: "SlurmManager",
         request: Request,
         job: Job,
         env: environment.Variables,
         salloc: Salloc | None = None,
+        script_env: dict[str, str] | None = None,
     ) -> None:
-        """Take over the job whose variables are in `env`."""
+        """Take over the job whose variables are in `env`. A batch job has a `script_env`."""
         self._env = env
         self._salloc = salloc
-        self._holding, placement = fit(request, job, env)
+        self._script_env = script_env
+        self._stepd = os.getppid()
+        self._slurm = manager.slurm(job.scheduler.cluster)
+        self._configuration = manager.configuration_of(job.scheduler.cluster)
+        self._holding, self._shares, placement = fit(manager, request, env, job)
         self._asked_at = time.monotonic()
         self._verdict: Ending | None = None  # the first end that srun or salloc has announced
         self._explanation: Ending | None = None  # a later line about the same
+        self._step_verdict: Ending | None = None  # that the step was cancelled, if it ends
+        self._is_terminated = False
         self._was_asked_to_end = False  # by vclust's own cancel
         self._addresses: Future[dict[str, str]] = Future()
         self._look_again = threading.Event()
         # Slurm counts in whole minutes, and an admin may raise its limit.
         is_own_limit = job.scheduler.is_borrowed or (request.time_limit or 0) % 60
         self.time_limit = request.time_limit if is_own_limit else None
-        self.variables = dict(env) if salloc else {}
-        limit = self.time_limit or self._holding.time_limit
-        job = replace(job, time_limit=limit).noting(number=env["SLURM_JOB_ID"])
-        super().__init__(settings, request, job, placement)
+        self.description = environment.description(env)
+        self.ports = manager.settings.port_range or self._configuration.ports
+        job = replace(job, time_limit=self.time_limit or self._holding.time_limit)
+        job = job.noting(number=env["SLURM_JOB_ID"], submit_time=self._holding.submitted_at)
+        super().__init__(manager.settings, request, job, placement)
 
     def begin(self, observer: Observer) -> None:
         self._observer = observer
@@ -94,44 +85,103 @@ class SlurmAllocation(ScheduledAllocation):
         observer.on_turn(False)
 
     def launch(self) -> tuple[spawn.Child, Hosts]:
-        site, for_helper = self._settings.batch, None
-        if site.spank_plugin:
-            resource_set = (self._request.resource_set or "") if self._has_vms else None
+        for_helper = None
+        resource_set = (self._request.resource_set or "") if self._has_vms else None
+        if has_helper := self._has_helper(resource_set):
             needs_password = self._access.lacks_password()
             for_helper = step.helper_request(self.job, self.placement, resource_set, needs_password)
-        argv = step.command_line(self.job, self.placement, self._has_vms, for_helper)
+        hosts, gpus_each = self.placement.hosts, self._holding.gpus_per_task
+        shares = {host: self._shares[host] for host in hosts}
+        options = [f"--nodelist={','.join(hosts)}"] if len(hosts) < len(self._shares) else []
+        if gpus_each:
+            options.append(step.ALL_GPUS)
+        argv = step.command_line(self.job, self.placement, options, self._has_vms, for_helper)
         env = environment.for_step(self._env) | self._settings.absolute_paths()
         with commands.starting("srun"):
             child = spawn.start_piped(argv, env)
         self._issue_certificate()
-        if site.spank_plugin:  # the job's result will be awaited, so gRPC loads early
+        if has_helper:  # the job's result will be awaited, so gRPC loads early
             module = ("vclust.keystore.job_status",)
             threading.Thread(target=__import__, args=module, daemon=True).start()
         for work in (self._find_addresses, self._watch_limit):
             threading.Thread(target=work, daemon=True).start()
-        cpus = {host: tuple(self._holding.shares[host].cpus) for host in self.placement.hosts}
-        variables = environment.for_guests(self._env)
-        return child, ScheduledHosts(step.HOST_VARIABLE, variables, site.spank_plugin, cpus)
+        cpus = {host: tuple(share.cpus) for host, share in shares.items()}
+        return child, ScheduledHosts(
+            step.HOST_VARIABLE,
+            environment.for_guests(self._env),
+            has_helper,
+            cpus={} if self._configuration.hides_nodes else cpus,
+            slots={host: len(numbers) for host, numbers in cpus.items()},
+            gpus_per_rank=gpus_each,
+            ports=self.ports,
+            signals_warn=True,
+        )
+
+    def environment(self) -> dict[str, str]:
+        env = dict(self._script_env or super().environment())
+        if self._salloc:
+            env |= self._env
+        if self._script_env:
+            env["VCLUST_JOB_DIR"] = os.environ["VCLUST_JOB_DIR"]
+        if self.job.scheduler.is_sized:
+            # As a share for each CPU, with which steps can run side by side.
+            held = [it.memory // len(it.cpus) for it in self._shares.values()]
+            if each := min(self._request.memory_per_cpu or max(held), *held):
+                env.pop("SLURM_MEM_PER_NODE", None)
+                env["SLURM_MEM_PER_CPU"] = str(each)
+        return env
 
     def on_output(self, line: str) -> None:
         if not (verdict := step.diagnose(line, self.placement.hosts)):
             return
-        if not self._verdict:
-            self._verdict = verdict
-            self._observer.on_end(verdict)
+        if verdict.cause is EndCause.CANCELLED:  # Slurm says so of any TERM, also of a warning
+            self._step_verdict = verdict
+            threading.Thread(target=self._is_live, args=(self._observer,), daemon=True).start()
+        elif not self._verdict:
+            self._verdict = (verdict.cause in _MUTE and self._step_verdict) or verdict
+            self._observer.on_end(self._verdict)
         elif step.explains(verdict, self._verdict):
             self._explanation = verdict
 
-    def on_warning(self) -> None:
+    def on_signal(self, number: int, observer: Observer) -> None:
+        """Do for the script, or for its steps, what Slurm would if the script were the job's."""
+        notes = self.job.scheduler
         self._look_again.set()
+        if notes.is_borrowed:
+            super().on_signal(number, observer)
+        elif number == warning.CARRIER and notes.warns_script:
+            observer.on_signal(notes.warning)
+        elif number == warning.CARRIER and notes.warning:
+            observer.warn_ranks(notes.warning)
+            with ignored(VclustError):
+                steps = self._slurm.steps(notes.number).items()
+                if others := [it for it, name in steps if name != step_name(self.job)]:
+                    self._slurm.cancel(f"--signal={notes.warning}", *others)
+        else:
+            if number == signal.SIGTERM:
+                self._is_live(observer)
+            observer.on_signal(number)
+
+    def outlives_term(self) -> bool:
+        if is_live := self._is_live(self._observer):
+            self._step_verdict = None
+        return is_live
+
+    def is_preparing_hosts(self, waited: float) -> bool:
+        # The controller does not know of a prolog that runs with a host's first step.
+        with ignored(Unreachable):
+            holding = self._slurm.holding(self._env["SLURM_JOB_ID"])
+            if holding and holding.is_live and holding.is_preparing:
+                return True
+        return waited < self._configuration.prolog_seconds
 
     def wake(self) -> None:
         # srun does not pass SIGCONT on. scancel would retry for minutes on a suspended job.
         with ignored(VclustError):
-            holding = Slurm().holding(self._env["SLURM_JOB_ID"])
+            holding = self._slurm.holding(self._env["SLURM_JOB_ID"])
             is_running = holding and holding.state == "RUNNING"
-            if is_running and (ours := Slurm().steps().get(step_name(self.job))):
-                Slurm().cancel("--signal=CONT", ours)
+            if is_running and (ours := self._slurm.step_of(self.job)):
+                self._slurm.cancel("--signal=CONT", ours)
 
     def abandon(self, child: spawn.Child) -> None:
         self._verdict = self._verdict or lifecycle.failed("")  # what srun says now is our doing
@@ -141,7 +191,7 @@ class SlurmAllocation(ScheduledAllocation):
         if self._explanation and ending is self._verdict:
             job = replace(job, reason=self._explanation.reason)
         # Slurm signals a job's processes before its reason arrives.
-        told, has_failed = self._verdict, job.state is State.FAILED
+        told, has_failed = self._verdict or self._step_verdict, job.state is State.FAILED
         is_unexplained = ending == lifecycle.signalled(signal.SIGTERM)
         if is_unexplained or (has_failed and ending.cause is not EndCause.FINISHED):
             shown = self._slurms_ending
@@ -162,22 +212,52 @@ class SlurmAllocation(ScheduledAllocation):
                 steps.callback(self._salloc.release, job.exit_status)
             # A job that Slurm is ending may be on its way back to the queue: scancel would stop it.
             is_asked = self._was_asked_to_end and not self._verdict and job.state is State.CANCELLED
-            if is_asked and not job.scheduler.is_borrowed:  # so that Slurm has it as cancelled too
-                steps.callback(Slurm().cancel, job.id)
+            # Without its slurmstepd, nobody would tell Slurm that the script has ended.
+            is_orphan = self._script_env and os.getppid() != self._stepd
+            if (is_asked or is_orphan) and not job.scheduler.is_borrowed:
+                steps.callback(self._slurm.cancel, job.id)
             steps.callback(super().release, job)
             self._publisher.stop()
             self._look_again.set()
 
+    @property
+    def notice_seconds(self) -> float:
+        """A batch script that Slurm ends keeps the time until KILL, less what a release takes."""
+        is_imposed = self._verdict and self._verdict.state in _IMPOSED
+        if not self._script_env or not (self._is_terminated or is_imposed):
+            return 0
+        return self._configuration.kill_wait - self._settings.grace_period - _LIMIT_MARGIN
+
+    def _has_helper(self, resource_set: str | None) -> bool:
+        """Where Slurm keeps jobs private, only a site's network is worth showing one in its etcd."""
+        if not self._settings.batch.spank_plugin or not self._configuration.hides_jobs:
+            return self._settings.batch.spank_plugin
+        from ...config.networks import load_networks
+
+        return resource_set is not None and bool(load_networks(resource_set))
+
+    def _is_live(self, observer: Observer) -> bool:
+        """After a TERM, ask whether Slurm is ending the job. If so, or in doubt, end it."""
+        self._is_terminated = True  # also meanwhile, since its step may end before the answer
+        with ignored(Unreachable):
+            if (holding := self._slurm.holding(self._env["SLURM_JOB_ID"])) and holding.is_live:
+                self._is_terminated = False
+                return True
+        observer.on_end(lifecycle.signalled(signal.SIGTERM))
+        return False
+
     def _host_addresses(self) -> dict[str, str]:
+        if self._holding.is_preparing:  # a cloud's hosts had none yet
+            return self._slurm.addresses(self.placement.hosts)
         return self._addresses.result()
 
     @cached_property
     def _slurms_ending(self) -> Ending | None:
         """The job's end as slurmctld shows it."""
         with ignored(Unreachable):
-            if down := Slurm().down_among(self.placement.hosts):
+            if down := self._slurm.down_among(self.placement.hosts):
                 return lifecycle.failed(f"its host {down[0]} failed.", EndCause.HOST_FAILED)
-            holding = Slurm().holding(self._env["SLURM_JOB_ID"])
+            holding = self._slurm.holding(self._env["SLURM_JOB_ID"])
             if holding and holding.state in ENDINGS:
                 return ENDINGS[holding.state]
             # A job's end reaches each host separately, and only the first reports its cause.
@@ -193,7 +273,7 @@ class SlurmAllocation(ScheduledAllocation):
         """Ask Slurm for the hosts' addresses, since a node's name need not resolve."""
         found = {}
         with ignored(VclustError):
-            found = Slurm().addresses(self.placement.hosts)
+            found = self._slurm.addresses(self.placement.hosts)
         self._addresses.set_result(found)
 
     def _watch_limit(self) -> None:
@@ -213,5 +293,5 @@ class SlurmAllocation(ScheduledAllocation):
             if self._publisher.stopped.is_set():
                 return
             with ignored(Unreachable):
-                if latest := Slurm().holding(self._env["SLURM_JOB_ID"]):
+                if latest := self._slurm.holding(self._env["SLURM_JOB_ID"]):
                     holding, asked_at = latest, time.monotonic()

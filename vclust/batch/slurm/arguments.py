@@ -5,6 +5,7 @@ SBATCH_* or SALLOC_* variables, the command line.
 """
 
 import os
+import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -13,7 +14,10 @@ from ...model.errors import UsageError, blamed_on
 from ...model.request import Request
 from ...model.scheduler_options import Option, parse_directives, parse_options, value_of
 from ...model.units import format_duration, parse_size
-from ..scheduled.placement import HOST_OVERHEAD
+from ..scheduled.placement import memory_for
+from . import commands, environment, memory, warning
+from .configuration import Configuration
+from .host_lists import parse_hosts
 
 _MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
 _RIVALS = (_MEMORY, ("requeue", "no-requeue"), ("exclusive", "oversubscribe"))
@@ -25,7 +29,20 @@ _REFUSED = {
     "wait": "use `vclust batch --wait`",
     "vm": "vclust passes it to srun itself",
 }
+_DEFAULTS = (Option("job-name", "vclust"), Option("wait-all-nodes", "1"))
 _WHOLE_NODES = (Option("exclusive"), Option("ntasks-per-node", "1"), Option("mem", "0"))
+# Options that a trial leaves out: they only put a job off, or sbatch does not have them.
+_NOT_TRIED = (
+    "array",
+    "begin",
+    "bell",
+    "deadline",
+    "dependency",
+    "hold",
+    "immediate",
+    "no-bell",
+    "x11",
+)
 _DROPPED = ("quiet", "parsable")  # they would change the answer that vclust reads
 
 
@@ -47,7 +64,7 @@ def refine(request: Request, script: bytes) -> Request:
     """Let a script's #SBATCH lines size the VMs, as the same options on the command line do."""
     directives = parse_directives(script)
     cpus = value_of(directives, "cpus-per-task")
-    memory = value_of(directives, "mem-per-cpu")
+    size = value_of(directives, "mem-per-cpu")
     count = value_of(directives, "ntasks")
     if count is not None and count != str(len(request.templates())):
         raise UsageError(
@@ -62,8 +79,8 @@ def refine(request: Request, script: bytes) -> Request:
     is_overruled = any(o.name in _MEMORY for o in parse_options(request.scheduler_args)) or any(
         _variable("sbatch", name) for name in _MEMORY
     )
-    if memory is not None and request.memory_per_cpu is None and not is_overruled:
-        request = replace(request, memory_per_cpu=parse_size(memory))
+    if size is not None and request.memory_per_cpu is None and not is_overruled:
+        request = replace(request, memory_per_cpu=parse_size(size))
     kept = tuple(word for o in directives if o.name != "mem-per-cpu" for word in o.words)
     return replace(request, directives=request.directives + kept)
 
@@ -91,8 +108,11 @@ class Arguments:
         if request.time_limit is not None:
             own.append(Option("time", format_duration(request.time_limit)))
         self._users = _overridden(self._unless_set(parse_options(request.directives)), own)
-        weak = _overridden([Option("job-name", "vclust"), *defaults], from_site)
-        if any(template.full_node for template in request.catalogue):
+        defaults = _overridden(_DEFAULTS, defaults)
+        self._default_name = value_of(defaults, "job-name")
+        weak = _overridden(defaults, from_site)
+        self._is_full_node = any(template.full_node for template in request.catalogue)
+        if self._is_full_node:
             weak = _overridden(weak, _WHOLE_NODES)
         self.options = _overridden(self._unless_set(weak), self._users)
         for option in self.options:
@@ -100,39 +120,79 @@ class Arguments:
                 raise UsageError(f"--{option.name} cannot be passed on: {_REFUSED[option.name]}.")
         if value_of(own, "ntasks"):
             raise UsageError("the definition gives the count of tasks.")
+        self._limits = {"": 0}  # on the memory for each CPU: the cluster's, and partitions'
+        self.last_refusal = ""  # what sbatch has said of the last trial, if it failed
+        self.is_sized = False  # by `argv`, which has then chosen the memory option
 
     @property
     def job_name(self) -> str | None:
         name = value_of(self.options, "job-name") or self._variable("job-name")
-        return None if name == "vclust" and not self._request.name else name
+        return None if name == self._default_name and not self._request.name else name
 
     def has(self, name: str) -> bool:
         return any(option.name == name for option in self.options) or bool(self._variable(name))
 
-    def argv(self, counts_memory: bool) -> list[str]:
+    @property
+    def clusters(self) -> list[str]:
+        """The Slurm clusters that the job may go to, if any are named."""
+        named = value_of(self.options, "clusters") or self._variable("clusters")
+        return named.split(",") if named else environment.named_clusters()
+
+    def carry_warning(self) -> warning.Wanted:
+        """Have a batch job's `--signal` go to its launcher, and return what it is to send."""
+        text = value_of(self.options, "signal") or self._variable("signal")
+        option, wanted = warning.carried(text) if text else (warning.DEFAULT, warning.Wanted())
+        self.options = _overridden(self.options, [option])
+        return wanted
+
+    def argv(self, slurm: Configuration) -> list[str]:
+        self._limits = {"": slurm.memory_per_cpu}
+        chosen = self._memory() if slurm.counts_memory else []
+        self.is_sized = bool(chosen)
+        return [self._program, *self._words(chosen, _DROPPED)]
+
+    def _words(self, more: Sequence[Option], dropped: Sequence[str]) -> list[str]:
         request = self._request
-        fixed = [
-            Option("ntasks", str(len(request.templates()))),
-            Option("cpus-per-task", str(request.most_cpus)),
-        ]
-        options = _overridden(self.options, fixed + (self._memory() if counts_memory else []))
-        return [self._program, *(w for o in options if o.name not in _DROPPED for w in o.words)]
+        fixed = [Option("ntasks", str(len(request.templates()))), *more]
+        # Only if need be, since a script can see that it was given.
+        if request.most_cpus > 1 or "cpus" in request.stated or self.has("cpus-per-task"):
+            fixed.append(Option("cpus-per-task", str(request.most_cpus)))
+        options = _overridden(self.options, fixed)
+        return [word for option in options if option.name not in dropped for word in option.words]
 
     def _memory(self) -> list[Option]:
-        """The memory option, which sizes each task for the largest VM, alone on its host."""
-        request = self._request
-        chosen = self.options if request.memory_per_cpu is None else self._users
+        """The options that get the VMs their memory, unless the user or the site has given one."""
+        request, is_stated = self._request, self._request.memory_per_cpu is not None
+        chosen = self._users if is_stated or self._is_full_node else self.options
         if any(option.name in _MEMORY for option in chosen):
             return []
-        if request.memory_per_cpu is None and any(map(self._variable, _MEMORY)):
+        if not is_stated and any(map(self._variable, _MEMORY)):
             return []
+        if not is_stated and self._is_full_node:
+            return memory.whole_host(request, self.try_out)
         templates = set(request.templates())
         if not all(map(request.memory, templates)) and not any(t.is_vm for t in templates):
             return []  # host ranks take the site's default
-        largest = max(request.memory(template) + template.overhead for template in templates)
         if self.has("overcommit"):  # Slurm then counts one CPU a host
-            return [Option("mem", f"{largest * len(request.templates()) + HOST_OVERHEAD}M")]
-        return [Option("mem-per-cpu", f"{-(-(largest + HOST_OVERHEAD) // request.most_cpus)}M")]
+            return [Option("mem", f"{memory_for(request, len(request.templates()))}M")]
+        return memory.choose(request, self.options, self.try_out)
+
+    def try_out(self, more: list[Option]) -> memory.Grant | None:
+        """Ask what the job would get with more options. Nothing is submitted."""
+        argv = ["sbatch", *self._words(more, (*_DROPPED, *_NOT_TRIED)), "--test-only", "--wrap=:"]
+        _, output, errors = commands.call(argv, environment.for_trial(self._program))
+        if commands.NO_ANSWER.search(errors):
+            raise commands.refusal("sbatch", errors)
+        found = re.search(
+            r"using ([0-9]+) processors on nodes (\S+) in partition (\S+)", output + errors
+        )
+        self.last_refusal = "" if found else errors
+        if not found:
+            return None
+        if found[3] not in self._limits:
+            own = commands.Slurm(next(iter(self.clusters), None)).memory_per_cpu(found[3])
+            self._limits[found[3]] = self._limits[""] if own is None else own
+        return memory.Grant(int(found[1]), len(parse_hosts(found[2])), self._limits[found[3]])
 
     def _variable(self, name: str) -> str | None:
         return _variable(self._program, name)

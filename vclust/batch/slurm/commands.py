@@ -3,44 +3,26 @@
 import os
 import re
 import subprocess
-import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from msgspec import Struct
-
-from ...config.settings import Settings
 from ...jobs.record import Job
 from ...model.errors import Unreachable, UsageError, VclustError, os_errors_as
-from ...model.units import parse_numbers, parse_time_limit
 from ...system import spawn
 from ...system.debug_log import ignored
-from ...system.files import digest
-from ...system.records import read_record, write_record
-from ..scheduled.placement import Share
-from .host_lists import parse_hosts
+from .holding import Holding, parse_holding
 
 NO_ANSWER = re.compile(
     r"timed out|Unable to contact|Zero Bytes|Connection re|Transport endpoint|in standby mode", re.I
 )
+_NO_STEP = re.compile(r"Job step \S+ not found")
 _COMMAND_SECONDS = 120
-_CONFIGURATION_SECONDS = 3600
 _MOST_NAMED = 1000  # hosts in one argument, whose length is limited
 # Variables that would filter or reshape an answer.
 _SHAPING = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_JSON", "SLURM_YAML")
-_COLUMNS = "JobArrayID:|,State:|,StartTime:|,EndTime:|,RestartCnt:|,Reason:|,Command:|"
-_ROW = re.compile(r"([0-9_+]+)\|([A-Z_]+)\|([^|]*)\|([^|]*)\|([0-9]+)\|([^|]*)\|(.*)")
-
-
-class Configuration(NamedTuple):
-    cluster: str
-    counts_memory: bool
-
-
-class _CachedConfiguration(Struct):
-    time: float
-    values: Configuration
+_COLUMNS = "JobArrayID:|,State:|,StartTime:|,EndTime:|,RestartCnt:|,SubmitTime:|,Reason:|,Command:|"
+_ROW = re.compile(r"([0-9_+]+)\|([A-Z_]+)\|([^|]*)\|([^|]*)\|([0-9]+)\|([^|]*)\|([^|]*)\|(.*)")
 
 
 class Row(NamedTuple):
@@ -53,15 +35,7 @@ class Row(NamedTuple):
     restarts: int
     reason: str
     command: str
-
-
-class Holding(NamedTuple):
-    """What a job holds, and for how long, as scontrol shows it."""
-
-    state: str
-    shares: dict[str, Share]  # in Slurm's order
-    time_limit: int | None
-    seconds_left: int | None
+    submitted_at: int | None = None
 
 
 def step_name(job: Job) -> str:
@@ -101,24 +75,6 @@ def refusal(program: str, errors: str) -> VclustError:
     return UsageError(f"{program} refused the job{said(errors)}")
 
 
-def configuration(settings: Settings) -> Configuration:
-    """Slurm's settings, asked for once an hour on each host. Old ones serve while it is away."""
-    source = [os.environ.get(name) for name in ("SLURM_CONF", "SLURM_CONF_SERVER")]
-    cache = settings.local("probes") / f"slurm-{digest(source)}.json"
-    known = read_record(cache, _CachedConfiguration)
-    if not known or abs(time.time() - known.time) > _CONFIGURATION_SECONDS:
-        try:
-            values = dict(re.findall(r"^(\w+) *= (.*)$", Slurm().ask("scontrol show config"), re.M))
-            counts = "MEMORY" in values.get("SelectTypeParameters", "").upper()
-            found = Configuration(values.get("ClusterName", "slurm"), counts)
-            known = _CachedConfiguration(time.time(), found)
-            write_record(cache, known, durable=False)
-        except Unreachable:
-            if not known:
-                raise
-    return known.values
-
-
 class Slurm:
     """The controller of this host's Slurm cluster, or of the one that is named."""
 
@@ -129,7 +85,7 @@ class Slurm:
         """Return a command's output, which is empty if Slurm knows no such job."""
         program, *words = command.split()
         status, output, errors = call([program, *self._cluster, *words, *arguments])
-        if "Invalid job id specified" in errors:
+        if "Invalid job id specified" in errors or _NO_STEP.match(output):
             return ""
         if status or NO_ANSWER.search(errors) or ("error" in errors and not output):
             raise Unreachable(f"{program} got no answer from Slurm{said(errors or output)}")
@@ -138,16 +94,32 @@ class Slurm:
     def queue(self, job_id: str | None = None) -> list[Row]:
         """List one job, with its tasks if it is an array, or all of this user's. Ended ones too."""
         which = f"--jobs={job_id}" if job_id else f"--user={os.getuid()}"
-        text = self.ask("squeue --noheader --all --array --states=all", which, "-O", _COLUMNS)
+        rows = self._rows(which)
+        if any(row.state == "REVOKED" for row in rows):  # a sibling in a federation has taken it
+            rows = self._rows(which, "--federation")
+        taken = {row.id for row in rows if row.state != "REVOKED"}
+        return [row for row in rows if row.state != "REVOKED" or row.id not in taken]
+
+    def _rows(self, *options: str) -> list[Row]:
+        text = self.ask("squeue --noheader --all --array --states=all", *options, "-O", _COLUMNS)
         return [
-            Row(m[1], m[2], _time(m[3]), _time(m[4]), int(m[5]), m[6], m[7])
+            Row(m[1], m[2], _time(m[3]), _time(m[4]), int(m[5]), m[7], m[8], _time(m[6]))
             for m in filter(None, map(_ROW.fullmatch, text.split("\n")))
         ]
 
-    def steps(self) -> dict[str, str]:
-        """The ids of this user's job steps, by name."""
-        text = self.ask("squeue --noheader --all --steps", f"--user={os.getuid()}", "-o", "%i %j")
-        return {name: step for step, name in re.findall(r"^(\S+) (\S+)$", text, re.M)}
+    def visible_jobs(self) -> set[str]:
+        """The numbers of all jobs that this user may see."""
+        return set(self.ask("squeue --noheader --all --states=all --format=%A").split())
+
+    def steps(self, job_id: str) -> dict[str, str]:
+        """The names of a job's steps, by id. squeue omits those that a job's own node manages."""
+        text = self.ask("scontrol --oneliner show step", job_id)
+        return dict(re.findall(r"^StepId=(\S+\.[0-9]+) .*? Name=(\S*)", text, re.M))
+
+    def step_of(self, job: Job) -> str | None:
+        """The id of the step that has a cluster's node agents."""
+        steps = self.steps(job.scheduler.number or job.id)
+        return next((step for step, name in steps.items() if name == step_name(job)), None)
 
     def completing(self, job_id: str) -> str:
         """The hosts that have yet to report the job's end."""
@@ -159,12 +131,21 @@ class Slurm:
         if status and not re.search("already completing|Invalid job id", errors):
             raise Unreachable(f"scancel failed{said(errors)}")
 
-    def holding(self, job_id: str) -> Holding | None:
-        text = self.ask("scontrol --details show job", job_id)
+    def holding(self, job_id: str, by_host: bool = False) -> Holding | None:
+        """`by_host` must not be asked where nodes are private: scontrol then fails, or crashes."""
+        text = self.ask("scontrol --details show job" if by_host else "scontrol show job", job_id)
         # The id of an array's last task is also that of the whole.
         records = re.split(r"^(?=JobId=)", text, flags=re.M)
         own = next((r for r in records if r.startswith(f"JobId={job_id} ")), None)
         return parse_holding(own) if own else None
+
+    def memory_per_cpu(self, partition: str) -> int | None:
+        """A partition's limit on the MiB for each CPU: 0 if it has another, None if it has none."""
+        with ignored(Unreachable):  # partitions may be private
+            text = self.ask("scontrol --oneliner show partition", partition)
+            if found := re.search(r" MaxMemPer(CPU|Node)=([0-9]+)", text):
+                return int(found[2]) if found[1] == "CPU" else 0
+        return None
 
     def down_among(self, hosts: Sequence[str]) -> list[str]:
         return re.findall(r"^NodeName=(\S+) .*? State=DOWN", self._describe(hosts), re.M)
@@ -184,19 +165,3 @@ class Slurm:
 
 def _time(text: str) -> int | None:
     return int(text) if text.isdigit() else None
-
-
-def parse_holding(text: str) -> Holding:
-    state = re.search(r"^ +JobState=(\w+)", text, re.M)
-    times = re.search(r"^ +RunTime=([0-9:-]+) TimeLimit=([0-9:-]+)", text, re.M)
-    limit = parse_time_limit(times[2]) if times else None
-    left = limit - (parse_time_limit(times[1]) or 0) if times and limit else None
-    lines = re.findall(r"^ +Nodes=(\S+) CPU_IDs=([0-9,-]+) Mem=([0-9]+)", text, re.M)
-    shares = {
-        host: Share(parse_numbers(cpus, 1 << 16), int(memory))
-        for hosts, cpus, memory in lines
-        for host in parse_hosts(hosts)
-    }
-    if listed := re.search(r"^ +NodeList=(\S+)", text, re.M) if shares else None:
-        shares = {host: shares[host] for host in parse_hosts(listed[1]) if host in shares}
-    return Holding(state[1] if state else "UNKNOWN", shares, limit, left)

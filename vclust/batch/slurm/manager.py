@@ -20,19 +20,21 @@ from ...model.findings import Finding
 from ...model.report import Reporter
 from ...model.request import Request
 from ...model.states import State
+from ...model.units import PortRange
 from ...system.debug_log import ignored
 from ...system.directories import user_name
 from ..manager import Handover, Visit, with_heartbeat
 from ..scheduled.manager import ScheduledManager, Standing, settle
 from . import environment, states
-from .commands import Row, Slurm, configuration, step_name
+from .commands import Row, Slurm
+from .configuration import Configuration, configuration
 
 if TYPE_CHECKING:
     from .allocation import SlurmAllocation
 
 _STEPLESS_SECONDS = 15
-_EXIT_SECONDS = 15  # beyond the grace period, from a cluster's end to its launcher's
-_REPORT_SECONDS = 45  # slurmstepd repeats its report of a script's end every 15 s
+# From a cluster's end until Slurm has heard of it. slurmstepd repeats its report every 15 s.
+_REPORT_SECONDS = 60
 
 
 class SlurmManager(ScheduledManager):
@@ -44,7 +46,23 @@ class SlurmManager(ScheduledManager):
 
     @cached_property
     def here(self) -> str:
-        return environment.present_cluster() or configuration(self.settings).cluster
+        own = environment.present_cluster() if environment.is_on_a_node() else None
+        return own or configuration(self.settings).cluster
+
+    def present_cluster(self) -> str:
+        return environment.present_cluster() or self.here
+
+    def placed_in(self, cluster: str, job: Job) -> Job:
+        if cluster != self.here:
+            self.store.note_neighbour(self.here, cluster)
+            return job.noting(cluster=cluster, cell="")
+        return job.noting(cluster=cluster, cell=configuration(self.settings).controller)
+
+    def slurm(self, cluster: str) -> Slurm:
+        return Slurm(None if cluster == self.here else cluster)
+
+    def configuration_of(self, cluster: str) -> Configuration:
+        return configuration(self.settings, None if cluster == self.here else cluster)
 
     def refine(self, request: Request, script: bytes) -> Request:
         from .arguments import refine
@@ -74,7 +92,8 @@ class SlurmManager(ScheduledManager):
         from .submission import adopt
 
         self.sweep()  # on a compute node, no other command may come to do it
-        return adopt(self, Path(arguments[0]))
+        script_env = environment.read_original(int(arguments[1])) if arguments[1:] else None
+        return adopt(self, Path(arguments[0]), script_env)
 
     def present(self) -> str | None:
         return environment.job_id(os.environ)
@@ -84,15 +103,16 @@ class SlurmManager(ScheduledManager):
             raise UsageError(f"{job_id} is part of a heterogeneous job, where vclust does not run.")
         if not re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?", job_id) or not self.store.root.exists():
             return None
-        found = (self._lookup(cluster, job_id) for cluster in self._clusters())
-        return next(filter(None, found), None)
+        found = [job for name in self._clusters() if (job := self._lookup(name, job_id))]
+        live = (job for job in found if not job.state.ended)  # each cluster counts its own ids
+        return next(live, None) or max(found, key=lambda job: job.submitted_at, default=None)
 
     def find(self, job_id: str) -> Job | None:
         job = super().find(job_id)
         if not job and self._has_plugin and job_id.isdigit():
             with ignored(Unreachable), self._status() as status:
                 found = status.find(f"{job_id}@{self.settings.batch.slurm_cluster}")
-                return found and self._from_registered(found)
+                return next(iter(self._visible([found] if found else [])), None)
         return job
 
     def survey(self, user: str | None, ended: bool, reporter: Reporter) -> list[Job]:
@@ -110,7 +130,11 @@ class SlurmManager(ScheduledManager):
         suffix, registered = f"@{self.settings.batch.slurm_cluster}", {j.cluster: j for j in listed}
         others = [job for job in listed if job.user != user_name() and job.id.endswith(suffix)]
         own = [with_heartbeat(job, registered.get(job.cluster)) for job in own]
-        return own + list(map(self._from_registered, others))
+        try:
+            return own + self._visible(others)
+        except Unreachable as error:
+            reporter.notice(f"showing only your own records: {error}")
+            return own
 
     def directory(self, job: Job) -> JobDirectory:
         if not job.has_directory:
@@ -129,24 +153,51 @@ class SlurmManager(ScheduledManager):
             if not job.scheduler.is_array and self.current(job).state is State.RUNNING:
                 super().cancel(job)
                 return
-        self._slurm(job.scheduler.cluster).cancel(job.id)
+        self._scancel(job)
 
     def kill(self, job: Job, force: bool) -> None:
         if not job.has_directory:
             raise VclustError(
                 f"job {job.id} does not answer.", f"To end it all, run: scancel {job.id}"
             )
-        slurm = self._slurm(job.scheduler.cluster)
         if not job.scheduler.is_borrowed:
-            slurm.cancel(job.id)
+            self._scancel(job)
             return
-        if step := slurm.steps().get(step_name(job)):
+        if step := (slurm := self.slurm(job.scheduler.cluster)).step_of(job):
             slurm.cancel(step)
         self._signal_launcher(job, signal.SIGKILL)
         self.directory(job).write_outcome(job.as_lost(time.time()))
 
+    def release_ended(self, job: Job) -> None:
+        if not job.has_directory:
+            return
+        with ignored(Unreachable):
+            self.note_end(job)
+            if self.current(job).scheduler.is_held:
+                self._scancel(job)
+
+    def note_end(self, job: Job) -> None:
+        """Record an end that shows only in the job's absence from Slurm."""
+        record, found = JobDirectory.of(job).read(), self.current(job)
+        if record and not record.state.ended and found.state.ended and found.id == record.id:
+            JobDirectory.of(found).write_outcome(found)
+
+    def write_off_lost(self) -> None:
+        with ignored(Unreachable):
+            listed = {job.cluster for job in self._listing(False) if not job.state.ended}
+            for job in self._records():
+                if not job.state.ended and job.cluster not in listed:
+                    self.note_end(job)
+
+    def addresses(self, hosts: Sequence[str]) -> dict[str, str]:
+        return Slurm().addresses(hosts)
+
+    @property
+    def ports(self) -> PortRange | None:
+        return super().ports or configuration(self.settings).ports
+
     def explain_delay(self, job: Job) -> str:
-        hosts = self._slurm(job.scheduler.cluster).completing(job.id)
+        hosts = self.slurm(job.scheduler.cluster).completing(job.id)
         return hosts and (
             f"Slurm is ending job {job.label}, and has no answer from {hosts} yet. A host may be "
             f"cut off, or its epilog slow. To wait on, run: vclust wait {job.id}"
@@ -156,6 +207,11 @@ class SlurmManager(ScheduledManager):
         from .checks import check
 
         return check(self.settings)
+
+    def diagnose_site(self, options: Sequence[str]) -> Iterable[Finding]:
+        from .checks import check_site
+
+        return check_site(self.settings, options)
 
     def visit(
         self, argv: Sequence[str], hosts: str | None, options: Sequence[str]
@@ -167,15 +223,42 @@ class SlurmManager(ScheduledManager):
     def _has_heartbeat(self, job: Job) -> bool:
         return job.state is State.RUNNING and not job.scheduler.is_array
 
+    def _visible(self, registered: list[Job]) -> list[Job]:
+        """Those of other users' jobs that squeue would show too."""
+        jobs = list(map(self._from_registered, registered))
+        if not jobs or not os.getuid() or not configuration(self.settings).hides_jobs:
+            return jobs
+        shown = Slurm().visible_jobs()
+        return [job for job in jobs if job.id in shown]
+
     def _from_registered(self, registered: Job) -> Job:
         job = replace(registered, id=registered.id.partition("@")[0], backend=self.name)
         return job.noting(cluster=self.settings.batch.slurm_cluster)
 
-    def _slurm(self, cluster: str) -> Slurm:
-        return Slurm(None if cluster == self.here else cluster)
-
     def _clusters(self) -> list[str]:
-        return [self.here, *self.store.neighbours(self.here)]
+        """Those that may have this user's jobs, with the one that is most likely meant first."""
+        known = [self.here, *self.store.neighbours(self.here)]
+        meant = [environment.present_cluster(), *environment.named_clusters()]
+        return list(dict.fromkeys([*(name for name in meant if name in known), *known]))
+
+    def _is_of_a_namesake(self, job: Job) -> bool:
+        """Whether the job went to another cluster that has this one's name, and shares its home."""
+        notes = job.scheduler
+        is_here = notes.cell and notes.cluster == self.here
+        return bool(is_here) and notes.cell != configuration(self.settings).controller
+
+    def _scancel(self, job: Job) -> None:
+        if self._is_of_a_namesake(job) and not self._rows(job):
+            raise UsageError(
+                f"job {job.label} is in another Slurm cluster of this name.",
+                f"Cancel it where the controller is {job.scheduler.cell}.",
+            )
+        self.slurm(job.scheduler.cluster).cancel(job.id)
+
+    def _rows(self, job: Job) -> list[Row]:
+        rows = self.slurm(job.scheduler.cluster).queue(job.id)
+        is_array = job.scheduler.is_array
+        return [row for row in rows if (is_array or row.id == job.id) and states.is_about(row, job)]
 
     def _records(self) -> list[Job]:
         jobs = self.store.everything()
@@ -205,15 +288,15 @@ class SlurmManager(ScheduledManager):
         notes = job.scheduler
         if job.state.ended and notes.is_borrowed:
             return Standing(job, True)
-        rows = self._slurm(notes.cluster).queue(job.id)
-        rows = [r for r in rows if (notes.is_array or r.id == job.id) and states.is_about(r, job)]
+        rows = self._rows(job)
         if notes.is_array:
             job = self._array(self._reread(job), rows)
         else:
             job = self._settled(self._reread(job), rows[0] if rows else None)
-            job = self._with_steps(notes.cluster, [job])[0]
-        is_free = notes.is_borrowed or all(row.state in states.ENDINGS for row in rows)
-        return Standing(job, job.state.ended and is_free)
+            job = self._with_step(job)
+        is_free = all(row.state in (*states.ENDINGS, "REVOKED") for row in rows)
+        is_over = is_free or notes.is_borrowed or job.scheduler.is_held
+        return Standing(job, job.state.ended and is_over)
 
     def _listing(self, ended: bool) -> list[Job]:
         if not self.store.root.exists():
@@ -223,31 +306,33 @@ class SlurmManager(ScheduledManager):
         for cluster in self._clusters():
             found = [
                 self._settled(job, row)
-                for row in self._slurm(cluster).queue()
+                for row in self.slurm(cluster).queue()
                 if (job := self._lookup(cluster, row.id)) and states.is_about(row, job)
             ]
-            jobs += self._with_steps(cluster, found)
-        seen = {(job.id, job.cluster) for job in jobs}
+            jobs += map(self._with_step, found)
+        seen = {(job.id, job.cluster): job for job in jobs}  # a federation lists a job twice
+        jobs = list(seen.values())
         for job in earlier:
             if (job.id, job.cluster) not in seen and not job.scheduler.is_array:
                 jobs.append(self._settled(JobDirectory.of(job).read() or job, None))
         return jobs
 
     def _settled(self, record: Job, row: Row | None) -> Job:
+        """Reconcile a job with its row. Only an end that the row states is put on record."""
+        if not row and not record.state.ended and self._lives_unlisted(record):
+            return record
         # Under an array's own id, Slurm lists those of its tasks that were cancelled together.
         is_part = "_" in record.id or record.scheduler.is_array
         has_own_directory = not is_part or record.job_dir != record.scheduler.submission
-        job = settle(record, states.view_of(row, record), has_own_directory)
-        before = time.time() - self.settings.grace_period - _EXIT_SECONDS
-        if row and states.is_left_over(job, row, before):
-            # Slurm has not heard of its end. If slurmctld is just back, the report may yet come.
-            with ignored(VclustError, OSError):
-                overdue = JobDirectory.of(job).overdue_since
-                if not (since := overdue.read()):
-                    overdue.write(time.time(), durable=False)
-                elif time.time() - since > _REPORT_SECONDS:
-                    self._slurm(job.scheduler.cluster).cancel(job.id)
-        return job
+        job = settle(record, states.view_of(row, record), bool(row) and has_own_directory)
+        before = time.time() - self.settings.grace_period - _REPORT_SECONDS
+        return job.noting(is_held=True) if row and states.is_left_over(job, row, before) else job
+
+    def _lives_unlisted(self, job: Job) -> bool:
+        """Whether there is cause to doubt the end of a job that Slurm does not list."""
+        from ...jobs.launcher_link import answers
+
+        return self._is_of_a_namesake(job) or answers(job)
 
     def _array(self, array: Job, rows: list[Row]) -> Job:
         if array.state.ended:
@@ -255,14 +340,15 @@ class SlurmManager(ScheduledManager):
         cluster, queued = array.scheduler.cluster, {row.id: row for row in rows}
         ids = queued.keys() | self.store.started_tasks(cluster, array.id)
         found = filter(None, (self._lookup(cluster, task) for task in sorted(ids)))
-        if not (tasks := [self._settled(task, queued.get(task.id)) for task in found]):
-            return settle(array, states.view_of(None, array))
-        if (whole := states.whole_array(array, tasks)).state.ended:
+        tasks = [self._settled(task, queued.get(task.id)) for task in found]
+        if not tasks or (not rows and self._is_of_a_namesake(array)):
+            return self._settled(array, None)
+        if (whole := states.whole_array(array, tasks)).state.ended and rows:
             JobDirectory.of(whole).write_outcome(whole)
         return whole
 
-    def _with_steps(self, cluster: str, jobs: list[Job]) -> list[Job]:
-        """Reconcile jobs in others' allocations, where only a step shows that a cluster lives."""
+    def _with_step(self, job: Job) -> Job:
+        """Reconcile a job in another's allocation, where only a step shows that a cluster lives."""
 
         def needs_step(job: Job) -> bool:
             if not job.scheduler.is_borrowed or job.state.ended:
@@ -272,10 +358,8 @@ class SlurmManager(ScheduledManager):
                 return job.state is State.RUNNING or age > _STEPLESS_SECONDS
             return False
 
-        steps = self._slurm(cluster).steps() if any(map(needs_step, jobs)) else {}
-        for index, job in enumerate(jobs):
-            if needs_step(job) and step_name(job) not in steps:
-                job = self._reread(job)
-                seen = Liveness.GONE if needs_step(job) else Liveness.UNKNOWN
-                jobs[index] = reconcile(job, Observation(launcher=seen))
-        return jobs
+        if not needs_step(job) or self.slurm(job.scheduler.cluster).step_of(job):
+            return job
+        is_alive, job = self._lives_unlisted(job), self._reread(job)
+        seen = Liveness.GONE if needs_step(job) and not is_alive else Liveness.UNKNOWN
+        return reconcile(job, Observation(launcher=seen))

@@ -28,7 +28,10 @@ _RETRY_SECONDS = 60
 
 
 class Salloc:
-    def __init__(self, argv: Sequence[str]) -> None:
+    """`slurm` is the cluster that will have the job, or None if salloc is to choose one."""
+
+    def __init__(self, argv: Sequence[str], slurm: commands.Slurm | None) -> None:
+        self.slurm = slurm
         self._env = environment.for_submission()
         with commands.starting(argv[0]), Lifeline() as self._lifeline:
             command, fds = [*argv, "/bin/sh", "-c", _HOLDER], [self._lifeline.fd]
@@ -66,7 +69,8 @@ class Salloc:
                 raise commands.refusal("salloc", "\n".join(said))
             if not self.job_id and (found := re.search(r"(?:Pending|Granted) job \w+ (\d+)", news)):
                 self.job_id = found[1]
-                on_id(self.job_id)
+                if self.slurm:
+                    on_id(self.job_id)
             if not _ROUTINE.search(news) and len(said) < 100:
                 said.append(news)
 
@@ -82,14 +86,14 @@ class Salloc:
             self._child.wait(0 if self._errors.is_alive() else 5)
         if self._child.returncode is not None:
             self._lifeline.cut()
-        if self._has_given_up and self.job_id:
-            self._cancel()
+        if self._has_given_up and self.job_id and self.slurm:
+            self._cancel(self.slurm)
 
-    def _cancel(self) -> None:
+    def _cancel(self, slurm: commands.Slurm) -> None:
         deadline = time.monotonic() + _RETRY_SECONDS
         while time.monotonic() < deadline:
             with ignored(Unreachable):
-                return commands.Slurm().cancel(self.job_id)
+                return slurm.cancel(self.job_id)
             time.sleep(2)
         raise Unreachable(
             f"Slurm does not answer, so job {self.job_id} keeps its nodes.",
@@ -98,7 +102,7 @@ class Salloc:
 
     def _explain_wait(self, last: str, reporter: Reporter) -> str:
         with ignored(Unreachable):
-            for row in commands.Slurm().queue(self.job_id) if self.job_id else ():
+            for row in self.slurm.queue(self.job_id) if self.job_id and self.slurm else ():
                 reason = states.explain_wait(row)
                 if reason not in ("", last) and row.state in ("PENDING", "CONFIGURING"):
                     reporter.notice(f"job {self.job_id} is pending: {reason}")
@@ -125,6 +129,5 @@ class Salloc:
             self._errors.join(5)
             self._news.put(None)
             return
-        pairs = (os.fsdecode(entry).partition("=") for entry in text[:-2].split(b"\0"))
-        shells = ("_", "PWD", "OLDPWD", "SHLVL")
-        self._news.put({k: v for k, _, v in pairs if self._env.get(k) != v and k not in shells})
+        pairs, shells = environment.parse_variables(text).items(), ("_", "PWD", "OLDPWD", "SHLVL")
+        self._news.put({k: v for k, v in pairs if self._env.get(k) != v and k not in shells})

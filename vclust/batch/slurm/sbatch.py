@@ -15,6 +15,8 @@ from ...system.files import write_atomically
 from . import commands, environment
 
 _SEARCH_SECONDS = 30
+# A shell drops or changes variables, such as bash's exported functions, and so does Python. So the
+# launcher is handed the environment as Slurm made it.
 _SCRIPT = """\
 #!/bin/sh
 directory={directory}
@@ -23,7 +25,9 @@ if [ ! -d "$directory" ]; then
         "Set job-dir in config.yaml, or VCLUST_JOB_DIR, to a place that is." >&2
     exit 125
 fi
-exec {launcher} slurm "$directory"
+exec {launcher} slurm "$directory" 3 3<<END
+$(command -p base64 /proc/$$/environ)
+END
 """
 
 

@@ -21,7 +21,6 @@ ENDINGS = {
     "COMPLETED": imposed("Slurm ended it, and its launcher left no result", State.LOST),
     "FAILED": imposed("Slurm ended it, and its launcher left no result", State.FAILED),
     "CANCELLED": CANCELLED,
-    "REVOKED": imposed("another cluster of the federation took it"),
     "PREEMPTED": imposed("it was preempted"),
     "TIMEOUT": TIMED_OUT,
     "DEADLINE": imposed("it could not finish by its deadline", State.TIMEOUT),
@@ -34,6 +33,8 @@ ENDINGS = {
 
 def is_about(row: Row, job: Job) -> bool:
     """Whether a row is this job's. Slurm reuses ids, but a script's path is the job's own."""
+    if not job.scheduler.submission and job.scheduler.submit_time:
+        return row.submitted_at == job.scheduler.submit_time
     return os.path.basename(job.scheduler.submission) in row.command
 
 
@@ -44,9 +45,11 @@ def explain_wait(row: Row) -> str:
     return "" if row.state == "PENDING" else row.state.lower()
 
 
-def view_of(row: Row | None, job: Job) -> SchedulerView:
+def view_of(row: Row | None, job: Job) -> SchedulerView | None:
     """Translate a job's row in the queue, or its lack of one."""
     notes = job.scheduler
+    if row and row.state == "REVOKED":  # another cluster of a federation has it, and does not say
+        return None
     if not row and "_" in job.id and job.job_dir == notes.submission:
         reason = "it was cancelled before it began, or its array has no such task"
         return SchedulerView(State.CANCELLED, reason)

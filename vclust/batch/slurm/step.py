@@ -14,6 +14,9 @@ from .commands import step_name
 from .host_lists import format_counts
 
 HOST_VARIABLE = "SLURMD_NODENAME"
+# A step inherits the job's GPUs for each task, and an agent is one task. Steps ignore a count for
+# each socket, so one that names it gets all of the job's GPUs on each host, however many those are.
+ALL_GPUS = "--gpus-per-socket=1"
 _BY_SLURM = {
     "DUE TO TIME LIMIT|exceeded its time limit": lifecycle.TIMED_OUT,
     "DUE TO PREEMPTION": lifecycle.imposed("it was preempted"),
@@ -23,7 +26,7 @@ _BY_SLURM = {
 
 
 def command_line(
-    job: Job, placement: Placement, has_vms: bool, for_helper: str | None
+    job: Job, placement: Placement, options: Sequence[str], has_vms: bool, for_helper: str | None
 ) -> list[str]:
     """The srun that starts the agents. It overlaps other steps, so the user's still get CPUs."""
     hosts = placement.hosts
@@ -33,7 +36,7 @@ def command_line(
         f"--job-name={step_name(job)}",
         f"--nodes={len(hosts)}",
         f"--ntasks={len(hosts)}",
-        *([f"--nodelist={','.join(hosts)}"] if job.scheduler.is_borrowed else []),
+        *options,
         *("--ntasks-per-node=1", "--overlap", "--whole", "--mem=0", "--cpu-bind=none"),
         *("--kill-on-bad-exit=1", "--wait=0", "--mpi=none", "--export=ALL", "--chdir=/"),
         *([f"--vm={for_helper}"] if for_helper else []),

@@ -2,7 +2,9 @@
 
 import os
 import time
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -17,32 +19,37 @@ from ...system.files import remove_tree
 from .. import outputs
 from ..manager import Handover
 from ..scheduled import submission
-from ..scheduled.manager import ScheduledManager
-from . import commands, environment, sbatch
-from .allocation import SlurmAllocation, fit
+from . import environment, sbatch
+from .allocation import SlurmAllocation
 from .arguments import Arguments
+from .configuration import configuration
+from .fitting import fit
 from .salloc import Salloc
 
-# SIGURG does nothing to a process that does not expect it.
-_WARNING = Option("signal", "B:URG@60")
+if TYPE_CHECKING:
+    from .manager import SlurmManager
 
 
-def allocate(manager: ScheduledManager, request: Request, reporter: Reporter) -> SlurmAllocation:
+def allocate(manager: "SlurmManager", request: Request, reporter: Reporter) -> SlurmAllocation:
     settings, present = manager.settings, manager.present()
     # In a job that vclust has a cluster in already, `run --new` makes another job.
     if present and present != os.environ.get("VCLUST_JOB_ID"):
         environment.refuse_heterogeneous(os.environ)
         with submission.borrowed(manager, present, request, reporter) as borrowed:
-            return SlurmAllocation(settings, request, borrowed, os.environ)
+            return SlurmAllocation(manager, request, borrowed, os.environ)
     arguments = Arguments("salloc", request, settings.batch.batch_args)
-    if arguments.has("clusters"):
-        raise UsageError("alloc runs on this host's Slurm cluster.", "For another, use batch.")
-    salloc = Salloc(arguments.argv(commands.configuration(settings).counts_memory))
+    # With several clusters, salloc says which it has chosen only once the job is granted.
+    first, *others = arguments.clusters or [manager.here]
+    is_known = not others and first != "all"
+    argv = arguments.argv(configuration(settings))
+    salloc = Salloc(argv, manager.slurm(first) if is_known else None)
     job: Job | None = None
 
-    def on_id(job_id: str) -> Job:
+    def on_id(job_id: str, cluster: str = first) -> Job:
         nonlocal job
-        job = replace(submission.create_job(manager, request), id=job_id, name=arguments.job_name)
+        job = replace(job or submission.create_job(manager, request), id=job_id)
+        job = replace(job, name=arguments.job_name).noting(is_sized=arguments.is_sized)
+        job = manager.placed_in(cluster, job)
         JobDirectory.of(job).write_submission(job)
         manager.store.link(job)
         return job
@@ -50,7 +57,11 @@ def allocate(manager: ScheduledManager, request: Request, reporter: Reporter) ->
     try:
         with reporter.working():
             env = salloc.await_grant(on_id, reporter)
-        return SlurmAllocation(settings, request, job or on_id(env["SLURM_JOB_ID"]), env, salloc)
+        cluster = env.get("SLURM_CLUSTER_NAME", first)
+        salloc.slurm = manager.slurm(cluster)
+        if not job or job.scheduler.cluster != cluster:
+            job = on_id(env["SLURM_JOB_ID"], cluster)
+        return SlurmAllocation(manager, request, job, env, salloc)
     except BaseException as error:
         try:
             salloc.release(None)
@@ -61,21 +72,26 @@ def allocate(manager: ScheduledManager, request: Request, reporter: Reporter) ->
 
 
 def submit(
-    manager: ScheduledManager, request: Request, handover: Handover, reporter: Reporter
+    manager: "SlurmManager", request: Request, handover: Handover, reporter: Reporter
 ) -> Job:
     if (present := manager.present()) and not handover.is_batch:
         environment.refuse_heterogeneous(os.environ)
-        return submission.detach_here(
-            manager, present, request, handover, reporter, lambda it: fit(request, it, os.environ)
-        )
+        check_fit = partial(fit, manager, request, os.environ)
+        return submission.detach_here(manager, present, request, handover, reporter, check_fit)
     job = submission.create_job(manager, request)
     directory = JobDirectory.of(job)
     with submission.removed_on_error(job):
         arguments = _for_sbatch(request, handover, manager.settings.batch.batch_args, directory)
-        job = replace(job, name=arguments.job_name)
-        job = job.noting(submission=job.job_dir, is_array=arguments.has("array"))
+        wanted = arguments.carry_warning()
+        argv = arguments.argv(configuration(manager.settings))
+        job = manager.placed_in(manager.here, replace(job, name=arguments.job_name)).noting(
+            submission=job.job_dir,
+            is_array=arguments.has("array"),
+            is_sized=arguments.is_sized,
+            warning=wanted.number,
+            warns_script=wanted.is_for_script,
+        )
         submission.write_order(job, request, handover)
-        argv = arguments.argv(commands.configuration(manager.settings).counts_memory)
     try:
         with reporter.working():
             job_id, cluster = sbatch.submit(argv, directory, reporter)
@@ -83,14 +99,14 @@ def submit(
         if not isinstance(error, Unreachable):  # else the job may yet start
             remove_tree(directory.path)
         raise
-    if cluster and cluster != manager.here:
-        manager.store.note_neighbour(manager.here, cluster)
-    job = replace(job, id=job_id).noting(cluster=cluster or manager.here)
+    job = manager.placed_in(cluster or manager.here, replace(job, id=job_id))
     submission.note_submitted(manager.store, job, reporter)
     return job
 
 
-def adopt(manager: ScheduledManager, path: Path) -> SlurmAllocation:
+def adopt(
+    manager: "SlurmManager", path: Path, script_env: dict[str, str] | None
+) -> SlurmAllocation:
     """Take over a job. Each start of it, and each task of an array, is a cluster of its own."""
     (order, store), env = submission.read_order(path), os.environ
     job, restarts = order.job, int(env.get("SLURM_RESTART_COUNT", 0))
@@ -101,7 +117,9 @@ def adopt(manager: ScheduledManager, path: Path) -> SlurmAllocation:
         job = replace(job, cluster=directory.path.name, job_dir=str(directory.path))
     cluster = environment.present_cluster() or job.scheduler.cluster
     job = replace(job, id=environment.job_id(env) or job.id)
-    job = job.noting(cluster=cluster, is_array=False, restarts=restarts)
+    if cluster != job.scheduler.cluster:  # its submitter has named another, or a federation has
+        store.note_neighbour(job.scheduler.cluster, cluster)
+    job = manager.placed_in(cluster, job).noting(is_array=False, restarts=restarts)
     last = store.find(cluster, job.id) if is_restart else None
     # Slurm may have killed the last launcher outright, as it does in a suspended job.
     if last and last.state is not State.PENDING and not last.state.ended:
@@ -111,7 +129,7 @@ def adopt(manager: ScheduledManager, path: Path) -> SlurmAllocation:
     with submission.adopting(store, job):
         if order.is_batch:
             JobDirectory.of(job).outputs.write(outputs.own_files())
-        return SlurmAllocation(manager.settings, order.request, job, env)
+        return SlurmAllocation(manager, order.request, job, env, script_env=script_env)
 
 
 def _for_sbatch(
@@ -119,7 +137,7 @@ def _for_sbatch(
 ) -> Arguments:
     if not handover.is_batch:
         log = Option("output", str(job.logs / "launcher.log").replace("%", "%%"))
-        arguments = Arguments("sbatch", request, site, [_WARNING, Option("no-requeue")], [log])
+        arguments = Arguments("sbatch", request, site, [Option("no-requeue")], [log])
         if arguments.has("array"):
             raise UsageError("alloc makes one cluster.", "For an array, use batch.")
         return arguments
@@ -127,7 +145,9 @@ def _for_sbatch(
     stated = [Option(name, pattern) for name, pattern in named if pattern is not None]
     is_array = Arguments("sbatch", request, site).has("array")
     default = Option("output", "vclust-%A_%a.out" if is_array else outputs.DEFAULT)
-    arguments = Arguments("sbatch", request, site, [_WARNING, default], stated)
+    # As sbatch does, Slurm names the job after its script.
+    names = [Option("job-name", os.path.basename(script)) for script in handover.scripts[:1]]
+    arguments = Arguments("sbatch", request, site, [default, *names], stated)
     for pattern in filter(None, (value_of(arguments.options, name) for name, _ in named)):
         if "%" not in os.path.dirname(pattern) and not arguments.has("chdir"):
             outputs.check(pattern, handover.scripts)  # Slurm would fail without a word

@@ -105,6 +105,8 @@ def await_end(jobs: Jobs, job: Job, timeout: float | None = None, as_json: bool 
         print_json(summary(job))
     elif job.reason:
         say(job.end_message)
+    if job.holding_message:
+        say(job.holding_message)
     return job.exit_status or 0
 
 
@@ -121,4 +123,4 @@ def cancel(words: tuple[str, ...], force: bool) -> None:
         if job.state.ended:
             say(f"job {job.label} had already ended.")
     with TerminalReporter().working("waiting for the end of the job"):
-        Jobs().cancel([job for job in chosen if not job.state.ended], force)
+        Jobs().cancel(chosen, force)

@@ -60,7 +60,7 @@ def submit(request: Request, batch: Batch, reporter: Reporter) -> Job:
 
 
 def _keep(directory: JobDirectory, name: str, script: Script) -> str:
-    write_atomically(directory.path / name, script.text)
+    write_atomically(directory.path / name, script.text, mode=0o700)
     return str(directory.path / name)
 
 

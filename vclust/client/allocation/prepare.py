@@ -37,6 +37,8 @@ def _prepare(
     request: Request, reporter: Reporter, may_nest: bool, script: bytes | None
 ) -> Prepared:
     settings = load_settings()
+    if request.boot_timeout:  # etcd's start follows it too
+        settings = replace(settings, boot_timeout=request.boot_timeout)
     manager = backend_for_allocation(settings, request.backend)
     jobs = Jobs(settings, manager)
     if outer := None if may_nest else jobs.enclosing():

@@ -18,6 +18,7 @@ from ...jobs.vm_sets import fold
 from ...model.errors import UsageError, VclustError
 from ...model.report import Reporter
 from ...model.text import printable
+from ...protocol.streams import COPY_MARK
 from ..run.execution import Execution, with_caller
 from .scripts import RECEIVE, SEND, WITH_TAR
 from .unpacking import Unpacker
@@ -104,7 +105,7 @@ class Copier:
                 stdout.sendall(view, socket.MSG_NOSIGNAL)
 
         argv = ["sh", "-c", WITH_TAR + script, "sh", *arguments]
-        command = with_caller(Command(argv, {}, user=self._user))
+        command = with_caller(Command(argv, {COPY_MARK: "1"}, user=self._user))
         with self._reporter.working("copying"):
             results = Execution(
                 self._job, ranks, command, stdin.fileno() if stdin else None, hear

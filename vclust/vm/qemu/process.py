@@ -151,6 +151,8 @@ class QemuProcess:
     async def stop(self) -> None:
         self._on_event = lambda _: None
         self._children.send_signal(self._child, signal.SIGTERM)
+        if signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, ()):  # then also in QEMU
+            await self._quit()
         await asyncio.wait([self.exited], timeout=_EXIT_SECONDS)
         self._children.send_signal(self._child, signal.SIGKILL)
         await asyncio.wait([self.exited], timeout=_EXIT_SECONDS)
@@ -194,6 +196,12 @@ class QemuProcess:
             return await self._qmp.execute(command, arguments)
         except (QMPError, EOFError, OSError) as error:
             raise await self._failure(error) from None
+
+    async def _quit(self) -> None:
+        if not self._listener:  # it has no monitor yet, and so has written nothing
+            self._children.send_signal(self._child, signal.SIGKILL)
+        with ignored(QMPError, EOFError, OSError):
+            await asyncio.wait_for(self._qmp.execute("quit"), _EXIT_SECONDS)
 
     async def _failure(self, cause: object) -> QemuFailed:
         await asyncio.wait([self.exited], timeout=1)

@@ -1,0 +1,3 @@
+from tests.support.lab.fixtures import production, production_lab
+
+__all__ = ["production", "production_lab"]

@@ -1,0 +1,83 @@
+"""Chooses the options that get a job the memory of its VMs, and no more.
+
+Slurm multiplies `--mem-per-cpu` by the CPUs that it grants, which can be a whole core or a whole
+node for one task. `--mem` is exact, but must know how many VMs a host will have. Which of them fits
+depends on nodes, limits and plugins that a user may not even see, so Slurm itself is asked.
+"""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from ...model.request import Request
+from ...model.scheduler_options import Option, value_of
+from ..scheduled.placement import memory_for
+
+_SPARE_CPUS = 1 / 8  # that may be charged, to leave Slurm free in its choice of hosts
+_MOST_MEMORY = 1 << 25  # MiB of one host
+
+
+class Grant(NamedTuple):
+    """What Slurm would give a job."""
+
+    cpus: int
+    hosts: int
+    # The most MiB for each CPU, or 0. Slurm adds CPUs to keep to it, though not in a trial.
+    limit: int = 0
+
+    def cpus_for(self, memory: int) -> int:
+        return -(-memory // self.limit) if self.limit else 1
+
+
+Trial = Callable[[list[Option]], Grant | None]  # None: Slurm would refuse the job
+
+
+def choose(request: Request, stated: Sequence[Option], try_out: Trial) -> list[Option]:
+    """`stated` are the job's other options, which `try_out` adds to those that it is given."""
+    count, each = len(request.templates()), request.most_cpus
+    size = -(-memory_for(request, 1) // each)
+    grant = try_out(per_cpu := [Option("mem-per-cpu", f"{size}M")])
+    if grant and grant.cpus <= count * each * (1 + _SPARE_CPUS) and grant.cpus_for(size) == 1:
+        return per_cpu
+    if count == 1:
+        return _for_each_host(request, 1)
+    if (most := value_of(stated, "ntasks-per-node") or "").isdecimal():
+        return _for_each_host(request, int(most))
+    # If even this is refused, the cause is not memory, and the real request will name it.
+    if fewest := try_out(_for_each_host(request, 1)):
+        return next(filter(try_out, _spreads(request, stated, fewest)), per_cpu)
+    return per_cpu
+
+
+def whole_host(request: Request, try_out: Trial) -> list[Option]:
+    """All of a host's memory, or as much as a limit such as MaxMemPerCPU allows."""
+    sizes = range(memory_for(request, 1), _MOST_MEMORY, 64)
+
+    def is_refused(size: int) -> bool:
+        grant = try_out([Option("mem", f"{size}M")])
+        return not grant or grant.cpus_for(size) > grant.cpus // grant.hosts
+
+    whole = try_out(everything := [Option("mem", "0")])
+    if (whole and not whole.limit) or is_refused(sizes[0]):
+        return everything
+    return [Option("mem", f"{sizes[bisect_left(sizes, True, key=is_refused) - 1]}M")]
+
+
+def _for_each_host(request: Request, ranks: int) -> list[Option]:
+    return [Option("mem", f"{memory_for(request, ranks)}M")]
+
+
+def _spreads(request: Request, stated: Sequence[Option], fewest: Grant) -> Iterator[list[Option]]:
+    """The options for an even spread over more and more hosts, as far as -N allows."""
+    count, nodes, last = len(request.templates()), value_of(stated, "nodes"), 0
+    bound = re.fullmatch(r"(?:[0-9]+-)?([0-9]+)", nodes or str(count))
+    for hosts in range(fewest.hosts, min(int(bound[1]) if bound else fewest.hosts, count) + 1):
+        if (ranks := -(-count // hosts)) != last:
+            last, memory = ranks, memory_for(request, ranks)
+            cpus = max(ranks * request.most_cpus, fewest.cpus_for(memory))
+            yield [
+                Option("nodes", str(hosts)),
+                Option("mem", f"{memory}M"),
+                Option("mincpus", str(cpus)),  # or Slurm could give one host most of the CPUs
+            ]

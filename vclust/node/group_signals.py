@@ -1,0 +1,50 @@
+"""Tells whether a signal has come to this process alone, or to its children too.
+
+Slurm does either, by its settings and by scancel's options. A signal is to arrive just once.
+"""
+
+import re
+import signal
+from pathlib import Path
+
+from ..system import spawn
+from ..system.debug_log import ignored
+
+
+class Witness:
+    """A child that blocks every signal, so that the kernel keeps a list of them."""
+
+    def __init__(self) -> None:
+        self._child: spawn.Child | None = None
+        self._seen = 0  # a bit for each signal that has not been asked about
+        self._start()
+
+    def has_seen(self, number: int) -> bool:
+        """Whether the children have had that signal since the last such question."""
+        if pending := self._pending():
+            self.close()  # which is the one way to empty its list
+            self._start()
+        self._seen, bit = self._seen | pending, 1 << (number - 1)
+        self._seen, was_seen = self._seen & ~bit, self._seen & bit
+        return bool(was_seen)
+
+    def close(self) -> None:
+        if self._child:
+            with self._child as child:
+                child.kill()
+            self._child = None
+
+    def _pending(self) -> int:
+        with ignored(OSError):  # psutil does not read this line
+            status = Path(f"/proc/{self._child.pid}/status").read_text() if self._child else ""
+            if found := re.search(r"^ShdPnd:\s*(\w+)", status, re.M):
+                return int(found[1], 16)
+        return 0
+
+    def _start(self) -> None:
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            with ignored(OSError):
+                self._child = spawn.start(["/bin/cat"], stdin=spawn.PIPE, cwd="/")
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
