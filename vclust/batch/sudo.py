@@ -5,9 +5,10 @@ import subprocess
 
 from ..config.site import SiteSettings
 from ..keystore.faults import EtcdFull
-from ..model.errors import Cause, UsageError, VclustError, error_for, os_errors_as
+from ..model.errors import Cause, UsageError, VclustError, os_errors_as
 from ..privileged import messages
 from ..privileged.messages import Admitted, Create, Delete, Init, Initialised, Refusal, Resume
+from ..protocol.envelope import error_for
 from ..system import codec, spawn
 
 _HELPER_SECONDS = 190  # it gives itself less

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 from .. import __version__
-from ..model.errors import UsageError, VclustError, describe, nearest
+from ..model.errors import UsageError, VclustError, nearest
+from ..model.report import describe
 from ..model.text import quoted
 from ..system import limits, signals
 from ..system.debug_log import ignored

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from ..model import units
-from ..model.errors import UsageError, blamed_on
+from ..model.errors import UsageError
+from ..model.report import blamed_on
 from ..model.text import quoted
 
 if TYPE_CHECKING:

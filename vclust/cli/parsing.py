@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from ..model.errors import UnknownOption, closest
+from ..model.errors import closest
+from ..model.scheduler_options import UnknownOption
 
 
 class _Passing(click.Command):

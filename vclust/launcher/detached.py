@@ -13,8 +13,8 @@ from msgspec import Struct
 from ..batch.backends import open_backend
 from ..config.settings import load_settings
 from ..jobs.directory import JobDirectory
-from ..model.errors import VclustError, describe
-from ..model.report import Reporter
+from ..model.errors import VclustError
+from ..model.report import Reporter, describe
 from ..model.request import Request
 from ..node.plan import Plan
 from ..system.codec import convert

@@ -17,9 +17,9 @@ from ..jobs.directory import RECORD
 from ..jobs.record import Job
 from ..model import lifecycle
 from ..model.definition import vm_name
-from ..model.errors import Unreachable, VclustError, describe
+from ..model.errors import Unreachable, VclustError
 from ..model.lifecycle import EndCause, Ending, Lifecycle
-from ..model.report import Reporter
+from ..model.report import Reporter, describe
 from ..model.states import State, VmState
 from ..node.plan import Plan
 from ..protocol import events

@@ -35,14 +35,6 @@ class UsageError(VclustError):
     cause = Cause.USAGE
 
 
-class UnknownOption(UsageError):
-    """It is not vclust's, and there is no scheduler to pass it to."""
-
-    def __init__(self, word: str) -> None:
-        super().__init__(f"No such option: {word}")
-        self.word = word
-
-
 class Finished(VclustError):
     """No failure: a dry run has given its answer, and there is nothing more to do."""
 
@@ -68,11 +60,6 @@ class Denied(VclustError):
     cause = Cause.DENIED
 
 
-def error_for(cause: Cause, message: str, hint: str = "") -> VclustError:
-    kinds = (VclustError, UsageError, Finished, Unreachable, Busy, Denied)
-    return next(kind for kind in kinds if kind.cause is cause)(message, hint)
-
-
 @contextmanager
 def os_errors_as(kind: type[VclustError], failure: str, hint: str = "") -> Iterator[None]:
     """Raise an OSError of the block as `kind`, with a message such as "cannot read X: why"."""
@@ -80,21 +67,6 @@ def os_errors_as(kind: type[VclustError], failure: str, hint: str = "") -> Itera
         yield
     except OSError as error:
         raise kind(f"{failure}: {error.strerror or error}.", hint) from None
-
-
-@contextmanager
-def blamed_on(source: str) -> Iterator[None]:
-    """Begin a UsageError of the block with the option or the file that is its `source`."""
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{source}: {error.message}", error.hint) from None
-
-
-def describe(error: VclustError | OSError) -> str:
-    if isinstance(error, VclustError):
-        return str(error)
-    return f"{error.filename}: {error.strerror}." if error.filename else f"{error}."
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from .errors import VclustError, describe
+from .errors import VclustError
+from .report import describe
 
 OK, WARNING, FAILURE = "ok", "warning", "failure"
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from .errors import UsageError, VclustError
+
 
 class Reporter:
     """Ignores everything. Methods may be called from any thread."""
@@ -22,3 +24,18 @@ class Reporter:
             yield
         finally:
             self.progress(None)
+
+
+@contextmanager
+def blamed_on(source: str) -> Iterator[None]:
+    """Begin a UsageError of the block with the option or the file that is its `source`."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{source}: {error.message}", error.hint) from None
+
+
+def describe(error: VclustError | OSError) -> str:
+    if isinstance(error, VclustError):
+        return str(error)
+    return f"{error.filename}: {error.strerror}." if error.filename else f"{error}."

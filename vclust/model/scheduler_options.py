@@ -128,3 +128,11 @@ def parse_directives(script: bytes) -> list[Option]:
         if len(options) > MAX_DIRECTIVES:
             raise UsageError(f"the script is past the limit of {MAX_DIRECTIVES} #SBATCH options.")
     return options
+
+
+class UnknownOption(UsageError):
+    """It is not vclust's, and there is no scheduler to pass it to."""
+
+    def __init__(self, word: str) -> None:
+        super().__init__(f"No such option: {word}")
+        self.word = word

@@ -18,8 +18,9 @@ from typing import TYPE_CHECKING, Any
 from ..config.settings import load_settings
 from ..jobs.cluster_dir import CONTROL_SOCKET, NODE_SOCKET
 from ..jobs.directory import JobDirectory
-from ..model.errors import VclustError, describe
+from ..model.errors import VclustError
 from ..model.placement import Endpoint, Placement
+from ..model.report import describe
 from ..protocol import calls, envelope, events
 from ..protocol.events import tell
 from ..protocol.hosts import LauncherHost, ScheduledHosts

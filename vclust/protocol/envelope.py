@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar, cast, get_args, get_origin
 
 from msgspec import Struct
 
-from ..model.errors import Cause, VclustError, describe, error_for
+from ..model.errors import Busy, Cause, Denied, Finished, Unreachable, UsageError, VclustError
+from ..model.report import describe
 from ..system import codec
 
 Result = TypeVar("Result")
@@ -130,3 +131,8 @@ def _answers(kind: Any) -> tuple[Any, ...]:
     base = kind.__orig_bases__[0]
     origin, arguments = get_origin(base), get_args(base)
     return arguments if origin is Call else get_args(origin.__orig_bases__[0][arguments])
+
+
+def error_for(cause: Cause, message: str, hint: str = "") -> VclustError:
+    kinds = (VclustError, UsageError, Finished, Unreachable, Busy, Denied)
+    return next(kind for kind in kinds if kind.cause is cause)(message, hint)

@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 
 from ..jobs.directory import JobDirectory
 from ..jobs.record import Job
-from ..model.errors import UsageError, VclustError, blamed_on
+from ..model.errors import UsageError, VclustError
 from ..model.placement import Placement
+from ..model.report import blamed_on
 from ..model.task import MAX_ID, MAX_TASKS, Options, TaskState, fold_ids
 from ..protocol.task_calls import Accepted, LogHeld, SubmitTasks
 from ..system.debug_log import ignored

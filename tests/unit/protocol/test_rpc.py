@@ -7,10 +7,10 @@ from contextlib import closing
 import pytest
 from hypothesis import given, strategies as st
 
-from vclust.model.errors import Cause, Unreachable, VclustError, error_for
+from vclust.model.errors import Cause, Unreachable, VclustError
 from vclust.protocol import peer as peer_module
 from vclust.protocol.blocking import Connection
-from vclust.protocol.envelope import Call, Message
+from vclust.protocol.envelope import Call, Message, error_for
 from vclust.protocol.listening import accept_all
 from vclust.protocol.peer import Peer
 from vclust.system.loop import lines_of, uninterrupted

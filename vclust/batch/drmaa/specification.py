@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from ...config import grid
 from ...config.batch import BatchSettings
-from ...model.errors import UsageError, blamed_on
+from ...model.errors import UsageError
+from ...model.report import blamed_on
 from ...model.request import Request
 from ...model.scheduler_options import Option, parse_options
 from ...model.text import quoted

@@ -18,8 +18,9 @@ from ...jobs.record import LAUNCHERS, Job
 from ...keystore.server.private import PrivateServer
 from ...model import lifecycle
 from ...model.cores import Demand
-from ...model.errors import Unreachable, UsageError, VclustError, describe
+from ...model.errors import Unreachable, UsageError, VclustError
 from ...model.placement import Placement
+from ...model.report import describe
 from ...model.request import Request
 from ...model.states import State
 from ...privileged.messages import Admitted

@@ -16,10 +16,11 @@ from ...jobs.reconcile import Liveness, Observation, reconcile
 from ...jobs.record import Job
 from ...jobs.store import NumberedStore
 from ...keystore.faults import EtcdFull
-from ...model.errors import UnknownOption, Unreachable, UsageError, VclustError
+from ...model.errors import Unreachable, UsageError, VclustError
 from ...model.placement import Placement
 from ...model.report import Reporter
 from ...model.request import Request
+from ...model.scheduler_options import UnknownOption
 from ...model.states import State
 from ...system.debug_log import ignored
 from ...system.directories import host_name, user_name

@@ -229,7 +229,7 @@ class SlurmAllocation(ScheduledAllocation):
         return self._configuration.kill_wait - self._settings.grace_period - _LIMIT_MARGIN
 
     def _has_helper(self, resource_set: str | None) -> bool:
-        """Where Slurm keeps jobs private, only a site's network is worth showing one in its etcd."""
+        """Where Slurm keeps jobs private, one shows in the site's etcd only for a site network."""
         if not self._settings.batch.spank_plugin or not self._configuration.hides_jobs:
             return self._settings.batch.spank_plugin
         from ...config.networks import load_networks

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ...model.errors import UsageError, blamed_on
+from ...model.errors import UsageError
+from ...model.report import blamed_on
 from ...model.request import Request
 from ...model.scheduler_options import Option, parse_directives, parse_options, value_of
 from ...model.units import format_duration, parse_size
