@@ -54,12 +54,11 @@ def seen(lab, jobs):
     found = []
     for way, job in jobs.items():
         files = [it for it in (lab.home / way).rglob("*") if it.is_file() and it.name != "job.sh"]
-
-        def plain(text, job=job, way=way):
-            return re.sub(rf"(?<![0-9=])0*{job}(?![0-9])", "ID", text.replace(f"/{way}", "/WAY"))
-
-        names = (plain(str(file.relative_to(lab.home / way))) for file in files)
-        found.append(dict(zip(names, (plain(file.read_text()) for file in files), strict=True)))
+        names = (
+            re.sub(f"(?<=-)0*{job}", "ID", str(it.relative_to(lab.home / way))) for it in files
+        )
+        texts = (file.read_text().replace(f"/{way}", "/WAY") for file in files)
+        found.append(dict(zip(names, texts, strict=True)))
     assert found[0].keys() == found[1].keys()
     for name, text in found[0].items():
         assert found[1][name].splitlines() == text.splitlines(), name

@@ -1,6 +1,8 @@
 """What is read from Slurm, and what is said to it."""
 
+import re
 import shlex
+from itertools import pairwise
 
 import jsonschema
 import pytest
@@ -8,23 +10,32 @@ import yaml
 from hypothesis import given, strategies as st
 from msgspec.structs import astuple, replace
 
-from vclust.batch.scheduled.placement import HOST_OVERHEAD, Share, place, spread
-from vclust.batch.slurm import states, step
+from vclust.batch.scheduled.placement import (
+    HOST_OVERHEAD,
+    Share,
+    counts_in,
+    memory_for,
+    place,
+    spread,
+)
+from vclust.batch.slurm import states, step, warning
 from vclust.batch.slurm.arguments import Arguments, refine
 from vclust.batch.slurm.commands import Row
 from vclust.batch.slurm.configuration import Configuration
+from vclust.batch.slurm.holding import parse_holding, shares_of
 from vclust.batch.slurm.host_lists import format_counts, parse_hosts
 from vclust.config.document import load_schema
 from vclust.config.networks import load_networks
 from vclust.jobs.reconcile import Observation, reconcile
 from vclust.jobs.record import Job, SchedulerNotes
 from vclust.model.cores import Core
-from vclust.model.definition import BUILT_IN
+from vclust.model.definition import BUILT_IN, Template
 from vclust.model.errors import UsageError, VclustError
 from vclust.model.host_counts import parse_counts
 from vclust.model.request import Mount, Request
 from vclust.model.scheduler_options import Option, parse_directives, parse_options
 from vclust.model.states import State
+from vclust.model.units import parse_ports
 from vclust.node.shares import deal
 from vclust.protocol.envelope import Notice
 from vclust.protocol.events import EventReader, encode
@@ -84,6 +95,59 @@ def test_the_vms_of_a_host_fit_its_memory_or_are_refused(count, limit):
     else:
         assert all(128 <= slot.memory <= 256 for slot in slots)
         assert not limit or sum(slot.memory + 64 for slot in slots) + HOST_OVERHEAD <= limit
+
+
+@given(
+    st.lists(st.tuples(st.integers(128, 3000), st.integers(1, 4)), min_size=1, max_size=3),
+    st.data(),
+)
+def test_hosts_that_have_room_are_used_whatever_slurms_task_counts_say(mix, data):
+    catalogue = tuple(Template(f"t{n}", True, size, 128, 64) for n, (size, _) in enumerate(mix))
+    request = Request(",".join(f"t{n}:{it[1]}" for n, it in enumerate(mix)), catalogue=catalogue)
+    count = len(request.templates())
+    cuts = sorted(data.draw(st.sets(st.integers(1, count), max_size=3)) | {0, count})
+    room = [last - first for first, last in pairwise(cuts)]
+    shares = {f"h{n}": Share(range(16), memory_for(request, it)) for n, it in enumerate(room)}
+    tasks = data.draw(st.permutations(room))
+    slots = place(request, shares, counts_in(request, list(shares.values()), tasks)).slots
+    assert [slot.memory for slot in slots] == [it.memory for it in request.templates()]
+
+
+@given(st.text("BR:@019SIGUTERM", max_size=12) | st.text(max_size=12))
+def test_a_warning_goes_to_the_launcher_or_is_left_for_slurm_to_refuse(text):
+    option, wanted = warning.carried(text)
+    assert re.fullmatch(r"R*B:URG(@\d+)?", option.value) if wanted.number else option.value == text
+
+
+@pytest.mark.parametrize(
+    ("text", "asked", "wanted"),
+    [("sigusr2@90", "B:URG@90", (12, False)), ("RB:15", "RB:URG", (15, True))],
+)
+def test_a_warning_keeps_its_time_and_its_flags(text, asked, wanted):
+    assert warning.carried(text) == (Option("signal", asked), wanted)
+
+
+@given(st.text(max_size=40).filter(lambda name: "\n" not in name), st.permutations("abc"))
+def test_a_jobs_name_changes_nothing_and_its_hosts_keep_slurms_order(name, order):
+    text = (
+        f"JobId=1 JobName={name} JobState=FAILED\n   JobState=RUNNING Reason=None\n"
+        "     Nodes=a,c CPU_IDs=0-3 Mem=700 GRES=gpu:a100:2(IDX:0-1)\n"
+        "     Nodes=b CPU_IDs=6 Mem=300 GRES=\n"
+    )
+    holding = parse_holding(text)
+    shares = shares_of(holding, {"SLURM_JOB_NODELIST": ",".join(order)})
+    assert (holding.state, list(shares)) == ("RUNNING", order)
+    assert (shares["b"], shares["c"]) == (((6,), 300, 0), ((0, 1, 2, 3), 700, 2))
+
+
+@given(st.text("0123456789- ", max_size=13))
+def test_a_range_of_ports_is_read_or_refused(text):
+    try:
+        first, last = parse_ports(text)
+    except UsageError as error:
+        assert "FIRST-LAST" in str(error)
+    else:
+        assert 1024 <= first < last < 65536
 
 
 def test_vms_get_whole_cores_and_only_the_granted_ones():

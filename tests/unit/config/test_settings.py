@@ -37,8 +37,8 @@ def test_the_sample_names_every_setting_passes_the_schema_and_shows_the_defaults
     schema = json.loads(shipped("schemas/config.schema.json").read_bytes())
     jsonschema.validate(yaml.safe_load(text), schema)
     assert yaml.safe_load(text).keys() == schema["properties"].keys()
-    programs = dict.fromkeys(("qemu", "etcd", "busybox", "kernel"))
-    assert msgspec.structs.replace(load(text), **programs) == load(b"")
+    unset = dict.fromkeys(("qemu", "etcd", "busybox", "kernel", "port_range", "interface"))
+    assert msgspec.structs.replace(load(text), **unset) == load(b"")
 
 
 def test_the_environment_beats_the_user_who_beats_the_site(load, monkeypatch):
