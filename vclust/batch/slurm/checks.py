@@ -21,7 +21,7 @@ from .host_lists import parse_hosts
 from .plugin import PLUGIN, find_slurm
 
 _OLDEST = 22, 5  # whose `srun --overlap` shares memory and GPUs too
-_FEWEST_PORTS = 16  # two jobs on a host take up to six each, and srun some more
+_FEWEST_PORTS = 16  # two jobs on a host take up to four each, and their sruns as many
 _AT_ONCE = 16
 _TURN_SECONDS = 15
 _REBUILD = "As root, run `vclust admin init` on this host, and restart every slurmd."
@@ -58,7 +58,7 @@ def _site(settings: Settings) -> list[Finding] | str:
         found.append(Finding("site", WARNING, detail, fix))
     first, last = settings.port_range or slurm.ports or (0, _FEWEST_PORTS)
     if last - first + 1 < _FEWEST_PORTS:
-        detail = f"jobs have only the ports {first} to {last}, and each takes up to six on a host"
+        detail = f"jobs have only the ports {first} to {last}, and each takes up to four on a host"
         fix = "Widen `port-range` in config.yaml, or else SrunPortRange in slurm.conf."
         found.append(Finding("site", WARNING, detail, fix))
     return found or "no setting of Slurm's is known to be in the way"
