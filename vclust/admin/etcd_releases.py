@@ -16,7 +16,7 @@ UPGRADE = (
     "root: vclust admin init --etcd-is-patched"
 )
 _FIRST_FIXED = {(3, 5): 33, (3, 6): 14, (3, 7): 1}
-_SECONDS = 3
+_SECONDS = 10
 
 
 def release_of(site: SiteSettings, member: str, login: Login | None) -> str:

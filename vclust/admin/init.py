@@ -77,8 +77,7 @@ def initialise(options: Options, dry_run: bool, on_step: Callable[[Step], None])
         steps: list[Step] = []
         if password:
             steps += _accounts(site, store, password)
-            if patched := _patched_releases(site, login, options.etcd_is_patched):
-                batch.settings["etcd-patched"] = patched
+            steps += _check_releases(site, login, options.etcd_is_patched, batch)
         elif slurm and not read_secret(USER_SECRET):  # root seals its records of networks with it
             steps.append(_writing(USER_SECRET, secrets.token_hex(32) + "\n", 0o600))
         steps += _compaction(store, site.compaction)
@@ -140,20 +139,26 @@ def _batch_file(batch: BatchFile) -> Iterator[Step]:
     yield _writing(BATCH_FILE, _text(batch), 0o644)
 
 
-def _patched_releases(site: BatchSettings, login: Login, is_patched: bool) -> list[str]:
-    """Refuse an etcd with known advisories. Return the releases that the admin vouches for."""
-    patched = list(site.etcd_patched)
+def _check_releases(
+    site: BatchSettings, login: Login, is_patched: bool, batch: BatchFile
+) -> Iterator[Step]:
+    """Refuse an etcd with known advisories, or note in `batch` that the admin vouches for it."""
+    patched, silent = list(site.etcd_patched), []
     for member in site.endpoints:
         try:
             release = etcd_releases.release_of(site, member, login)
-        except Unreachable:  # doctor checks it once it is back
+        except Unreachable:
+            silent.append(member)
+            if len(silent) == len(site.endpoints):
+                raise
+            yield Step(f"{member} has not told its release. Run this again once it is up.", None)
             continue
         if etcd_releases.has_advisories(release) and release not in patched:
             if not is_patched:
                 cause = etcd_releases.describe_advisories(member, release)
                 raise UsageError(f"{cause}.", etcd_releases.UPGRADE)
             patched.append(release)
-    return patched
+            batch.settings["etcd-patched"] = patched
 
 
 def _plugin(trust: Trust, site: BatchSettings, slurm: plugin.Slurm) -> Iterator[Step]:

@@ -65,7 +65,7 @@ class Members:
         """Look the member's name up here, since gRPC's own resolver does not ask NSS."""
         name = self.names[index]
         host, _, port = name.rpartition(":")
-        answers = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        answers = socket.getaddrinfo(host.strip("[]").encode(), port, type=socket.SOCK_STREAM)
         found = [ip_address(answer[4][0]) for answer in answers]
         listed = (f"[{it}]:{port}" if it.version == 6 else f"[::ffff:{it}]:{port}" for it in found)
         target = "ipv6:" + ",".join(listed)
@@ -73,7 +73,7 @@ class Members:
         if self._tls:
             return grpc.secure_channel(target, self._tls, options)
         if self._has_login and not all(address.is_loopback for address in found):
-            raise Denied(
+            raise UsageError(
                 f"etcd at {name} has no TLS, so passwords would cross the network.",
                 "Give it a certificate. Then, as root, run: vclust admin init --etcd-ca-cert FILE",
             )

@@ -53,6 +53,7 @@ def test_a_user_reads_and_writes_only_their_own_scopes(lab):
     "changes",
     [
         {"ca_cert": "/run/tls/stranger.pem"},
+        {"endpoints": ["localhost:2001"]},  # the certificate names only its address
         {"client_cert": None, "client_key": None},
     ],
 )

@@ -46,15 +46,23 @@ def test_an_etcd_with_known_advisories_is_refused_until_the_admin_vouches_for_it
 
 
 @pytest.mark.slow
+def test_a_member_that_cannot_be_checked_is_named(bare):
+    said = init(bare, f"{PATCHED} --etcd-servers {bare.servers},no..name").stdout
+    assert "to do: no..name:2379 has not told its release" in said
+
+
+@pytest.mark.slow
 def test_no_password_goes_over_plain_http_except_to_the_loopback(bare):
     bare.sh("root", PLAIN_ETCD)
     command = f"vclust admin init {PATCHED} --etcd-servers"
-    assert "--etcd-ca-cert" in bare.sh("root", f"{command} 10.9.9.9:2500", 125).stderr
+    assert "--etcd-ca-cert" in bare.sh("root", f"{command} 10.9.9.9:2500", 2).stderr
     assert "turn on etcd's authentication" in bare.sh("root", f"{command} localhost:2500").stdout
+    bare.sh("root", f"{command} [::1]:2500; {command} 127.0.0.1:2500")
+    bare.sh("root", "echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6")  # in the lab's namespace
     bare.sh("alice", "vclust alloc host -- true")
-    bare.sh("root", "sed -i s/localhost/10.9.9.9/ /etc/vclust/batch.yaml")
+    bare.sh("root", "sed -i s/127.0.0.1/10.9.9.9/ /etc/vclust/batch.yaml")
     for command in ("vclust alloc host -- true", "vclust ps --all"):
-        assert "has no TLS" in bare.sh("alice", command, 125).stderr
+        assert "has no TLS" in bare.sh("alice", command, 2).stderr
     (fault,) = faults(bare, "etcd")
     assert fault.startswith("failure: etcd at 10.9.9.9:2500 has no TLS")
     assert fault.endswith("vclust admin init --etcd-ca-cert FILE")
