@@ -15,6 +15,7 @@ from ..jobs.cluster_dir import NODE_SOCKET, ClusterDirectory, clear_dead_agents
 from ..jobs.directory import JobDirectory
 from ..model.errors import VclustError
 from ..model.placement import Endpoint, Placement
+from ..network.interfaces import address_on
 from ..privileged.messages import Handover, HostNetwork
 from ..protocol import tls
 from ..protocol.envelope import Notice
@@ -23,7 +24,6 @@ from ..protocol.hosts import ScheduledHosts
 from ..protocol.peer import Stream
 from ..system import resources, topology
 from ..system.directories import host_name
-from ..system.interfaces import address_on
 from ..system.loop import in_background
 from ..system.records import read_record
 from .clients import ClientServer

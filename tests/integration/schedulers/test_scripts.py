@@ -162,8 +162,9 @@ def test_who_gets_a_signal_and_how_often(tracked, how, hearers):
     assert tracked.job(jobs["vclust"])["state"] == "completed"
 
 
-def test_a_cancelled_script_gets_one_term_and_time_to_use_it(tracked):
-    script = "#!/bin/bash\ntrap 'echo term >>log; sleep 3; echo saved >>log; exit' TERM\n"
+@pytest.mark.parametrize("work", ["sleep 3", ":"])
+def test_a_cancelled_script_gets_one_term_and_time_to_use_it(tracked, work):
+    script = f"#!/bin/bash\ntrap 'echo term >>log; {work}; echo saved >>log; exit 0' TERM\n"
     jobs = submit(tracked, f"{script}touch up; sleep 100 & wait", "-o /dev/null")
     await_file(tracked, "up")
     tracked.sh(f"scancel {' '.join(jobs.values())}")

@@ -18,12 +18,13 @@ from vclust.batch.scheduled.placement import (
     place,
     spread,
 )
-from vclust.batch.slurm import states, step, warning
-from vclust.batch.slurm.arguments import Arguments, refine
+from vclust.batch.slurm import states, step
 from vclust.batch.slurm.commands import Row
 from vclust.batch.slurm.configuration import Configuration
 from vclust.batch.slurm.holding import parse_holding, shares_of
 from vclust.batch.slurm.host_lists import format_counts, parse_hosts
+from vclust.batch.slurm.request import warning
+from vclust.batch.slurm.request.arguments import Arguments, refine
 from vclust.config.document import load_schema
 from vclust.config.networks import load_networks
 from vclust.jobs.reconcile import Observation, reconcile

@@ -100,7 +100,7 @@ print(count)
 """
 OWNER = """
 import os, signal, subprocess, sys, threading
-from vclust.batch.slurm.death_signal import Lifeline
+from vclust.batch.slurm.request.death_signal import Lifeline
 
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGRTMIN])
 with Lifeline() as line:

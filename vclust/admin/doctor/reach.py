@@ -16,11 +16,11 @@ from ...config.settings import Settings
 from ...model.errors import VclustError
 from ...model.findings import FAILURE, OK, WARNING, Finding, examine
 from ...model.units import PortRange
+from ...network.interfaces import address_on
 from ...protocol import tls
 from ...system.debug_log import ignored
 from ...system.directories import host_name
 from ...system.files import entries, refresh
-from ...system.interfaces import address_on
 from ...system.records import read_record, write_record
 
 _CONNECT_SECONDS = 3

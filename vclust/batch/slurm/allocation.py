@@ -7,7 +7,7 @@ import time
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import cached_property
-from typing import TYPE_CHECKING
+from math import inf
 
 from msgspec.structs import replace
 
@@ -22,16 +22,16 @@ from ...system import spawn
 from ...system.debug_log import ignored
 from ..allocation import Observer
 from ..scheduled.allocation import ScheduledAllocation
-from . import commands, environment, step, warning
+from . import commands, environment, step
 from .commands import step_name
 from .fitting import fit
-from .salloc import Salloc
+from .jobs import SlurmJobs
+from .request import warning
+from .request.salloc import Salloc
 from .states import ENDINGS
 
-if TYPE_CHECKING:
-    from .manager import SlurmManager
-
 _LIMIT_MARGIN = 5  # beyond the grace period
+_KILL_SECONDS = 15  # from the line that a step is cancelled to those about its agents
 _IMPOSED = (State.CANCELLED, State.TIMEOUT)
 # What srun says of an agent, or of its set-up, that Slurm has signalled.
 _MUTE = (EndCause.AGENT_TERMINATED, EndCause.AGENT_EXITED)
@@ -40,7 +40,7 @@ _MUTE = (EndCause.AGENT_TERMINATED, EndCause.AGENT_EXITED)
 class SlurmAllocation(ScheduledAllocation):
     def __init__(
         self,
-        manager: "SlurmManager",
+        manager: SlurmJobs,
         request: Request,
         job: Job,
         env: environment.Variables,
@@ -58,8 +58,8 @@ class SlurmAllocation(ScheduledAllocation):
         self._asked_at = time.monotonic()
         self._verdict: Ending | None = None  # the first end that srun or salloc has announced
         self._explanation: Ending | None = None  # a later line about the same
-        self._step_verdict: Ending | None = None  # that the step was cancelled, if it ends
-        self._is_terminated = False
+        self._signalled_at = -inf  # when Slurm last said that it had cancelled the step
+        self._is_terminated = False  # a TERM has come, and is not known to be a warning
         self._was_asked_to_end = False  # by vclust's own cancel
         self._addresses: Future[dict[str, str]] = Future()
         self._look_again = threading.Event()
@@ -135,10 +135,11 @@ class SlurmAllocation(ScheduledAllocation):
         if not (verdict := step.diagnose(line, self.placement.hosts)):
             return
         if verdict.cause is EndCause.CANCELLED:  # Slurm says so of any TERM, also of a warning
-            self._step_verdict = verdict
+            self._signalled_at = time.monotonic()
             threading.Thread(target=self._is_live, args=(self._observer,), daemon=True).start()
         elif not self._verdict:
-            self._verdict = (verdict.cause in _MUTE and self._step_verdict) or verdict
+            is_killed = time.monotonic() - self._signalled_at < _KILL_SECONDS
+            self._verdict = lifecycle.CANCELLED if is_killed and verdict.cause in _MUTE else verdict
             self._observer.on_end(self._verdict)
         elif step.explains(verdict, self._verdict):
             self._explanation = verdict
@@ -163,9 +164,7 @@ class SlurmAllocation(ScheduledAllocation):
             observer.on_signal(number)
 
     def outlives_term(self) -> bool:
-        if is_live := self._is_live(self._observer):
-            self._step_verdict = None
-        return is_live
+        return self._is_live(self._observer)
 
     def is_preparing_hosts(self, waited: float) -> bool:
         # The controller does not know of a prolog that runs with a host's first step.
@@ -191,8 +190,9 @@ class SlurmAllocation(ScheduledAllocation):
         if self._explanation and ending is self._verdict:
             job = replace(job, reason=self._explanation.reason)
         # Slurm signals a job's processes before its reason arrives.
-        told, has_failed = self._verdict or self._step_verdict, job.state is State.FAILED
-        is_unexplained = ending == lifecycle.signalled(signal.SIGTERM)
+        told, has_failed = self._verdict, job.state is State.FAILED
+        # A script that exits on Slurm's TERM has not finished, whatever its status.
+        is_unexplained = self._is_terminated or ending == lifecycle.signalled(signal.SIGTERM)
         if is_unexplained or (has_failed and ending.cause is not EndCause.FINISHED):
             shown = self._slurms_ending
             is_exact = told and told.state in _IMPOSED  # more so than "cancelled"

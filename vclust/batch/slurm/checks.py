@@ -14,11 +14,11 @@ from ...model.request import Request
 from ...model.scheduler_options import Option
 from ..manager import Visit
 from ..scheduled.placement import memory_for
-from .arguments import Arguments
 from .commands import Slurm, call, said
 from .configuration import ask_configuration
 from .host_lists import parse_hosts
 from .plugin import PLUGIN, find_slurm
+from .request.arguments import Arguments
 
 _OLDEST = 22, 5  # whose `srun --overlap` shares memory and GPUs too
 _FEWEST_PORTS = 16  # two jobs on a host take up to four each, and their sruns as many

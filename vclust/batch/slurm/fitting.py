@@ -1,6 +1,6 @@
 """Places a request's ranks in what a Slurm job holds."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ...jobs.record import Job
 from ...model.errors import UsageError
@@ -10,9 +10,7 @@ from ..scheduled.placement import Share, counts_in, first_hosts, place
 from ..scheduled.submission import Cancelled
 from . import environment
 from .holding import Holding, shares_of
-
-if TYPE_CHECKING:
-    from .manager import SlurmManager
+from .jobs import SlurmJobs
 
 
 class Fit(NamedTuple):
@@ -21,7 +19,7 @@ class Fit(NamedTuple):
     placement: Placement
 
 
-def fit(manager: "SlurmManager", request: Request, env: environment.Variables, job: Job) -> Fit:
+def fit(manager: SlurmJobs, request: Request, env: environment.Variables, job: Job) -> Fit:
     """Ask Slurm what the job holds. Its variables do not say how much memory that is."""
     environment.refuse_heterogeneous(env)
     notes = job.scheduler

@@ -4,7 +4,6 @@ import os
 import time
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -19,18 +18,17 @@ from ...system.files import remove_tree
 from .. import outputs
 from ..manager import Handover
 from ..scheduled import submission
-from . import environment, sbatch
+from . import environment
 from .allocation import SlurmAllocation
-from .arguments import Arguments
 from .configuration import configuration
 from .fitting import fit
-from .salloc import Salloc
+from .jobs import SlurmJobs
+from .request import sbatch
+from .request.arguments import Arguments
+from .request.salloc import Salloc
 
-if TYPE_CHECKING:
-    from .manager import SlurmManager
 
-
-def allocate(manager: "SlurmManager", request: Request, reporter: Reporter) -> SlurmAllocation:
+def allocate(manager: SlurmJobs, request: Request, reporter: Reporter) -> SlurmAllocation:
     settings, present = manager.settings, manager.present()
     # In a job that vclust has a cluster in already, `run --new` makes another job.
     if present and present != os.environ.get("VCLUST_JOB_ID"):
@@ -71,9 +69,7 @@ def allocate(manager: "SlurmManager", request: Request, reporter: Reporter) -> S
         raise
 
 
-def submit(
-    manager: "SlurmManager", request: Request, handover: Handover, reporter: Reporter
-) -> Job:
+def submit(manager: SlurmJobs, request: Request, handover: Handover, reporter: Reporter) -> Job:
     if (present := manager.present()) and not handover.is_batch:
         environment.refuse_heterogeneous(os.environ)
         check_fit = partial(fit, manager, request, os.environ)
@@ -104,9 +100,7 @@ def submit(
     return job
 
 
-def adopt(
-    manager: "SlurmManager", path: Path, script_env: dict[str, str] | None
-) -> SlurmAllocation:
+def adopt(manager: SlurmJobs, path: Path, script_env: dict[str, str] | None) -> SlurmAllocation:
     """Take over a job. Each start of it, and each task of an array, is a cluster of its own."""
     (order, store), env = submission.read_order(path), os.environ
     job, restarts = order.job, int(env.get("SLURM_RESTART_COUNT", 0))

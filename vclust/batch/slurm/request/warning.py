@@ -8,7 +8,7 @@ import re
 import signal
 from typing import NamedTuple
 
-from ...model.scheduler_options import Option
+from ....model.scheduler_options import Option
 
 CARRIER = signal.SIGURG  # it does nothing to a process that does not expect it
 DEFAULT = Option("signal", "B:URG@60")

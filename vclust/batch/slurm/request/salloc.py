@@ -10,12 +10,12 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from ...model.errors import Unreachable, VclustError
-from ...model.report import Reporter
-from ...system import spawn
-from ...system.debug_log import ignored
-from ..scheduled.submission import Cancelled
-from . import commands, environment, states
+from ....model.errors import Unreachable, VclustError
+from ....model.report import Reporter
+from ....system import spawn
+from ....system.debug_log import ignored
+from ...scheduled.submission import Cancelled
+from .. import commands, environment, states
 from .death_signal import Lifeline
 
 # salloc's command hands over its environment, and stays until it is told the job's status.

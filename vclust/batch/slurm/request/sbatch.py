@@ -6,13 +6,13 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...jobs.directory import JobDirectory
-from ...model.errors import Finished, Unreachable
-from ...model.report import Reporter
-from ...system import spawn
-from ...system.debug_log import ignored
-from ...system.files import write_atomically
-from . import commands, environment
+from ....jobs.directory import JobDirectory
+from ....model.errors import Finished, Unreachable
+from ....model.report import Reporter
+from ....system import spawn
+from ....system.debug_log import ignored
+from ....system.files import write_atomically
+from .. import commands, environment
 
 _SEARCH_SECONDS = 30
 # A shell drops or changes variables, such as bash's exported functions, and so does Python. So the

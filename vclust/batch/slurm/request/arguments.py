@@ -10,15 +10,16 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ...model.errors import UsageError
-from ...model.report import blamed_on
-from ...model.request import Request
-from ...model.scheduler_options import Option, parse_directives, parse_options, value_of
-from ...model.units import format_duration, parse_size
-from ..scheduled.placement import memory_for
-from . import commands, environment, memory, warning
-from .configuration import Configuration
-from .host_lists import parse_hosts
+from ....model.errors import UsageError
+from ....model.report import blamed_on
+from ....model.request import Request
+from ....model.scheduler_options import Option, parse_directives, parse_options, value_of
+from ....model.units import format_duration, parse_size
+from ...scheduled.placement import memory_for
+from .. import commands, environment
+from ..configuration import Configuration
+from ..host_lists import parse_hosts
+from . import memory, warning
 
 _MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
 _RIVALS = (_MEMORY, ("requeue", "no-requeue"), ("exclusive", "oversubscribe"))

@@ -10,9 +10,9 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ...model.request import Request
-from ...model.scheduler_options import Option, value_of
-from ..scheduled.placement import memory_for
+from ....model.request import Request
+from ....model.scheduler_options import Option, value_of
+from ...scheduled.placement import memory_for
 
 _SPARE_CPUS = 1 / 8  # that may be charged, to leave Slurm free in its choice of hosts
 _MOST_MEMORY = 1 << 25  # MiB of one host

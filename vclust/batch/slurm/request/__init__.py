@@ -1,0 +1,1 @@
+"""Asking Slurm for a job: its options, and salloc and sbatch."""
