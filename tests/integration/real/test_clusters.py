@@ -18,6 +18,10 @@ available() { awk '/MemAvailable/ { print int($2 / 1024) }' /proc/meminfo; }
 dd if=/dev/zero of=/fill/all bs=1M count=$(($(available) - 8))
 available
 """
+# The GPU that a rank is told to use, and those that the device cgroup lets it open.
+GPUS = """
+echo $CUDA_VISIBLE_DEVICES of $(cat /dev/gpu? 2>&1 | grep 'No such device' | tr -dc '0-9\n')
+"""
 
 
 def memory_of(lab, job, node):
@@ -46,16 +50,21 @@ def test_with_a_private_tmp_no_boot_is_wasted_and_cancel_lets_the_command_finish
     lab.sh("rm -f started ended")
     command = "trap 'sleep 2; echo in order >ended; exit' TERM; touch started; sleep 3000 & wait"
     job = lab.out(f'vclust batch -w a tiny -- sh -c "{command}"')
-    lab.sh(f"until ls | grep -qx started; do [ $(squeue -hj {job} -o %i) ]; sleep 3; done")
+    lab.sh(f"until ls | grep -qx started; do [ $(squeue -hj {job} -o %i) ]; sleep 10; done")
     assert lab.out(QEMUS, user="root", host="a") == "1 cold"
     assert lab.out("find /var/lib/slurm/jobs -name memory", user="root", host="a") == ""
     lab.sh(f"vclust cancel {job}")
     assert lab.out("ls >/dev/null; cat ended") == "in order"
 
 
-def test_a_checkpoint_on_nfs_is_restored_on_other_hosts(lab):
-    job = lab.out("rm -rf ck; vclust alloc --detach -w a tiny:2")
+def test_with_a_private_tmp_two_vms_still_share_one_boot(lab):
+    job = lab.out("vclust alloc --detach -w a tiny:2")
     assert lab.out(QEMUS, user="root", host="a").splitlines() == ["1 clone"] * 2
+    lab.sh(f"vclust cancel {job}")
+
+
+def test_a_checkpoint_on_nfs_is_restored_on_other_hosts(lab):
+    job = lab.out("rm -rf ck; vclust alloc --detach -w b tiny:2")
     lab.sh(f"vclust run -j {job} -- sh -c 'hostname >/note'; vclust ckpt -j {job} ck")
     check = "cat /note; ping -c1 -W60 vm0 >/dev/null"
     said = lab.out(f"vclust alloc -N2 -r ck -- vclust run -- sh -ec '{check}'")
@@ -66,10 +75,17 @@ def test_tasks_on_two_hosts_share_a_log_on_nfs_and_are_resumed_from_it(lab):
     cases = "".join(f"echo {number}; sleep 1\n" for number in range(1, 9))
     lab.sh("rm -rf sweep.jsonl*; cat >cases", feed=cases)
     submit = "vclust task submit --from cases --log sweep.jsonl --resume --wait"
-    lab.sh(f"vclust batch --wait -N2 tiny,host -- {submit}")
+    lab.sh(f"vclust batch --wait -N2 host,tiny -- {submit}")
     lab.sh(f"echo 'echo 9' >>cases; vclust alloc -w b host -- {submit}")
     tasks = lab.json("vclust task list --log sweep.jsonl --json")
     assert [(task["state"], task["attempts"]) for task in tasks] == [("succeeded", 1)] * 9
     assert lab.out("cat sweep.jsonl.d/?.out").split() == list("123456789")
     assert lab.out("findmnt -no FSTYPE -T sweep.jsonl") == "nfs4"
     assert "Permission denied" in lab.sh("cat ~alice/sweep.jsonl", 1, user="root").stderr
+
+
+def test_each_host_rank_has_a_gpu_of_its_own_and_the_job_no_other(lab):
+    lab.sh("cat >gpus", feed=GPUS)
+    said = lab.out("vclust alloc -w a --gpus-per-task=1 host:2 -- vclust run -- sh gpus")
+    assert sorted(said.splitlines()) == ["vm0: 0 of 0 1", "vm1: 1 of 0 1"]
+    assert lab.out("vclust alloc -w a --gpus-per-task=1 host -- vclust run -- sh gpus") == "0 of 0"

@@ -11,7 +11,7 @@ from .hosts import HOSTS, LOGIN, RealLab
 _LEFT_ON_A_HOST = """
 pgrep -au alice | grep -Ev 'systemd --user|sd-pam' || :
 ls -d /tmp/vclust-*/nodes/* /tmp/vclust-*/clusters/* /run/vclust-steps/* /run/vclust/jobs/* \\
-    /var/lib/slurm/jobs/* /sys/class/net/vc* 2>/dev/null || :
+    /var/lib/slurm/jobs/a/* /sys/class/net/vc* 2>/dev/null || :
 find /sys/fs/cgroup -type d '(' -name 'job_*' -o -name 'vclust-*-*-*' ')'
 find /tmp /dev/shm /run -xdev -user alice -size +1024k -printf '%p takes %k KiB of memory\\n' |
     grep -Ev 'takes [0-9]{1,3} KiB' || :

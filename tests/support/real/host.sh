@@ -41,8 +41,13 @@ cat >job_container.conf <<END
 NodeName=a AutoBasePath=true BasePath=/var/lib/slurm/jobs Dirs=/tmp,/var/tmp,/dev/shm
 NodeName=b BasePath=none
 END
-# Under emulation, twice over, a boot can take minutes.
-echo 'boot-timeout: 600' >/etc/vclust/config.yaml
+# Under emulation, twice over, a boot can take minutes, and each tick of a timer slows it further.
+cat >/usr/local/bin/calm-etcd <<'END'
+#!/bin/sh
+exec etcd "$@" --heartbeat-interval=200 --election-timeout=1000
+END
+chmod 755 /usr/local/bin/calm-etcd
+printf '%s\n' 'boot-timeout: 900' 'etcd: /usr/local/bin/calm-etcd' >/etc/vclust/config.yaml
 
 if [ "$(hostname)" = login ]; then
     install -d -m 700 -o alice -g alice /srv/home/alice
