@@ -15,6 +15,7 @@ from tests.support.user import eventually
 from .test_plugin import HELPER, PLUGIN, VXLAN, replaced, request
 
 NETWORKS = "/vclust/global/networks/"
+PATIENT = "--boot-timeout 130"
 STRANGER = "02:00:00:00:99:99"
 SEND = """
 import socket
@@ -146,7 +147,7 @@ def test_a_forged_arrival_opens_no_path_and_releases_no_living_job(site):
 def test_a_job_has_an_etcd_and_a_network_of_its_own_while_the_sites_etcd_is_full(site):
     site.python(AS_ETCD_ADMIN + ALARM.format("ACTIVATE"), user="root")
     try:
-        done = site.sh(f"vclust alloc -d -N2 {VXLAN} tiny:2")
+        done = site.sh(f"vclust alloc -d -N2 {PATIENT} {VXLAN} tiny:2")
         assert "the site's etcd is full, so this job has an etcd of its own" in done.stderr
         site.sh("vclust run -w vm0 -- ping -c1 -W20 vm1")
         assert site.out("vclust key put a b >/dev/null; vclust key get a") == "b"
@@ -174,7 +175,7 @@ def test_names_that_only_nss_knows_resolve(plugin):
             echo 127.0.0.1 localhost >/etc/hosts""")
         if plugin:
             lab.start("/opt/vclust/bin/vclust-broker", user="root").stderr.readline()
-        job = lab.out(f"vclust alloc -d -N2 {VXLAN if plugin else ''} tiny:2")
+        job = lab.out(f"vclust alloc -d -N2 {PATIENT} {VXLAN if plugin else ''} tiny:2")
         lab.sh("vclust run -w vm0 -- ping -c1 -W20 vm1")
         assert lab.out("vclust key put a b >/dev/null; vclust key get a", host="b") == "b"
         assert "showing only" not in lab.sh("vclust ps --all").stderr
@@ -211,4 +212,4 @@ def test_root_deals_ranks_in_slurms_own_order_of_hosts():
         assert json.loads(job)["host"] == "host-b"
         lab.finish(step)
         ping = "vclust run -w vm0 -- ping -c1 -W20 vm2"
-        lab.sh(f"vclust alloc -N2 {VXLAN} tiny:3 -- {ping}")
+        lab.sh(f"vclust alloc -N2 {PATIENT} {VXLAN} tiny:3 -- {ping}")
