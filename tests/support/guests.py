@@ -2,6 +2,13 @@ import pytest
 
 # It writes "up" to the serial port, and then each key that the BIOS reads there.
 _BOOT_SECTOR = bytes.fromhex("baf803 b075ee b070ee b400 cd16 ee ebf9")
+# For `wrap_qemu`: a QEMU that is built without its user network.
+NO_SLIRP = """
+case $* in
+'-netdev help') $qemu "$@" | grep -vx user; exit;;
+*'-netdev user'*) echo "network backend 'user' is not compiled into this binary" >&2; exit 1
+esac
+"""
 
 
 def boot_sector_disk(rest=b""):

@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.support.guests import templates
-from tests.support.user import eventually
+from tests.support import rhel_qemu
+from tests.support.guests import NO_SLIRP, templates
+from tests.support.user import eventually, wrap_qemu
 
 pytestmark = pytest.mark.timeout(1400)
 MIXED = """
@@ -118,6 +119,22 @@ def test_a_guest_is_ready_after_the_reboot_of_its_user_data_and_cancel_waits_for
     owner.sh("vclust cancel", timeout=400)
     assert owner.job(job)["state"] == "cancelled"
     check_drive(owner)
+
+
+@pytest.mark.slow
+def test_under_rhels_qemu_without_slirp_a_guest_boots_by_uefi_with_a_mount(owner):
+    rhel_qemu.install(owner)
+    wrap_qemu(owner, before=NO_SLIRP)
+    templates(owner, "t: {image: debian, firmware: uefi}")
+    owner.write("d/file", "shared\n")
+    # The guest's wait for its network ends well only if no card is left asking for DHCP.
+    facts = (
+        "cat /d/file; ls -d /sys/firmware/efi; ip -br -4 address show nat0 | grep -o 10.*24;"
+        " systemctl is-active systemd-networkd-wait-online"
+    )
+    run = f"vclust run --new t --mount d:/d --boot-timeout 1000 -- sh -c '{facts}'"
+    found = owner.sh(run, timeout=1100).out.split()
+    assert found == ["shared", "/sys/firmware/efi", "10.0.2.15/24", "active"]
 
 
 @pytest.mark.slow

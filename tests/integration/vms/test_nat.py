@@ -2,16 +2,10 @@
 
 import pytest
 
-from tests.support.guests import templates
+from tests.support.guests import NO_SLIRP, templates
 from tests.support.user import wrap_qemu
 
 ALONE = "unshare --map-current-user --keep-caps --net"
-NO_SLIRP = """
-case $* in
-'-netdev help') $qemu "$@" | grep -vx user; exit;;
-*'-netdev user'*) echo "network backend 'user' is not compiled into this binary" >&2; exit 1
-esac
-"""
 
 
 @pytest.fixture
