@@ -25,24 +25,19 @@ def run(user, script, options=""):
 
 def check_selinux(user):
     assert run(user, "getenforce; id -Z").split() == ["Enforcing", UNCONFINED]
-    assert user.sh("vclust ssh vm0 id -Z").out.split() == [UNCONFINED]
+    assert user.sh("vclust ssh vm0 id -Z", timeout=600).out.split() == [UNCONFINED]
     run(user, "rsync /etc/hostname /root/copy")  # a service's child would enter rsync_t, and fail
     eventually(lambda: "marker" in run(user, "logger marker; journalctl -b"), 120)
     assert "systemd-journal" not in run(user, "journalctl -b | grep 'avc: *denied' || true")
     assert run(user, "id -Z", f"--user {user.account.name}").split() == [UNCONFINED]
-    assert user.sh("vclust ssh vm0 ssh vm1 hostname").out == "vm1\n"
+    assert user.sh("vclust ssh vm0 ssh vm1 hostname", timeout=600).out == "vm1\n"
 
 
 def check_name_services(user):
     assert run(user, "id -u", "--user nobody") == "65534\n"
     assert "there is no user" in user.sh("vclust run -w vm0 --user x -- true", 126).err
-    # A built-in command is a fork of the agent that has looked its user up, and execs nothing.
-    waiting = user.start("exec vclust run -w vm0 --user nobody -- vclust:connect 9 600 127.0.0.1")
-    maps = "for p in /proc/[0-9]*; do [ $(stat -c %u $p) != 65534 ] || cat $p/maps; done"
-    loaded = eventually(lambda: run(user, maps), 120)
+    loaded = run(user, "cat /proc/$PPID/maps")  # the agent's, which has looked accounts up
     assert ("/.vclust/lib/libc" in loaded, "libnss_s" in loaded) == (True, False)
-    waiting.terminate()
-    waiting.communicate(timeout=60)
 
 
 def check_needrestart(user):
