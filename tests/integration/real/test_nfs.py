@@ -1,37 +1,26 @@
 """Records on NFS, which one host replaces while another reads them."""
 
-from concurrent.futures import ThreadPoolExecutor
+import subprocess
 
 STORED = """
-import errno, os, pathlib
+import pathlib
 from vclust.system.records import Stored
-directory = pathlib.Path("/mnt/alice/race")
-record = Stored(directory / "job.json", "count", int)
+record = Stored(pathlib.Path("/mnt/alice/job.json"), "count", int)
 """
-WRITE = """
-for count in range(1, 100_000):
-    record.write(count)
-    if "enough" in os.listdir(directory):
-        break
-"""
-# It only counts the errors that NFS gives.
+# The first read pauses once it has opened the file. The error that follows is NFS's own.
 READ = """
-read_bytes, stale = pathlib.Path.read_bytes, []
-def counted(path):
-    try:
-        return read_bytes(path)
-    except OSError as error:
-        stale.extend([error] * (error.errno == errno.ESTALE))
-        raise
-pathlib.Path.read_bytes = counted
-try:
-    for _ in range(200_000):
-        assert record.read() is not None
-        if len(stale) >= 10:
-            break
-finally:
-    (directory / "enough").touch()
-print(len(stale))
+read_bytes = pathlib.Path.read_bytes
+def slowly(path):
+    pathlib.Path.read_bytes = read_bytes
+    with path.open("rb") as file:
+        input("opened\\n")
+        try:
+            return file.read()
+        except OSError as error:
+            print(error.strerror)
+            raise
+pathlib.Path.read_bytes = slowly
+print(record.read())
 """
 
 
@@ -39,11 +28,13 @@ def test_a_record_that_goes_stale_is_read_again(hosts):
     """With version 3, where the server does not know that the reader has the old file open."""
     hosts.everywhere("mount -t nfs -o vers=3,nolock login:/srv/home /mnt", "ab")
     try:
-        hosts.sh("rm -rf race; mkdir race")
-        hosts.python(f"{STORED}record.write(0)", host="a")
-        with ThreadPoolExecutor() as pool:
-            writer = pool.submit(hosts.python, STORED + WRITE, host="a")
-            assert int(hosts.python(STORED + READ, host="b")) >= 10
-            writer.result()
+        hosts.python(f"{STORED}record.write(1)", host="a")
+        argv = hosts.command("alice", ["/opt/vclust/bin/python", "-c", STORED + READ], "b")
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(argv, text=True, **pipes) as reader:
+            assert reader.stdout.readline() == "opened\n"
+            hosts.python(f"{STORED}record.write(2)", host="a")
+            hosts.as_root("sync; exportfs -f")  # or the server would keep the old file for a moment
+            assert reader.communicate("\n")[0] == "Stale file handle\n2\n"
     finally:
         hosts.everywhere("umount /mnt", "ab")
