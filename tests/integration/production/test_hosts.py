@@ -87,11 +87,11 @@ def test_a_site_that_only_dns_knows_is_not_taken_for_a_workstation(production):
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["alloc", "batch -W"])
 def test_a_job_waits_for_nodes_that_are_powered_down(production, command):
-    """With this boot timeout, a node agent may be silent for 32 s."""
-    production.put("/opt/lab/boot-seconds", "40")
+    """With this boot timeout, a node agent may be silent for 50 s."""
+    production.put("/opt/lab/boot-seconds", "60")
     production.as_root("scontrol update node=c state=power_down")
     eventually(lambda: "POWERED_DOWN" in production.as_root("scontrol show node c"), 90)
-    options = "--boot-timeout 1 --wait-all-nodes=0 -w b,c host:2"
+    options = "--boot-timeout 10 --wait-all-nodes=0 -w b,c host:2"
     production.sh(f"vclust {command} {options} -- vclust run -- true")
 
 
@@ -99,8 +99,8 @@ def test_a_job_waits_for_nodes_that_are_powered_down(production, command):
 @pytest.mark.parametrize("flags", ["", "PrologFlags=Alloc PrologFlags=NoHold"])
 def test_a_job_waits_for_a_long_prolog(flags):
     with lab_with("prolog", Setting("flags", flags)) as lab:
-        lab.put("/opt/lab/prolog-b-seconds", "45")
-        lab.sh("vclust alloc --boot-timeout 1 -w a,b host:2 -- vclust run -- true")
+        lab.put("/opt/lab/prolog-b-seconds", "60")
+        lab.sh("vclust alloc --boot-timeout 10 -w a,b host:2 -- vclust run -- true")
 
 
 @pytest.mark.slow
