@@ -171,6 +171,10 @@ class BatchManager(ABC):
     def kill(self, job: Job, force: bool) -> None:
         """End a job whose launcher does not answer. With `force`, without its host's evidence."""
 
+    def write_off(self, job: Job) -> bool:
+        """For `cancel --force`: record as lost a job that cannot even be asked to end, if it is."""
+        return False
+
     def release_ended(self, job: Job) -> None:  # noqa: B027
         """Free what a job still holds though it shows as ended. No command that reads does so."""
 

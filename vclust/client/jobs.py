@@ -172,6 +172,8 @@ class Jobs:
 
     def cancel(self, jobs: Sequence[Job], force: bool = False) -> None:
         """End jobs, and return when they are released."""
+        if force:
+            jobs = [job for job in jobs if not self._managers[job.backend].write_off(job)]
         for job in jobs:
             manager = self._managers[job.backend]
             (manager.release_ended if job.state.ended else manager.cancel)(job)

@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -172,4 +173,5 @@ def remove(network_ids: Sequence[int]) -> None:
         _batch("ip", [*lines, f"link delete group {group}"])
     if network_ids and has_nft():  # adding a table makes sure that it exists
         lines = [f"{verb} table inet {_stem(n)}" for n in network_ids for verb in ("add", "delete")]
-        _run("nft", "--file", "-", lines=lines)
+        with suppress(VclustError):  # a kernel that refuses this has refused the filter too
+            _run("nft", "--file", "-", lines=lines)

@@ -100,7 +100,7 @@ class StepHelper:
 
         self._trust.check_code()
         store = connect(self._site)
-        # At most four times as long, so that the plugin's own deadlines hold.
+        # For each request, and at most four times as long. The plugin has deadlines for the whole.
         queue = min(self._crowd * _LOGIN_SECONDS, 3 * self._etcd_seconds)
         store.connection.timeout = self._etcd_seconds + queue
         store.connection.member_timeout += queue
@@ -123,7 +123,7 @@ class StepHelper:
         with locked_marker(who.marker, _LOCK_SECONDS, MARKERS) as marker:
             if marker.notes.uid is not None:
                 raise UsageError("the step has been set up already.")
-            handover, unreleased = Handover([]), None
+            handover = Handover([])
             step = f"{who.marker}@{self._site.slurm_cluster}.{job.cluster}"
             self._crowd = who.host_count if networks else 0
             marker.save(uid=who.uid, crowd=self._crowd)
@@ -132,8 +132,6 @@ class StepHelper:
                     with _stage("etcd"):
                         self._register(marker, step, job if who.host_index == 0 else None)
                         handover.password = self._password(who, request.password)
-                else:
-                    unreleased = self._try_to_finish_ended()
                 if networks:
                     with _stage("network"):
                         handover.networks = self._connect(marker, step, who, networks, counts)
@@ -144,15 +142,16 @@ class StepHelper:
                 handover.is_etcd_full = True
             with _stage("handover"):
                 _hand_over(who, handover)
-        audit.granted(str(who.uid), request, job=job.id, unreleased=unreleased)
+        audit.granted(str(who.uid), request, job=job.id, unreleased=self._try_to_finish_ended())
 
     def delete(self, name: str, timeout: float) -> None:
         """Undo a step, first on this host. Its marker stays until etcd has heard."""
         with locked_marker(name, timeout, MARKERS) as marker:
             self._crowd = max(self._crowd, marker.notes.crowd)
             _handover(name).unlink(missing_ok=True)
+            marker.save(is_over=True)  # so that a later step finishes what this cannot
             devices.remove(marker.notes.network_ids)
-            marker.save(network_ids=(), is_over=True)
+            marker.save(network_ids=())
             if marker.notes.step:
                 self._step(marker.notes.step).leave(marker.notes.job)
             marker.remove()
@@ -168,7 +167,6 @@ class StepHelper:
         """Note the step in etcd, and its job. First release what a restart has left there."""
         from ..keystore.steps import Arrival, steps_on
 
-        self._finish_ended()
         arrivals = steps_on(self._store, gethostname())
         live = [it.notes for it in peek_all(MARKERS)]  # read second, as they are written first
         clusters = {notes.job.cluster for notes in live if notes.job}
@@ -222,7 +220,7 @@ class StepHelper:
         return Step(self._store, name, gethostname(), derive)
 
     def _try_to_finish_ended(self) -> str | None:
-        """For a step that can do without etcd here. Return what has gone wrong."""
+        """This comes last, and fails no step. Return what has gone wrong."""
         try:
             StepHelper(self._trust, _RELEASE_SECONDS)._finish_ended()
         except Exception as error:

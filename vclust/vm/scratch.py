@@ -12,6 +12,8 @@ from msgspec.structs import replace
 
 from ..config.settings import Settings
 from ..jobs.record import Job
+from ..model.errors import UsageError
+from ..system.debug_log import ignored
 from ..system.files import is_in_memory, mount_of
 
 _OTHER = Path("/var/tmp")
@@ -27,15 +29,18 @@ def directory(settings: Settings, job: Job | None = None) -> Path:
     usual = settings.local("warm").parent
     found = drawbacks(usual)
     if any(found) and (other := _alternative(settings)) and drawbacks(_OTHER) < found:
-        return other.local("warm").parent
+        with ignored(UsageError, OSError):  # any user can take that name first
+            return other.local("warm").parent
     return usual
 
 
 def warm_caches(settings: Settings) -> list[Path]:
     """Every directory in which this host may have warm images."""
-    other = _alternative(settings)
-    used = [settings, other] if other and other.local_dir.exists() else [settings]
-    return [place.local("warm") for place in used]
+    caches = [settings.local("warm")]
+    if (other := _alternative(settings)) and other.local_dir.exists():
+        with ignored(UsageError, OSError):
+            caches.append(other.local("warm"))
+    return caches
 
 
 def ends_with(job: Job, path: Path) -> bool:

@@ -21,6 +21,7 @@ def etcd():
 def test_racing_commands_share_one_server_and_unnamed_jobs_never_clash(user):
     user.write("etcd", f'#!/bin/sh\necho >>{user.home}/starts\nexec etcd "$@"\n', 0o755)
     user.env["VCLUST_ETCD"] = str(user.home / "etcd")
+    user.configure("etcd-idle-time: 120\n")  # from the last submitter to the first launcher
     ids = user.lines("for i in $(seq 8); do vclust alloc --detach host & done; wait")
     assert len(set(ids)) == 8
     assert (user.home / "starts").read_text() == "\n"

@@ -50,10 +50,12 @@ def test_another_cluster_of_the_same_name_leaves_this_ones_jobs_alone(production
             "another Slurm cluster"
             in production.sh(f"{there} gc; {there} cancel {queued}", 2).stderr
         )
+        assert "outcome.json" not in files_of(production, queued)
+        production.sh(f"{there} cancel --force {queued}")
+        assert production.job(queued)["state"] == "lost"
     finally:
         production.as_root("kill $(cat /run/twin.pid); rm -r /opt/lab/twin")
-    assert "outcome.json" not in files_of(production, queued)
-    production.sh(f"vclust run -j {running} -- true; vclust cancel {running} {queued}")
+    production.sh(f"vclust run -j {running} -- true && vclust cancel {running} && scancel {queued}")
 
 
 def test_gc_records_the_end_of_a_job_that_slurm_has_forgotten(production):

@@ -236,6 +236,23 @@ def test_a_job_that_is_cancelled_at_any_stage_of_set_up_leaves_nothing(site):
     site.sh("vclust alloc -N3 host:3 -- true")  # which clears what killed node agents left
 
 
+def test_an_old_step_whose_release_fails_does_not_fail_the_next_job(site):
+    """etcd refuses a request of this size, as a crowded one would let it time out."""
+    stuck = """
+from vclust.privileged.markers import locked_marker
+from vclust.privileged.slurm import MARKERS
+MARKERS.mkdir(exist_ok=True); (MARKERS / "99998.0").touch()
+with locked_marker("99998.0", 1, MARKERS) as marker:
+    marker.save(is_over=True, step="x" * 3_000_000)
+"""
+    site.python(stuck, user="root", host="a")
+    try:
+        site.sh("vclust alloc -w a host -- true")
+        assert "99998.0" in [marker.name for marker in site.markers("a")]
+    finally:
+        site.as_root("rm /run/vclust-steps/99998.0", "a")
+
+
 def test_jobs_outlive_etcd_and_their_keys_go_with_each_hosts_next_cluster(site):
     job = site.out(f"vclust alloc -d -N2 -w a,b {VXLAN} host,tiny")
     site.as_root("kill $(cat /run/etcd.pid)")

@@ -253,7 +253,7 @@ class SlurmAllocation(ScheduledAllocation):
 
     @cached_property
     def _slurms_ending(self) -> Ending | None:
-        """The job's end as slurmctld shows it."""
+        """The job's end as slurmctld shows it. If that is away, a TERM has ended the job."""
         with ignored(Unreachable):
             if down := self._slurm.down_among(self.placement.hosts):
                 return lifecycle.failed(f"its host {down[0]} failed.", EndCause.HOST_FAILED)
@@ -267,7 +267,8 @@ class SlurmAllocation(ScheduledAllocation):
             if holding and holding.state == "COMPLETING" and is_untold:  # it hides which
                 is_late = holding.seconds_left is not None and holding.seconds_left <= 0
                 return lifecycle.TIMED_OUT if is_late else lifecycle.CANCELLED
-        return None
+            return None
+        return lifecycle.CANCELLED if self._is_terminated and not self._verdict else None
 
     def _find_addresses(self) -> None:
         """Ask Slurm for the hosts' addresses, since a node's name need not resolve."""

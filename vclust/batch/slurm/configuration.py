@@ -29,6 +29,7 @@ class Configuration(Struct, frozen=True):
     kill_wait: int  # seconds from TERM to KILL
     prolog_seconds: int  # for which a host's prologs may hold a step back
     limits_address_space: bool
+    preempts_by_signal: bool  # with that of the job's --signal, if it has one, in place of TERM
 
     @classmethod
     def from_values(cls, values: Mapping[str, str]) -> "Configuration":
@@ -48,6 +49,7 @@ class Configuration(Struct, frozen=True):
             ports=(ports[0], ports[-1]) if ports[0] else None,
             kill_wait=numbers("KillWait")[0],
             prolog_seconds=longest if has_prolog else 0,
+            preempts_by_signal="send_user_signal" in " ".join(values.values()),
             limits_address_space=bool(numbers("VSizeFactor")[0]),
         )
 

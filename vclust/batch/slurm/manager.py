@@ -129,6 +129,14 @@ class SlurmManager(SlurmJobs):
         self._signal_launcher(job, signal.SIGKILL)
         self.directory(job).write_outcome(job.as_lost(time.time()))
 
+    def write_off(self, job: Job) -> bool:
+        from ...jobs.launcher_link import answers
+
+        is_gone = job.has_directory and self._is_of_a_namesake(job) and not self._rows(job)
+        if is_gone := is_gone and not answers(job):
+            JobDirectory.of(job).write_outcome(job.as_lost(time.time()))
+        return is_gone
+
     def release_ended(self, job: Job) -> None:
         if not job.has_directory:
             return
@@ -191,6 +199,7 @@ class SlurmManager(SlurmJobs):
         if self._is_of_a_namesake(job) and not self._rows(job):
             raise UsageError(
                 f"job {job.label} is in another Slurm cluster of this name.",
-                f"Cancel it where the controller is {job.scheduler.cell}.",
+                f"Cancel it where the controller is {job.scheduler.cell}. If that has been "
+                "replaced, and the job is gone, add --force.",
             )
         self.slurm(job.scheduler.cluster).cancel(job.id)

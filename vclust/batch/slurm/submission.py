@@ -20,7 +20,6 @@ from ..manager import Handover
 from ..scheduled import submission
 from . import environment
 from .allocation import SlurmAllocation
-from .configuration import configuration
 from .fitting import fit
 from .jobs import SlurmJobs
 from .request import sbatch
@@ -39,7 +38,7 @@ def allocate(manager: SlurmJobs, request: Request, reporter: Reporter) -> SlurmA
     # With several clusters, salloc says which it has chosen only once the job is granted.
     first, *others = arguments.clusters or [manager.here]
     is_known = not others and first != "all"
-    argv = arguments.argv(configuration(settings))
+    argv = _argv(manager, arguments)
     salloc = Salloc(argv, manager.slurm(first) if is_known else None)
     job: Job | None = None
 
@@ -78,8 +77,8 @@ def submit(manager: SlurmJobs, request: Request, handover: Handover, reporter: R
     directory = JobDirectory.of(job)
     with submission.removed_on_error(job):
         arguments = _for_sbatch(request, handover, manager.settings.batch.batch_args, directory)
-        wanted = arguments.carry_warning()
-        argv = arguments.argv(configuration(manager.settings))
+        wanted = arguments.carry_warning(manager.configuration_of(manager.here))
+        argv = _argv(manager, arguments)
         job = manager.placed_in(manager.here, replace(job, name=arguments.job_name)).noting(
             submission=job.job_dir,
             is_array=arguments.has("array"),
@@ -124,6 +123,12 @@ def adopt(manager: SlurmJobs, path: Path, script_env: dict[str, str] | None) -> 
         if order.is_batch:
             JobDirectory.of(job).outputs.write(outputs.own_files())
         return SlurmAllocation(manager, order.request, job, env, script_env=script_env)
+
+
+def _argv(manager: SlurmJobs, arguments: Arguments) -> list[str]:
+    """The command, for the settings of the first cluster that may take the job."""
+    named = (name for name in arguments.clusters if name != "all")
+    return arguments.argv(manager.configuration_of(next(named, manager.here)))
 
 
 def _for_sbatch(

@@ -140,9 +140,11 @@ class Arguments:
         named = value_of(self.options, "clusters") or self._variable("clusters")
         return named.split(",") if named else environment.named_clusters()
 
-    def carry_warning(self) -> warning.Wanted:
+    def carry_warning(self, slurm: Configuration) -> warning.Wanted:
         """Have a batch job's `--signal` go to its launcher, and return what it is to send."""
         text = value_of(self.options, "signal") or self._variable("signal")
+        if not text and slurm.preempts_by_signal:  # the default one would take the place of TERM
+            return warning.Wanted()
         option, wanted = warning.carried(text) if text else (warning.DEFAULT, warning.Wanted())
         self.options = _overridden(self.options, [option])
         return wanted
