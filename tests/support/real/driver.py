@@ -21,6 +21,7 @@ squeue -h
 sinfo -hN -o '%N %t %E' | grep -v ' idle ' || :
 find /srv/home -name member.pem -o -name '.nfs*'
 """
+_RECORDS_OF_LOCAL_JOBS = ("/vclust/global/ids/", "/vclust/global/ended/")
 
 
 class Driver(RealLab):
@@ -54,4 +55,5 @@ class Driver(RealLab):
             return on_hosts()
         if not self.has_plugin:
             return []
-        return lasting(json.loads(self.python(AS_ETCD_ADMIN + LIST_KEYS, user="root")))
+        keys = lasting(json.loads(self.python(AS_ETCD_ADMIN + LIST_KEYS, user="root")))
+        return [key for key in keys if not key.startswith(_RECORDS_OF_LOCAL_JOBS)]
