@@ -85,13 +85,13 @@ def test_a_site_that_only_dns_knows_is_not_taken_for_a_workstation(production):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", ["alloc", "batch -W"])
+@pytest.mark.parametrize("command", ["alloc --wait-all-nodes=0", "batch -W"])
 def test_a_job_waits_for_nodes_that_are_powered_down(production, command):
     """With this boot timeout, a node agent may be silent for 50 s."""
     production.put("/opt/lab/boot-seconds", "60")
     production.as_root("scontrol update node=c state=power_down")
     eventually(lambda: "POWERED_DOWN" in production.as_root("scontrol show node c"), 90)
-    options = "--boot-timeout 10 --wait-all-nodes=0 -w b,c host:2"
+    options = "--boot-timeout 10 -w b,c host:2"
     production.sh(f"vclust {command} {options} -- vclust run -- true")
 
 

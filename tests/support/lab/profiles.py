@@ -23,7 +23,8 @@ END"""
 # A test slows these down by writing a number of seconds into the file that they name.
 _PAUSE = 'sleep "$(cat /opt/lab/{}-seconds 2>/dev/null || echo 0)"'
 _ON_NODES = """for node in $(scontrol show hostnames "$1"); do
-    nsenter --target "$(cat /opt/lab/pids/$node)" --mount --net --pid --uts --ipc sh -c "{}"
+    nsenter --target "$(cat /opt/lab/pids/$node)" --mount --net --pid --uts --ipc \\
+        env -i PATH=$PATH setsid sh -c "{}" </dev/null >>/opt/lab/log/power 2>&1
 done"""
 _DNS = """
 echo 'nameserver 10.77.0.1' >/opt/lab/resolv.conf

@@ -82,7 +82,7 @@ class SlurmAllocation(ScheduledAllocation):
             (size for size, full in zip(given, wanted, strict=True) if size < full), default=0
         ):
             observer.on_notice(f"VMs get as little as {least} MiB, to fit the job's memory")
-        observer.on_turn(False)
+        threading.Thread(target=self._await_hosts, daemon=True).start()
 
     def launch(self) -> tuple[spawn.Child, Hosts]:
         for_helper = None
@@ -247,8 +247,6 @@ class SlurmAllocation(ScheduledAllocation):
         return False
 
     def _host_addresses(self) -> dict[str, str]:
-        if self._holding.is_preparing:  # a cloud's hosts had none yet
-            return self._slurm.addresses(self.placement.hosts)
         return self._addresses.result()
 
     @cached_property
@@ -269,6 +267,18 @@ class SlurmAllocation(ScheduledAllocation):
                 return lifecycle.TIMED_OUT if is_late else lifecycle.CANCELLED
             return None
         return lifecycle.CANCELLED if self._is_terminated and not self._verdict else None
+
+    def _await_hosts(self) -> None:
+        """Start no step while hosts boot, since srun would try again only minutes later."""
+        begun = time.monotonic()
+        while self._holding.state == "CONFIGURING":
+            if self._publisher.stopped.wait(min(max(0.2, (time.monotonic() - begun) / 10), 15)):
+                return
+            with ignored(VclustError):
+                if not (latest := self._slurm.holding(self._env["SLURM_JOB_ID"])):
+                    break
+                self._holding, self._asked_at = latest, time.monotonic()
+        self._observer.on_turn(False)
 
     def _find_addresses(self) -> None:
         """Ask Slurm for the hosts' addresses, since a node's name need not resolve."""
