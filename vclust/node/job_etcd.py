@@ -11,6 +11,7 @@ from ..protocol import tls
 from ..system.debug_log import ignored
 
 _TRIES = 3  # another process can take a free port before etcd does
+_MOST_FAILURES = 20
 Start = Callable[[int], AbstractContextManager[Server]]  # takes the port
 
 
@@ -37,9 +38,13 @@ async def running(start: Start, ports: PortRange | None) -> AsyncIterator[int]:
 async def _keep(start: Start, port: int, ready: "asyncio.Future[None]") -> None:
     """Start etcd again whenever it exits. No Go program can be kept from a scheduler's signals."""
     await _run(start, port, lambda: ready.set_result(None))
-    with ignored(VclustError, OSError):  # the job goes on without it
-        while True:
+    failures = 0  # the next signal can end it as it starts
+    while failures < _MOST_FAILURES:  # after that, the job goes on without it
+        failures += 1
+        with ignored(VclustError, OSError):
             await _run(start, port, lambda: None)
+            failures = 0
+        await asyncio.sleep(failures / 10)
 
 
 async def _run(start: Start, port: int, on_ready: Callable[[], None]) -> None:

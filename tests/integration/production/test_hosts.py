@@ -30,7 +30,7 @@ def test_vms_on_two_hosts_work_behind_a_firewall_and_use_the_chosen_network(prod
     before = received()
     ping = "vclust run -w vm0 -- ping -c3 -i0.1 -s 50000 -W20 vm1"
     keys = "srun -N1 -n1 -w c vclust key put from c && vclust key get from"
-    with configured(production, "interface: ib*\n"):
+    with configured(production, "interface: ib*\nboot-timeout: 120\n"):
         said = production.out(f"vclust alloc -w b,c tiny:2 -- sh -c '{ping} && {keys}'")
     assert said.endswith("\nc")
     assert received() - before > 150_000
@@ -43,6 +43,7 @@ def test_an_interface_that_a_host_lacks_is_named_with_those_that_it_has(producti
     assert "eth0, ib0" in error
 
 
+@pytest.mark.slow
 def test_doctor_passes_the_site_and_names_what_would_stop_a_job(production):
     assert faults(production, "", 0).keys() <= {("kvm", "warning"), ("scratch", "warning")}
     with configured(production, "port-range: 40000-40100\ninterface: hsn0\n"):

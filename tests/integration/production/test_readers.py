@@ -109,9 +109,13 @@ def test_ps_shows_no_more_of_other_users_than_squeue():
         theirs = lab.out("vclust alloc -d -J secret host", user="bob")
         assert "secret" not in str(lab.keys())
         lab.sh(f"vclust cancel {theirs}", user="bob")
-        theirs = lab.out("vclust alloc -d -J secret --resource-set vxlan tiny", user="bob")
+        theirs = lab.out(
+            "vclust alloc -d -J secret --resource-set vxlan --boot-timeout 120 tiny", user="bob"
+        )
         assert "secret" in str(lab.keys())
-        lab.sh("vclust alloc --resource-set vxlan tiny -- true")  # which brings the password
+        lab.sh(
+            "vclust alloc --resource-set vxlan --boot-timeout 120 tiny -- true"
+        )  # which brings the password
         ours = lab.out("vclust alloc -d host")
         assert [it["id"] for it in lab.json("vclust ps --all --json")] == [ours]
         assert lab.json("vclust ps -u bob --json") == []

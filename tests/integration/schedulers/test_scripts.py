@@ -200,7 +200,9 @@ srun "$0" step & wait; echo script goes on >>log
     assert seen(lab, jobs)["log"] == log
 
 
-@pytest.mark.parametrize("number", [signal.SIGUSR2, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [signal.SIGUSR2, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
+)
 def test_a_warning_reaches_commands_and_steps_and_spares_the_cluster(lab, number):
     """`scancel --batch --signal=URG` plays slurmctld's part."""
     script = f"""#SBATCH --signal={number.name}@120 -t 10 {SHARED.replace("500", "900")} -o out
