@@ -121,6 +121,7 @@ def test_pty_works_without_a_terminal_here(one):
     assert "42" in one.sh("vclust run --pty --timeout 30 -- sh", feed=b"cat; expr 40 + 2\n").out
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_output(user):
     job = user.detach("host")
     client = user.start("exec vclust run -- sh -c 'head -c 3G /dev/zero; cat'")

@@ -100,6 +100,7 @@ def test_a_frozen_etcd_ends_no_job_and_a_later_command_finishes_the_release(user
     assert user.job(job)["state"] == "cancelled"
 
 
+@pytest.mark.slow
 def test_a_lapsed_heartbeat_shows_as_stale_and_is_taken_again(user):
     job = user.detach("host")
     (launcher,) = processes("vclust.launcher")

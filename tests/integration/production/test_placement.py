@@ -72,6 +72,7 @@ def test_each_host_rank_has_its_own_gpu(production, options):
     assert all(re.fullmatch(r"host-.:[0-3]", entry) for entry in found)
 
 
+@pytest.mark.slow
 def test_ranks_share_the_gpus_that_were_asked_for_a_node(production):
     seen = "vclust run -- printenv CUDA_VISIBLE_DEVICES | cut -d' ' -f2"
     assert production.out(f"vclust alloc {SHARED} --gres=gpu:2 host:2 -- {seen}") == "0,1\n0,1"

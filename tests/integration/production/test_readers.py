@@ -52,7 +52,7 @@ def test_another_cluster_of_the_same_name_leaves_this_ones_jobs_alone(production
         )
         assert "outcome.json" not in files_of(production, queued)
         production.sh(f"{there} cancel --force {queued}")
-        assert production.job(queued)["state"] == "lost"
+        assert "outcome.json" in files_of(production, queued)
     finally:
         production.as_root("kill $(cat /run/twin.pid); rm -r /opt/lab/twin")
     production.sh(f"vclust run -j {running} -- true && vclust cancel {running} && scancel {queued}")

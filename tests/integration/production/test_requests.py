@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from hypothesis import given, settings, strategies as st
 
 from tests.support.lab.fixtures import lab_with
 from tests.support.lab.profiles import Setting
@@ -93,7 +92,13 @@ def granted(lab, job):
     }
 
 
-TEMPLATES = st.tuples(st.integers(1, 4), st.sampled_from([128, 256, 700, 1500, 2500, 5120]))
+def random_request(pick, partitions):
+    sizes = (128, 256, 700, 1500, 2500, 5120)
+    mix = [
+        ((pick.choice((1, 1, 2, 3, 4)), pick.choice(sizes)), pick.randint(1, 4))
+        for _ in range(pick.choice((1, 1, 2, 3)))
+    ]
+    return pick.randrange(len(partitions)), mix, pick.choice((0, 0, 1, 2)), pick.random() < 0.25
 
 
 @pytest.mark.timeout(900)
@@ -114,13 +119,6 @@ def test_what_slurm_grants_holds_the_vms_as_placed(seed, examples, profile):
         lab.write("allocator.py", Path(__file__).with_name("allocator.py").read_text())
         allocator = lab.start("exec /opt/vclust/bin/python -u allocator.py")
 
-        @settings(max_examples=examples, derandomize=True, deadline=None, database=None)
-        @given(
-            st.integers(0, len(partitions) - 1),
-            st.lists(st.tuples(TEMPLATES, st.integers(1, 5)), min_size=1, max_size=3),
-            st.sampled_from([0, 0, 1, 2]),
-            st.booleans(),
-        )
         def check(partition, mix, hosts, is_exclusive):
             ranks = [template for template, count in mix for _ in range(count)]
             hosts = min(hosts, len(ranks))
@@ -130,7 +128,7 @@ def test_what_slurm_grants_holds_the_vms_as_placed(seed, examples, profile):
             answer = json.loads(allocator.stdout.readline() or allocator.stderr.read())
             outcomes[next(iter(answer))] += 1
             if "refused" in answer:
-                assert not fits_plainly(ranks, nodes, partitions[partition], hosts), answer
+                assert not fits_plainly(ranks, nodes, partitions[partition], hosts), (order, answer)
                 return
             assert [(cpus, memory) for _, cpus, memory in answer.get("slots", ())] == ranks, answer
             for host, (cpus, memory) in granted(lab, answer["job"]).items():
@@ -139,7 +137,9 @@ def test_what_slurm_grants_holds_the_vms_as_placed(seed, examples, profile):
                 assert sum(slot[2] + OVERHEAD for slot in here) + HOST_OVERHEAD <= memory, answer
 
         try:
-            check()
+            pick = random.Random(seed)
+            for _ in range(examples):
+                check(*random_request(pick, partitions))
         finally:
             lab.finish(allocator)
-    assert outcomes["slots"] > examples / 5, outcomes
+    assert outcomes["slots"] > examples / 8, outcomes

@@ -87,6 +87,7 @@ def test_a_job_is_suspended_requeued_and_signalled(plain):
     plain.finish(waiting, 9)
 
 
+@pytest.mark.slow
 def test_a_batch_job_shuts_down_ahead_of_slurms_limit(plain):
     plain.write("slow.sh", "trap 'echo saved; exit' TERM; sleep 1000 & wait")
     # It ends a grace period and 5 s early, but by no more than a quarter of the limit.

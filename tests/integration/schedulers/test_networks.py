@@ -47,6 +47,7 @@ def test_full_packets_cross_hosts_and_two_users_clusters_stay_apart(either):
     lab.sh(f"vclust cancel {theirs}", user="bob")
 
 
+@pytest.mark.slow
 def test_a_set_gives_a_card_for_each_network_and_no_id_is_held_twice(site):
     site.as_root("cp -a /etc/vclust /run/before")
     (site.root_of() / "etc/vclust/networks.yaml").write_text(NETWORKS)

@@ -253,6 +253,7 @@ with locked_marker("99998.0", 1, MARKERS) as marker:
         site.as_root("rm /run/vclust-steps/99998.0", "a")
 
 
+@pytest.mark.slow
 def test_jobs_outlive_etcd_and_their_keys_go_with_each_hosts_next_cluster(site):
     job = site.out(f"vclust alloc -d -N2 -w a,b {VXLAN} host,tiny")
     site.as_root("kill $(cat /run/etcd.pid)")

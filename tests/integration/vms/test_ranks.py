@@ -28,7 +28,9 @@ async def main():
     spec = Catalogue(settings).specs(Request("tiny"))["tiny"]
     qemu, spec = for_this_host(settings, spec, Reporter())
     slot = types.SimpleNamespace(cpus=1, memory=256, cores=(), is_vm=True, template="tiny")
-    job = types.SimpleNamespace(id="1", vm_count=2, user="someone")
+    notes = types.SimpleNamespace(number="", native_id="")
+    job = types.SimpleNamespace(id="1", vm_count=2, user="someone", is_scheduled=False)
+    job.scheduler = notes
     plan, placement = Plan({"tiny": spec}, 60, 1, None), types.SimpleNamespace(slots=[slot] * 2)
     shared = Children(), asyncio.Semaphore(2), events.put_nowait, (), {}
     node = Node(job, placement, plan, settings, here, here, "", *shared)

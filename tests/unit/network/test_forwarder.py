@@ -22,7 +22,9 @@ def test_frames_cross_a_trunk_while_the_main_loop_is_blocked(tmp_path):
     async def scenario():
         first, second = Forwarder(), Forwarder()
         with qemu_on(first, 0) as a, qemu_on(second, 1) as b:
-            peer = Endpoint("first", "", "127.0.0.1", 0, "", trunk_port=first.listen(tmp_path))
+            peer = Endpoint(
+                "first", "", "127.0.0.1", 0, "", trunk_port=first.listen(tmp_path, None)
+            )
             await second.link(tmp_path, [peer])
             # From here on nothing is awaited. The first frames may come ahead of the trunk's port.
             a.settimeout(0.1)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.specs import disk_spec
+from vclust.config.settings import Settings
 from vclust.images.blobs import Progress
 from vclust.model.errors import VclustError
 from vclust.node.vm.rank import VmRank
@@ -42,7 +43,7 @@ def node(tmp_path):
         job_dir=tmp_path,
         cluster_dir=tmp_path,
         networks=(),
-        settings=SimpleNamespace(qemu=None),
+        settings=Settings(tmp_path / "local", *[tmp_path] * 4),
         children=SimpleNamespace(run=answering(None)),
         placement=SimpleNamespace(slots=[None], index_on_host=lambda _: 0),
         plan=SimpleNamespace(saved=()),

@@ -46,7 +46,10 @@ def choose(request: Request, stated: Sequence[Option], try_out: Trial) -> list[O
         return _for_each_host(request, int(most))
     # If even this is refused, the cause is not memory, and the real request will name it.
     if fewest := try_out(_for_each_host(request, 1)):
-        return next(filter(try_out, _spreads(request, stated, fewest)), per_cpu)
+        # On unlike nodes, Slurm can refuse the CPUs that its limit calls for, and yet add them.
+        grants = dict.fromkeys((fewest, fewest._replace(limit=0)))
+        spreads = (options for it in grants for options in _spreads(request, stated, it))
+        return next(filter(try_out, spreads), per_cpu)
     return per_cpu
 
 
