@@ -120,6 +120,7 @@ def test_qrsh_keeps_agents_within_the_job_and_a_dead_one_is_named(grid):
     )
 
 
+@pytest.mark.slow
 def test_a_session_is_reopened_and_an_outage_ends_no_job(grid):
     job = grid.out("vclust batch --hold host")
     waiter = start_waiter(grid, job)

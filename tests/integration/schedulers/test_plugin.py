@@ -205,6 +205,7 @@ def send_bad_requests(site):
     assert output.split() == ["1"] * len(bad) + ["served"]
 
 
+@pytest.mark.slow
 def test_a_killed_slurmstepd_is_reported_by_its_host_and_the_epilog_clears_up(site):
     client = site.start(
         f"vclust alloc -N2 {VXLAN} host,tiny -- sh -c 'sleep 1; echo up; exec sleep 100'"
