@@ -67,6 +67,8 @@ class Arena(Driver):
         for user in PLAYERS:
             script = "mkdir -p .config/vclust; cat >.config/vclust/config.yaml"
             self.sh(script, feed=CONFIGURATION, user=user)
+            if name == "local":  # this machine has salloc
+                self.sh("echo type: local >.config/vclust/batch.yaml", user=user)
         if self.is_slurm and self.is_site:
             (self.root_of() / "etc/vclust/networks.yaml").write_text(_NETWORKS)
             (self.root_of() / "etc/vclust/resources.yaml").write_text(_RESOURCES)

@@ -14,9 +14,6 @@ from tests.support.user import TWO_CPUS
 @pytest.mark.parametrize(
     "either", [pytest.param("plain", marks=pytest.mark.slow), "site"], indirect=True
 )
-@pytest.mark.parametrize(
-    "either", ["plain", pytest.param("site", marks=pytest.mark.slow)], indirect=True
-)
 def test_a_checkpoint_is_restored_on_other_hosts(either):
     first, second, third = either.nodes
     either.sh(f"vclust alloc -d -p debug {TWO_CPUS} -N2 -w {first},{second} tiny:2")
