@@ -89,6 +89,7 @@ def test_a_job_outlives_its_etcd_and_registers_again_in_an_empty_one(user):
     user.sh(f"vclust cancel {job}")
 
 
+@pytest.mark.slow
 def test_a_frozen_etcd_ends_no_job_and_a_later_command_finishes_the_release(user):
     job = user.detach("-J n host")
     (server,) = etcd()

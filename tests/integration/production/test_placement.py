@@ -36,6 +36,7 @@ def test_a_small_rank_runs_on_a_whole_node(production, options):
     assert charged(production, f"{options} --mem-per-cpu 1G host") == 1024 + 12 + 192
 
 
+@pytest.mark.slow
 def test_ranks_that_one_whole_node_cannot_hold_get_two(production):
     assert charged(production, "--mem-per-cpu 3G host:3") == 2 * (2 * (3072 + 12) + 192)
     assert len(set(hosts(production))) == 2
