@@ -132,10 +132,10 @@ class SlurmManager(SlurmJobs):
     def write_off(self, job: Job) -> bool:
         from ...jobs.launcher_link import answers
 
-        is_gone = job.has_directory and self._is_of_a_namesake(job) and not self._rows(job)
-        if is_gone := is_gone and not answers(job):
-            JobDirectory.of(job).write_outcome(job.as_lost(time.time()))
-        return is_gone
+        if not (job.has_directory and self._is_elsewhere(job)) or answers(job):
+            return False
+        JobDirectory.of(job).write_outcome(job.as_lost(time.time()))
+        return True
 
     def release_ended(self, job: Job) -> None:
         if not job.has_directory:
@@ -195,8 +195,12 @@ class SlurmManager(SlurmJobs):
         job = replace(registered, id=registered.id.partition("@")[0], backend=self.name)
         return job.noting(cluster=self.settings.batch.slurm_cluster)
 
+    def _is_elsewhere(self, job: Job) -> bool:
+        """Whether the job went to a namesake of this cluster, and this one does not list it."""
+        return self._is_of_a_namesake(job) and not self._rows(job)
+
     def _scancel(self, job: Job) -> None:
-        if self._is_of_a_namesake(job) and not self._rows(job):
+        if self._is_elsewhere(job):
             raise UsageError(
                 f"job {job.label} is in another Slurm cluster of this name.",
                 f"Cancel it where the controller is {job.scheduler.cell}. If that has been "
