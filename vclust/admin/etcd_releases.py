@@ -12,7 +12,7 @@ from ..keystore.operations import rpc
 # Each lets a user get round etcd's permissions.
 ADVISORIES = "GHSA-rfx7-8w68-q57q, GHSA-x35m-3gp4-4fh5, GHSA-q8m4-xhhv-38mg and GHSA-xg4h-6gfc-h4m8"
 UPGRADE = (
-    "Upgrade etcd to at least 3.5.33, 3.6.14 or 3.7.1. If your build has these fixes, say so as "
+    "Upgrade etcd to at least 3.5.36, 3.6.14 or 3.7.1. If your build has these fixes, say so as "
     "root: vclust admin init --etcd-is-patched"
 )
 _FIRST_FIXED = {(3, 5): 33, (3, 6): 14, (3, 7): 1}
@@ -40,5 +40,11 @@ def is_open_when_full(release: str) -> bool:
     return bool(re.match(r"3\.5\.3[345]\b", release))
 
 
-def describe_advisories(member: str, release: str) -> str:
-    return f"{member} runs etcd {release}, where users can get round permissions ({ADVISORIES})"
+def describe_fault(member: str, release: str) -> str | None:
+    """How users can get round the permissions of a member with that release, if they can."""
+    runs = f"{member} runs etcd {release}"
+    if has_advisories(release):
+        return f"{runs}, where users can get round permissions ({ADVISORIES})"
+    if is_open_when_full(release):
+        return f"{runs}, which skips permissions once any user has filled it"
+    return None

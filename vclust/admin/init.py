@@ -153,9 +153,8 @@ def _check_releases(
                 raise
             yield Step(f"{member} has not told its release. Run this again once it is up.", None)
             continue
-        if etcd_releases.has_advisories(release) and release not in patched:
+        if (cause := etcd_releases.describe_fault(member, release)) and release not in patched:
             if not is_patched:
-                cause = etcd_releases.describe_advisories(member, release)
                 raise UsageError(f"{cause}.", etcd_releases.UPGRADE)
             patched.append(release)
             batch.settings["etcd-patched"] = patched

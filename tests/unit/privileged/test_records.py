@@ -6,7 +6,7 @@ import json
 import pytest
 from hypothesis import given, strategies as st
 
-from vclust.admin.etcd_releases import has_advisories, is_open_when_full
+from vclust.admin.etcd_releases import describe_fault, has_advisories, is_open_when_full
 from vclust.keystore.operations import Entry
 from vclust.keystore.steps import Member, Step
 from vclust.keystore.values import claim_from
@@ -64,3 +64,4 @@ def test_releases_of_etcd_are_told_apart_at_each_fix():
     good = ["3.5.33", "3.5.36", "3.5.100", "3.6.14", "3.7.1", "3.8.0", "3.10.0", "4.0.0"]
     assert list(filter(has_advisories, bad + good)) == bad
     assert list(filter(is_open_when_full, good)) == ["3.5.33"]
+    assert [it for it in bad + good if describe_fault("etcd", it)] == [*bad, "3.5.33"]

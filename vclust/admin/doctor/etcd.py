@@ -129,12 +129,8 @@ def _safety(settings: Settings, members: list[str]) -> Iterator[Finding]:
         if release in site.etcd_patched:
             detail = f"{member} runs etcd {release}, which an admin has stated to be patched"
             yield Finding("etcd-safety", OK, detail)
-        elif etcd_releases.has_advisories(release):
-            detail = etcd_releases.describe_advisories(member, release)
-            yield Finding("etcd-safety", FAILURE, detail, etcd_releases.UPGRADE)
-        elif etcd_releases.is_open_when_full(release):
-            detail = f"{member} runs etcd {release}, which skips permissions while it is full"
-            yield Finding("etcd-safety", WARNING, detail, "Upgrade etcd to at least 3.5.36.")
+        elif fault := etcd_releases.describe_fault(member, release):
+            yield Finding("etcd-safety", FAILURE, fault, etcd_releases.UPGRADE)
         else:
             yield Finding("etcd-safety", OK, f"{member} runs etcd {release}")
 
