@@ -48,6 +48,17 @@ def processes(*words):
     return found
 
 
+def _strays():
+    """Processes other than the private etcd. Each is read once, as any may exit meanwhile."""
+    found = []
+    for process in processes():
+        with suppress(psutil.NoSuchProcess):
+            line = " ".join(process.cmdline())
+            if _SUPERVISOR not in line and "--data-dir=data" not in line:
+                found.append(f"process {line}")
+    return found
+
+
 def wrap_qemu(user, arguments='"$@"', before=""):
     """The real QEMU, behind a script that notes each start in ~/starts."""
     qemu = (
@@ -148,16 +159,11 @@ class User:
 
     def leftovers(self):
         """Whatever shows that a job was here, other than its record."""
-
-        def strays():
-            """etcd is looked for last, as it may start between the two looks."""
-            every = processes()
-            etcd = processes(_SUPERVISOR) + processes("--data-dir=data")
-            return [process for process in every if process not in etcd]
-
-        with suppress(AssertionError):  # a detached launcher exits just after it lets go of its job
-            eventually(lambda: not strays(), 2)
-        found = [f"process {process.cmdline()}" for process in strays()]
+        try:  # a detached launcher exits just after it lets go of its job
+            eventually(lambda: not _strays(), 2)
+            found = []
+        except AssertionError:
+            found = _strays()
         found += [f"directory {p}" for p in (*self.local.glob("clusters/*"), *self.tmp.iterdir())]
         if (self.local / "etcd/data").exists() and not found:
             kept = ("/vclust/global/ids/", "/vclust/global/ended/")
