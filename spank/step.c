@@ -3,15 +3,20 @@
 #include "vclust.h"
 
 #include <inttypes.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <sys/signalfd.h>
 #include <sys/types.h>
 #include <unistd.h>
 
 #define CREATE_SECONDS 120
+#define PLACING_SECONDS 20
 #define FIRST_SPECIAL_STEP 0xfffffff0 /* the batch script, the extern step and their like */
+
+static int placed = -1; /* becomes readable once slurmstepd has put the first task in its cgroup */
 
 /* A variable can give the option to any step. It counts only for those of srun. */
 static bool is_ours(spank_t spank)
@@ -20,6 +25,16 @@ static bool is_ours(spank_t spank)
 
     return spank_remote(spank) == 1 && vclust_request() &&
            !spank_get_item(spank, S_JOB_STEPID, &step) && step < FIRST_SPECIAL_STEP;
+}
+
+/* slurmstepd moves a new task through a cgroup that it tries to remove only once. A helper that
+ * was started meanwhile would stay behind in that cgroup, and so the cgroup on the host. */
+static void await_placing(int cancel)
+{
+    struct pollfd ready[] = {{.fd = placed, .events = POLLIN}, {.fd = cancel, .events = POLLIN}};
+
+    if (placed >= 0)
+        poll(ready, 2, 1000 * PLACING_SECONDS);
 }
 
 static bool create(spank_t spank, const char *helper, uint32_t node, const sigset_t *term,
@@ -48,10 +63,30 @@ static bool create(spank_t spank, const char *helper, uint32_t node, const sigse
     snprintf(handover, sizeof handover, MARKERS "/%s.handover", marker);
     spank_setenv(spank, "VCLUST_HANDOVER", handover, 1);
     cancel = signalfd(-1, term, SFD_CLOEXEC);
+    await_placing(cancel);
     is_done = vclust_helper_run(argv, vclust_request(), CREATE_SECONDS, cancel, fault, size);
     if (cancel >= 0)
         close(cancel);
     return is_done;
+}
+
+int slurm_spank_init_post_opt(spank_t spank, int count, char *arguments[])
+{
+    (void)count;
+    (void)arguments;
+    if (is_ours(spank))
+        placed = eventfd(0, EFD_CLOEXEC);
+    return ESPANK_SUCCESS;
+}
+
+int slurm_spank_task_post_fork(spank_t spank, int count, char *arguments[])
+{
+    (void)spank;
+    (void)count;
+    (void)arguments;
+    if (placed >= 0)
+        eventfd_write(placed, 1);
+    return ESPANK_SUCCESS;
 }
 
 static bool is_cancelled(void)

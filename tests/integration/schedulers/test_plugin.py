@@ -15,6 +15,16 @@ from tests.support.user import eventually
 HELPER = "/opt/vclust/bin/vclust-setup"
 PLUGIN = "/opt/vclust/lib/vclust/spank-vclust.so"
 VXLAN = "--resource-set vxlan"
+# It holds slurmstepd up at the end of its work on a new task.
+SLOW_PLUGIN = """
+#include <slurm/spank.h>
+#include <stdlib.h>
+SPANK_PLUGIN(slow, 1)
+int slurm_spank_task_post_fork(spank_t spank, int count, char *arguments[])
+{
+    return system("sleep 1; echo placed >>/run/order");
+}
+"""
 
 
 def request(**changes):
@@ -52,6 +62,19 @@ def test_the_helper_runs_once_to_create_and_once_to_delete_and_only_with_the_opt
     assert calls.read_text() == "step-create step-delete "
     assert "/job_" in cgroups
     assert "vclust-" not in cgroups.replace("vclust-lab", "")
+
+
+def test_the_helper_starts_only_once_slurm_has_put_the_task_in_its_cgroup(site):
+    site.as_root(f"echo {shlex.quote(SLOW_PLUGIN)} | cc -xc -shared -fPIC -o /run/slow.so -", "a")
+    plugins = "required /run/slow.so\ninclude /etc/slurm/plugstack.conf.d/*.conf\n"
+    with (
+        replaced(site, "a", "/etc/slurm/plugstack.conf", plugins),
+        replaced(site, "a", HELPER, "#!/bin/sh\necho $1 >>/run/order\n"),
+    ):
+        site.sh(f"srun -w a --vm={request()} true")
+        site.await_nodes()
+    order = site.as_root("cat /run/order; rm /run/order /run/slow.so /run/vclust-steps/*", "a")
+    assert order.split()[:2] == ["placed", "step-create"]
 
 
 def test_a_password_comes_in_a_private_file_and_users_see_each_others_jobs(site):
