@@ -5,6 +5,8 @@ import re
 import pytest
 
 from tests.support.lab.fixtures import lab_with
+from tests.support.lab.second_cluster import CONFIGURATION
+from tests.support.user import eventually
 
 SHOW = "vclust show --json"
 SHARED = "-p debug"  # the default partition gives whole nodes
@@ -63,6 +65,18 @@ def test_a_full_node_has_as_much_memory_as_the_limit_allows(production):
         production.sh("rm .config/vclust/templates.yaml")
     (vm,) = production.json(f"{SHOW} -J whole")["vms"]
     assert (vm["cpus"], vm["memory"]) == (8, 8000 - 64 - 192)
+
+
+@pytest.mark.slow
+def test_a_job_for_another_cluster_is_sized_by_that_clusters_limit():
+    with lab_with("second-cluster") as lab:
+        far = f"SLURM_CONF={CONFIGURATION} "
+        lab.as_root(f"echo MaxMemPerCPU=500 >>{CONFIGURATION}; {far} scontrol reconfigure")
+        eventually(lambda: "= 500" in lab.as_root(f"{far} scontrol show config | grep MaxMemPer"))
+        lab.write(".config/vclust/templates.yaml", "whole: {inherits: tiny, full-node: true}")
+        lab.sh("SLURM_CLUSTERS=far VCLUST_QEMU=/none vclust alloc -J whole whole -- true", 125)
+        (vm,) = lab.json(f"SLURM_CLUSTERS=far {SHOW} -J whole")["vms"]
+        assert 3500 < vm["memory"] < 8 * 500
 
 
 @pytest.mark.parametrize("options", [f"{SHARED} -N2 -c2 host:5", "-N2 host:4", "-N2 host:3"])

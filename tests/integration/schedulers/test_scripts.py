@@ -200,6 +200,27 @@ srun "$0" step & wait; echo script goes on >>log
     assert seen(lab, jobs)["log"] == log
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("option", "heard"), [("", "TERM"), ("--signal=USR1", "USR1")])
+def test_preemption_warns_a_step_and_leaves_the_script_its_grace_time(option, heard):
+    script = """#!/bin/bash
+if [[ $1 = step ]]; then
+    for name in TERM USR1; do trap "echo $name >>log; exit" $name; done
+    touch up; sleep 200 & wait
+fi
+srun "$0" step; sleep 2; echo script goes on >>log
+"""
+    words = "PreemptType=preempt/partition_prio PreemptMode=CANCEL"
+    preempting = Setting("preempting", f"{words} SlurmctldParameters=preempt_send_user_signal")
+    with lab_with(preempting) as lab:
+        lab.as_root("scontrol update partition=main PriorityTier=2")
+        lab.as_root("scontrol update partition=debug GraceTime=60")
+        jobs = submit(lab, script, f"-o /dev/null {option}")
+        await_file(lab, "up")
+        lab.sh("sbatch -N3 --exclusive -o /dev/null --wrap true")
+        assert seen(lab, jobs)["log"] == f"{heard}\nscript goes on\n"
+
+
 @pytest.mark.parametrize(
     "number", [signal.SIGUSR2, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
 )

@@ -1,9 +1,11 @@
-"""Which mounts belong to one job. tests/integration/real has Slurm's own."""
+"""Where large files go. tests/integration/real has Slurm's own mounts."""
 
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
+from vclust.config.settings import load_settings
 from vclust.jobs.record import Job
 from vclust.system.files import Mount
 from vclust.vm import scratch
@@ -28,3 +30,15 @@ def test_a_mount_ends_with_the_job_whose_number_it_has(
     local = Job(job_id, None, "u", "h", "tiny", 1, "c", "", 1.0)
     assert scratch.ends_with(local.noting(cluster="c", number=number), Path("/tmp")) == is_private
     assert not scratch.ends_with(local, Path("/tmp"))
+
+
+@pytest.mark.parametrize(("mode", "chosen"), [(0o700, "disk"), (0o777, "memory")])
+def test_a_directory_on_disk_is_preferred_unless_it_is_unsafe(monkeypatch, tmp_path, mode, chosen):
+    usual = replace(load_settings(), local_dir=tmp_path / "memory")
+    other = replace(usual, local_dir=tmp_path / "disk")
+    other.local_dir.mkdir()
+    other.local_dir.chmod(mode)
+    monkeypatch.setattr(scratch, "is_in_memory", lambda path: path == usual.local_dir)
+    monkeypatch.setattr(scratch, "_alternative", lambda _: other)
+    assert scratch.directory(usual) == tmp_path / chosen
+    assert (other.local_dir / "warm" in scratch.warm_caches(usual)) == (chosen == "disk")
