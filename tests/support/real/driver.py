@@ -25,6 +25,11 @@ _RECORDS_OF_LOCAL_JOBS = ("/vclust/global/ids/", "/vclust/global/ended/")
 
 
 class Driver(RealLab):
+    def __init__(self):
+        super().__init__()
+        # A lab that is borrowed has its owner's shell on the login node.
+        self._owners = set(self.as_root("pgrep -au alice || :").decode().splitlines())
+
     def sh(self, script, status=0, user="alice", host=LOGIN, feed=""):
         argv = self.command(user, ["bash", "-eo", "pipefail", "-c", script], host)
         done = subprocess.run(argv, input=feed, capture_output=True, text=True)
@@ -47,7 +52,7 @@ class Driver(RealLab):
 
         def on_hosts():
             found = [self.as_root(_LEFT_AT_THE_SITE), *self.everywhere(_LEFT_ON_A_HOST, HOSTS)]
-            return b"".join(found).decode().splitlines()
+            return [it for it in b"".join(found).decode().splitlines() if it not in self._owners]
 
         try:
             eventually(lambda: not on_hosts(), 120)
