@@ -105,6 +105,15 @@ def test_a_job_waits_for_a_long_prolog(flags):
 
 
 @pytest.mark.slow
+def test_the_hosts_of_a_sites_network_wait_for_one_with_a_long_prolog():
+    """Their helpers would wait for each other for 60 s."""
+    with lab_with("prolog", plugin=True) as lab:
+        lab.put("/opt/lab/prolog-b-seconds", "70")
+        ping = "vclust run -w vm0 -- ping -c1 -W20 vm1"
+        lab.sh(f"vclust alloc --boot-timeout 120 --resource-set vxlan -w a,b tiny:2 -- {ping}")
+
+
+@pytest.mark.slow
 def test_doctor_names_the_settings_of_slurm_that_stop_a_job():
     harsh = Setting("harsh", "VSizeFactor=110 KillWait=1 MaxMemPerNode=400 EnforcePartLimits=ALL")
     with lab_with(harsh) as lab:
