@@ -12,11 +12,13 @@ for pid in $(pgrep -u alice qemu-system); do
     echo "$(ls -l /proc/$pid/fd | grep -c kvm-vcpu:) $how"
 done
 """
+# The guest drops its caches meanwhile, so one write does not use up what is available.
 FILL = """
 mkdir /fill && mount -t tmpfs -o size=100% fill /fill
 available() { awk '/MemAvailable/ { print int($2 / 1024) }' /proc/meminfo; }
-dd if=/dev/zero of=/fill/all bs=1M count=$(($(available) - 8))
-available
+while left=$(available); [ $left -ge 16 ]; do
+    dd if=/dev/zero bs=1M count=$((left - 10)) >>/fill/all
+done
 """
 # The GPU that a rank is told to use, and those that the device cgroup lets it open.
 GPUS = """
@@ -38,7 +40,7 @@ def memory_of(lab, job, node):
 def test_a_guest_under_kvm_fills_its_memory_within_the_jobs(lab, option, how):
     job = lab.out(f"vclust alloc --detach -w b {option} tiny")
     assert lab.out(QEMUS, user="root", host="b") == f"1 {how}"
-    assert int(lab.out(f"vclust run -j {job} -- sh -e", feed=FILL)) < 16
+    lab.sh(f"vclust run -j {job} -- sh -e", feed=FILL)
     memory = memory_of(lab, job, "b")
     assert 200 << 20 < memory["anon"] < memory["limit"] <= 512 << 20
     assert memory["shmem"] < 8 << 20
