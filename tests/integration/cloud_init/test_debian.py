@@ -76,7 +76,7 @@ def boot(lab, arguments, status=0, **where):
 
 
 def test_clones_have_their_own_keys_and_are_reached_from_the_login_node_in_every_way(lab):
-    boot(lab, "-d debian:2")
+    job = boot(lab, "-d debian:2").stdout.strip()
     assert "Permission denied" in lab.sh("vclust ssh vm0 true", 255).stderr
     lab.sh(f"{UNLOCK} && vclust run -- systemctl restart ssh")
     facts = "hostname; id -un; sudo id -un; cat /greeting /booted"
@@ -101,7 +101,7 @@ def test_clones_have_their_own_keys_and_are_reached_from_the_login_node_in_every
     lab.sh("vclust run -w vm0 -- systemctl kill --kill-who=main vclust-agent", None)
     lab.sh("vclust run -w vm0 -- true")
     lab.sh("vclust run -- systemctl --force poweroff", None)
-    assert lab.json("vclust wait --json 1")["reason"] == "its last VM powered off"
+    assert lab.json(f"vclust wait --json {job}")["reason"] == "its last VM powered off"
     assert not list(lab.home.glob(".local/state/vclust/**/ssh"))
 
 
