@@ -12,7 +12,7 @@
 #include <sys/types.h>
 #include <unistd.h>
 
-#define CREATE_SECONDS 120
+#define CREATE_SECONDS 720 /* of which the helper may wait 600 for the step's other hosts */
 #define PLACING_SECONDS 20
 #define FIRST_SPECIAL_STEP 0xfffffff0 /* the batch script, the extern step and their like */
 

@@ -40,7 +40,7 @@ MARKERS = Path("/run/vclust-steps")  # spank/marker.c has it too
 MAX_TAPS = 1000  # a bridge has 1,023 ports
 MAX_STEPS = 8  # of one job on one host
 _LOCK_SECONDS = 10
-_MEETING_SECONDS = 60
+_MEETING_SECONDS = 600  # as srun waits for a host that runs its Prolog. The launcher may end it
 _RELEASE_SECONDS = 5  # for etcd: the node is held meanwhile, and a later sweep can finish
 _LOGIN_SECONDS = 0.25  # for each host that logs in at once: etcd spends 0.1 s on a password
 

@@ -86,14 +86,20 @@ def test_a_site_that_only_dns_knows_is_not_taken_for_a_workstation(production):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", ["alloc --wait-all-nodes=0", "batch -W"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "vclust alloc --wait-all-nodes=0 -w b,c {} -- vclust run -- true",
+        "vclust batch -W -w b,c {} -- vclust run -- true",
+        "salloc --wait-all-nodes=0 -w b,c sh -ec 'vclust alloc -d {}; vclust run -- true'",
+    ],
+)
 def test_a_job_waits_for_nodes_that_are_powered_down(production, command):
     """With this boot timeout, a node agent may be silent for 50 s."""
     production.put("/opt/lab/boot-seconds", "60")
     production.as_root("scontrol update node=c state=power_down")
     eventually(lambda: "POWERED_DOWN" in production.as_root("scontrol show node c"), 90)
-    options = "--boot-timeout 10 -w b,c host:2"
-    production.sh(f"vclust {command} {options} -- vclust run -- true")
+    production.sh(command.format("--boot-timeout 10 host:2"))
 
 
 @pytest.mark.slow
@@ -106,7 +112,7 @@ def test_a_job_waits_for_a_long_prolog(flags):
 
 @pytest.mark.slow
 def test_the_hosts_of_a_sites_network_wait_for_one_with_a_long_prolog():
-    """Their helpers would wait for each other for 60 s."""
+    """The helper on a waits meanwhile to hear b's address."""
     with lab_with("prolog", plugin=True) as lab:
         lab.put("/opt/lab/prolog-b-seconds", "70")
         ping = "vclust run -w vm0 -- ping -c1 -W20 vm1"

@@ -63,7 +63,6 @@ class SlurmAllocation(ScheduledAllocation):
         self._was_asked_to_end = False  # by vclust's own cancel
         self._addresses: Future[dict[str, str]] = Future()
         self._look_again = threading.Event()
-        self._empty_step: spawn.Child | None = None
         # Slurm counts in whole minutes, and an admin may raise its limit.
         is_own_limit = job.scheduler.is_borrowed or (request.time_limit or 0) % 60
         self.time_limit = request.time_limit if is_own_limit else None
@@ -87,12 +86,8 @@ class SlurmAllocation(ScheduledAllocation):
 
     def launch(self) -> tuple[spawn.Child, Hosts]:
         for_helper = None
-        # Where Slurm keeps jobs private, one shows in the site's etcd only for a site network.
-        has_helper = self._settings.batch.spank_plugin and (
-            not self._configuration.hides_jobs or self._has_site_network
-        )
-        if has_helper:
-            resource_set = (self._request.resource_set or "") if self._has_vms else None
+        resource_set = (self._request.resource_set or "") if self._has_vms else None
+        if has_helper := self._has_helper(resource_set):
             needs_password = self._access.lacks_password()
             for_helper = step.helper_request(self.job, self.placement, resource_set, needs_password)
         hosts, gpus_each = self.placement.hosts, self._holding.gpus_per_task
@@ -224,8 +219,6 @@ class SlurmAllocation(ScheduledAllocation):
             steps.callback(super().release, job)
             self._publisher.stop()
             self._look_again.set()
-            if self._empty_step:
-                self._empty_step.kill()
 
     @property
     def notice_seconds(self) -> float:
@@ -235,13 +228,13 @@ class SlurmAllocation(ScheduledAllocation):
             return 0
         return self._configuration.kill_wait - self._settings.grace_period - _LIMIT_MARGIN
 
-    @cached_property
-    def _has_site_network(self) -> bool:
-        if not self._settings.batch.spank_plugin or not self._has_vms:
-            return False
+    def _has_helper(self, resource_set: str | None) -> bool:
+        """Where Slurm keeps jobs private, one shows in the site's etcd only for a site network."""
+        if not self._settings.batch.spank_plugin or not self._configuration.hides_jobs:
+            return self._settings.batch.spank_plugin
         from ...config.networks import load_networks
 
-        return bool(load_networks(self._request.resource_set or ""))
+        return resource_set is not None and bool(load_networks(resource_set))
 
     def _is_live(self, observer: Observer) -> bool:
         """After a TERM, ask whether Slurm is ending the job. If so, or in doubt, end it."""
@@ -277,25 +270,17 @@ class SlurmAllocation(ScheduledAllocation):
 
     def _await_hosts(self) -> None:
         """Start no step while hosts boot, since srun would try again only minutes later."""
-        begun = time.monotonic()
+        begun, most = time.monotonic(), 5 if self.job.scheduler.is_borrowed else 15
         while self._holding.state == "CONFIGURING":
-            if self._publisher.stopped.wait(min(max(0.2, (time.monotonic() - begun) / 10), 15)):
+            if self._publisher.stopped.wait(min(max(0.2, (time.monotonic() - begun) / 10), most)):
                 return
+            with ignored(OSError):  # until there is a step, this shows readers that the job lives
+                os.utime(self.directory.path)
             with ignored(VclustError):
                 if not (latest := self._slurm.holding(self._env["SLURM_JOB_ID"])):
                     break
                 self._holding, self._asked_at = latest, time.monotonic()
-        with ignored(VclustError, OSError):  # the launch will meet the same fault, and report it
-            self._run_prologs()
         self._observer.on_turn(False)
-
-    def _run_prologs(self) -> None:
-        """A host may run its Prolog with its first step, longer than others' helpers would wait."""
-        has_prolog = self._configuration.prolog_seconds
-        if has_prolog and len(self.placement.hosts) > 1 and self._has_site_network:
-            argv = step.empty_step(self.job, self.placement)
-            self._empty_step = spawn.start(argv, env=environment.for_step(self._env), session=True)
-            self._empty_step.wait()
 
     def _find_addresses(self) -> None:
         """Ask Slurm for the hosts' addresses, since a node's name need not resolve."""

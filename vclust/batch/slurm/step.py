@@ -17,7 +17,6 @@ HOST_VARIABLE = "SLURMD_NODENAME"
 # A step inherits the job's GPUs for each task, and an agent is one task. Steps ignore a count for
 # each socket, so one that names it gets all of the job's GPUs on each host, however many those are.
 ALL_GPUS = "--gpus-per-socket=1"
-_BESIDE_OTHERS = ("--ntasks-per-node=1", "--overlap", "--whole", "--mem=0", "--cpu-bind=none")
 _BY_SLURM = {
     "DUE TO TIME LIMIT|exceeded its time limit": lifecycle.TIMED_OUT,
     "DUE TO PREEMPTION": lifecycle.imposed("it was preempted"),
@@ -38,24 +37,13 @@ def command_line(
         f"--nodes={len(hosts)}",
         f"--ntasks={len(hosts)}",
         *options,
-        *_BESIDE_OTHERS,
+        *("--ntasks-per-node=1", "--overlap", "--whole", "--mem=0", "--cpu-bind=none"),
         *("--kill-on-bad-exit=1", "--wait=0", "--mpi=none", "--export=ALL", "--chdir=/"),
         *([f"--vm={for_helper}"] if for_helper else []),
         *spawn.module("vclust.node"),
         *(["vms"] if has_vms else []),
         "remote",
         f"announce={HOST_VARIABLE}",
-    ]
-
-
-def empty_step(job: Job, placement: Placement) -> list[str]:
-    """An srun that does nothing, and so returns once each host has run its Prolog."""
-    hosts = placement.hosts
-    return [
-        *("srun", f"--jobid={job.scheduler.number}", "--job-name=vclust-prolog"),
-        *(f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", f"--nodelist={','.join(hosts)}"),
-        *_BESIDE_OTHERS,
-        *("--gres=none", "--wait=0", "--mpi=none", "--chdir=/", "/bin/true"),
     ]
 
 
