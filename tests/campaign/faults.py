@@ -131,7 +131,7 @@ def _restart_controller(arena, job, choice):
 def _expire_tokens(arena, job, choice):
     """A new user makes etcd refuse every token. They also expire by age, after 10 s."""
     arena.as_etcd_admin(f"""from vclust.keystore.auth.accounts import Accounts
-Accounts(client.connection).provision("new{os.urandom(4).hex()}", "x")""")
+Accounts(client.connection).add_user("new{os.urandom(4).hex()}", "x", [])""")
     yield "all tokens"
 
 
