@@ -11,6 +11,7 @@ from tests.support.user import eventually
 
 WAYS = {"sbatch": "sbatch --parsable -n1 {} job.sh", "vclust": "vclust batch {} -E job.sh host"}
 SHARED = "-p debug --mem 500"  # so that both jobs run at once
+IDLE = "while :; do sleep 100 & wait; done"  # a signal may reach sleep before it reaches the shell
 # These tell which job it is, and where and when it runs.
 OF_ONE_JOB = re.compile(
     r"VCLUST_\w+|HOSTNAME|SLURMD_NODENAME|SLURM_(JOB_?ID|(JOB_)?NODELIST|TASK_PID|TOPOLOGY_ADDR"
@@ -165,7 +166,7 @@ def test_who_gets_a_signal_and_how_often(tracked, how, hearers):
 @pytest.mark.parametrize("work", ["sleep 3", ":"])
 def test_a_cancelled_script_gets_one_term_and_time_to_use_it(tracked, work):
     script = f"#!/bin/bash\ntrap 'echo term >>log; {work}; echo saved >>log; exit 0' TERM\n"
-    jobs = submit(tracked, f"{script}touch up; sleep 100 & wait", "-o /dev/null")
+    jobs = submit(tracked, f"{script}touch up; {IDLE}", "-o /dev/null")
     await_file(tracked, "up")
     tracked.sh(f"scancel {' '.join(jobs.values())}")
     assert seen(tracked, jobs)["log"] == "term\nsaved\n"
@@ -188,8 +189,8 @@ def test_a_cancelled_script_that_exits_with_0_is_no_success_while_slurm_is_away(
 )
 def test_slurms_own_warning(lab, option, log):
     """slurmctld looks at limits twice a minute."""
-    script = """#!/bin/bash
-[[ $1 != step ]] || { trap 'echo step >>log; exit' USR2; touch up; sleep 200 & wait; }
+    script = f"""#!/bin/bash
+[[ $1 != step ]] || {{ trap 'echo step >>log; exit' USR2; touch up; {IDLE}; }}
 trap 'echo script >>log; exit' TERM
 srun "$0" step & wait; echo script goes on >>log
 """
@@ -203,10 +204,10 @@ srun "$0" step & wait; echo script goes on >>log
 @pytest.mark.slow
 @pytest.mark.parametrize(("option", "heard"), [("", "TERM"), ("--signal=USR1", "USR1")])
 def test_preemption_warns_a_step_and_leaves_the_script_its_grace_time(option, heard):
-    script = """#!/bin/bash
+    script = f"""#!/bin/bash
 if [[ $1 = step ]]; then
     for name in TERM USR1; do trap "echo $name >>log; exit" $name; done
-    touch up; sleep 200 & wait
+    touch up; {IDLE}
 fi
 srun "$0" step; sleep 2; echo script goes on >>log
 """

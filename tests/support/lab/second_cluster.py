@@ -14,8 +14,9 @@ StorageType=accounting_storage/mysql
 StorageHost=127.0.0.1
 StorageUser=root
 """
+# The database is there from the start: with MariaDB 11.8's client, a slurmdbd that makes it fails.
 _START = """
-mkdir /opt/lab/db
+mkdir -p /opt/lab/db/slurm_acct_db
 mariadbd --no-defaults --user=root --datadir=/opt/lab/db --socket=/run/db.sock \\
     --skip-grant-tables --bind-address=127.0.0.1 </dev/null >/opt/lab/log/db 2>&1 &
 await() { for _ in $(seq 600); do ! "$@" >/dev/null 2>&1 || return 0; sleep 0.1; done; "$@"; }
