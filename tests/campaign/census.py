@@ -16,7 +16,7 @@ _ROLES = {
     "helper": r"\S*python\S* .*/vclust-setup ",
     "slurmstepd": r"slurmstepd: \[",
     "etcd": r"\S*/etcd ",
-    "slurmctld": r"slurmctld$",
+    "slurmctld": r"slurmctld( -f \S+)?$",
 }
 
 
