@@ -153,6 +153,8 @@ class Player(threading.Thread):
             first, _, last = call.out.partition("-")
             self.accepted = set(range(int(first), int(last or first) + 1))
             self.has_seen_success = self._persist(f"vclust task wait -j {self.id}").status == 0
+        elif call.status == 137:  # the job may have its tasks, and would fail if it ended first
+            self._persist(f"vclust task wait -j {self.id}")
         while not self._game.await_faults(self, 4):
             if not self._look():
                 return False
