@@ -82,6 +82,17 @@ def test_only_root_on_a_clusters_hosts_can_send_into_its_vxlan_and_nothing_is_le
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_hundred_hosts_make_one_vxlan_and_release_it():
+    hosts = [f"n{number}" for number in range(100)]
+    with started(hosts) as lab, checked(lab):
+        step = hold_network(lab, ",".join(hosts), "1(x100)")
+        assert len(static_ports(lab, hosts[-1])) == 100
+        lab.finish(step)
+        eventually(lambda: not lab.out("squeue -h"), 300)
+
+
+@pytest.mark.slow
 def test_a_network_that_cannot_be_filtered_is_not_made_and_doctor_says_why(site):
     ports = "echo {} >/proc/sys/net/ipv4/ip_unprivileged_port_start"
     for spoil, mend, cause in (
