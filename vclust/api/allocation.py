@@ -22,11 +22,13 @@ def connect(job_id: JobInfo | str | int | None = None, *, name: str | None = Non
     return Cluster(jobs, jobs.await_ready(job, REPORTER))
 
 
-def allocate(definition: str, **options: Unpack[ClusterOptions]) -> AbstractContextManager[Cluster]:
+def allocate(
+    definition: str | None = None, **options: Unpack[ClusterOptions]
+) -> AbstractContextManager[Cluster]:
     """A new cluster, ready when the block begins and released when it ends.
 
-    As numbers, `memory_per_cpu` is in MiB and `time_limit` in seconds. As text, they and `mounts`
-    are written as for `vclust alloc`.
+    As numbers, `memory_per_cpu` is in MiB and `time_limit` in seconds. As text, they, `mounts`
+    and `disks` are written as for `vclust alloc`. With an `image`, the definition may be a count.
     """
     keywords(options, ClusterOptions)
     return _held(definition, None, options)

@@ -27,8 +27,12 @@ class Images:
         return self._store.show(image)
 
     def add(self, file: PathLike, name: str, *, format: Format = None) -> str:
-        """Import a file as the image `name`, or as its next revision. Return `NAME@N`."""
+        """Import a disk or a container image as `name`, or its next revision. Return `NAME@N`."""
         return self._store.add(text_of(file), name, _checked(format)).label
+
+    def pull(self, reference: str, name: str | None = None) -> str:
+        """Fetch a container image, such as "python:3.12", from its registry. Return `NAME@N`."""
+        return self._store.pull(reference, name).label
 
     def export(
         self, image: str, file: PathLike, *, format: Format = None, force: bool = False

@@ -1,11 +1,12 @@
 """The options of a new job, as Python callers give them."""
 
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from ..model.errors import UsageError
-from ..model.request import Request, parse_mount
+from ..model.request import Request, parse_disk, parse_mount
 from ..model.units import parse_numbers, parse_size, parse_time_limit, parse_timeout
 from ..system import codec
 from .arguments import PathLike, keywords, optional_text, several
@@ -30,6 +31,8 @@ class ClusterOptions(JobOptions, total=False):
     cpus: int | None
     memory_per_cpu: str | int | None
     mounts: str | Iterable[str]
+    disks: str | Iterable[str]
+    image: PathLike | None
     kernel: PathLike | None
     cold: bool
 
@@ -38,6 +41,10 @@ def request_of(
     definition: str | None, restore: PathLike | None, options: Mapping[str, Any]
 ) -> Request:
     given = keywords(options, ClusterOptions)
+    if isinstance(image := given.get("image"), os.PathLike):
+        image = os.path.abspath(image)
+    if image is not None and restore is None:
+        definition = str("" if definition is None else definition)
     if (definition is None) == (restore is None):
         raise UsageError("give either a definition, such as tiny:4, or a checkpoint to restore.")
     if isinstance(words := given.get("scheduler_args", ()), str):
@@ -51,6 +58,8 @@ def request_of(
         "cpus": given.get("cpus"),
         "memory_per_cpu": None if memory is None else parse_size(str(memory)),
         "mounts": tuple(map(parse_mount, several(given.get("mounts", ())))) or None,
+        "disks": tuple(map(parse_disk, several(given.get("disks", ())))) or None,
+        "image": image,
         "kernel": optional_text(given.get("kernel")),
         "cold": bool(given.get("cold")) or None,
         "restore": optional_text(restore),

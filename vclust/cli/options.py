@@ -14,6 +14,8 @@ from ..model.report import blamed_on
 from ..model.text import quoted
 
 if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
     from ..model.request import Request
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -46,6 +48,12 @@ def _mount(text: str) -> object:
     return parse_mount(text)
 
 
+def _disk(text: str) -> object:
+    from ..model.request import parse_disk
+
+    return parse_disk(text)
+
+
 def _refuse_count(text: str) -> None:
     raise UsageError(f"the definition gives the count, as in tiny:{text}.")
 
@@ -66,6 +74,17 @@ def complete_template(ctx: click.Context, param: click.Parameter, begun: str) ->
 
     earlier, comma, last = begun.rpartition(",")
     return [earlier + comma + name for name in template_names() if name.startswith(last)]
+
+
+def complete_image(
+    ctx: click.Context, param: click.Parameter, begun: str
+) -> "list[str] | list[CompletionItem]":
+    from click.shell_completion import CompletionItem
+
+    from ..client.completion import image_names
+
+    names = [name for name in image_names() if name.startswith(begun)]
+    return names or [CompletionItem(begun, type="file")]
 
 
 def timeout(summary: str) -> Callable[[F], F]:
@@ -119,6 +138,12 @@ restore = click.option(
 )
 allocation = group(
     click.option(
+        "--image",
+        metavar="IMAGE",
+        help="Boot this image: a name, docker://REFERENCE, or a path.",
+        shell_complete=complete_image,
+    ),
+    click.option(
         "-c",
         "--cpus-per-task",
         "cpus",
@@ -148,6 +173,14 @@ allocation = group(
         multiple=True,
         callback=parsed(_mount),
         help="Share a directory with every VM. May be repeated.",
+    ),
+    click.option(
+        "--disk",
+        "disks",
+        metavar="SIZE:PATH",
+        multiple=True,
+        callback=parsed(_disk),
+        help="Give every VM a blank disk, for the life of the job. May be repeated.",
     ),
     click.option("--kernel", metavar="FILE", help="Boot this kernel."),
     click.option("--cold", is_flag=True, help="Boot each VM, in place of cloning a warm image."),
@@ -205,7 +238,9 @@ surroundings = group(
         help="Set a variable, or pass on yours. May be repeated.",
     ),
     click.option("--cwd", metavar="DIR", help="Run in this directory of the VM."),
-    click.option("--user", metavar="USER", help="Run as this user of the VM [root]."),
+    click.option(
+        "--user", metavar="USER", help="Run as this user of the VM [root, or its image's]."
+    ),
 )
 targets_option = click.option(
     "-w", "targets", metavar="VMS", multiple=True, help="Only in these, as in 'vm[0-3]'."

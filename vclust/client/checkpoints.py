@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..images import blobs, disks
-from ..images.repository import Images, Revision, check_name
+from ..images.repository import Content, Images, Revision, check_name
 from ..jobs import launcher_link
 from ..model.definition import vm_name
 from ..model.errors import UsageError
@@ -42,7 +42,8 @@ class Machines(LauncherClient):
             if len(layers) > MAX_LAYERS:
                 layers = [self._merge([staged / layer for layer in layers])]
             note = f"saved from {vm} of job {self.job.id}, which ran {disk.image}"
-            return repository.publish(staged, name or disk.image, note, disk.size, layers)
+            content = Content(disk.size, (*layers,), container=disk.container)
+            return repository.publish(staged, name or disk.image, note, content)
 
     def _merge(self, layers: list[Path]) -> str:
         whole, disk = layers[0].with_name("whole"), disks.chain(list(map(str, layers)))

@@ -21,3 +21,11 @@ def template_names() -> list[str]:
     with ignored(VclustError, OSError):
         return Catalogue(load_settings()).templates.names()
     return []
+
+
+def image_names() -> list[str]:
+    from ..images.repository import Images
+
+    with ignored(VclustError, OSError):
+        return Images(load_settings()).names()
+    return []

@@ -1,4 +1,4 @@
-"""Importing, describing, exporting, resizing and deleting images."""
+"""Adding, describing, exporting, resizing and deleting images."""
 
 import os
 from contextlib import closing
@@ -7,13 +7,15 @@ from pathlib import Path
 
 from ..config.settings import load_settings
 from ..images import blobs, bundle, disks
-from ..images.repository import Deleted, Images, Repository, Revision, check_name, reading
+from ..images.containers.references import SCHEME
+from ..images.filesystem.qcow2 import write_empty
+from ..images.repository import Content, Deleted, Images, Repository, Revision, reading
+from ..model.container import ContainerConfig
 from ..model.errors import UsageError, VclustError
 from ..model.report import Reporter
 from ..model.units import format_bytes, parse_size
-from ..system import spawn
 from ..system.files import sync
-from ..vm import drive_locks
+from .importing import Importer, source_of
 
 _KINDS = {".raw": "raw", ".img": "raw"}
 
@@ -25,13 +27,15 @@ class ImageRevision:
     name: str
     revision: int
     repository: str  # user or site
-    kind: str  # disk, or kernel for an image like tiny
+    kind: str  # disk, container, or kernel for an image like tiny
     size: int  # of the disk, in bytes
     bytes: int  # that its files take
     layers: int
     created_at: float
     note: str
     directory: str
+    origin: str | None  # of a container: the reference or the path that it came from
+    container: ContainerConfig | None
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ class ImageStore:
         if site and not self._images.sites:
             raise UsageError("`site-images` in config.yaml names no repository.")
         self._target = self._images.sites[0] if site else self._images.own
+        self._importer = Importer(self._settings, self._images, self._target, reporter)
 
     def listing(self) -> list[ImageRevision]:
         """Describe the latest revision of each image."""
@@ -66,29 +71,12 @@ class ImageStore:
         return ImageDetails(**vars(latest), revisions=(*self._describe(repository, name, numbers),))
 
     def add(self, source: str, name: str, stated: str) -> Revision:
-        check_name(name)
-        path, note = os.path.abspath(source), f"imported from {os.path.basename(source)}"
-        if not stated and bundle.is_bundle(path):
-            with self._target.staging() as staged:
-                kernel, initramfs = bundle.unpack(path, staged)
-                return self._target.publish(staged, name, note, kernel=kernel, initramfs=initramfs)
-        if name == "tiny":
-            raise UsageError("only a file from `vclust image export tiny` can be named tiny.")
-        kind, qemu_img = disks.format_of(path, stated), disks.find_qemu_img(self._settings)
-        if drive_locks.is_being_written(path):
-            raise UsageError(f"another program is writing {source}.", "Shut its VM down first.")
-        disk = disks.chain([path], kind, drive_locks.has_locks(path))
-        try:
-            size = disks.virtual_size(qemu_img, disk)
-        except VclustError as error:
-            raise UsageError(f"{source} is damaged: {error}") from None
-        _check_size(size)
-        if kind == "qcow2":
-            disks.check_whole(qemu_img, path)
-        with self._target.staging() as staged, self._reporter.working():
-            self._convert(disk, staged / "new", "qcow2", f"importing {name}")
-            layers = [blobs.seal(staged / "new", "qcow2")]
-            return self._target.publish(staged, name, note, size=size, layers=layers)
+        return self._importer.add(source_of(source), name, stated)
+
+    def pull(self, reference: str, name: str | None) -> Revision:
+        """Fetch an image. If it has not changed since the last time, no revision is added."""
+        source = source_of(SCHEME + reference.removeprefix(SCHEME))
+        return self._importer.add(source, name or self._importer.name_for(source))
 
     def export(self, reference: str, target: str, kind: str, replaces: bool) -> None:
         path = Path(target)
@@ -97,13 +85,14 @@ class ImageStore:
             raise UsageError(f"{target} exists.", hint)
         if not path.parent.is_dir():
             raise UsageError(f"there is no directory {path.parent}.")
-        revision = self._images.for_template(reference)
+        revision = None if reference == "tiny" else self._images.find(reference)
+        revision = revision or self._images.for_template(reference)
         if kind and not (revision and revision.layers):
             raise UsageError(f"{reference} has no disk, so --format does not apply.")
         temporary = path.with_name(f".vclust-{os.urandom(6).hex()}")
         try:
             with self._reporter.working(), reading(revision):
-                self._write(revision, temporary, kind or _KINDS.get(path.suffix, "qcow2"))
+                self._write(revision, temporary, kind, path.suffix)
             sync(temporary)
             temporary.replace(path)
         finally:
@@ -114,6 +103,11 @@ class ImageStore:
         old = self._images.find(reference)
         if not old.layers:
             raise UsageError(f"{old.name} has no disk.")
+        if old.container:
+            raise UsageError(
+                f"a container's disk always has {format_bytes(old.size)}.",
+                "For more room, give its VMs a --disk.",
+            )
         size = (parse_size(text.removeprefix("+")) << 20) + (
             old.size if text.startswith("+") else 0
         )
@@ -123,16 +117,16 @@ class ImageStore:
                 "data.",
                 "Give a larger size, such as +5G.",
             )
-        _check_size(size)
+        disks.check_size(size)
         with self._target.staging() as staged, self._reporter.working(f"resizing {old.name}"):
             layers, near = [], self._target.revisions_of(old.name)
             for layer in old.layers:
                 with reading(old), closing(blobs.Held(layer)) as held:
                     layers.append(held.keep(staged, blobs.Progress(), near))
-            spawn.run(disks.creation(disks.find_qemu_img(self._settings), staged / "new", size))
+            write_empty(staged / "new", size)
             layers.append(blobs.seal(staged / "new", "qcow2"))
             note = f"resized from {old.label}"
-            return self._target.publish(staged, old.name, note, size=size, layers=layers)
+            return self._target.publish(staged, old.name, note, Content(size, (*layers,)))
 
     def delete(self, reference: str) -> None:
         """Delete one revision of an image, or all of them."""
@@ -147,19 +141,27 @@ class ImageStore:
                 else "a job keeps its files; `vclust gc` frees them once that has ended"
             )
 
-    def _write(self, revision: Revision | None, path: Path, kind: str) -> None:
+    def _write(self, revision: Revision | None, path: Path, kind: str, suffix: str) -> None:
         if not revision:
             from ..images.tiny.build import obtain_tiny
 
-            bundle.pack(path, *obtain_tiny(self._settings, "", self._reporter))
-        elif revision.layers:
-            self._convert(disks.chain(revision.layers), path, kind, f"exporting {revision.label}")
+            bundle.pack(path, None, **obtain_tiny(self._settings, "", self._reporter)._asdict())
+        elif not revision.layers:
+            kernel, initramfs, modules = revision.kernel, revision.initramfs, revision.modules
+            bundle.pack(path, kernel=kernel, initramfs=initramfs, modules=modules)
+        elif kind or not revision.container:
+            self._convert(revision, path, kind or _KINDS.get(suffix, "qcow2"))
         else:
-            bundle.pack(path, revision.kernel, revision.initramfs)
+            disk = path.with_suffix(".qcow2")
+            try:
+                self._convert(revision, disk, "qcow2")
+                bundle.pack(path, revision.container, disk=str(disk))
+            finally:
+                disk.unlink(missing_ok=True)
 
-    def _convert(self, disk: str, target: Path, kind: str, doing: str) -> None:
-        qemu_img = disks.find_qemu_img(self._settings)
-        disks.convert(qemu_img, disk, target, kind, doing, self._reporter)
+    def _convert(self, revision: Revision, target: Path, kind: str) -> None:
+        qemu_img, disk = disks.find_qemu_img(self._settings), disks.chain(revision.layers)
+        disks.convert(qemu_img, disk, target, kind, f"exporting {revision.label}", self._reporter)
 
     def _describe(
         self, repository: Repository, name: str, numbers: list[int]
@@ -175,21 +177,18 @@ class ImageStore:
         return found
 
 
-def _check_size(size: int) -> None:
-    if size > disks.MAX_DISK_SIZE:
-        raise UsageError(f"the disk is past the limit of {disks.MAX_DISK_SIZE >> 40} TiB.")
-
-
 def _facts(repository: Repository, revision: Revision) -> ImageRevision:
     return ImageRevision(
         name=revision.name,
         revision=revision.number,
         repository="site" if repository.is_site else "user",
-        kind="disk" if revision.layers else "kernel",
+        kind="container" if revision.container else "disk" if revision.layers else "kernel",
         size=revision.size,
         bytes=sum(revision.files.values()),
         layers=len(revision.layers),
         created_at=revision.created,
         note=revision.note,
         directory=str(revision.directory),
+        origin=revision.origin if revision.container and revision.origin else None,
+        container=revision.container,
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..guest.command import Command
 from ..guest.setup.access import VM_NAMES
-from ..guest.setup.machine import address
+from ..guest.setup.network import address
 from ..jobs.record import Job
 from ..model.errors import UsageError
 from ..system import spawn

@@ -19,7 +19,7 @@ _DIRECTORIES = ("local-dir", "job-dir", "image-dir")
 # The settings that the environment can give, by their variables.
 _VARIABLES = {
     "VCLUST_" + key.upper().replace("-", "_"): key
-    for key in ("qemu", "etcd", "busybox", *_DIRECTORIES)
+    for key in ("qemu", "etcd", "busybox", "virtiofsd", *_DIRECTORIES)
 }
 
 
@@ -34,6 +34,7 @@ class Settings(Struct, frozen=True):
     qemu: str | None = None
     etcd: str | None = None
     busybox: str | None = None
+    virtiofsd: str | None = None
     kernel: str | None = None
     accelerator: str = "auto"
     boot_timeout: float = 60

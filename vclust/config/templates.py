@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..model.definition import BUILT_IN
+from ..model.definition import BUILT_IN, HOSTFS
 from ..model.errors import UsageError, nearest, os_errors_as
 from ..model.text import printable, quoted
 from ..system.directories import xdg
@@ -15,6 +15,11 @@ from .files import SITE_DIR
 
 _NOT_INHERITED = ("description", "placeholder")
 _MAX_FILES = 1000
+_ABOUT = {
+    "tiny": "A small Linux guest",
+    "host": "A rank with no VM",
+    HOSTFS: "A VM whose root is its host's own",
+}
 
 
 class Value(NamedTuple):
@@ -55,12 +60,12 @@ class Templates:
                     self._entries.setdefault(name, []).append((level, found))
 
     def names(self) -> list[str]:
-        return sorted({*BUILT_IN, *self._entries, *self._images()})
+        return sorted({*BUILT_IN, HOSTFS, *self._entries, *self._images()})
 
     def source(self, name: str) -> str:
         if name in self._entries:
             return self._entries[name][-1][1].file
-        return "built in" if name in BUILT_IN else "image"
+        return "built in" if name in BUILT_IN or name not in self._images() else "image"
 
     def resolve(self, name: str) -> dict[str, Value]:
         """A template's own and inherited values. A key set to nothing inherits none."""
@@ -100,14 +105,15 @@ class Templates:
             if not parent or not parent.value:
                 return {}
             asker = f"{parent.place}: {name}: inherits: "
-            if parent.value == name and (self._find(name, level - 1) or name in self._images()):
+            if parent.value == name and (
+                self._find(name, level - 1) or name in (HOSTFS, *self._images())
+            ):
                 level -= 1
             name = parent.value
         if name == "host" and chain:
             raise UsageError(f"{asker}host is no VM, and cannot be inherited from.")
-        if name in BUILT_IN:
-            about = "A small Linux guest" if name == "tiny" else "A rank with no VM"
-            given = {"description": about} | ({"image": name} if name == "tiny" else {})
+        if name in BUILT_IN or (name == HOSTFS and name not in self._images()):
+            given = {"description": _ABOUT[name]} | ({"image": name} if name != "host" else {})
             return {key: Value(value, "built in", "", 0) for key, value in given.items()}
         if name.partition("@")[0] in self._images():
             return {"image": Value(name, "image", "", 0)}

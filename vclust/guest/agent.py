@@ -9,6 +9,7 @@ from typing import Any
 
 from . import faults, wire
 from .command import NOT_STARTED, Command, Result
+from .inode_limit import InodeLimit
 from .link import Link
 from .loop import Loop
 from .process import Process
@@ -23,12 +24,12 @@ _POWER_SIGNALS = {signal.SIGUSR1: "poweroff", signal.SIGUSR2: "poweroff", signal
 _POWER_DELAY = 0.3
 # How long after KILL a shutdown still waits for slow readers.
 _LAST_OUTPUT_SECONDS = 1
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 class Agent:
     def __init__(self, fd: int, grace: float, in_vm: bool) -> None:
         self._loop = Loop()
+        self._inode_limit = InodeLimit(self._loop)
         self._grace = grace
         self._in_vm = in_vm
         self._is_init = in_vm and os.getpid() == 1
@@ -101,7 +102,8 @@ class Agent:
         error, code = None, 0
         self._grace = request["grace"]
         try:
-            configure(Machine.from_json(request["machine"]))
+            configure(machine := Machine.from_json(request["machine"]))
+            self._inode_limit.keep_below(machine.max_inodes)
         except (OSError, KeyError) as failure:
             error, code = str(failure), faults.code_of(failure)
         self._link.send(Kind.CONFIGURED, 0, wire.encode({"error": error, "code": code}))
@@ -200,23 +202,14 @@ class Agent:
             self._link.send(Kind.STOPPED)
 
 
-def _become_service() -> None:
-    """Prepare to run in a guest that has a system of its own."""
-    import ctypes
-
-    libc = ctypes.CDLL(None)
-    libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    # This libc is the host's, and the modules that the guest's nsswitch.conf names are for another.
-    if hasattr(libc, "__nss_configure_lookup"):  # musl has no such modules
-        for database in (b"passwd", b"group", b"initgroups"):
-            libc["__nss_configure_lookup"](database, b"files")
-
-
 def main() -> None:
     """Run the agent. Its arguments are `vm DEVICE`, or `host DESCRIPTOR GRACE`."""
     if sys.argv[1] == "vm":
+        from . import libc  # which a host rank has no time for
+
+        libc.read_accounts_from_files()
         if os.getpid() != 1:
-            _become_service()
+            libc.adopt_orphans()
         Agent(os.open(sys.argv[2], os.O_RDWR), 0, in_vm=True).run()
     else:
         os.set_inheritable(int(sys.argv[2]), False)

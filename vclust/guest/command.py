@@ -21,7 +21,8 @@ _OUTCOMES = (EXITED, SIGNALLED, TIMED_OUT, NOT_STARTED, LOST)
 class Command(NamedTuple):
     """An argument list and its surroundings.
 
-    The `caller_` fields apply on `host` ranks only; the node agent keeps them from VMs.
+    The `caller_` fields are its basic environment and its directory, on `host` ranks and in
+    `hostfs`. For a container the node agent puts the image's there, and for other VMs none.
 
     A command with `cores` is contained: it has a cgroup of that weight where there are any, and
     all that it has started ends with it.

@@ -1,7 +1,7 @@
 """The failures that a node agent tells apart. A code is also a built-in command's exit status."""
 
 FAILED = 1
-NO_9P = 3  # the kernel cannot mount a share that way
+NO_DRIVER = 3  # the kernel cannot mount a share that way
 BUSY = 4  # a process keeps a share from being unmounted
 
 

@@ -3,7 +3,8 @@
 import os
 
 GUEST_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-BUSYBOX = "/.vclust/bin/busybox"  # in tiny
+TOOLS = "/.vclust/bin"  # busybox's, in every guest whose process 1 is the agent
+BUSYBOX = f"{TOOLS}/busybox"
 
 
 def run(*argv: str) -> str:

@@ -11,10 +11,13 @@ from typing import NoReturn
 
 from . import builtin
 from .command import Command
-from .files import write
+from .files import read, write
 from .programs import GUEST_PATH
+from .setup import mounts, root
 
 Stdio = tuple[int, int, int]
+
+_SCRATCH_VARIABLES = ("TMPDIR", "TMP", "TEMP", "XDG_RUNTIME_DIR")  # may be read-only in hostfs
 
 # Those that the agent handles or ignores, or that its ancestors may have left ignored.
 _SIGNALS = (
@@ -97,35 +100,61 @@ def _become(command: Command, stdio: Stdio, report: int, in_vm: bool, cgroup: st
         os._exit(status)
 
 
-def _account(user: str) -> pwd.struct_passwd:
+def _account(user: str, unknown_gid: int | None = None) -> pwd.struct_passwd:
     numeric = user.isascii() and user.isdigit()
     try:
         return pwd.getpwuid(int(user)) if numeric else pwd.getpwnam(user)
     except KeyError:
         if not numeric:
             raise _Refusal(126, f"there is no user {user!r}") from None
-        return pwd.struct_passwd((user, "x", int(user), int(user), "", "/", "/bin/sh"))
+        gid = int(user) if unknown_gid is None else unknown_gid
+        return pwd.struct_passwd((user, "x", int(user), gid, "", "/", "/bin/sh"))
+
+
+def _identity(text: str) -> tuple[pwd.struct_passwd, int | None]:
+    """Read `USER[:[GROUP]]`. With the colon, a number that has no account is in group 0."""
+    user, colon, group = text.partition(":")
+    account = _account("0" if user == "root" else user, 0 if colon else None)
+    if not group or (group.isascii() and group.isdigit()):
+        return account, int(group) if group else None
+    for row in read("/etc/group").split("\n"):
+        name, _, number, *_ = f"{row}::".split(":")
+        if name == group and number.isdecimal():
+            return account, int(number)
+    raise _Refusal(126, f"there is no group {group!r}")
 
 
 def _enter_vm(command: Command) -> dict[str, str]:
-    account = _account(command.user or "root")
+    account, group = _identity(command.user or "0")
+    if not command.argv[0].startswith(builtin.PREFIX):
+        mounts.refresh()
     # The agent's own score makes it the last choice of the out-of-memory killer.
     with suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
         score.write(b"0")
-    if account.pw_uid:
+    if account.pw_uid or group:
         for fd in range(not command.has_input, 3):  # so that /dev/stdout can be opened
             os.fchown(fd, account.pw_uid, -1)
-        os.initgroups(account.pw_name, account.pw_gid)
-        os.setgid(account.pw_gid)
+        if group is None:
+            os.initgroups(account.pw_name, group := account.pw_gid)
+        os.setgid(group)
         os.setuid(account.pw_uid)
     os.chdir(account.pw_dir if os.access(account.pw_dir, os.X_OK) else "/")
-    return {
+    env = {
         "HOME": account.pw_dir,
         "LOGNAME": account.pw_name,
         "PATH": GUEST_PATH,
         "SHELL": account.pw_shell,
         "USER": account.pw_name,
     }
+    if command.caller_env is None:
+        return env
+    if command.caller_cwd and not os.path.isabs(command.cwd or ""):
+        _change_directory(command.caller_cwd)
+    env |= command.caller_env | root.variables
+    for name in _SCRATCH_VARIABLES if root.is_hosts else ():
+        if name in env and not os.access(env[name], os.W_OK):
+            del env[name]
+    return env
 
 
 def _enter_host(command: Command) -> dict[str, str]:

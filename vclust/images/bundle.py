@@ -1,4 +1,7 @@
-"""An image like tiny as one file: a tar archive of a record, a kernel and an initramfs."""
+"""An image that is more than a disk, as one file: a tar archive of a record and its files.
+
+It holds the kernel, initramfs and modules of an image like tiny, or the disk of a container.
+"""
 
 import io
 import json
@@ -9,20 +12,26 @@ from typing import IO
 
 from msgspec import Struct, to_builtins
 
+from ..model.container import ROOT_SIZE, ContainerConfig
 from ..model.errors import UsageError
 from ..system import codec
 from ..system.debug_log import ignored
 from ..system.records import FORMAT
 from . import blobs
+from .repository import Content
 
 _RECORD = "vclust-image.json"
-_FILES = ("kernel", "initramfs")
+_MAX_RECORD = 8 << 20
+_SUFFIXES = {"kernel": "bin", "initramfs": "bin", "modules": "qcow2", "disk": "qcow2"}
 
 
 class _Record(Struct):
     format: int
     kernel: str = ""  # its SHA-256
     initramfs: str = ""
+    modules: str = ""
+    disk: str = ""
+    container: ContainerConfig | None = None
 
 
 def is_bundle(path: str) -> bool:
@@ -33,31 +42,40 @@ def is_bundle(path: str) -> bool:
     return False
 
 
-def pack(target: Path, *sources: str) -> None:
-    record = json.dumps(to_builtins(_Record(FORMAT, *map(blobs.checksum, sources)))).encode()
-    with tarfile.open(target, "w", format=tarfile.USTAR_FORMAT) as archive:
+def pack(target: Path, container: ContainerConfig | None = None, **sources: str) -> None:
+    """`sources` has the path of each of its files."""
+    sources = {name: path for name, path in sources.items() if path}
+    sums = {name: blobs.checksum(path) for name, path in sources.items()}
+    record = json.dumps(to_builtins(_Record(FORMAT, container=container, **sums))).encode()
+    with tarfile.open(target, "w", format=tarfile.GNU_FORMAT) as archive:
         archive.addfile(_entry(_RECORD, len(record)), io.BytesIO(record))
-        for name, source in zip(_FILES, sources, strict=True):
+        for name, source in sources.items():
             with open(source, "rb") as file:
                 archive.addfile(_entry(name, os.fstat(file.fileno()).st_size), file)
 
 
-def unpack(path: str, directory: Path) -> tuple[str, str]:
-    """Put its kernel and its initramfs in the directory, and return their names."""
+def unpack(path: str, directory: Path) -> Content:
+    """Put its files in the directory."""
     try:
         with tarfile.open(path, "r:") as archive:
-            record = codec.decode(_open(archive, _RECORD).read(4096), _Record)
+            record = codec.decode(_open(archive, _RECORD).read(_MAX_RECORD), _Record)
             if record.format > FORMAT:
                 raise UsageError(f"{path} was written by a later vclust.", "Upgrade to read it.")
-            kernel, initramfs = (
-                blobs.receive(_open(archive, name).read, directory, "bin", blobs.Progress())
-                for name in _FILES
-            )
-        if (kernel, initramfs) == (f"{record.kernel}.bin", f"{record.initramfs}.bin"):
-            return kernel, initramfs
+
+            def receive(name: str) -> str:
+                read, suffix = _open(archive, name).read, _SUFFIXES[name]
+                found = blobs.receive(read, directory, suffix, blobs.Progress())
+                if found != f"{getattr(record, name)}.{suffix}":
+                    raise ValueError(name)
+                return found
+
+            if record.container:
+                return Content(ROOT_SIZE, (receive("disk"),), container=record.container)
+            kernel, initramfs = receive("kernel"), receive("initramfs")
+            modules = record.modules and receive("modules")
+            return Content(kernel=kernel, initramfs=initramfs, modules=modules)
     except (tarfile.TarError, ValueError, KeyError):
-        pass
-    raise UsageError(f"{path} is damaged or cut short.", "Copy it again.")
+        raise UsageError(f"{path} is damaged or cut short.", "Copy it again.") from None
 
 
 def _entry(name: str, size: int) -> tarfile.TarInfo:

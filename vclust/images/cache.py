@@ -31,6 +31,7 @@ class Contents(Struct):
 
     release: str = ""
     modules: tuple[str, ...] = ()  # in the order to load them
+    modules_disk: str = ""
     files: tuple[tuple[str, tuple[int, int]], ...] = ()  # each with its size and time
 
 

@@ -42,6 +42,11 @@ def find_qemu_img(settings: Settings) -> str:
         ) from None
 
 
+def check_size(size: int) -> None:
+    if size > MAX_DISK_SIZE:
+        raise UsageError(f"the disk is past the limit of {MAX_DISK_SIZE >> 40} TiB.")
+
+
 def format_of(path: Path | str, stated: str = "") -> str:
     """Return `raw` or `qcow2`. Refuse a file that is not one whole disk."""
     with (
@@ -93,11 +98,6 @@ def chain(layers: Sequence[str], kind: str = "qcow2", is_locked: bool = False) -
         file = {"driver": protocol, "filename": layer, "locking": "on" if is_locked else "off"}
         node = {"driver": kind, "file": file, **({"backing": node} if kind == "qcow2" else {})}
     return "json:" + json.dumps(node)
-
-
-def creation(qemu_img: str, path: Path, size: int) -> list[str]:
-    """The command that makes an empty layer."""
-    return [qemu_img, "create", "-q", "-f", "qcow2", str(path.absolute()), str(size)]
 
 
 def virtual_size(qemu_img: str, disk: str) -> int:

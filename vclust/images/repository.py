@@ -9,15 +9,17 @@ import errno
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from ..config.settings import Settings
-from ..model.definition import NAME
+from ..model.container import ContainerConfig
+from ..model.definition import HOSTFS, NAME
 from ..model.errors import UsageError, VclustError, nearest, os_errors_as
 from ..model.request import Use
 from ..model.text import quoted
@@ -37,6 +39,23 @@ class Deleted(UsageError):
         super().__init__(f"{label} has just been deleted.")
 
 
+class Content(NamedTuple):
+    """What a new revision is made of. `_Record` describes the fields."""
+
+    size: int = 0
+    layers: tuple[str, ...] = ()
+    kernel: str = ""
+    initramfs: str = ""
+    modules: str = ""
+    container: ContainerConfig | None = None
+    origin: str = ""
+    origin_stamp: str = ""
+
+    @property
+    def files(self) -> list[str]:
+        return [*self.layers, *filter(None, (self.kernel, self.initramfs, self.modules))]
+
+
 class _Record(Struct):
     """A revision as it is stored. Files go by their names in its directory."""
 
@@ -48,10 +67,14 @@ class _Record(Struct):
     kernel: str  # an image like tiny has this and the next, and no layers
     initramfs: str
     files: dict[str, int]  # their sizes
+    modules: str = ""  # of an image like tiny: the disk with its kernel's modules
+    container: ContainerConfig | None = None  # if its layers are a container's root
+    origin: str = ""  # the reference that it was pulled by, or the path that it was imported from
+    origin_stamp: str = ""  # changes when the files at that path do
 
 
-class Revision(_Record):
-    """A revision as it has been found, with the paths of its layers, kernel and initramfs."""
+class Revision(_Record, kw_only=True):
+    """A revision as it has been found, with the paths of its files in place of their names."""
 
     repository: Path
     name: str
@@ -60,6 +83,10 @@ class Revision(_Record):
     @property
     def label(self) -> str:
         return f"{self.name}@{self.number}"
+
+    @property
+    def use(self) -> Use:
+        return Use(str(self.repository), self.id)
 
     @property
     def directory(self) -> Path:
@@ -110,9 +137,13 @@ class Repository:
         with suppress(FileNotFoundError):
             if record and record.files == _sizes(directory, record.files):
                 layers = tuple(str(directory / layer) for layer in record.layers)
-                kernel = record.kernel and str(directory / record.kernel)
-                initramfs = record.initramfs and str(directory / record.initramfs)
-                found = replace(record, layers=layers, kernel=kernel, initramfs=initramfs)
+                kernel, initramfs, modules = (
+                    it and str(directory / it)
+                    for it in (record.kernel, record.initramfs, record.modules)
+                )
+                found = replace(
+                    record, layers=layers, kernel=kernel, initramfs=initramfs, modules=modules
+                )
                 return Revision(**asdict(found), repository=self.root, name=name, number=number)
         if number not in self.numbers(name):
             raise Deleted(f"{name}@{number}")
@@ -133,20 +164,11 @@ class Repository:
         finally:
             remove_tree(directory)
 
-    def publish(
-        self,
-        staged: Path,
-        name: str,
-        note: str,
-        size: int = 0,
-        layers: Sequence[str] = (),
-        kernel: str = "",
-        initramfs: str = "",
-    ) -> Revision:
-        """Make the staged files, given by their names, the image's next revision."""
+    def publish(self, staged: Path, name: str, note: str, content: Content) -> Revision:
+        """Make the staged files the image's next revision."""
         refresh(staged)
-        files = _sizes(staged, filter(None, (*layers, kernel, initramfs)))
-        record = _Record(staged.name, time.time(), note, size, (*layers,), kernel, initramfs, files)
+        files = _sizes(staged, content.files)
+        record = _Record(staged.name, time.time(), note, files=files, **content._asdict())
         write_record(staged / _RECORD, record)
         if self.is_site:
             for path in (*staged.iterdir(), staged):
@@ -260,7 +282,15 @@ class Images:
         return repository.read(name, numbers[-1])
 
     def for_template(self, reference: str) -> Revision | None:
-        """The revision that a template's `image` means, or None for the tiny that vclust makes."""
-        if reference == "tiny" and not any(repository.numbers("tiny") for repository in self.all):
+        """The revision that a template's `image` means, or None for a guest that vclust makes."""
+        if reference in ("tiny", HOSTFS) and not any(it.numbers(reference) for it in self.all):
             return None
         return self.find(reference)
+
+    def revisions(self) -> Iterator[Revision]:
+        """All that can be read: the user's first, and of each image the latest first."""
+        for repository in self.all:
+            for name in repository.names():
+                for number in reversed(repository.numbers(name)):
+                    with ignored(VclustError):
+                        yield repository.read(name, number)

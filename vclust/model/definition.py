@@ -9,6 +9,7 @@ from .host_counts import MAX_RANKS
 from .text import quoted
 
 NAME = r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,63}"  # of a template or an image
+HOSTFS = "hostfs"  # built in, unless the user has a template or an image of that name
 
 
 class Template(NamedTuple):

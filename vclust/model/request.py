@@ -9,9 +9,12 @@ from msgspec import Struct
 from .definition import BUILT_IN, Template, parse_definition
 from .errors import UsageError
 from .text import quoted
+from .units import parse_size
 
 MAX_CPUS = 255
 MAX_MOUNTS = 16
+MAX_DISKS = 4
+_DISK_SIZES = 64, 4 << 20  # MiB
 # The guest agent cannot work with these hidden.
 _RESERVED = re.compile(r"/|/(bin|dev|etc|proc|run|sys|\.vclust(/.*)?)")
 
@@ -21,6 +24,13 @@ class Mount(NamedTuple):
     guest: str
     read_only: bool = False
     tag: str = ""  # a template's name for it
+
+
+class Disk(NamedTuple):
+    """A blank disk for each VM."""
+
+    size: int  # MiB
+    path: str
 
 
 class Use(NamedTuple):
@@ -44,17 +54,32 @@ def parse_mount(text: str) -> Mount:
     return Mount(host, mount_point(guest), mode == "ro")
 
 
+def parse_disk(text: str) -> Disk:
+    size, colon, path = text.partition(":/")
+    if not colon:
+        raise UsageError(f"{quoted(text)} is not a disk.", "Write SIZE:PATH, as in 10G:/data.")
+    if not _DISK_SIZES[0] <= (mebibytes := parse_size(size)) <= _DISK_SIZES[1]:
+        raise UsageError(f"a disk can have 64M to 4T, not {quoted(size)}.")
+    return Disk(mebibytes, mount_point(path))
+
+
+def is_reserved(path: str) -> bool:
+    return bool(_RESERVED.fullmatch(path))
+
+
 def mount_point(path: str) -> str:
     path = posixpath.normpath("/" + path.lstrip("/"))
-    if _RESERVED.fullmatch(path):
+    if is_reserved(path):
         raise UsageError(f"cannot mount over the guest's {path}.", "Choose another, such as /src.")
     return path
 
 
-def check_mounts(mounts: tuple[Mount, ...]) -> None:
+def check_mounts(mounts: tuple[Mount, ...], disks: tuple[Disk, ...] = ()) -> None:
+    if len(disks) > MAX_DISKS:
+        raise UsageError(f"{len(disks)} disks are past the limit of {MAX_DISKS}.")
     if len(mounts) > MAX_MOUNTS:
         raise UsageError(f"{len(mounts)} mounts are past the limit of {MAX_MOUNTS}.")
-    targets = [mount.guest for mount in mounts]
+    targets = [mount.guest for mount in mounts] + [disk.path for disk in disks]
     for target in targets:
         if targets.count(target) > 1:
             raise UsageError(f"two directories are mounted on {quoted(target)}.", "Drop one.")
@@ -88,6 +113,8 @@ class Request(Struct, frozen=True):
     stated: tuple[str, ...] = ()  # the fields above that the command line or the script has set
     catalogue: tuple[Template, ...] = tuple(BUILT_IN.values())  # those that the definition names
     uses: tuple[Use, ...] = ()  # held from its submission
+    image: str | None = None  # in place of every template's
+    disks: tuple[Disk, ...] = ()
 
     def memory(self, template: Template) -> int:
         if self.memory_per_cpu and not template.is_fixed:
@@ -119,8 +146,11 @@ class Request(Struct, frozen=True):
                     f"{self.memory(template)}.",
                     "Raise --mem-per-cpu.",
                 )
-        if (self.mounts or self.kernel) and not any(template.is_vm for template in ranks):
-            option = "--mount" if self.mounts else "--kernel"
-            raise UsageError(f"{option} needs a VM, and {self.definition} has only host ranks.")
-        check_mounts(self.mounts)
+        for_vms = {"mount": self.mounts, "kernel": self.kernel, "image": self.image}
+        for option, value in (for_vms | {"disk": self.disks}).items():
+            if value and not any(template.is_vm for template in ranks):
+                raise UsageError(
+                    f"--{option} needs a VM, and {self.definition} has only host ranks."
+                )
+        check_mounts(self.mounts, self.disks)
         return ranks

@@ -1,5 +1,6 @@
 """How a line of shell is run: in bash where the rank has it, since that is what users write."""
 
+import os
 import re
 
 BASH = ["/bin/bash", "--norc", "-c", "--"]
@@ -12,6 +13,10 @@ esac
 exec /bin/sh -c -- "$1"
 """
 ANY_SHELL = ["/bin/sh", "-c", _CHOOSE, "sh"]  # like BASH, it takes the line as one more argument
+# mpirun would take the job's hosts from these, and its way to start processes.
+SCHEDULERS_VARIABLES = (
+    *("SLURM_", "PBS_", "PE_HOSTFILE", "SGE_ROOT", "LSB_", "HYDRA_", "I_MPI_HYDRA_BOOT"),
+)
 
 _DIRECTIVE = re.compile(r"#(DISBATCH|SBATCH|PBS|BSUB|HQ|SWARM|COBALT|MSUB|OAR|FLUX)\b|#\$\s+-")
 _BACKGROUND = re.compile(r"""(?<![&\\])&(\s+#[^'"&]*)?\Z""")
@@ -29,6 +34,11 @@ def line_fault(line: str) -> str:
             "tasks run side by side without it"
         )
     return ""
+
+
+def with_bash(argv: list[str]) -> list[str]:
+    """For a rank that has this host's programs. dash would drop functions such as `module`."""
+    return [*BASH, argv[-1]] if argv[:-1] == ANY_SHELL and os.access(BASH[0], os.X_OK) else argv
 
 
 def shown(argv: list[str]) -> list[str]:

@@ -26,6 +26,8 @@ def with_nat(settings: Settings, spec: VmSpec, reporter: Reporter) -> VmSpec:
     """The spec with this host's kind of NAT. If that cannot serve, it has no way out."""
 
     def connected(card: NatCard) -> NatCard:
+        if card.kind == "unplugged" and not card.wanted:
+            return card
         qemu = find_qemu(settings, spec.qemu.program)
         if card.kind in ("user", "closed") and not qemu.has_user_network:
             raise UsageError(
@@ -40,6 +42,15 @@ def with_nat(settings: Settings, spec: VmSpec, reporter: Reporter) -> VmSpec:
         return replace(card, kind="unplugged" if is_unplugged else "closed")
 
     return spec.with_each(NatCard, connected)
+
+
+def resolver() -> str:
+    """A guest's resolv.conf. Both kinds of NAT pass that address on to the host's resolver."""
+    rows = []
+    with suppress(OSError):
+        rows = Path("/etc/resolv.conf").read_text(errors="replace").splitlines()
+    kept = (row for row in rows if row.startswith(("search", "domain", "options")))
+    return "".join(f"{row}\n" for row in ("nameserver 10.0.2.3", *kept))
 
 
 def passt_command(fd: int) -> list[str]:

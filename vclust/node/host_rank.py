@@ -7,7 +7,7 @@ import socket
 
 from ..guest.command import MARK, Command
 from ..model.errors import VclustError
-from ..model.shell import ANY_SHELL, BASH
+from ..model.shell import with_bash
 from ..system import spawn
 from ..system.debug_log import ignored
 from ..system.handles import Handle
@@ -27,11 +27,10 @@ class HostRank(Rank):
 
     def adapt(self, command: Command) -> Command:
         command = super().adapt(command)
-        if command.argv[:-1] == ANY_SHELL and os.access(BASH[0], os.X_OK):
-            # dash would drop exported functions, such as `module`, on the way.
-            command = command._replace(argv=[*BASH, command.argv[-1]])
         mark = {CLUSTER_MARK: self._node.job.cluster}
-        return command._replace(env={**self._gpus, **command.env, **mark})
+        return command._replace(
+            argv=with_bash(command.argv), env={**self._gpus, **command.env, **mark}
+        )
 
     async def _run(self) -> None:
         plan = self._node.plan

@@ -34,6 +34,11 @@ _BUILT_IN = "vclust:"  # begins the names of the guest agent's own commands
 _ORDER_SECONDS = 1  # a client can be quicker than the queue's order to start its task
 
 
+def is_vclusts(command: Command) -> bool:
+    """Whether it is one of the agent's own commands, or a part of `cp`."""
+    return command.argv[0].startswith(_BUILT_IN) or COPY_MARK in command.env
+
+
 @dataclass(frozen=True)
 class Node:
     """What the ranks of one host share."""
@@ -136,9 +141,7 @@ class Rank(ABC):
     def warn(self, number: int) -> None:
         """Signal what a scheduler would call steps: commands and tasks, not services or copies."""
         for channel in self._session.commands if self._session else ():
-            command = channel.command
-            is_own = command.argv[0].startswith(_BUILT_IN) or COPY_MARK in command.env
-            if channel.is_task or (channel.has_client and not is_own):
+            if channel.is_task or (channel.has_client and not is_vclusts(channel.command)):
                 channel.from_client(Kind.SIGNAL, NUMBER.pack(number))
 
     async def stop(self) -> None:

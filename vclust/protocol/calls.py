@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..guest.command import Command
+from ..model.container import ContainerConfig
 from ..model.report import Reporter
 from .envelope import Call, Message, Notice, Result, Working
 
@@ -64,6 +65,7 @@ class SavedDisk(Message, frozen=True):
     size: int
     image: str  # that the VM was started from
     was_frozen: bool
+    container: ContainerConfig | None = None
 
 
 class SaveDisk(RankCall[SavedDisk], frozen=True):

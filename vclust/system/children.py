@@ -3,11 +3,8 @@
 import asyncio
 import os
 import signal
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
-from ..model.errors import VclustError
-from . import spawn
 from .spawn import Child
 
 
@@ -24,18 +21,6 @@ class Children:
         exited: asyncio.Future[int] = self._loop.create_future()
         self._watched[child.pid] = child, exited
         return exited
-
-    async def run(self, argv: Sequence[str]) -> None:
-        """Run a short command that prints little, and raise VclustError if it fails."""
-        child = spawn.start(argv, stderr=spawn.PIPE)
-        with child.stderr or nullcontext():
-            try:
-                code = await asyncio.shield(self.watch(child))
-            finally:
-                self.send_signal(child, signal.SIGKILL)
-            if code:
-                said = spawn.excerpt(child.stderr.read() if child.stderr else b"")
-                raise VclustError(f"{os.path.basename(argv[0])} {spawn.describe_exit(code)}{said}")
 
     def send_signal(self, child: Child, number: int) -> None:
         if child.returncode is None:  # so its pid is still its own

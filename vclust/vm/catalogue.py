@@ -6,29 +6,45 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from ..config.settings import Settings
 from ..config.templates import Templates, Value
 from ..images.repository import Images, Revision
-from ..model.definition import BUILT_IN, Template, parse_parts
+from ..model.definition import BUILT_IN, HOSTFS, Template, parse_parts
 from ..model.errors import UsageError
-from ..model.request import MAX_CPUS, Mount, Request, Use, check_mounts, mount_point
+from ..model.request import MAX_CPUS, Mount, Request, check_mounts, mount_point
 from ..model.text import printable, quoted
 from ..model.units import parse_size
 from ..system.directories import user_name
 from .boot.cloud_init import CloudInitBoot, UserData
+from .boot.container import ContainerBoot
 from .boot.disk import DiskBoot
+from .boot.hostfs import HostfsBoot, hostfs_mounts
 from .boot.initramfs import InitramfsBoot
 from .boot.user_data import normalised, parse_user_data, read_user_data
-from .devices import AgentPort, AnyDevice, Card, Drive, NatCard, RootDisk, Share, ShareKind, Video
+from .devices import (
+    AgentPort,
+    AnyDevice,
+    BlankDisk,
+    Card,
+    Drive,
+    ModulesDisk,
+    NatCard,
+    RootDisk,
+    Share,
+    ShareKind,
+    SpareRoot,
+    Video,
+)
 from .layout import disk_devices
 from .spec import CLUSTER_DIR, Boot, QemuChoices, Size, VmSpec, checked_mount, is_late
 
 _WITH_DISK = Template("", is_vm=True, memory=1024, least_memory=128, overhead=192)
+_HOSTFS = _WITH_DISK._replace(overhead=96)
 _DISK_TIMEOUT_FACTOR = 10
 _NEED_A_DISK = (
-    *("user-data", "instance-id", "cloud-init", "persistent-drives", "nat", "firmware"),
+    *("user-data", "instance-id", "cloud-init", "persistent-drives", "firmware"),
     *("disk-model", "disk-cache"),
 )
 _SHARE_KINDS: dict[str, ShareKind] = {"virtio-9p": "9p", "virtio-fs": "virtiofs"}
@@ -53,7 +69,7 @@ class Catalogue:
     def size(self, request: Request, has_site_networks: bool = False) -> Request:
         """The request, with the templates that it names."""
         names = dict.fromkeys(name for name, _ in parse_parts(request.definition))
-        found = [self._reader(name) for name in names]
+        found = [self._reader(name, request.image) for name in names]
         request = replace(request, catalogue=tuple(reader.template() for reader in found))
         sets = {r.values["resource-set"].value: r for r in found if "resource-set" in r.values}
         if request.resource_set is None and sets.keys() - {"default"}:
@@ -68,8 +84,11 @@ class Catalogue:
 
     def specs(self, request: Request) -> dict[str, VmSpec]:
         """The spec of each template. The files that vclust makes itself are still missing."""
-        vms = (template for template in request.catalogue if template.is_vm)
-        return {t.name: self._reader(t.name).spec(request, request.cpus_of(t)) for t in vms}
+        return {
+            it.name: self._reader(it.name, request.image).spec(request, request.cpus_of(it))
+            for it in request.catalogue
+            if it.is_vm
+        }
 
     def problems(self, name: str) -> list[UsageError]:
         """What would keep that template from being used on any backend, or inherited from."""
@@ -85,8 +104,11 @@ class Catalogue:
             return error.each if isinstance(error, _Problems) else [error]
         return []
 
-    def _reader(self, name: str) -> "_TemplateReader":
-        return _TemplateReader(self._settings, self.images, name, self.templates.resolve(name))
+    def _reader(self, name: str, image: str | None = None) -> "_TemplateReader":
+        values = self.templates.resolve(name)
+        if image and name != "host":
+            values = values | {"image": Value(image, "--image", "", 0)}
+        return _TemplateReader(self._settings, self.images, name, values)
 
 
 class _TemplateReader:
@@ -110,12 +132,15 @@ class _TemplateReader:
             raise UsageError(f"the template {name} has no `image`, and inherits none.")
         with self.blaming("image"):
             self._revision = images.for_template(self._get("image")) if name != "host" else None
-        self._has_disk = bool(self._revision and self._revision.layers)
+        self._images = images
+        self._container = self._revision and self._revision.container
+        self._has_disk = bool(self._revision and self._revision.layers and not self._container)
+        self._is_hostfs = not self._revision and self._get("image") == HOSTFS
 
     def template(self) -> Template:
         if self._name == "host":
             return BUILT_IN["host"]
-        base = _WITH_DISK if self._has_disk else BUILT_IN["tiny"]
+        base = _WITH_DISK if self._has_disk else _HOSTFS if self._is_hostfs else BUILT_IN["tiny"]
         with self.blaming("cpus"):
             if not 1 <= (cpus := int(self._get("cpus", "1"))) <= MAX_CPUS:
                 raise UsageError(f"a VM can have 1 to {MAX_CPUS} CPUs.")
@@ -133,14 +158,19 @@ class _TemplateReader:
         qemu, size, shares = self._qemu(), self._size(cpus), self._shares(request)
         seconds = self._settings.boot_timeout
         devices: list[AnyDevice] = [AgentPort(), Card(nic_model)]
+        tiny = None
         if revision and self._has_disk:
-            boot: Boot = self._disk_boot(revision, kernel, shares)
+            boot: Boot = self._disk_boot(revision, kernel, shares, request)
             devices += (*self._disk_devices(boot, nic_model), Video())
             seconds *= _DISK_TIMEOUT_FACTOR
         else:
-            boot = self._initramfs_boot(kernel, nic_model)
-        source = Use(str(revision.repository), revision.id) if revision else None
-        spec = VmSpec(self._name, boot, (*devices, *shares), size, qemu, source)
+            tiny = self._tiny(kernel, request)
+            boot = self._initramfs_boot(tiny, kernel, nic_model)
+            devices += self._spare_devices(nic_model) if not tiny or tiny.modules else ()
+        disks = (BlankDisk("virtio", "unsafe", *pair) for pair in enumerate(request.disks))
+        source, kernel_source = (it.use if it else None for it in (revision, tiny))
+        spec = VmSpec(self._name, boot, (*devices, *shares, *disks), size, qemu, source)
+        spec = replace(spec, kernel_source=kernel_source)
         is_warm = not request.cold and self._is_warm(spec)
         return replace(spec, warm=is_warm, boot_timeout=request.boot_timeout or seconds)
 
@@ -185,29 +215,70 @@ class _TemplateReader:
             if len(kinds) > 1:
                 raise UsageError("a VM's mounts have one `type`.")
         mounts += map(checked_mount, request.mounts)
-        check_mounts(tuple(mounts))
+        check_mounts(tuple(mounts), request.disks)
+        if self._is_hostfs:
+            mounts += hostfs_mounts(
+                [*(it.guest for it in mounts), *(d.path for d in request.disks)]
+            )
         kind = _SHARE_KINDS.get(min(kinds, default=""), "")
         return [Share(mount, kind) for mount in mounts]
 
-    def _initramfs_boot(self, kernel: str, nic_model: str) -> InitramfsBoot:
-        if kernel and (revision := self._revision):
-            raise UsageError(f"the image {revision.name} has its drivers for its own kernel only.")
-        self._refuse([key for key in _NEED_A_DISK if self._get(key) != "no"])
-        if not nic_model.startswith("virtio-net"):
-            self._refuse(["nic-model"])
-        if self._revision:
-            return InitramfsBoot(self._revision.kernel, self._revision.initramfs)
-        return InitramfsBoot(is_cached=True, chosen_kernel=kernel)
+    def _tiny(self, kernel: str, request: Request) -> Revision | None:
+        """The imported tiny that it boots, or None for the one that vclust makes."""
+        if self._container or self._is_hostfs:
+            found = None if kernel else self._images.for_template("tiny")
+            return found if found and found.modules else None
+        if (found := self._revision) and kernel:
+            raise UsageError(f"the image {found.name} has its drivers for its own kernel only.")
+        if found and request.disks and not found.modules:
+            raise UsageError(f"{found.name} is too old for --disk.", "Export tiny again.")
+        return found
 
-    def _disk_boot(self, revision: Revision, kernel: str, shares: list[Share]) -> DiskBoot:
+    def _initramfs_boot(self, tiny: Revision | None, kernel: str, nic_model: str) -> InitramfsBoot:
+        kind = "a container" if self._container else HOSTFS if self._is_hostfs else "tiny"
+        lacking = [*_NEED_A_DISK, "nat"] if kind == "tiny" else [*_NEED_A_DISK]
+        lacking += [] if nic_model.startswith("virtio-net") else ["nic-model"]
+        self._refuse([key for key in lacking if self._get(key) != "no"], f"{kind} cannot have it.")
+        plain = InitramfsBoot(is_cached=True, chosen_kernel=kernel)
+        if tiny:
+            plain = InitramfsBoot(tiny.kernel, tiny.initramfs, modules=tiny.modules)
+        if (revision := self._revision) and self._container:
+            config, layers = self._container, revision.layers
+            return ContainerBoot(**asdict(plain), layers=layers, image=revision.name, config=config)
+        if self._is_hostfs:
+            return HostfsBoot(**asdict(plain), home=os.path.realpath(os.path.expanduser("~")))
+        return plain
+
+    def _spare_devices(self, nic_model: str) -> list[AnyDevice]:
+        """tiny has all that a container or hostfs needs, so that they share its warm image."""
+        if not self._container and not self._is_hostfs:
+            return [
+                NatCard(nic_model, kind="unplugged"),
+                SpareRoot("virtio", "unsafe"),
+                ModulesDisk(),
+            ]
+        root = SpareRoot("virtio", "unsafe", "layers" if self._container else "scratch")
+        return [self._nat_card(nic_model), root, ModulesDisk()]
+
+    def _nat_card(self, nic_model: str) -> NatCard:
+        if self._settings.nat and self._get("nat") == "user":
+            return NatCard(nic_model, "user")
+        return NatCard(
+            nic_model, "passt" if self._settings.nat and self._is_on("nat", True) else ""
+        )
+
+    def _disk_boot(
+        self, revision: Revision, kernel: str, shares: list[Share], request: Request
+    ) -> DiskBoot:
         firmware = {"bios": "", "uefi": "uefi"}.get(self._get("firmware", "bios"))
         firmware = self._file("firmware") if firmware is None else firmware
         model = self._get("disk-model", "virtio")
         disk = revision.layers, revision.size, revision.name, model, kernel, firmware
         if not self._is_on("cloud-init", True):
             self._refuse(["user-data", "instance-id", "mount-points"], "it needs cloud-init.")
-            if shares:
-                raise UsageError(f"--mount needs cloud-init, which {self._name} says it lacks.")
+            if shares or request.disks:
+                option = "--mount" if shares else "--disk"
+                raise UsageError(f"{option} needs cloud-init, which {self._name} says it lacks.")
             return DiskBoot(*disk)
         with self.blaming("user-data"):
             user_data = self._user_data([share.mount for share in shares])
@@ -222,11 +293,6 @@ class _TemplateReader:
         return UserData(file=path) if is_late(path) else read_user_data(path, mounts)
 
     def _disk_devices(self, boot: Boot, nic_model: str) -> Iterator[AnyDevice]:
-        nat = NatCard(nic_model)
-        if self._settings.nat and self._get("nat") == "user":
-            nat = NatCard(nic_model, "user")
-        elif self._settings.nat and self._is_on("nat", True):
-            nat = NatCard(nic_model, "passt")
         root = RootDisk(self._get("disk-model", "virtio"), self._get("disk-cache", "unsafe"))
         drives = []
         with self.blaming("persistent-drives"):
@@ -236,13 +302,12 @@ class _TemplateReader:
                 fields = {"cache": "writeback", "mmp": "yes", "format": ""} | (fields or {})
                 cache, mmp, kind = fields["cache"], fields["mmp"], fields["format"]
                 drives.append(Drive(root.model, cache, index, path, mmp, kind))
-        return disk_devices(boot, nat, root, drives)
+        return disk_devices(boot, self._nat_card(nic_model), root, drives)
 
     def _is_warm(self, spec: VmSpec) -> bool:
         obstacles = {
             "persistent-drives": spec.all(Drive),
             "`cloud-init: false`": self._has_disk and not self._is_on("cloud-init", True),
-            "virtio-fs": spec.uses_virtiofs,
             "values that differ between VMs": spec.user_data.file
             or any(map(is_late, spec.qemu.custom_args)),
         }
@@ -271,7 +336,7 @@ class _TemplateReader:
                 raise UsageError("it must be the same for all VMs and jobs.")
         return path
 
-    def _refuse(self, keys: list[str], cause: str = "tiny cannot have it.", hint: str = "") -> None:
+    def _refuse(self, keys: list[str], cause: str, hint: str = "") -> None:
         if found := [self._blame(key, cause, hint) for key in keys if key in self.values]:
             raise _Problems(found)
 

@@ -8,18 +8,20 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ..guest.setup.machine import BLANK, mac
-from ..model.request import Mount
+from ..guest.setup.network import BLANK, mac
+from ..model.container import ROOT_SIZE
+from ..model.request import Disk, Mount
 from .qemu.options import TOP_LAYER, Option, Options, block_node, blockdev
 
 NAT_MAC = "52:54:00:12:34:56"
 ROOT_NODE = "root"
 NatKind = Literal["", "passt", "user", "closed", "unplugged"]
-ShareKind = Literal["", "9p", "virtiofs"]  # empty: the first that the guest's kernel has
+ShareKind = Literal["", "9p", "virtiofs"]  # empty: the best that the host and the guest have
 
 
 class Device(Struct, frozen=True, kw_only=True):
     slot: int | None = None  # on the PCI bus, once `layout` has chosen it; 0 leaves it to QEMU
+    is_late: bool = False  # the warm image lacks it, and a clone finds it by scanning the bus
 
     @property
     def takes_slot(self) -> bool:
@@ -74,6 +76,10 @@ class NatCard(_Nic, frozen=True, tag="nat-card"):
     wanted: Literal["", "passt", "user"] = ""  # QEMU's user network shows the host's loopback
     kind: NatKind = ""  # what it got on the host that last ran it
 
+    @property
+    def is_open(self) -> bool:
+        return self.kind in ("passt", "user")
+
     def arguments(self, backend: str) -> Options:
         user = f"user,ipv4=on,ipv6=off,restrict={'off' if self.kind == 'user' else 'on'}"
         others = {"passt": f"socket,fd={backend}", "unplugged": "hubport,hubid=0"}
@@ -126,6 +132,45 @@ class RootDisk(_Disk, frozen=True, tag="root-disk"):
         yield from self._disk(ROOT_NODE, 0, ",bootindex=1")
 
 
+class SpareRoot(RootDisk, frozen=True, tag="spare-root"):
+    """The disk that tiny's agent can make the root. In tiny itself, nothing is behind it."""
+
+    content: Literal["", "layers", "scratch"] = ""
+
+    def arguments(self, backend: str) -> Options:
+        if self.content:
+            below = TOP_LAYER if self.content == "layers" else None
+            yield blockdev(block_node(ROOT_NODE, backend, self.cache, below))
+        else:
+            nothing = {"driver": "null-co", "size": ROOT_SIZE, "read-zeroes": True}
+            yield blockdev({"node-name": ROOT_NODE, **nothing})
+        yield from self._disk(ROOT_NODE, 0, "")
+
+
+class ModulesDisk(Device, frozen=True, tag="modules-disk"):
+    """A read-only disk with the modules of tiny's kernel."""
+
+    def arguments(self, backend: str) -> Options:
+        yield blockdev(block_node("modules", backend, None))
+        yield self._on_pci("virtio-blk-pci,drive=modules,serial=vclust-modules")
+
+
+class BlankDisk(_Disk, frozen=True, tag="blank-disk"):
+    """A disk that starts with an empty file system, and lasts as long as the job."""
+
+    index: int
+    disk: Disk
+    saved: str = ""  # the file with its content, in a checkpoint
+
+    @property
+    def name(self) -> str:
+        return f"blank{self.index}"
+
+    def arguments(self, backend: str) -> Options:
+        yield blockdev(block_node(self.name, backend, self.cache))
+        yield from self._disk(self.name, 0, "")
+
+
 class Drive(_Disk, frozen=True, tag="drive"):
     """A persistent drive: a file or a block device of the host's, which the VM writes to."""
 
@@ -154,13 +199,14 @@ class CloudInitDisk(Device, frozen=True, tag="cloud-init-disk"):
 class Share(Device, frozen=True, tag="share"):
     """A directory of the host's, through QEMU's 9p, or with virtiofsd as its side process."""
 
-    mount: Mount  # a spare share has no paths
+    mount: Mount  # a spare share has no paths, and the root of hostfs none in the guest
     kind: ShareKind = ""
     index: int = 0
+    can_migrate: bool = False  # through virtiofs, with its host's QEMU and virtiofsd
 
     @property
     def can_be_saved(self) -> bool:
-        return self.kind != "virtiofs"
+        return self.kind != "virtiofs" or self.can_migrate
 
     def arguments(self, backend: str) -> Options:
         name, tag = f"share{self.index}", self.mount.tag
@@ -174,6 +220,6 @@ class Share(Device, frozen=True, tag="share"):
             yield self._on_pci(f"virtio-9p-pci,fsdev={name},mount_tag={tag}")
 
 
-AnyDevice = (
-    AgentPort | Card | NatCard | Controller | Video | RootDisk | Drive | CloudInitDisk | Share
+AnyDevice = (AgentPort | Card | NatCard | Controller | Video | Share) | (
+    RootDisk | SpareRoot | Drive | BlankDisk | CloudInitDisk | ModulesDisk
 )

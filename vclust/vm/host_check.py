@@ -20,14 +20,13 @@ def for_this_host(settings: Settings, spec: VmSpec, reporter: Reporter) -> tuple
     """The QEMU to run, and the spec with this host's files. Raise UsageError if one is lacking."""
     qemu, spec = find_qemu(settings, spec.qemu.program), relocated(spec)
     _check_machine(spec, qemu)
-    if not qemu.can_share:
-        spec = _without_9p(spec, qemu)
+    _check_shares(settings, spec, qemu)
     spec = with_cached_files(settings, spec, reporter)
     if isinstance(spec.boot, DiskBoot):
         from .firmware import with_firmware
 
         spec = with_firmware(spec, qemu)
-    for path in spec.boot.files:
+    for path in spec.files:
         if not os.path.isfile(path):
             raise UsageError(
                 f"{spec.name} needs {path}, which is not there.",
@@ -36,13 +35,11 @@ def for_this_host(settings: Settings, spec: VmSpec, reporter: Reporter) -> tuple
             )
     explain_emulation(settings, qemu, reporter)
     if isinstance(spec.boot, DiskBoot):
-        from ..images.disks import find_qemu_img
         from .drives import checked_drive
 
         for drive in spec.all(Drive):
             if not is_late(drive.path):
                 checked_drive(drive)
-        find_qemu_img(settings)
     return qemu, spec
 
 
@@ -56,14 +53,21 @@ def _check_machine(spec: VmSpec, qemu: Qemu) -> None:
         )
 
 
-def _without_9p(spec: VmSpec, qemu: Qemu) -> VmSpec:
-    if any(share.kind == "9p" for share in spec.all(Share)):
+def _check_shares(settings: Settings, spec: VmSpec, qemu: Qemu) -> None:
+    shares = spec.all(Share)
+    if any(share.kind == "virtiofs" and share.slot is not None for share in shares):
+        from .virtiofsd import share_choices
+
+        found, obstacle = share_choices(settings, qemu, spec)
+        if not found or not found[0].all(Share)[0].can_migrate:
+            lack = obstacle or "that takes QEMU 8.2 and virtiofsd 1.11"
+            raise UsageError(f"{spec.name} was saved with mounts through virtiofs, and {lack}.")
+    if not qemu.can_share and any(share.kind == "9p" for share in shares):
         raise UsageError(
             f"{spec.name} needs 9p, which {qemu.path} lacks.",
             "Take `type: virtio-9p` out of its template. For a checkpoint, set VCLUST_QEMU to a "
             "QEMU like the one that saved it.",
         )
-    return spec.with_share_kind("virtiofs")
 
 
 def with_cached_files(settings: Settings, spec: VmSpec, reporter: Reporter) -> VmSpec:
@@ -75,11 +79,14 @@ def with_cached_files(settings: Settings, spec: VmSpec, reporter: Reporter) -> V
 
 def relocated(spec: VmSpec) -> VmSpec:
     """The spec with its image's files where they are now, if the image has since been deleted."""
-    is_in_place = all(map(os.path.exists, filter(None, spec.boot.files)))
-    if is_in_place or not spec.source or not (directory := set_aside(spec.source)):
+    if all(map(os.path.exists, filter(None, spec.files))):
         return spec
+    directories = [
+        it for use in (spec.source, spec.kernel_source) if use and (it := set_aside(use))
+    ]
 
     def moved(path: str) -> str:
-        return str(new) if (new := directory / Path(path).name).is_file() else path
+        places = (directory / Path(path).name for directory in directories)
+        return str(next(filter(Path.is_file, places), path))
 
     return spec.with_files(moved)

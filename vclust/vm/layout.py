@@ -15,6 +15,7 @@ from .boot.cloud_init import CloudInitBoot
 from .devices import (
     AgentPort,
     AnyDevice,
+    BlankDisk,
     Card,
     CloudInitDisk,
     Controller,
@@ -22,18 +23,20 @@ from .devices import (
     NatCard,
     RootDisk,
     Share,
+    SpareRoot,
     Video,
 )
 from .qemu.binary import Qemu
 from .spec import Boot, VmSpec
 
-# Shares are plugged in by fours, so that one warm image serves any number up to that.
+# Shares that are in a warm image go by fours, so that it serves any number up to that.
 _SHARE_GROUP = 4
 # With these, QEMU may put devices on the bus ahead of all that its command line lists.
 _ADDS_DEVICES = re.compile(
     r"^--?(vga|nic|net|audio|soundhw|usb|usbdevice|M|machine|readconfig|set)$"
     r"|if=scsi|,usb\b"
 )
+_TAKES_SLOT = re.compile(r"--?(device|drive|virtfs)$")
 _CHOOSES_VIDEO = re.compile(r"(?i)(^| )--?(vga|device \S*(vga|qxl|display|ramfb|virtio-gpu))")
 _LAST_SLOT = 0x1E  # q35 has its chipset in the next
 
@@ -52,17 +55,39 @@ def disk_devices(
     yield Controller("virtio-rng-pci")
 
 
-def laid_out(spec: VmSpec, qemu: Qemu, network_count: int) -> VmSpec:
+def can_have_late_devices(spec: VmSpec, qemu: Qemu) -> bool:
+    """Whether its shares and blank disks can be left out of its warm image.
+
+    Its agent must know to look for them, and no other device may depend on their addresses.
+    """
+    has_agent = isinstance(spec.boot, CloudInitBoot) or spec.all(SpareRoot)
+    has_others = spec.user_data.self_mounted or any(map(_TAKES_SLOT.match, spec.qemu.custom_args))
+    return bool(has_agent and not has_others and next(_free_slots(spec, qemu)))
+
+
+def laid_out(spec: VmSpec, qemu: Qemu, network_count: int, is_new: bool = True) -> VmSpec:
     """The spec with a card for each network, spare shares and addresses, unless it has them."""
     if spec.devices[0].slot is not None:
         return spec
     cards = spec.all(Card)
     cards += [replace(cards[0], network=number) for number in range(len(cards), network_count)]
-    others = [it for it in spec.devices if not isinstance(it, AgentPort | Card | Share | Video)]
-    shares = _with_spares(spec.all(Share), qemu.can_share and not spec.uses_virtiofs)
-    devices, slots = (AgentPort(), *cards, *others, *shares), _free_slots(spec, qemu)
-    placed = [replace(it, slot=next(slots)) if it.takes_slot else it for it in devices]
-    return replace(spec, devices=(*placed, *_video(spec, qemu, len(placed))))
+    special = AgentPort | Card | Share | BlankDisk | Video
+    first = AgentPort(), *cards, *(it for it in spec.devices if not isinstance(it, special))
+    is_late = is_new and can_have_late_devices(spec, qemu)
+    wants_spares = not is_late and qemu.can_share and not spec.uses_virtiofs
+    last: list[AnyDevice] = [*_with_spares(spec.all(Share), wants_spares), *spec.all(BlankDisk)]
+    slots = _free_slots(spec, qemu)
+    placed: list[AnyDevice] = [
+        replace(it, slot=next(slots)) if it.takes_slot else it for it in first
+    ]
+    if is_late and max(it.slot or 0 for it in placed) + len(last) < _LAST_SLOT:
+        late = enumerate(last, _LAST_SLOT - len(last))
+        video = _video(spec, qemu, len(placed))
+        placed += (replace(it, slot=slot, is_late=True) for slot, it in late)
+    else:
+        placed += (replace(it, slot=next(slots)) for it in last)
+        video = _video(spec, qemu, len(placed))
+    return replace(spec, devices=(*placed, *video))
 
 
 def _video(spec: VmSpec, qemu: Qemu, device_count: int) -> list[Video]:

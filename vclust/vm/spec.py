@@ -11,16 +11,19 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..guest.setup.machine import BLANK
+from ..guest.setup.network import BLANK
 from ..model.errors import UsageError, os_errors_as
 from ..model.request import Mount, Use
 from .boot.cloud_init import CloudInitBoot, UserData
+from .boot.container import ContainerBoot
 from .boot.disk import DiskBoot
+from .boot.hostfs import HostfsBoot
 from .boot.initramfs import InitramfsBoot
-from .devices import AnyDevice, Card, Device, Drive, NatCard, Share, ShareKind
+from .devices import AnyDevice, BlankDisk, Card, Device, Drive, NatCard, Share, ShareKind, SpareRoot
 
 D = TypeVar("D", bound=Device)
-Boot = InitramfsBoot | DiskBoot | CloudInitBoot
+Boot = InitramfsBoot | ContainerBoot | HostfsBoot | DiskBoot | CloudInitBoot
+LayeredBoot = DiskBoot | ContainerBoot  # its root is an overlay on an image's layers
 
 # Known only on the VM's host. All other variables are replaced before a job is submitted.
 RANK, CLUSTER_DIR = "%{vm_rank}", "%{clusterdir}"
@@ -53,6 +56,7 @@ class VmSpec(Struct, frozen=True):
     source: Use | None = None  # the image's revision or the checkpoint that has its files
     warm: bool = False
     boot_timeout: float = 60
+    kernel_source: Use | None = None  # an imported tiny, on which a container or hostfs boots
 
     def all(self, kind: type[D]) -> list[D]:
         """Its devices of that kind."""
@@ -79,16 +83,30 @@ class VmSpec(Struct, frozen=True):
         """What a job must hold for it: its image or checkpoint, and entries of vclust's cache."""
         entries = (Path(path).parent for path in self.boot.cached_files if path)
         uses = {Use(str(entry.parent), entry.name) for entry in entries}
-        return uses | {self.source} if self.source else uses
+        return uses | {it for it in (self.source, self.kernel_source) if it}
+
+    @property
+    def files(self) -> list[str]:
+        """All that it starts from, and only reads."""
+        return [*self.boot.files, *(disk.saved for disk in self.all(BlankDisk) if disk.saved)]
+
+    @property
+    def can_be_cloned(self) -> bool:
+        """Once it is laid out. Only 9p and what has no state of the host's fit in a warm image."""
+        needy = [*self.all(BlankDisk), *(it for it in self.all(Share) if it.kind == "virtiofs")]
+        return all(device.is_late and device.can_be_saved for device in needy)
 
     def with_boot(self, **changes: object) -> "VmSpec":
         return replace(self, boot=replace(self.boot, **changes))
 
     def with_files(self, change: Callable[[str], str]) -> "VmSpec":
-        return replace(self, boot=self.boot.with_files(change))
+        spec = self.with_each(
+            BlankDisk, lambda it: replace(it, saved=it.saved and change(it.saved))
+        )
+        return replace(spec, boot=self.boot.with_files(change))
 
-    def with_share_kind(self, kind: ShareKind) -> "VmSpec":
-        return self.with_each(Share, lambda share: replace(share, kind=kind))
+    def with_share_kind(self, kind: ShareKind, can_migrate: bool = False) -> "VmSpec":
+        return self.with_each(Share, lambda it: replace(it, kind=kind, can_migrate=can_migrate))
 
     def with_mac_of(self, rank: int) -> "VmSpec":
         return self.with_each(Card, lambda card: replace(card, mac_rank=rank))
@@ -99,8 +117,13 @@ class VmSpec(Struct, frozen=True):
         return self.with_each(NatCard, lambda card: replace(card, wanted=card.wanted and wanted))
 
     def blank(self) -> "VmSpec":
-        """The spec of the VM that is booted for a warm image: it has no rank, and empty shares."""
-        return self.with_mac_of(BLANK).with_each(
+        """The spec of the VM that is booted for a warm image: it has nothing of a job's."""
+        spec = replace(self, devices=tuple(it for it in self.devices if not it.is_late))
+        if isinstance(self.boot, InitramfsBoot):
+            spec = replace(spec, boot=self.boot.plain())
+            spec = spec.with_each(SpareRoot, lambda disk: replace(disk, content=""))
+            spec = spec.with_each(NatCard, lambda card: replace(card, wanted="", kind="unplugged"))
+        return spec.with_mac_of(BLANK).with_each(
             Share, lambda share: replace(share, mount=Mount("", "", True, share.mount.tag))
         )
 
@@ -135,13 +158,13 @@ class SavedVm(Struct, frozen=True):
 
     @property
     def files(self) -> list[str]:
-        return [*self.spec.boot.files, self.memory_file]
+        return [*self.spec.files, self.memory_file]
 
     def found_in(self, directory: Path) -> "SavedVm":
         """The VM with paths in that directory of a checkpoint, in place of its files' names."""
         spec = self.spec.with_files(lambda name: str(directory / name))
         source = Use(str(directory.parent), directory.name)
-        spec = replace(spec, boot=spec.boot.for_checkpoint(), source=source)
+        spec = replace(spec, boot=spec.boot.for_checkpoint(), source=source, kernel_source=None)
         return replace(self, spec=spec, memory_file=str(directory / self.memory_file))
 
 

@@ -4,6 +4,7 @@ An entry holds `memory`, `state`, perhaps `disk` and, once it is whole, a record
 lock on its directory, and clones have its files open, so removal cannot harm them.
 """
 
+import errno
 import fcntl
 import os
 import re
@@ -49,6 +50,22 @@ class WarmImage(NamedTuple):
     def fds(self) -> list[int]:
         return [fd for fd in (self.memory, self.disk) if fd is not None]
 
+    def copy_memory(self) -> int:
+        """A new file in memory with the same content, for a clone that shares it with virtiofsd."""
+        copy, end = os.memfd_create("ram"), 0
+        try:
+            os.ftruncate(copy, os.fstat(self.memory).st_size)
+            while True:
+                start = os.lseek(copy, os.lseek(self.memory, end, os.SEEK_DATA), os.SEEK_SET)
+                end = os.lseek(self.memory, start, os.SEEK_HOLE)
+                while start < end:
+                    start += os.sendfile(copy, self.memory, start, end - start)
+        except OSError as error:
+            if error.errno != errno.ENXIO:  # there is no more data
+                os.close(copy)
+                raise
+        return copy
+
     def close(self) -> None:
         for fd in self.fds:
             os.close(fd)
@@ -62,7 +79,8 @@ class _Record(Struct):
 
 def warm_key(qemu: Qemu, spec: VmSpec) -> str:
     """A name for the warm image of a spec that is laid out. It covers all that a guest can see."""
-    cpu, boot, blank = cpu_description(), spec.boot, spec.blank().with_files(os.path.basename)
+    cpu, boot = cpu_description(), spec.blank().boot
+    blank = spec.blank().with_files(os.path.basename)
     changeable = (it for it in boot.files if not re.fullmatch(blobs.NAME, os.path.basename(it)))
     return digest(
         command_line(qemu, blank, "", ["" for _ in blank.devices]),

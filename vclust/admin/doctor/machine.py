@@ -13,14 +13,14 @@ from ...images.tiny.build import find_busybox
 from ...model.errors import UsageError
 from ...model.findings import FAILURE, OK, WARNING, Finding, examine
 from ...model.units import format_size
-from ...node.vm.virtiofs import find_virtiofsd
 from ...privileged.cgroups import origin_of
 from ...system.directories import make_directory
 from ...system.files import file_system, is_in_memory
 from ...system.resources import cpu_description
 from ...system.topology import cgroup_of
 from ...vm import scratch
-from ...vm.qemu.binary import find_qemu, kvm_obstacle
+from ...vm.qemu.binary import Qemu, find_qemu, kvm_obstacle
+from ...vm.virtiofsd import find_virtiofsd
 
 _SCRATCH_MIB = 256, 2048  # a job's etcd takes half of the first; warm images may take the second
 _JOB_DIR_MIB = 16, 256
@@ -52,8 +52,7 @@ def check_room(settings: Settings) -> Iterator[Finding]:
 def _qemu(settings: Settings) -> Iterator[Finding]:
     qemu = find_qemu(settings)
     yield Finding("qemu", OK, f"{qemu.path}, version {qemu.version.split()[3]}")
-    if not qemu.can_share:
-        yield _virtiofs()
+    yield _mounts(settings, qemu)
     if not qemu.has_video:
         fix = "Install seabios (RHEL family: seavgabios-bin)."
         yield Finding("qemu", WARNING, "it has no VGA card, which some boot loaders want", fix)
@@ -62,13 +61,20 @@ def _qemu(settings: Settings) -> Iterator[Finding]:
         yield Finding("qemu", WARNING, "it has no sandbox", fix)
 
 
-def _virtiofs() -> Finding:
+def _mounts(settings: Settings, qemu: Qemu) -> Finding:
     try:
-        path, _ = find_virtiofsd()
+        daemon = find_virtiofsd(settings, is_read_only=True)
     except UsageError as error:
-        fix = "Install virtiofsd, and as root set the sysctl user.max_user_namespaces above 0."
-        return Finding("qemu", WARNING, f"it has no 9p for mounts, and {error}", fix)
-    return Finding("qemu", OK, f"it has no 9p, so mounts use virtiofs, through {path}")
+        if qemu.can_share:
+            return Finding("mounts", OK, f"through 9p alone, as {error}")
+        fix = "Install virtiofsd 1.13, or as root set the sysctl user.max_user_namespaces above 0."
+        return Finding("mounts", WARNING, f"QEMU has no 9p, and {error}", fix)
+    if daemon.can_migrate(qemu):
+        return Finding("mounts", OK, f"through virtiofs, with {daemon.path}")
+    old = f"virtiofs with {daemon.path}, which is too old for warm start and checkpoints"
+    return Finding(
+        "mounts", OK, f"through 9p, or else {old}" if qemu.can_share else f"through {old}"
+    )
 
 
 def _kvm(settings: Settings) -> Finding:

@@ -18,6 +18,8 @@ def _definition(words: tuple[str, ...], given: dict[str, Any]) -> str:
         if words:
             raise UsageError("a checkpoint has its own definition.", f"Drop {words[0]}.")
         return ""
+    if not words and given["image"] is not None:
+        return ""
     if not words:
         raise UsageError("say which VMs to start, as TEMPLATE[:COUNT],...", "For example: tiny:4")
     if len(words) > 1 and {"-pe", "-l"} & set(given["scheduler_args"]):
@@ -50,8 +52,9 @@ def alloc(
     """Start a cluster, and run COMMAND or a shell on this host with the cluster as its target.
 
     The cluster ends with it. DEFINITION is TEMPLATE[:COUNT],... A template is an image, one of
-    `template list`, tiny (a small Linux VM) or host (a rank with no VM). Under a scheduler, any
-    other option is passed on to it.
+    `template list`, tiny (a small Linux VM), hostfs (a VM with this host's system) or host (a rank
+    with no VM). With --image, DEFINITION may be a count, and is 1 if left out. Under a scheduler,
+    any other option is passed on to it.
     """
     request = options.make_request(_definition(words, rest), name, rest)
     reporter = TerminalReporter()

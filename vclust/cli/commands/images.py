@@ -1,5 +1,6 @@
 """The `vclust image` commands."""
 
+import shlex
 import time
 
 import click
@@ -21,17 +22,33 @@ def _sizes(image: ImageRevision) -> list[str | None]:
 
 @click.group(no_args_is_help=False)
 def image() -> None:
-    """Disks to start VMs from. An IMAGE is NAME, or NAME@REVISION."""
+    """Disks and container images to start VMs from. An IMAGE is NAME, or NAME@REVISION."""
 
 
 @image.command("import")
-@click.argument("file")
+@click.argument("source", type=click.Path(readable=False))
 @click.argument("name")
-@click.option("--format", "kind", type=_FORMATS, help="FILE's format [by its content].")
+@click.option("--format", "kind", type=_FORMATS, help="SOURCE is such a disk [by its content].")
 @_site
-def add(file: str, name: str, kind: str | None, site: bool) -> None:
-    """Copy FILE in as the image NAME, or as its next revision, and print that."""
-    click.echo(ImageStore(TerminalReporter(), site).add(file, name, kind or "").label)
+def add(source: str, name: str, kind: str | None, site: bool) -> None:
+    """Copy SOURCE in as the image NAME, or as its next revision, and print that.
+
+    SOURCE is a disk, an OCI layout or archive, an archive of `docker save`, a SIF or SquashFS
+    file, or a root tree or its tar. PATH:TAG chooses among several images.
+    """
+    click.echo(ImageStore(TerminalReporter(), site).add(source, name, kind or "").label)
+
+
+@image.command()
+@click.argument("reference")
+@click.argument("name", required=False)
+@_site
+def pull(reference: str, name: str | None, site: bool) -> None:
+    """Fetch a container image from a registry, and print its revision.
+
+    REFERENCE is written as for Docker, such as python:3.12. NAME is then python-3.12 by default.
+    """
+    click.echo(ImageStore(TerminalReporter(), site).pull(reference, name).label)
 
 
 @image.command("list")
@@ -55,7 +72,16 @@ def show(reference: str, as_json: bool) -> None:
     if as_json:
         print_json(facts)
         return
-    print_facts({key: vars(facts)[key] for key in ("name", "repository", "kind", "directory")})
+    shown = {key: vars(facts)[key] for key in ("name", "repository", "kind", "directory")}
+    if config := facts.container:
+        shown |= {
+            "origin": facts.origin,
+            "architecture": config.architecture,
+            "command": shlex.join((*config.entrypoint, *config.cmd)) or None,
+            "user": config.user or None,
+            "workdir": config.workdir or None,
+        }
+    print_facts(shown)
     click.echo()
     rows = [[it.revision, it.layers, *_sizes(it), it.note] for it in facts.revisions]
     print_table([["REVISION", "LAYERS", "SIZE", "STORED", "CREATED", "NOTE"], *rows])
@@ -64,10 +90,12 @@ def show(reference: str, as_json: bool) -> None:
 @image.command()
 @click.argument("reference", metavar="IMAGE")
 @click.argument("file")
-@click.option("--format", "kind", type=_FORMATS, help="[raw for .raw and .img, else qcow2]")
+@click.option(
+    "--format", "kind", type=_FORMATS, help="Write a bare disk [raw for .raw and .img, else qcow2]."
+)
 @click.option("--force", is_flag=True, help="Replace FILE if it exists.")
 def export(reference: str, file: str, kind: str | None, force: bool) -> None:
-    """Write an image, or tiny, as one file."""
+    """Write an image, or tiny, as one file. Without --format, a container keeps its settings."""
     ImageStore(TerminalReporter()).export(reference, file, kind or "", force)
 
 

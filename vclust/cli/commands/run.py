@@ -58,26 +58,42 @@ def run(
 
     With one VM, input, output, signals and the exit status pass through unchanged. With several,
     each line gets its VM's name, and the exit status is the highest.
+
+    --image implies --new, whose DEFINITION may then be a count. Without a COMMAND, it runs the
+    image's ENTRYPOINT and CMD.
     """
-    if not (words or command):
+    argv, has_image = [*words, *command], rest["image"] is not None
+    if not argv and not has_image:
         raise UsageError("say what to run, after --.", "For example: vclust run -- uname -a")
-    argv = [*words, *command]
     spec = with_caller(
         Command(argv, dict(env), cwd, user, timeout, terminal_size() if pty else None)
     )
     job_id, name = options.job_choice()
-    if new is not None:
+    if new is not None or has_image:
         if job_id is not None:
+            option = "--image" if new is None else "--new"
             raise UsageError(
-                "--new makes a job, and -j chooses one that exists.", "Give one of them."
+                f"{option} makes a job, and -j chooses one that exists.", "Give one of them."
             )
-        return _run_in_new(options.make_request(new, name, rest), targets, spec, folded)
+        request = options.make_request(new or "", name, rest)
+        if has_image:
+            request, spec = _with_image(request, spec)
+        return _run_in_new(request, targets, spec, folded)
     for param in run.params:
         if param.name in options.given(rest):
             raise UsageError(f"{param.opts[-1]} describes a new cluster, so it needs --new.")
     jobs, job = chosen_job()
     ranks = _ranks(targets, job.vm_count, spec, folded)
     return _run(jobs.await_ready(job, TerminalReporter()), ranks, spec, folded, None)
+
+
+def _with_image(request: "Request", spec: Command) -> "tuple[Request, Command]":
+    from ...client.allocation.image import with_image
+
+    request, own = with_image(request, TerminalReporter())
+    if not spec.argv and not own:
+        raise UsageError("say what to run, after --: the image has no ENTRYPOINT or CMD.")
+    return request, spec._replace(argv=spec.argv or [*own])
 
 
 def _ranks(targets: tuple[str, ...], vm_count: int, spec: Command, folded: bool) -> list[int]:

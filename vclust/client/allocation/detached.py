@@ -4,6 +4,7 @@ import os
 
 from ...batch.manager import Handover
 from ...guest.command import GUEST_SCRIPT
+from ...guest.programs import TOOLS
 from ...jobs.directory import JobDirectory
 from ...jobs.record import Job
 from ...launcher.detached import write_request
@@ -69,5 +70,6 @@ def _in_first_rank(directory: JobDirectory, script: Script, is_vm: bool) -> Host
     run = [*spawn.module("vclust"), "run", "-w", "vm0", "--"]
     if not is_vm:
         return HostCommand([*run, *script.interpreter, copy], is_relay=True)
-    receive = ["sh", "-c", f'cat >{GUEST_SCRIPT} && exec "$@" {GUEST_SCRIPT} </dev/null', "sh"]
+    store = f"PATH=$PATH:{TOOLS} cat >{GUEST_SCRIPT}"  # a container may have no cat
+    receive = ["/bin/sh", "-c", f'{store} && exec "$@" {GUEST_SCRIPT} </dev/null', "sh"]
     return HostCommand([*run, *receive, *script.interpreter], stdin=copy, is_relay=True)

@@ -46,6 +46,10 @@ def _prepare(
             f"this is already inside vclust job {outer.label}.",
             "Use `vclust run` here, or leave the job first.",
         )
+    if request.image is not None:
+        from .image import with_image
+
+        request = with_image(request, reporter).request
     request, saved, specs = replace(request, backend=manager.name), list[SavedVm](), {}
     if request.restore is not None:
         from .restore import restoring

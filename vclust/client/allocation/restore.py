@@ -24,6 +24,8 @@ _FIXED = {
     "mounts": "--mount",
     "kernel": "--kernel",
     "cold": "--cold",
+    "image": "--image",
+    "disks": "--disk",
 }
 # They say where a job may run, and not where it happened to.
 _KEPT_OPTIONS = ("partition", "account", "qos", "constraint")

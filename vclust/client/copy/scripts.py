@@ -1,6 +1,6 @@
 """The rank's half of a copy. It is shell, so that it needs nothing of the rank's agent."""
 
-WITH_TAR = "PATH=$PATH:/run/vclust/runtime/bin; unset CDPATH TAR_OPTIONS\n"
+WITH_TAR = "PATH=$PATH:/run/vclust/runtime/bin:/.vclust/bin; unset CDPATH TAR_OPTIONS\n"
 
 # Arguments: the target; the name of the one source, if that may take the target's name; how the
 # directories for unfinished work begin; and whether that source is a `file` or a `tree`.

@@ -13,17 +13,20 @@ _KEYS = "/run/vclust/ssh"
 _HOST_KEY = "/etc/ssh/ssh_host_ed25519_key"
 
 
-def add_user(name: str, uid: int, gid: int) -> None:
+def add_user(name: str, uid: int, gid: int, home: str = "") -> None:
+    """Add the owner's account. It gets a new home, unless it has that one of the host's."""
     if uid and f"\n{name}:" not in "\n" + read("/etc/passwd"):
-        home, shell = f"/home/{name}", "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+        is_shared, home = bool(home), home or f"/home/{name}"
+        shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
         append("/etc/passwd", f"{name}:x:{uid}:{gid}::{home}:{shell}\n")
         groups = "\n" + read("/etc/group")
         if f":x:{gid}:" not in groups and f"\n{name}:" not in groups:
             append("/etc/group", f"{name}:x:{gid}:\n")
         if os.path.exists("/etc/shadow"):
             append("/etc/shadow", f"{name}:*:::::::\n")
-        if not os.path.exists(home):
-            if os.path.isdir("/etc/skel") and not run("cp", "-R", "/etc/skel", home):
+        if not is_shared and not os.path.exists(home):
+            has_logins = os.getpid() != 1 and os.path.isdir("/etc/skel")
+            if has_logins and not run("cp", "-R", "/etc/skel", home):
                 run("chown", "-R", f"{uid}:{gid}", home)
             os.makedirs(home, exist_ok=True)
             os.chown(home, uid, gid)

@@ -1,7 +1,5 @@
 """Gives a VM, freshly booted or cloned, an identity of its own."""
 
-import _socket
-import errno
 import fcntl
 import os
 import struct
@@ -11,23 +9,14 @@ from typing import Any, NamedTuple
 
 from ..files import read, write
 from ..programs import run
-from . import access, mounts, network_manager
+from . import access, mounts, network, network_manager, root
 from .names import BLANK_NAME, set_names
+from .network import BLANK, address
 
-NETWORK = (10 << 24) | (200 << 16)  # 10.200.0.0/16 in every cluster, then 10.201.0.0/16 and so on
-BLANK = 65_100  # the rank of a VM that is booted to be cloned
-_NETMASK = 0xFFFF0000
 _CONFIGURED = "/run/vclust/configured"  # until then, init-service.sh holds cloud-init up
 
 _RNDADDENTROPY = 0x40085203
 _RNDRESEEDCRNG = 0x5207
-_SIOCSIFFLAGS = 0x8914
-_SIOCSIFADDR = 0x8916
-_SIOCSIFNETMASK = 0x891C
-_SIOCSIFMTU = 0x8922
-_SIOCSIFNAME = 0x8923
-_SIOCSIFHWADDR = 0x8924
-_UP_BROADCAST_MULTICAST = 0x1003
 
 
 class Machine(NamedTuple):
@@ -48,6 +37,11 @@ class Machine(NamedTuple):
     account: list[str] | None = None  # the owner's shell and groups, from its user-data
     own_names: list[str] | None = None  # from its user-data, the host name first
     aliases: dict[str, int] | None = None  # the rank of each name from any VM's user-data
+    root: dict[str, Any] | None = None  # a `Root`, if it is to leave its initramfs
+    disks: list[tuple[str, str]] | None = None  # the serial number and the path of each blank one
+    has_late_devices: bool = False  # which its warm image lacks
+    resolver: str = ""  # its resolv.conf, if the agent is to set its NAT up
+    max_inodes: int = 0  # that its virtiofsd can keep open
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "Machine":
@@ -58,37 +52,35 @@ def hostname(rank: int) -> str:
     return BLANK_NAME if rank == BLANK else f"vm{rank}"
 
 
-def address(rank: int, card: int = 0) -> str:
-    return ".".join(map(str, mac(rank, card)[2:]))
-
-
-def mac(rank: int, card: int = 0) -> bytes:
-    return b"\x52\x54" + (NETWORK + (card << 16) + rank + 1).to_bytes(4)
-
-
 def configure(machine: Machine) -> None:
     """Set the guest up. Raise OSError, with a message for the user, on failure."""
     _reseed(bytes.fromhex(machine.seed), machine.is_clone)
     time.clock_settime(time.CLOCK_REALTIME, machine.time)
+    if machine.is_clone and machine.has_late_devices:
+        write("/sys/bus/pci/rescan", "1")
     if not machine.is_restored:
+        if machine.root:
+            root.enter(root.Root(**machine.root), machine.share_kind)
         _name(machine)
     if machine.is_clone and machine.ssh is not None:
         _renew_boot_id()
-    access.add_user(*machine.user)
+    access.add_user(*machine.user, home=(machine.root or {}).get("home", ""))
     if machine.account and not (machine.is_clone or machine.is_restored):
         access.adjust_user(machine.user[0], *machine.account)
     if machine.rank == BLANK:
-        network_manager.leave_alone(_blank_cards())
+        network_manager.leave_alone(network.blank_cards())
+        mounts.load_drivers()
     for card, mtu in enumerate(machine.mtus):
-        _join_network(machine, card, mtu)
+        network.join(machine.rank, machine.vm_count, card, mtu, machine.is_restored)
+    if machine.resolver and not machine.is_restored:
+        network.set_up_nat(machine.resolver)
     if machine.ssh is not None:
         access.allow_sudo(machine.user[0])
         access.set_up_ssh(machine.user[0], machine.ssh)
     if machine.is_restored:
         mounts.put_back()
     else:
-        for tag, path, read_only in machine.mounts:
-            mounts.share(tag, path, read_only, machine.share_kind)
+        mounts.mount_all(machine.mounts, machine.share_kind, machine.disks or [])
     if machine.ssh is not None:
         write(_CONFIGURED, "")
 
@@ -147,72 +139,3 @@ def _reseed(seed: bytes, required: bool) -> None:
             raise OSError(f"this kernel cannot reseed a clone ({error}); use --cold") from None
     finally:
         os.close(fd)
-
-
-def _cards() -> dict[str, str]:
-    """The hardware address of each network card, by its name."""
-    return {
-        name: read(f"/sys/class/net/{name}/address").strip()
-        for name in os.listdir("/sys/class/net")
-        if os.path.exists(f"/sys/class/net/{name}/device")
-    }
-
-
-def _blank_cards() -> dict[str, str]:
-    """The cards of a warm image that its clones will put on the cluster's networks."""
-    cards = _cards()
-    blank = [mac(BLANK, card).hex(":") for card in range(len(cards))]
-    return {name: present for name, present in cards.items() if present in blank}
-
-
-def _interface(rank: int, card: int) -> tuple[bytes, bool]:
-    """A card's name, and whether it has the rank's hardware address yet."""
-    own, blank = (mac(number, card).hex(":") for number in (rank, BLANK))
-    for name, present in _cards().items():
-        if present in (own, blank):
-            return os.fsencode(name), present == own
-    raise OSError(errno.ENODEV, "no such device")
-
-
-def _rename(control: int, name: bytes, wanted: bytes) -> bytes:
-    """Return the name that the card has now. It keeps its own if another card has the new one."""
-    if name == wanted or os.path.exists(b"/sys/class/net/" + wanted):
-        return name
-    fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16s24x", name))
-    fcntl.ioctl(control, _SIOCSIFNAME, struct.pack("16s24s", name, wanted))
-    return wanted
-
-
-def _join_network(machine: Machine, card: int, mtu: int) -> None:
-    def internet(value: bytes) -> bytes:
-        return struct.pack("H2x", _socket.AF_INET) + value
-
-    own = mac(machine.rank, card)
-    control = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
-    try:
-        name, is_own = _interface(machine.rank, card)
-        if not machine.is_restored:
-            name = _rename(control.fileno(), name, b"eth%d" % card)
-        steps = [(_SIOCSIFMTU, struct.pack("i", mtu))]
-        if not machine.is_restored:
-            if not is_own:
-                steps.append((_SIOCSIFHWADDR, struct.pack("H", 1) + own))
-            steps += [
-                (_SIOCSIFADDR, internet(own[2:])),
-                (_SIOCSIFNETMASK, internet(_NETMASK.to_bytes(4))),
-                (_SIOCSIFFLAGS, struct.pack("H", _UP_BROADCAST_MULTICAST)),
-            ]
-        for request, value in steps:
-            fcntl.ioctl(control.fileno(), request, struct.pack("16s24s", name, value))
-        # With three tries, a packet is dropped if a peer on a busy host takes 3 s to answer ARP.
-        with suppress(OSError):
-            tries = min(max(machine.vm_count, 10), 60)
-            write(f"/proc/sys/net/ipv4/neigh/{os.fsdecode(name)}/mcast_solicit", str(tries))
-    except OSError as error:
-        if not machine.is_restored:  # else the guest has changed its card, as it may
-            raise OSError(
-                f"cannot set up network card {card}: {error.strerror}; the kernel needs its "
-                "driver, by default virtio_net"
-            ) from None
-    finally:
-        control.close()

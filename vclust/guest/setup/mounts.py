@@ -1,24 +1,43 @@
-"""Directories that the host shares. QEMU cannot save a VM while one is mounted through 9p."""
+"""Blank disks, and directories that the host shares.
+
+QEMU cannot save a VM while one is mounted through 9p.
+"""
 
 import json
 import os
+import time
 from contextlib import ExitStack
+from functools import partial
 
 from .. import faults, freezer
 from ..files import read, write
 from ..kernel import kernel_version
 from ..programs import run
 
-_OPTIONS = {
-    "9p": "trans=virtio,version=9p2000.L,msize=512000,access=any",
-    "virtiofs": "rw",
-}
+SYSTEM_TAG, DATA_TAG = "vclust-system", "vclust-data"  # the host's root, cached and not
+_9P = "trans=virtio,version=9p2000.L,msize=512000,access=any"
+_DRIVERS = ("9pnet_virtio", "9p", "virtiofs", "ext4")
+_DEVICE_SECONDS = 30
 # From this kernel on, the only 9p modes that can map a file for writing also hold writes back,
 # and two VMs that append to one file then overwrite each other.
 _CACHES_WRITES = (6, 4)
 _SET_ASIDE = "/run/vclust-mounts"
 # Linux 6.12 shows 9p's cache mode as a number, and takes only its name.
 _CACHE_MODES = {"1": "readahead", "5": "mmap", "f": "loose", "8f": "fscache"}
+# The options that the kernel takes as flags.
+_FLAGS = {
+    "rw": 0,
+    "ro": 1,
+    "nosuid": 2,
+    "nodev": 4,
+    "noexec": 8,
+    "sync": 16,
+    "dirsync": 128,
+    "noatime": 1 << 10,
+    "nodiratime": 1 << 11,
+    "relatime": 1 << 21,
+}
+_uses_virtiofs = False
 
 
 def mounted() -> list[list[str]]:
@@ -32,15 +51,65 @@ def mounted() -> list[list[str]]:
     return [list(map(plain, row.split(" ")[:4])) for row in read("/proc/mounts").split("\n")[:-1]]
 
 
+def load_drivers() -> None:
+    """Load what its clones may need, if the guest has it."""
+    for name in _DRIVERS:
+        run("modprobe", name)
+
+
+def mount_all(shares: list[tuple[str, str, bool]], kind: str, disks: list[tuple[str, str]]) -> None:
+    """Mount each before what lies within it, unless the guest has done so by itself."""
+    if not shares and not disks:
+        return
+    present = {row[0] for row in mounted() if row[2] in (kind, "ext4")}
+    steps = [
+        (path, tag, partial(share, tag, path, read_only, kind)) for tag, path, read_only in shares
+    ]
+    for serial, path in disks:
+        device = _disk(serial)
+        steps.append((path, device, partial(mount_disk, device, path)))
+    for _, source, step in sorted(steps, key=lambda step: step[0]):
+        if source not in present:
+            step()
+
+
 def share(tag: str, path: str, read_only: bool, kind: str) -> None:
-    """Mount a share, unless the guest has done so by itself."""
-    if not any(row[0] == tag and row[2] == kind for row in mounted()):
-        options = [_OPTIONS[kind]]
-        if kind == "9p" and kernel_version(os.uname().release) < _CACHES_WRITES:
-            options.append("cache=mmap")
-        if read_only:
-            options.append("ro")
-        _mount(tag, path, kind, ",".join(options))
+    options = [_9P] if kind == "9p" else []
+    if kind == "9p" and tag == SYSTEM_TAG:
+        options.append("cache=loose")
+    elif kind == "9p" and kernel_version(os.uname().release) < _CACHES_WRITES:
+        options.append("cache=mmap")
+    if kind == "9p" and not os.path.exists("/sys/bus/virtio/drivers/9pnet_virtio"):
+        run("modprobe", "9pnet_virtio")
+    _mount(tag, path, kind, ",".join([*options, "ro" if read_only else "rw"]))
+
+
+def mount_disk(device: str, path: str) -> None:
+    """Newer kernels would read the bitmaps of all its groups, which takes time and memory."""
+    is_eager = kernel_version(os.uname().release) >= (5, 13)
+    _mount(device, path, "ext4", "no_prefetch_block_bitmaps" if is_eager else "rw")
+
+
+def refresh() -> None:
+    """Let a new command see all that others have written. virtiofs trusts a name for a second."""
+    if _uses_virtiofs:
+        from .. import libc
+
+        for tag, path, kind, _ in mounted():
+            if kind == "virtiofs" and tag != SYSTEM_TAG:
+                libc.forget_names(path)
+
+
+def _disk(serial: str) -> str:
+    """The device with that serial number. In a cold boot, udev may still be loading its driver."""
+    deadline = time.monotonic() + _DEVICE_SECONDS
+    while time.monotonic() < deadline:
+        for name in sorted(os.listdir("/sys/block"), reverse=True):
+            is_found = name.startswith("vd") and read(f"/sys/block/{name}/serial") == serial
+            if is_found and os.path.exists(f"/dev/{name}"):
+                return f"/dev/{name}"
+        time.sleep(0.05)
+    raise OSError("cannot find its --disk; the kernel needs virtio_blk")
 
 
 def set_aside() -> None:
@@ -81,12 +150,22 @@ def _as_given(option: str) -> str:
 
 
 def _mount(tag: str, path: str, kind: str, options: str) -> None:
+    from .. import libc
+
+    global _uses_virtiofs
+    _uses_virtiofs |= kind == "virtiofs"
     try:
         os.makedirs(path, exist_ok=True)
     except OSError as error:
         raise OSError(f"cannot make the mount point {path}: {error.strerror}") from None
-    if error_text := run("mount", "-t", kind, "-o", options, tag, path):
+    words = options.split(",")
+    flags = sum(_FLAGS.get(word, 0) for word in words)
+    try:
+        libc.mount(tag, path, kind, flags, ",".join(it for it in words if it not in _FLAGS))
+    except OSError as error:
         if kind not in read("/proc/filesystems").split():
-            code = faults.NO_9P if kind == "9p" else faults.FAILED
-            raise faults.Fault(code, f"cannot mount {path}: this kernel has no {kind} file system")
-        raise OSError(f"cannot mount {path}: {error_text}")
+            code = faults.FAILED if kind == "ext4" else faults.NO_DRIVER
+            raise faults.Fault(
+                code, f"cannot mount {path}: this kernel has no {kind} file system"
+            ) from None
+        raise OSError(f"cannot mount {path}: {error.strerror}") from None

@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from ...config.settings import Settings
 from ...model.errors import UsageError
@@ -15,22 +16,28 @@ from ..cache import Cache, Contents
 from .kernel import obtain_kernel
 
 
-def obtain_tiny(settings: Settings, chosen_kernel: str, reporter: Reporter) -> tuple[str, str]:
-    """Find or make tiny, and return its kernel and its initramfs."""
+class Tiny(NamedTuple):
+    kernel: str
+    initramfs: str
+    modules: str
+
+
+def obtain_tiny(settings: Settings, chosen_kernel: str, reporter: Reporter) -> Tiny:
+    """Find or make tiny's files."""
     busybox = find_busybox(settings)
-    kernel = obtain_kernel(settings, chosen_kernel or settings.kernel, reporter)
+    kernel = obtain_kernel(settings, chosen_kernel or settings.kernel, busybox, reporter)
 
     def build(work: Path) -> Contents:
         from .initramfs import write_initramfs
 
         reporter.notice("making the tiny image; this happens once")
         reporter.progress("packing busybox and the guest agent")
-        write_initramfs(work / "initramfs", busybox, kernel.modules)
+        write_initramfs(work / "initramfs", busybox, kernel.drivers)
         return Contents()
 
-    key = _key([busybox, *map(str, kernel.modules)])
+    key = _key([busybox, *map(str, kernel.drivers)])
     directory, _ = Cache(settings, "images").obtain(key, build, reporter)
-    return str(kernel.path), str(directory / "initramfs")
+    return Tiny(str(kernel.path), str(directory / "initramfs"), str(kernel.modules))
 
 
 def obtain_runtime(settings: Settings, reporter: Reporter) -> str:

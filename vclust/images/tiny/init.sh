@@ -17,9 +17,6 @@ ip link set lo up
 echo -1000 >/proc/self/oom_score_adj
 ulimit -n 65536 # the agent has pipes to every command
 
-# Only a VM with a virtiofs device spends time on that driver.
-grep -qsx 0x105a /sys/bus/pci/devices/*/device ||
-    rm -f /.vclust/modules/*-fuse.ko /.vclust/modules/*-virtiofs.ko
 for module in /.vclust/modules/*.ko; do
     [ ! -f "$module" ] || insmod "$module"
 done
@@ -30,6 +27,15 @@ if [ ! -d /sys/bus/virtio/drivers/virtio_console ] || [ ! -d /sys/bus/pci/driver
     echo "vclust: built in or as modules in lib/modules/$(uname -r) beside or above the kernel file"
     sleep 0.2 # lets the console drain
     poweroff -f
+fi
+
+modules=/lib/modules/$(uname -r)
+mkdir -p "$modules"
+[ ! -b /dev/vdb ] || mount -t ext4 -o ro /dev/vdb "$modules"
+[ ! -f /proc/sys/kernel/modprobe ] || echo /.vclust/bin/modprobe >/proc/sys/kernel/modprobe
+if nat=$(grep -slx 52:54:00:12:34:56 /sys/class/net/*/address); then
+    nat=${nat%/address}
+    ip link set "${nat##*/}" name nat0
 fi
 
 # The port appears when QEMU has answered the driver, and gets its name once it is connected.

@@ -18,7 +18,7 @@ from ..iso import Iso
 _LIST_MODULES = """
 import sys
 sys.path.append(sys.argv[1])
-list(map(__import__, sys.argv[2:]))
+import vclust.guest.libc
 import encodings.ascii, encodings.latin_1, encodings.utf_8, warnings, vclust.guest.agent, json
 files = {name: getattr(m, "__file__", None) for name, m in sys.modules.items()}
 print(json.dumps({name: file for name, file in files.items() if file}))
@@ -84,7 +84,7 @@ def write_runtime(path: Path, busybox: str | None) -> None:
     iso.add_file("start", Path(__file__).with_name("init-service.sh").read_bytes())
     if busybox and not _libraries(busybox):  # for a guest that has no tar
         iso.add_file("bin/tar", Path(busybox).read_bytes())
-    _add_python(iso, "ctypes")
+    _add_python(iso)
     iso.write(path)
 
 
@@ -108,15 +108,16 @@ def _add_busybox(archive: Archive, busybox: str) -> None:
     archive.add_file(".vclust/bin/busybox", Path(busybox).read_bytes())
     for applet in {*applets, "busybox"}:
         archive.add_link(f"bin/{applet}", "/.vclust/bin/busybox")
+        archive.add_link(f".vclust/bin/{applet}", "busybox")  # these stay when the root changes
     archive.add_link("usr/bin/env", "/.vclust/bin/busybox")
     for name, path in _libraries(busybox).items():
         for place in {name, path} if name.startswith("/") else {path}:
             archive.add_file(place.lstrip("/"), Path(path).read_bytes())
 
 
-def _add_python(archive: Archive | Iso, *also: str) -> None:
+def _add_python(archive: Archive | Iso) -> None:
     """Add this Python and the agent under /.vclust, with the loader and all libraries."""
-    ask = [sys.executable, "-I", "-S", "-c", _LIST_MODULES, str(PACKAGE.parent), *also]
+    ask = [sys.executable, "-I", "-S", "-c", _LIST_MODULES, str(PACKAGE.parent)]
     listing = spawn.run(ask)
     binaries = {".vclust/bin/python": sys.executable}
     for name, file in json.loads(listing).items():

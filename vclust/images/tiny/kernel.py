@@ -1,8 +1,7 @@
-"""The kernel of the tiny image, with the modules that reach QEMU's devices."""
+"""The kernel of the tiny image, with its modules."""
 
 import mmap
 import os
-import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,42 +12,76 @@ from ...system.files import digest, entries, remove_tree
 from ..cache import Cache, Contents
 
 MAX_KERNEL_SIZE = 2 << 30
-_DRIVERS = ("virtio_pci", "virtio_console", "virtio_net", "9pnet_virtio", "9p", "virtiofs")
+_DRIVERS = (
+    *("virtio_pci", "virtio_console", "virtio_net", "virtio_blk", "9pnet_virtio", "9p"),
+    *("virtiofs", "crc32c_generic", "ext4", "overlay"),
+)
+_PACKAGE = "package-2"  # the key of the distribution's kernel. The number is that of its contents
 _MODULES = Path("/lib/modules")
 
 
 class Kernel(NamedTuple):
     path: Path
-    modules: list[Path]  # in the order to load them
+    drivers: list[Path]  # in the order to load them
+    modules: Path  # the disk with those and all others
 
 
-def obtain_kernel(settings: Settings, chosen: str | None, reporter: Reporter) -> Kernel:
+def obtain_kernel(
+    settings: Settings, chosen: str | None, busybox: str, reporter: Reporter
+) -> Kernel:
     """Prepare the user's kernel, else the machine's own, else its distribution's."""
     cache = Cache(settings, "kernels")
     source = Path(chosen) if chosen else _own_kernel()
-    key, places = "package", list[Path]()
+    key, place, package = _PACKAGE, None, None
     if source:
         release = _inspect(source)
-        places = _module_places(source.resolve(), release) or _cached_modules(cache, release)
-        stamps = [_stamp(source), *map(_modules_stamp, places)]
-        key = digest(source, places, stamps, _DRIVERS)
+        place = _module_place(source.resolve(), release)
+        if not place and (found := cache.find(_PACKAGE)) and found[1].release == release:
+            package = found
+        key = digest(source, _stamp(source), place and (place, _modules_stamp(place)), _PACKAGE)
+        key += "-package" if package else ""
 
     def build(work: Path) -> Contents:
         from . import bzimage, kernel_package
 
         origin = source or "the distribution's package"
         reporter.notice(f"preparing a kernel for tiny from {origin}; this happens once")
-        download = work / "download"
-        download.mkdir()
-        image = (source or kernel_package.fetch_kernel(download, reporter)).read_bytes()
+        (scratch := work / "scratch").mkdir()
+        path = source or kernel_package.fetch_kernel(scratch, reporter)
         reporter.progress("uncompressing the kernel")
-        (work / "kernel").write_bytes(bzimage.fastest_form(image))
-        modules = _collect_modules([*places, download], work)
-        remove_tree(download)
-        return Contents(bzimage.release(image), tuple(modules))
+        (work / "kernel").write_bytes(bzimage.fastest_form(image := path.read_bytes()))
+        release = bzimage.release(image)
+        if package:
+            record = _borrow_modules(*package, work)
+        else:
+            reporter.progress("packing the kernel's modules")
+            found = place if source else _module_place(path, release)
+            record = _pack_modules(found or scratch, release, work, busybox)
+        remove_tree(scratch)
+        return record
 
     directory, record = cache.obtain(key, build, reporter)
-    return Kernel(directory / "kernel", [directory / name for name in record.modules])
+    drivers = [directory / name for name in record.modules]
+    return Kernel(directory / "kernel", drivers, directory / record.modules_disk)
+
+
+def _pack_modules(place: Path, release: str, work: Path, busybox: str) -> Contents:
+    from . import modules
+
+    drivers = []
+    for name, content in modules.with_needs(_DRIVERS, modules.module_files(place)):
+        (work / f"{name}.ko").write_bytes(content)
+        drivers.append(f"{name}.ko")
+    disk = modules.write_disk(place, release or "0", work / "scratch/tree", work, busybox)
+    return Contents(release, tuple(drivers), modules_disk=disk)
+
+
+def _borrow_modules(entry: Path, record: Contents, work: Path) -> Contents:
+    import shutil
+
+    for name in (*record.modules, record.modules_disk):
+        shutil.copyfile(entry / name, work / name)
+    return record
 
 
 def _stamp(path: Path) -> tuple[int, int]:
@@ -61,18 +94,9 @@ def _modules_stamp(place: Path) -> object:
     index = place / "modules.dep"  # installing any module rewrites it
     if index.exists():
         return _stamp(index)
-    return sorted((name, _stamp(path)) for name, path in _modules_in([place]).items())
+    from .modules import module_files
 
-
-def _modules_in(places: list[Path]) -> dict[str, Path]:
-    return {
-        name.partition(".")[0].replace("-", "_"): path
-        for place in places
-        for parent, _, names in os.walk(place)
-        for name in names
-        if re.fullmatch(r"[\w-]+\.ko(\.(xz|gz|zst))?", name)
-        and (path := Path(parent, name)).exists()
-    }
+    return sorted((name, _stamp(path)) for name, path in module_files(place).items())
 
 
 def _own_kernel() -> Path | None:
@@ -113,36 +137,10 @@ def _inspect(path: Path) -> str:
     )
 
 
-def _module_places(kernel: Path, release: str) -> list[Path]:
+def _module_place(kernel: Path, release: str) -> Path | None:
     """Where a kernel's modules are: beside it, as in an unpacked package, or on this machine."""
     roots = (kernel.parent, kernel.parent.parent, Path("/"))
     places = [root / lib / "modules" / release for root in roots for lib in ("lib", "usr/lib")]
     if kernel.parent.name == release:
         places.insert(0, kernel.parent)
-    return [place for place in places if release and place.is_dir()][:1]
-
-
-def _cached_modules(cache: Cache, release: str) -> list[Path]:
-    found = cache.find("package")
-    return [found[0]] if found and found[1].release == release else []
-
-
-def _collect_modules(places: list[Path], work: Path) -> list[str]:
-    """Copy the drivers, each after what it needs. One that is not there may be built in."""
-    from .bzimage import decompress
-
-    available = _modules_in(places)
-    order = []
-
-    def add(name: str) -> None:
-        if path := available.pop(name, None):
-            content = decompress(path.read_bytes())
-            needs = re.search(rb"(?<![\w-])depends=([\w,-]*)\0", content)
-            for needed in needs[1].decode().split(",") if needs else ():
-                add(needed.replace("-", "_"))
-            (work / f"{name}.ko").write_bytes(content)
-            order.append(f"{name}.ko")
-
-    for driver in _DRIVERS:
-        add(driver)
-    return order
+    return next((place for place in places if release and place.is_dir()), None)

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import tarfile
 from pathlib import Path
 
 from ...model.errors import UsageError, VclustError
@@ -10,16 +9,11 @@ from ...model.report import Reporter
 from ...system import spawn
 
 _META_PACKAGES = ("linux-image-amd64", "linux-image-virtual")  # Debian's, Ubuntu's
-# The kernel, and the directories that hold the guest's drivers and what those depend on.
-_WANTED = re.compile(
-    r"(.*/vmlinuz[^/]*|.*/kernel/(drivers/(virtio|char|net)|net/(9p|core)"
-    r"|fs/(9p|netfs|fscache|fuse)|lib|lib/dim)/[^/]+\.ko[^/]*)"
-)
 _DOWNLOAD_SECONDS = 1200
 
 
 def fetch_kernel(work: Path, reporter: Reporter) -> Path:
-    """Return the kernel file, in `work` with its modules."""
+    """Return the kernel file, which is unpacked in `work` with its modules."""
     advice = "Give one with --kernel, or as `kernel` in config.yaml."
     if not shutil.which("apt-get"):
         raise UsageError("this machine has no readable kernel in /boot or /lib/modules.", advice)
@@ -39,8 +33,8 @@ def fetch_kernel(work: Path, reporter: Reporter) -> Path:
         ) from None
     reporter.progress("unpacking the kernel package")
     for package in work.glob("*.deb"):
-        _unpack(package, work)
-    for kernel in work.glob("vmlinuz*"):
+        spawn.run(["dpkg-deb", "--extract", str(package), str(work)], timeout=_DOWNLOAD_SECONDS)
+    for kernel in (*work.glob("boot/vmlinuz*"), *work.glob("usr/lib/modules/*/vmlinuz")):
         return kernel
     raise VclustError("the kernel package holds no kernel.", advice)
 
@@ -56,18 +50,3 @@ def _download(work: Path, options: list[str], reporter: Reporter) -> None:
     reporter.progress(f"downloading {images[0]}")
     argv = ["apt-get", *options, "-qq", "download", *images, *dependencies(*images)]
     spawn.run(argv, cwd=work, timeout=_DOWNLOAD_SECONDS)
-
-
-def _unpack(package: Path, work: Path) -> None:
-    with spawn.start(["dpkg-deb", "--fsys-tarfile", str(package)], stdout=spawn.PIPE) as unpacker:
-        try:
-            with tarfile.open(fileobj=unpacker.stdout, mode="r|", bufsize=1 << 16) as archive:
-                for member in archive:
-                    if member.isfile() and _WANTED.fullmatch(member.name):
-                        content = archive.extractfile(member)
-                        assert content
-                        (work / Path(member.name).name).write_bytes(content.read())
-        except tarfile.TarError as error:
-            raise VclustError(f"cannot unpack {package.name}: {error}.") from None
-        finally:
-            unpacker.kill()

@@ -15,6 +15,7 @@ from ...guest.wire import NUMBER, Kind, Payload
 from ...jobs.routes import open_routes
 from ...model.definition import vm_name
 from ...model.errors import VclustError
+from ...model.shell import SCHEDULERS_VARIABLES
 from ...model.task import MAX_WORD
 from ...protocol.streams import CommandEnded, RunCommand
 from ...system import codec
@@ -25,6 +26,7 @@ from .joinable import WINDOW
 # Arguments: pairs of a VM and its slots. It writes its directory and then each request, all ended
 # by NUL, and reads lines with a request's number and status.
 _RELAY = r"""
+PATH=$PATH:/.vclust/bin
 dir=$(mktemp -d "${TMPDIR:-/tmp}/vclust-mpi.XXXXXX") && cd "$dir" && mkfifo requests || exit
 trap 'rm -rf "$dir"' EXIT
 trap 'exit 1' TERM
@@ -35,6 +37,7 @@ while [ $# != 0 ]; do
 done >machines
 cat >rsh <<'END' && chmod +x rsh || exit
 #!/bin/sh
+PATH=$PATH:/.vclust/bin
 while :; do case $1 in -*) shift ;; *) break ;; esac; done
 cd "${0%/*}" && mkfifo $$.status && exec 3<>$$.status || exit 255
 vm=$1; shift
@@ -50,8 +53,6 @@ while read -r pid vm; do printf '%s %s ' "$pid" "$vm"; cat "$pid.command"; print
 while read -r pid status; do echo "$status" 1<>"$pid.status"; done
 kill $!
 """
-# mpirun would take the job's hosts from these, and its way to start processes.
-_SCHEDULERS = ("SLURM_", "PBS_", "PE_HOSTFILE", "SGE_ROOT", "LSB_", "HYDRA_", "I_MPI_HYDRA_BOOT")
 _PARTS_A_SLOT = 2
 _MAX_REFUSALS = 100
 _END_SECONDS = 10  # beyond the grace period
@@ -86,7 +87,7 @@ class MpiAttempt(Attempt):
 
     def _launch(self, command: Command) -> None:
         env = (command.caller_env or {}).items()
-        kept = {name: value for name, value in env if not name.startswith(_SCHEDULERS)}
+        kept = {name: it for name, it in env if not name.startswith(SCHEDULERS_VARIABLES)}
         self._command_of_task = command._replace(caller_env=kept)
         self._slots = {vm_name(rank): (rank, cores) for rank, cores in self._order.shares}
         self._unread = self._error_text = b""

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import resource
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Coroutine, Sequence
@@ -9,14 +10,20 @@ from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from ...guest import faults
-from ...guest.setup.machine import BLANK, Machine
+from ...guest.setup.machine import Machine
+from ...guest.setup.network import BLANK
+from ...guest.setup.root import Root
 from ...guest.wire import ProtocolError
 from ...model.errors import VclustError
 from ...model.states import VmState
 from ...model.text import CONSOLE_FOLLOWS
+from ...network.nat import resolver
 from ...system import spawn
+from ...vm.boot.container import ContainerBoot
+from ...vm.boot.hostfs import HostfsBoot
 from ...vm.boot.method import Refusal, Reset
 from ...vm.console import Console
+from ...vm.devices import BlankDisk, NatCard
 from ...vm.panics import LastWords, Stall
 from ...vm.qemu.binary import Qemu
 from ...vm.qemu.process import QemuFailed, QemuProcess, VmEvent
@@ -38,8 +45,8 @@ class PoweredOff(VclustError):
     pass
 
 
-class No9p(Refusal):
-    """The guest's kernel cannot mount a share through 9p."""
+class NoDriver(Refusal):
+    """The guest's kernel cannot mount shares of this kind."""
 
 
 class Replaced(Exception):
@@ -109,10 +116,23 @@ class Guest:
             account=list(spec.user_data.account),
             own_names=list(spec.user_data.host_names),
             aliases={} if is_blank else node.aliases,
+            root=root._asdict() if (root := self._root()) else None,
+            disks=[(it.name, it.disk.path) for it in spec.all(BlankDisk)],
+            has_late_devices=any(device.is_late for device in spec.devices),
+            resolver=resolver() if root and spec.all(NatCard)[0].is_open else "",
+            max_inodes=_max_inodes() if spec.uses_virtiofs else 0,
         )
         refusal, code = await self.watch(self.session.configure(machine))
         if refusal:
-            raise No9p(refusal) if code == faults.NO_9P else Refusal(refusal)
+            raise NoDriver(refusal) if code == faults.NO_DRIVER else Refusal(refusal)
+
+    def _root(self) -> Root | None:
+        match boot := self.spec.boot:
+            case ContainerBoot(config=config):
+                return Root(config.workdir, config.env_scripts)
+            case HostfsBoot():
+                return Root(home=boot.home, read_only=(*self.resources.data_directories,))
+        return None
 
     async def ask_agent(self, command: str) -> str:
         """Run one of the agent's own commands. Return what went wrong, or raise as `watch` does."""
@@ -222,3 +242,8 @@ class Guest:
         if event not in ("", *self._events) and not means_nothing:
             self._events.append(event)
             self._woken.set()
+
+
+def _max_inodes() -> int:
+    """virtiofsd has each open. A quarter of its descriptors are left for the guest's open files."""
+    return min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 1_000_000) * 3 // 4

@@ -30,9 +30,9 @@ from ...vm.warm import WarmImage
 from ..commands.channel import Channel
 from ..commands.joinable import SerialConsole
 from ..commands.session import Session
-from ..rank import Node, Rank
+from ..rank import Node, Rank, is_vclusts
 from .cpu_binding import bind_threads
-from .guest import Guest, No9p, PoweredOff, Replaced, Stalled
+from .guest import Guest, NoDriver, PoweredOff, Replaced, Stalled
 from .resources import VmResources
 from .warm_images import WarmImages
 
@@ -71,7 +71,10 @@ class VmRank(Rank):
         self.drive_fault = ""  # once it has stopped: why they may lack some
 
     def adapt(self, command: Command) -> Command:
-        return super().adapt(command)._replace(caller_env=None, caller_cwd=None)
+        command = super().adapt(command)
+        if is_vclusts(command):  # it runs as root, in root's home, in any guest
+            return command._replace(caller_env=None, caller_cwd=None)
+        return self.spec.boot.adapt(command)
 
     def open(self, channel: Channel) -> None:
         if channel.command.argv[0] == CONSOLE and not self._gone:
@@ -226,37 +229,40 @@ class VmRank(Rank):
             raise UsageError(f"`emulator-cores` leaves none of its {cpus} CPUs.")
         size = replace(size, cpus=cpus - size.emulator_cores, memory=self._slot.memory)
         spec = replace(self.spec, size=size)
-        if all(share.kind for share in spec.all(Share)):
+        if not spec.all(Share):
             return await self._start_as(spec)
+        from ...vm.virtiofsd import share_choices
+
+        choices, obstacle = share_choices(self._node.settings, self.qemu, spec)
         # Which of the two a kernel has shows only when it runs, so this host remembers.
         is_disk = isinstance(boot, DiskBoot)
-        key = digest(os.path.basename(boot.files[-1]) if is_disk else boot.files, boot.kernel)
-        lacks_9p = self._node.settings.local("probes") / f"no-9p-{key}"
-        try:
-            if not lacks_9p.exists():
-                return await self._start_as(spec)
-        except No9p:
-            await self._close_guest()
-            lacks_9p.touch()
-        from .virtiofs import find_virtiofsd
-
-        try:
-            find_virtiofsd()
-        except UsageError as error:
-            raise Refusal(
-                f"its kernel has no 9p for mounts, and {error}.",
-                "Use an image with a generic kernel (Debian's `generic`, not `genericcloud`), or "
-                "copy files with `vclust cp`.",
-            ) from None
-        if spec.warm:
-            text = f"{spec.name} boots cold, as its kernel needs virtiofs for mounts"
-            self._node.tell(Notice(text))
-        return await self._start_as(spec.with_share_kind("virtiofs"))
+        key = digest(os.path.basename(boot.files[-1]) if is_disk else boot.files[:2], boot.kernel)
+        for choice in choices:
+            lacks = self._node.settings.local("probes") / f"no-{choice.all(Share)[0].kind}-{key}"
+            is_last = choice is choices[-1] and not obstacle
+            try:
+                if is_last or not lacks.exists():
+                    return await self._start_as(choice)
+            except NoDriver:
+                if is_last:
+                    raise
+                await self._close_guest()
+                lacks.touch()
+        raise Refusal(
+            f"{'its kernel has no 9p for mounts' if choices else 'its mounts need virtiofs'}, and "
+            f"{obstacle}.",
+            "Use an image with a generic kernel (Debian's `generic`, not `genericcloud`), or copy "
+            "files with `vclust cp`."
+            if choices
+            else "`vclust cp` copies files without it.",
+        )
 
     async def _start_as(self, spec: VmSpec) -> bool:
         """Clone it if that works, and else boot it cold."""
         loop, deadline = asyncio.get_running_loop(), self._deadline()
         spec = laid_out(spec, self.qemu, len(self._node.networks))
+        if spec.warm and not spec.can_be_cloned:
+            self._warm_images.explain_cold_boot(spec)
         await self._warm_images.get(self.qemu, spec, self._console, self._slot)
         left = deadline - loop.time()
         async with self._node.starting:  # waiting for a turn does not count
@@ -300,7 +306,7 @@ class VmRank(Rank):
             )
         async with self._node.starting:
             # No network is added: it has the cards that it was saved with.
-            guest = await self._start_qemu(laid_out(self.spec, self.qemu, 0), saved)
+            guest = await self._start_qemu(laid_out(self.spec, self.qemu, 0, False), saved)
             await cpu_features.check(guest.qemu, saved.cpu_features, self.spec)
             progress = partial(self._node.tell, Working("restoring the checkpoint"))
             await guest.qemu.restore(saved.memory_file, progress)

@@ -5,16 +5,19 @@ import os
 import shutil
 import socket
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
-from typing import assert_never
+from typing import TYPE_CHECKING, assert_never
 
 from msgspec.structs import replace
 
-from ...guest.setup.machine import BLANK
+from ...guest.setup.network import BLANK
 from ...images.blobs import Held, Progress
+from ...images.filesystem.qcow2 import write_empty
 from ...model.definition import vm_name
+from ...model.request import Mount
 from ...model.units import format_bytes
 from ...network.forwarder import Forwarder
 from ...network.nat import passt_command
@@ -22,15 +25,21 @@ from ...network.taps import open_tap
 from ...protocol.envelope import Working
 from ...system import spawn
 from ...system.directories import make_directory
+from ...system.loop import uninterrupted
 from ...vm import devices, scratch
 from ...vm.boot.cloud_init import CloudInitBoot
 from ...vm.boot.disk import DiskBoot
+from ...vm.boot.hostfs import HostfsBoot
+from ...vm.boot.initramfs import InitramfsBoot
 from ...vm.host_check import relocated
 from ...vm.qemu.binary import Qemu
 from ...vm.qemu.command_line import command_line, ram_in_file
-from ...vm.spec import SavedVm, VmSpec, checked_mount
+from ...vm.spec import LayeredBoot, SavedVm, VmSpec, checked_mount
 from ...vm.warm import WarmImage
 from ..rank import Node
+
+if TYPE_CHECKING:
+    from .shares.seccomp import Policy
 
 _SWITCH_MTU = 1500
 
@@ -54,13 +63,19 @@ class VmResources:
         self.layers: list[Held] = []
         self.overlay = Path()
         self.top = devices.ROOT_NODE  # QEMU's name for the overlay
+        self.blank_disks: dict[int, Path] = {}  # by their indexes
+        self.data_directories: list[str] = []  # of the host's, for hostfs
 
     async def attach(
         self, origin: WarmImage | SavedVm | None = None, overlay: Path | None = None
     ) -> None:
         """Open everything. Without an `overlay`, the disk's changes last as long as the QEMU."""
         self._is_incoming = origin is not None
-        if isinstance(origin, WarmImage):
+        if isinstance(origin, WarmImage) and self.spec.uses_virtiofs:
+            copy = await uninterrupted(asyncio.to_thread(origin.copy_memory))
+            self._passed.callback(os.close, copy)
+            self.map_memory(copy, is_written=True)
+        elif isinstance(origin, WarmImage):
             self.map_memory(origin.memory, is_written=False)
         elif not origin:
             self.spec = self.spec.with_mac_of(self.rank)
@@ -68,8 +83,13 @@ class VmResources:
         self._write_seed()
         self.files = {path: self.hold(path) for path in self.spec.boot.files}
         self._boot = boot = self.spec.boot  # with the paths by which QEMU reaches its files
-        if isinstance(boot, DiskBoot):
-            self._boot = await self._open_disk(boot, origin, overlay)
+        if isinstance(boot, LayeredBoot):
+            self._boot = self._open_disk(boot, origin, overlay)
+        elif isinstance(boot, HostfsBoot):
+            await uninterrupted(asyncio.to_thread(self._write_host_root, boot))
+        for disk in self.spec.all(devices.BlankDisk):
+            path = self.blank_disks[disk.index] = self._unnamed_file()
+            await uninterrupted(asyncio.to_thread(_write_blank_disk, disk, path))
         self._backends = [self._open_backend(device) for device in self.spec.devices]
 
     def map_memory(self, fd: int, is_written: bool) -> None:
@@ -84,11 +104,8 @@ class VmResources:
     def hold(self, path: str, suffix: str = "") -> Held:
         return self._held.enter_context(closing(Held(path, suffix)))
 
-    async def new_overlay(self, boot: DiskBoot, path: Path | None = None) -> Path:
-        from ...images.disks import creation, find_qemu_img
-
-        path, qemu_img = path or self._unnamed_file(), find_qemu_img(self._node.settings)
-        await self._node.children.run(creation(qemu_img, path, boot.disk_size))
+    def new_overlay(self, boot: LayeredBoot, path: Path | None = None) -> Path:
+        write_empty(path := path or self._unnamed_file(), boot.disk_size)
         return path
 
     def guard(self) -> AbstractContextManager[Callable[[], None] | None]:
@@ -118,6 +135,11 @@ class VmResources:
                 return str(fd)
             case devices.RootDisk():
                 return str(self.overlay)
+            case devices.BlankDisk(index=index):
+                return str(self.blank_disks[index])
+            case devices.ModulesDisk():
+                assert isinstance(self.spec.boot, InitramfsBoot)
+                return self.spec.boot.modules
             case devices.Drive(path=path):
                 return path
             case devices.CloudInitDisk(role=role):
@@ -125,14 +147,7 @@ class VmResources:
                 assert isinstance(boot, CloudInitBoot)
                 return boot.seed if role == "seed" else boot.runtime
             case devices.Share(kind="virtiofs", mount=mount):
-                from .virtiofs import virtiofsd_command
-
-                with virtiofsd_command(self._node.cluster_dir, checked_mount(mount)) as prepared:
-                    argv, listener, end = prepared
-                    self._pass(end)
-                    with self._guard() as confine:
-                        self._start_daemon(argv, listener, confine)
-                return str(end)
+                return str(self._start_virtiofsd(checked_mount(mount)))
             case devices.Share(mount=mount):
                 if mount.host:
                     return checked_mount(mount).host
@@ -152,13 +167,33 @@ class VmResources:
             return f"socket,fd={self._pass(self._network.connect(self.rank))}"
         return f"socket,fd={self._socket_pair()[1]}"
 
-    async def _open_disk(self, boot: DiskBoot, origin: object, overlay: Path | None) -> DiskBoot:
+    def _start_virtiofsd(self, mount: Mount) -> int:
+        """Return QEMU's end of the connection."""
+        from ...vm.virtiofsd import find_virtiofsd
+        from .shares import virtiofs
+
+        daemon = find_virtiofsd(self._node.settings, mount.read_only)
+        with virtiofs.connection(self._node.cluster_dir) as (listener, end):
+            self._pass(end)
+            with self._guard(virtiofs.policy_for(daemon, mount)) as confine:
+                argv = virtiofs.virtiofsd_command(daemon, mount, listener)
+                self._start_daemon(argv, listener, confine)
+        return end
+
+    def _write_host_root(self, boot: HostfsBoot) -> None:
+        from . import host_root
+
+        self.data_directories = host_root.data_directories(boot.home)
+        self.overlay = self._unnamed_file()
+        host_root.write_disk(self.overlay, self.data_directories)
+
+    def _open_disk(self, boot: LayeredBoot, origin: object, overlay: Path | None) -> LayeredBoot:
         self.layers = [self.files[path] for path in boot.layers]
-        if isinstance(origin, WarmImage):
+        if isinstance(origin, WarmImage) and origin.disk is not None:
             self.layers.append(self.hold(f"/proc/self/fd/{origin.disk}", "qcow2"))
         self.fds += [layer.fd for layer in self.layers]
-        self.overlay = await self.new_overlay(boot, overlay)
-        if boot.firmware:
+        self.overlay = self.new_overlay(boot, overlay)
+        if isinstance(boot, DiskBoot) and boot.firmware:
             variables = shutil.copyfile(boot.firmware_variables, self._unnamed_file())
             boot = replace(boot, firmware_variables=str(variables))
         return replace(boot, layers=tuple(layer.alias for layer in self.layers))
@@ -196,10 +231,11 @@ class VmResources:
     ) -> None:
         self._held.enter_context(_side_process(self._node, self.rank, argv, fd, confine))
 
-    def _guard(self) -> AbstractContextManager[Callable[[], None]]:
-        from .set_id_guard import SetIdGuard
+    def _guard(self, policy: "Policy | None" = None) -> AbstractContextManager[Callable[[], None]]:
+        from .shares.guard import ShareGuard
+        from .shares.seccomp import Policy
 
-        return self._held.enter_context(closing(SetIdGuard())).starting()
+        return self._held.enter_context(closing(ShareGuard(policy or Policy()))).starting()
 
     def _unnamed_file(self) -> Path:
         """A file that goes when the last process that has it open does, however that ends."""
@@ -216,6 +252,17 @@ class VmResources:
         self._passed.callback(os.close, fd)
         self.fds.append(fd)
         return fd
+
+
+def _write_blank_disk(device: devices.BlankDisk, path: Path) -> None:
+    from ...images.filesystem.ext4 import Ext4Writer
+    from ...images.filesystem.tree import directory
+
+    if device.saved:
+        shutil.copyfile(device.saved, path)
+        return
+    with path.open("wb") as file:
+        Ext4Writer(file, device.disk.size << 20).finish(directory(0o1777, time.time_ns()))
 
 
 @contextmanager

@@ -22,11 +22,12 @@ from ...protocol.calls import SavedDisk
 from ...protocol.envelope import Notice
 from ...system.loop import uninterrupted, within
 from ...vm import drives
-from ...vm.boot.disk import DiskBoot
-from ...vm.devices import Drive, RootDisk, Share
+from ...vm.boot.container import ContainerBoot
+from ...vm.boot.hostfs import HostfsBoot
+from ...vm.devices import BlankDisk, Drive, RootDisk, Share
 from ...vm.qemu import cpu_features
 from ...vm.qemu.options import block_node
-from ...vm.spec import SavedVm
+from ...vm.spec import LayeredBoot, SavedVm
 from ..commands.channel import InternalCommand
 from ..commands.session import Session
 from ..rank import Node
@@ -57,29 +58,32 @@ class VmSaver:
     async def save_disk(self, directory: Path, near: Sequence[Path]) -> SavedDisk:
         """Copy its layers to the directory, while the VM goes on with a new overlay."""
         resources, spec = self._resources, self._guest.spec
-        if not isinstance(boot := spec.boot, DiskBoot):
+        self._refuse_hostfs()
+        if not isinstance(boot := spec.boot, LayeredBoot):
             raise UsageError(
                 f"{self._name} has no disk to save.", "`vclust ckpt` keeps its memory."
             )
         with self._vm.being_saved():
             await self._check_agent()
-            overlay, name = await resources.new_overlay(boot), f"overlay-{os.urandom(4).hex()}"
+            overlay, name = resources.new_overlay(boot), f"overlay-{os.urandom(4).hex()}"
             node = block_node(name, str(overlay), spec.all(RootDisk)[0].cache)
             await self._guest.qemu.execute("blockdev-add", **node)
             async with self._frozen():
                 await uninterrupted(self._switch_to(overlay, name))
             layers = [await self._keep(layer, directory, near) for layer in resources.layers]
-        return SavedDisk(layers, boot.disk_size, boot.image, was_frozen=bool(self._session))
+        config = boot.config if isinstance(boot, ContainerBoot) else None
+        return SavedDisk(layers, boot.disk_size, boot.image, bool(self._session), config)
 
     async def check(self) -> list[str]:
         """Check that it can be saved, without disturbing it. Return the commands that run in it."""
         if self._vm.trouble:
             raise UsageError(f"{self._name} {self._vm.trouble}.", "Reset it, and try again.")
+        self._refuse_hostfs()
         if not all(device.can_be_saved for device in self._guest.spec.devices):
             paths = ", ".join(mount.guest for mount in self._guest.spec.mounts)
             raise UsageError(
-                f"{self._name} has {paths} through virtiofs, and QEMU cannot save such a VM.",
-                "Use an image whose kernel has 9p, or no mount.",
+                f"{self._name} has {paths} through virtiofs, and its host cannot save such a VM.",
+                "That takes QEMU 8.2 and virtiofsd 1.11.",
             )
         await self._check_agent()
         commands = self._session.commands if self._session else []
@@ -87,7 +91,7 @@ class VmSaver:
 
     @asynccontextmanager
     async def prepared(self) -> AsyncIterator[None]:
-        """Unmount its shares for a checkpoint. Afterwards the VM goes on, unless it is retired."""
+        """Unmount its 9p shares for a checkpoint. Afterwards it goes on, unless it is retired."""
         with self._vm.being_saved():
             try:
                 await self._prepare()
@@ -106,12 +110,12 @@ class VmSaver:
             receive = partial(blobs.receive, stream.recv, directory, "memory", self._progress)
             memory = await self._in_thread(receive)
         names = {path: await self._keep(held, directory) for path, held in resources.files.items()}
-        spec = spec.with_files(names.__getitem__)
-        if isinstance(spec.boot, DiskBoot):
+        spec = replace(spec, boot=spec.boot.with_files(names.__getitem__))
+        disks = {n: await self._copy(path, directory) for n, path in resources.blank_disks.items()}
+        spec = spec.with_each(BlankDisk, lambda disk: replace(disk, saved=disks[disk.index]))
+        if isinstance(spec.boot, LayeredBoot):
             layers = [await self._keep(layer, directory) for layer in resources.layers]
-            with resources.overlay.open("rb") as file:
-                receive = partial(blobs.receive, file.read, directory, "qcow2", self._progress)
-                spec = spec.with_boot(layers=(*layers, await self._in_thread(receive)))
+            spec = spec.with_boot(layers=(*layers, await self._copy(resources.overlay, directory)))
         # The next job fills in the variables of its mounts anew.
         spec = spec.with_each(Share, lambda share: self._vm.spec.all(Share)[share.index])
         choices = replace(spec.qemu, machine=await self._versioned_machine())
@@ -218,6 +222,18 @@ class VmSaver:
             is_busy = status == faults.BUSY or error_text.endswith("is busy")
             hint = "End what uses it, and try again." if is_busy else ""
             raise refusal(f"{self._name}: {error_text}.", hint)
+
+    def _refuse_hostfs(self) -> None:
+        if isinstance(self._guest.spec.boot, HostfsBoot):
+            raise UsageError(
+                f"{self._name} runs on its host's own system, which vclust cannot keep.",
+                "A VM of a container image can be saved.",
+            )
+
+    async def _copy(self, disk: Path, directory: Path) -> str:
+        with disk.open("rb") as file:
+            receive = partial(blobs.receive, file.read, directory, "qcow2", self._progress)
+            return await self._in_thread(receive)
 
     async def _keep(self, held: blobs.Held, directory: Path, near: Sequence[Path] = ()) -> str:
         return await self._in_thread(partial(held.keep, directory, self._progress, near))

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ...guest.kernel import kernel_version
-from ...guest.setup.machine import BLANK
+from ...guest.setup.network import BLANK
 from ...model.errors import VclustError
 from ...model.placement import Slot
 from ...model.text import printable
@@ -43,12 +43,23 @@ class WarmImages:
         self, qemu: Qemu, spec: VmSpec, console: Console, slot: Slot
     ) -> warm.WarmImage | None:
         """The spec's warm image, or None to boot cold. Raise if the guest itself does not boot."""
-        is_wanted = self._limit and spec.warm and not spec.uses_virtiofs
+        is_wanted = self._limit and spec.warm and spec.can_be_cloned
         if not is_wanted or spec in self._rejected:
             return None
         if spec not in self._tasks:
             self._tasks[spec] = asyncio.create_task(self._obtain(qemu, spec, console, slot))
         return await asyncio.shield(self._tasks[spec])
+
+    def explain_cold_boot(self, spec: VmSpec) -> None:
+        """Say, once, why a spec that is laid out cannot be cloned."""
+        if spec not in self._rejected:
+            self._rejected.add(spec)
+            why = (
+                "with its `custom-args`, machine or image, a clone cannot get virtiofs or a --disk"
+            )
+            if not all(device.can_be_saved for device in spec.devices):
+                why = "its mounts need virtiofs, which starts warm from QEMU 8.2 and virtiofsd 1.11"
+            self._node.tell(Notice(f"{spec.name} boots cold: {why}"))
 
     def reject(self, spec: VmSpec, cause: Exception) -> None:
         """Note that a clone failed. Unless another worked, the next cluster builds anew."""
@@ -135,7 +146,8 @@ class WarmImages:
     async def _build(
         self, entry: warm.Entry, qemu: Qemu, spec: VmSpec, console: Console, deadline: float
     ) -> None:
-        resources = VmResources(self._node, spec.blank(), BLANK, None)
+        spec = spec.blank()
+        resources = VmResources(self._node, spec, BLANK, None)
         memory = entry.begin(spec.size.memory << 20)
         try:
             resources.map_memory(memory, is_written=True)

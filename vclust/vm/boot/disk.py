@@ -5,7 +5,7 @@ from typing import ClassVar, Self
 
 from msgspec.structs import replace
 
-from ..qemu.options import Options, block_node, blockdev
+from ..qemu.options import Options, block_node, blockdev, layer_nodes
 from .method import BootMethod
 
 
@@ -46,7 +46,4 @@ class DiskBoot(BootMethod, frozen=True, tag="disk"):
             disk = "vda" if self.disk_model == "virtio" else "sda"
             yield "-kernel", self.kernel
             yield "-append", f"console=ttyS0 root=/dev/{disk}1 rw"
-        below = None
-        for depth, layer in reversed(list(enumerate(reversed(self.layers)))):
-            yield blockdev(block_node(f"layer{depth}", layer, None, below))
-            below = f"layer{depth}"
+        yield from layer_nodes(self.layers)

@@ -19,25 +19,36 @@ class InitramfsBoot(BootMethod, frozen=True, tag="initramfs"):
 
     kernel: str = ""
     initramfs: str = ""
-    is_cached: bool = False  # vclust makes both files, and can again on another host
+    is_cached: bool = False  # vclust makes these files, and can again on another host
     chosen_kernel: str = ""  # which it makes them from
+    modules: str = ""  # the disk for modprobe. A tiny that release 0.1 exported has none
 
     @property
     def files(self) -> list[str]:
-        return [self.kernel, self.initramfs]
+        return self._own_files
 
     @property
     def cached_files(self) -> list[str]:
-        return self.files if self.is_cached else []
+        return self._own_files if self.is_cached else []
+
+    @property
+    def _own_files(self) -> list[str]:
+        return [self.kernel, self.initramfs, *filter(None, [self.modules])]
+
+    def plain(self) -> "InitramfsBoot":
+        """As it is before the agent changes the root, which is when a warm image is made."""
+        fields = InitramfsBoot.__struct_fields__
+        return InitramfsBoot(**{name: getattr(self, name) for name in fields})
 
     def with_files(self, change: Callable[[str], str]) -> Self:
-        return replace(self, kernel=change(self.kernel), initramfs=change(self.initramfs))
+        kernel, initramfs = change(self.kernel), change(self.initramfs)
+        modules = self.modules and change(self.modules)
+        return replace(self, kernel=kernel, initramfs=initramfs, modules=modules)
 
     def with_cached_files(self, settings: Settings, reporter: Reporter) -> Self:
         from ...images.tiny.build import obtain_tiny
 
-        kernel, initramfs = obtain_tiny(settings, self.chosen_kernel, reporter)
-        return replace(self, kernel=kernel, initramfs=initramfs)
+        return replace(self, **obtain_tiny(settings, self.chosen_kernel, reporter)._asdict())
 
     def for_checkpoint(self) -> Self:
         return replace(self, is_cached=False)

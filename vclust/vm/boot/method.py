@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar
 from msgspec import Struct
 
 from ...config.settings import Settings
+from ...guest.command import Command
 from ...model.errors import VclustError
 from ...model.report import Reporter
 from ..qemu.options import Options
@@ -73,6 +74,10 @@ class BootMethod(Struct, frozen=True):
     def for_checkpoint(self) -> Self:
         """The boot method as a checkpoint stores it, which has all of its files."""
         return self
+
+    def adapt(self, command: Command) -> Command:
+        """The command with the surroundings that it has in such a guest."""
+        return command._replace(caller_env=None, caller_cwd=None)
 
     def arguments(self, is_emulated: bool) -> Options:
         raise NotImplementedError

@@ -7,7 +7,8 @@ from email.mime.application import MIMEApplication
 from email.mime.multipart import MIMEMultipart
 from pathlib import Path
 
-from ...guest.setup.machine import BLANK, address, hostname, mac
+from ...guest.setup.machine import hostname
+from ...guest.setup.network import BLANK, address, mac
 from ...images.iso import Iso
 from ...system.files import digest
 from ..devices import NAT_MAC, Card, NatCard

@@ -32,6 +32,10 @@ class Qemu(Struct, frozen=True):
     has_video: bool = True
     machines: tuple[str, ...] = ()  # all the types that it has
 
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.version)[:2]))
+
 
 def kvm_obstacle() -> str | None:
     """Why KVM cannot work here, if so. /dev/kvm can open on a CPU that cannot run a guest."""

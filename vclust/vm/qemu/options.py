@@ -1,7 +1,7 @@
 """The pieces of QEMU's command line that boot methods and devices share."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 Option = tuple[str, str]
@@ -34,3 +34,11 @@ def block_node(
 
 def blockdev(node: object) -> Option:
     return "-blockdev", json.dumps(node, ensure_ascii=False)
+
+
+def layer_nodes(layers: Sequence[str]) -> Options:
+    """The read-only layers of a VM's disk, which are given from the base up."""
+    below = None
+    for depth, layer in reversed(list(enumerate(reversed(layers)))):
+        yield blockdev(block_node(f"layer{depth}", layer, None, below))
+        below = f"layer{depth}"

@@ -1,0 +1,184 @@
+"""Makes a revision of what a user brings: a disk, a container image, or an exported file."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from ..config.settings import Settings
+from ..images import blobs, bundle, disks
+from ..images.containers.references import SCHEME, Reference, parse_reference
+from ..images.repository import Content, Images, Repository, Revision, check_name
+from ..model.container import ROOT_SIZE
+from ..model.definition import BUILT_IN, HOSTFS
+from ..model.errors import UsageError, VclustError, os_errors_as
+from ..model.report import Reporter
+from ..model.units import format_bytes
+from ..system.files import digest, locked, remove_tree
+from ..vm import drive_locks
+
+_WAIT_SECONDS = 6 * 3600  # for another command that imports the same
+_ENDINGS = r"(\.(tar|tgz|gz|xz|zst|bz2|oci|sif|sqsh|squashfs|qcow2|raw|img))+$"
+
+
+class Source(NamedTuple):
+    """A reference to an image in a registry, or else a path."""
+
+    text: str  # as the user wrote it
+    reference: Reference | None = None
+    path: str = ""
+    tag: str = ""  # of one among the images at that path
+
+    @property
+    def origin(self) -> str:
+        return str(self.reference or self.path + (self.tag and f":{self.tag}"))
+
+    def stamp(self) -> str:
+        """A value that changes when the files at its path do."""
+        from ..images.containers.directories import walk
+
+        with os_errors_as(UsageError, f"cannot read {self.text}"):
+            found = [(b"", os.stat(self.path))]
+        found += walk(self.path) if os.path.isdir(self.path) else ()
+        return digest([(path.hex(), it.st_size, it.st_ctime_ns) for path, it in found])
+
+
+def source_of(text: str) -> Source:
+    """Read `docker://REFERENCE`, or `PATH[:TAG]`."""
+    if text.startswith(SCHEME):
+        return Source(text, parse_reference(text))
+    splits = [(text[:at], text[at + 1 :]) for at, sign in enumerate(text) if sign == ":"]
+    path, tag = next((it for it in [(text, ""), *splits] if os.path.exists(it[0])), (text, ""))
+    if not path:
+        raise UsageError("the path to import is empty.")
+    return Source(text, None, os.path.abspath(path), tag)
+
+
+class Importer:
+    def __init__(
+        self, settings: Settings, images: Images, target: Repository, reporter: Reporter
+    ) -> None:
+        self._settings = settings
+        self._images = images
+        self._target = target
+        self._reporter = reporter
+
+    def obtain(self, source: Source) -> Revision:
+        """The revision that was made of the source. On its first use, this makes one."""
+        stamp = "" if source.reference else source.stamp()
+        if found := self._find(source, stamp):
+            return found
+        self._reporter.progress(f"waiting for another vclust to import {source.text}")
+        lock = self._settings.local("locks") / f"import-{digest(source.origin)}"
+        with locked(lock, _WAIT_SECONDS, f"another vclust to import {source.text}"):
+            if found := self._find(source, stamp):
+                return found
+            name = self.name_for(source)
+            self._reporter.notice(f"importing {source.text} as the image {name}; this happens once")
+            return self.add(source, name)
+
+    def name_for(self, source: Source) -> str:
+        """A name for the source's image, which is no other image's."""
+        stem = re.sub(_ENDINGS, "", os.path.basename(source.path)) + (
+            source.tag and f"-{source.tag}"
+        )
+        stem = source.reference.short_name if source.reference else stem
+        name = re.sub(r"[^\w.+-]+", "-", stem, flags=re.ASCII).strip("-.+")[:56] or "image"
+        origins = {it.origin for it in self._images.revisions() if it.name == name}
+        is_taken = name in (*BUILT_IN, HOSTFS, *self._images.names())
+        if is_taken and source.origin not in origins:
+            return f"{name}-{digest(source.origin)[:6]}"
+        return name
+
+    def add(self, source: Source, name: str, stated: str = "") -> Revision:
+        """Add the image's next revision. `stated` is the format of a disk."""
+        check_name(name)
+        is_bundle = not stated and bundle.is_bundle(source.path)
+        if name == "tiny" and not is_bundle:
+            raise _not_tiny()
+        stamp = "" if source.reference else source.stamp()
+        with self._target.staging() as staged, self._reporter.working(f"importing {name}"):
+            if source.reference:
+                stamp = self._pull(source.reference, staged / "pulled")
+                if latest := self._unchanged(source, name, stamp):
+                    return latest
+                content = self._container(str(staged / "pulled"), source, name, staged)
+                remove_tree(staged / "pulled")
+            elif is_bundle:
+                content = self._bundle(source, name, staged)
+            elif not stated and _is_container(source.path):
+                content = self._container(source.path, source, name, staged)
+            else:
+                content = self._disk(source, name, stated, staged)
+            content = content._replace(origin=source.origin, origin_stamp=stamp)
+            note = f"imported from {source.reference or os.path.basename(source.origin)}"
+            return self._target.publish(staged, name, note, content)
+
+    def _find(self, source: Source, stamp: str) -> Revision | None:
+        found = (it for it in self._images.revisions() if it.origin == source.origin)
+        fitting = [it for it in found if source.reference or it.origin_stamp == stamp]
+        return max(fitting, key=lambda it: it.created, default=None)
+
+    def _unchanged(self, source: Source, name: str, stamp: str) -> Revision | None:
+        """The image's latest revision, if that was made of the same."""
+        for it in self._images.revisions():
+            if (it.repository, it.name) == (self._target.root, name):
+                return it if (it.origin, it.origin_stamp) == (source.origin, stamp) else None
+        return None
+
+    def _pull(self, reference: Reference, directory: Path) -> str:
+        """Return the checksum of its manifest."""
+        from ..images.containers.pull import pull
+
+        pull(reference, directory, self._reporter)
+        return blobs.checksum(directory / "manifest.json")
+
+    def _container(self, path: str, source: Source, name: str, staged: Path) -> Content:
+        from ..images.containers.sources import Conversion
+
+        def report(count: int) -> None:
+            self._reporter.progress(f"importing {name}: {format_bytes(count)}")
+
+        config = Conversion(staged / "new", report).run(path, source.tag, source.text)
+        return Content(ROOT_SIZE, (blobs.seal(staged / "new", "qcow2"),), container=config)
+
+    def _bundle(self, source: Source, name: str, staged: Path) -> Content:
+        content = bundle.unpack(source.path, staged)
+        if content.container and name == "tiny":
+            raise _not_tiny()
+        for disk in filter(None, (*content.layers, content.modules)):
+            try:
+                disks.format_of(staged / disk, "qcow2")
+            except UsageError:
+                raise UsageError(f"{source.text} has a disk that vclust did not write.") from None
+        return content
+
+    def _disk(self, source: Source, name: str, stated: str, staged: Path) -> Content:
+        path = source.path
+        if source.tag:
+            raise UsageError(f"cannot read {source.text}: {path} is no container image with tags.")
+        kind, qemu_img = disks.format_of(path, stated), disks.find_qemu_img(self._settings)
+        if drive_locks.is_being_written(path):
+            raise UsageError(
+                f"another program is writing {source.text}.", "Shut its VM down first."
+            )
+        disk = disks.chain([path], kind, drive_locks.has_locks(path))
+        try:
+            size = disks.virtual_size(qemu_img, disk)
+        except VclustError as error:
+            raise UsageError(f"{source.text} is damaged: {error}") from None
+        disks.check_size(size)
+        if kind == "qcow2":
+            disks.check_whole(qemu_img, path)
+        disks.convert(qemu_img, disk, staged / "new", "qcow2", f"importing {name}", self._reporter)
+        return Content(size, (blobs.seal(staged / "new", "qcow2"),))
+
+
+def _is_container(path: str) -> bool:
+    from ..images.containers.sources import is_container
+
+    return is_container(path)
+
+
+def _not_tiny() -> UsageError:
+    return UsageError("only a file from `vclust image export tiny` can be named tiny.")

@@ -1,0 +1,121 @@
+"""A VM's addresses, and its network cards: the cluster's, and the one that leads outside."""
+
+import _socket
+import errno
+import fcntl
+import os
+import struct
+from contextlib import closing, suppress
+
+from ..files import read, write
+
+NETWORK = (10 << 24) | (200 << 16)  # 10.200.0.0/16 in every cluster, then 10.201.0.0/16 and so on
+BLANK = 65_100  # the rank of a VM that is booted to be cloned
+_NETMASK = b"\xff\xff\0\0"
+_NAT_ADDRESS, _NAT_NETMASK, _NAT_GATEWAY = b"\x0a\0\2\x0f", b"\xff\xff\xff\0", b"\x0a\0\2\2"
+
+_SIOCADDRT = 0x890B
+_SIOCSIFFLAGS = 0x8914
+_SIOCSIFADDR = 0x8916
+_SIOCSIFNETMASK = 0x891C
+_SIOCSIFMTU = 0x8922
+_SIOCSIFNAME = 0x8923
+_SIOCSIFHWADDR = 0x8924
+_UP_BROADCAST_MULTICAST = 0x1003
+_UP_THROUGH_GATEWAY = 0x3
+
+
+def address(rank: int, card: int = 0) -> str:
+    return ".".join(map(str, mac(rank, card)[2:]))
+
+
+def mac(rank: int, card: int = 0) -> bytes:
+    return b"\x52\x54" + (NETWORK + (card << 16) + rank + 1).to_bytes(4)
+
+
+def _cards() -> dict[str, str]:
+    """The hardware address of each network card, by its name."""
+    return {
+        name: read(f"/sys/class/net/{name}/address").strip()
+        for name in os.listdir("/sys/class/net")
+        if os.path.exists(f"/sys/class/net/{name}/device")
+    }
+
+
+def blank_cards() -> dict[str, str]:
+    """The cards of a warm image that its clones will put on the cluster's networks."""
+    cards = _cards()
+    blank = [mac(BLANK, card).hex(":") for card in range(len(cards))]
+    return {name: present for name, present in cards.items() if present in blank}
+
+
+def _interface(rank: int, card: int) -> tuple[bytes, bool]:
+    """A card's name, and whether it has the rank's hardware address yet."""
+    own, blank = (mac(number, card).hex(":") for number in (rank, BLANK))
+    for name, present in _cards().items():
+        if present in (own, blank):
+            return os.fsencode(name), present == own
+    raise OSError(errno.ENODEV, "no such device")
+
+
+def _rename(control: int, name: bytes, wanted: bytes) -> bytes:
+    """Return the name that the card has now. It keeps its own if another card has the new one."""
+    if name == wanted or os.path.exists(b"/sys/class/net/" + wanted):
+        return name
+    fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16s24x", name))
+    fcntl.ioctl(control, _SIOCSIFNAME, struct.pack("16s24s", name, wanted))
+    return wanted
+
+
+def _internet(value: bytes) -> bytes:
+    return struct.pack("H2x4s8x", _socket.AF_INET, value)
+
+
+def _bringing_up(own: bytes, netmask: bytes) -> list[tuple[int, bytes]]:
+    return [
+        (_SIOCSIFADDR, _internet(own)),
+        (_SIOCSIFNETMASK, _internet(netmask)),
+        (_SIOCSIFFLAGS, struct.pack("H", _UP_BROADCAST_MULTICAST)),
+    ]
+
+
+def _apply(control: int, name: bytes, steps: list[tuple[int, bytes]]) -> None:
+    for request, value in steps:
+        fcntl.ioctl(control, request, struct.pack("16s24s", name, value))
+
+
+def join(rank: int, vm_count: int, card: int, mtu: int, is_restored: bool) -> None:
+    """Put a card on one of the cluster's networks."""
+    own = mac(rank, card)
+    control = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
+    try:
+        name, is_own = _interface(rank, card)
+        steps = [(_SIOCSIFMTU, struct.pack("i", mtu))]
+        if not is_restored:
+            name = _rename(control.fileno(), name, b"eth%d" % card)
+            if not is_own:
+                steps.append((_SIOCSIFHWADDR, struct.pack("H", 1) + own))
+            steps += _bringing_up(own[2:], _NETMASK)
+        _apply(control.fileno(), name, steps)
+        # With three tries, a packet is dropped if a peer on a busy host takes 3 s to answer ARP.
+        with suppress(OSError):
+            tries = min(max(vm_count, 10), 60)
+            write(f"/proc/sys/net/ipv4/neigh/{os.fsdecode(name)}/mcast_solicit", str(tries))
+    except OSError as error:
+        if not is_restored:  # else the guest has changed its card, as it may
+            raise OSError(
+                f"cannot set up network card {card}: {error.strerror}; the kernel needs its "
+                "driver, by default virtio_net"
+            ) from None
+    finally:
+        control.close()
+
+
+def set_up_nat(resolver: str) -> None:
+    """For a guest that has no DHCP client. Both kinds of NAT have these addresses."""
+    with closing(_socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)) as control:
+        _apply(control.fileno(), b"nat0", _bringing_up(_NAT_ADDRESS, _NAT_NETMASK))
+        anywhere, gateway = _internet(bytes(4)), _internet(_NAT_GATEWAY)
+        route = struct.pack("8x16s16s16sH62x", anywhere, gateway, anywhere, _UP_THROUGH_GATEWAY)
+        fcntl.ioctl(control.fileno(), _SIOCADDRT, route)
+    write("/etc/resolv.conf", resolver)

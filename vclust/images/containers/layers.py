@@ -1,0 +1,126 @@
+"""Applies a tar archive to a root: a layer with its whiteouts, or a whole tree."""
+
+import stat
+import tarfile
+from collections import defaultdict
+from collections.abc import Iterator
+from decimal import Decimal
+
+from ..filesystem.ext4 import Piece
+from ..filesystem.tree import Node
+from .root import Root, refusal, split
+from .streams import CHUNK, Unpacked, members
+
+_WHITEOUT, _OPAQUE = b".wh.", b".wh..wh..opq"
+_ATTRIBUTE = "SCHILY.xattr."
+_MAX_SPARSE_PIECES = 100_000
+_LATEST = Decimal(2**34)
+_KINDS = {
+    **dict.fromkeys(tarfile.REGULAR_TYPES, stat.S_IFREG),
+    tarfile.DIRTYPE: stat.S_IFDIR,
+    tarfile.SYMTYPE: stat.S_IFLNK,
+    tarfile.CHRTYPE: stat.S_IFCHR,
+    tarfile.BLKTYPE: stat.S_IFBLK,
+    tarfile.FIFOTYPE: stat.S_IFIFO,
+}
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+class TarReader:
+    def __init__(self, root: Root, stream: Unpacked, is_layer: bool) -> None:
+        self._root = root
+        self._stream = stream
+        self._is_layer = is_layer
+        self._has_lower = bool(root.top.entries)
+        # The names that this layer has written, or written below, which no whiteout of it hides.
+        self._written: dict[Node, set[bytes]] = defaultdict(set)
+
+    def apply(self) -> None:
+        for member in members(self._stream, needs_end=not self._is_layer):
+            self._apply(member, _bytes(member.name))
+        while self._stream.read(CHUNK):  # for its checksum
+            pass
+
+    def _apply(self, member: tarfile.TarInfo, path: bytes) -> None:
+        root = self._root
+        if not (names := split(path)):
+            if not member.isdir():
+                raise refusal(path, "the root must be a directory")
+            root.restyle(root.top, self._node(member, path))
+            return
+        (parents, parent), name = root.resolve(path, names[:-1]), names[-1]
+        if self._is_layer and name.startswith(_WHITEOUT):
+            if parent and parent.children and self._has_lower:
+                hidden = [*parent.children] if name == _OPAQUE else [name.removeprefix(_WHITEOUT)]
+                self._hide(parent, hidden)
+            return
+        directories = root.make_directories(path, parents)
+        if member.islnk():
+            root.link(path, directories[-1], name, self._linked(path, _bytes(member.linkname)))
+        else:
+            root.add(path, directories[-1], name, self._node(member, path))
+        if self._has_lower:
+            for directory, child in zip(directories, (*parents, name), strict=True):
+                self._written[directory].add(child)
+
+    def _hide(self, directory: Node, names: list[bytes]) -> None:
+        """Remove what lower layers have at those names, and below them."""
+        waiting = [(directory, name) for name in names]
+        while waiting:
+            directory, name = waiting.pop()
+            if name not in self._written.get(directory, ()):
+                directory.entries.pop(name, None)
+            else:
+                child = directory.entries[name]
+                waiting += ((child, inner) for inner in child.children or ())
+
+    def _linked(self, path: bytes, target: bytes) -> Node:
+        names = split(target)
+        _, directory = self._root.resolve(target, names[:-1])
+        if not (names and directory and directory.children and names[-1] in directory.children):
+            raise refusal(path, "that is a hard link to a file that is not there")
+        return directory.children[names[-1]]
+
+    def _node(self, member: tarfile.TarInfo, path: bytes) -> Node:
+        if member.type not in _KINDS:
+            raise refusal(path, "that is no kind of file that vclust knows")
+        headers = member.pax_headers
+        try:  # a float has too few digits for nanoseconds
+            seconds = Decimal(headers.get("mtime", member.mtime))
+            mtime = int(min(max(seconds, -_LATEST), _LATEST) * 10**9)
+        except (ArithmeticError, ValueError):
+            raise refusal(path, "its time is not valid") from None
+        attributes = {
+            _bytes(key.removeprefix(_ATTRIBUTE)): _bytes(value)
+            for key, value in headers.items()
+            if key.startswith(_ATTRIBUTE)
+        }
+        node = self._root.node(
+            path,
+            _KINDS[member.type] | member.mode & 0o7777,
+            (member.uid, member.gid),
+            mtime,
+            attributes,
+            _bytes(member.linkname) if member.issym() else b"",
+            (member.devmajor, member.devminor) if member.ischr() or member.isblk() else (0, 0),
+        )
+        if member.isreg():
+            self._root.store(path, node, member.size, self._pieces(member, path))
+        return node
+
+    def _pieces(self, member: tarfile.TarInfo, path: bytes) -> Iterator[Piece]:
+        ranges: list[tuple[int, int]] = [(0, member.size)]
+        if member.sparse is not None:
+            ranges = [it for it in member.sparse if it[1]]  # type: ignore[index, misc]
+        self._root.budget.expect(sum(size for _, size in ranges))
+        self._stream.seek(member.offset_data)
+        end = 0
+        for start, size in ranges:
+            if not end <= start <= start + size <= member.size or len(ranges) > _MAX_SPARSE_PIECES:
+                raise refusal(path, "its map of holes is not valid")
+            end = start + size
+            for offset in range(start, end, CHUNK):
+                yield offset, self._stream.exactly(min(end - offset, CHUNK))

@@ -1,0 +1,1 @@
+"""The processes that serve a VM's shares, and what confines them."""
