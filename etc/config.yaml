@@ -1,10 +1,11 @@
 # Copy this to ~/.config/vclust/config.yaml, or to /etc/vclust/config.yaml for every user.
 # Each setting is optional. From local-dir on, they show their defaults.
 
-# Programs that are not on PATH. VCLUST_QEMU, VCLUST_ETCD and VCLUST_BUSYBOX override these.
+# Programs that are not on PATH. VCLUST_QEMU, VCLUST_ETCD and so on override these.
 #qemu: /usr/libexec/qemu-kvm
 #etcd: ~/opt/etcd/etcd
 #busybox: ~/opt/busybox
+#virtiofsd: ~/opt/virtiofsd
 
 # The kernel of the tiny template, in place of the machine's own.
 #kernel: ~/kernels/boot/vmlinuz

@@ -9,6 +9,11 @@ case $* in
 *'-netdev user'*) echo "network backend 'user' is not compiled into this binary" >&2; exit 1
 esac
 """
+# The start of a command on a host that denies them. The limit is that of its own namespace.
+NO_USER_NAMESPACES = (
+    "unshare --map-current-user --keep-caps sh -c 'echo 0 >/proc/sys/user/max_user_namespaces"
+    """ && exec setpriv --inh-caps=-all --ambient-caps=-all "$@"' sh"""
+)
 
 
 def boot_sector_disk(rest=b""):

@@ -15,7 +15,7 @@ _NEWER = ("linux-image-6.12-amd64", "linux-image-amd64")
 
 def newer():
     """Linux 6.12, whose 9p caches otherwise than 6.1's does."""
-    place = Path(sys.prefix, "kernels", "6.12")
+    place = Path(sys.prefix, "kernels", "6.12-whole")
     if not place.exists():
         place.parent.mkdir(exist_ok=True)
         work = Path(tempfile.mkdtemp(dir=place.parent))
@@ -23,9 +23,8 @@ def newer():
             kernel = kernel_package.fetch_kernel(work, Reporter())
         release = kernel.name.removeprefix("vmlinuz-")
         assert release.startswith("6.12."), release
-        (modules := work / "kept/lib/modules" / release).mkdir(parents=True)
-        for module in work.glob("*.ko*"):
-            module.rename(modules / module.name)
+        (work / "kept/lib").mkdir(parents=True)
+        next(work.glob("**/lib/modules")).rename(work / "kept/lib/modules")
         kernel.rename(work / "kept/vmlinuz")
         (work / "kept").rename(place)
         shutil.rmtree(work)

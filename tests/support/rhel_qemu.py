@@ -76,7 +76,7 @@ def refusal(option, value):
         return f"network backend '{kind}' is not compiled into this binary"
     if option == "-blockdev" and value.startswith("{"):
         node = json.loads(value)
-        for driver in {node["driver"], node["file"]["driver"]} - BLOCK_DRIVERS:
+        for driver in {node["driver"], node.get("file", node)["driver"]} - BLOCK_DRIVERS:
             return f"Driver '{driver}' is not whitelisted"
     return ""
 

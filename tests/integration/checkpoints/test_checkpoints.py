@@ -85,7 +85,7 @@ def test_a_full_disk_leaves_the_cluster_running_and_the_earlier_checkpoint_whole
         vclust run -- ls /later
         ls small/ck | wc -l""",
     )
-    script = "mount -t tmpfs -o size=250M small small; vclust alloc tiny -- sh fill.sh"
+    script = "mount -t tmpfs -o size=370M small small; vclust alloc tiny -- sh fill.sh"
     script += "; vclust alloc -r small/ck -- vclust run -- sh -c 'ls /later || echo earlier'"
     offline(vms).write("outer.sh", script)
     done = vms.sh("mkdir small; unshare --map-current-user --keep-caps --mount sh outer.sh")

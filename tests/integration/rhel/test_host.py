@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from tests.support.containers import small_system, write_image
 from tests.support.guests import offline, templates
 from tests.support.user import eventually, processes
 
@@ -51,31 +52,27 @@ def test_tiny_starts_warm_and_cold_has_its_network_and_comes_back_from_a_checkpo
     imaged.sh(f"vclust alloc --cold tiny:2 -- {ping}")
 
 
-def test_tiny_mounts_through_virtiofs(imaged):
-    imaged.write("fixed/file", "kept\n")
-    script = (
-        "grep -c virtiofs /proc/mounts; cp /ro/file /rw; mount -o remount,rw /ro; ! rm /ro/file"
-    )
-    imaged.write("job", f"set -e; vclust run -- sh -c '{script}'; ! vclust ckpt ck")
-    found = imaged.sh("mkdir d; vclust alloc --mount fixed:/ro:ro --mount d:/rw tiny -- sh job")
-    assert (found.out, (imaged.home / "d/file").read_text()) == ("2\n", "kept\n")
-    assert "through virtiofs, and QEMU cannot save such a VM" in found.err
+def test_a_container_mounts_through_virtiofs(imaged):
+    write_image(imaged.home / "app", small_system())
+    imaged.write("d/file", "kept\n")
+    run = "vclust run --image ./app --mount d:/d -- cat /d/file /proc/mounts"
+    found = offline(imaged).sh(run).out
+    assert (found[:5], " /d virtiofs " in found) == ("kept\n", True)
 
 
 @pytest.mark.slow
 def test_a_mount_without_virtiofs_either_names_the_cause_and_so_does_doctor(imaged):
-    imaged.write("denied/unshare", "#!/bin/sh\nexit 1", 0o755)
     assert "virtiofs" in imaged.sh("vclust doctor", None).out
-    imaged.env["PATH"] = f"{imaged.home}/denied:{imaged.env['PATH']}"
-    cause = "virtiofsd needs user namespaces"
-    error = imaged.sh("vclust alloc --mount denied:/x tiny -- true", 125).err
-    assert f"/x needs virtiofs, and {cause}" in error
+    imaged.env["VCLUST_VIRTIOFSD"] = "/none"
+    cause = "and this host has no /none"
+    assert f"need virtiofs, {cause}" in imaged.sh("vclust alloc --mount .:/x tiny -- true", 125).err
     assert cause in imaged.sh("vclust doctor", None).out
 
 
 @pytest.mark.slow
 def test_a_checkpoint_with_another_qemus_9p_devices_is_refused(vms, qemu):
-    offline(vms).sh("env -u VCLUST_QEMU vclust alloc tiny -- vclust ckpt ck")
+    save = "vclust alloc --mount .:/x tiny -- vclust ckpt ck"
+    offline(vms).sh(f"env -u VCLUST_QEMU VCLUST_VIRTIOFSD=/none {save}")
     assert f"tiny needs 9p, which {qemu} lacks" in vms.sh("vclust alloc -r ck -- true", None).err
 
 

@@ -119,7 +119,7 @@ def test_each_device_has_the_address_and_the_properties_that_it_had(tmp_path, fd
     answers = json.loads(subprocess.check_output(ask, input=json.dumps(cases).encode()))
     for (*_, can_share, _), (stored, old) in zip(cases, answers, strict=True):
         qemu = replace(QEMU, can_share=can_share)
-        spec = laid_out(codec.convert(stored, FlatSavedVm).migrated().spec, qemu, 0)
+        spec = laid_out(codec.convert(stored, FlatSavedVm).migrated().spec, qemu, 0, is_new=False)
         if spec.devices[0].slot:  # then the order of the arguments no longer matters
             disks = [it for it in spec.devices if not it.takes_slot]
             others = [it for it in spec.devices if it.takes_slot]

@@ -11,9 +11,10 @@ def test_an_image_with_two_revisions(imaged, old):
     disk = imaged.write("disk.raw", boot_sector_disk(b"payload")).read_bytes()
     templates(imaged, "quick: {image: bare, cloud-init: no, memory: 128}")
     old("vclust image import disk.raw bare; vclust image resize bare +1M")
-    assert imaged.json("vclust image show --json bare") == imaged.json(
-        "cat", feed=old("vclust image show --json bare").stdout
-    )
+    shown = imaged.json("vclust image show --json bare")
+    for facts in (shown, *shown["revisions"]):
+        assert (facts.pop("container"), facts.pop("origin")) == (None, None)
+    assert shown == imaged.json("cat", feed=old("vclust image show --json bare").stdout)
     imaged.sh("vclust image export bare@1 one.raw && vclust image export bare@2 two.raw")
     assert (imaged.home / "one.raw").read_bytes() == disk
     assert (imaged.home / "two.raw").read_bytes() == disk + bytes(1 << 20)

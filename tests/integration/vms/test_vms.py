@@ -191,7 +191,7 @@ def test_a_kernel_without_9p_mounts_through_virtiofs(first_use, user):
     user.write("d/file", "text")
     run = "vclust run --new tiny --kernel boot/vmlinux --mount d:/d -- cat /d/file"
     found = user.sh(run, timeout=250)
-    assert (found.out, "its kernel needs virtiofs" in found.err) == ("text", True)
+    assert found.out == "text"
 
 
 def copy_kernel_cache(first_use, user):

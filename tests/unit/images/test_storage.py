@@ -15,7 +15,7 @@ def test_a_revision_that_is_deleted_while_it_is_read_is_called_deleted(tmp_path,
     own, read_record = repository.Repository(tmp_path, False), repository.read_record
     with own.staging() as staged:
         (staged / "layer").touch()
-        own.publish(staged, "a", "", size=1, layers=["layer"])
+        own.publish(staged, "a", "", repository.Content(1, ("layer",)))
 
     def read_and_delete(path, kind):
         monkeypatch.undo()

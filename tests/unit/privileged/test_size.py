@@ -6,7 +6,7 @@ import grimp
 import pytest
 
 from vclust.config.document import load_schema
-from vclust.guest.setup import machine
+from vclust.guest.setup import network
 from vclust.jobs import record
 from vclust.keystore import registry
 from vclust.keystore.values import Result
@@ -41,7 +41,7 @@ def test_root_imports_little_of_vclust_and_nothing_of_the_guest():
 
 @pytest.mark.parametrize(("rank", "card"), [(0, 0), (255, 1), (64_999, 3)])
 def test_root_forwards_to_the_addresses_that_guests_take(rank, card):
-    assert devices.mac(rank, card) == machine.mac(rank, card).hex(":")
+    assert devices.mac(rank, card) == network.mac(rank, card).hex(":")
 
 
 def test_root_knows_how_a_job_can_end():

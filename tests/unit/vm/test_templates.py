@@ -12,7 +12,7 @@ from vclust.config import templates
 from vclust.config.document import load_schema
 from vclust.config.settings import Settings
 from vclust.config.template_file import parse_templates
-from vclust.images.repository import Images
+from vclust.images.repository import Content, Images
 from vclust.model.errors import UsageError
 from vclust.model.request import Request
 from vclust.system import codec
@@ -32,7 +32,7 @@ def load(tmp_path, monkeypatch):
     settings = Settings(*(tmp_path / name for name in "lscji"), site_images=())
     with Images(settings).own.staging() as staged:
         (staged / "layer").touch()
-        Images(settings).own.publish(staged, "debian", "", size=1, layers=["layer"])
+        Images(settings).own.publish(staged, "debian", "", Content(1, ("layer",)))
 
     def load(own, site=""):
         for directory, text in (("vclust", own), ("site", site)):
@@ -60,7 +60,7 @@ def test_the_sample_passes_the_schema_and_works_from_windows(load):
 def test_a_configuration_home_that_is_no_directory_holds_no_templates(tmp_path, monkeypatch):
     monkeypatch.setattr(templates, "SITE_DIR", tmp_path / "site")
     monkeypatch.setenv("XDG_CONFIG_HOME", "/dev/null")
-    assert templates.Templates(tmp_path, list).names() == ["host", "tiny"]
+    assert templates.Templates(tmp_path, list).names() == ["host", "hostfs", "tiny"]
 
 
 def test_a_directory_of_templates_that_cannot_be_read_is_a_fault_of_the_configuration(

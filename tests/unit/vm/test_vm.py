@@ -121,7 +121,7 @@ def test_kvm_gets_the_hosts_cpu_and_keeps_the_guests_mitigations(qemu, tiny):
 
 def test_the_devices_are_those_that_checkpoints_have_been_saved_from(qemu):
     drive = Drive("virtio", "writeback", 0, "/d", "no", "raw")
-    argv = arguments(qemu, disk_spec("/a", drives=[drive]))
+    argv = arguments(qemu, laid_out(disk_spec("/a", drives=[drive]), qemu, 0, is_new=False))
     devices = [value.partition(",")[0] for key, value in pairwise(argv) if key == "-device"]
     assert [name.removeprefix("virtio-").removesuffix("-pci") for name in devices] == [
         *("serial", "virtserialport", "net", "net", "blk", "blk", "blk", "blk", "rng"),
@@ -142,7 +142,7 @@ def video_slots(qemu, spec):
 @pytest.mark.parametrize("machine", ["q35", "pc"])
 def test_a_video_card_moves_no_device_and_is_left_out_of_a_full_bus(qemu, machine):
     qemu, counts = replace(qemu, machine=machine), set()
-    for count in range(20):
+    for count in range(24):
         drives = [Drive("virtio", "writeback", n, "/d", "no", "raw") for n in range(count)]
         plain = disk_spec("/a", drives=drives)
         before, after = (laid_out(it, qemu, 1).devices for it in (plain, with_video(plain)))
@@ -198,22 +198,22 @@ def test_the_machines_own_kernel_is_used_with_its_modules_in_order(settings, tmp
     (release / "kernel/ring-a.ko").write_bytes(b"\0depends=\0")
     (release / "kernel/unwanted.ko").write_bytes(b"\0depends=\0")
     monkeypatch.setattr(kernel, "_MODULES", tmp_path / "modules")
-    found = kernel.obtain_kernel(settings, None, Reporter())
+    found = kernel.obtain_kernel(settings, None, "busybox", Reporter())
     assert found.path.read_bytes() == PVH_KERNEL
-    assert [module.name for module in found.modules] == ["ring_a.ko", "virtio_pci.ko"]
+    assert [module.name for module in found.drivers] == ["ring_a.ko", "virtio_pci.ko"]
 
 
 def test_a_kernel_that_is_cut_short_is_refused(settings, tmp_path):
     (tmp_path / "short").write_bytes(packed(bytes(100), b"")[:-1])
     with pytest.raises(UsageError, match="cut short"):
-        kernel.obtain_kernel(settings, str(tmp_path / "short"), Reporter())
+        kernel.obtain_kernel(settings, str(tmp_path / "short"), "busybox", Reporter())
 
 
 def test_with_no_kernel_and_no_apt_the_user_is_told_what_to_do(settings, tmp_path, monkeypatch):
     monkeypatch.setattr(kernel, "_MODULES", tmp_path / "none")
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(UsageError, match="Give one with --kernel"):
-        kernel.obtain_kernel(settings, None, Reporter())
+        kernel.obtain_kernel(settings, None, "busybox", Reporter())
     assert list((settings.cache_dir / "kernels").iterdir()) == []
 
 

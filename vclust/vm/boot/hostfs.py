@@ -11,6 +11,7 @@ from .initramfs import InitramfsBoot
 
 # They describe the caller's host, or name sockets of its.
 _OF_THE_HOST = ("HOSTNAME", "DISPLAY", "SSH_AUTH_SOCK", "DBUS_SESSION_BUS_ADDRESS")
+_FOR_ROOT = ("/usr/local/sbin", "/usr/sbin", "/sbin")  # without which dpkg refuses to run
 
 
 class HostfsBoot(InitramfsBoot, frozen=True, tag="hostfs"):
@@ -22,6 +23,8 @@ class HostfsBoot(InitramfsBoot, frozen=True, tag="hostfs"):
             for name, value in (command.caller_env or {}).items()
             if name not in _OF_THE_HOST and not name.startswith(SCHEDULERS_VARIABLES)
         }
+        path = env.get("PATH", os.defpath).split(":")
+        env["PATH"] = ":".join((*path, *(it for it in _FOR_ROOT if it not in path)))
         env["SUDO_UID"] = str(os.getuid())  # with which git lets root into that user's repositories
         return command._replace(argv=with_bash(command.argv), caller_env=env)
 

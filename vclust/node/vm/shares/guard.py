@@ -1,6 +1,7 @@
 """Confines the process that serves a share, and answers the calls that its filter hands over."""
 
 import asyncio
+import ctypes
 import errno
 import fcntl
 import os
@@ -67,7 +68,7 @@ class ShareGuard:
                 error = _check_names(thread, [arguments[it] for it in seccomp.NAMING[number]])
                 flags = 0 if error else _CONTINUE
             elif number == seccomp.FCHOWNAT:
-                _change_group(thread, arguments)
+                _change_owner(thread, arguments)
             else:
                 error = _change_mode(thread, number, arguments)
             fcntl.ioctl(self._listener, _SEND, _ANSWER.pack(key, 0, -error, flags))
@@ -87,11 +88,15 @@ def _check_names(thread: int, addresses: list[int]) -> int:
     return 0
 
 
-def _change_group(thread: int, arguments: list[int]) -> None:
-    """As on 9p, a change of owner is ignored, and so is one to a group that the user is not in."""
-    if (group := arguments[3] & 0xFFFFFFFF) in (os.getgid(), *os.getgroups()):
-        with ignored(OSError):
-            os.chown(f"/proc/{thread}/fd/{arguments[0] & 0xFFFFFFFF}", -1, group)
+def _change_owner(thread: int, arguments: list[int]) -> None:
+    """Do as much of it as the user may. If the rest failed, so would root's `tar -x` in a guest."""
+    fd, owner, group = (ctypes.c_int(arguments[place]).value for place in (0, 2, 3))
+    with ignored(OSError):
+        name = os.fsdecode(_memory(thread, arguments[1], _MAX_NAME + 1).partition(b"\0")[0])
+        path = f"/proc/{thread}/fd/{fd}" + (name and f"/{name}")
+        uid = -1 if os.getuid() else owner
+        if not os.getuid() or group in (os.getgid(), *os.getgroups()):
+            os.chown(path, uid, group, follow_symlinks=not name)
 
 
 def _change_mode(thread: int, number: int, arguments: list[int]) -> int:

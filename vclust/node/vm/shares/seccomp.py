@@ -67,9 +67,9 @@ def _program(policy: Policy, asking: int) -> bytes:
             creates = os.O_CREAT | (os.O_TMPFILE & ~os.O_DIRECTORY)
             check[:0] = [_load(place - 1), (_IF_ANY, 0, len(check), creates)]
         rules[number] = check
+    rules[FCHOWNAT] = [_return(asking)]
     if policy.is_virtiofsd:
         rules |= {number: [_return(_ERRNO)] for number in _SKIPPED}
-        rules[FCHOWNAT] = [_return(asking)]
     for number, places in NAMING.items() if policy.checks_names else ():
         rules.setdefault(number, []).extend(  # its own paths, as it starts, have no directory
             [_load(places[-1] - 1), (_IF_EQUAL, 1, 0, _AT_FDCWD), _return(asking)]

@@ -1,0 +1,56 @@
+"""`image pull` and `docker://`, from a real registry."""
+
+import pytest
+
+from tests.support import image_registry
+from tests.support.containers import entry, small_system, write_image
+
+
+@pytest.fixture
+def registry(owner, tmp_path):
+    with image_registry.running(tmp_path / "registry") as found:
+        owner.env |= dict.fromkeys(("https_proxy", "HTTPS_PROXY"), found.proxy)  # no way out
+        owner.env |= dict.fromkeys(("no_proxy", "NO_PROXY"), "")
+        found.push(f"oci:{owner.home}/app", "library/app:1.0", "--format=v2s2")
+        yield found
+
+
+def test_a_pull_takes_stored_credentials_follows_redirects_and_retries(owner, registry, tmp_path):
+    reference = f"{registry.address}/library/app:1.0"
+    assert f"skopeo login {registry.address}" in owner.sh(f"vclust image pull {reference}", 2).err
+    registry.log_in(owner)
+    registry.blobs.failures, registry.blobs.seen[:] = 1, []
+    assert owner.sh(f"vclust image pull {reference}").out == "app-1.0@1\n"
+    assert len(registry.blobs.seen) >= 4
+    assert [it for it in registry.blobs.seen if "Authorization" in it] == []
+    assert owner.sh(f"vclust image pull docker://{reference}").out == "app-1.0@1\n"
+    assert "its tag" in owner.sh(f"vclust image pull {reference}.1", 2).err
+
+    write_image(tmp_path / "new", small_system(), [entry("version", b"2\n")])
+    registry.push(f"oci:{tmp_path}/new", "library/app:1.0")
+    run = f"vclust run --image docker://{reference} -- cat /version"
+    assert owner.sh(run).out == "1\n"
+    assert owner.sh(f"vclust image pull {reference} && {run}").out == "app-1.0@2\n2\n"
+
+    write_image(tmp_path / "arm", small_system(), architecture="arm64")
+    registry.push(f"oci:{tmp_path}/arm", "arm")
+    assert "linux/arm64" in owner.sh(f"vclust image pull {registry.address}/arm", 2).err
+    for blob in registry.storage.rglob("data"):
+        if blob.stat().st_size > 100_000:
+            blob.write_bytes(blob.read_bytes()[:-1] + b"?")
+    assert "igest" in owner.sh(f"vclust image pull {reference} damaged", 2).err
+    assert [it["name"] for it in owner.json("vclust image list --json")] == ["app-1.0"]
+    assert list(owner.home.rglob(".staging/*")) == []
+
+
+def test_a_short_name_means_docker_hub_through_the_proxy_or_a_mirror(owner, registry):
+    assert "cannot pull docker://docker.io/library/app:1.0" in (
+        owner.sh("vclust run --image docker://app:1.0", 2).err
+    )
+    assert set(registry.blobs.tunnels) == {"registry-1.docker.io:443"}
+    mirror = f'[[registry]]\nprefix="docker.io"\nlocation="{registry.address}"\ninsecure=true\n'
+    owner.write(".config/containers/registries.conf", mirror)
+    registry.log_in(owner)
+    runs = [owner.start("vclust run --image docker://app:1.0") for _ in range(2)]
+    assert [run.communicate()[0] for run in runs] == [b"entry and $cmd\n"] * 2
+    assert owner.json("vclust image show --json app-1.0")["revision"] == 1

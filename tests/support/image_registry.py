@@ -1,0 +1,86 @@
+"""A real registry on loopback. It wants a password, and redirects blobs to another host."""
+
+import base64
+import json
+import socket
+import subprocess
+import threading
+from contextlib import contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+from .user import eventually
+
+USER, PASSWORD = "reader", "correct horse"
+
+
+class _Handler(SimpleHTTPRequestHandler):
+    """The host of the blobs. As a proxy, it notes where a client wants to go, and refuses."""
+
+    def do_GET(self):
+        self.server.seen.append(dict(self.headers))
+        if self.server.failures:
+            self.server.failures -= 1
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, b"\1\0\0\0\0\0\0\0")
+            self.connection.close()
+            self.close_connection = True
+        else:
+            super().do_GET()
+
+    def do_CONNECT(self):
+        self.server.tunnels.append(self.path)
+        self.send_error(403)
+
+    def log_message(self, *_):
+        pass
+
+
+class Registry:
+    def __init__(self, address, storage, blobs):
+        self.address = address
+        self.storage = storage
+        self.blobs = blobs
+        self.proxy = "http://{}:{}".format(*blobs.server_address)
+
+    def push(self, source, name, *options):
+        access = ["--dest-tls-verify=false", f"--dest-creds={USER}:{PASSWORD}"]
+        target = f"docker://{self.address}/{name}"
+        subprocess.run(["skopeo", "copy", "-q", *access, *options, source, target], check=True)
+
+    def log_in(self, user):
+        """As `docker login` would."""
+        secret = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
+        user.write(".docker/config.json", json.dumps({"auths": {self.address: {"auth": secret}}}))
+
+
+@contextmanager
+def running(directory):
+    (storage := directory / "storage").mkdir(parents=True)
+    blobs = ThreadingHTTPServer(("127.0.0.2", 0), partial(_Handler, directory=storage))
+    blobs.seen, blobs.tunnels, blobs.failures = [], [], 0
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = free.getsockname()
+    registry = Registry("{}:{}".format(*address), storage, blobs)
+    subprocess.run(["htpasswd", "-Bbc", directory / "users", USER, PASSWORD], check=True)
+    settings = {
+        "version": "0.1",
+        "log": {"level": "error", "accesslog": {"disabled": True}},
+        "storage": {"filesystem": {"rootdirectory": str(storage)}},
+        "http": {"addr": registry.address},
+        "auth": {"htpasswd": {"realm": "test", "path": str(directory / "users")}},
+        "middleware": {"storage": [{"name": "redirect", "options": {"baseurl": registry.proxy}}]},
+    }
+    (directory / "config.yml").write_text(json.dumps(settings))
+    threading.Thread(target=blobs.serve_forever, args=[0.05]).start()
+
+    def listens():
+        with socket.socket() as probe:
+            return not probe.connect_ex(address)
+
+    with blobs, subprocess.Popen(["docker-registry", "serve", directory / "config.yml"]) as server:
+        try:
+            eventually(listens)
+            yield registry
+        finally:
+            server.kill()
+            blobs.shutdown()
