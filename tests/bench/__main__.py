@@ -13,10 +13,13 @@ from vclust.system.resources import cpu_description
 from vclust.system.spawn import adopt_orphans
 from vclust.vm.qemu.binary import find_qemu
 
-from . import guests, registry, rows, slurm, tasks
+from . import guests, own_software, registry, rows, slurm, tasks
 
 GROUPS = rows.GROUPS | {
     "debian": guests.measure,
+    "containers": own_software.containers,
+    "import": own_software.importing,
+    "mounts": own_software.mounts,
     "registry": registry.measure,
     "slurm": slurm.measure,
     "tasks": tasks.measure,

@@ -2,8 +2,9 @@
 
 import os
 from pathlib import Path
+from unittest.mock import patch
 
-from tests.support import debian_image
+from tests.support import current_qemu, debian_image
 
 from .rows import ALLOC, VCLUST, Row, command, medians, seconds
 
@@ -17,6 +18,11 @@ def measure(runs, scratch):
     warm, cold = command(VCLUST, *ALLOC, *ssh), command(VCLUST, *ALLOC, "--cold", *ssh)
     warm()
     (work,), (base,) = medians(runs, warm), medians(runs // 2 + 1, cold)
+    mounted = command(VCLUST, *ALLOC, "--mount", f"{scratch}:/src", *ssh)
+    with patch.dict(os.environ, current_qemu.environment()):
+        warm()
+        shared, plain = medians(runs, mounted, warm)
     return [
-        Row("alloc debian -- vclust ssh vm0 true, warm", work, "s", "the same, cold", base, 0.1)
+        Row("alloc debian -- vclust ssh vm0 true, warm", work, "s", "the same, cold", base, 0.1),
+        Row("  with a mount, QEMU 10", shared, "s", "without", plain, 1.5),
     ]

@@ -85,10 +85,15 @@ class Layout:
     def manifest(self, layers, architecture="amd64", pack=gzip.compress, diff_ids=(), **config):
         """`layers` are tar archives."""
         self.layers = [self.blob("layer.v1.tar+gzip", pack(it)) for it in layers]
-        rootfs = {"type": "layers", "diff_ids": [*(diff_ids or map(sha256, layers))]}
+        self.diff_ids = [*(diff_ids or map(sha256, layers))]
+        return self.manifest_of(self.layers, self.diff_ids, architecture, **config)
+
+    def manifest_of(self, layers, diff_ids, architecture="amd64", **config):
+        """`layers` are descriptors."""
+        rootfs = {"type": "layers", "diff_ids": diff_ids}
         settings = {"architecture": architecture, "os": "linux", "config": config, "rootfs": rootfs}
         self.config = self.blob("config.v1+json", settings)
-        document = {"schemaVersion": 2, "config": self.config, "layers": self.layers}
+        document = {"schemaVersion": 2, "config": self.config, "layers": layers}
         return self.blob("manifest.v1+json", document | {"mediaType": f"{MEDIA}.manifest.v1+json"})
 
     def index(self, **manifests):

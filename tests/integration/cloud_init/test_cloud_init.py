@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import rhel_qemu
+from tests.support import current_qemu, rhel_qemu
 from tests.support.guests import NO_SLIRP, templates
 from tests.support.user import eventually, wrap_qemu
 
@@ -67,7 +67,8 @@ def start(owner, definition):
 
 
 def test_a_guest_takes_its_user_data_and_a_login_and_its_end_loses_nothing(owner):
-    client = start(owner, "head")
+    client = start(owner, "--disk 1G:/data head")
+    assert owner.sh("vclust ssh vm0 'touch /data/own; findmnt -no fstype /data'").out == "ext4\n"
     facts = "id -un; sudo id -un; hostname; echo $SHELL; id -Gn | grep -o lab; cut -c-10 /resolved"
     assert owner.sh(f"vclust ssh vm0 '{facts}'").out.split() == [
         *(owner.account.name, "root", "head", "/bin/dash", "lab", "10.200.0.1")
@@ -151,3 +152,18 @@ def test_virtiofs_loses_no_line_and_makes_no_set_id_program(owner):
     owner.sh(f"vclust run --new t:2 --boot-timeout 1000 -- sh -c '{script}'", timeout=1100)
     found = owner.sh("wc -l <d/log; find d -type f -perm /6000; stat -c %a d/file0.d").out
     assert found.split() == ["100", "2750"]
+
+
+@pytest.mark.slow
+def test_one_warm_image_serves_clones_with_mounts_and_disks_which_can_be_saved(owner):
+    owner.env |= current_qemu.environment()
+    templates(owner, "t: {image: debian, warm: true, memory: 512M}")
+    owner.sh("mkdir d; vclust alloc --boot-timeout 1000 t -- true", timeout=1100)
+    (state,) = owner.local.glob("warm/*/state")
+    made = state.stat().st_mtime_ns
+    assert owner.sh("vclust alloc -d --mount d:/d --disk 1G:/data t:2").err == ""
+    owner.sh("vclust ssh vm1 'echo one >/d/own; echo two >/data/own' && vclust ckpt ck")
+    read = "vclust ssh vm1 'cat /d/own /data/own; stat -c %U /d/own; findmnt -no fstype /d'"
+    found = owner.sh(f"vclust alloc -r ck -- {read}").out
+    assert found.split() == ["one", "two", owner.account.name, "virtiofs"]
+    assert [it.stat().st_mtime_ns for it in owner.local.glob("warm/*/state")] == [made]

@@ -138,8 +138,7 @@ def test_a_disk_outlives_its_image_in_a_checkpoint_which_moves_between_backends(
 
 
 def test_a_mount_that_neither_9p_nor_virtiofs_can_serve_names_the_fix(lab):
-    lab.sh("mkdir -p denied; ln -s /bin/false denied/unshare")
-    error = lab.sh("PATH=~/denied:$PATH vclust alloc --mount denied:/x debian -- true", 125).stderr
+    error = lab.sh("VCLUST_VIRTIOFSD=/none vclust alloc --mount .:/x debian -- true", 125).stderr
     assert "has no 9p" in error
     assert "generic kernel" in error
 

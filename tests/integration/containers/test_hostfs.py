@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support import current_qemu
+from tests.support import apptainer, current_qemu
+from tests.support.containers import small_system, write_image
 from tests.support.guests import offline, templates
 
 MAKEFILE = "check: prog\n\t./prog >result\nprog: prog.c\n\t$(CC) -o $@ $<\n"
@@ -28,7 +29,8 @@ def test_the_hosts_programs_work_as_root_and_only_the_callers_directory_is_chang
         vclust run -- make -s check; cat result; echo
         echo 'greet $MINE; git status -s prog.c' | vclust task submit -W --from - >/dev/null
         vclust task output 1
-        TMPDIR=~ vclust run -- sh -ec 'echo x >/usr/bin/thrown; echo x >/tmp/thrown; modprobe sch_netem
+        TMPDIR=~ vclust run -- sh -ec 'echo x >/usr/bin/thrown; echo x >/tmp/thrown
+            modprobe sch_netem
             ! touch ~/lost 2>/dev/null; mount -o remount,rw ~; ! touch ~/lost 2>/dev/null
             cat ~/elsewhere/file; findmnt -no FSTYPE .; echo ${TMPDIR:-unset}'
         echo 22 >~/elsewhere/file; cd ~/elsewhere; vclust run -- cat file /usr/bin/thrown
@@ -55,3 +57,27 @@ def test_apt_installs_a_package_which_survives_a_reboot(owner):
     owner.sh(install, timeout=800)
     owner.sh("vclust run -- sync; vclust reset vm0")
     assert owner.sh("vclust run -- mine && vclust cancel && ! dpkg -s mine").out == "mine\n"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_modules_conda_netfilter_netem_fuse_and_a_container_engine_work(owner):
+    write_image(owner.home / "app", small_system())
+    apptainer.obtain()  # a conda environment
+    tools = apptainer.STORE / "bin"
+    owner.write("modulefiles/tools", f"#%Module\nprepend-path PATH {tools}\n")
+    owner.write(
+        "inside",
+        """set -e
+        module use modulefiles; module load tools; command -v apptainer
+        apptainer --version | cut -c-9
+        tc qdisc add dev eth0 root netem delay 1ms; tc qdisc show dev eth0 | grep -o netem
+        nft add table ip t; nft add chain ip t c '{ type filter hook output priority 0; }'
+        nft add rule ip t c ip daddr 127.0.0.9 drop; ! busybox ping -c1 -W1 127.0.0.9 &>/dev/null
+        mkdir /fuse; bindfs /etc /fuse; findmnt -no FSTYPE /fuse
+        engine="buildah --root /engine/root --runroot /engine/run"
+        $engine run --network none $($engine from -q oci:app) echo contained""",
+    )
+    run = "vclust run --new hostfs --disk 1G:/engine -- bash inside"
+    found = owner.sh(f". /usr/share/modules/init/bash; {run}", timeout=800).out
+    assert found.split() == [f"{tools}/apptainer", "apptainer", "netem", "fuse", "contained"]

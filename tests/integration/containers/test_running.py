@@ -6,14 +6,14 @@ import pytest
 
 from tests.support import current_qemu
 from tests.support.containers import CAPABILITY, entry, program, small_system, write_image
-from tests.support.guests import templates
+from tests.support.guests import NO_USER_NAMESPACES, templates
 
 TOOLS = "/.vclust/bin"
 
 
 def test_commands_get_the_images_settings_and_no_boot_is_spent_on_it(owner):
     warm = set(owner.local.glob("warm/*/state"))
-    assert owner.sh("vclust run --image ./app").out == "entry and $cmd\n"
+    assert owner.sh(f"{NO_USER_NAMESPACES} vclust run --image ./app").out == "entry and $cmd\n"
     assert set(owner.local.glob("warm/*/state")) == warm
     facts = "echo $(id) $(pwd) $GREETING $PATH $HOME"
     owner.write(
@@ -134,3 +134,11 @@ def test_the_guests_kernel_reads_a_large_image_as_it_was_made(owner, start):
     md5 = owner.sh("md5sum", feed=big).out
     assert found.startswith(f"{md5}40000\n39999\n4711:70000\n")
     assert "EXT4-fs error" not in found
+
+
+@pytest.mark.slow
+def test_an_imported_tiny_has_its_modules_and_boots_containers_where_no_kernel_is(owner):
+    owner.sh("vclust image export tiny file && vclust image import file tiny")
+    owner.configure("nat: false\nkernel: /none\n")
+    for new in ("--new tiny", "--image ./app --user root"):
+        owner.sh(f"vclust run {new} -- sh -c '/.vclust/bin/modprobe tun && ls /sys/module/tun'")

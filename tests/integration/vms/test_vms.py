@@ -102,6 +102,13 @@ def test_a_guests_console_cannot_drive_the_terminal(vms):
     assert "vm0: \\x1b]0;title\\x07\n" in vms.sh("vclust logs 1").out
 
 
+def test_modprobe_and_the_kernel_find_modules(vms):
+    script = "modprobe sch_netem && ip link add name one type dummy && lsmod"
+    assert {"sch_netem", "dummy"} <= {
+        *vms.sh(f"vclust run --new tiny -- sh -c '{script}'").out.split()
+    }
+
+
 def cached_kernel(user):
     records = (user.root.parents[1] / "first/cache/vclust/kernels").glob("*/entry.json")
     record = min(records, key=lambda path: path.stat().st_mtime)  # that of the first use
