@@ -1,5 +1,7 @@
 """What every boot method provides, and what it may ask of the guest that it boots."""
 
+import math
+import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar
 
@@ -17,7 +19,10 @@ if TYPE_CHECKING:
     from ..qemu.process import QemuProcess
 
 T = TypeVar("T")
-MAX_RESETS = 12  # a reboot is up to three
+MAX_RESETS = 12
+# One reboot is a burst of resets: SeaBIOS asks for one in two ways, and QEMU may heed the second
+# so late that SeaBIOS must ask again.
+_BURST_SECONDS = 1
 
 
 class Reset(VclustError):
@@ -97,9 +102,11 @@ class BootMethod(Struct, frozen=True):
 
 async def across_resets(guest: BootingGuest, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Do the work, and begin it again whenever the guest reboots."""
-    for _ in range(MAX_RESETS):
+    count, counted_at = 0, -math.inf
+    while count < MAX_RESETS:
         try:
             return await guest.watch(work())
         except Reset:
-            continue
+            if time.monotonic() > counted_at + _BURST_SECONDS:
+                count, counted_at = count + 1, time.monotonic()
     raise VclustError("it reboots again and again.")
