@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
-from vclust.images.tiny import kernel_package
+from vclust.images.tiny import packages
 from vclust.model.report import Reporter
 
 # Debian 12's own is 6.1. In Debian 13 the second name is the first's.
@@ -19,8 +19,8 @@ def newer():
     if not place.exists():
         place.parent.mkdir(exist_ok=True)
         work = Path(tempfile.mkdtemp(dir=place.parent))
-        with patch.object(kernel_package, "_META_PACKAGES", _NEWER):
-            kernel = kernel_package.fetch_kernel(work, Reporter())
+        with patch.object(packages, "_META_PACKAGES", _NEWER):
+            kernel = packages.fetch_kernel(work, Reporter())
         release = kernel.name.removeprefix("vmlinuz-")
         assert release.startswith("6.12."), release
         (work / "kept/lib").mkdir(parents=True)

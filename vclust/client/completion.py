@@ -16,7 +16,7 @@ def job_words(kind: str | None) -> list[str]:
 
 
 def template_names() -> list[str]:
-    from ..vm.catalogue import Catalogue
+    from ..vm.templates.catalogue import Catalogue
 
     with ignored(VclustError, OSError):
         return Catalogue(load_settings()).templates.names()

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from ..config.settings import load_settings
 from ..model.errors import UsageError
-from ..vm.catalogue import Catalogue
+from ..vm.templates.catalogue import Catalogue
 
 
 class TemplateValue(Struct):

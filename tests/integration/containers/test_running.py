@@ -142,3 +142,10 @@ def test_an_imported_tiny_has_its_modules_and_boots_containers_where_no_kernel_i
     owner.configure("nat: false\nkernel: /none\n")
     for new in ("--new tiny", "--image ./app --user root"):
         owner.sh(f"vclust run {new} -- sh -c '/.vclust/bin/modprobe tun && ls /sys/module/tun'")
+
+
+@pytest.mark.slow
+def test_a_host_whose_busybox_needs_libraries_still_gives_a_container_its_tools(owner):
+    owner.sh("apt-get -qq download busybox && dpkg-deb -x busybox_*.deb dynamic")
+    owner.env["VCLUST_BUSYBOX"] = str(next(owner.home.glob("dynamic/**/bin/busybox")))
+    assert owner.sh(f"vclust run --image ./app -- {TOOLS}/echo works").out == "works\n"

@@ -20,7 +20,7 @@ from vclust.node.rank import Node
 from vclust.node.vm.rank import VmRank
 from vclust.node.vm.warm_images import WarmImages
 from vclust.system.children import Children
-from vclust.vm.catalogue import Catalogue
+from vclust.vm.templates.catalogue import Catalogue
 from vclust.vm.host_check import for_this_host
 
 async def main():

@@ -19,9 +19,9 @@ from vclust.system import codec
 from vclust.system.package import shipped
 from vclust.vm.boot import seed
 from vclust.vm.boot.user_data import normalised
-from vclust.vm.catalogue import Catalogue
 from vclust.vm.devices import Drive
 from vclust.vm.spec import VmSpec
+from vclust.vm.templates.catalogue import Catalogue
 
 
 @pytest.fixture

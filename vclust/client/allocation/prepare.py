@@ -13,8 +13,8 @@ from ...model.report import Reporter
 from ...model.request import Request
 from ...node.plan import Plan
 from ...system import limits
-from ...vm.catalogue import Catalogue
 from ...vm.spec import SavedVm, VmSpec
+from ...vm.templates.catalogue import Catalogue
 from ..jobs import Jobs
 
 

@@ -14,9 +14,9 @@ from ...model.request import Request
 from ...model.scheduler_options import parse_options
 from ...system.debug_log import ignored
 from ...vm import checkpoint, drives
-from ...vm.catalogue import Catalogue
 from ...vm.devices import Drive, NatCard
 from ...vm.spec import SavedVm, checked_mount, is_late
+from ...vm.templates.catalogue import Catalogue
 
 _FIXED = {
     "cpus": "-c",

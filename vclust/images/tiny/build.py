@@ -10,7 +10,7 @@ from ...model.errors import UsageError
 from ...model.report import Reporter
 from ...system import spawn
 from ...system.debug_log import ignored
-from ...system.files import digest
+from ...system.files import digest, remove_tree
 from ...system.package import PACKAGE
 from ..cache import Cache, Contents
 from .kernel import obtain_kernel
@@ -22,9 +22,11 @@ class Tiny(NamedTuple):
     modules: str
 
 
-def obtain_tiny(settings: Settings, chosen_kernel: str, reporter: Reporter) -> Tiny:
-    """Find or make tiny's files."""
-    busybox = find_busybox(settings)
+def obtain_tiny(
+    settings: Settings, chosen_kernel: str, reporter: Reporter, is_static: bool = False
+) -> Tiny:
+    """Find or make tiny's files. Only a static busybox runs in any container's root."""
+    busybox = _static_busybox(settings, reporter) if is_static else find_busybox(settings)
     kernel = obtain_kernel(settings, chosen_kernel or settings.kernel, busybox, reporter)
 
     def build(work: Path) -> Contents:
@@ -59,6 +61,22 @@ def obtain_runtime(settings: Settings, reporter: Reporter) -> str:
 
 def find_busybox(settings: Settings) -> str:
     return spawn.find_program(settings.busybox, ["busybox"], "busybox", "busybox")
+
+
+def _static_busybox(settings: Settings, reporter: Reporter) -> str:
+    with open(own := find_busybox(settings), "rb") as file:
+        if b"/ld-" not in file.read(4096):  # the name of a loader
+            return own
+
+    def build(work: Path) -> Contents:
+        from .packages import fetch_busybox
+
+        (scratch := work / "scratch").mkdir()
+        fetch_busybox(scratch, reporter).rename(work / "busybox")
+        remove_tree(scratch)
+        return Contents()
+
+    return str(Cache(settings, "kernels").obtain("busybox", build, reporter)[0] / "busybox")
 
 
 def _key(binaries: list[str]) -> str:

@@ -42,12 +42,12 @@ def obtain_kernel(
         key += "-package" if package else ""
 
     def build(work: Path) -> Contents:
-        from . import bzimage, kernel_package
+        from . import bzimage, packages
 
         origin = source or "the distribution's package"
         reporter.notice(f"preparing a kernel for tiny from {origin}; this happens once")
         (scratch := work / "scratch").mkdir()
-        path = source or kernel_package.fetch_kernel(scratch, reporter)
+        path = source or packages.fetch_kernel(scratch, reporter)
         reporter.progress("uncompressing the kernel")
         (work / "kernel").write_bytes(bzimage.fastest_form(image := path.read_bytes()))
         release = bzimage.release(image)

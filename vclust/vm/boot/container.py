@@ -1,7 +1,7 @@
 """Booting tiny, whose agent then makes a container image's disk the root."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import ClassVar, Self
 
 from msgspec.structs import replace
 
@@ -12,6 +12,8 @@ from .initramfs import InitramfsBoot
 
 
 class ContainerBoot(InitramfsBoot, frozen=True, tag="container"):
+    needs_static_tools: ClassVar[bool] = True
+
     layers: tuple[str, ...] = ()  # from the base up
     image: str = ""  # the name that `save` adds a revision to
     config: ContainerConfig = ContainerConfig()

@@ -16,6 +16,7 @@ _ARGUMENTS = "console=ttyS0 quiet panic=-1 net.ifnames=0 cryptomgr.notests no_ti
 
 class InitramfsBoot(BootMethod, frozen=True, tag="initramfs"):
     has_init: ClassVar[bool] = False
+    needs_static_tools: ClassVar[bool] = False
 
     kernel: str = ""
     initramfs: str = ""
@@ -48,7 +49,8 @@ class InitramfsBoot(BootMethod, frozen=True, tag="initramfs"):
     def with_cached_files(self, settings: Settings, reporter: Reporter) -> Self:
         from ...images.tiny.build import obtain_tiny
 
-        return replace(self, **obtain_tiny(settings, self.chosen_kernel, reporter)._asdict())
+        tiny = obtain_tiny(settings, self.chosen_kernel, reporter, self.needs_static_tools)
+        return replace(self, **tiny._asdict())
 
     def for_checkpoint(self) -> Self:
         return replace(self, is_cached=False)

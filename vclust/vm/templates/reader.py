@@ -1,29 +1,25 @@
-"""Turns templates, as their files have them, into sizes for a backend and specs for hosts."""
+"""Checks one template, and chooses its boot method and its devices."""
 
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from ..config.settings import Settings
-from ..config.templates import Templates, Value
-from ..images.repository import Images, Revision
-from ..model.definition import BUILT_IN, HOSTFS, Template, parse_parts
-from ..model.errors import UsageError
-from ..model.request import MAX_CPUS, Mount, Request, check_mounts, mount_point
-from ..model.text import printable, quoted
-from ..model.units import parse_size
-from ..system.directories import user_name
-from .boot.cloud_init import CloudInitBoot, UserData
-from .boot.container import ContainerBoot
-from .boot.disk import DiskBoot
-from .boot.hostfs import HostfsBoot, hostfs_mounts
-from .boot.initramfs import InitramfsBoot
-from .boot.user_data import normalised, parse_user_data, read_user_data
-from .devices import (
+from ...config.settings import Settings
+from ...config.templates import Value
+from ...images.repository import Images, Revision
+from ...model.definition import BUILT_IN, HOSTFS, Template
+from ...model.errors import UsageError
+from ...model.request import MAX_CPUS, Mount, Request, check_mounts, mount_point
+from ...model.units import parse_size
+from ..boot.cloud_init import CloudInitBoot, UserData
+from ..boot.container import ContainerBoot
+from ..boot.disk import DiskBoot
+from ..boot.hostfs import HostfsBoot, hostfs_mounts
+from ..boot.initramfs import InitramfsBoot
+from ..boot.user_data import normalised, parse_user_data, read_user_data
+from ..devices import (
     AgentPort,
     AnyDevice,
     BlankDisk,
@@ -37,8 +33,9 @@ from .devices import (
     SpareRoot,
     Video,
 )
-from .layout import disk_devices
-from .spec import CLUSTER_DIR, Boot, QemuChoices, Size, VmSpec, checked_mount, is_late
+from ..layout import disk_devices
+from ..spec import Boot, QemuChoices, Size, VmSpec, checked_mount, is_late
+from .values import TemplateValues, expand
 
 _WITH_DISK = Template("", is_vm=True, memory=1024, least_memory=128, overhead=192)
 _HOSTFS = _WITH_DISK._replace(overhead=96)
@@ -50,79 +47,15 @@ _NEED_A_DISK = (
 _SHARE_KINDS: dict[str, ShareKind] = {"virtio-9p": "9p", "virtio-fs": "virtiofs"}
 
 
-class _Problems(UsageError):
-    """Several faults of one template, each on a line."""
-
-    def __init__(self, each: list[UsageError]) -> None:
-        super().__init__("\n".join(map(str, each)))
-        self.each = each
-
-
-class Catalogue:
-    """All templates and images that the user can name."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self.images = Images(settings)
-        self.templates = Templates(settings.cache_dir, self.images.names)
-
-    def size(self, request: Request, has_site_networks: bool = False) -> Request:
-        """The request, with the templates that it names."""
-        names = dict.fromkeys(name for name, _ in parse_parts(request.definition))
-        found = [self._reader(name, request.image) for name in names]
-        request = replace(request, catalogue=tuple(reader.template() for reader in found))
-        sets = {r.values["resource-set"].value: r for r in found if "resource-set" in r.values}
-        if request.resource_set is None and sets.keys() - {"default"}:
-            if len(sets) > 1:
-                raise UsageError(f"the templates' resource-sets differ: {', '.join(sets)}.")
-            ((chosen, reader),) = sets.items()
-            with reader.blaming("resource-set"):
-                if not has_site_networks:
-                    raise UsageError("any but `default` needs a site with vclust's Slurm plugin.")
-            request = replace(request, resource_set=chosen)
-        return request
-
-    def specs(self, request: Request) -> dict[str, VmSpec]:
-        """The spec of each template. The files that vclust makes itself are still missing."""
-        return {
-            it.name: self._reader(it.name, request.image).spec(request, request.cpus_of(it))
-            for it in request.catalogue
-            if it.is_vm
-        }
-
-    def problems(self, name: str) -> list[UsageError]:
-        """What would keep that template from being used on any backend, or inherited from."""
-        try:
-            values = self.templates.resolve(name)
-            if "image" not in values or "placeholder" in values:
-                misread = ((key, it) for key, it in values.items() if it.problem)
-                return [UsageError(f"{it.place}: {k}: {it.problem}", it.hint) for k, it in misread]
-            reader = self._reader(name)
-            reader.template()
-            reader.spec(Request(name), MAX_CPUS)
-        except UsageError as error:
-            return error.each if isinstance(error, _Problems) else [error]
-        return []
-
-    def _reader(self, name: str, image: str | None = None) -> "_TemplateReader":
-        values = self.templates.resolve(name)
-        if image and name != "host":
-            values = values | {"image": Value(image, "--image", "", 0)}
-        return _TemplateReader(self._settings, self.images, name, values)
-
-
-class _TemplateReader:
-    """Checks one template's values. Each error names the line that is at fault."""
+class TemplateReader(TemplateValues):
+    """One template, as a size and as a spec."""
 
     def __init__(
         self, settings: Settings, images: Images, name: str, values: dict[str, Value]
     ) -> None:
+        super().__init__(values)
         self._settings = settings
         self._name = name
-        self.values = values
-        problems = [self._blame(key, v.problem, v.hint) for key, v in values.items() if v.problem]
-        if problems:
-            raise _Problems(problems[:20])
         self._refuse(
             ["remote-display"], "vclust opens no display.", "Use `vclust console`, or ssh."
         )
@@ -174,18 +107,9 @@ class _TemplateReader:
         is_warm = not request.cold and self._is_warm(spec)
         return replace(spec, warm=is_warm, boot_timeout=request.boot_timeout or seconds)
 
-    @contextmanager
-    def blaming(self, key: str) -> Iterator[None]:
-        try:
-            yield
-        except UsageError as error:
-            if key not in self.values or not self.values[key].file:
-                raise
-            raise self._blame(key, error.message, error.hint) from None
-
     def _qemu(self) -> QemuChoices:
         with self.blaming("custom-args"):
-            custom_args = tuple(map(_expand, self._get("custom-args", ())))
+            custom_args = tuple(map(expand, self._get("custom-args", ())))
         if re.search("[/%]", program := self._get("qemu-bin", "")):
             program = self._file("qemu-bin")
         machine, cpu_model = self._get("machine-type", ""), self._get("cpu-model", "")
@@ -206,7 +130,7 @@ class _TemplateReader:
             for tag, given in self._get("mount-points", {}).items():
                 fields = {"path": given} if isinstance(given, str) else given
                 host = self._path("mount-points", fields["path"])
-                guest = _expand(fields.get("guest-path", host))
+                guest = expand(fields.get("guest-path", host))
                 if not guest.startswith("/"):
                     raise UsageError(f"{tag}: guest-path must be absolute.")
                 mount = Mount(host, mount_point(guest), fields.get("readonly") == "yes", tag)
@@ -315,48 +239,3 @@ class _TemplateReader:
         if obstacle and self._is_on("warm"):
             self._refuse(["warm"], f"one warm image cannot serve VMs with {obstacle}.")
         return self._is_on("warm", not self._has_disk) and not obstacle
-
-    def _get(self, key: str, default: Any = None) -> Any:
-        return self.values[key].value if key in self.values else default
-
-    def _is_on(self, key: str, default: bool = False) -> bool:
-        return self._get(key) == "yes" if key in self.values else default
-
-    def _path(self, key: str, text: str) -> str:
-        """The path in a key's value. A relative one starts beside the template's file."""
-        path = os.path.expanduser(_expand(text))
-        if path.startswith(CLUSTER_DIR):
-            return path
-        return os.path.join(os.path.dirname(self.values[key].file), path)
-
-    def _file(self, key: str) -> str:
-        with self.blaming(key):
-            path = self._path(key, self._get(key)) if key in self.values else ""
-            if is_late(path):
-                raise UsageError("it must be the same for all VMs and jobs.")
-        return path
-
-    def _refuse(self, keys: list[str], cause: str, hint: str = "") -> None:
-        if found := [self._blame(key, cause, hint) for key in keys if key in self.values]:
-            raise _Problems(found)
-
-    def _blame(self, key: str, cause: str, hint: str) -> UsageError:
-        value = self.values[key]
-        return UsageError(f"{value.place}: {value.template}: {printable(key[:80])}: {cause}", hint)
-
-
-def _expand(text: str) -> str:
-    def value(found: re.Match[str]) -> str:
-        name = found[1]
-        if name.startswith("env:") and name[4:] not in os.environ:
-            raise UsageError(f"it uses the variable {quoted(name[4:])}, which is not set.")
-        if name.startswith("env:"):
-            return os.environ[name[4:]]
-        if name not in ("user", "homedir") and not is_late(found[0]):
-            raise UsageError(
-                f"{quoted(found[0])} is unknown.",
-                "Choose from: %{user}, %{homedir}, %{env:NAME}, %{vm_rank}, %{clusterdir}.",
-            )
-        return {"user": user_name(), "homedir": os.path.expanduser("~")}.get(name, found[0])
-
-    return re.sub(r"%\{([^}]*)\}", value, text)
