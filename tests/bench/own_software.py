@@ -1,5 +1,6 @@
 """Rows for container images, hostfs and mounts."""
 
+import ctypes
 import gzip
 import os
 import shutil
@@ -17,12 +18,41 @@ from tests.support.containers import Layout, entry, layer, small_system, write_i
 from .rows import NEW, VCLUST, Row, cluster, command, etcd_running, medians, seconds
 
 IMAGE = [VCLUST, "run", "--backend", "local", "--image"]
+_NEW_NETWORK = 0x40000000
+_NETWORK = """link set lo up
+link add out type veth peer name far
+link set far up
+link set out up
+address add 192.0.2.1/24 dev out
+route add default via 192.0.2.9
+"""
 
 
 @contextmanager
 def _qemu(is_current):
     with patch.dict(os.environ, current_qemu.environment() if is_current else {}):
         yield ", QEMU 10" if is_current else ""
+
+
+@contextmanager
+def _no_way_out():
+    """Guests get their NAT, in a network namespace that leads nowhere. Without root, none."""
+    if os.getuid():
+        (settings := Path(os.environ["XDG_CONFIG_HOME"], "vclust/config.yaml")).write_text(
+            "nat: no"
+        )
+        yield
+        settings.unlink()
+        return
+    current_qemu.obtain()
+    libc = ctypes.CDLL(None)
+    with open("/proc/thread-self/ns/net") as outside:
+        assert libc.unshare(_NEW_NETWORK) == 0
+        try:
+            subprocess.run(["ip", "-batch", "-"], input=_NETWORK, text=True, check=True)
+            yield
+        finally:
+            assert libc.setns(outside.fileno(), _NEW_NETWORK) == 0
 
 
 def _dynamic_true():
@@ -43,7 +73,8 @@ def containers(runs, scratch):
 
     tiny, hostfs = (command(VCLUST, *NEW, it, "--", "true") for it in ("tiny", "hostfs"))
     later, name = imported(), "run --new tiny -- true"
-    with chdir(scratch), etcd_running():
+    tiny()
+    with chdir(scratch), _no_way_out(), etcd_running():
         for is_current in (False, True):
             with _qemu(is_current) as suffix:
                 tiny()
@@ -125,7 +156,8 @@ def mounts(runs, scratch):
         path.write_text(f"{number}\n")
     author = "-c user.name=bench -c user.email=bench@localhost"
     subprocess.run(f"git init -q; git add .; git {author} commit -qm .", shell=True, cwd=tree)
-    with chdir(tree), _qemu(is_current=True):
+    seconds(VCLUST, *NEW, "tiny", "--", "true")
+    with chdir(tree), _no_way_out(), _qemu(is_current=True):
         found = []
         for daemon in ({}, {"VCLUST_VIRTIOFSD": "/none"}):
             with patch.dict(os.environ, daemon), cluster("hostfs") as job:

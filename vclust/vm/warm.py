@@ -50,11 +50,11 @@ class WarmImage(NamedTuple):
     def fds(self) -> list[int]:
         return [fd for fd in (self.memory, self.disk) if fd is not None]
 
-    def copy_memory(self) -> int:
-        """A new file in memory with the same content, for a clone that shares it with virtiofsd."""
-        copy, end = os.memfd_create("ram"), 0
+    def copy_memory(self, copy: int) -> None:
+        """Fill an empty file, for a clone that shares its memory with virtiofsd."""
+        end = 0
+        os.ftruncate(copy, os.fstat(self.memory).st_size)
         try:
-            os.ftruncate(copy, os.fstat(self.memory).st_size)
             while True:
                 start = os.lseek(copy, os.lseek(self.memory, end, os.SEEK_DATA), os.SEEK_SET)
                 end = os.lseek(self.memory, start, os.SEEK_HOLE)
@@ -62,9 +62,7 @@ class WarmImage(NamedTuple):
                     start += os.sendfile(copy, self.memory, start, end - start)
         except OSError as error:
             if error.errno != errno.ENXIO:  # there is no more data
-                os.close(copy)
                 raise
-        return copy
 
     def close(self) -> None:
         for fd in self.fds:

@@ -37,7 +37,9 @@ def test_the_sample_names_every_setting_passes_the_schema_and_shows_the_defaults
     schema = json.loads(shipped("schemas/config.schema.json").read_bytes())
     jsonschema.validate(yaml.safe_load(text), schema)
     assert yaml.safe_load(text).keys() == schema["properties"].keys()
-    unset = dict.fromkeys(("qemu", "etcd", "busybox", "kernel", "port_range", "interface"))
+    unset = dict.fromkeys(
+        ("qemu", "etcd", "busybox", "virtiofsd", "kernel", "port_range", "interface")
+    )
     assert msgspec.structs.replace(load(text), **unset) == load(b"")
 
 

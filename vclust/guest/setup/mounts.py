@@ -85,9 +85,10 @@ def share(tag: str, path: str, read_only: bool, kind: str) -> None:
 
 
 def mount_disk(device: str, path: str) -> None:
-    """Newer kernels would read the bitmaps of all its groups, which takes time and memory."""
+    """Without these options, the kernel would spend time and memory on each of its many groups."""
     is_eager = kernel_version(os.uname().release) >= (5, 13)
-    _mount(device, path, "ext4", "no_prefetch_block_bitmaps" if is_eager else "rw")
+    options = ["noblock_validity", *(["no_prefetch_block_bitmaps"] if is_eager else [])]
+    _mount(device, path, "ext4", ",".join(options))
 
 
 def refresh() -> None:

@@ -49,8 +49,8 @@ class Full(Exception):
 class Ext4Writer:
     """A file system of `size` bytes, as qcow2 in an empty file. It needs at least 64 MiB."""
 
-    def __init__(self, file: BinaryIO, size: int) -> None:
-        self._disk = Qcow2Writer(file, size)
+    def __init__(self, file: BinaryIO, size: int, disk_size: int = 0) -> None:
+        self._disk = Qcow2Writer(file, disk_size or size)
         self._blocks = size // BLOCK
         self._groups = -(-self._blocks // _GROUP)
         self._bitmaps = 1 + -(-32 * self._groups // BLOCK)

@@ -34,6 +34,7 @@ _MAY_BE_CLOSED = (
     *("/var/cache/apt/archives/*", "/var/cache/debconf/*", "/var/lib/apt/lists/*"),
     *("/var/lib/dpkg/*", "/var/lib/dpkg/triggers/*", "/var/log/apt/*"),
 )
+_ROOM = 64 << 30  # a larger file system takes longer to mount
 _OPAQUE = {b"trusted.overlay.opaque": b"y"}
 # The agent writes these as it starts, which is quicker if they are there.
 _GUESTS_FILES = ("/etc/hostname", "/etc/machine-id", "/etc/resolv.conf")
@@ -55,7 +56,7 @@ def data_directories(home: str) -> list[str]:
 
 def write_disk(path: Path, data: list[str]) -> None:
     with path.open("wb") as file:
-        disk, top = Ext4Writer(file, ROOT_SIZE), directory()
+        disk, top = Ext4Writer(file, _ROOM, disk_size=ROOT_SIZE), directory()
         for name in b"system data root system-upper system-work tmp-upper tmp-work".split():
             top.entries[name] = directory(0o1777 if name == b"tmp-upper" else 0o755)
         for place in data:

@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, assert_never
 
@@ -71,10 +72,12 @@ class VmResources:
     ) -> None:
         """Open everything. Without an `overlay`, the disk's changes last as long as the QEMU."""
         self._is_incoming = origin is not None
+        writes: list[Callable[[], None]] = []  # they take long, and so go side by side
         if isinstance(origin, WarmImage) and self.spec.uses_virtiofs:
-            copy = await uninterrupted(asyncio.to_thread(origin.copy_memory))
+            copy = os.memfd_create("ram")
             self._passed.callback(os.close, copy)
             self.map_memory(copy, is_written=True)
+            writes.append(partial(origin.copy_memory, copy))
         elif isinstance(origin, WarmImage):
             self.map_memory(origin.memory, is_written=False)
         elif not origin:
@@ -86,10 +89,13 @@ class VmResources:
         if isinstance(boot, LayeredBoot):
             self._boot = self._open_disk(boot, origin, overlay)
         elif isinstance(boot, HostfsBoot):
-            await uninterrupted(asyncio.to_thread(self._write_host_root, boot))
+            self.overlay = self._unnamed_file()
+            writes.append(partial(self._write_host_root, boot))
         for disk in self.spec.all(devices.BlankDisk):
             path = self.blank_disks[disk.index] = self._unnamed_file()
-            await uninterrupted(asyncio.to_thread(_write_blank_disk, disk, path))
+            writes.append(partial(_write_blank_disk, disk, path))
+        if writes:
+            await uninterrupted(_side_by_side(writes))
         self._backends = [self._open_backend(device) for device in self.spec.devices]
 
     def map_memory(self, fd: int, is_written: bool) -> None:
@@ -184,7 +190,6 @@ class VmResources:
         from . import host_root
 
         self.data_directories = host_root.data_directories(boot.home)
-        self.overlay = self._unnamed_file()
         host_root.write_disk(self.overlay, self.data_directories)
 
     def _open_disk(self, boot: LayeredBoot, origin: object, overlay: Path | None) -> LayeredBoot:
@@ -252,6 +257,13 @@ class VmResources:
         self._passed.callback(os.close, fd)
         self.fds.append(fd)
         return fd
+
+
+async def _side_by_side(writes: list[Callable[[], None]]) -> None:
+    """Do each in a thread. A failure is raised once all have ended."""
+    for outcome in await asyncio.gather(*map(asyncio.to_thread, writes), return_exceptions=True):
+        if outcome:
+            raise outcome
 
 
 def _write_blank_disk(device: devices.BlankDisk, path: Path) -> None:

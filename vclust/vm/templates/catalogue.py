@@ -1,6 +1,5 @@
 """All the templates and images that a request can name."""
 
-
 from msgspec.structs import replace
 
 from ...config.settings import Settings
