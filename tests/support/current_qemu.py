@@ -4,6 +4,7 @@ They are unpacked once, into the environment, and run through their own loader.
 """
 
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -31,7 +32,9 @@ def _mirror():
 
 
 def obtain():
-    """Return the directory that has both programs."""
+    """Return the directory that has QEMU."""
+    if platform.freedesktop_os_release().get("VERSION_CODENAME") == "trixie":
+        return Path("/usr/bin")
     if not (STORE / "bin").exists():
         sys.stderr.write("unpacking Debian 13's QEMU and virtiofsd, which takes root\n")
         as_root = ["sudo"] * bool(os.getuid())

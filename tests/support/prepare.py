@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from . import apptainer, current_qemu, debian_image, kernels, release
+from . import current_qemu, debian_image, kernels, release
 from .lab import software
 
 if __name__ == "__main__":
@@ -11,7 +11,6 @@ if __name__ == "__main__":
         software.prepare,
         software.unpack_grid,
         kernels.newer,
-        apptainer.obtain,
         current_qemu.obtain,
         release.install,
     )

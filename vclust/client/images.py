@@ -76,7 +76,7 @@ class ImageStore:
     def pull(self, reference: str, name: str | None) -> Revision:
         """Fetch an image. If it has not changed since the last time, no revision is added."""
         source = source_of(SCHEME + reference.removeprefix(SCHEME))
-        return self._importer.add(source, name or self._importer.name_for(source))
+        return self._importer.add(source, name)
 
     def export(self, reference: str, target: str, kind: str, replaces: bool) -> None:
         path = Path(target)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from itertools import chain, count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,8 +39,10 @@ class Source(NamedTuple):
         from ..images.containers.directories import walk
 
         with os_errors_as(UsageError, f"cannot read {self.text}"):
-            found = [(b"", os.stat(self.path))]
-        found += walk(self.path) if os.path.isdir(self.path) else ()
+            top = os.stat(self.path)
+        if not os.path.isdir(self.path):
+            return digest(top.st_ino, top.st_size, top.st_mtime_ns)
+        found = [(b"", top), *walk(self.path)]
         return digest([(path.hex(), it.st_size, it.st_ctime_ns) for path, it in found])
 
 
@@ -73,25 +76,26 @@ class Importer:
         with locked(lock, _WAIT_SECONDS, f"another vclust to import {source.text}"):
             if found := self._find(source, stamp):
                 return found
-            name = self.name_for(source)
+            name = self._name_for(source)
             self._reporter.notice(f"importing {source.text} as the image {name}; this happens once")
             return self.add(source, name)
 
-    def name_for(self, source: Source) -> str:
-        """A name for the source's image, which is no other image's."""
+    def _name_for(self, source: Source) -> str:
+        """A name for the source's image, under which it hides no other, and no saved work."""
         stem = re.sub(_ENDINGS, "", os.path.basename(source.path)) + (
             source.tag and f"-{source.tag}"
         )
         stem = source.reference.short_name if source.reference else stem
         name = re.sub(r"[^\w.+-]+", "-", stem, flags=re.ASCII).strip("-.+")[:56] or "image"
-        origins = {it.origin for it in self._images.revisions() if it.name == name}
-        is_taken = name in (*BUILT_IN, HOSTFS, *self._images.names())
-        if is_taken and source.origin not in origins:
-            return f"{name}-{digest(source.origin)[:6]}"
-        return name
+        latest = {it.name: it.origin for it in reversed([*self._images.revisions()])}
+        taken = {*BUILT_IN, HOSTFS, *self._images.names()}
+        hashed = (f"{name}-{digest(source.origin, number)[:6]}" for number in count())
+        names = chain([name], hashed)
+        return next(it for it in names if it not in taken or latest.get(it) == source.origin)
 
-    def add(self, source: Source, name: str, stated: str = "") -> Revision:
-        """Add the image's next revision. `stated` is the format of a disk."""
+    def add(self, source: Source, chosen: str | None, stated: str = "") -> Revision:
+        """Add a revision to the image of the `chosen` name. `stated` is the format of a disk."""
+        name = self._name_for(source) if chosen is None else chosen
         check_name(name)
         is_bundle = not stated and bundle.is_bundle(source.path)
         if name == "tiny" and not is_bundle:
@@ -100,7 +104,7 @@ class Importer:
         with self._target.staging() as staged, self._reporter.working(f"importing {name}"):
             if source.reference:
                 stamp = self._pull(source.reference, staged / "pulled")
-                if latest := self._unchanged(source, name, stamp):
+                if latest := self._unchanged(source, chosen, stamp):
                     return latest
                 content = self._container(str(staged / "pulled"), source, name, staged)
                 remove_tree(staged / "pulled")
@@ -119,12 +123,12 @@ class Importer:
         fitting = [it for it in found if source.reference or it.origin_stamp == stamp]
         return max(fitting, key=lambda it: it.created, default=None)
 
-    def _unchanged(self, source: Source, name: str, stamp: str) -> Revision | None:
-        """The image's latest revision, if that was made of the same."""
-        for it in self._images.revisions():
-            if (it.repository, it.name) == (self._target.root, name):
-                return it if (it.origin, it.origin_stamp) == (source.origin, stamp) else None
-        return None
+    def _unchanged(self, source: Source, name: str | None, stamp: str) -> Revision | None:
+        """The revision from the last pull, if that was of the same."""
+        own = (it for it in self._images.revisions() if it.repository == self._target.root)
+        pulls = (it for it in own if it.origin == source.origin and name in (None, it.name))
+        last = max(pulls, key=lambda it: it.created, default=None)
+        return last if last and last.origin_stamp == stamp else None
 
     def _pull(self, reference: Reference, directory: Path) -> str:
         """Return the checksum of its manifest."""
@@ -136,8 +140,8 @@ class Importer:
     def _container(self, path: str, source: Source, name: str, staged: Path) -> Content:
         from ..images.containers.sources import Conversion
 
-        def report(count: int) -> None:
-            self._reporter.progress(f"importing {name}: {format_bytes(count)}")
+        def report(size: int) -> None:
+            self._reporter.progress(f"importing {name}: {format_bytes(size)}")
 
         config = Conversion(staged / "new", report).run(path, source.tag, source.text)
         return Content(ROOT_SIZE, (blobs.seal(staged / "new", "qcow2"),), container=config)

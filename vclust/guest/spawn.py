@@ -17,8 +17,6 @@ from .setup import mounts, root
 
 Stdio = tuple[int, int, int]
 
-_SCRATCH_VARIABLES = ("TMPDIR", "TMP", "TEMP", "XDG_RUNTIME_DIR")  # may be read-only in hostfs
-
 # Those that the agent handles or ignores, or that its ancestors may have left ignored.
 _SIGNALS = (
     signal.SIGCHLD,
@@ -108,7 +106,8 @@ def _account(user: str, unknown_gid: int | None = None) -> pwd.struct_passwd:
         if not numeric:
             raise _Refusal(126, f"there is no user {user!r}") from None
         gid = int(user) if unknown_gid is None else unknown_gid
-        return pwd.struct_passwd((user, "x", int(user), gid, "", "/", "/bin/sh"))
+        name = user if int(user) else "root"
+        return pwd.struct_passwd((name, "x", int(user), gid, "", "/", "/bin/sh"))
 
 
 def _identity(text: str) -> tuple[pwd.struct_passwd, int | None]:
@@ -150,11 +149,7 @@ def _enter_vm(command: Command) -> dict[str, str]:
         return env
     if command.caller_cwd and not os.path.isabs(command.cwd or ""):
         _change_directory(command.caller_cwd)
-    env |= command.caller_env | root.variables
-    for name in _SCRATCH_VARIABLES if root.is_hosts else ():
-        if name in env and not os.access(env[name], os.W_OK):
-            del env[name]
-    return env
+    return root.adapted(env | command.caller_env | command.env)
 
 
 def _enter_host(command: Command) -> dict[str, str]:

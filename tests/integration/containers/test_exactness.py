@@ -102,7 +102,7 @@ def tree(tmp_path_factory):
     top = tmp_path_factory.mktemp("tree")
     script = r"""
         mkdir -p bin etc many/deep; cp "$(command -v busybox)" bin/sh; ln bin/sh bin/twin
-        chmod 755 .; chown 7:70000 etc; chmod 2750 etc; setfacl -m u:12:rx,d:g:13:r etc
+        chmod 755 .; chown 7:70000 etc; chmod 2750 etc; setfacl -m u:12001:rx,d:g:13001:r etc
         mknod -m 640 char c 259 70000; mknod block b 8 1; mkfifo pipe
         ln -s /bin/sh short; ln -s "$(printf 'long%.0s' $(seq 50))" long
         for n in $(seq 300); do echo $n >"many/a rather long name, the ${n}th of many"; done
@@ -130,6 +130,7 @@ TAR = "tar --xattrs --xattrs-include='*' --numeric-owner"
         "ln -s $TREE it",
         f"{TAR} -czf it -C $TREE .",
         f"{TAR} --sparse -cf it -C $TREE/.. $(basename $TREE)",
+        f"{TAR} --xattrs-exclude='system.*' --acls -cf it -C $TREE .",
         *(f"mksquashfs $TREE it -quiet -comp {method}" for method in ("gzip", "xz", "zstd")),
         "mksquashfs $TREE it -quiet -b 4096 -noI -noD -noF -always-use-fragments",
     ],

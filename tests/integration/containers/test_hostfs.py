@@ -74,6 +74,7 @@ def test_modules_conda_netfilter_netem_fuse_and_a_container_engine_work(owner):
         tc qdisc add dev eth0 root netem delay 1ms; tc qdisc show dev eth0 | grep -o netem
         nft add table ip t; nft add chain ip t c '{ type filter hook output priority 0; }'
         nft add rule ip t c ip daddr 127.0.0.9 drop; ! busybox ping -c1 -W1 127.0.0.9 &>/dev/null
+        sudo -u daemon true; su -s /bin/true daemon
         mkdir /fuse; bindfs /etc /fuse; findmnt -no FSTYPE /fuse
         engine="buildah --root /engine/root --runroot /engine/run"
         $engine run --network none $($engine from -q oci:app) echo contained""",

@@ -17,6 +17,7 @@ from tests.support.containers import (
     symlink,
     write_image,
 )
+from tests.support.guests import templates
 
 from .conftest import SETTINGS
 
@@ -77,6 +78,21 @@ def with_layer(path, data, **options):
     layout.tag(layout.manifest([data], **options))
 
 
+def sparse(count, size):
+    """A member with that many pieces of that size, in GNU's format 1.0."""
+    places = "".join(f"{8192 * number}\n{size}\n" for number in range(count))
+    header = f"{count}\n{places}".encode()
+    member, content = entry("sparse", header + bytes(-len(header) % 512) + b"x" * count * size)
+    member.pax_headers = {"GNU.sparse.major": "1", "GNU.sparse.minor": "0"}
+    member.pax_headers |= {"GNU.sparse.name": "sparse", "GNU.sparse.realsize": str(8192 * count)}
+    return member, content
+
+
+def chain_of_links():
+    links = [symlink(f"l{number}", "./" * 2000 + f"l{number + 1}") for number in range(250)]
+    return [*links, *(entry(f"l0/{number}") for number in range(999))]
+
+
 GOOD = [entry("f", b"data" * 999, mode=0o755), entry("g")]
 ARM = b"\x7fELF".ljust(18, b"\1") + b"\xb7\0"
 BAD = {
@@ -115,6 +131,14 @@ BAD = {
     ),
     "decompression bomb": lambda at: with_layer(at, zeros(4 << 30), pack=bytes),
     "looks like a decompression bomb": lambda at: at.write_bytes(zeros(4 << 30)),
+    "a decompression bomb: its": lambda at: write_image(
+        at, *[[sparse(90_000, 1)]] * 4, [entry("f")]
+    ),
+    "headers are past the limit": lambda at: write_image(at, [sparse(500_000, 0)]),
+    "links take too long": lambda at: write_image(at, chain_of_links()),
+    "take too long for its size": lambda at: write_image(
+        at, GOOD, [*(entry(f"d/{n}") for n in range(4000)), *[entry(".wh..wh..opq")] * 4000]
+    ),
     "no program can be given": lambda at: write_image(at, GOOD, Cmd=["a\0b"]),
 }
 
@@ -160,9 +184,12 @@ def test_a_path_is_imported_once_and_again_when_it_has_changed(owner):
     assert owner.sh(run.format("other/app")).out == "9"
     (owner.home / "app").rename(owner.home / "old")
     write_image(owner.home / "app", small_system(), [entry("version", b"2")])
-    assert owner.sh(run.format("./app")).out == "2"
+    assert owner.sh(run.format("app")).out == "2"
     names = [(it["name"][:4], it["revision"]) for it in owner.json("vclust image list --json")]
     assert names == [("app", 2), ("app-", 1)]
+    owner.sh("vclust alloc --image ./app -- vclust save vm0")
+    (owner.home / "app/index.json").touch()
+    assert "as the image app-" in owner.sh(run.format("./app")).err  # and so hides no saved work
     assert "docker://NAME" in owner.sh(run.format("python:3.12"), 2).err
 
 
@@ -171,14 +198,16 @@ def test_a_sif_from_apptainer_has_its_environment_and_its_runscript(owner):
     recipe = """Bootstrap: localimage
 From: root
 %environment
-    export FROM_RECIPE="$(echo computed) value" PATH=/opt/tool:$PATH
+    export FROM_RECIPE="$(echo computed) $USER ${OWN:-}" PATH=/opt/tool:$PATH
 %runscript
     echo "ran: $FROM_RECIPE, ${PATH%%:*}"
 """
     owner.write("app.def", recipe)
     owner.sh("mkdir root; tar -xf root.tar -C root")
     apptainer.build(owner.home / "app.sif", owner.home / "app.def")
-    assert owner.sh("vclust run --image ./app.sif").out == "ran: computed value, /opt/tool\n"
+    templates(owner, "app: {inherits: tiny, user-data: 'would be refused'}")
+    found = owner.sh("vclust run --image ./app.sif --user app --env OWN=given").out
+    assert found == "ran: computed app given, /opt/tool\n"
     whole = (owner.home / "app.sif").read_bytes()
     start = whole.index(b"hsqs")
     assert zlib.decompressobj().decompress(whole[start + 96 :][:999])  # a block of a file's

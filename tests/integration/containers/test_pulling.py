@@ -23,14 +23,16 @@ def test_a_pull_takes_stored_credentials_follows_redirects_and_retries(owner, re
     assert owner.sh(f"vclust image pull {reference}").out == "app-1.0@1\n"
     assert len(registry.blobs.seen) >= 4
     assert [it for it in registry.blobs.seen if "Authorization" in it] == []
+    owner.sh("vclust alloc app-1.0 -- vclust save vm0")
     assert owner.sh(f"vclust image pull docker://{reference}").out == "app-1.0@1\n"
+    owner.sh("vclust image delete app-1.0@2")
     assert "its tag" in owner.sh(f"vclust image pull {reference}.1", 2).err
 
     write_image(tmp_path / "new", small_system(), [entry("version", b"2\n")])
     registry.push(f"oci:{tmp_path}/new", "library/app:1.0")
     run = f"vclust run --image docker://{reference} -- cat /version"
     assert owner.sh(run).out == "1\n"
-    assert owner.sh(f"vclust image pull {reference} && {run}").out == "app-1.0@2\n2\n"
+    assert owner.sh(f"vclust image pull {reference} && {run}").out == "app-1.0@3\n2\n"
 
     write_image(tmp_path / "arm", small_system(), architecture="arm64")
     registry.push(f"oci:{tmp_path}/arm", "arm")

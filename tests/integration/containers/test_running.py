@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.support import current_qemu
-from tests.support.containers import CAPABILITY, entry, program, small_system, write_image
+from tests.support.containers import CAPABILITY, entry, program, small_system, symlink, write_image
 from tests.support.guests import NO_USER_NAMESPACES, templates
 
 TOOLS = "/.vclust/bin"
@@ -44,7 +44,12 @@ with vclust.allocate(image="app", disks="64M:/d") as cluster:
 
 
 def test_an_image_of_one_program_has_copies_tasks_services_scripts_and_modules(owner):
-    write_image(owner.home / "bare", [program("echo")], User="4321", Entrypoint=["/echo", "hi"])
+    write_image(
+        owner.home / "bare",
+        [program("echo"), symlink("home", "var/home")],
+        User="4321",
+        Entrypoint=["/echo", "hi"],
+    )
     owner.write("note", "text\n")
     owner.write(
         "job",

@@ -36,7 +36,8 @@ def with_image(request: Request, reporter: Reporter) -> WithImage:
     name, image = request.image, request.image
     if revision:
         scope = "user" if revision.repository == load_settings().image_dir else "site"
-        name, image = revision.name, f"{scope}:{revision.label}"
+        # With its number, the name is no template's, whose mounts it must not get unasked.
+        name, image = revision.label, f"{scope}:{revision.label}"
     definition = f"{name}:{count}" if is_count else request.definition
     config = revision and revision.container
     command = (*config.entrypoint, *config.cmd) if config else ()
@@ -44,12 +45,14 @@ def with_image(request: Request, reporter: Reporter) -> WithImage:
 
 
 def _revision(text: str, reporter: Reporter) -> Revision | None:
-    """An image's name comes before a file of that name."""
+    """An image's name comes before a file of that name, unless it was made of that file."""
     settings = load_settings()
     images = Images(settings)
     named = re.fullmatch(rf"(?:(?:user|site|global):)?({NAME})(?:@[0-9]+)?", text)
     if named and named[1] in ("tiny", HOSTFS, *images.names()):
-        return images.for_template(text)
+        found = images.for_template(text)
+        if not (found and found.origin == os.path.abspath(text) and os.path.exists(text)):
+            return found
     from ..importing import Importer, source_of
 
     source = source_of(text)

@@ -28,8 +28,9 @@ def add_user(name: str, uid: int, gid: int, home: str = "") -> None:
             has_logins = os.getpid() != 1 and os.path.isdir("/etc/skel")
             if has_logins and not run("cp", "-R", "/etc/skel", home):
                 run("chown", "-R", f"{uid}:{gid}", home)
-            os.makedirs(home, exist_ok=True)
-            os.chown(home, uid, gid)
+            with suppress(OSError):  # an image's /home may be anything
+                os.makedirs(os.path.realpath(home), exist_ok=True)
+                os.chown(home, uid, gid)
 
 
 def adjust_user(name: str, shell: str, *groups: str) -> None:

@@ -4,20 +4,18 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..programs import BUSYBOX, GUEST_PATH, TOOLS
+from ..programs import BUSYBOX, TOOLS
 from . import mounts
 
 _DISK = "/dev/vda"
 _PLACE = "/mnt"
 _KEPT = ("proc", "sys", "dev", ".vclust")
 _OWN_FILES = ("hosts", "hostname", "resolv.conf", "machine-id")  # in /etc
+_SCRATCH_VARIABLES = ("TMPDIR", "TMP", "TEMP", "XDG_RUNTIME_DIR")  # may be read-only in hostfs
 _READ_SCRIPTS = f"""
-for script in "$0"/*.sh; do [ ! -f "$script" ] || . "$script"; done >&2
+for script in "$0"/*.sh; do [ ! -f "$script" ] || . "$script"; done >&2 </dev/null
 exec {TOOLS}/cat /proc/self/environ
 """
-
-variables: dict[str, str] = {}  # that the image's scripts have set
-is_hosts = False
 
 
 class Root(NamedTuple):
@@ -27,11 +25,22 @@ class Root(NamedTuple):
     read_only: tuple[str, ...] = ()  # the host's directories that hold data
 
 
+_current = Root()
+
+
+def adapted(env: dict[str, str]) -> dict[str, str]:
+    """A command's variables, as this root wants them. The caller is that command's process."""
+    for name in _SCRATCH_VARIABLES if _current.home else ():
+        if name in env and not os.access(env[name], os.W_OK):
+            del env[name]
+    return _after_scripts(_current.env_scripts, env) if _current.env_scripts else env
+
+
 def enter(root: Root, share_kind: str) -> None:
     from .. import libc
 
-    global is_hosts
-    is_hosts = bool(root.home)
+    global _current
+    _current = root
     if not os.path.exists(_DISK):
         raise OSError("this kernel needs virtio_blk and ext4 for a root on a disk")
     mounts.mount_disk(_DISK, _PLACE)
@@ -53,7 +62,7 @@ def enter(root: Root, share_kind: str) -> None:
     os.chdir("/")
     if root.home:
         libc.mount("run", "/run", "tmpfs", options="mode=755")
-        os.mkdir("/run/lock", 0o1777)
+        os.chmod(_directory("/run/lock"), 0o1777)
     _furnish(root)
 
 
@@ -90,8 +99,6 @@ def _furnish(root: Root) -> None:
             with suppress(OSError):
                 os.makedirs(os.path.dirname(places[0]), exist_ok=True)
                 os.symlink(BUSYBOX, places[0])
-    if root.env_scripts:
-        variables.update(_set_by_scripts(root.env_scripts))
 
 
 def _directory(path: str, may_be_link: bool = False) -> str:
@@ -102,14 +109,14 @@ def _directory(path: str, may_be_link: bool = False) -> str:
     return path
 
 
-def _set_by_scripts(directory: str) -> dict[str, str]:
+def _after_scripts(directory: str, env: dict[str, str]) -> dict[str, str]:
     shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
-    argv, env = [shell, "-c", _READ_SCRIPTS, directory], {"PATH": GUEST_PATH, "HOME": "/root"}
+    argv = [shell, "-c", _READ_SCRIPTS, directory]
     reader, writer = os.pipe()
     pid = os.posix_spawn(shell, argv, env, file_actions=[(os.POSIX_SPAWN_DUP2, writer, 1)])
     os.close(writer)
     with open(reader, "rb") as output:
         found = dict(os.fsdecode(row).partition("=")[::2] for row in output.read().split(b"\0"))
     if os.waitpid(pid, 0)[1] or len(found) < 2:
-        raise OSError(f"the image's scripts in {directory} failed; its console says why")
-    return {k: v for k, v in found.items() if k not in ("", "_", "HOME", "PWD", "OLDPWD", "SHLVL")}
+        raise OSError(f"the image's scripts in {directory} failed")
+    return {k: v for k, v in found.items() if k not in ("", "_", "OLDPWD", "SHLVL")}

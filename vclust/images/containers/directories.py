@@ -65,7 +65,8 @@ def _node(root: Root, path: bytes, status: os.stat_result) -> Node:
 
 
 def _pieces(root: Root, path: bytes, size: int) -> Iterator[Piece]:
-    with os_errors_as(UsageError, f"cannot read {os.fsdecode(path)}"), open(path, "rb") as file:
+    failure, hint = f"cannot read {os.fsdecode(path)}", "If the tree is yours: chmod -R u+rX TREE"
+    with os_errors_as(UsageError, failure, hint), open(path, "rb") as file:
         for offset in range(0, size, CHUNK):
             root.budget.spend(wanted := min(size - offset, CHUNK))
             if len(data := file.read(wanted)) < wanted:

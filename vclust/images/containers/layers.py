@@ -1,9 +1,11 @@
 """Applies a tar archive to a root: a layer with its whiteouts, or a whole tree."""
 
+import re
 import stat
+import struct
 import tarfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
 
 from ..filesystem.ext4 import Piece
@@ -15,6 +17,8 @@ _WHITEOUT, _OPAQUE = b".wh.", b".wh..wh..opq"
 _ATTRIBUTE = "SCHILY.xattr."
 _MAX_SPARSE_PIECES = 100_000
 _LATEST = Decimal(2**34)
+_ACL_ENTRY = r"(user|group|mask|other):([^:,\n]{0,256}):([r-][w-][x-])(?::([0-9]+))?"
+_ACL_TAGS = {"user": 1, "group": 4, "mask": 16, "other": 32}  # twice that for a named one
 _KINDS = {
     **dict.fromkeys(tarfile.REGULAR_TYPES, stat.S_IFREG),
     tarfile.DIRTYPE: stat.S_IFDIR,
@@ -27,6 +31,23 @@ _KINDS = {
 
 def _bytes(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
+
+
+def _acls(headers: Mapping[str, str]) -> dict[bytes, bytes]:
+    """The attributes for the text that `tar --acls` writes."""
+    found = {}
+    for kind in ("access", "default"):
+        rows = set()
+        for entry in re.findall(_ACL_ENTRY, headers.get(f"SCHILY.acl.{kind}", "")):
+            tag, name, rights, number = entry
+            who = number or name
+            if re.fullmatch("[0-9]{0,9}", who):  # a name is some other host's, and gets no rights
+                bits = sum(4 >> place for place, right in enumerate(rights) if right != "-")
+                rows.add((_ACL_TAGS[tag] << bool(who), int(who or 2**32 - 1), bits))
+        if rows:
+            entries = (struct.pack("<HHI", tag, bits, who) for tag, who, bits in sorted(rows))
+            found[f"system.posix_acl_{kind}".encode()] = struct.pack("<I", 2) + b"".join(entries)
+    return found
 
 
 class TarReader:
@@ -71,6 +92,7 @@ class TarReader:
         waiting = [(directory, name) for name in names]
         while waiting:
             directory, name = waiting.pop()
+            self._root.budget.work(1)
             if name not in self._written.get(directory, ()):
                 directory.entries.pop(name, None)
             else:
@@ -98,6 +120,8 @@ class TarReader:
             for key, value in headers.items()
             if key.startswith(_ATTRIBUTE)
         }
+        if not self._is_layer:  # container engines ignore these
+            attributes = _acls(headers) | attributes
         node = self._root.node(
             path,
             _KINDS[member.type] | member.mode & 0o7777,

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterable, Iterator, Mapping
 
 from ...model.text import quoted
-from ..filesystem.attributes import attribute_block, can_keep
+from ..filesystem.attributes import BLOCK, attribute_block, can_keep
 from ..filesystem.ext4 import MAX_LINKS, Ext4Writer, Piece
 from ..filesystem.tree import Node, directory
 from .streams import Budget, Refused
@@ -71,14 +71,14 @@ class Root:
             except ValueError as error:
                 raise refusal(path, error) from None
             node.attributes = kept
-        self._charge(len(target) + sum(map(len, (*kept, *kept.values()))), files=0)
+        self._charge(len(target) + sum(map(len, (*kept, *kept.values()))), files=bool(kept))
         return node
 
     def store(self, path: bytes, node: Node, size: int, pieces: Iterable[Piece]) -> None:
         if not 0 <= size <= _MAX_FILE_SIZE:
             raise refusal(path, "its size is not valid")
         self._has_program |= bool(node.mode & 0o111)
-        self._disk.store(node, size, self._noting_machine(pieces) if node.mode & 0o111 else pieces)
+        self._disk.store(node, size, self._watched(node, pieces))
 
     def add(self, path: bytes, parent: Node, name: bytes, node: Node) -> None:
         """Put a node in a directory. A directory that is there already keeps its files."""
@@ -115,6 +115,7 @@ class Root:
     def resolve(self, path: bytes, names: list[bytes]) -> tuple[list[bytes], Node | None]:
         """Follow symbolic links as the guest would. Return where that ends, and what is there."""
         waiting, followed = names[::-1], 0
+        self.budget.work(len(names))
         found: list[bytes] = []
         nodes: list[Node | None] = [self.top]
         while waiting:
@@ -125,6 +126,7 @@ class Root:
             elif node and node.target:
                 if (followed := followed + 1) > _MAX_FOLLOWED:
                     raise refusal(path, "its symbolic links form a loop")
+                self.budget.work(1 + node.target.count(b"/"))
                 waiting += reversed(node.target.split(b"/"))
                 if node.target.startswith(b"/"):
                     del found[:], nodes[1:]
@@ -151,14 +153,20 @@ class Root:
         self._charge(len(name), files=1)
 
     def _charge(self, size: int, files: int) -> None:
-        """Count what stays in memory. Long names, targets and attributes count as more files."""
+        """Count what stays in memory, and a block for each file. Long names count as more files."""
+        self.budget.spend(BLOCK * files)
         self._count += files + size // 256
         if self._count > MAX_FILES:
             raise Refused(f"it is past the limit of {MAX_FILES:,} files")
 
-    def _noting_machine(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+    def _watched(self, node: Node, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        """Note what machine a program is for. Each piece after a hole counts as a file."""
+        charged = 1
         for offset, data in pieces:
-            if not offset and data.startswith(b"\x7fELF"):
+            if len(node.extents) > charged:
+                self._charge(0, files=1)
+                charged += 1
+            if not offset and node.mode & 0o111 and data.startswith(b"\x7fELF"):
                 machine = int.from_bytes(data[18:20], "little")
                 self._machines.add(_MACHINES.get(machine, "another kind of CPU"))
             yield offset, data

@@ -73,7 +73,10 @@ class SquashReader:
         if version != 4 or not 4096 <= self._block_size <= 1 << 20 or used > self._part.size:
             raise ValueError("its SquashFS is not whole")
         if method not in _METHODS:
-            raise Refused("its compression is not gzip, xz or zstd", "Build it with one of those.")
+            raise Refused(
+                "its compression is not gzip, xz or zstd",
+                "Build it with one of those, as by mksquashfs -comp zstd.",
+            )
         self._decompressor = DECOMPRESSORS[_METHODS[method]]
         return int(top)
 

@@ -24,6 +24,9 @@ else:
 CHUNK = 1 << 20
 MAX_UNPACKED = 200 << 30
 _FREE, _RATIO = 1 << 30, 100  # an image may unpack to the first, plus its size times the second
+_FREE_STEPS, _STEPS_A_BYTE = 5_000_000, 20  # the same for the work on its paths and headers
+_MAX_HEADERS = 4 << 20  # bytes, of one member of a tar archive
+_MAX_GLOBAL_HEADERS = 100
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b\x08": gzip.open,
     b"\x28\xb5\x2f\xfd": zstd.open,
@@ -87,6 +90,12 @@ class Budget:
         self._limit = min(_FREE + _RATIO * packed, MAX_UNPACKED)
         self._on_progress = on_progress
         self._spent = 0
+        self._steps = _FREE_STEPS + _STEPS_A_BYTE * packed
+
+    def work(self, steps: int) -> None:
+        self._steps -= steps
+        if self._steps < 0:
+            raise Refused("it looks like a bomb: its headers and links take too long for its size")
 
     def expect(self, count: int) -> None:
         if self._spent + count <= self._limit:
@@ -116,7 +125,8 @@ class Unpacked:
         for magic, opener in _OPENERS.items():
             if head.startswith(magic):
                 self._file, self.is_compressed = opener(self._packed), True
-        self._budget = budget
+        self.budget = budget
+        self.header_room = sys.maxsize  # what tarfile may still read for one member
         self._position = 0
         self.hash = hashlib.new(algorithm) if algorithm else None
         self.last = b""  # what the last read gave
@@ -127,11 +137,14 @@ class Unpacked:
     def read(self, size: int) -> bytes:
         if not 0 <= size <= CHUNK:  # tarfile would take in a header of any size
             raise Refused(f"it has a header of {size} bytes, which is past the limit of 1 MiB")
+        self.header_room -= size
+        if self.header_room < 0:
+            raise Refused(f"a file's headers are past the limit of {_MAX_HEADERS >> 20} MiB")
         try:
             self.last = data = self._file.read(size)
         except UNPACKING_ERRORS as error:
             raise Damaged(error) from None
-        self._budget.spend(len(data))
+        self.budget.spend(len(data))
         self._position += len(data)
         if self.hash:
             self.hash.update(data)
@@ -148,7 +161,8 @@ class Unpacked:
     def seek(self, position: int) -> None:
         if position < self._position:
             raise Damaged("a header points backwards")
-        self._budget.expect(position - self._position)
+        self.budget.expect(position - self._position)
+        self.header_room += position - self._position
         while position > self._position:
             self.exactly(min(position - self._position, CHUNK))
 
@@ -161,10 +175,17 @@ def members(stream: Unpacked, needs_end: bool) -> Iterator[tarfile.TarInfo]:
     """A tar archive's entries. tarfile alone takes a damaged header for the archive's end."""
     with _tar_errors(stream):
         source: Any = stream
+        stream.header_room = _MAX_HEADERS
         archive: Any = tarfile.TarFile(fileobj=source, encoding="utf-8", errors="surrogateescape")
         while member := archive.next():
             archive.members.clear()
+            if len(archive.pax_headers) > _MAX_GLOBAL_HEADERS:
+                raise Refused("it has too many global headers")
+            stream.budget.work((_MAX_HEADERS - stream.header_room) // 32)
+            stream.header_room = sys.maxsize
             yield member
+            stream.header_room = _MAX_HEADERS
+    stream.header_room = sys.maxsize
     if any(stream.last) or (needs_end and not stream.last):
         raise Damaged("a header is not valid" if stream.last else "it has no end")
 

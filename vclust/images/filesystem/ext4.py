@@ -60,6 +60,7 @@ class Ext4Writer:
     def store(self, node: Node, size: int, pieces: Iterable[Piece]) -> None:
         """Write a file's data, which comes in order. What is left out, or zero, is a hole."""
         extents: list[Extent] = []
+        node.size, node.extents = size, extents
         for offset, data in pieces:
             if _ZEROS.startswith(data):
                 continue
@@ -70,7 +71,6 @@ class Ext4Writer:
             self._take(end - start - count)
             self._disk.write((place - start) * BLOCK + offset, data)
             extents[len(extents) - bool(count) :] = [(start, place, end - start)]
-        node.size, node.extents = size, extents
 
     def finish(self, root: Node, has_journal: bool = True) -> None:
         """Write the tree. The data of files that are no longer in it is wiped."""

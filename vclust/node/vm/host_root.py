@@ -65,6 +65,8 @@ def write_disk(path: Path, data: list[str]) -> None:
             is_data = any(f"{place}/".startswith(f"{it}/") for it in data)
             if not is_data and not os.access(place, os.R_OK) and (node := _like(place)):
                 _cover(top, place, node)
+                content = os.fsencode(_stand_in(place))
+                disk.store(node, len(content), [(0, content)])
         for place in _GUESTS_FILES:
             _cover(top, place, Node(stat.S_IFREG | 0o644))
         with ignored(FileNotFoundError):
@@ -74,8 +76,18 @@ def write_disk(path: Path, data: list[str]) -> None:
         disk.finish(top)
 
 
+def _stand_in(place: str) -> str:
+    """The content for a closed file. Without these two, `su` and `sudo` would refuse root."""
+    if place == "/etc/sudoers":
+        return f"root, #{os.getuid()} ALL=(ALL:ALL) NOPASSWD: ALL\n"
+    if place == "/etc/shadow":
+        rows = os.fsdecode(Path("/etc/passwd").read_bytes()).splitlines()
+        return "".join(f"{row.partition(':')[0]}:*:::::::\n" for row in rows)
+    return ""
+
+
 def _cover(top: Node, place: str, node: Node) -> None:
-    """Put an empty file or directory over the host's."""
+    """Put a file or an empty directory over the host's."""
     names, here, parent = [*Path(place).parts[1:]], "", top.entries[b"system-upper"]
     if names[0] == "tmp":
         here, parent = "/" + names.pop(0), top.entries[b"tmp-upper"]
