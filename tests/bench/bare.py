@@ -8,24 +8,28 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from tests.support.specs import tiny_spec
+from msgspec.structs import replace
+
 from vclust.config.settings import load_settings
 from vclust.guest import wire
 from vclust.guest.command import Command
 from vclust.guest.wire import Kind
-from vclust.images.tiny.build import obtain_tiny
 from vclust.model.report import Reporter
+from vclust.model.request import Request
 from vclust.vm import warm
+from vclust.vm.host_check import with_cached_files
 from vclust.vm.layout import laid_out
 from vclust.vm.qemu.binary import find_qemu
 from vclust.vm.qemu.command_line import command_line, ram_in_file, with_control
+from vclust.vm.spec import Size
+from vclust.vm.templates.catalogue import Catalogue
 
 
 class BareVm:
-    def __init__(self, qemu, spec, empty, image=None):
+    def __init__(self, qemu, spec, image=None):
         self.ends, theirs = zip(*(socket.socketpair() for _ in range(4)), strict=True)
         fds = monitor, console, agent, network = [end.fileno() for end in theirs]
-        backends = [str(agent), f"socket,fd={network}", *(empty for _ in spec.devices[2:])]
+        backends = [str(agent), f"socket,fd={network}", "", "", spec.boot.modules]
         ram = ram_in_file(image.memory, is_written=False) if image else ""
         argv = with_control(command_line(qemu, spec, "bare", backends, ram), monitor, console)
         argv = [*argv, "-incoming", "defer"] if image else [a for a in argv if a != "-S"]
@@ -80,15 +84,18 @@ class BareVm:
 
 
 class Bare:
-    def __init__(self, empty):
-        self.settings, self.empty = load_settings(), str(empty)
+    def __init__(self):
+        self.settings = load_settings()
         self.qemu = find_qemu(self.settings)
-        self.spec = laid_out(tiny_spec(*obtain_tiny(self.settings, "", Reporter())), self.qemu, 1)
+        catalogue = Catalogue(self.settings)
+        spec = catalogue.specs(catalogue.size(Request("tiny")))["tiny"]
+        spec = replace(with_cached_files(self.settings, spec, Reporter()), size=Size(1, 256))
+        self.spec = laid_out(spec, self.qemu, 1)
 
     def cold_boot(self):
         """Seconds until the agent answers."""
         begun = time.perf_counter()
-        with closing(BareVm(self.qemu, self.spec, self.empty)) as vm:
+        with closing(BareVm(self.qemu, self.spec)) as vm:
             vm.greet()
             return time.perf_counter() - begun
 
@@ -99,7 +106,7 @@ class Bare:
             image, vms = entry.open(), []
 
             def first_command(_):
-                vms.append(vm := BareVm(self.qemu, self.spec, self.empty, image))
+                vms.append(vm := BareVm(self.qemu, self.spec, image))
                 vm.resume(image.state)
                 vm.greet()
                 vm.run_true()

@@ -116,7 +116,7 @@ def first_use():
 
 
 def one_vm(runs, scratch):
-    bare, name = Bare(scratch), "bare QEMU cold boot"
+    bare, name = Bare(), "bare QEMU cold boot"
     warm = command(VCLUST, *NEW, "tiny", "--", "true")
     cold = command(VCLUST, *NEW, "tiny", "--cold", "--", "true")
     warm()
@@ -131,7 +131,7 @@ def one_vm(runs, scratch):
 
 
 def many_vms(runs, scratch):
-    bare = Bare(scratch)
+    bare = Bare()
     seconds(VCLUST, *NEW, "tiny", "--", "true")
     with etcd_running():
         work, base = medians(
