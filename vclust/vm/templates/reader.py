@@ -38,7 +38,9 @@ from ..spec import Boot, QemuChoices, Size, VmSpec, checked_mount, is_late
 from .values import TemplateValues, expand
 
 _WITH_DISK = Template("", is_vm=True, memory=1024, least_memory=128, overhead=192)
-_HOSTFS = _WITH_DISK._replace(overhead=96)
+# Both have passt beside QEMU. A container has tiny's memory, so as to share its warm image.
+_HOSTFS = _WITH_DISK._replace(overhead=128)
+_CONTAINER = BUILT_IN["tiny"]._replace(overhead=128)
 _DISK_TIMEOUT_FACTOR = 10
 _NEED_A_DISK = (
     *("user-data", "instance-id", "cloud-init", "persistent-drives", "firmware"),
@@ -73,7 +75,8 @@ class TemplateReader(TemplateValues):
     def template(self) -> Template:
         if self._name == "host":
             return BUILT_IN["host"]
-        base = _WITH_DISK if self._has_disk else _HOSTFS if self._is_hostfs else BUILT_IN["tiny"]
+        base = _WITH_DISK if self._has_disk else BUILT_IN["tiny"]
+        base = _CONTAINER if self._container else _HOSTFS if self._is_hostfs else base
         with self.blaming("cpus"):
             if not 1 <= (cpus := int(self._get("cpus", "1"))) <= MAX_CPUS:
                 raise UsageError(f"a VM can have 1 to {MAX_CPUS} CPUs.")
