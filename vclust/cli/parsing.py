@@ -28,7 +28,7 @@ class ForScheduler(_Passing):
         own, foreign = self._sort(ctx, args[:split], has_command=split < len(args))
         rest = super().parse_args(ctx, own)
         ctx.params["scheduler_args"] = tuple(foreign)
-        if foreign and ctx.params.get("new", "") is None:
+        if foreign and ctx.params.get("new", "") is None and ctx.params["image"] is None:
             raise self._unknown(ctx, foreign[0])
         # A command that began without `--` keeps any that it has.
         has_begun = not ctx.allow_interspersed_args and ctx.params.get("words")
@@ -56,6 +56,7 @@ class ForScheduler(_Passing):
         foreign: list[str] = []
         needs_word = ctx.allow_interspersed_args or not has_command  # a definition, or a command
         needs_word &= "-r" not in known or not any(w.startswith(("-r", "--restore")) for w in args)
+        needs_word &= not any(word.partition("=")[0] == "--image" for word in args)
         needs_word &= "--nodes" not in known  # doctor's list is optional
         while left:
             word = left.pop()

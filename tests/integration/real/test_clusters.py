@@ -88,9 +88,9 @@ def test_tasks_on_two_hosts_share_a_log_on_nfs_and_are_resumed_from_it(lab):
 
 def test_a_container_from_nfs_and_hostfs_with_a_home_on_nfs_run_under_kvm(lab):
     lab.sh("mkdir -p root/bin work; cp /usr/bin/busybox root/bin/uname")
-    assert lab.out("vclust run --nodelist b --image ./root -- uname") == "Linux"
+    assert lab.out("vclust run --nodelist=b --image ./root -- uname") == "Linux"
     script = "id -u >result; ls ~/root; ! touch ~/lost 2>/dev/null"
-    run = f"vclust run --nodelist b --mem-per-cpu 256M --new hostfs -- sh -ec '{script}'"
+    run = f"vclust run --nodelist=b --mem-per-cpu 256M --new hostfs -- sh -ec '{script}'"
     assert lab.out(f"cd work; {run}; ls >/dev/null; cat result").split() == ["bin", "0"]
 
 

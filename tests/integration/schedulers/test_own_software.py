@@ -24,6 +24,7 @@ def test_an_image_is_imported_on_the_login_node_and_runs_on_the_others(plain):
     found = plain.out("vclust alloc -N2 -J app --image ./app 2 -- sh -e job | sort")
     assert found.splitlines() == ["vm0: b 1", "vm1: b 1"]
     assert len({vm["host"] for vm in plain.job("app")["vms"]}) == 2
+    assert plain.out("vclust run --image app -p debug -- cat /version") == "1"
     plain.sh("vclust image delete app")
 
 

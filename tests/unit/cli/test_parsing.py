@@ -4,6 +4,7 @@ import pytest
 
 from vclust.cli.commands.allocate import alloc
 from vclust.cli.commands.reference import pages
+from vclust.cli.commands.run import run
 from vclust.cli.commands.ssh import ssh
 from vclust.cli.main import vclust
 
@@ -29,6 +30,20 @@ def parse(command, line):
 def test_unknown_options_are_the_schedulers_and_never_take_the_definition(line, own, passed_on):
     expected = own | {"words": ("tiny",), "scheduler_args": tuple(passed_on.split())}
     assert expected.items() <= parse(alloc, line).items()
+
+
+@pytest.mark.parametrize(
+    ("command", "line", "words", "passed_on"),
+    [
+        (alloc, "--image x -N 2", (), "-N 2"),
+        (alloc, "-N 2 --image=x --hold 4", ("4",), "-N 2 --hold"),
+        (run, "--image x -p debug", (), "-p debug"),
+        (run, "-p debug --image x ls -l", ("ls", "-l"), "-p debug"),
+    ],
+)
+def test_with_an_image_no_word_is_needed(command, line, words, passed_on):
+    found = parse(command, line)
+    assert (found["words"], found["scheduler_args"]) == (words, tuple(passed_on.split()))
 
 
 @pytest.mark.parametrize("own", ["-j 7", "-j7", "--job=7"])
