@@ -33,7 +33,9 @@ class BareVm:
         ram = ram_in_file(image.memory, is_written=False) if image else ""
         argv = with_control(command_line(qemu, spec, "bare", backends, ram), monitor, console)
         argv = [*argv, "-incoming", "defer"] if image else [a for a in argv if a != "-S"]
-        self.qemu = subprocess.Popen(argv, pass_fds=[*fds, *(image.fds if image else ())])
+        self.qemu = subprocess.Popen(
+            argv, pass_fds=[*fds, *(image.fds if image else ())], stderr=subprocess.DEVNULL
+        )
         for end in theirs:
             end.close()
         for end in self.ends:

@@ -15,6 +15,7 @@ from .loop import Loop
 from .process import Process
 from .process_tree import has_child, signal_children
 from .programs import BUSYBOX
+from .setup import mounts
 from .setup.machine import Machine, configure
 from .wire import Kind, Payload
 
@@ -198,7 +199,10 @@ class Agent:
             self._loop.stop()
         elif not self._stopped:
             self._stopped = True
-            os.sync()
+            if self._is_init:
+                mounts.sync_all_but_root()
+            else:
+                os.sync()
             self._link.send(Kind.STOPPED)
 
 

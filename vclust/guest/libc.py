@@ -23,6 +23,12 @@ def forget_names(path: str) -> None:
         os.close(fd)
 
 
+def sync(path: str) -> None:
+    """Write back one file system."""
+    _libc.syncfs(fd := os.open(path, os.O_RDONLY))
+    os.close(fd)
+
+
 def adopt_orphans() -> None:
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 

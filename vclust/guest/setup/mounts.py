@@ -6,7 +6,7 @@ QEMU cannot save a VM while one is mounted through 9p.
 import json
 import os
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from .. import faults, freezer
@@ -42,13 +42,14 @@ _uses_virtiofs = False
 
 def mounted() -> list[list[str]]:
     """Each mount's source, place, type and options, in the order of mounting."""
+    rows = (row.split(" ")[:4] for row in read("/proc/mounts").split("\n")[:-1])
+    return [[_unescaped(source), _unescaped(path), *rest] for source, path, *rest in rows]
 
-    def plain(field: str) -> str:
-        for character in " \t\n\\":
-            field = field.replace(f"\\{ord(character):03o}", character)
-        return field
 
-    return [list(map(plain, row.split(" ")[:4])) for row in read("/proc/mounts").split("\n")[:-1]]
+def _unescaped(field: str) -> str:
+    for character in " \t\n\\" if "\\" in field else "":
+        field = field.replace(f"\\{ord(character):03o}", character)
+    return field
 
 
 def load_drivers() -> None:
@@ -96,9 +97,21 @@ def refresh() -> None:
     if _uses_virtiofs:
         from .. import libc
 
-        for tag, path, kind, _ in mounted():
-            if kind == "virtiofs" and tag != SYSTEM_TAG:
-                libc.forget_names(path)
+        rows = (row for row in read("/proc/self/mountinfo").split("\n") if " - virtiofs " in row)
+        # One mount of each file system will do.
+        for path in {it[2]: it[4] for it in (row.split(" ") for row in rows)}.values():
+            libc.forget_names(_unescaped(path))
+
+
+def sync_all_but_root() -> None:
+    """For the end of a VM whose root goes with it."""
+    from .. import libc
+
+    for source, path, kind, options in mounted():
+        is_stored = kind in ("9p", "virtiofs") or source.startswith("/") or ":" in source
+        if is_stored and path != "/" and options.startswith("rw"):
+            with suppress(OSError):
+                libc.sync(path)
 
 
 def _disk(serial: str) -> str:

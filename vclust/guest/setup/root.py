@@ -63,7 +63,8 @@ def enter(root: Root, share_kind: str) -> None:
     if root.home:
         libc.mount("run", "/run", "tmpfs", options="mode=755")
         os.chmod(_directory("/run/lock"), 0o1777)
-    _furnish(root)
+    else:
+        _furnish(root)
 
 
 def _assemble_host(share_kind: str) -> str:

@@ -9,6 +9,7 @@ import re
 import stat
 from pathlib import Path
 
+from ...guest.programs import BUSYBOX
 from ...images.filesystem.ext4 import Ext4Writer
 from ...images.filesystem.tree import Node, directory
 from ...model.container import ROOT_SIZE
@@ -36,7 +37,7 @@ _MAY_BE_CLOSED = (
 )
 _ROOM = 64 << 30  # a larger file system takes longer to mount
 _OPAQUE = {b"trusted.overlay.opaque": b"y"}
-# The agent writes these as it starts, which is quicker if they are there.
+# The agent writes these as it starts, which is quicker if they are there, and are no links.
 _GUESTS_FILES = ("/etc/hostname", "/etc/machine-id", "/etc/resolv.conf")
 
 
@@ -69,6 +70,9 @@ def write_disk(path: Path, data: list[str]) -> None:
                 disk.store(node, len(content), [(0, content)])
         for place in _GUESTS_FILES:
             _cover(top, place, Node(stat.S_IFREG | 0o644))
+        if not os.path.lexists("/sbin/modprobe"):
+            link = Node(stat.S_IFLNK | 0o777, target=BUSYBOX.encode())
+            _cover(top, os.path.realpath("/sbin/modprobe"), link)
         with ignored(FileNotFoundError):
             names = Path("/etc/hosts").read_bytes()
             _cover(top, "/etc/hosts", hosts := Node(stat.S_IFREG | 0o644))

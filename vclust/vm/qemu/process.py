@@ -22,6 +22,7 @@ from .command_line import with_control
 logging.getLogger("qemu.qmp").addHandler(logging.NullHandler())
 _EXIT_SECONDS = 3
 _FAULTS = ("internal-error", "io-error", "guest-panicked", "watchdog")
+_UNPLUGGED = b"is not connected to host network"  # its warning about a card that is meant to be so
 _RESTORED_AT_ONCE = 64 << 20
 
 
@@ -85,9 +86,9 @@ class QemuProcess:
 
     def describe_exit(self) -> str:
         self.drain()
-        return (
-            f"QEMU {spawn.describe_exit(self.exited.result())}{spawn.excerpt(self._error_output)}"
-        )
+        said = self._error_output.splitlines(keepends=True)
+        errors = b"".join(line for line in said if _UNPLUGGED not in line)
+        return f"QEMU {spawn.describe_exit(self.exited.result())}{spawn.excerpt(errors)}"
 
     def drain(self) -> None:
         """Take in what the console and QEMU have already said."""
