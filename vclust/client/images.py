@@ -85,8 +85,8 @@ class ImageStore:
             raise UsageError(f"{target} exists.", hint)
         if not path.parent.is_dir():
             raise UsageError(f"there is no directory {path.parent}.")
-        revision = None if reference == "tiny" else self._images.find(reference)
-        revision = revision or self._images.for_template(reference)
+        is_tiny = reference == "tiny"  # the one built-in guest that has files to export
+        revision = self._images.for_template(reference) if is_tiny else self._images.find(reference)
         if kind and not (revision and revision.layers):
             raise UsageError(f"{reference} has no disk, so --format does not apply.")
         temporary = path.with_name(f".vclust-{os.urandom(6).hex()}")

@@ -35,13 +35,15 @@ class Source(NamedTuple):
         return str(self.reference or self.path + (self.tag and f":{self.tag}"))
 
     def stamp(self) -> str:
-        """A value that changes when the files at its path do."""
-        from ..images.containers.directories import walk
-
+        """A value that changes when the files at its path do. A reference has none."""
+        if self.reference:
+            return ""
         with os_errors_as(UsageError, f"cannot read {self.text}"):
             top = os.stat(self.path)
         if not os.path.isdir(self.path):
             return digest(top.st_ino, top.st_size, top.st_mtime_ns)
+        from ..images.containers.directories import walk
+
         found = [(b"", top), *walk(self.path)]
         return digest([(path.hex(), it.st_size, it.st_ctime_ns) for path, it in found])
 
@@ -68,7 +70,7 @@ class Importer:
 
     def obtain(self, source: Source) -> Revision:
         """The revision that was made of the source. On its first use, this makes one."""
-        stamp = "" if source.reference else source.stamp()
+        stamp = source.stamp()
         if found := self._find(source, stamp):
             return found
         self._reporter.progress(f"waiting for another vclust to import {source.text}")
@@ -100,7 +102,7 @@ class Importer:
         is_bundle = not stated and bundle.is_bundle(source.path)
         if name == "tiny" and not is_bundle:
             raise _not_tiny()
-        stamp = "" if source.reference else source.stamp()
+        stamp = source.stamp()
         with self._target.staging() as staged, self._reporter.working(f"importing {name}"):
             if source.reference:
                 stamp = self._pull(source.reference, staged / "pulled")

@@ -5,7 +5,7 @@ import os
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
-READ_ONLY, BIND, MOVE, RECURSIVE = 1, 1 << 12, 1 << 13, 1 << 14  # flags of `mount`
+BIND, MOVE, RECURSIVE = 1 << 12, 1 << 13, 1 << 14  # flags of `mount`
 _PR_SET_CHILD_SUBREAPER = 36
 _FSCONFIG, _FSPICK, _RECONFIGURE, _AT_FDCWD = 431, 433, 7, -100
 

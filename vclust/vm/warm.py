@@ -77,8 +77,8 @@ class _Record(Struct):
 
 def warm_key(qemu: Qemu, spec: VmSpec) -> str:
     """A name for the warm image of a spec that is laid out. It covers all that a guest can see."""
-    cpu, boot = cpu_description(), spec.blank().boot
-    blank = spec.blank().with_files(os.path.basename)
+    spec = spec.blank()
+    cpu, boot, blank = cpu_description(), spec.boot, spec.with_files(os.path.basename)
     changeable = (it for it in boot.files if not re.fullmatch(blobs.NAME, os.path.basename(it)))
     return digest(
         command_line(qemu, blank, "", ["" for _ in blank.devices]),
