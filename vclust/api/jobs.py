@@ -24,7 +24,7 @@ from .arguments import (
     words_of,
 )
 from .notices import REPORTER
-from .requests import ClusterOptions, request_of
+from .requests import ClusterOptions, request_of, seconds_of
 from .results import JobDetails, JobInfo, VmInfo
 
 # A job's id or name, or what was said of it earlier.
@@ -54,12 +54,25 @@ class Jobs:
         output: PathLike | None = None,
         error: PathLike | None = None,
         restore: PathLike | None = None,
+        ckpt: PathLike | None = None,
+        ckpt_every: str | float | None = None,
+        ckpt_margin: str | float | None = None,
+        max_restarts: int | None = None,
         **options: Unpack[ClusterOptions],
     ) -> JobInfo:
-        """Submit a batch job, and return at once. `command` runs on the job's first host."""
+        """Submit a batch job, and return at once. `command` runs on the job's first host.
+
+        With `ckpt` it outlasts its time limit. As numbers, the two times are in seconds.
+        """
         argv = () if command is None else argv_of(words_of(command))
         batch = Batch(argv, *map(optional_text, (host_script, guest_script, output, error)))
-        return _info(submitted(request_of(definition, restore, options), batch, REPORTER))
+        saving = {
+            "ckpt": optional_text(ckpt),
+            "ckpt_every": seconds_of(ckpt_every),
+            "ckpt_margin": seconds_of(ckpt_margin),
+            "max_restarts": max_restarts,
+        }
+        return _info(submitted(request_of(definition, restore, options, saving), batch, REPORTER))
 
     def list(
         self, *, user: str | None = None, everyone: bool = False, ended: bool = False

@@ -37,9 +37,20 @@ class ClusterOptions(JobOptions, total=False):
     cold: bool
 
 
+def seconds_of(time: str | float | None) -> int | None:
+    """Read a number of seconds, or text as for `-t`. No limit is 0."""
+    if isinstance(time, int | float):
+        time = f"0:{math.ceil(time)}"
+    return None if time is None else parse_time_limit(str(time)) or 0
+
+
 def request_of(
-    definition: str | None, restore: PathLike | None, options: Mapping[str, Any]
+    definition: str | None,
+    restore: PathLike | None,
+    options: Mapping[str, Any],
+    more: Mapping[str, object] | None = None,
 ) -> Request:
+    """`more` has further fields of the request."""
     given = keywords(options, ClusterOptions)
     if isinstance(image := given.get("image"), os.PathLike):
         image = os.path.abspath(image)
@@ -49,11 +60,7 @@ def request_of(
         raise UsageError("give either a definition, such as tiny:4, or a checkpoint to restore.")
     if isinstance(words := given.get("scheduler_args", ()), str):
         raise UsageError("scheduler_args is a list of words.")
-    limit, cores, seconds, memory = map(
-        given.get, ("time_limit", "core_set", "boot_timeout", "memory_per_cpu")
-    )
-    if isinstance(limit, int | float):
-        limit = f"0:{math.ceil(limit)}"
+    cores, seconds, memory = map(given.get, ("core_set", "boot_timeout", "memory_per_cpu"))
     asked: dict[str, Any] = {
         "cpus": given.get("cpus"),
         "memory_per_cpu": None if memory is None else parse_size(str(memory)),
@@ -63,13 +70,14 @@ def request_of(
         "kernel": optional_text(given.get("kernel")),
         "cold": bool(given.get("cold")) or None,
         "restore": optional_text(restore),
-        "time_limit": None if limit is None else parse_time_limit(str(limit)) or 0,
+        "time_limit": seconds_of(given.get("time_limit")),
         "backend": given.get("backend"),
         "scheduler_args": tuple(words) or None,
         "resource_set": given.get("resource_set"),
         "core_set": None if cores is None else parse_numbers(str(cores), 1 << 16),
         "exclusive": bool(given.get("exclusive")) or None,
         "boot_timeout": None if seconds is None else parse_timeout(str(seconds)),
+        **(more or {}),
     }
     stated = {key: value for key, value in asked.items() if value is not None}
     request = Request(definition or "", given.get("name"), stated=(*stated,), **stated)

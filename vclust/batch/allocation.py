@@ -80,6 +80,12 @@ class Observer(Protocol):
 
     def on_end(self, ending: Ending) -> None: ...
 
+    def on_limit(self, at: float) -> None:
+        """Hear when, by `time.monotonic`, the scheduler will end the job."""
+
+    def on_eviction(self, occasion: str) -> None:
+        """Hear that a job with `--ckpt` is about to lose its hosts, as in "on preemption"."""
+
     def on_signal(self, number: int) -> None:
         """Pass a signal on to the job's commands on the launcher's host."""
 
@@ -95,6 +101,8 @@ class Allocation(ABC):
     description: Mapping[str, str] = {}  # the scheduler's variables, for a script in a rank
     ports: PortRange | None = None  # on which its processes may listen
     names_hosts = False  # its hosts are not the user's own, so messages say which is meant
+    array_index = ""  # if it is a task of an array
+    restarts = 0  # how often it has started before, also under other ids
     _observer: Observer
 
     def __init__(
@@ -168,6 +176,10 @@ class Allocation(ABC):
         """Whether a TERM that node agents have got was only a warning. If not, the job ends."""
         return False
 
+    def is_evicted(self, observer: Observer) -> bool:
+        """Ask whether the scheduler is taking the hosts of a job with `--ckpt`, and say so."""
+        return False
+
     def is_preparing_hosts(self, waited: float) -> bool:
         """Whether the scheduler accounts for node agents that have not started in that time."""
         return False
@@ -202,6 +214,10 @@ class Allocation(ABC):
             steps.callback(self._cluster.end_processes, self._settings.grace_period)
             self.listener.close()
             self._publisher.stop()
+
+    def release_to_restart(self, job: Job) -> None:
+        """Release a job whose work is unfinished, and have it start again if that can be done."""
+        self.release(job)
 
     def open_store(self) -> "Client":
         """Connect to the etcd that holds the job's keys. The caller closes the client."""

@@ -42,6 +42,7 @@ class Handover(NamedTuple):
     output: str | None = None
     error: str | None = None
     scripts: Sequence[str] = ()  # which no output may overwrite
+    appends: bool = False  # to its output files, which are those of an earlier job
 
 
 class Visit(NamedTuple):
@@ -79,6 +80,10 @@ class BatchManager(ABC):
     def refine(self, request: Request, script: bytes) -> Request:
         """Add to a request what a batch script's comments say."""
         return request
+
+    def is_array(self, request: Request) -> bool:
+        """Whether a batch job of that request would have several tasks."""
+        return False
 
     def check(self, request: Request) -> None:
         """Raise UsageError if the request cannot be met. Nothing is started."""

@@ -49,9 +49,15 @@ def checked_patterns(handover: Handover, name: str | None) -> list[str]:
     return patterns
 
 
-def create(path: str) -> BinaryIO:
+def literal(path: str) -> str:
+    """The pattern for exactly that file."""
+    return path.replace("%", "%%")
+
+
+def create(path: str, appends: bool) -> BinaryIO:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if appends else os.O_TRUNC)
     with os_errors_as(UsageError, f"cannot write output to {path}"):
-        return open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666), "ab")
+        return open(os.open(path, flags, 0o666), "ab")
 
 
 def own_files() -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from ..checkpoints import owner, store
 from ..images import blobs, disks
 from ..images.repository import Content, Images, Revision, check_name
 from ..jobs import launcher_link
@@ -14,7 +15,6 @@ from ..protocol import calls
 from ..protocol.blocking import Connection
 from ..system.debug_log import ignored
 from ..system.directories import make_directory
-from ..vm import checkpoint
 from .launcher_calls import LauncherClient
 
 MAX_LAYERS = 16  # a read may have to try each
@@ -55,24 +55,25 @@ class Machines(LauncherClient):
 
 
 class Checkpoints(LauncherClient):
-    def make(self, place: str, goes_on: bool, on_saved: Callable[[int], None]) -> None:
-        """Save the cluster. `on_saved` gets the size in bytes, before the job ends or goes on."""
+    def make(self, place: str, goes_on: bool, on_saved: Callable[[calls.Saved], None]) -> None:
+        """Save the cluster. `on_saved` is called before the job ends or goes on."""
         job, directory = self.job, Path(os.path.abspath(place))
         if not place:
             raise UsageError("the checkpoint's directory has no name.")
-        checkpoint.check_place(directory)
+        store.check_place(directory)
+        self._check_owner(directory)
         is_new, is_saved, is_inside = not directory.exists(), False, self._jobs.is_within(job)
 
         def on_update(update: calls.News | calls.Saved) -> None:
             nonlocal is_saved
             if isinstance(update, calls.Saved):
                 is_saved = True
-                on_saved(update.size)
+                on_saved(update)
                 self._link.note(calls.Heard())
             else:
                 launcher_link.report(update, self._reporter)
 
-        witness = make_directory(directory) / f".{checkpoint.MANIFEST}.{os.urandom(8).hex()}"
+        witness = make_directory(directory) / f".{store.MANIFEST}.{os.urandom(8).hex()}"
         try:
             witness.touch(0o600)
             with self._reporter.working():
@@ -87,6 +88,15 @@ class Checkpoints(LauncherClient):
                     directory.rmdir()
         if not goes_on and not is_inside:
             self._jobs.await_release(job)
+
+    def _check_owner(self, directory: Path) -> None:
+        """Refuse a directory in which another job saves itself."""
+        from .allocation.succession import job_in, taken
+
+        if (found := owner.owner_of(directory)) and found.saves:
+            other = job_in(self._jobs, found.job_dir)
+            if other and not other.state.ended and other.cluster != self.job.cluster:
+                raise taken(directory, f"job {other.label}")
 
     @contextmanager
     def _connected(self) -> Iterator[Connection]:

@@ -18,7 +18,7 @@ from ..model.report import Reporter
 from ..model.states import State
 from ..model.text import quoted
 from ..system.debug_log import ignored
-from ..system.directories import user_name
+from ..system.directories import host_name, user_name
 from ..system.files import refresh
 from ..system.processes import CLUSTER_MARK, SESSION_MARK
 
@@ -145,6 +145,16 @@ class Jobs:
             for rank, slot in enumerate(placement.slots if placement else ())
         ]
         return job, summary(job) | {"directory": job.job_dir or None, "vms": vms}
+
+    def current(self, record: Job) -> Job:
+        """A job as it is now, through all its restarts, as far as this host can tell."""
+        manager = self._managers.get(record.backend)
+        if not manager or (manager.runs_here and record.host != host_name()):
+            return record
+        found = manager.find(record.id) if manager.runs_here else manager.current(record)
+        return (
+            found if found and (record.is_scheduled or found.cluster == record.cluster) else record
+        )
 
     def await_ready(self, job: Job, reporter: Reporter) -> Job:
         """Return the job once it takes commands. Raise if it has ended."""

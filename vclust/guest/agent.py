@@ -34,8 +34,8 @@ class Agent:
         self._grace = grace
         self._in_vm = in_vm
         self._is_init = in_vm and os.getpid() == 1
-        self._processes: dict[tuple[int, int], Process] = {}  # by connection and channel
-        self._connection = 0
+        self._processes: set[Process] = set()
+        self._channels: dict[int, Process] = {}  # those that have a client, or await one
         self._caller_env: dict[str, str] | None = None
         self._shutting_down = self._killing = self._overdue = self._stopped = False
         self._power: str | None = None
@@ -57,15 +57,21 @@ class Agent:
 
     def _on_frame(self, kind: Kind, channel: int, payload: Payload) -> None:
         if kind is Kind.SYNC:
-            self._connection += 1  # commands from before a checkpoint run on, with no client
-            for earlier in list(self._processes.values()):
-                earlier.drop_streams()
+            for number, earlier in list(self._channels.items()):
+                if not earlier.awaits_restore:  # it runs on, with no client
+                    del self._channels[number]
+                    earlier.drop_streams()
+                    earlier.resume(0)
             self._link.send(kind, channel, payload)
             hello = {"version": wire.VERSION, "level": wire.LEVEL}
             self._link.send(Kind.HELLO, 0, wire.encode(hello))
         elif kind is Kind.CONFIGURE:
             self._configure(wire.decode(payload))
         elif kind is Kind.PING:
+            self._link.send(kind)
+        elif kind is Kind.HOLD:
+            for running in self._channels.values():
+                running.hold()
             self._link.send(kind)
         elif kind is Kind.SHUTDOWN:
             self._shut_down()
@@ -76,7 +82,7 @@ class Agent:
                 fields["caller_env"] = self._caller_env
             self._caller_env = fields.get("caller_env") or self._caller_env
             self._start(channel, Command.from_json(fields), request["window"])
-        elif process := self._processes.get((self._connection, channel)):  # else it has just ended
+        elif process := self._channels.get(channel):  # else it has just ended
             self._deliver(process, kind, payload)
 
     @staticmethod
@@ -95,6 +101,8 @@ class Agent:
             process.close_output(Kind(wire.number(payload)))
         elif kind is Kind.STOP:
             process.stop(**wire.decode(payload))
+        elif kind is Kind.RESUME:
+            process.resume(wire.number(payload))
         elif kind is Kind.ABORT:
             process.stop()
             process.drop_streams()
@@ -105,18 +113,21 @@ class Agent:
         try:
             configure(machine := Machine.from_json(request["machine"]))
             self._inode_limit.keep_below(machine.max_inodes)
+            for process in self._processes - {*self._channels.values()}:
+                if machine.ends_commands:
+                    process.stop()
         except (OSError, KeyError) as failure:
             error, code = str(failure), faults.code_of(failure)
         self._link.send(Kind.CONFIGURED, 0, wire.encode({"error": error, "code": code}))
 
     def _start(self, channel: int, command: Command, window: int) -> None:
-        key = self._connection, channel
-
         def send(kind: Kind, payload: Payload) -> None:
             if kind is Kind.RESULT:
-                self._processes.pop(key, None)
-            if key[0] == self._connection:
+                self._processes.remove(process)
+            if self._channels.get(channel) is process:
                 self._link.send(kind, channel, payload)
+                if kind is Kind.RESULT:
+                    del self._channels[channel]
 
         if self._shutting_down:
             result = Result.lost("is shutting down")
@@ -126,9 +137,10 @@ class Agent:
             except OSError as error:
                 result = Result(NOT_STARTED, 126, f"cannot start a process: {error.strerror}")
             else:
-                self._processes[key] = process
+                self._processes.add(process)
+                self._channels[channel] = process
                 return
-        send(Kind.RESULT, wire.encode(result._asdict()))
+        self._link.send(Kind.RESULT, channel, wire.encode(result._asdict()))
 
     def _on_signals(self, fd: int) -> None:
         for number in set(os.read(fd, 4096)) - {signal.SIGCHLD}:
@@ -142,7 +154,7 @@ class Agent:
         self._reap()
 
     def _reap(self) -> None:
-        by_pid = {process.pid: process for process in self._processes.values()}
+        by_pid = {process.pid: process for process in self._processes}
         with suppress(ChildProcessError):
             while (child := os.wait4(-1, os.WNOHANG))[0]:
                 if process := by_pid.get(child[0]):
@@ -157,7 +169,7 @@ class Agent:
         self._leave_if_idle()
 
     def _on_disconnect(self, fault: wire.ProtocolError | None) -> None:
-        for process in list(self._processes.values()):
+        for process in list(self._processes):
             process.drop_streams()
         self._shut_down()
         self._leave_if_idle()
@@ -167,7 +179,7 @@ class Agent:
             return
         self._shutting_down = True
         if has_child():
-            for process in self._processes.values():
+            for process in self._processes:
                 process.expect_shutdown()
             self._signal_everything(signal.SIGTERM)
             self._signal_everything(signal.SIGCONT)

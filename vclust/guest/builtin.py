@@ -13,6 +13,7 @@ from contextlib import ExitStack, suppress
 
 from . import cloud_init, faults
 from .setup import mounts
+from .wire import MAX_REPLY
 
 PREFIX = "vclust:"
 _FIFREEZE, _FITHAW = 0xC0045877, 0xC0045878
@@ -91,10 +92,27 @@ def _resume(now: str) -> None:
     mounts.put_back()
 
 
+def _zero_free_memory(touched: str) -> None:
+    from .saving import free_memory
+
+    free_memory.zero(int(touched))
+
+
+def _list_files(*places: str) -> None:
+    """List those that are in use at the places: each program after an x, then others after a -."""
+    from .saving import holders
+
+    found = {(not it.is_program, it.path) for it in holders.uses([*places])}
+    listing = "".join(f"{'-' if is_data else 'x'}{path}\0" for is_data, path in sorted(found))
+    os.write(1, os.fsencode(listing)[:MAX_REPLY])
+
+
 _COMMANDS: dict[str, Callable[..., None]] = {
     "connect": _connect,
     "await-cloud-init": cloud_init.await_end,
     "freeze": _freeze,
+    "zero-free-memory": _zero_free_memory,
+    "list-files": _list_files,
     "unmount": mounts.set_aside,
     "resume": _resume,
 }

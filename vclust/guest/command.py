@@ -13,7 +13,9 @@ CANCELLED = "cancelled"  # of tasks only, and never said by a guest
 CONSOLE = "vclust:console"  # as a command, it joins the VM's serial console
 ATTACH = "vclust:attach"  # with `service NAME` or `task ID`, it joins that
 GUEST_SCRIPT = "/dev/shm/vclust-script"  # a batch job's -b script in its VM; /tmp may be a mount
-MARK = "VCLUST_COMMAND"  # a variable by which the processes of a task or a service are known
+# A variable with a command's key, by which its processes are known. A restore takes it up again.
+MARK = "VCLUST_COMMAND"
+SCRIPT_KEY = "script-"  # begins the key of a -b script
 UNATTENDED_SIZE = 24, 80  # of a terminal, until somebody attaches
 _OUTCOMES = (EXITED, SIGNALLED, TIMED_OUT, NOT_STARTED, LOST)
 
@@ -40,6 +42,11 @@ class Command(NamedTuple):
     is_merged: bool = False  # its stderr is its stdout
     has_input: bool = True
     cwd_variable: str = ""  # a variable to set to the directory that it starts in
+
+    @property
+    def key(self) -> str:
+        """That of a script, a task or a service. Other commands have none."""
+        return self.env.get(MARK, "")
 
     @classmethod
     def from_json(cls, value: Any) -> "Command":

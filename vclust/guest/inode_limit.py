@@ -23,11 +23,15 @@ class InodeLimit:
 
     def _look(self) -> None:
         if (count := _cached()) > self._least + self._limit // 2:
-            write("/proc/sys/vm/drop_caches", "4")  # it then logs no such request
-            write("/proc/sys/vm/drop_caches", "2")
+            forget_files()
             self._least = count = _cached()
         self._least = min(self._least, count)
         self._loop.call_later((self._least + self._limit - count) / _FILES_A_SECOND, self._look)
+
+
+def forget_files() -> None:
+    write("/proc/sys/vm/drop_caches", "4")  # it then logs no such request
+    write("/proc/sys/vm/drop_caches", "2")
 
 
 def _cached() -> int:

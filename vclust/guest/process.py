@@ -11,7 +11,7 @@ from functools import partial
 from resource import struct_rusage
 
 from . import cgroups, command as outcomes
-from .command import MARK, Command, Result
+from .command import Command, Result
 from .kernel import oom_kills
 from .link import BULK, Outbox, widen
 from .loop import Loop
@@ -55,6 +55,8 @@ class Process:
         self._grace = grace
         self._credit = self._window = window
         self._owed = 0
+        self._is_held = False
+        self._has_key = bool(command.key)
         self._is_terminal = bool(command.terminal)
         self._timeout = command.timeout
         self._result: Result | None = None
@@ -68,7 +70,7 @@ class Process:
         self.pid = self._start(command, in_vm)
         self._tree: ProcessTree | None = None
         if command.cores:
-            self._tree = ProcessTree(self.pid, command.env.get(MARK, ""), self._cgroup)
+            self._tree = ProcessTree(self.pid, command.key, self._cgroup)
         self._input = Outbox(loop, self._stdin, self._input_written)
         self._input.broken = self._stdin < 0
         self._watch_outputs()
@@ -113,6 +115,28 @@ class Process:
             for fd in theirs:
                 os.close(fd)
 
+    # Checkpoints.
+
+    @property
+    def awaits_restore(self) -> bool:
+        return self._is_held and self._has_key
+
+    def hold(self) -> None:
+        """Send nothing more. The command runs on, until its pipes are full."""
+        self._is_held = True
+        self._watch_outputs()
+
+    def resume(self, window: int) -> None:
+        """Go on. With a `window` it has a new client, who knows of no bytes under way."""
+        self._is_held = False
+        if window:
+            self._credit = self._window = window
+            self._owed = -self._input.pending
+        self._input_written(0)
+        self._watch_outputs()
+        self._take_last_bytes()
+        self.finish_if_done()
+
     # Input.
 
     def write(self, data: Payload) -> None:
@@ -138,6 +162,8 @@ class Process:
 
     def _input_written(self, count: int) -> None:
         self._owed += count
+        if self._is_held:
+            return
         if self._owed >= self._window // 4:
             self._send(Kind.CREDIT, NUMBER.pack(self._owed))
             self._owed = 0
@@ -182,7 +208,7 @@ class Process:
 
     def _watch_outputs(self) -> None:
         for kind, fd in self._outputs.items():
-            if self._credit:
+            if self._credit and not self._is_held:
                 self._loop.add_reader(fd, partial(self._pump, kind))
             else:
                 self._loop.remove_reader(fd)
@@ -218,7 +244,7 @@ class Process:
         self._take_last_bytes()
 
     def _take_last_bytes(self) -> None:
-        while self._last_bytes is not None and self._outputs and self._credit:
+        while self._last_bytes is not None and self._outputs and self._credit and not self._is_held:
             self._pump(next(iter(self._outputs)))
 
     def _abandon(self, kind: Kind) -> None:
@@ -298,7 +324,7 @@ class Process:
         return "failed after the VM had run out of memory, and killed a process"
 
     def finish_if_done(self) -> None:
-        if not self._result or self._outputs or self._finished:
+        if not self._result or self._outputs or self._finished or self._is_held:
             return
         if (self._stopping or self._tree) and self._has_survivors():
             if self._is_killing:  # it may have been forked just as the others were killed

@@ -13,7 +13,8 @@ from enum import IntEnum
 from typing import Any
 
 VERSION = 1
-LEVEL = 3  # what a guest agent knows within that version. Stored agents of level 2 lack PING
+# What a guest agent knows within that version. Stored agents of level 2 lack PING, HOLD and RESUME.
+LEVEL = 3
 HEADER = struct.Struct("!BII")
 NUMBER = struct.Struct("!I")
 TERMINAL_SIZE = struct.Struct("!HH")
@@ -39,7 +40,8 @@ class Kind(IntEnum):
     RUN = 6  # JSON, from a client to a node agent: a command and its ranks
     REFUSED = 7  # JSON, to a client: why
     LEAVING = 8  # the guest is about to reboot or power off
-    PING = 12  # echoed by the guest agent
+    PING = 12  # echoed by the guest agent, and by a client once it has dealt with all before it
+    HOLD = 13  # echoed: from then on, each running command sends nothing until its RESUME
     SYNC = 0xF5  # a nonce, echoed: finds the start of a frame again after a reboot
     # Towards a command.
     START = 16  # JSON: window, command; is_same_caller, in place of the last caller_env again
@@ -49,6 +51,7 @@ class Kind(IntEnum):
     CLOSE = 20  # NUMBER: STDOUT or STDERR has lost its reader
     ABORT = 21  # the client is gone
     STOP = 22  # JSON: a signal for all that it has started, and the seconds until KILL
+    RESUME = 23  # NUMBER: the window of a new client, or 0 if it has the same one
     # From a command.
     STDOUT = 32
     STDERR = 33

@@ -95,6 +95,10 @@ class JobDirectory:
     def write_launcher(self, endpoint: Endpoint) -> None:
         write_record(self.path / "launcher.json", endpoint, durable=False)
 
+    def cancel_mark(self, job_id: str) -> Path:
+        """In a submission's directory: the file that keeps a job with --ckpt from restarting."""
+        return self.path / f"cancelled-{job_id}"
+
     def make_ssh_secret(self) -> str:
         make_directory(self.ssh)
         self.ssh_secret.write(secret := os.urandom(32).hex())

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ..model.lifecycle import UNFINISHED_STATUS
 from ..model.states import State
 from .record import Job
 
@@ -69,7 +70,12 @@ def _with_scheduler(job: Job, view: SchedulerView) -> Job:
         job = replace(job, started_at=None, ended_at=None, exit_status=None)
     if job.state.ended:
         return job
+    is_stranded = job.scheduler.is_restarting and not view.is_requeued
     match view.state:
+        case state if state.ended and state is not State.CANCELLED and is_stranded:
+            job = replace(job, state=State.CHECKPOINTED, exit_status=UNFINISHED_STATUS)
+            reason = "its launcher ended before it had requeued it. Go on with: vclust batch -r DIR"
+            return replace(job, reason=reason, ended_at=view.ended_at)
         case state if state.ended:  # only a launcher can report success
             state = State.LOST if state is State.COMPLETED else state
             status = 143 if state in (State.CANCELLED, State.TIMEOUT) else 125

@@ -28,6 +28,12 @@ class SchedulerNotes(Struct, frozen=True, omit_defaults=True):
     is_sized: bool = False  # vclust has chosen its memory option
     warning: int = 0  # the signal of its --signal, which its launcher sends
     warns_script: bool = False  # and not its steps
+    # Of a job with --ckpt.
+    saves: bool = False
+    is_restarting: bool = False  # this start is over, and its launcher asks for the next
+    first_id: str = ""  # if it was submitted in the place of a requeue: the id that the user got
+    earlier_starts: int = 0  # under other ids
+    successor: str = ""  # the job that was submitted in its place
     is_held: bool = False  # Slurm still runs it, though its cluster is long over. Never stored
     # Under DRMAA.
     native_id: str = ""  # the scheduler's own

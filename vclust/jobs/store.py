@@ -124,6 +124,9 @@ class LinkedStore:
         def may_go(path: Path, job: Job | None) -> bool:
             if not job or not job.id:
                 return True
+            if job.state.ended and self._goes_on(job):  # which needs its scripts, and its logs
+                os.utime(path)
+                return False
             if not job.state.ended:
                 os.utime(path)
                 look_up(job)
@@ -133,6 +136,22 @@ class LinkedStore:
 
         runs = entries(self.root / "runs")
         _forget_expired(random.sample(runs, min(len(runs), 32)), may_go)
+
+    def latest(self, job: Job) -> Job:
+        """The job that was last submitted in the place of this one's requeue, or else itself."""
+        while successor := job.scheduler.successor and self.find(
+            job.scheduler.cluster, job.scheduler.successor
+        ):
+            if successor.scheduler.submission != job.scheduler.submission:
+                break
+            job = successor
+        return job
+
+    def _goes_on(self, job: Job) -> bool:
+        """Whether a later start of the job has yet to end."""
+        last = self.find(job.scheduler.cluster, job.id) if job.scheduler.submission else None
+        is_same = last and last.scheduler.submission == job.scheduler.submission
+        return bool(last and is_same and not self.latest(last).state.ended)
 
     def _link_of(self, job: Job) -> Path:
         return self.root / "ids" / job.scheduler.cluster / job.id

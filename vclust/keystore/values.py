@@ -47,7 +47,7 @@ class Result(Struct, frozen=True):
 
     @property
     def has_ended(self) -> bool:
-        return self.state in ("completed", "failed", "cancelled", "timeout", "lost")
+        return self.state in ("completed", "failed", "cancelled", "timeout", "lost", "checkpointed")
 
 
 class Status(Result, frozen=True):

@@ -9,7 +9,7 @@ from ..model.definition import vm_name
 from ..model.errors import VclustError
 from ..model.placement import Endpoint
 from ..model.states import VmState
-from ..node.messages import GoOn, Introductions, Order, StopRanks, WarnRanks
+from ..node.messages import GoOn, Introductions, Order, RunVms, StopRanks, WarnRanks
 from ..node.plan import Plan
 from ..protocol import events
 from ..protocol.envelope import Message, Notice, line
@@ -46,6 +46,7 @@ class Agents:
         self._started: set[str] = set()
         self._greetings: dict[str, events.Listening] = {}
         self._unlinked = set(self._hosts)
+        self._unloaded = set(range(len(plan.saved)))
         self._term_count = 0  # of agents that wait to hear what their TERM has meant
         self._unwatched: list[str] | None = None  # until they are introduced
         self._withheld: list[events.Event] = []
@@ -78,9 +79,9 @@ class Agents:
     def have_started(self) -> bool:
         return len(self._started | set(self._greetings)) == len(self._hosts)
 
-    def warn(self, number: int) -> None:
+    def warn(self, number: int, is_for_script: bool = False) -> None:
         if not self._unlinked:
-            self._order(WarnRanks(number))
+            self._order(WarnRanks(number, is_for_script))
 
     def watch(self, most: int | None = None) -> None:
         """Stay connected to that many more of the agents, by default all."""
@@ -166,6 +167,10 @@ class Agents:
                 self._unlinked.discard(host)
                 while self._withheld and not self._unlinked:
                     self._on_event(self._withheld.pop(0))
+                self._run_if_loaded()
+            case events.Loaded(rank):
+                self._unloaded.discard(rank)
+                self._run_if_loaded()
             case events.VmChanged(state=VmState.RUNNING) if self._unlinked:
                 self._withheld.append(event)
             case events.DrivesClosed(rank, fault):
@@ -183,6 +188,10 @@ class Agents:
                 pass  # each host gets it
             case _:
                 self._on_event(event)
+
+    def _run_if_loaded(self) -> None:
+        if self._plan.saved and not self._unloaded and not self._unlinked:
+            self._order(RunVms())
 
     async def _answer_term(self) -> None:
         if await asyncio.to_thread(self._allocation.outlives_term) and not self._unlinked:

@@ -1,24 +1,39 @@
 """Takes all hosts through the steps of a checkpoint, each step on all before the next."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+import os
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
+from ..checkpoints import store
+from ..checkpoints.work import BatchWork, KeptQueue, Work
+from ..guest.command import LOST
 from ..images import leases
-from ..model.errors import UsageError, VclustError
+from ..jobs.directory import JobDirectory
+from ..model.errors import UsageError, VclustError, os_errors_as
 from ..model.report import Reporter
 from ..model.request import Use
+from ..model.task import UNFINISHED
 from ..node import messages
 from ..node.plan import Plan
+from ..protocol.calls import RankCall
+from ..protocol.envelope import Result
 from ..system.debug_log import ignored
 from ..system.directories import host_name
-from ..system.files import await_shared
+from ..system.files import await_shared, sync
 from ..system.loop import uninterrupted
 from ..system.privacy import make_private
-from ..vm import checkpoint
+from ..vm.boot.hostfs import HostfsBoot
 from ..vm.devices import Drive
 from .links import Links
+
+if TYPE_CHECKING:
+    from ..tasks.server import TaskServer
 
 _MAX_NAMED = 20
 
@@ -35,38 +50,64 @@ def shared_directory(witness: str) -> Path:
 
 
 class CheckpointWriter:
-    def __init__(self, links: Links, vm_count: int, reporter: Reporter) -> None:
+    """One checkpoint. `tasks` gives the job's queue, if it has one by then."""
+
+    def __init__(
+        self,
+        links: Links,
+        vm_count: int,
+        job: JobDirectory,
+        tasks: Callable[[], "TaskServer | None"],
+        reporter: Reporter,
+    ) -> None:
         self._links = links
         self._ranks = list(range(vm_count))
+        self._job = job
+        self._tasks = tasks
         self._reporter = reporter
         self._is_retired = False
+        self._held = AsyncExitStack()  # what keeps the queue still
+        self.is_unfinished = False  # it has saved a script that runs, or tasks that have not ended
+        self.pause_seconds = 0.0
 
     @asynccontextmanager
-    async def paused(self, directory: Path, is_new: bool, job_dir: Path) -> AsyncIterator[Path]:
-        """Yield the place for the files. At the end the VMs go on, unless they are retired."""
-        ask, ranks, reporter = self._links.ask, self._ranks, self._reporter
+    async def begun(self, directory: Path, is_new: bool) -> AsyncIterator[None]:
+        """The block for the other methods. At its end the VMs go on, unless they are retired."""
         held = ExitStack()
         try:
-            files = await uninterrupted(asyncio.to_thread(_begin, directory, is_new, job_dir, held))
-            self._name(await ask(messages.CheckVms(ranks, str(files)), "checking", reporter))
-            await ask(messages.PrepareVms(ranks), "unmounting", reporter)
-            await ask(messages.PauseVms(ranks), "pausing", reporter)
-            yield files
+            begin = asyncio.to_thread(_begin, directory, is_new, self._job.path, held)
+            with os_errors_as(VclustError, f"cannot write {directory}"):
+                self._files = await uninterrupted(begin)
+            yield
         except BaseException:
             with ignored(VclustError):
-                await uninterrupted(self._resume())
+                await uninterrupted(self._end())
             raise
         else:
-            if not self._is_retired:
-                await uninterrupted(self._resume())
+            await uninterrupted(self._end())
         finally:
             await uninterrupted(asyncio.to_thread(held.close))
 
-    async def write(self, files: Path, plan: Plan, goes_on: bool) -> int:
+    async def write(self, plan: Plan, batch: BatchWork, goes_on: bool) -> int:
         """Write the checkpoint, and return its size in bytes."""
-        vms = await self._links.ask(messages.WriteVms(self._ranks), "saving", self._reporter)
-        await self._links.ask(messages.SealFiles(self._ranks), "saving", self._reporter)
-        size = await uninterrupted(asyncio.to_thread(checkpoint.commit, files, plan.request, vms))
+        ranks, files = self._ranks, self._files
+        self._name(await self._ask(messages.CheckVms(ranks, str(files), goes_on), "checking"))
+        await self._ask(messages.PrepareVms(ranks), "saving")
+        begun = time.monotonic()
+        work = await self._capture(plan, batch)
+        if goes_on:
+            await self._ask(messages.ResumeVms(ranks), "saving")
+            await self._held.aclose()
+        self.pause_seconds = time.monotonic() - begun
+        written = await self._ask(messages.WriteVms(ranks), "saving")
+        await self._ask(messages.SealFiles(ranks), "saving")
+        vms, work = [it.vm for it in written], self._with_ranks(plan, work, written)
+
+        def commit() -> int:
+            with os_errors_as(VclustError, f"cannot write {files.parent}"):
+                return store.commit(files, plan.request, vms, self._with_files(work))
+
+        size = await uninterrupted(asyncio.to_thread(commit))
         self._reporter.progress(None)
         if goes_on and any(vm.spec.all(Drive) for vm in vms):
             self._reporter.notice("it can be restored only until a persistent drive is written to")
@@ -74,14 +115,68 @@ class CheckpointWriter:
 
     async def retire(self) -> None:
         self._is_retired = True
-        with ignored(VclustError):  # the job ends in any case
-            call = messages.RetireVms(self._ranks)
-            await uninterrupted(self._links.ask(call, "ending", Reporter()))
+        if tasks := self._tasks():
+            tasks.retire()
 
-    async def _resume(self) -> None:
-        call = messages.ResumeVms(self._ranks)
-        for text in await self._links.ask(call, "resuming", self._reporter):
-            self._reporter.notice(text)
+        async def stop() -> None:
+            with ignored(VclustError):  # the job ends in any case
+                await self._links.ask(messages.RetireVms(self._ranks), "ending", Reporter())
+                await asyncio.to_thread(store.note_stop, self._files)
+
+        await uninterrupted(stop())
+
+    async def _ask(self, call: RankCall[Result], doing: str) -> list[Result]:
+        return await self._links.ask(call, doing, self._reporter)
+
+    async def _capture(self, plan: Plan, batch: BatchWork) -> Work:
+        if tasks := self._tasks():
+            await self._held.enter_async_context(tasks.held())
+        await self._ask(messages.HoldVms(self._ranks), "pausing")
+        saved_at = time.time()
+        await self._ask(messages.CaptureVms(self._ranks), "saving")
+        queue: KeptQueue | None = None
+        if tasks := self._tasks():
+            from ..tasks import saving
+
+            is_hostfs = any(isinstance(spec.boot, HostfsBoot) for spec in plan.all_specs)
+            queue = await saving.note(tasks.queue, tasks.submissions.default_log, is_hostfs)
+            self.is_unfinished = any(map(tasks.queue.counts.get, UNFINISHED))
+            self._untaken = [pair for host in tasks.queue.hosts for pair in host.untaken]
+        outputs = await asyncio.to_thread(self._output_sizes)
+        return Work(saved_at, str(self._job.path), (), queue, batch, outputs)
+
+    def _with_ranks(self, plan: Plan, work: Work, written: list[messages.WrittenVm]) -> Work:
+        ranks = [it.work for it in written]
+        for task, kept in self._untaken if work.queue else ():
+            rank = task.shares[0][0]
+            ranks[rank] = replace(ranks[rank], attempts=(*ranks[rank].attempts, kept))
+        if script := work.batch.guest_script:
+            channel = ranks[0].channels.get(script.key)
+            if not (channel and channel.result) or channel.result.outcome == LOST:
+                self.is_unfinished = True
+            elif not plan.request.ckpt:  # then no later job is a part of this one
+                work = replace(work, batch=replace(work.batch, guest_script=None))
+        return replace(work, ranks=tuple(ranks))
+
+    def _with_files(self, work: Work) -> Work:
+        for path, _ in work.outputs:
+            with ignored(OSError):  # it may be a device
+                sync(Path(path))
+        if not (work.queue and (tasks := self._tasks())):
+            return work
+        from ..tasks import saving
+
+        return replace(work, queue=saving.write(tasks.queue, work.queue, self._files))
+
+    def _output_sizes(self) -> tuple[tuple[str, int], ...]:
+        paths = self._job.outputs.read() or ()
+        return tuple((it, os.path.getsize(it) if os.path.isfile(it) else 0) for it in paths)
+
+    async def _end(self) -> None:
+        async with self._held:
+            if not self._is_retired:
+                for text in await self._ask(messages.EndCheckpoint(self._ranks), "resuming"):
+                    self._reporter.notice(text)
 
     def _name(self, commands: list[list[str]]) -> None:
         titles = [title for of_vm in commands for title in of_vm]
@@ -95,9 +190,9 @@ class CheckpointWriter:
 
 
 def _begin(directory: Path, is_new: bool, job_dir: Path, held: ExitStack) -> Path:
-    checkpoint.check_place(directory)
-    is_new, files = is_new or not directory.exists(), checkpoint.new_generation(directory)
-    held.callback(checkpoint.discard, files, and_directory=is_new)
+    store.check_place(directory)
+    is_new, files = is_new or not directory.exists(), store.new_generation(directory)
+    held.callback(store.discard, files, and_directory=is_new)
     # Another job that saves to the same directory must not take these files for old ones.
     held.enter_context(leases.claimed([Use(str(directory), files.name)], files.name, job_dir))
     return make_private(files, "Save to a place that can be private: guests hold the job's keys.")

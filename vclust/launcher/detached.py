@@ -11,11 +11,13 @@ from typing import NoReturn
 from msgspec import Struct
 
 from ..batch.backends import open_backend
+from ..checkpoints.work import BatchWork
 from ..config.settings import load_settings
 from ..jobs.directory import JobDirectory
 from ..model.errors import VclustError
 from ..model.report import Reporter, describe
 from ..model.request import Request
+from ..model.states import State
 from ..node.plan import Plan
 from ..system.codec import convert
 from ..system.debug_log import ignored
@@ -31,6 +33,7 @@ class _Work(Struct):
 
     plan: Plan
     commands: Sequence[HostCommand]
+    batch: BatchWork = BatchWork()
     format: int = migration.FORMAT
 
 
@@ -44,8 +47,10 @@ class _FlatPlan(Struct):
     saved: list[migration.FlatSavedVm]
 
 
-def write_request(directory: JobDirectory, plan: Plan, commands: Sequence[HostCommand]) -> None:
-    write_record(directory.request, _Work(plan, commands))
+def write_request(
+    directory: JobDirectory, plan: Plan, commands: Sequence[HostCommand], batch: BatchWork
+) -> None:
+    write_record(directory.request, _Work(plan, commands, batch))
 
 
 def _read_request(path: Path) -> _Work:
@@ -74,7 +79,7 @@ class _ToStderr(Reporter):
 def _run(signals: int, reporter: Reporter) -> int:
     allocation = open_backend(load_settings(), sys.argv[1]).adopt(sys.argv[2:])
     work = _read_request(allocation.directory.request)
-    launcher = Launcher(allocation, work.plan, work.commands, False, reporter)
+    launcher = Launcher(allocation, work.plan, work.commands, False, reporter, work.batch)
 
     def relay() -> None:
         while number := os.read(signals, 1)[0]:
@@ -82,7 +87,7 @@ def _run(signals: int, reporter: Reporter) -> int:
 
     threading.Thread(target=relay, daemon=True).start()
     job = launcher.run()
-    if job.reason:
+    if job.reason and job.state is not State.CHECKPOINTED:  # or its output is to go on from here
         reporter.notice(job.end_message)
     return allocation.exit_status(job)
 

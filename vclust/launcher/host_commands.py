@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ..batch.allocation import Allocation
 from ..model.report import Reporter
 from ..node.group_signals import Witness
-from ..system import spawn
+from ..system import signals, spawn
 from ..system.debug_log import ignored
 from ..system.handles import Handle
 from ..system.processes import (
@@ -33,6 +33,7 @@ class HostCommand(NamedTuple):
     argv: Sequence[str]  # empty: the user's shell
     stdin: str | None = None  # a file
     is_relay: bool = False  # it only runs a script in a rank
+    directory: str | None = None
 
 
 def _path_with_vclust(path: str) -> str:
@@ -50,9 +51,12 @@ class HostCommands:
         self,
         allocation: Allocation,
         attached: bool,
-        on_exit: Callable[[int], None],
+        on_exit: Callable[[HostCommand, int], None],
         reporter: Reporter,
+        end_script: Callable[[], None] | None = None,
     ) -> None:
+        """With `end_script`, no TERM reaches a relay, and that sends the script its own."""
+        self._end_script = end_script
         self._job = allocation.job
         self._cluster_dir = allocation.cluster_dir
         self._allocation = allocation
@@ -87,17 +91,16 @@ class HostCommands:
         if not self._attached and not self._witness:
             self._witness = Witness()
         try:
-            child = self._spawn(argv, command.stdin, env)
+            child = self._spawn(argv, command, env)
         except OSError as error:
             missing = isinstance(error, FileNotFoundError)
             self._reporter.notice(
                 f"{argv[0]}: {'command not found' if missing else error.strerror}"
             )
-            self._on_exit(127 if missing else 126)
+            self._on_exit(command, 127 if missing else 126)
             return
         handle = Handle.of(child.pid)
-        waiter = threading.Thread(target=lambda: self._on_exit(spawn.shell_status(child.wait())))
-        waiter.daemon = True
+        waiter = threading.Thread(target=self._await, args=(command, child), daemon=True)
         waiter.start()
         self._waiters.append(waiter)
         if handle:
@@ -116,6 +119,13 @@ class HostCommands:
             for root in self._roots:
                 root.send_signal(number)
 
+    def dismiss(self) -> None:
+        """Make sure that no command acts on the loss of VMs that are saved, or speaks of it."""
+        for relay in self._relays:
+            relay.send_signal(signal.SIGKILL)
+        for root in self._roots if self._end_script else ():
+            root.send_signal(signal.SIGTERM)
+
     def stop(self, grace: float) -> None:
         """End the commands. When this returns, each has reported its exit."""
         deadline = time.monotonic() + self._allocation.notice_seconds
@@ -129,6 +139,8 @@ class HostCommands:
             self._shell.send_signal(signal.SIGHUP)
         if self._relays:  # the host's commands may use the cluster, with that script still alive
             terminate(self._without_relays, grace)
+            if self._end_script:
+                self._end_script()
         if self._waiters:
             terminate(self._processes, grace)
         for waiter in self._waiters:
@@ -146,12 +158,15 @@ class HostCommands:
     def _without_relays(self) -> set[Handle]:
         return self._processes().difference(*(family(it, self._attached) for it in self._relays))
 
-    def _spawn(self, argv: Sequence[str], stdin: str | None, env: dict[str, str]) -> spawn.Child:
-        with open(stdin or os.devnull, "rb") as file:
-            source = file if stdin else None
-            start = partial(
-                spawn.start, stdin=source, stdout=None, stderr=None, env=env, fds=self._inherited
-            )
+    def _await(self, command: HostCommand, child: spawn.Child) -> None:
+        self._on_exit(command, spawn.shell_status(child.wait()))
+
+    def _spawn(self, argv: Sequence[str], command: HostCommand, env: dict[str, str]) -> spawn.Child:
+        withheld = [signal.SIGTERM] if command.is_relay and self._end_script else []
+        with open(command.stdin or os.devnull, "rb") as file, signals.blocked(withheld):
+            source, place = file if command.stdin else None, command.directory
+            start = partial(spawn.start, stdin=source, stdout=None, stderr=None, cwd=place)
+            start = partial(start, env=env | {"PWD": place} if place else env, fds=self._inherited)
             try:
                 return start(argv)
             except OSError as error:

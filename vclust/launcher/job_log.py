@@ -23,6 +23,7 @@ class JobLog:
         self._progress = ""
         self.followers: set[Callable[[News], None]] = set()
         self.is_starting = True
+        self.is_restart = False
 
     def follow(self, follower: Callable[[News], None]) -> None:
         """Add a follower, which first gets what it has missed."""
@@ -38,7 +39,10 @@ class JobLog:
         for follower in self.followers:
             follower(Working(text))
 
-    def notice(self, text: str) -> None:
+    def notice(self, text: str, is_vital: bool = False) -> None:
+        if self.is_starting and self.is_restart and not is_vital:  # its output has had it before
+            self.record(text)
+            return
         if self.is_starting:
             if text in self._notices:  # each host may have the same to say
                 return

@@ -1,18 +1,19 @@
 """The owner of one cluster, from its allocation to its release."""
 
 import asyncio
+import signal
 import threading
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 from math import inf
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from ..batch.allocation import Allocation
+from ..checkpoints.work import BatchWork
 from ..jobs.directory import RECORD
 from ..jobs.record import Job
 from ..model import lifecycle
@@ -34,14 +35,16 @@ from ..system.resources import allow_many_files
 from .agents import Agents, name_some
 from .host_commands import HostCommand, HostCommands
 from .job_log import JobLog
-from .leases import holding
 from .links import Links
+from .saving import Saving
 from .server import Server
 
 if TYPE_CHECKING:
     from ..tasks.server import TaskServer
 
 _DIRECTORY_CHECK_SECONDS = 5
+_CAUSE_SECONDS = 5
+_HOST_CAUSES = (EndCause.HOST_FAILED, EndCause.AGENT_EXITED)
 
 
 class Launcher:
@@ -54,6 +57,7 @@ class Launcher:
         commands: Sequence[HostCommand],
         attached: bool,
         reporter: Reporter,
+        batch: BatchWork | None = None,
     ) -> None:
         self._allocation = allocation
         self._directory = allocation.directory
@@ -63,15 +67,16 @@ class Launcher:
         self._log = JobLog(self._directory, reporter)
         self._life = Lifecycle(allocation.job.vm_count, len(commands))
         self._life.pending = allocation.job.state is State.PENDING
-        on_exit = partial(self._post, self._life.command_ended)
-        self._running = HostCommands(allocation, attached, on_exit, reporter)
+        end_script = partial(self.warn_ranks, signal.SIGTERM, True) if plan.request.ckpt else None
+        self._running = HostCommands(allocation, attached, self._on_exit, reporter, end_script)
         self._loop = asyncio.new_event_loop()
         self._loop.set_exception_handler(lambda _, context: self._on_bug(context.get("exception")))
         self._changed, self._ready = asyncio.Event(), asyncio.Event()
         self._agents: Agents | None = None
         self._tasks: TaskServer | None = None  # from its first client on
         self._task_counts: Mapping[str, int] = {}
-        self._is_saving = False
+        self._host_lost = asyncio.Event()
+        self._is_cancelled = self._has_lost_host = False
         self._begun = self._last_news = 0.0  # until it has its resources
         self._silence_seconds = 2 * plan.boot_timeout + 30  # a warm image's build, then a boot
         self.job = allocation.job
@@ -80,9 +85,18 @@ class Launcher:
         self.drive_fault = ""  # why drives may lack data, once the job has ended
         self._settled = threading.Event()  # ready, or released
         self.released = threading.Event()
+        self.saving = Saving(self, allocation, self._log, plan, batch or BatchWork())
 
     def on_end(self, ending: Ending) -> None:
-        self._post(self._life.end, ending)
+        self._is_cancelled |= ending == lifecycle.CANCELLED
+        self._post(self._end, ending)
+
+    def on_limit(self, at: float) -> None:
+        if autosaver := self.saving.autosaver:
+            self._post(autosaver.set_limit, "scheduler", at)
+
+    def on_eviction(self, occasion: str) -> None:
+        self._post(self._evict, occasion)
 
     def on_notice(self, text: str) -> None:
         self._post(self._log.notice, text)
@@ -90,8 +104,8 @@ class Launcher:
     def on_signal(self, number: int) -> None:
         self._post(self._pass_on, number)
 
-    def warn_ranks(self, number: int) -> None:
-        self._post(lambda: self._agents.warn(number) if self._agents else None)
+    def warn_ranks(self, number: int, is_for_script: bool = False) -> None:
+        self._post(lambda: self._agents.warn(number, is_for_script) if self._agents else None)
 
     def on_turn(self, waiting: bool) -> None:
         self._post(self._take_turn, waiting)
@@ -130,32 +144,13 @@ class Launcher:
         finally:
             self._log.followers.discard(follower)
 
-    async def checkpoint(
-        self,
-        directory: Path,
-        goes_on: bool,
-        reporter: Reporter,
-        on_saved: Callable[[int], Awaitable[None]],
-        is_new: bool = False,
-    ) -> None:
-        """Save the cluster. `on_saved` gets the size, before the cluster ends or goes on.
+    def end_as_saved(self, ending: Ending) -> None:
+        self._life.end(ending)  # before its commands can fail
+        self._running.dismiss()
+        self._changed.set()
 
-        After a failure, a directory that `is_new` is removed.
-        """
-        from .checkpoints import CheckpointWriter
-
-        writer = CheckpointWriter(self.links, self.job.vm_count, reporter)
-        if self._is_saving:
-            raise VclustError("the cluster is being saved.", "Try again when that is done.")
-        self._is_saving = True
-        try:
-            async with writer.paused(directory, is_new, self._directory.path) as files:
-                await on_saved(await writer.write(files, self._plan, goes_on))
-                if not goes_on:
-                    self.on_end(lifecycle.CHECKPOINTED)  # before its commands can fail
-                    await writer.retire()
-        finally:
-            self._is_saving = False
+    def tasks(self) -> "TaskServer | None":
+        return self._tasks
 
     def task_server(self) -> "TaskServer":
         if not self._tasks:
@@ -163,7 +158,8 @@ class Launcher:
 
             links, placement = self.links, self._allocation.placement
             slots = [self._plan.cpus(rank, slot) for rank, slot in enumerate(placement.slots)]
-            self._tasks = TaskServer(self.job, placement, slots, self._count_tasks, self.on_notice)
+            facts = self.job, placement, slots, self.saving.default_task_log
+            self._tasks = TaskServer(*facts, self._count_tasks, self.on_notice)
             for rank, state in self._life.unusual.items():
                 self._tasks.queue.on_vm_change(rank, state)
             links.carry_tasks(dict(zip(placement.hosts, self._tasks.queue.hosts, strict=True)))
@@ -181,8 +177,7 @@ class Launcher:
                 await asyncio.to_thread(allocation.begin, self)
                 await self._until(lambda: bool(self._begun))
                 if not self._life.ending:
-                    leases = holding(self._plan, self.job.cluster, self._directory.path)
-                    self._plan = await asyncio.to_thread(held.enter_context, leases)
+                    self._plan = await asyncio.to_thread(held.enter_context, self.saving.holding())
                     self._last_news = time.monotonic()
                     introduced = partial(server.open_port, self._directory, allocation.ports)
                     agents = Agents(allocation, self._plan, self._on_event, introduced)
@@ -194,7 +189,9 @@ class Launcher:
                     ending.push_async_callback(self._close_tasks)
                     ending.push_async_callback(server.close, grace)
                     ending.push_async_callback(asyncio.to_thread, self._running.stop, grace)
+                    ending.push_async_callback(self.saving.stop)
                     await self._until(lambda: False)
+                    await self._await_cause()
             except Exception as error:
                 self._fail(error)
             self._reporter.progress(None if self._commands else "releasing the cluster")
@@ -237,6 +234,8 @@ class Launcher:
 
     async def _publish(self) -> None:
         life, before = self._life, self.job
+        if life.state is State.RUNNING and not before.started_at:
+            await self.saving.take_up()
         is_starting = life.state is State.RUNNING and not before.started_at
         if is_starting:
             self._log.record("ready")
@@ -266,6 +265,12 @@ class Launcher:
         except VclustError as error:
             self.on_notice(str(error))
 
+    async def _await_cause(self) -> None:
+        """A command that was lost may be the first sign of a failed host, which costs no job."""
+        if self.saving.autosaver and self._life.result()[1] == VclustError.status:
+            await within(_CAUSE_SECONDS, self._host_lost)
+        self._has_lost_host = self._host_lost.is_set() and bool(self.job.started_at)
+
     async def _close_tasks(self) -> None:
         if self._tasks:
             await self._tasks.close()
@@ -279,33 +284,38 @@ class Launcher:
         if self._life.ready:
             self.drive_fault = await agents.close_drives(on_wait)
 
-    def _result(self) -> Job:
+    def _result(self) -> tuple[Job, bool]:
+        """The job as it has ended, and whether it is to start again."""
         state, status, reason = self._life.result()
         job = replace(self.job, state=state, exit_status=status, reason=limits.named(reason))
         job = replace(job, ended_at=time.time(), tasks=self._task_counts)
         ending = self._life.ending
         assert ending
         with ignored(VclustError):  # nothing may keep the job from its release
-            job = self._allocation.revise(job, ending)
+            job = job if job.state is State.CHECKPOINTED else self._allocation.revise(job, ending)
         is_done = job.state is State.COMPLETED and ending.cause is not EndCause.CHECKPOINTED
         if is_done and self._tasks and self._tasks.unfinished:
             job = replace(job.as_failed("it ended before its tasks had"), exit_status=1)
         if self.drive_fault:
             reason = "; ".join(filter(None, (job.reason.rstrip("."), self.drive_fault)))
             job = replace(job.as_failed(reason), exit_status=job.exit_status or VclustError.status)
-        return job
+        job, goes_on = self.saving.conclude(job, ending, self._has_lost_host)
+        if goes_on and self._is_cancelled:
+            return job.as_cancelled(), False
+        return job, goes_on and not self.drive_fault
 
     def _conclude(self) -> None:
         with ignored(VclustError):
-            self._allocation.conclude(self._result())
+            self._allocation.conclude(self._result()[0])
 
     def _release(self) -> None:
-        job = self.job = self._result()
+        job, goes_on = self._result()
+        self.job = job
         result = f"{job.state}, with status {job.exit_status}"
         self._log.record(f"{result}: {job.reason}" if job.reason else result)
         self._log.write()
         try:
-            self._allocation.release(job)
+            (self._allocation.release_to_restart if goes_on else self._allocation.release)(job)
         except (VclustError, OSError) as error:
             self._reporter.notice(describe(error))
         self._reporter.progress(None)
@@ -315,6 +325,22 @@ class Launcher:
     def _post(self, function: Callable[..., None], *arguments: object) -> None:
         self._loop.call_soon_threadsafe(function, *arguments)
         self._loop.call_soon_threadsafe(self._changed.set)
+
+    def _end(self, ending: Ending) -> None:
+        if ending.cause in _HOST_CAUSES:
+            self._host_lost.set()
+        self._life.end(ending)
+
+    def _evict(self, occasion: str) -> None:
+        if autosaver := self.saving.autosaver:
+            autosaver.evict(occasion)
+        if not self._life.ready:
+            self._life.end(lifecycle.imposed(f"it lost its hosts {occasion}"))
+
+    def _on_exit(self, command: HostCommand, status: int) -> None:
+        """In a thread. A host command that an eviction has ended runs again at the next start."""
+        if command.is_relay or not self._allocation.is_evicted(self):
+            self._post(self._life.command_ended, status)
 
     def _fail(self, error: BaseException) -> None:
         debug("the launcher fails: %r", error)
@@ -341,6 +367,8 @@ class Launcher:
         else:
             self._begun = self._last_news = time.monotonic()
             self._show_boots()
+            if (autosaver := self.saving.autosaver) and (limit := self._allocation.time_limit):
+                autosaver.set_limit("launcher", self._begun + limit)
 
     def _count_tasks(self, counts: Mapping[str, int]) -> None:
         self._task_counts = counts
@@ -348,6 +376,8 @@ class Launcher:
 
     def _on_event(self, event: events.Event) -> None:
         self._last_news = time.monotonic()
+        if isinstance(event, events.Failed):
+            self._host_lost.set()
         if self._life.ending:
             return
         self._changed.set()
@@ -360,6 +390,9 @@ class Launcher:
                 self._log.progress(text)
             case Notice(text):
                 self._log.notice(text)
+            case events.Vanished(rank, path):
+                text = f"{vm_name(rank)} has {path} open, which has vanished since the checkpoint"
+                self._log.notice(text, is_vital=True)
             case events.Signalled(number=number):
                 self._running.send_signal(number)
             case events.TimeIsUp():

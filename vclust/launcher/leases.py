@@ -3,36 +3,49 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from ..images import leases
 from ..model.errors import VclustError
+from ..model.request import Use
 from ..node.plan import Plan
 from ..vm.devices import Card, NatCard
 from ..vm.spec import SavedVm
 
+if TYPE_CHECKING:
+    from ..checkpoints.store import Checkpoint
+
 
 @contextmanager
-def holding(plan: Plan, cluster: str, job_dir: Path) -> Iterator[Plan]:
-    """Claim what a plan uses, and yield it with the checkpoint that its directory has now."""
-    if not plan.saved:
-        with leases.claimed({u for it in plan.all_specs for u in it.uses}, cluster, job_dir):
-            yield plan
-        return
-    from ..vm import checkpoint
+def holding(
+    plan: Plan, own: Path | None, cluster: str, job_dir: Path
+) -> Iterator[tuple[Plan, "Checkpoint | None"]]:
+    """Claim what a plan uses, and yield it with the checkpoint that is to be restored, if any.
 
-    saved = plan.saved
+    That is the one in `own`, which an earlier start of the job has saved, and else the one that
+    the directory of `-r` has now.
+    """
+    if not plan.saved and not own:
+        with leases.claimed({u for it in plan.all_specs for u in it.uses}, cluster, job_dir):
+            yield plan, None
+        return
+    from ..checkpoints import store
+
+    submitted = Path(plan.saved[0].memory_file).parent if plan.saved else Path()
+    directory = own or submitted.parent
     with ExitStack() as held:
+        held.callback(store.prune, directory)
         while True:  # a generation is safe only if it is still the latest after the claim
-            (generation,) = saved[0].spec.uses
-            directory = Path(generation.home)
-            held.callback(checkpoint.prune, directory)
+            generation = Use(str(directory), store.current(directory))
             held.enter_context(leases.claimed([generation], cluster, job_dir))
-            if checkpoint.current(directory) == generation.id:
+            if (found := store.load(directory, reads_all=False)).files.name == generation.id:
                 break
-            saved = _in_place_of(plan.saved, checkpoint.load(directory)[1], directory)
-        yield replace(plan, saved=saved)
+        store.prune(directory)
+        saved = tuple(found.vms) if own else _in_place_of(plan.saved, found.vms, directory)
+        plan = replace(plan, specs={}, saved=saved, work=found.work.ranks)
+        yield replace(plan, is_verified=found.files == submitted), found
 
 
 def _in_place_of(

@@ -116,8 +116,8 @@ class _Client(Peer):
         self._tasks: ClientSession | None = None
 
     async def answer(self, call: Calls, send_update: SendUpdate) -> object:
-        async def on_saved(size: int) -> None:
-            send_update(calls.Saved(size))
+        async def on_saved(size: int, is_unfinished: bool) -> None:
+            send_update(calls.Saved(size, is_unfinished))
             await within(_HEARD_SECONDS, self._has_heard)
 
         launcher, reporter = self._launcher, calls.Forwarder(send_update)
@@ -128,7 +128,8 @@ class _Client(Peer):
                 from .checkpoints import shared_directory
 
                 directory = await asyncio.to_thread(shared_directory, call.witness)
-                await launcher.checkpoint(directory, call.goes_on, reporter, on_saved, call.is_new)
+                save = launcher.saving.checkpoint
+                await save(directory, call.goes_on, reporter, on_saved, call.is_new)
             case calls.RankCall():
                 relayed: calls.RankCall[Any] = call
                 return await launcher.links.ask(relayed, _DOING[type(call)], reporter)

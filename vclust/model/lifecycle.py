@@ -35,9 +35,14 @@ class Ending(NamedTuple):
     host: str = ""  # where it failed, if that is known
 
 
+UNFINISHED_STATUS = 75  # EX_TEMPFAIL
 CANCELLED = Ending(EndCause.CANCELLED, State.CANCELLED, "it was cancelled")
 TIMED_OUT = Ending(EndCause.TIMED_OUT, State.TIMEOUT, "it reached its time limit")
 CHECKPOINTED = Ending(EndCause.CHECKPOINTED, None, "it was saved as a checkpoint", 0)
+
+
+def saved_unfinished(reason: str) -> Ending:
+    return Ending(EndCause.CHECKPOINTED, State.CHECKPOINTED, reason, UNFINISHED_STATUS)
 
 
 def imposed(reason: str, state: State = State.CANCELLED) -> Ending:

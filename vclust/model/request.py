@@ -14,6 +14,8 @@ from .units import parse_size
 MAX_CPUS = 255
 MAX_MOUNTS = 16
 MAX_DISKS = 4
+DEFAULT_RESTARTS = 20
+SAVING_OPTIONS = ("ckpt_every", "ckpt_margin", "max_restarts")
 _DISK_SIZES = 64, 4 << 20  # MiB
 # The guest agent cannot work with these hidden.
 _RESERVED = re.compile(r"/|/(bin|dev|etc|proc|run|sys|\.vclust(/.*)?)")
@@ -115,6 +117,10 @@ class Request(Struct, frozen=True):
     uses: tuple[Use, ...] = ()  # held from its submission
     image: str | None = None  # in place of every template's
     disks: tuple[Disk, ...] = ()
+    ckpt: str | None = None  # the directory in which a batch job saves itself
+    ckpt_every: int | None = None  # seconds
+    ckpt_margin: int | None = None  # seconds
+    max_restarts: int | None = None
 
     def memory(self, template: Template) -> int:
         if self.memory_per_cpu and not template.is_fixed:
@@ -153,4 +159,23 @@ class Request(Struct, frozen=True):
                     f"--{option} needs a VM, and {self.definition} has only host ranks."
                 )
         check_mounts(self.mounts, self.disks)
+        self._check_saving(ranks)
         return ranks
+
+    @property
+    def restarts_allowed(self) -> int:
+        return DEFAULT_RESTARTS if self.max_restarts is None else self.max_restarts
+
+    def _check_saving(self, ranks: tuple[Template, ...]) -> None:
+        for name in SAVING_OPTIONS:
+            option, value = name.replace("_", "-"), getattr(self, name)
+            if value is not None and self.ckpt is None:
+                raise UsageError(f"--{option} needs --ckpt DIR.")
+            if value is not None and value < (name != "max_restarts"):
+                raise UsageError(f"--{option} cannot be {value}.")
+        if self.ckpt == "":
+            raise UsageError("the checkpoint's directory has no name.")
+        if self.ckpt and not all(template.is_vm for template in ranks):
+            raise UsageError(
+                "--ckpt cannot save a host rank.", "A hostfs VM runs the host's programs too."
+            )

@@ -15,6 +15,7 @@ class State(StrEnum):
     CANCELLED = "cancelled"
     TIMEOUT = "timeout"
     LOST = "lost"
+    CHECKPOINTED = "checkpointed"  # saved with its work unfinished
 
     @property
     def ended(self) -> bool:

@@ -36,7 +36,7 @@ from ..vm.devices import Drive
 from .clients import ClientServer
 from .control import ControlServer
 from .host_rank import HostRank
-from .messages import GoOn, Introductions, LaterOrder, Order, StopRanks, WarnRanks
+from .messages import GoOn, Introductions, LaterOrder, Order, RunVms, StopRanks, WarnRanks
 from .rank import Node, Rank
 from .step_signals import StepSignals
 
@@ -67,6 +67,7 @@ class _Agent:
         self._stopping: asyncio.Task[None] | None = None
         self._is_linked = self._is_ending = False
         self._signals: StepSignals | None = None
+        self._all_loaded = asyncio.Event()
         self.status = 0
 
     async def run(self) -> None:
@@ -91,7 +92,8 @@ class _Agent:
     def _take_signals(self, held: AsyncExitStack) -> None:
         loop, hosts = asyncio.get_running_loop(), self._order.hosts
         if isinstance(hosts, ScheduledHosts) and hosts.signals_warn:
-            end = partial(self._end, 128 + signal.SIGTERM)
+            # The launcher of a job that saves itself needs the VMs until Slurm's KILL.
+            end = None if self._plan.request.ckpt else partial(self._end, 128 + signal.SIGTERM)
             self._signals = StepSignals(self._ranks, self._ask_about_term, end)
             held.callback(self._signals.close)
             return
@@ -109,9 +111,11 @@ class _Agent:
         match order:
             case StopRanks():
                 self._begin_to_stop()
-            case WarnRanks(number):
+            case WarnRanks(number, is_for_script):
                 for rank in self._ranks.values():
-                    rank.warn(number)
+                    rank.warn(number, self._plan.script_key if is_for_script else "")
+            case RunVms():
+                self._all_loaded.set()
             case GoOn() if self._signals:
                 self._signals.go_on()
 
@@ -208,11 +212,12 @@ class _Agent:
             networks=self._remote.networks if self._remote else (),
             variables=hosts.variables if hosts else {},
             gpus_per_rank=hosts.gpus_per_rank if hosts else None,
+            all_loaded=self._all_loaded,
         )
         here = placement.ranks_on(self._host)
         slots = [placement.slots[rank] for rank in here]
         clients = self._clients = ClientServer(self._ranks, slots, placement.host_count)
-        control = self._control = ControlServer(node, self._ranks, partial(self._end, 0))
+        control = self._control = ControlServer(node, self._ranks, clients, partial(self._end, 0))
 
         in_background(clients.listen(sockets.listen(directory / NODE_SOCKET)))
         in_background(accept_all(sockets.listen(directory / CONTROL_SOCKET), control.serve_socket))
@@ -224,7 +229,7 @@ class _Agent:
     def _start_vms(self, node: Node, ranks: list[int], held: AsyncExitStack) -> None:
         from ..network.forwarder import Forwarder
         from ..network.nat import with_nat
-        from ..vm.host_check import for_this_host
+        from ..vm.host_check import for_this_host, savable
         from .vm.rank import VmRank
         from .vm.warm_images import WarmImages
 
@@ -232,6 +237,8 @@ class _Agent:
         found, reporter = {}, calls.Forwarder(tell)
         for wanted in set(planned.values()):
             qemu, spec = for_this_host(node.settings, wanted, reporter)
+            if node.plan.request.ckpt:
+                spec = savable(node.settings, qemu, spec)
             found[wanted] = qemu, with_nat(node.settings, spec, reporter)
         warm_images, self._network = WarmImages(node), Forwarder()
         held.push_async_callback(warm_images.close)

@@ -30,12 +30,22 @@ class _Client:
     def __init__(self, server: "ClientServer", fd: int) -> None:
         self._server = server
         self.channels: dict[int, Channel] = {}
-        self.gone = asyncio.Event()
+        self.gone, self._echoed = asyncio.Event(), asyncio.Event()
         decoder = wire.Decoder(wire.MAX_REQUEST)
         self.link = Link(asyncio.get_running_loop(), fd, decoder, self._on_frame, self._on_end)
 
+    async def flush(self) -> None:
+        """Wait until it has dealt with all that it was sent, if a checkpoint keeps its command."""
+        for rank, channel in self.channels.items():
+            if channel.command.key and not self.gone.is_set():
+                self._echoed.clear()
+                self.link.send(Kind.PING, rank)
+                await self._echoed.wait()
+
     def _on_frame(self, kind: Kind, rank: int, payload: Payload) -> None:
-        if kind in _RELAYED and rank in self.channels:
+        if kind is Kind.PING:
+            self._echoed.set()
+        elif kind in _RELAYED and rank in self.channels:
             self.channels[rank].from_client(kind, payload)
         elif self.channels:
             raise ProtocolError(f"a {kind.name} frame is out of turn")
@@ -60,6 +70,7 @@ class _Client:
         for channel in self.channels.values():
             channel.abort(Result.lost("its client is gone"))
         self.gone.set()
+        self._echoed.set()
 
 
 class ClientServer:
@@ -96,6 +107,9 @@ class ClientServer:
         finally:
             self._clients.discard(client)
             client.link.close()
+
+    async def flush(self) -> None:
+        await asyncio.gather(*(client.flush() for client in self._clients))
 
     def note_ending(self) -> None:
         """From now on, a command that fails says why."""

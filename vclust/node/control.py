@@ -9,22 +9,30 @@ from typing import TYPE_CHECKING
 from ..protocol import calls
 from ..protocol.peer import Peer, SendUpdate, Stream
 from . import messages
+from .clients import ClientServer
 from .rank import Node, Rank
 
 if TYPE_CHECKING:
     from .commands.runner import Runner
     from .operations import Operations
 
-Calls = calls.RankCalls | messages.CheckpointSteps
+Calls = calls.RankCalls | messages.MeasureVms | messages.CheckpointSteps
 Notes = messages.AdoptTasks | messages.StartTask | messages.StopTasks | messages.EndAgent
 
 
 class ControlServer:
     """Most jobs make no call and run no task, so the code for those is imported late."""
 
-    def __init__(self, node: Node, ranks: Mapping[int, Rank], on_end: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        node: Node,
+        ranks: Mapping[int, Rank],
+        clients: ClientServer,
+        on_end: Callable[[], None],
+    ) -> None:
         self.node = node
         self.ranks = ranks
+        self.clients = clients
         self.on_end = on_end
         self._connections: dict[_Connection, asyncio.Event] = {}
 
@@ -66,7 +74,7 @@ class _Connection(Peer):
     async def answer(self, call: Calls, send_update: SendUpdate) -> object:
         from .operations import Operations
 
-        self.operations = self.operations or Operations(self._server.node, self._server.ranks)
+        self.operations = self.operations or Operations(self._server)
         return await self.operations.carry_out(call, send_update)
 
     def hear(self, note: Notes) -> None:

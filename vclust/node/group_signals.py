@@ -7,7 +7,7 @@ import re
 import signal
 from pathlib import Path
 
-from ..system import spawn
+from ..system import signals, spawn
 from ..system.debug_log import ignored
 
 
@@ -42,9 +42,5 @@ class Witness:
         return 0
 
     def _start(self) -> None:
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            with ignored(OSError):
-                self._child = spawn.start(["/bin/cat"], stdin=spawn.PIPE, cwd="/")
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        with signals.blocked(signal.valid_signals()), ignored(OSError):
+            self._child = spawn.start(["/bin/cat"], stdin=spawn.PIPE, cwd="/")

@@ -3,6 +3,7 @@
 What the agents write on their stdout is in `protocol/events.py`.
 """
 
+from ..checkpoints.work import KeptAttempt, RankWork
 from ..guest.command import Result
 from ..jobs.record import Job
 from ..model.placement import Endpoint, Run
@@ -39,45 +40,70 @@ class WarnRanks(Message, frozen=True):
     """Send this signal to the ranks' commands and tasks."""
 
     number: int
+    is_for_script: bool = False  # and for nothing else
+
+
+class RunVms(Message, frozen=True):
+    """Every VM of the checkpoint has been loaded."""
 
 
 class GoOn(Message, frozen=True):
     """The answer to `Terminated`, if that TERM was only a warning."""
 
 
-LaterOrder = StopRanks | WarnRanks | GoOn
+LaterOrder = StopRanks | WarnRanks | RunVms | GoOn
 
 
 class EndAgent(Message, frozen=True):
     """A note with the meaning of the end of stdin, which a stopped scheduler does not pass on."""
 
 
-# The steps of a checkpoint. Each is done on all hosts before the next.
-
-
-class CheckVms(RankCall[list[str]], frozen=True):
-    """Check that each VM can be saved, without disturbing it, and name its running commands."""
+class MeasureVms(RankCall[float], frozen=True):
+    """Check that such VMs can be saved. Say how many seconds this host would take to write them."""
 
     directory: str
 
 
+# The steps of a checkpoint. Each is done on all hosts before the next.
+
+
+class CheckVms(RankCall[list[str]], frozen=True):
+    """Check that each VM can be saved, without disturbing it, and name what a restore loses."""
+
+    directory: str
+    goes_on: bool
+
+
 class PrepareVms(RankCall[None], frozen=True):
-    pass
+    """Do all that can be done while they run."""
 
 
-class PauseVms(RankCall[None], frozen=True):
-    pass
+class HoldVms(RankCall[None], frozen=True):
+    """Have their commands send nothing more, and deliver all that they have sent."""
 
 
-class WriteVms(RankCall[SavedVm], frozen=True):
-    pass
+class CaptureVms(RankCall[None], frozen=True):
+    """Pause them, and take all that would change if they ran on."""
+
+
+class ResumeVms(RankCall[None], frozen=True):
+    """Let them run on."""
+
+
+class WrittenVm(Message, frozen=True):
+    vm: SavedVm
+    work: RankWork
+
+
+class WriteVms(RankCall[WrittenVm], frozen=True):
+    """Write the rest, and make it all durable."""
 
 
 class SealFiles(RankCall[None], frozen=True):
     """The launcher is about to commit, so the files are no longer the host's to remove."""
 
 
-class ResumeVms(RankCall[str], frozen=True):
+class EndCheckpoint(RankCall[str], frozen=True):
     """End the checkpoint, however far it has come, and say what went wrong in going on."""
 
 
@@ -85,7 +111,9 @@ class RetireVms(RankCall[None], frozen=True):
     pass
 
 
-CheckpointSteps = CheckVms | PrepareVms | PauseVms | WriteVms | SealFiles | ResumeVms | RetireVms
+CheckpointSteps = (CheckVms | PrepareVms | HoldVms | CaptureVms | ResumeVms) | (
+    WriteVms | SealFiles | EndCheckpoint | RetireVms
+)
 
 
 # The notes between the task queue and a host.
@@ -109,6 +137,7 @@ class StartTask(Message, frozen=True):
     heard: list[int]  # the runs whose ends the host need no longer keep
     options: Options | None = None
     forgets_options: bool = False
+    kept: KeptAttempt | None = None  # if it runs already, in a restored VM
 
 
 class StopTasks(Message, frozen=True):

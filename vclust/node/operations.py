@@ -1,11 +1,12 @@
 """What a launcher can ask of one host's ranks: services, reset, save, a checkpoint's steps."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Coroutine, Iterable, Sequence
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..checkpoints import margin, store
 from ..images.blobs import Progress
 from ..model.definition import vm_name
 from ..model.errors import UsageError, VclustError
@@ -13,33 +14,34 @@ from ..protocol import calls
 from ..protocol.envelope import Working
 from ..protocol.peer import SendUpdate
 from ..system.files import await_shared, remove_tree
-from ..vm import checkpoint
+from ..system.loop import uninterrupted
 from . import messages
 from .commands import services
-from .rank import Node, Rank
+from .control import Calls, ControlServer
 from .vm.rank import VmRank
-from .vm.save import VmSaver
+from .vm.saving.checkpoint import CheckpointSaver, bytes_to_write
+from .vm.saving.image import ImageSaver
 
 T = TypeVar("T")
 
 _AT_ONCE = 4
 _PROGRESS_SECONDS = 0.5
+_OUTPUT_SECONDS = 60
 
 
 class Operations:
-    def __init__(self, node: Node, ranks: Mapping[int, Rank]) -> None:
-        self._node = node
-        self._ranks = ranks
+    def __init__(self, server: ControlServer) -> None:
+        self._server = server
+        self._node, self._ranks = server.node, server.ranks
+        self._speed = 0.0  # of the directory in which the job saves itself
         # The checkpoint that is under way, whose steps take turns.
         self._turn = asyncio.Lock()
         self._begun = AsyncExitStack()
-        self._savers: list[VmSaver] = []
+        self._savers: list[CheckpointSaver] = []
         self._progress = Progress()
         self._unsealed: Path | None = None
 
-    async def carry_out(
-        self, call: calls.RankCalls | messages.CheckpointSteps, send_update: SendUpdate
-    ) -> Sequence[object]:
+    async def carry_out(self, call: Calls, send_update: SendUpdate) -> Sequence[object]:
         node, ranks = self._node, {number: self._ranks[number] for number in call.ranks}
         match call:
             case calls.StartService(service=service):
@@ -55,6 +57,8 @@ class Operations:
             case calls.SaveDisk():
                 work = self._save(call, progress := Progress())
                 return [await _writing(work, call.directory, progress, send_update)]
+            case messages.MeasureVms():
+                return [await self._measure(call)]
             case _:
                 async with self._turn:
                     return await self._step(call, send_update)
@@ -67,28 +71,41 @@ class Operations:
         finally:
             if unsealed := self._unsealed:
                 self._unsealed = None
-                await asyncio.to_thread(checkpoint.discard, unsealed)
+                await asyncio.to_thread(store.discard, unsealed)
         return [saver.error_text for saver in savers if saver.error_text][:10]
 
     async def _save(self, call: calls.SaveDisk, progress: Progress) -> calls.SavedDisk:
         hint = "Set `image-dir` in config.yaml to a place that is."
         staged = await self._shared(call.directory, hint)
-        saver = VmSaver(self._node, call.ranks[0], self._vm(call.ranks[0]), progress)
+        saver = ImageSaver(self._node, call.ranks[0], self._vm(call.ranks[0]), progress)
         try:
-            return await saver.save_disk(staged, list(map(Path, call.near)))
+            return await saver.save(staged, list(map(Path, call.near)))
         except BaseException:
             await asyncio.to_thread(remove_tree, staged)
             raise
 
+    async def _measure(self, call: messages.MeasureVms) -> float:
+        size = sum(bytes_to_write(self._vm(rank)) for rank in call.ranks)
+        if not self._speed:  # on all hosts at once, as they would write
+            directory = await self._shared(call.directory, "Choose a place that is.")
+            self._speed = await asyncio.to_thread(margin.speed_of, directory)
+        return size / self._speed
+
     async def _step(self, step: messages.CheckpointSteps, send: SendUpdate) -> Sequence[object]:
         savers, count, directory = self._savers, len(step.ranks), self._unsealed
+
+        async def writing(work: Iterable[Coroutine[Any, Any, T]], at_once: int) -> list[T]:
+            return await _writing(_each(work, at_once), str(directory), self._progress, send)
+
         match step:
             case messages.CheckVms():
                 self._unsealed = await self._shared(step.directory, "Choose a place that is.")
-                self._progress = progress = Progress()
-                self._savers = [VmSaver(self._node, r, self._vm(r), progress) for r in step.ranks]
-                return await _each((saver.check() for saver in self._savers), count)
-            case messages.ResumeVms():
+                self._progress = Progress()
+                facts = self._progress, self._unsealed, step.goes_on
+                savers = [CheckpointSaver(self._node, r, self._vm(r), *facts) for r in step.ranks]
+                self._savers = savers
+                return await _each((saver.check() for saver in savers), count)
+            case messages.EndCheckpoint():
                 return await self.undo()
             case messages.RetireVms() if savers:
                 for saver in savers:
@@ -96,18 +113,35 @@ class Operations:
             case messages.PrepareVms() if savers:
                 exits = [AsyncExitStack() for _ in savers]
                 self._begun.push_async_callback(lambda: _each((it.aclose() for it in exits), count))
-                pairs = zip(exits, savers, strict=True)
-                await _each((it.enter_async_context(vm.prepared()) for it, vm in pairs), count)
-            case messages.PauseVms() if savers:
-                await _each((saver.pause() for saver in savers), count)
+                for stack, saver in zip(exits, savers, strict=True):
+                    await stack.enter_async_context(saver.reserved())
+                await writing((saver.prepare() for saver in savers), count)
+            case messages.HoldVms() if savers:
+                await _each((saver.hold() for saver in savers), count)
+                await self._deliver_output()
+            case messages.CaptureVms() if savers:
+                runner = self._server.runner
+                await runner.settle()
+                await _each((it.pause(runner.attempts_on(it.rank)) for it in savers), count)
+                await writing((saver.capture() for saver in savers), _AT_ONCE)
+            case messages.ResumeVms() if savers:
+                await uninterrupted(_each((saver.go_on() for saver in savers), count))
             case messages.WriteVms() if directory:
-                work = _each(saver.write(directory) for saver in savers)
-                return await _writing(work, str(directory), self._progress, send)
+                near = await asyncio.to_thread(store.others, directory)
+                return await writing((saver.write(near) for saver in savers), _AT_ONCE)
             case messages.SealFiles() if directory:
                 self._unsealed = None
             case _:
                 raise VclustError("the checkpoint was undone, as its connection was lost.")
         return []
+
+    async def _deliver_output(self) -> None:
+        try:
+            await asyncio.wait_for(self._server.clients.flush(), _OUTPUT_SECONDS)
+        except TimeoutError:
+            raise VclustError(
+                f"the output of its script or tasks was not written within {_OUTPUT_SECONDS} s."
+            ) from None
 
     def _vm(self, rank: int) -> VmRank:
         vm = self._ranks[rank]

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from ..checkpoints.work import RankWork
 from ..model.placement import Placement, Slot
 from ..model.request import Request
 from ..vm.devices import Drive
@@ -14,10 +15,18 @@ class Plan(Struct, frozen=True):
     grace: float
     request: Request  # for a checkpoint to keep
     saved: tuple[SavedVm, ...] = ()  # each rank's, if they are restored
+    # The launcher adds these, from the checkpoint that it finds when the job starts.
+    work: tuple[RankWork, ...] = ()  # each rank's
+    is_verified: bool = True  # else each host verifies the files of its VMs
+    script_key: str = ""  # of the script that the job waits for. Any other writes to a log
+    ends_commands: bool = False  # those of the host's command, which runs again
 
     def spec(self, rank: int, slot: Slot) -> VmSpec:
         """The spec of a rank that is a VM."""
         return self.saved[rank].spec if self.saved else self.specs[slot.template]
+
+    def work_of(self, rank: int) -> RankWork:
+        return self.work[rank] if self.work else RankWork()
 
     def cpus(self, rank: int, slot: Slot) -> int:
         """The number of CPUs that a rank's commands see."""

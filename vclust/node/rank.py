@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from ..privileged.messages import HostNetwork
     from .commands.background import BackgroundCommand
     from .commands.services import RunningService
+    from .vm.saving.boot_files import BootFiles
 
 _BUILT_IN = "vclust:"  # begins the names of the guest agent's own commands
 _ORDER_SECONDS = 1  # a client can be quicker than the queue's order to start its task
@@ -57,12 +58,19 @@ class Node:
     networks: "Sequence[HostNetwork]"  # with none, VMs are on the switch
     variables: Mapping[str, str]  # from the scheduler, for every command
     gpus_per_rank: int | None = None  # 0: the host's ranks share them. None: no scheduler gives any
+    all_loaded: asyncio.Event = field(default_factory=asyncio.Event)  # a checkpoint's VMs are
 
     @cached_property
     def ssh_keys(self) -> "SshKeys":
         from ..jobs.ssh_keys import SshKeys
 
         return SshKeys(self.ssh_secret, self.job.vm_count)
+
+    @cached_property
+    def boot_files(self) -> "BootFiles":
+        from .vm.saving.boot_files import BootFiles
+
+        return BootFiles(self.settings)
 
     @cached_property
     def aliases(self) -> dict[str, int]:
@@ -138,9 +146,18 @@ class Rank(ABC):
         else:
             channel.finish(Result(NOT_STARTED, 2, f"{name} has ended"))
 
-    def warn(self, number: int) -> None:
-        """Signal what a scheduler would call steps: commands and tasks, not services or copies."""
+    def fed(self, key: str) -> int:
+        """How much input a command of a restored VM has had."""
+        return self._session.fed(key) if self._session else 0
+
+    def warn(self, number: int, key: str = "") -> None:
+        """Signal what a scheduler would call steps: commands and tasks, not services or copies.
+
+        With a `key`, only that command.
+        """
         for channel in self._session.commands if self._session else ():
+            if key and key != channel.command.key:
+                continue
             if channel.is_task or (channel.has_client and not is_vclusts(channel.command)):
                 channel.from_client(Kind.SIGNAL, NUMBER.pack(number))
 

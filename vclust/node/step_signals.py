@@ -17,20 +17,25 @@ class StepSignals:
     """Keeps the signals from the agent and its VMs, and passes them on. Make it before any thread.
 
     TERM is also how a scheduler ends a job. So `ask` is called then, and `end` unless `go_on` is.
+    Without an `end`, the launcher sees to that, and a TERM is passed on only at `go_on`.
     """
 
     def __init__(
-        self, ranks: Mapping[int, Rank], ask: Callable[[], bool], end: Callable[[], None]
+        self, ranks: Mapping[int, Rank], ask: Callable[[], bool], end: Callable[[], None] | None
     ) -> None:
         self._loop = loop = asyncio.get_running_loop()
         self._ranks = ranks
         self._ask = ask
         self._end = end
         self._reprieve: asyncio.TimerHandle | None = None
+        self._withholds_term = False
         signals.intercept_all(lambda number: loop.call_soon_threadsafe(self._hear, number))
         self._witness: Witness | None = Witness()
 
     def go_on(self) -> None:
+        if self._withholds_term:
+            self._withholds_term = False
+            self._pass_on(signal.SIGTERM)
         if self._reprieve:
             self._reprieve.cancel()
             self._reprieve = None
@@ -41,7 +46,11 @@ class StepSignals:
             self._witness = None
 
     def _hear(self, number: int) -> None:
-        if number == signal.SIGTERM and not self._reprieve:
+        if number == signal.SIGTERM and not self._end:
+            self._withholds_term = True
+            self._ask()
+            return
+        if number == signal.SIGTERM and self._end and not self._reprieve:
             seconds = _REPRIEVE_SECONDS if self._ask() else 0
             self._reprieve = self._loop.call_later(seconds, self._end)
         if number not in signals.STOPPING:  # a job that is suspended stops as a whole

@@ -36,6 +36,7 @@ class Saved(Message, frozen=True):
     """The checkpoint is whole. The client notes `Heard` before the job's end can signal it."""
 
     size: int  # bytes
+    is_unfinished: bool = False  # it has a job's script or tasks, which are not done
 
 
 class Heard(Message, frozen=True):

@@ -35,6 +35,19 @@ class Linked(Message, frozen=True):
     host: str
 
 
+class Loaded(Message, frozen=True):
+    """A restored VM is ready to run, and waits until all are."""
+
+    rank: int
+
+
+class Vanished(Message, frozen=True):
+    """A file that a restored VM has open on a mount is no longer there."""
+
+    rank: int
+    path: str
+
+
 class VmChanged(Message, frozen=True):
     rank: int
     state: VmState
@@ -87,6 +100,8 @@ Event = (
     Started
     | Listening
     | Linked
+    | Loaded
+    | Vanished
     | VmChanged
     | VmCrashed
     | DrivesClosed

@@ -4,7 +4,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 from ..system.debug_log import ignored
@@ -50,6 +51,16 @@ def intercept_all(on_signal: Callable[[int], object]) -> None:
 
     signal.pthread_sigmask(signal.SIG_BLOCK, WARNINGS)
     threading.Thread(target=listen, daemon=True).start()
+
+
+@contextmanager
+def blocked(numbers: Iterable[int]) -> Iterator[None]:
+    """A program that this thread starts within the block does not get those signals."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def ignore_from_now() -> None:

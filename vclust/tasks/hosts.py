@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from ..checkpoints.work import KeptAttempt
 from ..model.task import Options
 from ..node.messages import AdoptTasks, StartTask, StopTasks, TaskEnded, TaskInventory
 from ..protocol.peer import Peer
@@ -26,6 +27,7 @@ class Host:
         self._numbers, self._epochs = itertools.count(1), itertools.count()
         self._heard: list[int] = []  # the node agent keeps a report until it learns of that
         self._known: dict[int, Options] = {}  # those that it has been sent, by identity
+        self.untaken: list[tuple[Task, KeptAttempt]] = []  # restored, until it can be reached
 
     def adopt(self, agent: Peer) -> None:
         """Use this new connection. The host counts as reachable once its inventory has come."""
@@ -38,7 +40,7 @@ class Host:
             self.is_reachable = False
             self._queue.on_presence(self.ranks)
 
-    def start(self, task: Task, may_have_outputs: bool) -> None:
+    def start(self, task: Task, may_have_outputs: bool, kept: KeptAttempt | None = None) -> None:
         run, key = next(self._numbers), id(task.options)
         is_known = key in self._known
         if forgets := not is_known and len(self._known) == _MAX_KNOWN_OPTIONS:
@@ -55,6 +57,7 @@ class Host:
             heard=self._heard,
             options=None if is_known else task.options,
             forgets_options=forgets,
+            kept=kept,
         )
         self._runs[run], self._known[key], self._heard = task, task.options, []
         self._send(order)
@@ -75,6 +78,9 @@ class Host:
             self._queue.on_report(self._runs.pop(run), None)
         self._known.clear()
         self.is_reachable = True
+        while self.untaken:
+            task, kept = self.untaken.pop()
+            self.start(task, True, kept)
         self.stop_cancelled()
         self._queue.on_presence(self.ranks)
 

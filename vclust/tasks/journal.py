@@ -48,8 +48,12 @@ class Journal:
         resumes: bool,
         dead: str | None,
         on_change: Callable[["Journal"], None],
+        is_restored: bool = False,
     ) -> None:
-        """Open the log, blocking. `dead` is a cluster that is known to have ended."""
+        """Open the log, blocking. `dead` is a cluster that is known to have ended.
+
+        If it `is_restored`, it is as a checkpoint has it, and its unfinished tasks go on.
+        """
         self.path = path
         self.fault = ""
         self.is_corrupt = False
@@ -60,27 +64,28 @@ class Journal:
         with os_errors_as(UsageError, f"cannot open the task log {path}"):
             self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o600)
         try:
-            self._begin(job, resumes, dead)
+            self._begin(job, resumes, dead, is_restored)
         except BaseException as error:
             os.close(self._fd)
             if isinstance(error, OSError):
                 raise VclustError(_cannot_write(error.filename or path, error)) from None
             raise
 
-    def _begin(self, job: Job, resumes: bool, dead: str | None) -> None:
+    def _begin(self, job: Job, resumes: bool, dead: str | None, is_restored: bool) -> None:
         if not stat.S_ISREG(os.fstat(self._fd).st_mode):
             raise UsageError(f"the task log {self.path} must be a plain file.")
         with open(self._fd, "rb", closefd=False) as file:
             history = History(self.path, dict[int, Task]()).take(file)
             length = file.tell()
-        if history.holder and history.holder[1] not in (dead, job.cluster):
+        if history.holder and history.holder[1] not in (dead, job.cluster) and not is_restored:
             raise Held(history.holder)
         if history.tasks and not resumes:
             raise UsageError(
                 f"{self.path} holds the tasks of an earlier job.",
                 "Add --resume to run what has not succeeded, or choose another log.",
             )
-        history.settle()
+        if not is_restored:
+            history.give_up_saved()
         self.tasks, self._size = history.tasks, history.size
         self.last_id = max(self.tasks, default=0)
         with suppress(FileExistsError):
@@ -92,7 +97,8 @@ class Journal:
         with ignored(OSError):
             if not self._size:
                 os.fchmod(self._fd, 0o600)
-        self._write(("\n" if history.lacks_newline else "") + log.opening(job, time.time()))
+        opening = log.opening(job, time.time(), is_restored)
+        self._write(("\n" if history.lacks_newline else "") + opening)
         with ignored(OSError):  # not every file system can
             files.sync(Path(self.path).parent)
 
@@ -116,11 +122,19 @@ class Journal:
         if fault := await asyncio.shield(self._sync(text)):
             raise VclustError(fault)
 
-    async def close(self) -> None:
+    @property
+    def size(self) -> int:
+        """Of all that is durable."""
+        return self._size
+
+    def read(self, start: int, count: int) -> bytes:
+        return os.pread(self._fd, count, start)
+
+    async def close(self, is_saved: bool = False) -> None:
         if self._flusher:
             self._flusher.cancel()
         try:
-            await self.sync(log.line("close", at=time.time()))
+            await self.sync(log.line("save" if is_saved else "close", at=time.time()))
         finally:
             self._lines.clear()
             os.close(self._fd)

@@ -26,8 +26,9 @@ def line(event: str, **fields: Any) -> str:
     return to_json({"event": event, **fields}) + "\n"
 
 
-def opening(job: Job, at: float) -> str:
-    return line("open", format=FORMAT, job=f"{job.backend}:{job.id}", cluster=job.cluster, at=at)
+def opening(job: Job, at: float, is_restored: bool = False) -> str:
+    holder = {"job": f"{job.backend}:{job.id}", "cluster": job.cluster}
+    return line("open", format=FORMAT, **holder, at=at, **{"restored": True} if is_restored else {})
 
 
 def options_line(options: Options, at: float) -> str:
@@ -66,6 +67,7 @@ class History(Generic[Store]):
         self._is_past = self.has_met = False
         self.tasks: Store = tasks
         self._is_settled = True
+        self._is_saved = False  # a checkpoint has its unfinished tasks
         self.size = 0  # of all that is whole
         self.lacks_newline = False
         self.holder: tuple[str, str] | None = None  # the job and cluster that have not closed it
@@ -98,13 +100,20 @@ class History(Generic[Store]):
         return self
 
     def settle(self) -> None:
-        """End the tasks that the log's last job has left unfinished."""
+        """End the tasks that the log's last job has left unfinished, unless it has saved them."""
+        if self._is_saved:
+            return
         self.holder = None
         for task in () if self._is_settled else self.tasks.values():
             if not task.has_ended:
                 task.end(cut_short(task), None)
                 self.tasks[task.id] = task
         self._is_settled = True
+
+    def give_up_saved(self) -> None:
+        """For a job that takes the log without the checkpoint."""
+        self._is_saved = False
+        self.settle()
 
     def _foreign(self) -> str:
         return f"{self.path} is not a task log. Choose another file."
@@ -124,11 +133,15 @@ class History(Generic[Store]):
         event = record["event"]
         if event == "open":
             check_format(self.path, record["format"], FORMAT)
-            self.settle()
             is_ours = record["cluster"] == self._cluster
             self._is_past, self.has_met = self.has_met and not is_ours, self.has_met or is_ours
             if not self._is_past:
+                self._is_saved = False
+                if not record.get("restored"):
+                    self.settle()
                 self.holder = str(record["job"]), str(record["cluster"])
+        elif event == "save":
+            self.holder, self._is_saved = None, True
         elif event == "close":
             self.settle()
         elif event == "options":

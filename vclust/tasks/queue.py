@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from ..checkpoints.work import KeptAttempt
 from ..guest.command import CANCELLED, NOT_STARTED, Result
 from ..model.definition import vm_name
 from ..model.placement import Placement
@@ -39,6 +40,7 @@ class Queue:
         self.counts: Counter[str] = Counter(dict.fromkeys(TaskState, 0))
         self.journals: dict[str, Journal] = {}
         self.fault = ""  # why results cannot be recorded, so that no task starts
+        self.is_held = False  # no task starts, as the cluster is being saved
         self.listeners: set[Callable[[Task], None]] = set()  # of each change of state
 
     def take(self, task: Task) -> None:
@@ -47,6 +49,15 @@ class Queue:
             self.counts[earlier.state] -= 1
         self.tasks[task.id] = task
         self._settle(task, None)
+
+    def take_up(self, task: Task, kept: KeptAttempt | None) -> None:
+        """Add a task that was running at a checkpoint. If no VM has it, it waits again."""
+        self.take(task)
+        self.scheduler.occupy(task.id, task.shares)
+        if kept:
+            self._host_of[task.shares[0][0]].untaken.append((task, kept))
+        else:
+            self.on_report(task, None)
 
     def chosen(self, choice: Choice) -> list[Task]:
         def between(first: int, last: int) -> Iterator[Task]:
@@ -77,7 +88,7 @@ class Queue:
         self._settle(task, before)
 
     def dispatch(self) -> None:
-        while not self.fault and not self._is_closed and (found := self.scheduler.start_next()):
+        while not self._is_stopped and (found := self.scheduler.start_next()):
             task, now = self.tasks[found[0]], time.time()
             journal = self.journals[task.log]
             task.start(found[1], now)
@@ -85,9 +96,17 @@ class Queue:
             journal.note(log.starting, task.id, task.shares, now)
             self._settle(task, TaskState.PENDING)
 
+    @property
+    def _is_stopped(self) -> bool:
+        return bool(self.fault or self._is_closed or self.is_held)
+
     async def sync(self) -> None:
         for journal in list(self.journals.values()):
             await journal.sync()
+
+    def retire(self) -> None:
+        """Leave all tasks as they are, since a checkpoint has them."""
+        self._is_closed = True
 
     def close(self) -> list[Task]:
         """End all unfinished tasks, and return them."""

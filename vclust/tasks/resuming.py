@@ -1,7 +1,7 @@
 """Which task of a log a command is, when it is submitted again."""
 
 import os
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from ..model.task import Options, Words
 from .task import Task
@@ -17,6 +17,20 @@ def _work(words: Words, options: Options) -> Hashable:
 def _is_same_place(one: Options, other: Options) -> bool:
     """Whether both came from one directory, which may have moved together with the log."""
     return one.command.caller_cwd == other.command.caller_cwd or one.place == other.place
+
+
+class Replay:
+    """The tasks of a checkpoint, for a host command that starts again and submits them again."""
+
+    def __init__(self, tasks: Iterable[Task]) -> None:
+        self._left: dict[Hashable, list[int]] = {}
+        for task in sorted(tasks, key=lambda task: -task.id):
+            self._left.setdefault(_work(task.words, task.options), []).append(task.id)
+
+    def claim(self, words: Words, options: Options) -> int:
+        """The first such task that nobody has submitted since the restore, or 0."""
+        ids = self._left.get(_work(words, options))
+        return ids.pop() if ids else 0
 
 
 class Index:

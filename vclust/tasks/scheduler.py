@@ -77,6 +77,14 @@ class Scheduler:
         self._changed.update(shape.ranks)
         self._leave(shape, _key(task_id, priority))
 
+    def occupy(self, task_id: int, shares: Shares) -> None:
+        """Note that a task runs, and has those slots."""
+        self._running[task_id] = self._starts, shares
+        for rank, cores in shares:
+            self._held[rank][self._starts] = cores
+            self._use(rank, cores)
+        self._starts += 1
+
     def finish(self, task_id: int) -> None:
         number, shares = self._running.pop(task_id)
         for rank, cores in shares:
@@ -132,12 +140,9 @@ class Scheduler:
     def _start(self, shape: Shape, line: _Line, shares: Shares) -> int:
         key, line.blocked_since = line.first(), None
         self._leave(shape, key)
-        self._running[key % MAX_ID] = self._starts, shares
-        for rank, cores in shares:
-            self._held[rank][self._starts] = cores
+        for rank, _ in shares:
             self._free.move_to_end(rank)
-            self._use(rank, cores)
-        self._starts += 1
+        self.occupy(key % MAX_ID, shares)
         return key % MAX_ID
 
     def _leave(self, shape: Shape, key: int) -> None:

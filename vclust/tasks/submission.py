@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from ..jobs.directory import JobDirectory
 from ..jobs.record import Job
@@ -18,15 +18,21 @@ from ..system.debug_log import ignored
 from . import log
 from .journal import Held, Journal
 from .queue import Queue, shape_of
-from .resuming import Index
+from .resuming import Index, Replay
 from .task import Task
 
 _MAX_LOGS = 256
+_UNSUCCESSFUL = (TaskState.FAILED, TaskState.CANCELLED)
 
 
 class Submissions:
     def __init__(
-        self, queue: Queue, job: Job, placement: Placement, notice: Callable[[str], None]
+        self,
+        queue: Queue,
+        job: Job,
+        placement: Placement,
+        default_log: str,
+        notice: Callable[[str], None],
     ) -> None:
         self._queue = queue
         self._job = job
@@ -36,16 +42,22 @@ class Submissions:
         self._options: dict[str, Options] = {}
         self._environments: dict[frozenset[tuple[str, str]], dict[str, str]] = {}
         self._indexes: dict[str, Index] = {}  # by log, from its first resumption on
+        self._replays: dict[str, Replay] = {}  # by log
+        self._copies: dict[
+            str, str
+        ] = {}  # of a checkpoint's logs that another job has gone on with
         self._last_id = 0
+        self.default_log = default_log
         self.turn = asyncio.Lock()
 
     async def submit(self, request: SubmitTasks) -> Accepted | LogHeld:
         async with self.turn:
-            path, commands = request.log or self._directory.default_task_log, request.commands
+            path, commands = request.log or self.default_log, request.commands
             options = request.options
             here = options.command.caller_cwd
             place = os.path.relpath(here, os.path.dirname(path)) if here else None
             options = self._shared(options._replace(place=place))
+            path = self._copies.get(path, path)
             if commands is not None:
                 options = self._placed(options)
             try:
@@ -60,14 +72,31 @@ class Submissions:
                 slots = self._placement.slots
                 is_on_host = not all(slots[it].is_vm for it in options.ranks or range(len(slots)))
                 ids, elsewhere = index.match(commands, options, is_on_host)
+            replay = self._replays.get(path)
+            claimed = [replay.claim(words, options) for words in commands] if replay else []
+            if claimed and not request.resumes:
+                ids = claimed
             numbers, now = itertools.count(max(self._last_id, journal.last_id) + 1), time.time()
             pairs = zip(ids, commands, strict=True)
             wanted = [Task(old or next(numbers), words, options, path, now) for old, words in pairs]
-            return await self._accept(journal, wanted, elsewhere)
+            return await self._accept(journal, wanted, elsewhere, set(claimed))
+
+    async def take_up(self, path: str, original: str, replays: bool) -> Journal:
+        """Open a log that is as a checkpoint has it. It is `original`, or stands for that."""
+        journals = self._queue.journals
+        journal = await asyncio.to_thread(
+            Journal, path, self._job, True, None, self._on_fault, True
+        )
+        journals[path], self._copies[original] = journal, path
+        self._last_id = max(self._last_id, journal.last_id)
+        if replays:
+            self._replays[path] = Replay(journal.tasks.values())
+        await asyncio.to_thread(self._directory.task_logs.write, list(journals))
+        return journal
 
     async def retry(self, tasks: Sequence[Task]) -> list[int]:
         async with self.turn:
-            tasks = [it for it in tasks if it.state in (TaskState.FAILED, TaskState.CANCELLED)]
+            tasks = [it for it in tasks if it.state in _UNSUCCESSFUL]
             tasks = [it for it in tasks if self._queue.tasks[it.id] is it]
             renewed: list[int] = []
             for journal in list(self._queue.journals.values()):
@@ -124,6 +153,7 @@ class Submissions:
         )
         if old:
             self._indexes.pop(path, None)
+            self._replays.pop(path, None)
             with ignored(VclustError):
                 await old.close()
         await asyncio.to_thread(self._directory.task_logs.write, list(journals))
@@ -154,12 +184,15 @@ class Submissions:
             wanted.append(Task(task_id, task.words, options, journal.path, now))
         return wanted
 
-    async def _accept(self, journal: Journal, wanted: list[Task], elsewhere: int) -> Accepted:
+    async def _accept(
+        self, journal: Journal, wanted: list[Task], elsewhere: int, settled: Container[int] = ()
+    ) -> Accepted:
+        """Tasks that have failed run again, unless their ids are `settled`."""
         queue, kept, fresh = self._queue, list[Task](), list[Task]()
         for task in wanted:
             old = journal.tasks.get(task.id)
             task.attempts = old.attempts if old else 0
-            if old and old.state not in (TaskState.FAILED, TaskState.CANCELLED):
+            if old and (old.id in settled or old.state not in _UNSUCCESSFUL):
                 kept.append(old)
             else:
                 fresh.append(task)
@@ -181,7 +214,8 @@ class Submissions:
         journal.last_id = max([journal.last_id, *(task.id for task in fresh)])
         self._last_id = max(self._last_id, journal.last_id)
         queue.dispatch()
-        return Accepted([it.id for it in wanted], len(kept), journal.path, displaced, elsewhere)
+        known = sum(task.id not in settled for task in kept)
+        return Accepted([it.id for it in wanted], known, journal.path, displaced, elsewhere)
 
     def _check_room(self, journal: Journal, wanted: list[Task]) -> list[int]:
         """Check that the ids are free, and return the ended tasks of other logs that give way."""

@@ -70,6 +70,25 @@ def _check_shares(settings: Settings, spec: VmSpec, qemu: Qemu) -> None:
         )
 
 
+def savable(settings: Settings, qemu: Qemu, spec: VmSpec) -> VmSpec:
+    """The spec for a job that must be able to save it at any moment. Raise UsageError."""
+    from .virtiofsd import TO_INSTALL, share_choices
+
+    shares = [share for share in spec.all(Share) if share.mount.host]
+    if not shares:
+        return spec
+    if any(share.kind == "9p" for share in shares):
+        raise UsageError(
+            f"--ckpt cannot save {spec.name}, whose mounts are through 9p.",
+            "They must be through virtiofs from the VM's first start.",
+        )
+    choices, obstacle = share_choices(settings, qemu, spec)
+    if not any(choice.all(Share)[0].can_migrate for choice in choices):
+        lack = obstacle or f"this host's QEMU ({qemu.version}) or its virtiofsd is too old"
+        raise UsageError(f"--ckpt cannot save the mounts of {spec.name}: {lack}.", TO_INSTALL)
+    return spec.with_share_kind("virtiofs", can_migrate=True)
+
+
 def with_cached_files(settings: Settings, spec: VmSpec, reporter: Reporter) -> VmSpec:
     """The spec with its files from the cache, unless those that it names are on this host too."""
     if all(map(os.path.exists, spec.boot.cached_files)):

@@ -155,17 +155,19 @@ class SavedVm(Struct, frozen=True):
     has_agent: bool
     drive_stamps: tuple[tuple[int, ...], ...] = ()
     cpu_features: tuple[str, ...] = ()
+    overlay: str = ""  # what it has written to its root disk. Format 1 has that as a last layer
 
     @property
     def files(self) -> list[str]:
-        return [*self.spec.files, self.memory_file]
+        return [*self.spec.files, self.memory_file, *filter(None, [self.overlay])]
 
     def found_in(self, directory: Path) -> "SavedVm":
         """The VM with paths in that directory of a checkpoint, in place of its files' names."""
         spec = self.spec.with_files(lambda name: str(directory / name))
         source = Use(str(directory.parent), directory.name)
         spec = replace(spec, boot=spec.boot.for_checkpoint(), source=source, kernel_source=None)
-        return replace(self, spec=spec, memory_file=str(directory / self.memory_file))
+        memory, overlay = (it and str(directory / it) for it in (self.memory_file, self.overlay))
+        return replace(self, spec=spec, memory_file=memory, overlay=overlay)
 
 
 def is_late(text: str) -> bool:

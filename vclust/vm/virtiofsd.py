@@ -17,6 +17,7 @@ from .qemu.binary import Qemu
 from .spec import VmSpec
 
 _MIGRATING_QEMU = 8, 2
+TO_INSTALL = "To save a mount that is in use, install QEMU 8.2 and virtiofsd 1.11, or later ones."
 # Its sandbox needs all of these. RHEL 8's unshare can only make the user root.
 _SANDBOX = ("--mount", "--net", "--pid", "--fork", "--mount-proc")
 _MAPPINGS = (("--map-current-user", "--keep-caps"), ("--map-root-user",))

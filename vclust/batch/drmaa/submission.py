@@ -33,6 +33,7 @@ class _Setting(Struct):
     directory: str
     umask: int
     outputs: list[str]
+    appends: bool = False
 
 
 def allocate(manager: DrmaaManager, request: Request, reporter: Reporter) -> DrmaaAllocation:
@@ -69,7 +70,9 @@ def submit(manager: DrmaaManager, request: Request, handover: Handover, reporter
             # The environment goes by file, since qstat shows every user what the scheduler carries.
             variables = environment.for_submission() | settings.absolute_paths()
             JobDirectory.of(job).environment.write(variables)
-            setting = _Setting(os.getcwd() if patterns else "/", _umask(), patterns)
+            setting = _Setting(
+                os.getcwd() if patterns else "/", _umask(), patterns, handover.appends
+            )
             write_record(Path(job.job_dir, _SETTING), setting)
         job = _run_job(session, job, specification, native)
         submission.note_submitted(manager.store, job, reporter)
@@ -132,6 +135,6 @@ def _enter(job: Job, setting: _Setting) -> None:
         os.chdir(setting.directory)
     if paths := outputs.paths(setting.outputs, job):
         for fd, path in ((1, paths[0]), (2, paths[-1])):
-            with outputs.create(path) as file:
+            with outputs.create(path, setting.appends) as file:
                 os.dup2(file.fileno(), fd)
         JobDirectory.of(job).outputs.write(paths)

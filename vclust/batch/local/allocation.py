@@ -118,7 +118,9 @@ class LocalAllocation(Allocation):
         try:
             with ExitStack() as opened:
                 handover.write(self.directory)
-                files = [opened.enter_context(outputs.create(path)) for path in paths]
+                files = [
+                    opened.enter_context(outputs.create(path, handover.appends)) for path in paths
+                ]
                 if files:
                     self.directory.outputs.write(paths)
                 start_launcher(self._settings, arguments, files, fds)

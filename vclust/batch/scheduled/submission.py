@@ -30,17 +30,28 @@ class Cancelled(VclustError):
     """The job was cancelled before its launcher had taken it over."""
 
 
+class Restart(Struct):
+    """What a job with `--ckpt` needs to start more than once, with the output of a single run."""
+
+    argv: list[str]  # the command that submits it again
+    truncates: bool  # its outputs at its first start. The scheduler always appends
+    merges_errors: bool  # with its output. The scheduler's own messages go to another file
+
+
 class Order(Struct):
     """What a submitter leaves for the launcher's allocation."""
 
     job: Job
     request: Request
     is_batch: bool
+    restart: Restart | None = None
 
 
-def write_order(job: Job, request: Request, handover: Handover) -> None:
+def write_order(
+    job: Job, request: Request, handover: Handover, restart: Restart | None = None
+) -> None:
     handover.write(JobDirectory.of(job))
-    write_record(Path(job.job_dir, _ORDER), Order(job, request, handover.is_batch))
+    write_record(Path(job.job_dir, _ORDER), Order(job, request, handover.is_batch, restart))
 
 
 def read_order(directory: Path) -> tuple[Order, LinkedStore]:

@@ -22,9 +22,11 @@ from ...system import spawn
 from ...system.debug_log import ignored
 from ..allocation import Observer
 from ..scheduled.allocation import ScheduledAllocation
-from . import commands, environment, step
+from ..scheduled.submission import Restart
+from . import commands, environment, restart as restarts, step
 from .commands import step_name
 from .fitting import fit
+from .holding import Holding
 from .jobs import SlurmJobs
 from .request import warning
 from .request.salloc import Salloc
@@ -46,9 +48,14 @@ class SlurmAllocation(ScheduledAllocation):
         env: environment.Variables,
         salloc: Salloc | None = None,
         script_env: dict[str, str] | None = None,
+        restart: Restart | None = None,
     ) -> None:
         """Take over the job whose variables are in `env`. A batch job has a `script_env`."""
         self._env = env
+        self._manager = manager
+        self._restart = restart  # if it has --ckpt
+        self.array_index = job.id.partition("_")[2]
+        self.restarts = job.scheduler.earlier_starts + job.scheduler.restarts
         self._salloc = salloc
         self._script_env = script_env
         self._stepd = os.getppid()
@@ -74,6 +81,8 @@ class SlurmAllocation(ScheduledAllocation):
 
     def begin(self, observer: Observer) -> None:
         self._observer = observer
+        if self._restart and restarts.is_cancelled(self.job):
+            observer.on_end(lifecycle.CANCELLED)
         if self._salloc:
             self._salloc.on_line = self.on_output
         wanted = map(self._request.memory, self._request.templates())
@@ -140,7 +149,10 @@ class SlurmAllocation(ScheduledAllocation):
         elif not self._verdict:
             is_killed = time.monotonic() - self._signalled_at < _KILL_SECONDS
             self._verdict = lifecycle.CANCELLED if is_killed and verdict.cause in _MUTE else verdict
-            self._observer.on_end(self._verdict)
+            if self._restart and (occasion := step.EVICTIONS.get(verdict)):
+                self._observer.on_eviction(occasion)
+            else:
+                self._observer.on_end(self._verdict)
         elif step.explains(verdict, self._verdict):
             self._explanation = verdict
 
@@ -159,12 +171,22 @@ class SlurmAllocation(ScheduledAllocation):
                 if others := [it for it, name in steps if name != step_name(self.job)]:
                     self._slurm.cancel(f"--signal={notes.warning}", *others)
         else:
-            if number == signal.SIGTERM:
-                self._is_live(observer)
-            observer.on_signal(number)
+            is_warning = number != signal.SIGTERM or self._is_live(observer)
+            if is_warning or not self._restart:
+                observer.on_signal(number)
 
     def outlives_term(self) -> bool:
         return self._is_live(self._observer)
+
+    def is_evicted(self, observer: Observer) -> bool:
+        if not self._restart:
+            return False
+        holding = None
+        with ignored(Unreachable):
+            holding = self._slurm.holding(self._env["SLURM_JOB_ID"])
+        if occasion := self._eviction(holding):
+            observer.on_eviction(occasion)
+        return bool(occasion)
 
     def is_preparing_hosts(self, waited: float) -> bool:
         # The controller does not know of a prolog that runs with a host's first step.
@@ -220,11 +242,19 @@ class SlurmAllocation(ScheduledAllocation):
             self._publisher.stop()
             self._look_again.set()
 
+    def release_to_restart(self, job: Job) -> None:
+        assert self._restart
+        try:
+            self.release(restarts.as_waiting(job))
+        finally:
+            is_ended = self._verdict in step.EVICTIONS
+            restarts.start_again(self._manager, job, self._restart, is_ended)
+
     @property
     def notice_seconds(self) -> float:
         """A batch script that Slurm ends keeps the time until KILL, less what a release takes."""
         is_imposed = self._verdict and self._verdict.state in _IMPOSED
-        if not self._script_env or not (self._is_terminated or is_imposed):
+        if not self._script_env or self._restart or not (self._is_terminated or is_imposed):
             return 0
         return self._configuration.kill_wait - self._settings.grace_period - _LIMIT_MARGIN
 
@@ -239,12 +269,22 @@ class SlurmAllocation(ScheduledAllocation):
     def _is_live(self, observer: Observer) -> bool:
         """After a TERM, ask whether Slurm is ending the job. If so, or in doubt, end it."""
         self._is_terminated = True  # also meanwhile, since its step may end before the answer
+        if self.is_evicted(observer):
+            return False
         with ignored(Unreachable):
             if (holding := self._slurm.holding(self._env["SLURM_JOB_ID"])) and holding.is_live:
                 self._is_terminated = False
                 return True
         observer.on_end(lifecycle.signalled(signal.SIGTERM))
         return False
+
+    def _eviction(self, holding: Holding | None) -> str:
+        """Why Slurm is taking the job's hosts, unless that is for a scancel."""
+        if holding and holding.restarts > self.job.scheduler.restarts:
+            return step.ON_REQUEUE
+        if holding and holding.is_preempted and holding.is_live:  # in its grace time
+            return step.ON_PREEMPTION
+        return step.EVICTIONS.get(self._verdict, "") if self._verdict else ""
 
     def _host_addresses(self) -> dict[str, str]:
         return self._addresses.result()
@@ -291,13 +331,17 @@ class SlurmAllocation(ScheduledAllocation):
 
     def _watch_limit(self) -> None:
         """End just ahead of Slurm. Its warning may be a minute early, and its limit may change."""
-        margin = self._settings.grace_period + _LIMIT_MARGIN
+        # One that saves itself may need every second.
+        margin = 0 if self._restart else self._settings.grace_period + _LIMIT_MARGIN
         holding, asked_at = self._holding, self._asked_at
         while True:
             left = None
+            if self._restart and (occasion := self._eviction(holding)):
+                self._observer.on_eviction(occasion)
             if holding.time_limit and holding.seconds_left is not None:
                 left = holding.seconds_left - min(margin, holding.time_limit / 4)
                 left -= time.monotonic() - asked_at
+                self._observer.on_limit(time.monotonic() + left)
                 if left < 1 and holding.state == "RUNNING":
                     self._observer.on_end(lifecycle.TIMED_OUT)
                     return

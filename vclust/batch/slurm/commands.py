@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from ...jobs.record import Job
-from ...model.errors import Unreachable, UsageError, VclustError, os_errors_as
+from ...model.errors import Denied, Unreachable, UsageError, VclustError, os_errors_as
 from ...system import spawn
 from ...system.debug_log import ignored
 from .holding import Holding, parse_holding
@@ -130,6 +130,15 @@ class Slurm:
         status, _, errors = call(["scancel", *self._cluster, *arguments])
         if status and not re.search("already completing|Invalid job id", errors):
             raise Unreachable(f"scancel failed{said(errors)}")
+
+    def requeue(self, job_id: str, only_if_running: bool) -> None:
+        """Raise Denied if the job may not be requeued."""
+        words = ["requeue", *(["Incomplete"] if only_if_running else []), job_id]
+        status, output, errors = call(["scontrol", *self._cluster, *words])
+        if NO_ANSWER.search(errors):
+            raise Unreachable(f"cannot reach Slurm{said(errors)}")
+        if status or errors.strip():
+            raise Denied(f"scontrol requeue failed{said(errors or output)}")
 
     def holding(self, job_id: str, by_host: bool = False) -> Holding | None:
         """`by_host` must not be asked where nodes are private: scontrol then fails, or crashes."""

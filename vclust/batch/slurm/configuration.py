@@ -30,6 +30,7 @@ class Configuration(Struct, frozen=True):
     prolog_seconds: int  # for which a host's prologs may hold a step back
     limits_address_space: bool
     preempts_by_signal: bool  # with that of the job's --signal, if it has one, in place of TERM
+    appends_output: bool = False  # by default
 
     @classmethod
     def from_values(cls, values: Mapping[str, str]) -> "Configuration":
@@ -50,6 +51,7 @@ class Configuration(Struct, frozen=True):
             kill_wait=numbers("KillWait")[0],
             prolog_seconds=longest if has_prolog else 0,
             preempts_by_signal="send_user_signal" in " ".join(values.values()),
+            appends_output=values.get("JobFileAppend", "").lower() in ("1", "yes"),
             limits_address_space=bool(numbers("VSizeFactor")[0]),
         )
 

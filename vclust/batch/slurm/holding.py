@@ -22,6 +22,8 @@ class Holding(NamedTuple):
     seconds_left: int | None
     gpus_per_task: int
     text: str
+    restarts: int = 0  # it counts a requeue from the moment that it is ordered
+    is_preempted: bool = False
 
     @property
     def is_live(self) -> bool:
@@ -51,6 +53,8 @@ def parse_holding(text: str) -> Holding:
         seconds_left=limit - (parse_time_limit(times[1]) or 0) if times and limit else None,
         gpus_per_task=_gpus_in(_field(text, "TresPerTask")),
         text=text,
+        restarts=int(restarts) if (restarts := _field(text, "Restarts")).isdigit() else 0,
+        is_preempted=_field(text, "PreemptTime").isdigit(),
     )
 
 

@@ -58,6 +58,7 @@ class SlurmJobs(ScheduledManager):
         if not re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?", job_id) or not self.store.root.exists():
             return None
         found = [job for name in self._clusters() if (job := self._lookup(name, job_id))]
+        found = list(map(self.store.latest, found))
         live = (job for job in found if not job.state.ended)  # each cluster counts its own ids
         return next(live, None) or max(found, key=lambda job: job.submitted_at, default=None)
 
@@ -111,7 +112,7 @@ class SlurmJobs(ScheduledManager):
         notes = job.scheduler  # a batch job gets another directory each time that it starts
         latest = self._lookup(notes.cluster, job.id) if notes.submission else None
         if latest and latest.scheduler.submission == notes.submission:
-            return latest
+            return self.store.latest(latest)
         found = JobDirectory.of(job).read()
         return found if found and found.id == job.id else job
 
@@ -119,15 +120,29 @@ class SlurmJobs(ScheduledManager):
         notes = job.scheduler
         if job.state.ended and notes.is_borrowed:
             return Standing(job, True)
-        rows = self._rows(job)
+        asked, rows = self._successors(job), self._rows(job)
+        for successor in asked:
+            rows += self.slurm(notes.cluster).queue(successor)
+        record = self._reread(job)
+        if self._successors(job) != asked:  # another job has just taken its place
+            return self._standing(record)
         if notes.is_array:
-            job = self._array(self._reread(job), rows)
+            job = self._array(record, rows)
         else:
-            job = self._settled(self._reread(job), rows[0] if rows else None)
+            job = self._settled(record, next((it for it in rows if it.id == record.id), None))
             job = self._with_step(job)
         is_free = all(row.state in (*states.ENDINGS, "REVOKED") for row in rows)
         is_over = is_free or notes.is_borrowed or job.scheduler.is_held
         return Standing(job, job.state.ended and is_over)
+
+    def _successors(self, job: Job) -> list[str]:
+        """The ids under which a job with `--ckpt`, or the tasks of such an array, go on."""
+        notes, found = job.scheduler, []
+        tasks = self.store.started_tasks(notes.cluster, job.id) if notes.is_array else [job.id]
+        for task in sorted(tasks) if notes.saves else ():
+            if (record := self._lookup(notes.cluster, task)) and record.scheduler.successor:
+                found.append(self.store.latest(record).id)
+        return found
 
     def _listing(self, ended: bool) -> list[Job]:
         if not self.store.root.exists():
@@ -170,7 +185,8 @@ class SlurmJobs(ScheduledManager):
             return array
         cluster, queued = array.scheduler.cluster, {row.id: row for row in rows}
         ids = queued.keys() | self.store.started_tasks(cluster, array.id)
-        found = filter(None, (self._lookup(cluster, task) for task in sorted(ids)))
+        first = filter(None, (self._lookup(cluster, task) for task in sorted(ids)))
+        found = map(self.store.latest, first)
         tasks = [self._settled(task, queued.get(task.id)) for task in found]
         if not tasks or (not rows and self._is_of_a_namesake(array)):
             return self._settled(array, None)

@@ -40,6 +40,11 @@ class SlurmManager(SlurmJobs):
 
         return refine(request, script)
 
+    def is_array(self, request: Request) -> bool:
+        from .request.arguments import Arguments
+
+        return Arguments("sbatch", request, self.settings.batch.batch_args).has("array")
+
     def check(self, request: Request) -> None:
         super().check(request)
         if self._has_plugin:
@@ -64,7 +69,7 @@ class SlurmManager(SlurmJobs):
 
         self.sweep()  # on a compute node, no other command may come to do it
         script_env = environment.read_original(int(arguments[1])) if arguments[1:] else None
-        return adopt(self, Path(arguments[0]), script_env)
+        return adopt(self, Path(arguments[0]), script_env, arguments[2:])
 
     def find(self, job_id: str) -> Job | None:
         job = super().find(job_id)
@@ -109,6 +114,11 @@ class SlurmManager(SlurmJobs):
             with ignored(Unreachable):
                 super().cancel(job)
             return
+        if job.scheduler.saves:  # it may be between two starts
+            with ignored(OSError):
+                submitted = JobDirectory(Path(job.scheduler.submission))
+                submitted.cancel_mark(job.scheduler.first_id or job.id).touch()
+            job = self._reread(job)
         # scancel ends the VMs with the job's command, which is promised time to use them.
         with ignored(VclustError):
             if not job.scheduler.is_array and self.current(job).state is State.RUNNING:
@@ -206,4 +216,4 @@ class SlurmManager(SlurmJobs):
                 f"Cancel it where the controller is {job.scheduler.cell}. If that has been "
                 "replaced, and the job is gone, add --force.",
             )
-        self.slurm(job.scheduler.cluster).cancel(job.id)
+        self.slurm(job.scheduler.cluster).cancel(job.id, *self._successors(job))

@@ -17,10 +17,18 @@ HOST_VARIABLE = "SLURMD_NODENAME"
 # A step inherits the job's GPUs for each task, and an agent is one task. Steps ignore a count for
 # each socket, so one that names it gets all of the job's GPUs on each host, however many those are.
 ALL_GPUS = "--gpus-per-socket=1"
+ON_PREEMPTION, ON_REQUEUE = "on preemption", "on a requeue"
+_PREEMPTED, _REQUEUED = lifecycle.imposed("it was preempted"), lifecycle.imposed("it was requeued")
+# The ends at which a job with --ckpt saves itself, in the time until KILL.
+EVICTIONS = {
+    lifecycle.TIMED_OUT: "at its time limit",
+    _PREEMPTED: ON_PREEMPTION,
+    _REQUEUED: ON_REQUEUE,
+}
 _BY_SLURM = {
     "DUE TO TIME LIMIT|exceeded its time limit": lifecycle.TIMED_OUT,
-    "DUE TO PREEMPTION": lifecycle.imposed("it was preempted"),
-    "DUE TO JOB REQUEUE": lifecycle.imposed("it was requeued"),
+    "DUE TO PREEMPTION": _PREEMPTED,
+    "DUE TO JOB REQUEUE": _REQUEUED,
     r"\*\*\* STEP \S+ ON \S+ CANCELLED AT \S+( DUE to SIGNAL \w+)? \*\*\*": lifecycle.CANCELLED,
 }
 

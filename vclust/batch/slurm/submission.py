@@ -10,10 +10,12 @@ from msgspec.structs import replace
 from ...jobs.directory import JobDirectory
 from ...jobs.record import Job
 from ...model.errors import Unreachable, UsageError, VclustError
+from ...model.lifecycle import UNFINISHED_STATUS
 from ...model.report import Reporter
 from ...model.request import Request
 from ...model.scheduler_options import Option, value_of
 from ...model.states import State
+from ...system.debug_log import ignored
 from ...system.files import remove_tree
 from .. import outputs
 from ..manager import Handover
@@ -78,15 +80,19 @@ def submit(manager: SlurmJobs, request: Request, handover: Handover, reporter: R
     with submission.removed_on_error(job):
         arguments = _for_sbatch(request, handover, manager.settings.batch.batch_args, directory)
         wanted = arguments.carry_warning(manager.configuration_of(manager.here))
+        restart = _for_restarts(manager, arguments, directory) if request.ckpt else None
         argv = _argv(manager, arguments)
+        if restart:
+            restart.argv = arguments.argv_again()
         job = manager.placed_in(manager.here, replace(job, name=arguments.job_name)).noting(
             submission=job.job_dir,
             is_array=arguments.has("array"),
             is_sized=arguments.is_sized,
             warning=wanted.number,
             warns_script=wanted.is_for_script,
+            saves=bool(request.ckpt),
         )
-        submission.write_order(job, request, handover)
+        submission.write_order(job, request, handover, restart)
     try:
         with reporter.working():
             job_id, cluster = sbatch.submit(argv, directory, reporter)
@@ -99,11 +105,20 @@ def submit(manager: SlurmJobs, request: Request, handover: Handover, reporter: R
     return job
 
 
-def adopt(manager: SlurmJobs, path: Path, script_env: dict[str, str] | None) -> SlurmAllocation:
-    """Take over a job. Each start of it, and each task of an array, is a cluster of its own."""
+def adopt(
+    manager: SlurmJobs, path: Path, script_env: dict[str, str] | None, chain: list[str]
+) -> SlurmAllocation:
+    """Take over a job. Each start of it, and each task of an array, is a cluster of its own.
+
+    One that was submitted in the place of a requeue has a `chain`: the first id, and a count.
+    """
     (order, store), env = submission.read_order(path), os.environ
     job, restarts = order.job, int(env.get("SLURM_RESTART_COUNT", 0))
-    is_restart = restarts and not job.scheduler.is_borrowed
+    is_restart = (restarts or chain) and not job.scheduler.is_borrowed
+    if chain:
+        job = job.noting(first_id=chain[0], earlier_starts=int(chain[1]))
+    if order.restart:
+        _take_outputs(order.restart, is_first=not is_restart)
     if job.scheduler.is_array or is_restart:
         directory = store.create()
         directory.request.symlink_to(JobDirectory(path).request)
@@ -114,15 +129,45 @@ def adopt(manager: SlurmJobs, path: Path, script_env: dict[str, str] | None) -> 
         store.note_neighbour(job.scheduler.cluster, cluster)
     job = manager.placed_in(cluster, job).noting(is_array=False, restarts=restarts)
     last = store.find(cluster, job.id) if is_restart else None
-    # Slurm may have killed the last launcher outright, as it does in a suspended job.
-    if last and last.state is not State.PENDING and not last.state.ended:
-        requeued = replace(last.as_lost(time.time()), reason="it was requeued")
-        JobDirectory.of(last).write_outcome(requeued)
+    if last and last.scheduler.submission == job.scheduler.submission and not last.state.ended:
+        _close(last)
     os.environ["VCLUST_JOB_DIR"] = str(store.root.parent)  # --export may have dropped it
     with submission.adopting(store, job):
         if order.is_batch:
             JobDirectory.of(job).outputs.write(outputs.own_files())
-        return SlurmAllocation(manager, order.request, job, env, script_env=script_env)
+        return SlurmAllocation(manager, order.request, job, env, None, script_env, order.restart)
+
+
+def _close(last: Job) -> None:
+    """Record the end of a job's earlier start."""
+    if last.scheduler.is_restarting:
+        last = replace(last, state=State.CHECKPOINTED, exit_status=UNFINISHED_STATUS)
+        JobDirectory.of(last).write_outcome(replace(last, reason="it was requeued to go on"))
+    elif last.state is not State.PENDING:  # Slurm has killed its launcher, as in a suspended job
+        requeued = replace(last.as_lost(time.time()), reason="it was requeued")
+        JobDirectory.of(last).write_outcome(requeued)
+    elif last.scheduler.first_id:  # it only stood for this job in the queue
+        remove_tree(Path(last.job_dir))
+
+
+def _for_restarts(
+    manager: SlurmJobs, arguments: Arguments, job: JobDirectory
+) -> submission.Restart:
+    """Have Slurm append to the job's output, and keep its own words about a requeue out of it."""
+    by_default = "append" if manager.configuration_of(manager.here).appends_output else "truncate"
+    truncates = (arguments.value("open-mode") or by_default).startswith("t")
+    arguments.override(Option("open-mode", "append"))
+    if merges_errors := arguments.value("error") in (None, arguments.value("output")):
+        arguments.override(Option("error", outputs.literal(str(job.logs)) + "/slurm-%j.log"))
+    return submission.Restart([], truncates, merges_errors)
+
+
+def _take_outputs(restart: submission.Restart, is_first: bool) -> None:
+    if restart.merges_errors:
+        os.dup2(1, 2)
+    for fd in (1, 2) if restart.truncates and is_first else ():
+        with ignored(OSError):  # it is a device
+            os.ftruncate(fd, 0)
 
 
 def _argv(manager: SlurmJobs, arguments: Arguments) -> list[str]:
@@ -135,18 +180,20 @@ def _for_sbatch(
     request: Request, handover: Handover, site: tuple[str, ...], job: JobDirectory
 ) -> Arguments:
     if not handover.is_batch:
-        log = Option("output", str(job.logs / "launcher.log").replace("%", "%%"))
+        log = Option("output", outputs.literal(str(job.logs / "launcher.log")))
         arguments = Arguments("sbatch", request, site, [Option("no-requeue")], [log])
         if arguments.has("array"):
             raise UsageError("alloc makes one cluster.", "For an array, use batch.")
         return arguments
     named = (("output", handover.output), ("error", handover.error))
     stated = [Option(name, pattern) for name, pattern in named if pattern is not None]
+    stated += [Option("open-mode", "append")] if handover.appends else []
     is_array = Arguments("sbatch", request, site).has("array")
     default = Option("output", "vclust-%A_%a.out" if is_array else outputs.DEFAULT)
     # As sbatch does, Slurm names the job after its script.
     names = [Option("job-name", os.path.basename(script)) for script in handover.scripts[:1]]
-    arguments = Arguments("sbatch", request, site, [default, *names], stated)
+    requeues = [Option("requeue")] if request.ckpt else []
+    arguments = Arguments("sbatch", request, site, [default, *names, *requeues], stated)
     for pattern in filter(None, (value_of(arguments.options, name) for name, _ in named)):
         if "%" not in os.path.dirname(pattern) and not arguments.has("chdir"):
             outputs.check(pattern, handover.scripts)  # Slurm would fail without a word

@@ -1,11 +1,14 @@
 """`alloc` and `batch`."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import click
 
 from ...model.errors import UsageError, VclustError, os_errors_as
+from ...model.request import DEFAULT_RESTARTS
+from ...model.units import parse_time_limit
 from .. import options
 from ..output.messages import TerminalReporter
 from ..parsing import ForScheduler
@@ -31,6 +34,11 @@ def _definition(words: tuple[str, ...], given: dict[str, Any]) -> str:
             f"{' '.join(words[1:])}",
         )
     return words[0]
+
+
+def _time(name: str, summary: str) -> Callable[[options.F], options.F]:
+    parse = options.parsed(lambda text: parse_time_limit(text) or 0)
+    return click.option(name, metavar="TIME", callback=parse, help=summary)
 
 
 def _print_id(job_id: str) -> None:
@@ -90,6 +98,20 @@ def alloc(
 )
 @click.option("-e", "--error", metavar="FILE", help="Write errors here, not with the output.")
 @click.option("-W", "--wait", is_flag=True, help="Wait for its end, and exit with its status.")
+@click.option(
+    "--ckpt",
+    metavar="DIR",
+    type=click.Path(),
+    help="Save the cluster here before its time limit or a preemption, and go on in a next start.",
+)
+@_time("--ckpt-every", "Also save this often, so that a failed node costs little.")
+@_time("--ckpt-margin", "Begin to save this long before the limit [from the memory and DIR].")
+@click.option(
+    "--max-restarts",
+    type=click.IntRange(0),
+    metavar="N",
+    help=f"Start again at most this often [{DEFAULT_RESTARTS}].",
+)
 @options.new_name
 @options.restore
 @options.allocation
@@ -110,6 +132,9 @@ def batch(
     until it is cancelled, reaches its time limit, or its last VM powers off. Under a scheduler,
     any other option is passed on to it, and so are the scripts' #SBATCH lines. Grid Engine and PBS
     take --queue, --pe, --account, --hold, and qsub's own options within --native.
+
+    With --ckpt a job outlasts its time limit. Each TIME is written as for -t. `batch -r DIR` goes
+    on with a job that has been saved and not requeued.
     """
     from ...client.allocation.batch_scripts import Batch
     from ...client.allocation.detached import submit

@@ -7,6 +7,7 @@ import click
 from ...client.checkpoints import Checkpoints, Machines
 from ...jobs.vm_sets import parse_target, parse_targets
 from ...model.units import format_bytes
+from ...protocol.calls import Saved
 from ...system import signals
 from .. import options
 from ..job_selection import ready_job
@@ -46,9 +47,9 @@ def ckpt(directory: str, goes_on: bool) -> None:
     A checkpoint that is there already is replaced, once the new one is whole.
     """
 
-    def on_saved(size: int) -> None:
+    def on_saved(saved: Saved) -> None:
         signals.ignore_from_now()  # the job's end may bring TERM
-        advice = f"Restore it with: vclust alloc -r {shlex.quote(directory)}"
-        say(f"saved {format_bytes(size)}. {advice}")
+        how = "Go on with: vclust batch" if saved.is_unfinished else "Restore it with: vclust alloc"
+        say(f"saved {format_bytes(saved.size)}. {how} -r {shlex.quote(directory)}")
 
     Checkpoints(*ready_job(), TerminalReporter()).make(directory, goes_on, on_saved)

@@ -19,7 +19,7 @@ def allocate(
     request: Request, reporter: Reporter, command: Sequence[str] | None = None
 ) -> Iterator[Launcher]:
     """Start a cluster that ends with the block, or with `command`; an empty one is a shell."""
-    _, manager, request, plan = prepare(request, reporter, may_nest=command is None)
+    _, manager, request, plan, _ = prepare(request, reporter, may_nest=command is None)
     allocation = manager.allocate(request, reporter)
     commands = [] if command is None else [HostCommand(command)]
     launcher = Launcher(allocation, plan, commands, True, reporter)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...checkpoints.work import Script
 from ...config.encoding import decode, encode, read_file
 from ...model.errors import UsageError
 
@@ -21,15 +22,10 @@ class Batch(NamedTuple):
     error: str | None = None
 
 
-class Script(NamedTuple):
-    interpreter: list[str]
-    text: bytes
-
-    @property
-    def header(self) -> bytes:
-        """The comments and blank lines before its first command."""
-        first_command = re.search(rb"^[ \t]*[^#\s]", self.text, re.MULTILINE)
-        return self.text[: first_command.start()] if first_command else self.text
+def header_of(script: Script) -> bytes:
+    """The comments and blank lines before its first command."""
+    first_command = re.search(rb"^[ \t]*[^#\s]", script.text, re.MULTILINE)
+    return script.text[: first_command.start()] if first_command else script.text
 
 
 def read_script(path: str) -> Script:

@@ -1,7 +1,7 @@
 """All that is checked or made before a job is allocated."""
 
 import os
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -17,12 +17,16 @@ from ...vm.spec import SavedVm, VmSpec
 from ...vm.templates.catalogue import Catalogue
 from ..jobs import Jobs
 
+if TYPE_CHECKING:
+    from ...checkpoints.store import Checkpoint
+
 
 class Prepared(NamedTuple):
     jobs: Jobs
     manager: BatchManager
     request: Request
     plan: Plan
+    restored: "Checkpoint | None"
 
 
 def prepare(
@@ -51,13 +55,14 @@ def _prepare(
 
         request = with_image(request, reporter).request
     request, saved, specs = replace(request, backend=manager.name), list[SavedVm](), {}
+    restored = None
     if request.restore is not None:
         from .restore import restoring
 
-        request, saved = restoring(
+        request, restored = restoring(
             settings, request, manager.has_site_networks, reporter, is_waited_for=script is None
         )
-        request = manager.refine(request, script or b"")
+        request, saved = manager.refine(request, script or b""), restored.vms
     else:
         catalogue = Catalogue(settings)
         request = manager.refine(catalogue.size(request, manager.has_site_networks), script or b"")
@@ -73,7 +78,7 @@ def _prepare(
     longest = max(seconds, default=request.boot_timeout or settings.boot_timeout)
     plan = Plan(specs, longest, settings.grace_period, request, tuple(saved))
     uses = {use for spec in specs.values() for use in spec.uses}
-    return Prepared(jobs, manager, replace(request, uses=tuple(uses)), plan)
+    return Prepared(jobs, manager, replace(request, uses=tuple(uses)), plan, restored)
 
 
 def _threads(request: Request, manager: BatchManager) -> int:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ...checkpoints import store
 from ...config.settings import Settings
 from ...images.blobs import Progress
 from ...model.definition import Template
@@ -13,9 +14,9 @@ from ...model.report import Reporter
 from ...model.request import Request
 from ...model.scheduler_options import parse_options
 from ...system.debug_log import ignored
-from ...vm import checkpoint, drives
+from ...vm import drives
 from ...vm.devices import Drive, NatCard
-from ...vm.spec import SavedVm, checked_mount, is_late
+from ...vm.spec import checked_mount, is_late
 from ...vm.templates.catalogue import Catalogue
 
 _FIXED = {
@@ -37,13 +38,14 @@ def restoring(
     has_site_networks: bool,
     reporter: Reporter,
     is_waited_for: bool,
-) -> tuple[Request, list[SavedVm]]:
+) -> tuple[Request, store.Checkpoint]:
     for field in _FIXED.keys() & request.stated:
         raise UsageError(
             f"a checkpoint's VMs come back as they were, so {_FIXED[field]} cannot apply."
         )
     reporter.progress("checking the checkpoint")
-    earlier, vms = checkpoint.load(Path(os.path.abspath(request.restore or "")))
+    found = store.load(Path(os.path.abspath(request.restore or "")))
+    earlier, vms = found.request, found.vms
     for vm in vms:
         for mount in vm.spec.mounts:
             if not is_late(mount.host):
@@ -74,7 +76,7 @@ def restoring(
         resource_set=request.resource_set or (earlier.resource_set if has_site_networks else None),
         directives=tuple(kept) if request.backend == earlier.backend else (),
     )
-    return request, vms
+    return request, found
 
 
 def _with_user_network(settings: Settings, names: set[str]) -> set[str]:

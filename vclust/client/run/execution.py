@@ -142,6 +142,8 @@ class Execution:
             self._deliver(kind, rank, payload)
         elif kind is Kind.REFUSED:
             raise envelope.read(bytes(payload), envelope.Failure).error()
+        elif kind is Kind.PING:
+            self._send(kind, rank, b"")
         elif kind is Kind.NOTICE:
             self.on_notice(rank, bytes(payload).decode())
         elif kind is Kind.CREDIT:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..files import read, write
+from ..inode_limit import forget_files
 from ..programs import run
 from . import access, mounts, network, network_manager, root
 from .names import BLANK_NAME, set_names
@@ -42,6 +43,7 @@ class Machine(NamedTuple):
     has_late_devices: bool = False  # which its warm image lacks
     resolver: str = ""  # its resolv.conf, if the agent is to set its NAT up
     max_inodes: int = 0  # that its virtiofsd can keep open
+    ends_commands: bool = False  # those that have lost their clients, which are about to run again
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "Machine":
@@ -79,6 +81,8 @@ def configure(machine: Machine) -> None:
         access.set_up_ssh(machine.user[0], machine.ssh)
     if machine.is_restored:
         mounts.put_back()
+        if machine.share_kind == "virtiofs":  # this host may lack files that it has only looked at
+            forget_files()
     else:
         mounts.mount_all(machine.mounts, machine.share_kind, machine.disks or [])
     if machine.ssh is not None:

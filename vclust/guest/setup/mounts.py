@@ -9,10 +9,11 @@ import time
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from .. import faults, freezer
+from .. import faults
 from ..files import read, write
 from ..kernel import kernel_version
 from ..programs import run
+from ..saving import freezer
 
 SYSTEM_TAG, DATA_TAG = "vclust-system", "vclust-data"  # the host's root, cached and not
 _9P = "trans=virtio,version=9p2000.L,msize=512000,access=any"
@@ -128,6 +129,8 @@ def _disk(serial: str) -> str:
 
 def set_aside() -> None:
     """Unmount all 9p shares or none. Processes are held, lest one write to a mount point."""
+    from ..saving.holders import name_holder
+
     shares = [row for row in mounted() if row[2] == "9p"]
     details = [
         row.split(" ") for row in read("/proc/self/mountinfo").split("\n") if " - 9p " in row
@@ -140,9 +143,11 @@ def set_aside() -> None:
     write(_SET_ASIDE, json.dumps(shares))
     for _, path, *_ in reversed(shares):
         if error_text := run("umount", path):
+            holder = name_holder(path)
             put_back()
             if "busy" in error_text:
-                raise faults.Fault(faults.BUSY, f"the mount {path} is busy")
+                cause = f", as {holder}" if holder else ""
+                raise faults.Fault(faults.BUSY, f"the mount {path} is busy{cause}")
             raise OSError(f"the mount {path} cannot be unmounted ({error_text})")
 
 

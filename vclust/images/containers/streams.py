@@ -15,11 +15,7 @@ from typing import Any, NamedTuple
 
 from ...model.errors import UsageError, os_errors_as
 from ...model.units import format_bytes
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from ...system.zstd import zstd
 
 CHUNK = 1 << 20
 MAX_UNPACKED = 200 << 30

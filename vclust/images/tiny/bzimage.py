@@ -5,15 +5,10 @@ import lzma
 import mmap
 import re
 import struct
-import sys
 import zlib
 
 from ...model.errors import VclustError
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from ...system.zstd import zstd
 
 _ELF = b"\x7fELF"
 # The header of the ELF note that gives the PVH entry point: type 18, named Xen.

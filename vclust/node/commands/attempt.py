@@ -4,12 +4,13 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from ...checkpoints.work import KeptAttempt
 from ...guest.command import CANCELLED, LOST, NOT_STARTED, Command, Result
 from ...guest.wire import CHUNK, Kind, Payload
 from ...model.task import Options, name_of, task_argv
 from ..messages import Loss, StartTask, TaskEnded
 from ..rank import Node, Rank
-from .background import BackgroundCommand
+from .background import BackgroundCommand, marked, new_key
 from .task_files import TaskFiles
 
 
@@ -28,7 +29,9 @@ class Attempt:
         self._options = options
         self._on_end = on_end
         self._name = name_of(order.words, options)
-        self._files = TaskFiles(options, order, self._name)
+        self._key = order.kept.key if order.kept else new_key()
+        self.rank_number = order.shares[0][0]
+        self.files = TaskFiles(options, order, self._name)
         self._main: BackgroundCommand | None = None
         self._verdict: Result | None = None  # why it was stopped
         self._has_peer_panicked = False  # another of its VMs, if it has several
@@ -36,15 +39,29 @@ class Attempt:
         self._loss: Loss | None = None
         self._panicked_rank: int | None = None
         self._has_ended = False
+        self.closing: asyncio.Future[None] | None = None  # of its files, once it has ended
 
     def begin(self) -> None:
+        kept, verdict = self._order.kept, None
         try:
-            self._files.open()
+            self.files.open(self._rank.fed(self._key), kept.outputs if kept else ())
         except OSError as error:
-            self._conclude(Result(NOT_STARTED, 125, str(error)))
-        else:
-            self._started_at = time.time()
-            self._launch(self._command())
+            verdict = Result(NOT_STARTED, 125, str(error))
+            if not kept:
+                self._conclude(verdict)
+                return
+        self._started_at = kept.started_at if kept else time.time()
+        self._launch(self._command())
+        if self.files.has_lost_output:  # so it is run again
+            verdict = Result.lost("ran it in a checkpoint, and its output has since been cut")
+            self._loss = Loss(self.rank_number, True, False)
+        if verdict := (kept and kept.verdict) or verdict:
+            self._stop(verdict)
+
+    def keep(self) -> KeptAttempt:
+        """The attempt, for a checkpoint."""
+        outputs = self.files.keep()
+        return KeptAttempt(self._order.id, self._key, self._started_at, self._verdict, outputs)
 
     def cancel(self) -> None:
         self._stop(Result(CANCELLED, 143, "was cancelled"))
@@ -71,7 +88,7 @@ class Attempt:
     def _launch(self, command: Command) -> None:
         name = f"task {self._order.id}"
         main = self._main = BackgroundCommand(
-            self._rank, name, command, self._record, self._on_exit
+            self._rank, name, marked(command, self._key), self._record, self._on_exit
         )
         main.start()
         if self._options.stdin and not self._has_ended:
@@ -82,7 +99,7 @@ class Attempt:
         assert self._main
         try:
             while self._main.room:
-                if not (data := self._files.read(min(self._main.room, CHUNK))):
+                if not (data := self.files.read(min(self._main.room, CHUNK))):
                     self._main.on_room = lambda: None
                     self._main.tell(Kind.STDIN_END)
                     return
@@ -92,7 +109,7 @@ class Attempt:
 
     def _record(self, kind: Kind, data: Payload) -> Payload:
         try:
-            self._files.write(kind, data)
+            self.files.write(kind, data)
         except OSError as error:
             self._stop(Result.lost(str(error)))
         return data
@@ -105,7 +122,7 @@ class Attempt:
 
     def _on_exit(self, result: Result) -> None:
         assert self._main
-        self._note_loss(result, self._order.shares[0][0], self._main.has_begun)
+        self._note_loss(result, self.rank_number, self._main.has_begun)
         self._conclude(result)
 
     def _note_loss(self, result: Result, rank: int, has_begun: bool) -> None:
@@ -118,7 +135,7 @@ class Attempt:
         if has_begun and (self._rank.has_panicked or self._has_peer_panicked):
             self._panicked_rank = rank
         else:
-            is_out = rank == self._order.shares[0][0] and self._rank.is_out
+            is_out = rank == self.rank_number and self._rank.is_out
             self._loss = Loss(rank, has_begun, is_out)
 
     def _conclude(self, result: Result) -> None:
@@ -134,9 +151,9 @@ class Attempt:
             times = self._started_at, ended_at
             self._on_end(TaskEnded(self._order.run, final, *times, self._loss, self._panicked_rank))
 
-        if self._files.outputs:
-            closing = asyncio.get_running_loop().run_in_executor(None, self._files.close)
-            closing.add_done_callback(lambda done: report(done.exception()))
+        if self.files.outputs:
+            self.closing = asyncio.get_running_loop().run_in_executor(None, self.files.close)
+            self.closing.add_done_callback(lambda done: report(done.exception()))
         else:
-            self._files.close()
+            self.files.close()
             report(None)

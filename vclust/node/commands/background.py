@@ -14,12 +14,19 @@ from .joinable import WINDOW, Joinable
 BACKLOG = 64 << 10
 
 
-def marked(command: Command) -> Command:
-    return command._replace(env=command.env | {MARK: os.urandom(8).hex()})
+def new_key() -> str:
+    return os.urandom(8).hex()
+
+
+def marked(command: Command, key: str) -> Command:
+    return command._replace(env=command.env | {MARK: key})
 
 
 class BackgroundCommand(Joinable):
-    """A command without a client. `on_output` returns what attached clients see of it."""
+    """A `marked` command without a client. `on_output` returns what attached clients see of it.
+
+    If a restored guest has a command with its key, `start` takes that up.
+    """
 
     def __init__(
         self,
@@ -34,7 +41,7 @@ class BackgroundCommand(Joinable):
         self._name = name
         self._on_output = on_output
         self._on_end = on_end
-        self._channel = Channel(self, 0, rank.adapt(marked(command)), WINDOW, self.end)
+        self._channel = Channel(self, 0, rank.adapt(command), WINDOW, self.end)
         self._owed = 0
         self.on_room: Callable[[], None] = self.take_typing
 

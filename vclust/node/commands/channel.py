@@ -3,11 +3,13 @@
 import asyncio
 import signal
 from collections.abc import Callable
+from math import inf
 from typing import Protocol
 
+from ...checkpoints.work import KeptChannel
 from ...guest import wire
 from ...guest.command import NOT_STARTED, SIGNALLED, TIMED_OUT, Command, Result
-from ...guest.wire import Kind, Payload, ProtocolError
+from ...guest.wire import NUMBER, Kind, Payload, ProtocolError
 from ...model.text import printable
 from ...protocol.streams import CommandEnded
 from ...system import codec
@@ -43,10 +45,12 @@ class Channel:
         self._guest: tuple[Peer, int] | None = None
         self._backlog: list[tuple[Kind, bytes]] = []
         self._backstop: asyncio.TimerHandle | None = None
+        self._repeated = 0  # bytes of input that it had before a checkpoint, and that come again
+        self.fed = 0  # bytes of input, from the command's start
+        self.result: Result | None = None
         self.is_job_ending = self.finished = False
 
     def attach(self, guest: Peer, number: int, grace: float, is_same_caller: bool = False) -> None:
-        self._guest = guest, number
         command = {
             name: value
             for name, value in zip(Command._fields, self.command, strict=True)
@@ -56,11 +60,40 @@ class Channel:
         if is_same_caller:  # an environment is most of a task's cost here
             start["is_same_caller"] = bool(command.pop("caller_env"))
         guest.send(Kind.START, number, wire.encode(start))
+        self._connect(guest, number, grace)
+
+    def take_up(self, guest: Peer, kept: KeptChannel, grace: float) -> None:
+        """Attach to a command that runs in a restored guest. A client sends all its input again."""
+        for kind, payload in kept.frames:
+            guest.send(Kind(kind), kept.number, payload)
+        guest.send(Kind.RESUME, kept.number, NUMBER.pack(self._window))
+        self.fed, self._repeated = kept.fed, kept.fed if self.has_client else 0
+        self._connect(guest, kept.number, grace)
+
+    def _connect(self, guest: Peer, number: int, grace: float) -> None:
+        self._guest = guest, number
         backlog, self._backlog = self._backlog, []
         for kind, payload in backlog:
-            guest.send(kind, number, payload)
+            self._pass_on(kind, payload)
         if self._timeout:
             self._expect_end(self._timeout + grace)
+
+    def _pass_on(self, kind: Kind, payload: Payload) -> None:
+        assert self._guest
+        if kind is Kind.STDIN:
+            if skipped := min(self._repeated, len(payload)):
+                self._repeated, payload = self._repeated - skipped, payload[skipped:]
+                self.from_guest(Kind.CREDIT, NUMBER.pack(skipped))
+            self.fed += len(payload)
+        self._guest[0].send(kind, self._guest[1], payload)
+
+    def allow_for_pause(self, seconds: float) -> None:
+        """Its guest's clock stands still in a checkpoint. Give `inf` at the start of that."""
+        if self._backstop and not self.finished:
+            self._backstop.cancel()
+            if seconds < inf:
+                when = self._backstop.when() + seconds
+                self._backstop = asyncio.get_running_loop().call_at(when, self._overdue)
 
     def from_client(self, kind: Kind, payload: Payload) -> None:
         if kind is Kind.STDIN:
@@ -71,7 +104,7 @@ class Channel:
         if self._input > self._window or self._output < 0:
             raise ProtocolError("a client overran its window")
         if self._guest and not self.finished:
-            self._guest[0].send(kind, self._guest[1], payload)
+            self._pass_on(kind, payload)
         elif kind is Kind.SIGNAL and wire.number(payload) in ENDING_SIGNALS:
             self.finish(Result(SIGNALLED, 128 + wire.number(payload), "the command had not begun"))
         elif not self.finished:
@@ -99,6 +132,7 @@ class Channel:
             self.finished = True
             if self.is_job_ending and result.status and not result.reason:
                 result = result._replace(reason="the command has ended with its job")
+            self.result = result
             if self._on_result:
                 self._on_result(result)
             else:

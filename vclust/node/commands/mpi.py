@@ -8,6 +8,9 @@ import asyncio
 import os
 from contextlib import suppress
 
+from msgspec.structs import replace
+
+from ...checkpoints.work import KeptAttempt, KeptMpi, MpiPart
 from ...guest import wire
 from ...guest.command import LOST, NOT_STARTED, Command, Result
 from ...guest.link import Link
@@ -20,7 +23,7 @@ from ...model.task import MAX_WORD
 from ...protocol.streams import CommandEnded, RunCommand
 from ...system import codec
 from .attempt import Attempt
-from .background import BackgroundCommand, marked
+from .background import BackgroundCommand, marked, new_key
 from .joinable import WINDOW
 
 # Arguments: pairs of a VM and its slots. It writes its directory and then each request, all ended
@@ -91,13 +94,36 @@ class MpiAttempt(Attempt):
         self._command_of_task = command._replace(caller_env=kept)
         self._slots = {vm_name(rank): (rank, cores) for rank, cores in self._order.shares}
         self._unread = self._error_text = b""
-        self._parts: dict[asyncio.Task[None], tuple[Link, int] | None] = {}
+        self._parts: dict[asyncio.Task[None], MpiPart] = {}
+        self._links: dict[MpiPart, Link] = {}
+        self._directory = ""  # the relay's, once it has said so
         self._cpu_time, self._peak_memory, self._refusals = 0.0, 0, 0
         pairs = (word for vm, (_, cores) in self._slots.items() for word in (vm, str(cores)))
         relay = self._plain(["/bin/sh", "-c", _RELAY, "sh", *pairs], 1)._replace(has_input=True)
         name = f"relay {self._order.run}"
+        relay = marked(relay, f"relay-{self._key}")
         self._relay = BackgroundCommand(self._rank, name, relay, self._hear, self._on_relay_end)
-        self._relay.start()
+        if self._order.kept and self._order.kept.mpi:
+            self._take_up(self._order.kept.mpi)
+        else:
+            self._relay.start()
+
+    def keep(self) -> KeptAttempt:
+        results, usage = (self._result, self._relay_result), (self._cpu_time, self._peak_memory)
+        mpi = KeptMpi(self._directory, self._unread, (*self._parts.values(),), *results, *usage)
+        return replace(super().keep(), mpi=mpi)
+
+    def _take_up(self, kept: KeptMpi) -> None:
+        self._unread, self._directory = kept.unread, kept.directory
+        self._result, self._relay_result = kept.result, kept.relay_result
+        self._cpu_time, self._peak_memory = kept.cpu_time, kept.peak_memory
+        for part in kept.parts:
+            self._start_part(part)
+        if kept.directory and not kept.result:
+            self._start_mpirun(kept.directory)
+        if not kept.relay_result:
+            self._relay.start()
+        self._conclude_if_done()
 
     def _plain(self, argv: list[str], cores: int) -> Command:
         return self._command_of_task._replace(
@@ -122,6 +148,7 @@ class MpiAttempt(Attempt):
         return b""
 
     def _start_mpirun(self, directory: str) -> None:
+        self._directory = directory
         command, slots = self._command_of_task, str(self._options.command.cores)
         mpirun = [
             word.replace("%{slots}", slots).replace("%{machinefile}", f"{directory}/machines")
@@ -133,9 +160,7 @@ class MpiAttempt(Attempt):
 
     def _on_request(self, number: str, vm: str, line: str) -> None:
         if vm in self._slots and len(self._parts) < _PARTS_A_SLOT * self._options.command.cores:
-            part = asyncio.create_task(self._run_part(number[:10], *self._slots[vm], line))
-            self._parts[part] = None
-            part.add_done_callback(self._on_part_end)
+            self._start_part(MpiPart(number[:10], *self._slots[vm], line, new_key()))
         else:
             self._record(Kind.STDERR, f"vclust: this task has no free slot in {vm!r}\n".encode())
             self._answer(number[:10], 255)
@@ -147,33 +172,37 @@ class MpiAttempt(Attempt):
         if len(line := os.fsencode(f"{number} {status}\n")) <= self._relay.room:
             self._relay.tell(Kind.STDIN, line)
 
-    async def _run_part(self, number: str, rank: int, cores: int, line: str) -> None:
+    def _start_part(self, part: MpiPart) -> None:
+        self._parts[task := asyncio.create_task(self._run_part(part))] = part
+        task.add_done_callback(self._on_part_end)
+
+    async def _run_part(self, part: MpiPart) -> None:
+        rank = part.rank
         try:
             connection = (await asyncio.to_thread(open_routes, self._node.job, [rank]))[0][1]
         except (VclustError, OSError) as error:
             connection = f"cannot be reached: {error}"
         if isinstance(connection, str):
             result = Result.lost(connection)
-        elif self._result:
-            connection.close()
-            return
         else:
-            command = marked(self._plain(["/bin/sh", "-c", line], cores))
-            result = await self._converse(connection.detach(), rank, command)
+            result = await self._converse(connection.detach(), part)
         self._count(result)
         if result.outcome == LOST:
             self._note_loss(result, rank, True)
             self._stop(result)
-        self._answer(number, result.status)
+        self._answer(part.number, result.status)
 
-    async def _converse(self, fd: int, rank: int, command: Command) -> Result:
-        loop, part = asyncio.get_running_loop(), asyncio.current_task()
+    async def _converse(self, fd: int, part: MpiPart) -> Result:
+        loop, rank = asyncio.get_running_loop(), part.rank
+        command = marked(self._plain(["/bin/sh", "-c", part.line], part.cores), part.key)
         ended: asyncio.Future[Result] = loop.create_future()
 
         def on_frame(kind: Kind, _: int, payload: Payload) -> None:
             if kind in wire.STREAMS:
                 self._record(kind, payload)
                 link.send(Kind.CREDIT, rank, NUMBER.pack(len(payload)))
+            elif kind is Kind.PING:
+                link.send(kind, rank)
             elif kind is Kind.RESULT:
                 last = codec.decode(bytes(payload), CommandEnded)
                 self._has_peer_panicked |= last.is_panic
@@ -186,12 +215,16 @@ class MpiAttempt(Attempt):
         lost = Result.lost("was lost, with its node agent")
         link = Link(loop, fd, wire.Decoder(wire.MAX_REPLY), on_frame, lambda _: end(lost))
         link.send(Kind.RUN, rank, codec.encode(RunCommand([rank], WINDOW, command)))
-        assert part
-        self._parts[part] = link, rank
+        self._links[part] = link
+        if self._result:
+            self._stop_part(part)
         try:
             return await ended
         finally:
-            link.close()
+            self._links.pop(part).close()
+
+    def _stop_part(self, part: MpiPart) -> None:
+        self._links[part].send(Kind.STOP, part.rank, wire.encode({"grace": self._node.plan.grace}))
 
     def _stop(self, verdict: Result) -> None:
         if not self._result or verdict.outcome != LOST or self._result.status:
@@ -204,19 +237,19 @@ class MpiAttempt(Attempt):
             super()._note_loss(result, rank, has_begun)
 
     def _on_exit(self, result: Result) -> None:
-        self._note_loss(result, self._order.shares[0][0], True)
+        self._note_loss(result, self.rank_number, True)
         self._result, grace = result, self._node.plan.grace
-        for part, running in self._parts.items():
-            if running:
-                running[0].send(Kind.STOP, running[1], wire.encode({"grace": grace}))
-            asyncio.get_running_loop().call_later(grace + _END_SECONDS, part.cancel)
+        for part in self._links:
+            self._stop_part(part)
+        for task in self._parts:
+            asyncio.get_running_loop().call_later(grace + _END_SECONDS, task.cancel)
         self._relay.stop(grace)
         self._conclude_if_done()
 
     def _on_relay_end(self, result: Result) -> None:
         self._relay_result = result
-        if not self._main:
-            self._note_loss(result, self._order.shares[0][0], self._relay.has_begun)
+        if not self._directory:
+            self._note_loss(result, self.rank_number, self._relay.has_begun)
             why = result.reason or self._error_text.decode(errors="replace").strip()
             refusal = Result(NOT_STARTED, 126, f"cannot prepare for mpirun: {why}")
             self._result = result if result.outcome == LOST else refusal

@@ -1,5 +1,6 @@
 """Runs the tasks that the queue sends to this host, also while the queue cannot be reached."""
 
+import asyncio
 from collections.abc import Mapping
 
 from ...model.task import Options
@@ -49,6 +50,14 @@ class Runner:
     def stop(self, runs: list[int]) -> None:
         for attempt in list(filter(None, map(self._running.get, runs))):
             attempt.cancel()
+
+    async def settle(self) -> None:
+        """Wait until each task that has ended is reported, so that all others run."""
+        while closing := [it.closing for it in self._running.values() if it.closing]:
+            await asyncio.wait(closing)
+
+    def attempts_on(self, rank: int) -> list[Attempt]:
+        return [it for it in self._running.values() if it.rank_number == rank and not it.closing]
 
     def _report(self, report: TaskEnded) -> None:
         del self._running[report.run]

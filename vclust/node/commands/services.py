@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterable, Sequence
 
+from ...checkpoints.work import KeptService
 from ...guest.command import Result
 from ...guest.wire import Kind, Payload
 from ...model.definition import vm_name
@@ -12,9 +13,9 @@ from ...model.shell import shown
 from ...protocol.calls import Service, ServiceInfo, ServiceStart
 from ...system.directories import make_directory
 from ...system.loop import within
-from ...vm.console import Console
+from ...vm.console import Console, older
 from ..rank import Node, Rank
-from .background import BackgroundCommand
+from .background import BACKLOG, BackgroundCommand, marked, new_key
 
 # Arguments: the limit on core dumps, the init command, and the service's own. The init command
 # shares its shell, so it can set variables and limits. A NUL says that it is done, wherever
@@ -31,8 +32,9 @@ _EXCERPT = 4096
 
 
 class RunningService:
-    def __init__(self, node: Node, number: int, rank: Rank, request: Service) -> None:
+    def __init__(self, node: Node, number: int, rank: Rank, request: Service, key: str) -> None:
         self._number = number
+        self._key = key
         self._request = request
         self.name = request.name
         self.tags = list(request.tags)
@@ -41,7 +43,7 @@ class RunningService:
         self._is_stopped = False
         self._error_text = b""
         self._begun, self._ended = asyncio.Event(), asyncio.Event()
-        path = log_path(node.job_dir, self.name, number)
+        path = self._path = log_path(node.job_dir, self.name, number)
         make_directory(path.parent)
         path.touch()
         self._log = Console(path)
@@ -54,7 +56,7 @@ class RunningService:
             has_input=bool(command.terminal),
         )
         self._process = BackgroundCommand(
-            rank, f"service {self.name}", wrapped, self._hear, self._on_end
+            rank, f"service {self.name}", marked(wrapped, key), self._hear, self._on_end
         )
 
     async def start(self, grace: float) -> str:
@@ -75,6 +77,25 @@ class RunningService:
             how += "; a service must stay in the foreground"
         said = self._error_text.decode(errors="replace").replace("\r\n", "\n").strip()
         return f"ended at once ({how}):\n{said}" if said else f"ended at once ({how})"
+
+    def keep(self) -> tuple[KeptService, bytes]:
+        """It and its log, for a checkpoint."""
+        log = b"".join(it.read_bytes() for it in (older(self._path), self._path) if it.exists())
+        state = self._started_at, self._ended_at, self.result, self._begun.is_set()
+        return KeptService(self._request, self._key, *state, self._is_stopped), log
+
+    def take_up(self, kept: KeptService, log: bytes) -> None:
+        self._started_at, self._is_stopped = kept.started_at, kept.is_stopped
+        for start in range(0, len(log), BACKLOG):
+            self._log.write(log[start : start + BACKLOG])
+        self._process.show(Kind.STDOUT, log)
+        if kept.result:
+            self._on_end(kept.result)
+            self._ended_at = kept.ended_at
+            return
+        if kept.has_begun:
+            self._begun.set()
+        self._process.start()
 
     async def stop(self, number: int, grace: float) -> ServiceInfo:
         if not self.result:
@@ -123,7 +144,7 @@ async def start(node: Node, number: int, rank: Rank, request: Service) -> Servic
         if not (oldest := next((it for it in services if services[it].result), None)):
             return ServiceStart(number, f"is past the limit of {MAX_SERVICES} in one VM")
         del services[oldest]
-    service = services[name] = RunningService(node, number, rank, request)
+    service = services[name] = RunningService(node, number, rank, request, new_key())
     fault = await service.start(node.plan.grace)
     return ServiceStart(number, fault, service.describe())
 

@@ -3,11 +3,14 @@
 import asyncio
 import itertools
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from math import inf
 
+from ...checkpoints.work import KeptChannel
 from ...guest import wire
-from ...guest.command import Result
+from ...guest.command import SCRIPT_KEY, Result
 from ...guest.link import Link
 from ...guest.setup.machine import Machine
 from ...guest.wire import Kind, Payload, ProtocolError
@@ -19,6 +22,7 @@ from .liveness import SILENCE_SECONDS, LivenessProbe
 _MAX_UNREAD = 2 * wire.MAX_REQUEST
 FROZEN = f"gave no answer for {SILENCE_SECONDS} s: it has frozen, or was stopped"
 _SIGNAL_SECONDS = 10
+_NOT_KEPT = Result.lost("was restored with an agent of release 0.1.0, which cannot take it up")
 _DEAF = Result.lost("does not answer. If it runs again, the command gets the signal and is ended")
 
 
@@ -36,18 +40,49 @@ class Session:
         self._chases: dict[int, asyncio.Task[None]] = {}
         self._echoed = asyncio.Event()
         self._moved = asyncio.Event()  # a command has ended
-        self.leaving = self.has_greeted = self._has_ping = self._is_in_doubt = False
+        self.leaving = self.has_greeted = self._is_current = self._is_in_doubt = False
         self._caller_env: dict[str, str] | None = None
         self._numbers = itertools.count(1)
+        self._held_at = 0.0
+        self._is_guest_held = False
+        self._kept: dict[str, KeptChannel] = {}  # from a checkpoint, and not yet taken up
+        self._scripts: list[Channel] = []  # a checkpoint keeps their results too
         self._awaited: tuple[Kind, asyncio.Future[bytes]] | None = None
         self._liveness: LivenessProbe | None = None
         self._probe: InternalCommand | None = None
         self._link = Link(self._loop, fd, wire.Decoder(0), self._on_frame, self._on_end)
 
+    @property
+    def can_keep_commands(self) -> bool:
+        """Whether its agent is later than release 0.1.0, so that a restore can take them up."""
+        return self._is_current
+
+    def expect(self, kept: Mapping[str, KeptChannel]) -> None:
+        """Note the commands that run in a restored guest. `open` takes one up by its key."""
+        self._kept = dict(kept)
+        self._numbers = itertools.count(max((it.number for it in kept.values()), default=0) + 1)
+
+    def fed(self, key: str) -> int:
+        """How much input such a command has had."""
+        return self._kept.get(key, KeptChannel()).fed
+
+    def kept(self) -> dict[str, KeptChannel]:
+        """The commands for a checkpoint, after `quieten`."""
+        frames: dict[int, list[tuple[int, bytes]]] = {}
+        for kind, number, payload in self._held or ():
+            if kind is not Kind.CREDIT:
+                frames.setdefault(number, []).append((int(kind), payload))
+        kept = {it.command.key: KeptChannel(result=it.result) for it in self._scripts if it.result}
+        for number, channel in self._channels.items():
+            if (key := channel.command.key) and not channel.finished:
+                running = KeptChannel(number, channel.fed, (*frames.get(number, ()),))
+                kept[key] = running if self._is_current else KeptChannel(result=_NOT_KEPT)
+        return self._kept | kept
+
     async def greet(self) -> None:
         """Wait for the agent, whatever an earlier boot left half sent in either direction."""
         self.leaving = self.has_greeted = self._is_in_doubt = False
-        self._held = None
+        self._held, self._is_guest_held = None, False
         sync = wire.SYNC_HEADER + os.urandom(wire.NONCE_SIZE)
         self._link.decoder = wire.Decoder(wire.MAX_REPLY, sync)
         self._link.outbox.discard()
@@ -55,7 +90,7 @@ class Session:
         hello = wire.decode(await self._reply(Kind.HELLO))
         if hello.get("version") != wire.VERSION:
             raise ProtocolError("it is from another release of vclust")
-        self._has_ping = hello.get("level") != 2
+        self._is_current = hello.get("level") != 2
         self.has_greeted = True
 
     def monitor(self, on_change: Callable[[bool], None]) -> None:
@@ -69,7 +104,7 @@ class Session:
         self._stop_monitoring()
         self._liveness = LivenessProbe(self._ask, lambda: self._held is not None, changed)
 
-    async def answers(self, seconds: float) -> bool:
+    async def answers(self, seconds: float | None) -> bool:
         self._echoed.clear()
         self._ask()
         return await within(seconds, self._echoed)
@@ -114,6 +149,11 @@ class Session:
         if (self._held is not None or self._is_in_doubt) and not through:
             self._deferred.append(channel)
             return
+        if channel.command.key.startswith(SCRIPT_KEY):
+            self._scripts.append(channel)
+        if kept := self._kept.pop(channel.command.key, None):
+            self._take_up(channel, kept)
+            return
         number = next(self._numbers)
         self._channels[number] = channel
         env, earlier = channel.command.caller_env, self._caller_env
@@ -121,6 +161,13 @@ class Session:
         channel.attach(through or self, number, self._grace, bool(env) and env is earlier)
         if channel.has_client and not channel.command.timeout:
             self._unheard.append(channel)
+
+    def _take_up(self, channel: Channel, kept: KeptChannel) -> None:
+        if kept.result:
+            channel.finish(kept.result)
+        else:
+            self._channels[kept.number] = channel
+            channel.take_up(self, kept, self._grace)
 
     def internal_command(self, name: str, *arguments: str) -> InternalCommand:
         """Run one of the guest agent's own commands, also while frames are held."""
@@ -144,9 +191,30 @@ class Session:
 
     def hold(self) -> None:
         """Keep clients' frames back, so that no checkpoint finds the agent within one."""
-        self._held = []
+        if self._held is None:
+            self._held, self._held_at = [], time.monotonic()
+            for channel in self._channels.values():
+                channel.allow_for_pause(inf)
+
+    async def quieten(self) -> None:
+        """Hold the guest's frames too. When this returns, none is on its way, to or fro."""
+        self.hold()
+        if self._is_current:
+            self._is_guest_held = True
+            self._link.send(Kind.HOLD)
+            await self._reply(Kind.HOLD)
+        else:  # its own frames are dropped by the next `greet`
+            await self.answers(None)
+
+    def let_guest_speak(self) -> None:
+        for number in self._channels if self._is_guest_held else ():
+            self._link.send(Kind.RESUME, number, wire.NUMBER.pack(0))
+        self._is_guest_held = False
 
     def let_through(self) -> None:
+        self.let_guest_speak()
+        for channel in self._channels.values() if self._held is not None else ():
+            channel.allow_for_pause(time.monotonic() - self._held_at)
         held, self._held = self._held or [], None
         for frame in held:
             self._link.send(*frame)
@@ -169,6 +237,8 @@ class Session:
             if channel.has_begun and (words := last_words[: channel.room]):
                 channel.from_guest(Kind.STDERR, words)
             channel.finish(Result.lost(reason), is_panic and channel.has_begun)
+        lost = Result.lost(reason)
+        self._kept = {key: KeptChannel(result=it.result or lost) for key, it in self._kept.items()}
         for channels in (self._channels, self._deferred, self._unheard):
             channels.clear()
 
@@ -182,7 +252,7 @@ class Session:
             self._liveness = None
 
     def _ask(self) -> None:
-        if self._has_ping:
+        if self._is_current:
             self._link.send(Kind.PING)
         elif not self._probe or self._probe.channel.finished:
             self._probe = self.internal_command("nothing")
@@ -206,9 +276,9 @@ class Session:
         if is_deaf and number in self._channels:
             self._channels[number].abort(_DEAF)
 
-    async def _reply(self, kind: Kind) -> bytes:
+    def _reply(self, kind: Kind) -> "asyncio.Future[bytes]":
         self._awaited = kind, self._loop.create_future()
-        return await self._awaited[1]
+        return self._awaited[1]
 
     def _on_frame(self, kind: Kind, number: int, payload: Payload) -> None:
         if self._link.outbox.pending > _MAX_UNREAD + wire.MAX_WINDOW * len(self._channels):
@@ -220,7 +290,7 @@ class Session:
             return
         if self._awaited and kind is self._awaited[0]:
             self._answer(bytes(payload))
-        elif kind is Kind.PING and self._has_ping:
+        elif kind is Kind.PING and self._is_current:
             self._echoed.set()
         elif kind is Kind.LEAVING:
             self.leaving = True

@@ -4,8 +4,10 @@ import errno
 import fcntl
 import os
 import time
+from collections.abc import Sequence
 from functools import cached_property
 
+from ...checkpoints.work import KeptOutput
 from ...guest.wire import Kind, Payload
 from ...model.task import Options, expand, is_per_task, output_files
 from ...system.debug_log import ignored
@@ -30,6 +32,7 @@ class TaskFiles:
         self.outputs: dict[str, int] = {}
         self._input = -1
         self._can_lock = True
+        self.has_lost_output = False  # since its checkpoint
         self._unfinished: dict[Kind, bytes] = {}  # the last line of each stream to a shared file
 
     @cached_property
@@ -37,14 +40,19 @@ class TaskFiles:
         out, err = output_files(self._options, self._order.outputs, self._order.id, self._name)
         return {Kind.STDOUT: out, Kind.STDERR: err or out}
 
-    def open(self) -> None:
+    def open(self, fed: int = 0, kept: Sequence[KeptOutput] = ()) -> None:
+        """A task from a checkpoint has read `fed` bytes, and goes on where its outputs were."""
         options = self._options
         if options.stdin:
             path = expand(options.stdin, self._order.id, self._name)
             try:
                 self._input = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+                if fed:
+                    os.lseek(self._input, fed, os.SEEK_SET)
             except OSError as error:
                 raise OSError(f"cannot read {path}: {error.strerror}") from None
+        for output in kept:
+            self._take_up(output)
         for kind, pattern in ((Kind.STDOUT, options.stdout), (Kind.STDERR, options.stderr)):
             if pattern:
                 self._spare_input(self._paths[kind])
@@ -52,10 +60,35 @@ class TaskFiles:
                 self._descriptor(self._paths[kind], 0 if is_shared else os.O_TRUNC)
                 if is_shared:
                     streams = (it for it, path in self._paths.items() if path == self._paths[kind])
-                    self._unfinished |= dict.fromkeys(streams, b"")
+                    self._unfinished = dict.fromkeys(streams, b"") | self._unfinished
             elif self._order.is_again and self._paths[kind] not in self.outputs:
                 with ignored(OSError):
                     os.unlink(self._paths[kind])
+
+    def keep(self) -> tuple[KeptOutput, ...]:
+        """How far its outputs are, for a checkpoint."""
+        return tuple(
+            KeptOutput(int(kind), None, self._unfinished[kind])
+            if kind in self._unfinished
+            else KeptOutput(int(kind), os.fstat(self.outputs[path]).st_size)
+            for kind, path in self._paths.items()
+            if path in self.outputs
+        )
+
+    def retire(self) -> None:
+        """Leave its unfinished lines to the job that restores the checkpoint."""
+        self._unfinished = dict.fromkeys(self._unfinished, b"")
+
+    def _take_up(self, output: KeptOutput) -> None:
+        """What it has written since the checkpoint is about to come again."""
+        kind = Kind(output.kind)
+        if output.size is None:
+            self._unfinished[kind] = output.unfinished
+            return
+        size = os.fstat(fd := self._descriptor(self._paths[kind], 0)).st_size
+        if size > output.size:
+            os.ftruncate(fd, output.size)
+        self.has_lost_output |= size < output.size
 
     def read(self, size: int) -> bytes:
         try:

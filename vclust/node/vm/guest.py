@@ -121,6 +121,7 @@ class Guest:
             has_late_devices=any(device.is_late for device in spec.devices),
             resolver=resolver() if root and spec.all(NatCard)[0].is_open else "",
             max_inodes=_max_inodes() if spec.uses_virtiofs else 0,
+            ends_commands=is_restored and node.plan.ends_commands,
         )
         refusal, code = await self.watch(self.session.configure(machine))
         if refusal:

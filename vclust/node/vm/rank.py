@@ -14,7 +14,7 @@ from ...model.errors import UsageError, VclustError
 from ...model.states import VmState
 from ...network.forwarder import Forwarder
 from ...protocol.envelope import Notice, Working
-from ...protocol.events import VmCrashed, tell
+from ...protocol.events import Loaded, VmCrashed, tell
 from ...system.files import digest
 from ...vm.boot.cloud_init import CloudInitBoot
 from ...vm.boot.disk import DiskBoot
@@ -23,7 +23,6 @@ from ...vm.console import Console
 from ...vm.devices import Drive, Share
 from ...vm.layout import laid_out
 from ...vm.panics import Stall
-from ...vm.qemu import cpu_features
 from ...vm.qemu.binary import Qemu
 from ...vm.spec import SavedVm, VmSpec
 from ...vm.warm import WarmImage
@@ -85,6 +84,11 @@ class VmRank(Rank):
     def _type(self, data: bytes) -> None:
         if self._guest:
             self._guest.qemu.type(data)
+
+    def present(self) -> tuple[Guest, Session | None]:
+        """Its guest, and any session, once it has started."""
+        assert self._guest
+        return self._guest, self._session
 
     def running(self, is_up: bool = True) -> tuple[Guest, Session | None]:
         """Its guest, and any session. Raise if it is off, or if it boots and must be up."""
@@ -304,16 +308,25 @@ class VmRank(Rank):
             raise UsageError(
                 f"it was saved under {saved.accelerator}, and this host has {accelerator}."
             )
-        async with self._node.starting:
+        from ..commands import restored
+        from .saving.restore import load
+
+        node = self._node
+        async with node.starting:
             # No network is added: it has the cards that it was saved with.
-            guest = await self._start_qemu(laid_out(self.spec, self.qemu, 0, False), saved)
-            await cpu_features.check(guest.qemu, saved.cpu_features, self.spec)
-            progress = partial(self._node.tell, Working("restoring the checkpoint"))
-            await guest.qemu.restore(saved.memory_file, progress)
+            start = partial(self._start_qemu, laid_out(self.spec, self.qemu, 0, False), saved)
+            guest = await load(node, self._rank, saved, start)
+        # None runs before all can: it would wait in vain for a peer, or work for a failed restore.
+        node.tell(Loaded(self._rank))
+        await guest.watch(node.all_loaded.wait())
+        async with node.starting:
+            await guest.qemu.execute("cont")
             async with guest.booting(self._deadline(), self._seconds):
                 if saved.has_agent:
+                    guest.session.expect(node.plan.work_of(self._rank).channels)
                     await guest.watch(guest.greet())
                     await guest.configure(is_restored=True)
+        restored.take_up(node, self._rank, self)
         return saved.has_agent
 
     async def _reboot(self, guest: Guest) -> bool:

@@ -65,6 +65,8 @@ class VmResources:
         self.overlay = Path()
         self.top = devices.ROOT_NODE  # QEMU's name for the overlay
         self.blank_disks: dict[int, Path] = {}  # by their indexes
+        # QEMU's names of temporary overlays, each with the disk that it is to be merged into.
+        self.unmerged: dict[str, str] = {}
         self.data_directories: list[str] = []  # of the host's, for hostfs
 
     async def attach(
@@ -90,7 +92,12 @@ class VmResources:
             self._boot = self._open_disk(boot, origin, overlay)
         elif isinstance(boot, HostfsBoot):
             self.overlay = self._unnamed_file()
-            writes.append(partial(self._write_host_root, boot))
+            if not isinstance(origin, SavedVm):
+                writes.append(partial(self._write_host_root, boot))
+        if isinstance(origin, SavedVm):
+            self._boot = await self._node.boot_files.unpacked(self._boot)
+            if origin.overlay:
+                writes.append(partial(_unpack, origin.overlay, self.overlay))
         for disk in self.spec.all(devices.BlankDisk):
             path = self.blank_disks[disk.index] = self._unnamed_file()
             writes.append(partial(_write_blank_disk, disk, path))
@@ -144,8 +151,8 @@ class VmResources:
             case devices.BlankDisk(index=index):
                 return str(self.blank_disks[index])
             case devices.ModulesDisk():
-                assert isinstance(self.spec.boot, InitramfsBoot)
-                return self.spec.boot.modules
+                assert isinstance(self._boot, InitramfsBoot)
+                return self._boot.modules
             case devices.Drive(path=path):
                 return path
             case devices.CloudInitDisk(role=role):
@@ -266,12 +273,19 @@ async def _side_by_side(writes: list[Callable[[], None]]) -> None:
             raise outcome
 
 
+def _unpack(saved: str, path: Path) -> None:
+    from ...checkpoints import packing
+
+    with path.open("wb") as file:
+        packing.unpack(saved, file)
+
+
 def _write_blank_disk(device: devices.BlankDisk, path: Path) -> None:
     from ...images.filesystem.ext4 import Ext4Writer
     from ...images.filesystem.tree import directory
 
     if device.saved:
-        shutil.copyfile(device.saved, path)
+        _unpack(device.saved, path)
         return
     with path.open("wb") as file:
         Ext4Writer(file, device.disk.size << 20).finish(directory(0o1777, time.time_ns()))

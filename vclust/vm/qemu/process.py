@@ -5,13 +5,14 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from enum import Enum, auto
 from typing import Any
 
 from qemu.qmp import QMPClient, QMPError
 
+from ...guest.link import widen
 from ...model.errors import VclustError
 from ...system import spawn
 from ...system.children import Children
@@ -23,7 +24,7 @@ logging.getLogger("qemu.qmp").addHandler(logging.NullHandler())
 _EXIT_SECONDS = 3
 _FAULTS = ("internal-error", "io-error", "guest-panicked", "watchdog")
 _UNPLUGGED = b"is not connected to host network"  # its warning about a card that is meant to be so
-_RESTORED_AT_ONCE = 64 << 20
+_UNLIMITED = 1 << 40
 
 
 class QemuFailed(VclustError):
@@ -60,6 +61,7 @@ class QemuProcess:
         self._qmp = QMPClient()
         self._listener: asyncio.Task[None] | None = None
         self._migrated: asyncio.Future[str] = self._loop.create_future()
+        self._expected: list[tuple[str, dict[str, object], asyncio.Future[Any]]] = []
         self._error_output = b""
         self.stopped_by = ""
         ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
@@ -105,14 +107,26 @@ class QemuProcess:
         """Run a clone. QEMU was started with `-incoming defer`, on a warm image's memory."""
         async with self._incoming(without_memory=True) as stream:
             await self._loop.sock_sendall(stream, state)
+        await self.execute("cont")
 
-    async def restore(self, path: str, on_progress: Callable[[], None]) -> None:
-        """Run a checkpoint's VM. QEMU was started with `-incoming defer`, on empty memory."""
-        with open(path, "rb") as file:
-            async with self._incoming(without_memory=False) as stream:
-                for start in range(0, os.fstat(file.fileno()).st_size, _RESTORED_AT_ONCE):
-                    await self._loop.sock_sendfile(stream, file, start, _RESTORED_AT_ONCE)
-                    on_progress()
+    async def load(self, state: Iterable[bytes]) -> None:
+        """Load a checkpoint's VM, which stays paused. QEMU was started with `-incoming defer`."""
+
+        def send() -> None:
+            for data in state:
+                with ignored(BrokenPipeError, ConnectionError):  # QEMU has given up, and says why
+                    stream.sendall(data)
+                    continue
+                return
+
+        async with self._incoming(without_memory=False) as stream:
+            stream.setblocking(True)
+            try:
+                await asyncio.to_thread(send)
+            except OSError as error:
+                raise VclustError(f"cannot read the checkpoint: {error.strerror}.") from None
+            finally:
+                stream.shutdown(socket.SHUT_WR)  # which also ends the thread
 
     async def save(self) -> bytes:
         """Pause for good, and return the state of all but the memory."""
@@ -126,7 +140,7 @@ class QemuProcess:
     @asynccontextmanager
     async def migrating(self, without_memory: bool) -> AsyncIterator[socket.socket]:
         """The stream of a paused VM's state. Once it has ended, the disks are flushed."""
-        await self.execute("migrate-set-parameters", **{"max-bandwidth": 1 << 40})
+        await self.throttle(False)
         with await self._migration_stream(without_memory) as stream:
             await self.execute("migrate", uri="fd:state")
             try:
@@ -136,6 +150,24 @@ class QemuProcess:
                 await asyncio.wait([self._migrated], timeout=_EXIT_SECONDS)
                 raise
         await self._migration_end()
+
+    async def throttle(self, is_wanted: bool) -> None:
+        """Let the stream of its state flow, or have it trickle at ten pages a second."""
+        # With any downtime to spare, QEMU would pause a running VM by itself, and finish.
+        limits = {"max-bandwidth": 10 if is_wanted else _UNLIMITED, "downtime-limit": 0}
+        await self.execute("migrate-set-parameters", **limits)
+
+    def expect(self, name: str, **data: object) -> "asyncio.Future[Any]":
+        """A future of the data of QEMU's next such event. Cancel it if it is not wanted."""
+        self._expected.append((name, data, future := self._loop.create_future()))
+        return future
+
+    def resident_bytes(self) -> int:
+        import psutil
+
+        with ignored(psutil.Error):
+            return psutil.Process(self.pid).memory_info().rss
+        return 0
 
     def type(self, data: bytes) -> None:
         """Type on the console. What the guest has no room for is lost, as on a real line."""
@@ -211,6 +243,10 @@ class QemuProcess:
     async def _listen(self) -> None:
         async for event in self._qmp.events:
             data: Any = event.get("data", {})
+            self._expected = [it for it in self._expected if not it[2].done()]
+            for name, wanted, future in self._expected:
+                if name == event["event"] and wanted.items() <= data.items():
+                    future.set_result(data)
             if event["event"] == "MIGRATION" and data["status"] in ("completed", "failed"):
                 if not self._migrated.done():
                     self._migrated.set_result(data["status"])
@@ -227,7 +263,7 @@ class QemuProcess:
 
     @asynccontextmanager
     async def _incoming(self, without_memory: bool) -> AsyncIterator[socket.socket]:
-        """The stream to write a VM's state to. After that, the VM runs."""
+        """The stream to write a VM's state to."""
         await self.connect()
         with await self._migration_stream(without_memory) as stream:
             await self.execute("migrate-incoming", uri="fd:state")
@@ -235,7 +271,6 @@ class QemuProcess:
                 yield stream
                 stream.shutdown(socket.SHUT_WR)
             await self._migration_end()
-        await self.execute("cont")
 
     async def _migration_stream(self, without_memory: bool) -> socket.socket:
         self._migrated = self._loop.create_future()
@@ -246,6 +281,7 @@ class QemuProcess:
         with theirs, ignored(QMPError, OSError):  # then the next command fails, and says why
             self._qmp.send_fd_scm(theirs.fileno())
         await self.execute("getfd", fdname="state")
+        widen(ours.fileno())
         ours.setblocking(False)
         return ours
 

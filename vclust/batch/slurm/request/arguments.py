@@ -45,6 +45,7 @@ _NOT_TRIED = (
     "no-bell",
     "x11",
 )
+_ONLY_AT_FIRST = ("array", "begin", "chdir", "clusters", "dependency", "hold")
 _DROPPED = ("quiet", "parsable")  # they would change the answer that vclust reads
 
 
@@ -128,7 +129,7 @@ class Arguments:
 
     @property
     def job_name(self) -> str | None:
-        name = value_of(self.options, "job-name") or self._variable("job-name")
+        name = self.value("job-name")
         return None if name == self._default_name and not self._request.name else name
 
     def has(self, name: str) -> bool:
@@ -137,23 +138,33 @@ class Arguments:
     @property
     def clusters(self) -> list[str]:
         """The Slurm clusters that the job may go to, if any are named."""
-        named = value_of(self.options, "clusters") or self._variable("clusters")
+        named = self.value("clusters")
         return named.split(",") if named else environment.named_clusters()
 
     def carry_warning(self, slurm: Configuration) -> warning.Wanted:
         """Have a batch job's `--signal` go to its launcher, and return what it is to send."""
-        text = value_of(self.options, "signal") or self._variable("signal")
+        text = self.value("signal")
         if not text and slurm.preempts_by_signal:  # the default one would take the place of TERM
             return warning.Wanted()
         option, wanted = warning.carried(text) if text else (warning.DEFAULT, warning.Wanted())
-        self.options = _overridden(self.options, [option])
+        self.override(option)
         return wanted
+
+    def override(self, *options: Option) -> None:
+        self.options = _overridden(self.options, options)
+
+    def value(self, name: str) -> str | None:
+        return value_of(self.options, name) or self._variable(name)
 
     def argv(self, slurm: Configuration) -> list[str]:
         self._limits = {"": slurm.memory_per_cpu}
-        chosen = self._memory() if slurm.counts_memory else []
-        self.is_sized = bool(chosen)
-        return [self._program, *self._words(chosen, _DROPPED)]
+        self._chosen = self._memory() if slurm.counts_memory else []
+        self.is_sized = bool(self._chosen)
+        return [self._program, *self._words(self._chosen, _DROPPED)]
+
+    def argv_again(self) -> list[str]:
+        """After `argv`: the command for a job that goes on where this one has stopped."""
+        return [self._program, *self._words(self._chosen, (*_DROPPED, *_ONLY_AT_FIRST))]
 
     def _words(self, more: Sequence[Option], dropped: Sequence[str]) -> list[str]:
         request = self._request

@@ -25,21 +25,24 @@ if [ ! -d "$directory" ]; then
         "Set job-dir in config.yaml, or VCLUST_JOB_DIR, to a place that is." >&2
     exit 125
 fi
-exec {launcher} slurm "$directory" 3 3<<END
+exec {launcher} slurm "$directory" 3 "$@" 3<<END
 $(command -p base64 /proc/$$/environ)
 END
 """
 
 
 def submit(
-    argv: Sequence[str], directory: JobDirectory, reporter: Reporter
+    argv: Sequence[str], directory: JobDirectory, reporter: Reporter, words: Sequence[str] = ()
 ) -> tuple[str, str | None]:
-    """Submit a job, once. Return its id, and the Slurm cluster that took it if sbatch names one."""
+    """Submit a job, once. Return its id, and the Slurm cluster that took it if sbatch names one.
+
+    `words` are more arguments for its launcher.
+    """
     script, launcher = directory.path / "launcher.sh", shlex.join(spawn.module("vclust.launcher"))
     text = _SCRIPT.format(directory=shlex.quote(str(directory.path)), launcher=launcher)
     write_atomically(script, text.encode(errors="surrogateescape"), durable=False)
     status, output, errors = commands.call(
-        [*argv, "--parsable", str(script)], environment.for_submission()
+        [*argv, "--parsable", str(script), *words], environment.for_submission()
     )
     if answer := re.search(r"^([0-9]+)(?:;([\w.-]+))?$", output, re.M):
         for line in errors.splitlines():
@@ -49,17 +52,18 @@ def submit(
         raise Finished(errors.strip())
     if commands.NO_ANSWER.search(errors) and "Unable to contact" not in errors:
         reporter.progress("sbatch timed out; looking for the job")
-        return _search(script, errors), None
+        return _search(script, errors, words), None
     raise commands.refusal("sbatch", errors or output)
 
 
-def _search(script: Path, errors: str) -> str:
+def _search(script: Path, errors: str, words: Sequence[str]) -> str:
     """Look in the queue for a job whose sbatch timed out. slurmctld may yet take it."""
     deadline, pause = time.monotonic() + _SEARCH_SECONDS, 0.5
     while True:
         with ignored(Unreachable):
             for row in commands.Slurm().queue():
-                if script.parent.name in row.command:
+                is_new = not words or row.state == "PENDING"  # else it is the job that submits it
+                if script.parent.name in row.command and is_new:
                     return row.id.partition("_")[0]
         if time.monotonic() + pause > deadline:
             raise Unreachable(

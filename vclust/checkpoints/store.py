@@ -10,6 +10,7 @@ import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct, to_builtins
 
@@ -17,18 +18,21 @@ from ..images import blobs
 from ..images.leases import ids_in_use
 from ..model.errors import UsageError, VclustError
 from ..model.request import Request
-from ..system.codec import convert
+from ..system.codec import convert, encode
 from ..system.debug_log import ignored
 from ..system.directories import make_directory
 from ..system.files import entries, fingerprint, refresh, remove_tree, sync
 from ..system.records import read_fields, write_record
-from .devices import Card
-from .migration import FORMAT, FlatSavedVm
-from .spec import SavedVm
+from ..vm.devices import Card
+from ..vm.migration import FORMAT, FlatSavedVm
+from ..vm.spec import SavedVm
+from . import owner
+from .work import Work
 
 MANIFEST = "manifest.json"
 _FILES = r"files-[0-9a-f]{16}"
 _MAX_MANIFEST = 256 << 20
+_UNUSED = "unused"  # among a generation's files, until its guests have run any further
 
 
 class Manifest(Struct):
@@ -38,6 +42,30 @@ class Manifest(Struct):
     files: dict[str, int]  # their sizes
     request: Request
     vms: list[SavedVm]
+    work: Work = Work()
+
+
+class Checkpoint(NamedTuple):
+    """One that has been read. Its VMs have whole paths, and its work has names within `files`."""
+
+    files: Path
+    request: Request
+    vms: list[SavedVm]
+    work: Work
+
+    @property
+    def is_unused(self) -> bool:
+        """Whether its cluster has stopped right there, so that a restore repeats nothing."""
+        return (self.files / _UNUSED).exists()
+
+    def note_use(self) -> None:
+        with ignored(OSError):  # it may be read-only
+            (self.files / _UNUSED).unlink()
+
+
+def note_stop(files: Path) -> None:
+    with ignored(OSError):  # a restore then warns of repeated work
+        (files / _UNUSED).touch()
 
 
 def check_place(directory: Path) -> None:
@@ -45,6 +73,8 @@ def check_place(directory: Path) -> None:
         raise UsageError(f"{directory} is a file.", "A checkpoint is a directory.")
     ours = rf"{_FILES}|\.?manifest\.json(\.\w+)?|\.in-use"
     names = {path.name for path in entries(directory)}
+    if any(re.fullmatch(owner.NAME, name) for name in names):
+        return
     is_foreign = MANIFEST in names and not any(re.fullmatch(_FILES, name) for name in names)
     if is_foreign or (MANIFEST not in names and not all(re.fullmatch(ours, n) for n in names)):
         raise UsageError(
@@ -57,11 +87,17 @@ def new_generation(directory: Path) -> Path:
     return make_directory(directory) / f"files-{os.urandom(8).hex()}"
 
 
-def commit(files: Path, request: Request, vms: Sequence[SavedVm]) -> int:
+def others(files: Path) -> list[Path]:
+    """The generations beside that one."""
+    return [it for it in entries(files.parent) if re.fullmatch(_FILES, it.name) and it != files]
+
+
+def commit(files: Path, request: Request, vms: Sequence[SavedVm], work: Work) -> int:
     """Make those files the checkpoint, and return its size in bytes."""
     refresh(files)
-    sizes = {name: (files / name).stat().st_size for vm in vms for name in vm.files}
-    content = to_builtins(Manifest(files.name, sizes, request, [*vms]))
+    names = (*(name for vm in vms for name in vm.files), *work.files)
+    sizes = {name: (files / name).stat().st_size for name in names}
+    content = json.loads(encode(Manifest(files.name, sizes, request, [*vms], work)))
     sync(files)
     write_record(
         files.with_name(MANIFEST), content | {"format": FORMAT, "sha256": _digest(content)}
@@ -99,12 +135,15 @@ def current(directory: Path) -> str:
     return ""
 
 
-def load(directory: Path) -> tuple[Request, list[SavedVm]]:
-    """Read and verify a checkpoint. If it is replaced meanwhile, read the new one."""
+def load(directory: Path, reads_all: bool = True) -> Checkpoint:
+    """Read and verify a checkpoint. If it is replaced meanwhile, read the new one.
+
+    Without `reads_all`, it is left to the caller to `verify` the content of the VMs' files.
+    """
     while True:
         generation = _generation(directory)
         try:
-            return _load(directory)
+            return _load(directory, reads_all)
         except (UsageError, FileNotFoundError):
             if _generation(directory) == generation:
                 raise
@@ -117,7 +156,7 @@ def _generation(directory: Path) -> list[int] | None:
     return None
 
 
-def _load(directory: Path) -> tuple[Request, list[SavedVm]]:
+def _load(directory: Path, reads_all: bool) -> Checkpoint:
     path = directory / MANIFEST
     if not path.is_file():
         raise UsageError(f"{directory} is not a checkpoint: it has no {MANIFEST}.")
@@ -129,8 +168,11 @@ def _load(directory: Path) -> tuple[Request, list[SavedVm]]:
         raise _damaged(directory, f"{MANIFEST} is not as it was written") from None
     except (OSError, VclustError) as error:
         raise UsageError(f"cannot read the checkpoint {directory}: {error}") from None
-    _verify(files, manifest.files)
-    return manifest.request, vms
+    for name, size in manifest.files.items():
+        if not (files / name).is_file() or (files / name).stat().st_size != size:
+            raise _damaged(directory, f"{files.name}/{name} is missing, or has another size")
+    verify([files / name for name in (manifest.files if reads_all else manifest.work.files)])
+    return Checkpoint(files, manifest.request, vms, manifest.work)
 
 
 def _read_manifest(path: Path) -> Manifest:
@@ -148,22 +190,21 @@ def _read_manifest(path: Path) -> Manifest:
         re.fullmatch(_FILES, found.directory)
         and all(re.fullmatch(blobs.NAME, name) for name in found.files)
         and all({*vm.files} <= found.files.keys() and vm.spec.all(Card) for vm in found.vms)
+        and {*found.work.files} <= found.files.keys()
+        and len(found.work.ranks) in (0, len(found.vms))
         and [vm.spec.name for vm in found.vms] == [it.name for it in found.request.templates()]
     ):
         raise ValueError
     return found
 
 
-def _verify(files: Path, sizes: dict[str, int]) -> None:
-    for name, size in sizes.items():
-        if not (files / name).is_file() or (files / name).stat().st_size != size:
-            raise _damaged(files.parent, f"{files.name}/{name} is missing, or has another size")
+def verify(paths: Sequence[Path]) -> None:
+    """Raise UsageError unless each of these files of a checkpoint has its checksum."""
     pool = ThreadPoolExecutor(4)
     try:
-        sums = pool.map(blobs.checksum, (files / name for name in sizes))
-        for name, found in zip(sizes, sums, strict=True):
-            if not name.startswith(found):
-                raise _damaged(files.parent, f"{files.name}/{name} has changed")
+        for path, found in zip(paths, pool.map(blobs.checksum, paths), strict=True):
+            if not path.name.startswith(found):
+                raise _damaged(path.parents[1], f"{path.parent.name}/{path.name} has changed")
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

@@ -5,9 +5,9 @@ import select
 import time
 from contextlib import suppress
 
-from . import cgroups
-from .files import read, write
-from .programs import run
+from .. import cgroups
+from ..files import read, write
+from ..programs import run
 
 _NOTES = "/run/vclust-frozen"
 _SPARE = "/run/vclust-cgroup"

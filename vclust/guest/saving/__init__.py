@@ -1,0 +1,1 @@
+"""What a guest does before a checkpoint."""

@@ -1,0 +1,63 @@
+"""Writes a running VM's disk to an image."""
+
+import os
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from ....model.errors import UsageError
+from ....protocol.calls import SavedDisk
+from ....system.loop import uninterrupted
+from ....vm.boot.container import ContainerBoot
+from ....vm.boot.hostfs import HostfsBoot
+from ....vm.devices import RootDisk
+from ....vm.qemu.options import block_node
+from ....vm.spec import LayeredBoot
+from . import disks
+from .saver import VmSaver
+
+
+class ImageSaver(VmSaver):
+    async def save(self, directory: Path, near: Sequence[Path]) -> SavedDisk:
+        """Copy its layers to the directory, while the VM goes on with a new overlay."""
+        resources, spec = self._resources, self._guest.spec
+        if isinstance(spec.boot, HostfsBoot):
+            raise UsageError(
+                f"{self._name} runs on its host's own system, which vclust cannot keep.",
+                "A VM of a container image can be saved.",
+            )
+        if not isinstance(boot := spec.boot, LayeredBoot):
+            raise UsageError(
+                f"{self._name} has no disk to save.", "`vclust ckpt` keeps its memory."
+            )
+        with self._vm.being_saved():
+            await self._check_agent()
+            await uninterrupted(disks.merge(self._guest))
+            overlay, name = resources.new_overlay(boot), f"overlay-{os.urandom(4).hex()}"
+            node = block_node(name, str(overlay), spec.all(RootDisk)[0].cache)
+            await self._guest.qemu.execute("blockdev-add", **node)
+            async with self._frozen():
+                await uninterrupted(self._switch_to(overlay, name))
+            layers = [await self._keep(layer, directory, near) for layer in resources.layers]
+        config = boot.config if isinstance(boot, ContainerBoot) else None
+        return SavedDisk(layers, boot.disk_size, boot.image, bool(self._session), config)
+
+    async def _switch_to(self, overlay: Path, name: str) -> None:
+        resources = self._resources
+        await self._guest.qemu.execute("blockdev-snapshot", node=resources.top, overlay=name)
+        resources.layers.append(resources.hold(str(resources.overlay), "qcow2"))
+        resources.overlay, resources.top = overlay, name
+
+    @asynccontextmanager
+    async def _frozen(self) -> AsyncIterator[None]:
+        if not self._session:
+            yield
+            return
+        internal_command = self._session.internal_command("freeze")
+        try:
+            await self._in_time(internal_command.heard.wait(), "freeze")
+            if not internal_command.channel.finished:
+                yield
+        finally:
+            internal_command.end_input()
+        await self._see_through(internal_command, "thaw")

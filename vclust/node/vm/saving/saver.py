@@ -1,0 +1,68 @@
+"""What saving a VM as an image and saving it in a checkpoint have in common."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from ....guest import faults
+from ....images import blobs
+from ....model.definition import vm_name
+from ....model.errors import VclustError
+from ....system.loop import uninterrupted
+from ....vm.virtiofsd import TO_INSTALL
+from ...commands.channel import InternalCommand
+from ...rank import Node
+from ..rank import VmRank
+
+T = TypeVar("T")
+# With the default boot timeout. A longer one, for a slow host, stretches them as much.
+_DEFAULT_BOOT_SECONDS = 60
+GUEST_SECONDS = 90
+_ANSWER_SECONDS = 15
+
+
+class VmSaver:
+    """One save of one VM."""
+
+    def __init__(self, node: Node, rank: int, vm: VmRank, progress: blobs.Progress) -> None:
+        self._node = node
+        self._name = vm_name(rank)
+        self._progress = progress
+        self._vm = vm
+        self._guest, self._session = vm.running()
+        self._resources = self._guest.resources
+
+    async def _check_agent(self) -> None:
+        seconds = self._stretched(_ANSWER_SECONDS)
+        if self._session and not await self._session.answers(seconds):
+            raise VclustError(f"{self._name} gave no answer for {seconds} s.")
+
+    def _stretched(self, seconds: int) -> int:
+        chosen = self._node.plan.request.boot_timeout or self._node.settings.boot_timeout
+        return round(seconds * max(1, chosen / _DEFAULT_BOOT_SECONDS))
+
+    async def _in_time(self, work: Awaitable[T], verb: str) -> T:
+        seconds = self._stretched(GUEST_SECONDS)
+        try:
+            return await asyncio.wait_for(work, seconds)
+        except TimeoutError:
+            raise VclustError(f"{self._name} did not {verb} within {seconds} s.") from None
+
+    async def _see_through(
+        self, internal_command: InternalCommand, verb: str, refusal: type[VclustError] = VclustError
+    ) -> None:
+        if error_text := await self._in_time(internal_command.error_text(), verb):
+            status = internal_command.result and internal_command.result.status
+            # Agents in older checkpoints and images have no such status, only the text.
+            is_busy = status == faults.BUSY or error_text.endswith("is busy")
+            hint = f"End what uses it, and try again. {TO_INSTALL}" if is_busy else ""
+            raise refusal(f"{self._name}: {error_text}.", hint)
+
+    async def _keep(self, held: blobs.Held, directory: Path, near: Sequence[Path]) -> str:
+        return await self._in_thread(partial(held.keep, directory, self._progress, near))
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        """Do the work in a thread, which stops soon after the client has gone."""
+        return await uninterrupted(asyncio.to_thread(work))
