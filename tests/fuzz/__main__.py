@@ -18,7 +18,7 @@ _WATCHED += [
     "vclust.client.tasks.lists",
     "vclust.privileged.requests",
     "vclust.tasks",
-    "vclust.vm.checkpoint",
+    "vclust.checkpoints.store",
 ]
 _VALUES = [
     None,

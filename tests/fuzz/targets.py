@@ -11,6 +11,8 @@ from msgspec import to_builtins
 
 from tests.support.specs import tiny_spec
 from vclust.batch.slurm import host_lists
+from vclust.checkpoints import store
+from vclust.checkpoints.work import Work
 from vclust.client.tasks.lists import parse_commands
 from vclust.guest import wire
 from vclust.guest.command import Result
@@ -22,7 +24,6 @@ from vclust.model.host_counts import parse_counts
 from vclust.model.request import Request
 from vclust.privileged.requests import parse_request
 from vclust.tasks.log import History
-from vclust.vm import checkpoint
 from vclust.vm.spec import SavedVm
 
 CLUSTER = "0" * 8 + "-0000" * 3 + "-" + "0" * 12
@@ -83,12 +84,12 @@ def hosts(data):
 @cache
 def _checkpoint():
     scratch = tempfile.TemporaryDirectory(prefix="vclust-fuzz-")
-    (files := checkpoint.new_generation(Path(scratch.name))).mkdir()
+    (files := store.new_generation(Path(scratch.name))).mkdir()
     (files / "part").write_text("memory")
     name = (files / "part").rename(files / f"{blobs.checksum(files / 'part')}.memory").name
     saved = SavedVm(tiny_spec(name, name), name, "tcg", "0" * 32, True)
-    checkpoint.commit(files, Request("tiny"), [saved])
-    content = json.loads((files.parent / checkpoint.MANIFEST).read_bytes())
+    store.commit(files, Request("tiny"), [saved], Work())
+    content = json.loads((files.parent / store.MANIFEST).read_bytes())
     del content["sha256"], content["format"], content["directory"]
     return scratch, files.rename(files.with_name("files-" + "0" * 16)), content
 
@@ -98,13 +99,11 @@ def manifests(data):
     _, files, _ = _checkpoint()
     with suppress(ValueError, TypeError, RecursionError):
         content = {"directory": files.name} | json.loads(data)
-        number = content.pop("format", checkpoint.FORMAT)
-        data = json.dumps(
-            {"format": number, **content, "sha256": checkpoint._digest(content)}
-        ).encode()
-    (files.parent / checkpoint.MANIFEST).write_bytes(data)
+        number = content.pop("format", store.FORMAT)
+        data = json.dumps({"format": number, **content, "sha256": store._digest(content)}).encode()
+    (files.parent / store.MANIFEST).write_bytes(data)
     with suppress(VclustError):
-        for vm in checkpoint.load(files.parent)[1]:
+        for vm in store.load(files.parent).vms:
             assert all(Path(path).parent == files for path in vm.files)
 
 

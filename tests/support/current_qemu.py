@@ -31,6 +31,12 @@ def _mirror():
     return subprocess.check_output(ask, text=True).split()[:1]
 
 
+def _write_wrappers(directory, root):
+    for name, program in _PROGRAMS.items():
+        (directory / name).write_text(_WRAPPER.format(root=root, program=program))
+        (directory / name).chmod(0o755)
+
+
 def obtain():
     """Return the directory that has QEMU."""
     if platform.freedesktop_os_release().get("VERSION_CODENAME") == "trixie":
@@ -49,11 +55,19 @@ def obtain():
                 subprocess.run([*as_root, "touch", own], check=True)
         shutil.rmtree(STORE / "new", ignore_errors=True)
         (STORE / "new").mkdir()
-        for name, program in _PROGRAMS.items():
-            (STORE / "new" / name).write_text(_WRAPPER.format(root=STORE / "root", program=program))
-            (STORE / "new" / name).chmod(0o755)
+        _write_wrappers(STORE / "new", STORE / "root")
         (STORE / "new").rename(STORE / "bin")
     return STORE / "bin"
+
+
+def install_in(lab):
+    """Copy them to where a lab's users can run them, and return the path of QEMU there."""
+    if (found := obtain()) == Path("/usr/bin"):
+        return found / "qemu-system-x86_64"
+    place = Path("/opt/qemu")
+    subprocess.run(["cp", "-a", STORE / "root", copy := f"{lab.root_of()}{place}"], check=True)
+    _write_wrappers(Path(copy), place)
+    return place / "qemu-system-x86_64"
 
 
 def environment():

@@ -90,7 +90,9 @@ class Saving:
             self._launcher.task_server().queue.dispatch()
             for text in restorer.notices:
                 self._log.notice(text, is_vital=True)
-            repeated += [f"{restorer.repeated} tasks that had ended"] if restorer.repeated else []
+            repeated += (
+                [f"{count} task{'s' if count > 1 else ''}"] if (count := restorer.repeated) else []
+            )
         if saved and saved.work.saved_at:
             await asyncio.to_thread(self._tell_of_repeats, saved, repeated)
         if self.autosaver:
@@ -155,7 +157,7 @@ class Saving:
 
     def _what_stands(self) -> str:
         if not self._saved_at:
-            return "it has no checkpoint"
+            return "it has no checkpoint" if self._watching else ""
         return f"its checkpoint of {_moment(self._saved_at)} stands: vclust batch -r {self._own}"
 
     def _has_own_checkpoint(self, directory: Path) -> bool:
@@ -221,7 +223,8 @@ class Saving:
             self._log.notice(f"{text}. Files on mounts are not taken back", is_vital=True)
         else:
             self._log.record(f"it resumes from {since}")
-        saved.note_use()
+        if self._batch.is_heir or any(not m.read_only for vm in saved.vms for m in vm.spec.mounts):
+            saved.note_use()
 
     async def _save_own(self, occasion: str) -> None:
         async def on_saved(size: int, is_unfinished: bool) -> None:

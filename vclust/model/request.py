@@ -159,23 +159,24 @@ class Request(Struct, frozen=True):
                     f"--{option} needs a VM, and {self.definition} has only host ranks."
                 )
         check_mounts(self.mounts, self.disks)
-        self._check_saving(ranks)
+        self.check_saving(may_inherit=self.restore is not None)
+        if self.ckpt and not all(template.is_vm for template in ranks):
+            raise UsageError(
+                "--ckpt cannot save a host rank.", "A hostfs VM runs the host's programs too."
+            )
         return ranks
 
     @property
     def restarts_allowed(self) -> int:
         return DEFAULT_RESTARTS if self.max_restarts is None else self.max_restarts
 
-    def _check_saving(self, ranks: tuple[Template, ...]) -> None:
+    def check_saving(self, may_inherit: bool) -> None:
+        """With `may_inherit`, the checkpoint that it restores may yet give it a `ckpt`."""
         for name in SAVING_OPTIONS:
             option, value = name.replace("_", "-"), getattr(self, name)
-            if value is not None and self.ckpt is None:
+            if value is not None and self.ckpt is None and not may_inherit:
                 raise UsageError(f"--{option} needs --ckpt DIR.")
             if value is not None and value < (name != "max_restarts"):
                 raise UsageError(f"--{option} cannot be {value}.")
         if self.ckpt == "":
             raise UsageError("the checkpoint's directory has no name.")
-        if self.ckpt and not all(template.is_vm for template in ranks):
-            raise UsageError(
-                "--ckpt cannot save a host rank.", "A hostfs VM runs the host's programs too."
-            )

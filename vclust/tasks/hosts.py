@@ -62,6 +62,12 @@ class Host:
         self._runs[run], self._known[key], self._heard = task, task.options, []
         self._send(order)
 
+    def take_up(self, task: Task, kept: KeptAttempt) -> None:
+        if self.is_reachable:
+            self.start(task, True, kept)
+        else:
+            self.untaken.append((task, kept))
+
     def stop_cancelled(self) -> None:
         if runs := [run for run, task in self._runs.items() if task.is_cancelled]:
             self._send(StopTasks(runs))
@@ -79,8 +85,7 @@ class Host:
         self._known.clear()
         self.is_reachable = True
         while self.untaken:
-            task, kept = self.untaken.pop()
-            self.start(task, True, kept)
+            self.take_up(*self.untaken.pop())
         self.stop_cancelled()
         self._queue.on_presence(self.ranks)
 

@@ -55,7 +55,7 @@ class Queue:
         self.take(task)
         self.scheduler.occupy(task.id, task.shares)
         if kept:
-            self._host_of[task.shares[0][0]].untaken.append((task, kept))
+            self._host_of[task.shares[0][0]].take_up(task, kept)
         else:
             self.on_report(task, None)
 

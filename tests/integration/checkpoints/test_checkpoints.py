@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -46,7 +47,9 @@ def test_a_busy_mount_or_a_host_rank_is_refused_by_name_and_nothing_changes(vms)
     vms.write("shared/file", "")
     job = offline(vms).detach("--mount shared:/a --mount shared:/b tiny:2")
     vms.sh("vclust run -w vm1 -- sh -c 'cd /a; sleep 1000 >/dev/null 2>&1 &'")
-    assert "vm1: the mount /a is busy" in vms.sh("vclust ckpt ck", 2).err
+    said = vms.sh("vclust ckpt ck", 2).err
+    assert re.search(r"vm1: the mount /a is busy, as process \d+ \(sleep\) uses /a\.", said)
+    assert "install QEMU 8.2 and virtiofsd 1.11" in said
     vms.sh("vclust run -w vm0 -- mount --bind /b /mnt")
     assert "vm0: the mount /mnt is a bind mount" in vms.sh("vclust ckpt ck", 2).err
     assert "has other files" in vms.sh("vclust ckpt shared", 2).err
@@ -80,12 +83,12 @@ def test_a_full_disk_leaves_the_cluster_running_and_the_earlier_checkpoint_whole
         """set -e
         vclust ckpt --continue small/ck
         vclust run -- touch /later
-        cat /dev/zero >small/rest 2>/dev/null || truncate -s -30M small/rest
+        cat /dev/zero >small/rest 2>/dev/null || truncate -s -10M small/rest
         vclust ckpt small/ck || echo status $?
         vclust run -- ls /later
         ls small/ck | wc -l""",
     )
-    script = "mount -t tmpfs -o size=370M small small; vclust alloc tiny -- sh fill.sh"
+    script = "mount -t tmpfs -o size=160M small small; vclust alloc tiny -- sh fill.sh"
     script += "; vclust alloc -r small/ck -- vclust run -- sh -c 'ls /later || echo earlier'"
     offline(vms).write("outer.sh", script)
     done = vms.sh("mkdir small; unshare --map-current-user --keep-caps --mount sh outer.sh")
@@ -110,7 +113,7 @@ def test_a_kill_part_way_does_too_and_damage_is_refused_before_any_job(vms):
     manifest = json.loads((vms.home / "ck/manifest.json").read_text())
     memory = f"{earlier[0]}/{manifest['vms'][1]['memory_file']}"
     for damage, cause in (
-        (f"printf xyz | dd of={memory} bs=1 seek=5000000 conv=notrunc", "has changed"),
+        (f"printf xyz | dd of={memory} bs=1 seek=500000 conv=notrunc", "has changed"),
         (f"truncate -s -1 {memory}", "another size"),
         ('sed -i \'s/"cpus": 1/"cpus": 2/\' manifest.json', "not as it was written"),
         ('sed -i \'s/"format": 2/"format": 3/\' manifest.json', "later vclust"),

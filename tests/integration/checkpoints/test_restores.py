@@ -38,17 +38,17 @@ def test_ckpt_names_the_commands_whose_results_a_restore_loses(vms):
     client = vms.start("exec vclust run -- sh -c 'echo; exec sleep 1000'")
     client.stdout.readline()
     named = vms.sh("vclust ckpt ck").err
-    for title in ("service idler", "task 1", "exec sleep 1000"):
-        assert title in named
+    assert named.partition("are lost:\n")[2].splitlines()[:-1] == [
+        "  vm0: 'sh -c echo; exec sleep 1000'"
+    ]
     client.communicate(timeout=30)
 
 
-def test_the_hosts_script_saves_the_guests_alive_and_ckpt_names_it(vms):
+def test_the_hosts_script_saves_the_guests_alive(vms):
     vms.write("guest", "echo ready; exec sleep 1000")
     vms.write("host", "trap 'sleep 1; vclust ckpt --continue ck; exit' TERM; sleep 1000 & wait")
     vms.configure("grace-period: 60\n")
     job = vms.sh("vclust batch -E host -b guest -o out tiny").out.strip()
     eventually(lambda: "ready" in (vms.home / "out").read_text())
     vms.sh(f"vclust cancel {job}")
-    assert "exit status are lost:\n  vm0: the -b script" in (vms.home / "out").read_text()
     vms.sh("vclust alloc -r ck -- vclust run -- pidof sleep")

@@ -34,7 +34,7 @@ def test_the_hosts_programs_work_as_root_and_only_the_callers_directory_is_chang
             ! touch ~/lost 2>/dev/null; mount -o remount,rw ~; ! touch ~/lost 2>/dev/null
             cat ~/elsewhere/file; findmnt -no FSTYPE .; echo ${TMPDIR:-unset}'
         echo 22 >~/elsewhere/file; cd ~/elsewhere; vclust run -- cat file /usr/bin/thrown
-        ! vclust ckpt ~/ck""",
+        ! vclust save -d mine""",
     )
     found = owner.sh("cd work; git init -q; vclust alloc hostfs -- bash ../job", timeout=280)
     assert found.out.splitlines() == [

@@ -12,7 +12,7 @@ from vclust.images.blobs import Progress
 from vclust.model.errors import VclustError
 from vclust.node.vm.rank import VmRank
 from vclust.node.vm.resources import VmResources
-from vclust.node.vm.save import VmSaver
+from vclust.node.vm.saving.checkpoint import CheckpointSaver
 from vclust.vm.boot.cloud_init import UserData
 from vclust.vm.console import Console
 from vclust.vm.qemu.binary import Qemu
@@ -79,17 +79,17 @@ def test_of_two_checkpoints_that_begin_at_one_moment_the_second_is_refused(node,
     class Running(VmRank):
         async def _run(self):
             qemu = SimpleNamespace(execute=answering({}))
-            self._guest = SimpleNamespace(resources=None, qemu=qemu)
+            self._guest = SimpleNamespace(resources=SimpleNamespace(unmerged={}), qemu=qemu)
             self._ready_without_agent("has no agent")
             await for_ever()
 
     async def begin_both():
         vm = Running(node, 0, QEMU, spec, None, None)
         await asyncio.sleep(0)
-        first, second = (VmSaver(node, 0, vm, Progress()) for _ in range(2))
-        async with first.prepared():
+        first, second = (CheckpointSaver(node, 0, vm, Progress(), None, False) for _ in range(2))
+        async with first.reserved():
             with pytest.raises(VclustError, match="vm0 is being saved"):
-                async with second.prepared():
+                async with second.reserved():
                     pass
             with pytest.raises(VclustError, match="vm0 is being saved"):
                 vm.running()

@@ -57,6 +57,7 @@ class Succession:
         self._jobs, manager, self.request, _, restored = prepared
         self._claims: dict[Path, owner.Owner | None] = {}  # each with its last owner
         self.is_heir = False
+        self.request.check_saving(may_inherit=bool(restored and restored.request.ckpt))
         own = Path(self.request.ckpt) if self.request.ckpt else None
         wants_files = restored and (takes_over or restored.files.parent == own)
         if restored and wants_files and not manager.is_array(self.request):

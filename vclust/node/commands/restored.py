@@ -17,7 +17,7 @@ def take_up(node: Node, number: int, rank: Rank) -> None:
     for kept in work.services:
         service = RunningService(node, number, rank, kept.request, kept.key)
         rank.services[service.name] = service
-        service.take_up(kept, b"".join(packing.content(files / kept.log)))
+        service.take_up(kept, b"".join(packing.content(files / kept.log)), node.plan.ends_commands)
     for key, channel in work.channels.items():
         if key.startswith(SCRIPT_KEY) and key != node.plan.script_key and not channel.result:
             _log_script(node, rank, key)

@@ -40,7 +40,7 @@ class RunningService:
         self.tags = list(request.tags)
         self.result: Result | None = None
         self._started_at, self._ended_at = time.time(), 0.0
-        self._is_stopped = False
+        self._is_stopped = self._awaits_its_starter = False
         self._error_text = b""
         self._begun, self._ended = asyncio.Event(), asyncio.Event()
         path = self._path = log_path(node.job_dir, self.name, number)
@@ -84,7 +84,13 @@ class RunningService:
         state = self._started_at, self._ended_at, self.result, self._begun.is_set()
         return KeptService(self._request, self._key, *state, self._is_stopped), log
 
-    def take_up(self, kept: KeptService, log: bytes) -> None:
+    def is_started_again(self, request: Service) -> bool:
+        """Whether that is the request which started it, from a host command that runs again."""
+        was_awaiting, self._awaits_its_starter = self._awaits_its_starter, False
+        return was_awaiting and request.command.argv == self._command.argv
+
+    def take_up(self, kept: KeptService, log: bytes, awaits_its_starter: bool) -> None:
+        self._awaits_its_starter = awaits_its_starter
         self._started_at, self._is_stopped = kept.started_at, kept.is_stopped
         for start in range(0, len(log), BACKLOG):
             self._log.write(log[start : start + BACKLOG])
@@ -138,6 +144,8 @@ async def start(node: Node, number: int, rank: Rank, request: Service) -> Servic
     """Start a service. An ended one is listed until another takes its name or its room."""
     services, name = rank.services, request.name
     if name in services and not services[name].result:
+        if services[name].is_started_again(request):
+            return ServiceStart(number, "", services[name].describe())
         return ServiceStart(number, "is running already")
     services.pop(name, None)
     if len(services) >= MAX_SERVICES:
