@@ -13,13 +13,14 @@ from vclust.system.resources import cpu_description
 from vclust.system.spawn import adopt_orphans
 from vclust.vm.qemu.binary import find_qemu
 
-from . import guests, own_software, registry, rows, slurm, tasks
+from . import checkpoints, guests, own_software, registry, rows, slurm, tasks
 
 GROUPS = rows.GROUPS | {
     "debian": guests.measure,
     "containers": own_software.containers,
     "import": own_software.importing,
     "mounts": own_software.mounts,
+    "checkpoints": checkpoints.measure,
     "registry": registry.measure,
     "slurm": slurm.measure,
     "tasks": tasks.measure,

@@ -26,13 +26,14 @@ from vclust.vm.templates.catalogue import Catalogue
 
 
 class BareVm:
-    def __init__(self, qemu, spec, image=None):
+    def __init__(self, qemu, spec, image=None, is_incoming=False):
         self.ends, theirs = zip(*(socket.socketpair() for _ in range(4)), strict=True)
         fds = monitor, console, agent, network = [end.fileno() for end in theirs]
         backends = [str(agent), f"socket,fd={network}", "", "", spec.boot.modules]
         ram = ram_in_file(image.memory, is_written=False) if image else ""
         argv = with_control(command_line(qemu, spec, "bare", backends, ram), monitor, console)
-        argv = [*argv, "-incoming", "defer"] if image else [a for a in argv if a != "-S"]
+        is_incoming |= bool(image)
+        argv = [*argv, "-incoming", "defer"] if is_incoming else [a for a in argv if a != "-S"]
         self.qemu = subprocess.Popen(
             argv, pass_fds=[*fds, *(image.fds if image else ())], stderr=subprocess.DEVNULL
         )

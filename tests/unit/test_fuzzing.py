@@ -23,7 +23,7 @@ def test_a_parser_accepts_or_refuses_whatever_it_gets(name, tmp_path):
 
 def test_the_seeds_are_accepted_so_that_changes_to_them_reach_deep():
     targets.manifests(*targets.seeds("manifest"))
-    assert targets.checkpoint.load(targets._checkpoint()[1].parent)[0].definition == "tiny"
+    assert targets.store.load(targets._checkpoint()[1].parent).request.definition == "tiny"
     for verb, data in zip(targets.VERBS, targets.seeds("request"), strict=True):
         assert targets.parse_request(verb, data[1:])
 
@@ -34,4 +34,4 @@ def test_a_manifest_with_a_nameless_layer_is_refused(layer):
     content["vms"][0]["spec"]["boot"] = {"type": "disk", "layers": [layer]}
     targets.manifests(json.dumps(content).encode())
     with pytest.raises(UsageError, match="is damaged"):
-        targets.checkpoint.load(targets._checkpoint()[1].parent)
+        targets.store.load(targets._checkpoint()[1].parent)

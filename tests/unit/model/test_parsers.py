@@ -124,7 +124,10 @@ def test_printable_text_has_no_control_characters(text):
 def test_a_script_is_the_same_however_it_was_saved(body, newline, encoding, blanks):
     lines = ["#!/usr/bin/env -S a b", *body, ""]
     script = parse_script(newline.join([""] * blanks + lines).encode(encoding))
-    assert script == (["/usr/bin/env", "-S a b"], "\n".join(lines).encode())
+    assert (script.interpreter, script.text) == (
+        ["/usr/bin/env", "-S a b"],
+        "\n".join(lines).encode(),
+    )
 
 
 @given(st.binary())
