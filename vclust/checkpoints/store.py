@@ -117,6 +117,15 @@ def prune(directory: Path) -> None:
                 remove_tree(path)
 
 
+def remove(directory: Path) -> None:
+    """Remove a checkpoint, but for the files that a job uses."""
+    (directory / MANIFEST).unlink(missing_ok=True)
+    found, kept = entries(directory), ids_in_use(directory)
+    for path in found:
+        if re.fullmatch(_FILES, path.name) and path.name not in kept:
+            remove_tree(path)
+
+
 def discard(files: Path, and_directory: bool = False) -> None:
     """Remove new files, unless they are the checkpoint by now. Only an empty directory goes."""
     with ignored(OSError, VclustError):

@@ -53,6 +53,7 @@ class KeptOutput(Struct, frozen=True):
     """One of a running task's two streams."""
 
     kind: int
+    path: str
     size: int | None  # of its file, if the task has one to itself
     unfinished: bytes = b""  # a line that is not yet in a shared file
 

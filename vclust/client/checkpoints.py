@@ -77,7 +77,7 @@ class Checkpoints(LauncherClient):
         try:
             witness.touch(0o600)
             with self._reporter.working():
-                self.ask(calls.Checkpoint(str(witness), is_new, goes_on), on_update)
+                self.ask(calls.Checkpoint(str(witness), is_new, goes_on, is_inside), on_update)
         except UsageError:
             if goes_on or not is_saved or not self.job.state.ended:  # else it has only ended first
                 raise
@@ -90,13 +90,13 @@ class Checkpoints(LauncherClient):
             self._jobs.await_release(job)
 
     def _check_owner(self, directory: Path) -> None:
-        """Refuse a directory in which another job saves itself."""
-        from .allocation.succession import job_in, taken
+        """Refuse a directory in which another job saves itself, or has its work."""
+        from .allocation.succession import check_free, job_in
 
         if (found := owner.owner_of(directory)) and found.saves:
             other = job_in(self._jobs, found.job_dir)
-            if other and not other.state.ended and other.cluster != self.job.cluster:
-                raise taken(directory, f"job {other.label}")
+            if not other or other.cluster != self.job.cluster:
+                check_free(self._jobs, directory, found)
 
     @contextmanager
     def _connected(self) -> Iterator[Connection]:

@@ -46,7 +46,7 @@ class Agents:
         self._started: set[str] = set()
         self._greetings: dict[str, events.Listening] = {}
         self._unlinked = set(self._hosts)
-        self._unloaded = set(range(len(plan.saved)))
+        self._unloaded = set(range(len(plan.saved))) - set(plan.ranks_off)
         self._term_count = 0  # of agents that wait to hear what their TERM has meant
         self._unwatched: list[str] | None = None  # until they are introduced
         self._withheld: list[events.Event] = []

@@ -33,18 +33,17 @@ from ..system.files import is_gone
 from ..system.loop import within
 from ..system.resources import allow_many_files
 from .agents import Agents, name_some
+from .checkpoints.resumption import Resumption
+from .checkpoints.saving import Saving
 from .host_commands import HostCommand, HostCommands
 from .job_log import JobLog
 from .links import Links
-from .saving import Saving
 from .server import Server
 
 if TYPE_CHECKING:
     from ..tasks.server import TaskServer
 
 _DIRECTORY_CHECK_SECONDS = 5
-_CAUSE_SECONDS = 5
-_HOST_CAUSES = (EndCause.HOST_FAILED, EndCause.AGENT_EXITED)
 
 
 class Launcher:
@@ -75,8 +74,6 @@ class Launcher:
         self._agents: Agents | None = None
         self._tasks: TaskServer | None = None  # from its first client on
         self._task_counts: Mapping[str, int] = {}
-        self._host_lost = asyncio.Event()
-        self._is_cancelled = self._has_lost_host = False
         self._begun = self._last_news = 0.0  # until it has its resources
         self._silence_seconds = 2 * plan.boot_timeout + 30  # a warm image's build, then a boot
         self.job = allocation.job
@@ -85,11 +82,12 @@ class Launcher:
         self.drive_fault = ""  # why drives may lack data, once the job has ended
         self._settled = threading.Event()  # ready, or released
         self.released = threading.Event()
-        self.saving = Saving(self, allocation, self._log, plan, batch or BatchWork())
+        self._start = Resumption(allocation, self._log, plan, batch or BatchWork())
+        self.saving = Saving(self, allocation, self._log, self._start)
 
     def on_end(self, ending: Ending) -> None:
-        self._is_cancelled |= ending == lifecycle.CANCELLED
-        self._post(self._end, ending)
+        self._post(self.saving.hear, ending)
+        self._post(self._life.end, ending)
 
     def on_limit(self, at: float) -> None:
         if autosaver := self.saving.autosaver:
@@ -149,8 +147,9 @@ class Launcher:
         self._running.dismiss()
         self._changed.set()
 
-    def tasks(self) -> "TaskServer | None":
-        return self._tasks
+    @property
+    def live_ranks(self) -> list[int]:
+        return [rank for rank in range(self.job.vm_count) if rank not in self._life.gone]
 
     def task_server(self) -> "TaskServer":
         if not self._tasks:
@@ -158,7 +157,7 @@ class Launcher:
 
             links, placement = self.links, self._allocation.placement
             slots = [self._plan.cpus(rank, slot) for rank, slot in enumerate(placement.slots)]
-            facts = self.job, placement, slots, self.saving.default_task_log
+            facts = self.job, placement, slots, self._start.default_task_log, self._start.note_log
             self._tasks = TaskServer(*facts, self._count_tasks, self.on_notice)
             for rank, state in self._life.unusual.items():
                 self._tasks.queue.on_vm_change(rank, state)
@@ -177,7 +176,8 @@ class Launcher:
                 await asyncio.to_thread(allocation.begin, self)
                 await self._until(lambda: bool(self._begun))
                 if not self._life.ending:
-                    self._plan = await asyncio.to_thread(held.enter_context, self.saving.holding())
+                    self._plan = await asyncio.to_thread(held.enter_context, self._start.holding())
+                    self._life.leave_off(self._plan.ranks_off)
                     self._last_news = time.monotonic()
                     introduced = partial(server.open_port, self._directory, allocation.ports)
                     agents = Agents(allocation, self._plan, self._on_event, introduced)
@@ -189,9 +189,8 @@ class Launcher:
                     ending.push_async_callback(self._close_tasks)
                     ending.push_async_callback(server.close, grace)
                     ending.push_async_callback(asyncio.to_thread, self._running.stop, grace)
-                    ending.push_async_callback(self.saving.stop)
+                    ending.push_async_callback(lambda: self.saving.stop(self._life.result()[1]))
                     await self._until(lambda: False)
-                    await self._await_cause()
             except Exception as error:
                 self._fail(error)
             self._reporter.progress(None if self._commands else "releasing the cluster")
@@ -235,7 +234,7 @@ class Launcher:
     async def _publish(self) -> None:
         life, before = self._life, self.job
         if life.state is State.RUNNING and not before.started_at:
-            await self.saving.take_up()
+            await self.saving.begin()
         is_starting = life.state is State.RUNNING and not before.started_at
         if is_starting:
             self._log.record("ready")
@@ -265,12 +264,6 @@ class Launcher:
         except VclustError as error:
             self.on_notice(str(error))
 
-    async def _await_cause(self) -> None:
-        """A command that was lost may be the first sign of a failed host, which costs no job."""
-        if self.saving.autosaver and self._life.result()[1] == VclustError.status:
-            await within(_CAUSE_SECONDS, self._host_lost)
-        self._has_lost_host = self._host_lost.is_set() and bool(self.job.started_at)
-
     async def _close_tasks(self) -> None:
         if self._tasks:
             await self._tasks.close()
@@ -299,9 +292,7 @@ class Launcher:
         if self.drive_fault:
             reason = "; ".join(filter(None, (job.reason.rstrip("."), self.drive_fault)))
             job = replace(job.as_failed(reason), exit_status=job.exit_status or VclustError.status)
-        job, goes_on = self.saving.conclude(job, ending, self._has_lost_host)
-        if goes_on and self._is_cancelled:
-            return job.as_cancelled(), False
+        job, goes_on = self.saving.conclude(job, ending)
         return job, goes_on and not self.drive_fault
 
     def _conclude(self) -> None:
@@ -325,11 +316,6 @@ class Launcher:
     def _post(self, function: Callable[..., None], *arguments: object) -> None:
         self._loop.call_soon_threadsafe(function, *arguments)
         self._loop.call_soon_threadsafe(self._changed.set)
-
-    def _end(self, ending: Ending) -> None:
-        if ending.cause in _HOST_CAUSES:
-            self._host_lost.set()
-        self._life.end(ending)
 
     def _evict(self, occasion: str) -> None:
         if autosaver := self.saving.autosaver:
@@ -377,7 +363,7 @@ class Launcher:
     def _on_event(self, event: events.Event) -> None:
         self._last_news = time.monotonic()
         if isinstance(event, events.Failed):
-            self._host_lost.set()
+            self.saving.host_lost.set()
         if self._life.ending:
             return
         self._changed.set()

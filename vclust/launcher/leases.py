@@ -33,7 +33,7 @@ def holding(
         return
     from ..checkpoints import store
 
-    submitted = Path(plan.saved[0].memory_file).parent if plan.saved else Path()
+    submitted = Path(*plan.saved[0].spec.source or ()) if plan.saved else Path()
     directory = own or submitted.parent
     with ExitStack() as held:
         held.callback(store.prune, directory)

@@ -125,11 +125,11 @@ class _Client(Peer):
             case calls.FollowStart():
                 await launcher.follow_start(send_update)
             case calls.Checkpoint():
-                from .checkpoints import shared_directory
+                from .checkpoints.writer import shared_directory
 
                 directory = await asyncio.to_thread(shared_directory, call.witness)
                 save = launcher.saving.checkpoint
-                await save(directory, call.goes_on, reporter, on_saved, call.is_new)
+                await save(directory, call.goes_on, reporter, on_saved, call.is_new, call.is_inside)
             case calls.RankCall():
                 relayed: calls.RankCall[Any] = call
                 return await launcher.links.ask(relayed, _DOING[type(call)], reporter)

@@ -1,5 +1,6 @@
 """When a job is ready, when it ends, and with what result. The first cause of an end stands."""
 
+from collections.abc import Sequence
 from enum import StrEnum, auto
 from signal import Signals
 from typing import NamedTuple
@@ -70,7 +71,7 @@ class Lifecycle:
         self._commands_left = command_count
         self._statuses: list[int] = []
         self._booted: set[int] = set()
-        self._gone: set[int] = set()
+        self.gone: set[int] = set()
         self._fault = ""
         self.unusual: dict[int, VmState] = {}
         self.pending = False
@@ -92,8 +93,14 @@ class Lifecycle:
     def end(self, ending: Ending) -> None:
         self.ending = self.ending or ending
 
+    def leave_off(self, ranks: Sequence[int]) -> None:
+        """Note the VMs that were off when their cluster was saved."""
+        self._booted.update(ranks)
+        self.gone.update(ranks)
+        self.unusual |= dict.fromkeys(ranks, VmState.OFF)
+
     def vm_changed(self, rank: int, state: VmState, reason: str = "") -> None:
-        if self.ending or rank in self._gone:
+        if self.ending or rank in self.gone:
             return
         if state is VmState.RUNNING:
             self.unusual.pop(rank, None)
@@ -103,10 +110,10 @@ class Lifecycle:
         self.unusual[rank] = state
         if state is VmState.BOOTING or state.is_stalled:
             return
-        self._gone.add(rank)
+        self.gone.add(rank)
         if state is VmState.FAILED or not self.ready:
             self._fault = f"{vm_name(rank)} {reason}"
-        if not self.ready or len(self._gone) == self._vm_count:
+        if not self.ready or len(self.gone) == self._vm_count:
             powered_off = Ending(EndCause.POWERED_OFF, None, "its last VM powered off")
             self.end(failed(self._fault) if self._fault else powered_off)
 

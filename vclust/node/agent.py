@@ -37,7 +37,7 @@ from .clients import ClientServer
 from .control import ControlServer
 from .host_rank import HostRank
 from .messages import GoOn, Introductions, LaterOrder, Order, RunVms, StopRanks, WarnRanks
-from .rank import Node, Rank
+from .rank import Node, OffRank, Rank
 from .step_signals import StepSignals
 
 if TYPE_CHECKING:
@@ -221,8 +221,10 @@ class _Agent:
 
         in_background(clients.listen(sockets.listen(directory / NODE_SOCKET)))
         in_background(accept_all(sockets.listen(directory / CONTROL_SOCKET), control.serve_socket))
+        self._ranks |= {rank: OffRank(node, rank) for rank in node.plan.ranks_off if rank in here}
         if node.plan.all_specs:
-            self._start_vms(node, [rank for rank in here if placement.slots[rank].is_vm], held)
+            vms = [it for it in here if placement.slots[it].is_vm and it not in self._ranks]
+            self._start_vms(node, vms, held)
         self._ranks |= {rank: HostRank(node, rank) for rank in here if rank not in self._ranks}
         return clients, control
 

@@ -45,4 +45,8 @@ class Plan(Struct, frozen=True):
 
     @property
     def all_specs(self) -> list[VmSpec]:
-        return [*self.specs.values(), *(vm.spec for vm in self.saved)]
+        return [*self.specs.values(), *(vm.spec for vm in self.saved if not vm.is_off)]
+
+    @property
+    def ranks_off(self) -> list[int]:
+        return [rank for rank, vm in enumerate(self.saved) if vm.is_off]

@@ -232,3 +232,13 @@ class Rank(ABC):
     @abstractmethod
     async def _release(self) -> None:
         """Free all that the rank holds. This may be repeated, also after being cancelled."""
+
+
+class OffRank(Rank):
+    """A VM that was off when its cluster was saved."""
+
+    async def _run(self) -> None:
+        pass
+
+    async def _release(self) -> None:
+        pass

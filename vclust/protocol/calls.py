@@ -49,6 +49,7 @@ class Checkpoint(Call[None, News | Saved], frozen=True):
     witness: str
     is_new: bool  # the client has made the directory
     goes_on: bool
+    is_inside: bool = False  # the client is a part of the job
 
 
 class RankCall(Call[list[Result], News], frozen=True):

@@ -87,6 +87,7 @@ class Journal:
         if not is_restored:
             history.give_up_saved()
         self.tasks, self._size = history.tasks, history.size
+        self.earlier_size = history.size
         self.last_id = max(self.tasks, default=0)
         with suppress(FileExistsError):
             os.mkdir(outputs_of(self.path), 0o700)

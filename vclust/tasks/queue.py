@@ -32,7 +32,7 @@ class Queue:
     def __init__(self, placement: Placement, slots: Sequence[int]) -> None:
         self._slots = slots
         self._rebooting: set[int] = set()
-        self._is_closed = self._has_lost_ranks = False
+        self.is_closed = self._has_lost_ranks = False
         self.scheduler = Scheduler(slots)
         self.hosts = [Host(placement.ranks_on(host), self) for host in placement.hosts]
         self._host_of = {rank: host for host in self.hosts for rank in host.ranks}
@@ -98,7 +98,7 @@ class Queue:
 
     @property
     def _is_stopped(self) -> bool:
-        return bool(self.fault or self._is_closed or self.is_held)
+        return bool(self.fault or self.is_closed or self.is_held)
 
     async def sync(self) -> None:
         for journal in list(self.journals.values()):
@@ -106,11 +106,11 @@ class Queue:
 
     def retire(self) -> None:
         """Leave all tasks as they are, since a checkpoint has them."""
-        self._is_closed = True
+        self.is_closed = True
 
     def close(self) -> list[Task]:
         """End all unfinished tasks, and return them."""
-        self._is_closed = True
+        self.is_closed = True
         unfinished = [task for task in self.tasks.values() if not task.has_ended]
         for task in unfinished:
             before = task.state
@@ -134,7 +134,7 @@ class Queue:
 
     def on_report(self, task: Task, report: TaskEnded | None) -> None:
         """Learn how a task has ended. With None, the order to start it never arrived."""
-        if self._is_closed:
+        if self.is_closed:
             return
         self.scheduler.finish(task.id)
         if report is None:
@@ -172,7 +172,7 @@ class Queue:
     def _resize(self, rank: int, slots: int) -> None:
         self._has_lost_ranks |= not slots
         result = Result(NOT_STARTED, 125, f"{vm_name(rank)} is gone, and it fits no other VM")
-        for task_id in [] if self._is_closed else self.scheduler.resize(rank, slots):
+        for task_id in [] if self.is_closed else self.scheduler.resize(rank, slots):
             self._end(self.tasks[task_id], result, time.time())
 
     def _withdraw(self, task: Task, result: Result) -> None:

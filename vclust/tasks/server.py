@@ -25,13 +25,14 @@ class TaskServer:
         placement: Placement,
         slots: Sequence[int],
         default_log: str,
+        on_open: Callable[[str, int], None],
         on_counts: Callable[[Mapping[str, int]], None],
         on_notice: Callable[[str], None],
     ) -> None:
         self._on_counts = on_counts
         self._on_notice = on_notice
         self.queue = Queue(placement, slots)
-        self.submissions = Submissions(self.queue, job, placement, default_log, on_notice)
+        self.submissions = Submissions(self.queue, job, placement, default_log, on_open, on_notice)
         self._is_saved = False
         self.unfinished = 0  # once it is closed: the tasks that the job's end has cut short
         self._next_counts = 0.0
@@ -70,7 +71,8 @@ class TaskServer:
                 except VclustError as error:
                     if not journal.is_corrupt:
                         self._on_notice(f"{error} Its last results are missing.")
-        self._publish()
+        if self.queue.tasks:
+            self._publish()
         for path, count in Counter(task.log for task in unfinished).items():
             advice = f"In a new job, go on with: vclust task submit --resume --log {path}"
             if path == self.submissions.default_log:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Sequence
 
 from ..jobs.directory import JobDirectory
 from ..jobs.record import Job
-from ..model.errors import UsageError, VclustError
+from ..model.errors import Unreachable, UsageError, VclustError
 from ..model.placement import Placement
 from ..model.report import blamed_on
 from ..model.task import MAX_ID, MAX_TASKS, Options, TaskState, fold_ids
@@ -32,8 +32,11 @@ class Submissions:
         job: Job,
         placement: Placement,
         default_log: str,
+        on_open: Callable[[str, int], None],
         notice: Callable[[str], None],
     ) -> None:
+        """`on_open` hears in a thread of each log, with its size before this job wrote to it."""
+        self._on_open = on_open
         self._queue = queue
         self._job = job
         self._placement = placement
@@ -52,6 +55,8 @@ class Submissions:
 
     async def submit(self, request: SubmitTasks) -> Accepted | LogHeld:
         async with self.turn:
+            if self._queue.is_closed:
+                raise Unreachable(f"job {self._job.label} is ending.")
             path, commands = request.log or self.default_log, request.commands
             options = request.options
             here = options.command.caller_cwd
@@ -148,9 +153,13 @@ class Submissions:
             raise UsageError(
                 f"this job is at the limit of {_MAX_LOGS} task logs.", "Use one of those."
             )
-        journals[path] = await asyncio.to_thread(
-            Journal, path, self._job, resumes, dead, self._on_fault
-        )
+        journal = await asyncio.to_thread(Journal, path, self._job, resumes, dead, self._on_fault)
+        try:
+            await asyncio.to_thread(self._on_open, path, journal.earlier_size)
+        except VclustError:
+            await journal.close()
+            raise
+        journals[path] = journal
         if old:
             self._indexes.pop(path, None)
             self._replays.pop(path, None)

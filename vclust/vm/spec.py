@@ -157,8 +157,20 @@ class SavedVm(Struct, frozen=True):
     cpu_features: tuple[str, ...] = ()
     overlay: str = ""  # what it has written to its root disk. Format 1 has that as a last layer
 
+    @classmethod
+    def off(cls, spec: VmSpec, cpus: int, memory: int) -> "SavedVm":
+        """One that has powered off or failed. Only its name and its size are kept."""
+        size = replace(spec.size, cpus=cpus, memory=spec.size.memory or memory)
+        return cls(VmSpec(spec.name, InitramfsBoot(), (*spec.all(Card),), size), "", "", "", False)
+
+    @property
+    def is_off(self) -> bool:
+        return not self.memory_file
+
     @property
     def files(self) -> list[str]:
+        if self.is_off:
+            return []
         return [*self.spec.files, self.memory_file, *filter(None, [self.overlay])]
 
     def found_in(self, directory: Path) -> "SavedVm":

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
@@ -39,7 +40,7 @@ def test_a_job_is_saved_ahead_of_its_limit_and_batch_r_goes_on_with_it(counter):
     assert f"vclust batch -r {counter.home}/ck" in said
     assert counter.job("a")["state"] == "checkpointed"
     assert "vclust batch -r" in counter.sh(f"vclust batch {LONG} tiny", 2).err
-    counter.sh("vclust batch -W -t 0:30 -r ck", 75)  # it has inherited --ckpt and its margin
+    counter.sh("vclust batch -W -t 0:30 -r ck -b script -o out", 75)  # it has inherited the rest
     job = counter.sh("vclust batch -r ck").out.strip()
     for rival in (f"vclust batch {LONG} tiny", "vclust alloc tiny -- vclust ckpt ck"):
         assert f"belongs to job {job}" in counter.sh(rival, 2).err
@@ -82,10 +83,11 @@ def test_after_a_crash_only_the_work_since_the_last_checkpoint_is_repeated(vms):
     vms.sh(f"vclust run -- touch /go2 /go3; vclust wait {job}")
     assert "repeats the work since then, such as 1 task" in output(vms)
     shown = vms.sh(f"vclust task output -j {job}").out
-    assert shown == "one\nearly\nlate 2\nearly\nlate 3\nby hand\n"
+    assert shown == "one\nearly\nlate 2\nearly\nlate 3\n"
+    assert "by" in Path(re.search(r"For any others, see (.*)", output(vms))[1]).read_text()
     (log,) = vms.home.glob("ck/tasks-*.jsonl")
     events = map(json.loads, log.read_text().splitlines())
-    assert sorted(it["id"] for it in events if it["event"] == "result") == [1, 2, 3, 4]
+    assert sorted(it["id"] for it in events if it["event"] == "result") == [1, 2, 3]
 
 
 @pytest.mark.slow
@@ -147,3 +149,41 @@ def test_a_hostfs_vm_goes_on_with_its_tasks_and_what_it_wrote_to_its_system(vms)
     vms.sh("vclust run --cwd / -- sh -c 'echo own >/etc/mine'; vclust ckpt ck; touch work/go")
     job = vms.sh("vclust batch -W -r ck").out.strip()
     assert vms.sh(f"vclust task output -j {job}").out == "kept\nown\nkept\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("log", ["", "--log log"])
+@pytest.mark.parametrize("is_driven", [True, False])
+def test_a_task_log_that_is_younger_than_the_checkpoint_is_taken_back_too(counter, log, is_driven):
+    submit = f"vclust task submit {log} --wait -- echo done"
+    counter.write("drive", f"until [ -e go ]; do sleep 0.1; done; {submit}")
+    job = counter.sh(f"vclust batch {LONG} {'-E drive' * is_driven} tiny").out.strip()
+    counter.sh(f"vclust ckpt --continue ck; touch go; {'' if is_driven else submit}")
+    eventually(lambda: counter.sh("vclust task output", None).out == "done\n")
+    processes("vclust.launcher")[0].kill()
+    counter.sh(f"vclust wait {job}", 125)
+    job = counter.sh("vclust batch -r ck").out.strip()
+    eventually(lambda: counter.sh("vclust task output", None).out == "done\n")
+    counter.sh(f"vclust run -- touch /stop; vclust wait {job}", 7)
+    assert [it["attempts"] for it in counter.json(f"vclust task list -j {job} --json")] == [1]
+
+
+@pytest.mark.slow
+def test_a_vm_that_is_off_stays_so_and_a_fault_that_passes_costs_no_save(counter):
+    job = counter.sh("vclust batch -t 1 --ckpt-margin 0:50 --ckpt ck -b script -o out tiny:2").out
+    counter.sh("vclust run -w vm1 -- poweroff; chmod a-w ck")
+    eventually(lambda: "its save failed" in counter.sh("vclust logs").out)
+    counter.sh(f"chmod u+w ck; vclust wait {job}", 75)
+    job = counter.sh("vclust batch -r ck").out.strip()
+    assert "powered off" in counter.sh("vclust run -w vm1 -- true", 125).err
+    counter.sh("vclust ckpt ck")
+    job = counter.sh("vclust batch -r ck").out.strip()
+    counter.sh(f"vclust run -w vm0 -- touch /stop; vclust wait {job}", 7)
+    assert_whole(output(counter))
+
+
+@pytest.mark.slow
+def test_a_new_job_never_resumes_the_checkpoint_of_a_finished_one(counter):
+    counter.sh("vclust batch -W --ckpt ck tiny -- vclust ckpt --continue ck")
+    counter.sh(f"vclust cancel $(vclust batch {LONG} tiny)")
+    assert "not a checkpoint" in counter.sh("vclust batch -r ck", 2).err

@@ -142,3 +142,33 @@ def test_a_checkpoint_of_a_vm_that_runs_on_has_its_memory_and_disks_of_one_momen
         job = vms.sh(f"vclust batch -r ck{number} -o out{number}").out.strip()
         eventually(lambda: (vms.home / f"out{number}").read_text().count("round") > 1, 100)  # noqa: B023
         vms.sh(f"vclust run -- touch /stop; vclust wait {job}")
+
+
+@pytest.mark.slow
+def test_of_jobs_that_restore_at_once_one_goes_on_in_the_tasks_files(vms):
+    offline(vms).detach("tiny")
+    task = "echo 1; until [ -e /go ]; do usleep 50000; done; echo 2"
+    vms.sh(f"vclust task submit --log log -o t%t.out -- sh -c '{task}'")
+    eventually(lambda: (vms.home / "t1.out").exists() and (vms.home / "t1.out").read_text())
+    vms.write("finish", "vclust run -- touch /go; vclust task wait; vclust task output >done$$")
+    vms.sh("vclust ckpt ck")
+    started = [
+        vms.start(f"vclust {how} -r ck -- sh finish") for how in ("alloc", "batch -W", "batch -W")
+    ]
+    said = [process.communicate(timeout=100)[1] for process in started]
+    assert [process.returncode for process in started] == [0] * 3
+    assert sum(b"files of its own" in text for text in said) == 2
+    assert [path.read_text() for path in vms.home.glob("done*")] == ["1\n2\n"] * 3
+    assert (vms.home / "t1.out").read_text() == "1\n2\n"
+
+
+@pytest.mark.slow
+def test_a_job_whose_host_command_is_cut_short_or_that_is_given_a_task_meanwhile_is_no_success(vms):
+    job = offline(vms).sh("vclust batch tiny -- sleep 1000").out.strip()
+    vms.sh(f"vclust ckpt ck; vclust wait {job}", 75)
+    job = vms.detach("tiny:2")
+    saving = vms.start("vclust ckpt late")
+    eventually(lambda: list(vms.home.glob("late/files-*/*")))
+    is_accepted = not vms.sh(f"vclust task submit -j {job} -- sleep 1000", None).returncode
+    saving.communicate(timeout=60)
+    assert vms.job(job)["exit_status"] == (75 if is_accepted else 0)

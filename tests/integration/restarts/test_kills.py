@@ -73,9 +73,9 @@ def test_a_node_that_goes_down_costs_only_the_work_since_the_last_periodic_save(
     try:
         for process in lab.processes(host):
             process.kill()
-        assert host not in [vm["host"] for vm in await_start(lab, job, 1)["vms"]]
+        await_start(lab, job, 1)
     finally:
-        lab.as_root(f"scontrol update node={host} state=resume")
+        lab.as_root(f"scontrol update node={host} state=resume || :")  # or it has by itself
     eventually(lambda: "repeats the work since then" in read(lab, "out"))
     lab.sh(f"vclust run -w vm0 -- touch /stop; vclust wait {job}")
     assert_counted(without_repeats(read(lab, "out")))

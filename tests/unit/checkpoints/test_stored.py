@@ -50,9 +50,14 @@ def test_of_many_jobs_that_take_a_directory_at_once_one_gets_it(tmp_path):
         last = owner.owner_of(tmp_path)
 
         def take(token, last=last):
-            return owner.take(tmp_path, last, token, True, Path("/jobs/a:b"))
+            return bool(owner.take(tmp_path, last, token, True, "/jobs/a:b"))
 
         with ThreadPoolExecutor(8) as pool:
             won = list(pool.map(take, "abcdefgh"))
         assert won.count(True) == 1
-        assert owner.owner_of(tmp_path) == (round_, "abcdefgh"[won.index(True)], True, "/jobs/a:b")
+        assert owner.owner_of(tmp_path)[:4] == (
+            round_,
+            "abcdefgh"[won.index(True)],
+            True,
+            "/jobs/a:b",
+        )

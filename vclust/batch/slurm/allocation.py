@@ -181,10 +181,11 @@ class SlurmAllocation(ScheduledAllocation):
     def is_evicted(self, observer: Observer) -> bool:
         if not self._restart:
             return False
-        holding = None
-        with ignored(Unreachable):
-            holding = self._slurm.holding(self._env["SLURM_JOB_ID"])
-        if occasion := self._eviction(holding):
+        try:
+            occasion = self._eviction(self._slurm.holding(self._env["SLURM_JOB_ID"]))
+        except Unreachable:  # to save does no harm, and Slurm is asked again before a requeue
+            occasion = self._eviction(None) or ("on Slurm's TERM" if self._is_terminated else "")
+        if occasion:
             observer.on_eviction(occasion)
         return bool(occasion)
 
@@ -247,7 +248,10 @@ class SlurmAllocation(ScheduledAllocation):
         try:
             self.release(restarts.as_waiting(job))
         finally:
-            is_ended = self._verdict in step.EVICTIONS
+            has_lost_host = (
+                self._slurms_ending and self._slurms_ending.cause is EndCause.HOST_FAILED
+            )
+            is_ended = self._verdict in step.EVICTIONS or bool(has_lost_host)
             restarts.start_again(self._manager, job, self._restart, is_ended)
 
     @property

@@ -137,7 +137,7 @@ class Slurm:
         status, output, errors = call(["scontrol", *self._cluster, *words])
         if NO_ANSWER.search(errors):
             raise Unreachable(f"cannot reach Slurm{said(errors)}")
-        if status or errors.strip():
+        if status:
             raise Denied(f"scontrol requeue failed{said(errors or output)}")
 
     def holding(self, job_id: str, by_host: bool = False) -> Holding | None:

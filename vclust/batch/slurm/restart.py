@@ -19,6 +19,7 @@ from .request import sbatch
 
 _OUTAGE_SECONDS = 300  # for which it tries again while Slurm does not answer
 _RETRY_SECONDS = 5
+_IMPOSED = ("TIMEOUT", "NODE_FAIL", "PREEMPTED")
 
 
 def as_waiting(job: Job) -> Job:
@@ -57,19 +58,30 @@ def start_again(manager: SlurmJobs, job: Job, restart: Restart, is_ended: bool) 
 def _try(manager: SlurmJobs, job: Job, restart: Restart, is_ended: bool) -> Job | None:
     """Return the final record of this start, unless it goes on under the same id."""
     slurm = manager.slurm(job.scheduler.cluster)
-    holding = slurm.holding(job.scheduler.number)
-    if is_cancelled(job):
-        slurm.cancel(job.id)
-        return job.as_cancelled()
-    if holding and holding.restarts > job.scheduler.restarts:
+    is_refused = False
+    for may_requeue in (True, False):  # Slurm is then asked what has come of that
+        holding = slurm.holding(job.scheduler.number)
+        if is_cancelled(job):
+            slurm.cancel(job.id)
+            return job.as_cancelled()
+        if not holding:
+            return job
+        if holding.restarts > job.scheduler.restarts:
+            return None
+        is_late = holding.seconds_left is not None and holding.seconds_left <= 0
+        is_imposed = holding.state != "CANCELLED" and (
+            is_ended or is_late or holding.state in _IMPOSED
+        )
+        if not holding.is_live and not is_imposed:
+            return job.as_cancelled()
+        if may_requeue:
+            try:  # "only if running" never undoes a scancel
+                slurm.requeue(job.id, only_if_running=holding.is_live)
+            except Denied as error:
+                debug("%s", error)
+                is_refused = True
+    if not is_refused:
         return None
-    if not holding or not (holding.is_live or is_ended):
-        return job.as_cancelled()
-    try:
-        slurm.requeue(job.id, only_if_running=not is_ended)  # so that it never undoes a scancel
-        return None
-    except Denied as error:
-        debug("%s", error)
     successor = _submit(manager, job, restart)
     return replace(job, reason=f"it goes on as job {successor}").noting(successor=successor)
 

@@ -5,13 +5,16 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from ...checkpoints.work import BatchWork
 from ...launcher.host_commands import HostCommand
 from ...launcher.launcher import Launcher
 from ...model import lifecycle
+from ...model.errors import UsageError
 from ...model.report import Reporter
 from ...model.request import Request
+from ...system.debug_log import ignored
 from ...system.signals import Interrupted
-from .prepare import prepare
+from .prepare import prepare, succession_of
 
 
 @contextmanager
@@ -19,10 +22,15 @@ def allocate(
     request: Request, reporter: Reporter, command: Sequence[str] | None = None
 ) -> Iterator[Launcher]:
     """Start a cluster that ends with the block, or with `command`; an empty one is a shell."""
-    _, manager, request, plan, _ = prepare(request, reporter, may_nest=command is None)
-    allocation = manager.allocate(request, reporter)
+    _, manager, request, plan, _ = prepared = prepare(request, reporter, may_nest=command is None)
+    with succession_of(prepared, False, reporter) as claims:
+        allocation = manager.allocate(request, reporter)
+        if claims:
+            with ignored(UsageError):  # the claim then lapses by itself
+                claims.name_job(allocation.directory.path)
     commands = [] if command is None else [HostCommand(command)]
-    launcher = Launcher(allocation, plan, commands, True, reporter)
+    work = BatchWork(is_heir=bool(claims and claims.is_heir))
+    launcher = Launcher(allocation, plan, commands, True, reporter, work)
     ending = lifecycle.failed("its client failed")
     thread = threading.Thread(target=launcher.run, daemon=True)
     try:

@@ -1,8 +1,6 @@
 """Jobs that outlive the process that starts them."""
 
 import os
-from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -23,7 +21,7 @@ from ...system import spawn
 from ...system.files import write_atomically
 from ...system.processes import CLUSTER_MARK
 from .batch_scripts import Batch, header_of, read_script
-from .prepare import Prepared, prepare
+from .prepare import prepare, succession_of
 
 if TYPE_CHECKING:
     from ...checkpoints.store import Checkpoint
@@ -31,9 +29,15 @@ if TYPE_CHECKING:
 
 def allocate_detached(request: Request, reporter: Reporter) -> Job:
     """Start a job with no command, and return when every VM is ready."""
-    jobs, manager, request, plan, _ = prepare(request, reporter, may_nest=False)
-    handover = Handover(lambda directory: write_request(directory, plan, (), BatchWork()))
-    job = manager.submit(request, handover, reporter)
+    jobs, manager, request, plan, _ = prepared = prepare(request, reporter, may_nest=False)
+    with succession_of(prepared, False, reporter) as claims:
+
+        def write(directory: JobDirectory) -> None:
+            write_request(directory, plan, (), BatchWork(is_heir=bool(claims and claims.is_heir)))
+            if claims:
+                claims.name_job(directory.path)
+
+        job = manager.submit(request, Handover(write), reporter)
     try:
         return jobs.await_ready(job, reporter)
     except KeyboardInterrupt:
@@ -57,60 +61,60 @@ def submit(request: Request, batch: Batch, reporter: Reporter) -> Job:
         raise UsageError(
             "a job submitted from a host rank would end with it.", "Submit it from outside."
         )
-    token, restored = os.urandom(6).hex(), prepared.restored
-    guest_script = guest_script and replace(guest_script, key=SCRIPT_KEY + token)
-    work = BatchWork(token, guest_script, host_script, (*batch.command,))
-    if not (restored or request.ckpt):
-        return _hand_over(prepared, batch, work, reporter)
-    from .succession import Succession
+    with succession_of(prepared, True, reporter) as claims:
+        token = claims.token if claims else os.urandom(6).hex()
+        guest_script = guest_script and replace(guest_script, key=SCRIPT_KEY + token)
+        work = BatchWork(token, guest_script, host_script, (*batch.command,))
+        handover = Handover(lambda _: None, True, batch.output, batch.error)
+        if claims and prepared.restored:
+            work = _with_earlier(replace(work, is_heir=claims.is_heir), prepared.restored)
+            handover = _with_earlier_outputs(handover, work, prepared.restored)
+        request = claims.request if claims else prepared.request
+        plan = replace(prepared.plan, request=replace(request, uses=()))
 
-    takes_over = not (guest_script or work.has_host_command)
-    succession = Succession(prepared, takes_over, reporter)
-    work, appends = replace(work, is_heir=succession.is_heir), False
-    if restored:
-        work = _with_earlier(work, restored)
-        files = [literal(path) for path, _ in restored.work.outputs if path.startswith("/")]
-        is_elsewhere = batch.output is not None or batch.error is not None
-        if appends := bool(succession.is_heir and files and not is_elsewhere):
-            batch = batch._replace(output=files[0], error=files[1] if files[1:] else None)
-    plan = replace(prepared.plan, request=replace(succession.request, uses=()))
-    prepared = prepared._replace(request=succession.request, plan=plan)
-    return _hand_over(prepared, batch, work, reporter, succession.claim, appends)
+        def write(directory: JobDirectory) -> None:
+            write_request(directory, plan, _commands(directory, work, request), work)
+            if claims:
+                claims.name_job(directory.path)
+
+        scripts = [script for script in (batch.host_script, batch.guest_script) if script]
+        handover = handover._replace(write=write, scripts=scripts)
+        return prepared.manager.submit(request, handover, reporter)
 
 
 def _with_earlier(work: BatchWork, restored: "Checkpoint") -> BatchWork:
-    """Add the checkpoint's script. A job with `--ckpt` also leaves its host command."""
-    earlier = restored.work.batch
-    if restored.request.ckpt and not (work.has_host_command or work.guest_script):
-        work = replace(work, command=earlier.command, host_script=earlier.host_script)
-        work = replace(work, directory=earlier.directory)
-    return replace(work, guest_script=work.guest_script or earlier.guest_script)
+    """Add the checkpoint's script, unless it has another. `--ckpt` also leaves a host command."""
+    earlier, script = restored.work.batch, work.guest_script
+    if not script or (earlier.guest_script and earlier.guest_script.text == script.text):
+        work = replace(work, guest_script=earlier.guest_script)
+        if restored.request.ckpt and not work.has_host_command:
+            work = replace(work, command=earlier.command, host_script=earlier.host_script)
+            work = replace(work, directory=earlier.directory)
+    return work
 
 
-def _hand_over(
-    prepared: Prepared,
-    batch: Batch,
-    work: BatchWork,
-    reporter: Reporter,
-    claim: Callable[[str, Path], None] = lambda token, job_dir: None,
-    appends: bool = False,
-) -> Job:
-    _, manager, request, plan, _ = prepared
+def _with_earlier_outputs(handover: Handover, work: BatchWork, restored: "Checkpoint") -> Handover:
+    """Go on in the saved job's output files. None is emptied, even if it is named again."""
+    files = [literal(path) for path, _ in restored.work.outputs if path.startswith("/")]
+    script, output, error = restored.work.batch.guest_script, handover.output, handover.error
+    if not files or not (restored.request.ckpt or script):
+        return handover
+    if work.is_heir and work.guest_script == script and output is None:
+        output, error = files[0], error or (files[1] if files[1:] else None)
+    given = {os.path.realpath(name) for name in (output, error) if name}
+    appends = not given.isdisjoint(map(os.path.realpath, files))
+    return handover._replace(output=output, error=error, appends=appends)
 
-    def write(directory: JobDirectory) -> None:
-        place = work.directory or None
-        commands = [HostCommand(work.command, directory=place)] if work.command else []
-        if script := work.host_script:
-            copy = _keep(directory, "host-script", script)
-            commands.append(HostCommand([*script.interpreter, copy], directory=place))
-        if script := work.guest_script:
-            commands.append(_in_first_rank(directory, script, request.templates()[0].is_vm))
-        write_request(directory, plan, commands, work)
-        claim(work.token, directory.path)
 
-    scripts = [script for script in (batch.host_script, batch.guest_script) if script]
-    handover = Handover(write, True, batch.output, batch.error, scripts, appends)
-    return manager.submit(request, handover, reporter)
+def _commands(directory: JobDirectory, work: BatchWork, request: Request) -> list[HostCommand]:
+    place = work.directory or None
+    commands = [HostCommand(work.command, directory=place)] if work.command else []
+    if script := work.host_script:
+        copy = _keep(directory, "host-script", script)
+        commands.append(HostCommand([*script.interpreter, copy], directory=place))
+    if script := work.guest_script:
+        commands.append(_in_first_rank(directory, script, request.templates()[0].is_vm))
+    return commands
 
 
 def _keep(directory: JobDirectory, name: str, script: Script) -> str:

@@ -1,6 +1,7 @@
 """All that is checked or made before a job is allocated."""
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
@@ -19,6 +20,7 @@ from ..jobs import Jobs
 
 if TYPE_CHECKING:
     from ...checkpoints.store import Checkpoint
+    from .succession import Succession
 
 
 class Prepared(NamedTuple):
@@ -35,6 +37,17 @@ def prepare(
     """Check a request and plan its job. A batch job's `script` may hold scheduler options."""
     with reporter.working():
         return _prepare(request, reporter, may_nest, script)
+
+
+def succession_of(
+    prepared: Prepared, is_batch: bool, reporter: Reporter
+) -> "AbstractContextManager[Succession | None]":
+    """The block in which to start a job. It gives its claims, if it has to do with a checkpoint."""
+    if not (prepared.restored or prepared.request.ckpt):
+        return nullcontext()
+    from .succession import Succession
+
+    return Succession(prepared, is_batch, reporter)
 
 
 def _prepare(
@@ -72,7 +85,7 @@ def _prepare(
     if not saved:
         found = catalogue.specs(request).items()
         specs = {name: _checked(settings, manager, spec, reporter) for name, spec in found}
-    for vm in saved if manager.runs_here else ():
+    for vm in (it for it in saved if manager.runs_here and not it.is_off):
         _checked(settings, manager, vm.spec, reporter)
     seconds = [spec.boot_timeout for spec in (*specs.values(), *(vm.spec for vm in saved))]
     longest = max(seconds, default=request.boot_timeout or settings.boot_timeout)

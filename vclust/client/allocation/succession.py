@@ -3,6 +3,7 @@
 import os
 import time
 from pathlib import Path
+from typing import Self
 
 from msgspec.structs import replace
 
@@ -10,13 +11,13 @@ from ...checkpoints import margin, owner, store
 from ...checkpoints.store import Checkpoint
 from ...jobs.directory import JobDirectory
 from ...jobs.record import Job
-from ...model.errors import UsageError, os_errors_as
+from ...model.errors import Unreachable, UsageError, os_errors_as
 from ...model.report import Reporter
 from ...model.request import SAVING_OPTIONS, Request
 from ...model.states import State
 from ...system.debug_log import ignored
 from ...system.directories import make_directory
-from ...system.files import entries
+from ...system.files import entries, is_gone
 from ...vm.devices import Drive
 from ..jobs import Jobs
 from .prepare import Prepared
@@ -25,76 +26,121 @@ _SUBMISSION_SECONDS = 600  # in which a job has a directory, and no record yet
 
 
 def job_in(jobs: Jobs, job_dir: str) -> Job | None:
-    """The job that has had that directory, as it is now, if it is still on record."""
+    """The job that has had that directory, as it is now, if it is on record."""
     with ignored(OSError):
         record = JobDirectory(Path(job_dir)).read() if job_dir else None
         return record and jobs.current(record)
     return None
 
 
-def user_of(jobs: Jobs, job_dir: str) -> str:
-    """That job by name, unless it has ended."""
-    if job := job_in(jobs, job_dir):
+def check_free(jobs: Jobs, directory: Path, last: owner.Owner | None) -> list[Path]:
+    """Raise UsageError if another job needs it. Return the checkpoints that a finished one left."""
+    places = [directory, *(it for it in entries(directory) if it.name.isdecimal() and it.is_dir())]
+    for place in places:
+        if user := _user(jobs, owner.owner_of(place)):
+            raise _taken(place, user)
+    saved = [place for place in places if (place / store.MANIFEST).exists()]
+    if saved and not (last and last.saves and _has_completed(jobs, last)):
+        raise UsageError(
+            f"{saved[0]} holds the checkpoint of another job.",
+            f"Go on with that: vclust batch -r {saved[0]}. Or remove it, or choose another.",
+        )
+    return saved
+
+
+def _user(jobs: Jobs, found: owner.Owner | None) -> str:
+    """An owner by name, unless it is known to have ended."""
+    if not found:
+        return ""
+    if job := job_in(jobs, found.job_dir):
         return "" if job.state.ended else f"job {job.label}"
-    with ignored(OSError):
-        if job_dir and time.time() - os.stat(job_dir).st_mtime < _SUBMISSION_SECONDS:
-            return "a job that is being submitted"
-    return ""
+    if found.job_dir and not is_gone(found.job_dir) and not os.access(found.job_dir, os.R_OK):
+        return "a job of another user's"
+    is_new = time.time() - found.since < _SUBMISSION_SECONDS
+    is_begun = not found.job_dir or os.path.exists(found.job_dir)
+    return "a job that is being submitted" if is_new and is_begun else ""
 
 
-def taken(directory: Path, user: str) -> UsageError:
+def _has_completed(jobs: Jobs, found: owner.Owner | None) -> bool:
+    job = job_in(jobs, found.job_dir) if found else None
+    return bool(job and job.state is State.COMPLETED)
+
+
+def _taken(directory: Path, user: str) -> UsageError:
     return UsageError(f"{directory} belongs to {user}.", "Choose another directory, or end that.")
 
 
 class Succession:
-    """A new job's claims. An heir goes on with the output and the task logs of the job it restores.
+    """A new job's claims, which last unless the block in which it is submitted fails.
 
-    Of the jobs that restore one checkpoint, at most one at a time is its heir.
+    An heir goes on with the output and the task logs of the job that it restores. Of the jobs that
+    restore one checkpoint, at most one at a time is its heir.
     """
 
-    def __init__(self, prepared: Prepared, takes_over: bool, reporter: Reporter) -> None:
-        """With `takes_over`, the job has no command of its own, and so runs the checkpoint's."""
-        self._jobs, manager, self.request, _, restored = prepared
-        self._claims: dict[Path, owner.Owner | None] = {}  # each with its last owner
+    def __init__(self, prepared: Prepared, is_batch: bool, reporter: Reporter) -> None:
+        self._prepared = prepared
+        self._jobs, self.request = prepared.jobs, prepared.request
+        self._is_batch = is_batch
+        self._reporter = reporter
+        self._claims: dict[Path, owner.Owner] = {}
+        self._outdated: list[Path] = []
+        self.token = os.urandom(6).hex()
         self.is_heir = False
-        self.request.check_saving(may_inherit=bool(restored and restored.request.ckpt))
-        own = Path(self.request.ckpt) if self.request.ckpt else None
-        wants_files = restored and (takes_over or restored.files.parent == own)
-        if restored and wants_files and not manager.is_array(self.request):
-            self._inherit(restored, reporter)
-        if own := Path(self.request.ckpt) if self.request.ckpt else None:
-            if own not in self._claims:
-                self._make_own(own)
-            _check_saving(prepared, self.request, own)
 
-    def claim(self, token: str, job_dir: Path) -> None:
-        for directory, last in self._claims.items():
+    def __enter__(self) -> Self:
+        try:
+            self._claim()
+        except BaseException as error:
+            self.__exit__(type(error))
+            raise
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure and failure is not Unreachable:  # after that, the job may yet start
+            for directory, own in self._claims.items():
+                with ignored(OSError):
+                    owner.give_up(directory, own)
+
+    def name_job(self, job_dir: Path) -> None:
+        for directory, own in self._claims.items():
             with os_errors_as(UsageError, f"cannot write to {directory}"):
-                if not owner.take(
-                    directory, last, token, str(directory) == self.request.ckpt, job_dir
-                ):
-                    raise taken(directory, "a job that has just been submitted")
+                owner.name_job(directory, own, job_dir)
+                for place in self._outdated:  # or `batch -r` would take it for this job's
+                    store.remove(place)
 
-    def _inherit(self, restored: Checkpoint, reporter: Reporter) -> None:
-        directory, request, work = restored.files.parent, self.request, restored.work
-        is_named = request.ckpt == str(directory)
-        if not (is_named or restored.request.ckpt or work.batch.guest_script or work.queue):
-            return
-        last = owner.owner_of(directory)
-        user = user_of(self._jobs, last.job_dir if last else "") or user_of(
-            self._jobs, work.job_dir
-        )
+    def _claim(self) -> None:
+        restored, manager = self._prepared.restored, self._prepared.manager
+        self.request.check_saving(may_inherit=bool(restored and restored.request.ckpt))
+        if restored and self._may_inherit(restored) and not manager.is_array(self.request):
+            self._inherit(restored)
+        if self.request.ckpt:
+            if (own := Path(self.request.ckpt)) not in self._claims:
+                self._make_own(own)
+            _check_saving(self._prepared, self.request, own)
+
+    def _may_inherit(self, restored: Checkpoint) -> bool:
+        """Whether it has work to go on with. `alloc` leaves that of a batch job alone."""
+        if restored.request.ckpt or restored.work.batch.guest_script:
+            return self._is_batch
+        return bool(restored.work.queue) or self.request.ckpt == str(restored.files.parent)
+
+    def _inherit(self, restored: Checkpoint) -> None:
+        directory, request = restored.files.parent, self.request
+        is_named, last = request.ckpt == str(directory), owner.owner_of(directory)
+        saves = is_named or bool(restored.request.ckpt and not request.ckpt)
+        saver = owner.Owner(0, "", False, restored.work.job_dir)
+        user = _user(self._jobs, last) or _user(self._jobs, saver)
+        is_closed = not os.access(directory, os.W_OK) or _has_completed(self._jobs, last)
+        if not user and (is_named or not is_closed) and not self._take(directory, last, saves):
+            user = "a job that is being submitted"
         if user and is_named:
-            raise taken(directory, user)
-        if user or not os.access(directory, os.W_OK) or (self._is_done(last) and not is_named):
+            raise _taken(directory, user)
+        self.is_heir = directory in self._claims
+        if not self.is_heir:
             why = f"belongs to {user}" if user else "is read-only, or its work has been finished"
-            unsaved = (
-                ", and does not save itself" if restored.request.ckpt and not request.ckpt else ""
-            )
-            reporter.notice(f"{directory} {why}. So this job has an output of its own{unsaved}")
-            return
-        self._claims[directory], self.is_heir = last, True
-        if restored.request.ckpt:
+            unsaved = ", and does not save itself" if saves else ""
+            self._reporter.notice(f"{directory} {why}. So this job has files of its own{unsaved}")
+        elif restored.request.ckpt:
             kept = {it: getattr(restored.request, it) for it in SAVING_OPTIONS}
             kept = {name: it for name, it in kept.items() if getattr(request, name) is None}
             self.request = replace(request, ckpt=request.ckpt or str(directory), **kept)
@@ -102,21 +148,15 @@ class Succession:
     def _make_own(self, directory: Path) -> None:
         store.check_place(directory)
         last = owner.owner_of(directory)
-        if last and (user := user_of(self._jobs, last.job_dir)):
-            raise taken(directory, user)
-        saved = [it for it in (directory, *entries(directory)) if (it / store.MANIFEST).exists()]
-        if saved and not self._is_done(last):
-            raise UsageError(
-                f"{saved[0]} holds the checkpoint of another job.",
-                f"Go on with that: vclust batch -r {saved[0]}. Or remove it, or choose another.",
-            )
-        with os_errors_as(UsageError, f"cannot make {directory}"):
-            make_directory(directory)
-        self._claims[directory] = last
+        self._outdated = check_free(self._jobs, directory, last)
+        if not self._take(directory, last, saves=True):
+            raise _taken(directory, "a job that is being submitted")
 
-    def _is_done(self, last: owner.Owner | None) -> bool:
-        job = job_in(self._jobs, last.job_dir) if last else None
-        return bool(job and job.state is State.COMPLETED)
+    def _take(self, directory: Path, last: owner.Owner | None, saves: bool) -> bool:
+        with os_errors_as(UsageError, f"cannot write to {directory}"):
+            if own := owner.take(make_directory(directory), last, self.token, saves):
+                self._claims[directory] = own
+        return bool(own)
 
 
 def _check_saving(prepared: Prepared, request: Request, directory: Path) -> None:

@@ -68,9 +68,9 @@ class TaskFiles:
     def keep(self) -> tuple[KeptOutput, ...]:
         """How far its outputs are, for a checkpoint."""
         return tuple(
-            KeptOutput(int(kind), None, self._unfinished[kind])
+            KeptOutput(int(kind), path, None, self._unfinished[kind])
             if kind in self._unfinished
-            else KeptOutput(int(kind), os.fstat(self.outputs[path]).st_size)
+            else KeptOutput(int(kind), path, os.fstat(self.outputs[path]).st_size)
             for kind, path in self._paths.items()
             if path in self.outputs
         )
@@ -83,7 +83,10 @@ class TaskFiles:
         """What it has written since the checkpoint is about to come again."""
         kind = Kind(output.kind)
         if output.size is None:
-            self._unfinished[kind] = output.unfinished
+            if output.path == self._paths[kind]:
+                self._unfinished[kind] = output.unfinished
+            elif output.unfinished:  # it has a file to itself now
+                self._append(self._paths[kind], output.unfinished)
             return
         size = os.fstat(fd := self._descriptor(self._paths[kind], 0)).st_size
         if size > output.size:

@@ -231,7 +231,7 @@ class CheckpointSaver(VmSaver):
             with ignored(OSError):  # a restore then finds it short, and runs its task again
                 sync(path)
         services = tuple(self._write_service(*pair) for pair in self._services)
-        files = used_files.described(self._guest.spec, self._used)
+        files = used_files.described(self._guest.spec, self._used, self._progress)
         return replace(self._work, services=services, files=files)
 
     def _write_service(self, service: KeptService, log: bytes) -> KeptService:

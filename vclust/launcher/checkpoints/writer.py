@@ -3,37 +3,38 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ..checkpoints import store
-from ..checkpoints.work import BatchWork, KeptQueue, Work
-from ..guest.command import LOST
-from ..images import leases
-from ..jobs.directory import JobDirectory
-from ..model.errors import UsageError, VclustError, os_errors_as
-from ..model.report import Reporter
-from ..model.request import Use
-from ..model.task import UNFINISHED
-from ..node import messages
-from ..node.plan import Plan
-from ..protocol.calls import RankCall
-from ..protocol.envelope import Result
-from ..system.debug_log import ignored
-from ..system.directories import host_name
-from ..system.files import await_shared, sync
-from ..system.loop import uninterrupted
-from ..system.privacy import make_private
-from ..vm.boot.hostfs import HostfsBoot
-from ..vm.devices import Drive
-from .links import Links
+from ...batch.allocation import Allocation
+from ...checkpoints import store
+from ...checkpoints.work import BatchWork, KeptQueue, RankWork, Work
+from ...guest.command import LOST
+from ...images import leases
+from ...model.errors import UsageError, VclustError, os_errors_as
+from ...model.report import Reporter
+from ...model.request import Use
+from ...model.task import UNFINISHED
+from ...node import messages
+from ...node.plan import Plan
+from ...protocol.calls import RankCall
+from ...protocol.envelope import Result
+from ...system.debug_log import ignored
+from ...system.directories import host_name
+from ...system.files import await_shared, sync
+from ...system.loop import uninterrupted
+from ...system.privacy import make_private
+from ...tasks import saving
+from ...vm.boot.hostfs import HostfsBoot
+from ...vm.devices import Drive
+from ...vm.spec import SavedVm
 
 if TYPE_CHECKING:
-    from ..tasks.server import TaskServer
+    from ..launcher import Launcher
 
 _MAX_NAMED = 20
 
@@ -50,20 +51,15 @@ def shared_directory(witness: str) -> Path:
 
 
 class CheckpointWriter:
-    """One checkpoint. `tasks` gives the job's queue, if it has one by then."""
+    """One checkpoint."""
 
     def __init__(
-        self,
-        links: Links,
-        vm_count: int,
-        job: JobDirectory,
-        tasks: Callable[[], "TaskServer | None"],
-        reporter: Reporter,
+        self, launcher: "Launcher", allocation: Allocation, plan: Plan, reporter: Reporter
     ) -> None:
-        self._links = links
-        self._ranks = list(range(vm_count))
-        self._job = job
-        self._tasks = tasks
+        self._links, self._tasks = launcher.links, launcher.task_server()
+        self._ranks = launcher.live_ranks
+        self._job, self._slots = allocation.directory, allocation.placement.slots
+        self._plan = plan
         self._reporter = reporter
         self._is_retired = False
         self._held = AsyncExitStack()  # what keeps the queue still
@@ -88,20 +84,22 @@ class CheckpointWriter:
         finally:
             await uninterrupted(asyncio.to_thread(held.close))
 
-    async def write(self, plan: Plan, batch: BatchWork, goes_on: bool) -> int:
+    async def write(self, batch: BatchWork, goes_on: bool) -> int:
         """Write the checkpoint, and return its size in bytes."""
-        ranks, files = self._ranks, self._files
+        if batch.guest_script and 0 not in self._ranks:  # only its host knows the script's status
+            raise UsageError("vm0, which had the job's script, is off.")
+        ranks, files, plan = self._ranks, self._files, self._plan
         self._name(await self._ask(messages.CheckVms(ranks, str(files), goes_on), "checking"))
         await self._ask(messages.PrepareVms(ranks), "saving")
         begun = time.monotonic()
-        work = await self._capture(plan, batch)
+        work = await self._capture(batch)
         if goes_on:
             await self._ask(messages.ResumeVms(ranks), "saving")
             await self._held.aclose()
         self.pause_seconds = time.monotonic() - begun
-        written = await self._ask(messages.WriteVms(ranks), "saving")
+        written = self._of_all_ranks(await self._ask(messages.WriteVms(ranks), "saving"))
         await self._ask(messages.SealFiles(ranks), "saving")
-        vms, work = [it.vm for it in written], self._with_ranks(plan, work, written)
+        vms, work = [it.vm for it in written], self._with_ranks(work, [it.work for it in written])
 
         def commit() -> int:
             with os_errors_as(VclustError, f"cannot write {files.parent}"):
@@ -115,8 +113,7 @@ class CheckpointWriter:
 
     async def retire(self) -> None:
         self._is_retired = True
-        if tasks := self._tasks():
-            tasks.retire()
+        self._tasks.retire()
 
         async def stop() -> None:
             with ignored(VclustError):  # the job ends in any case
@@ -128,33 +125,39 @@ class CheckpointWriter:
     async def _ask(self, call: RankCall[Result], doing: str) -> list[Result]:
         return await self._links.ask(call, doing, self._reporter)
 
-    async def _capture(self, plan: Plan, batch: BatchWork) -> Work:
-        if tasks := self._tasks():
-            await self._held.enter_async_context(tasks.held())
+    async def _capture(self, batch: BatchWork) -> Work:
+        tasks, plan = self._tasks, self._plan
+        await self._held.enter_async_context(tasks.held())
         await self._ask(messages.HoldVms(self._ranks), "pausing")
         saved_at = time.time()
         await self._ask(messages.CaptureVms(self._ranks), "saving")
+        self.is_unfinished = any(map(tasks.queue.counts.get, UNFINISHED))
+        self._untaken = [pair for host in tasks.queue.hosts for pair in host.untaken]
         queue: KeptQueue | None = None
-        if tasks := self._tasks():
-            from ..tasks import saving
-
+        if self.is_unfinished or plan.request.ckpt:  # else its logs are free for any other job
             is_hostfs = any(isinstance(spec.boot, HostfsBoot) for spec in plan.all_specs)
             queue = await saving.note(tasks.queue, tasks.submissions.default_log, is_hostfs)
-            self.is_unfinished = any(map(tasks.queue.counts.get, UNFINISHED))
-            self._untaken = [pair for host in tasks.queue.hosts for pair in host.untaken]
         outputs = await asyncio.to_thread(self._output_sizes)
         return Work(saved_at, str(self._job.path), (), queue, batch, outputs)
 
-    def _with_ranks(self, plan: Plan, work: Work, written: list[messages.WrittenVm]) -> Work:
-        ranks = [it.work for it in written]
-        for task, kept in self._untaken if work.queue else ():
+    def _of_all_ranks(self, written: list[messages.WrittenVm]) -> list[messages.WrittenVm]:
+        """Add the VMs that are off."""
+        found = dict(zip(self._ranks, written, strict=True))
+        for rank in set(range(len(self._slots))) - found.keys():
+            slot = self._slots[rank]
+            vm = SavedVm.off(self._plan.spec(rank, slot), self._plan.cpus(rank, slot), slot.memory)
+            found[rank] = messages.WrittenVm(vm, RankWork())
+        return [found[rank] for rank in sorted(found)]
+
+    def _with_ranks(self, work: Work, ranks: list[RankWork]) -> Work:
+        for task, kept in self._untaken:
             rank = task.shares[0][0]
             ranks[rank] = replace(ranks[rank], attempts=(*ranks[rank].attempts, kept))
         if script := work.batch.guest_script:
             channel = ranks[0].channels.get(script.key)
             if not (channel and channel.result) or channel.result.outcome == LOST:
                 self.is_unfinished = True
-            elif not plan.request.ckpt:  # then no later job is a part of this one
+            elif not self._plan.request.ckpt:  # then no later job is a part of this one
                 work = replace(work, batch=replace(work.batch, guest_script=None))
         return replace(work, ranks=tuple(ranks))
 
@@ -162,11 +165,8 @@ class CheckpointWriter:
         for path, _ in work.outputs:
             with ignored(OSError):  # it may be a device
                 sync(Path(path))
-        if not (work.queue and (tasks := self._tasks())):
-            return work
-        from ..tasks import saving
-
-        return replace(work, queue=saving.write(tasks.queue, work.queue, self._files))
+        queue = work.queue and saving.write(self._tasks.queue, work.queue, self._files)
+        return replace(work, queue=queue)
 
     def _output_sizes(self) -> tuple[tuple[str, int], ...]:
         paths = self._job.outputs.read() or ()

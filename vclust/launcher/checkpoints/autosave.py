@@ -1,22 +1,24 @@
 """Decides when a job with `--ckpt` saves itself: now and then, and before it loses its hosts."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Awaitable, Callable
 from math import inf
 
-from ..checkpoints import margin
-from ..model import lifecycle
-from ..model.errors import UsageError, VclustError
-from ..model.lifecycle import Ending
-from ..model.request import Request
-from ..model.units import format_duration
-from ..system.debug_log import ignored
-from ..system.loop import within
-from .job_log import JobLog
+from ...checkpoints import margin
+from ...model import lifecycle
+from ...model.errors import UsageError, VclustError
+from ...model.lifecycle import Ending
+from ...model.request import Request
+from ...model.units import format_duration
+from ...system.debug_log import ignored
+from ...system.loop import within
+from ..job_log import JobLog
 
 _MEASURE_SECONDS = 60  # the VMs' disks grow
-AT_LIMIT = "at its time limit"
+_RETRY_SECONDS = (1, 2, 4, 8)
+_AT_LIMIT = "at its time limit"
 
 
 class Autosaver:
@@ -77,16 +79,18 @@ class Autosaver:
                 task.cancel()
             await asyncio.wait(meanwhile)
         self.fault = "its save was too late, so give it a longer --ckpt-margin"
-        try:
-            await self._save(self.eviction or AT_LIMIT)
-            self.fault = ""
-        except VclustError as error:
-            self.fault = f"its save failed: {str(error).rstrip('.')}"
-            self._log.notice(self.fault)
-            while not self.eviction:  # it may yet finish in the time that is left
-                self._woken.clear()
-                await self._woken.wait()
-            self._end(lifecycle.imposed(f"it lost its hosts {self.eviction}"))
+        for pause in itertools.chain(_RETRY_SECONDS, itertools.repeat(_RETRY_SECONDS[-1])):
+            try:
+                await self._save(self.eviction or _AT_LIMIT)
+                return
+            except VclustError as error:
+                if (fault := f"its save failed: {str(error).rstrip('.')}") != self.fault:
+                    self._log.record(fault)
+                self.fault = fault
+            if self.eviction and pause == _RETRY_SECONDS[-1]:
+                self._end(lifecycle.imposed(f"it lost its hosts {self.eviction}"))
+                return
+            await asyncio.sleep(pause)  # the fault may pass, and the job may yet finish
 
     @property
     def _limit(self) -> float:

@@ -1,0 +1,151 @@
+"""Saves a launcher's cluster, and says whether its job is to start again."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from ...batch.allocation import Allocation
+from ...jobs.record import Job
+from ...model import lifecycle
+from ...model.errors import VclustError
+from ...model.lifecycle import EndCause, Ending
+from ...model.report import Reporter
+from ...model.states import State
+from ...model.units import format_bytes
+from ...node.messages import MeasureVms
+from ...system.loop import within
+from ..job_log import JobLog
+from .resumption import Resumption, moment
+
+if TYPE_CHECKING:
+    from ..launcher import Launcher
+    from .autosave import Autosaver
+
+_CAUSE_SECONDS = 5
+_HOST_CAUSES = (EndCause.HOST_FAILED, EndCause.AGENT_EXITED)
+
+
+class Saving:
+    def __init__(
+        self, launcher: "Launcher", allocation: Allocation, log: JobLog, start: Resumption
+    ) -> None:
+        self._launcher = launcher
+        self._allocation = allocation
+        self._log = log
+        self._start = start
+        self._turn = asyncio.Lock()
+        self._watching: asyncio.Task[None] | None = None
+        self._has_saved_to_go_on = self._has_lost_host = self._is_cancelled = False
+        self.host_lost = asyncio.Event()
+        self.autosaver: Autosaver | None = None  # if the job has --ckpt
+        if start.own:
+            from . import autosave
+
+            steps = self._save_own, self._measure, launcher.on_end
+            self.autosaver = autosave.Autosaver(start.plan.request, launcher.grace, log, *steps)
+
+    async def begin(self) -> None:
+        """Call it once the VMs run, and before any command does."""
+        if self.autosaver:
+            await self.autosaver.check()
+        await self._start.take_up(self._launcher.task_server)
+        if self.autosaver:
+            self._watching = asyncio.create_task(self.autosaver.run())
+            self._watching.add_done_callback(lambda task: task.cancelled() or task.result())
+
+    def hear(self, ending: Ending) -> None:
+        """Note a cause to end, also one that comes too late to be the job's."""
+        self._is_cancelled |= ending == lifecycle.CANCELLED
+        if ending.cause in _HOST_CAUSES:
+            self.host_lost.set()
+
+    async def stop(self, status: int) -> None:
+        """Call it when the job begins to end, with that status."""
+        if self._watching:
+            self._watching.cancel()
+            await asyncio.wait([self._watching])
+            if status == VclustError.status:  # a lost script can be the first sign of a lost host
+                await within(_CAUSE_SECONDS, self.host_lost)
+            self._has_lost_host = self.host_lost.is_set()
+
+    async def checkpoint(
+        self,
+        directory: Path,
+        goes_on: bool,
+        reporter: Reporter,
+        on_saved: Callable[[int, bool], Awaitable[None]] | None = None,
+        is_new: bool = False,
+        is_inside: bool = False,
+        occasion: str = "",
+    ) -> None:
+        """Save the cluster. After a failure, a directory that `is_new` is removed.
+
+        Before the job ends or goes on, `on_saved` gets the size, and whether work is unfinished.
+        If the caller `is_inside` the job, its host command has chosen to end here.
+        """
+        from .writer import CheckpointWriter
+
+        launcher, start = self._launcher, self._start
+        async with self._turn:
+            begun = time.monotonic()
+            writer = CheckpointWriter(launcher, self._allocation, start.plan, reporter)
+            async with writer.begun(directory, is_new):
+                size = await writer.write(start.batch, goes_on)
+                pause = f", with a pause of {writer.pause_seconds:.2f} s" if goes_on else ""
+                took = f"in {time.monotonic() - begun:.2f} s{pause}"
+                self._log.record(f"saved {format_bytes(size)} to {directory} {took}")
+                if directory == start.own:
+                    start.saved_at = time.time()
+                cuts_command = start.batch.has_host_command and not is_inside
+                is_unfinished = writer.is_unfinished or cuts_command or bool(start.own)
+                if on_saved:
+                    await on_saved(size, is_unfinished)
+                if not goes_on:
+                    self._has_saved_to_go_on = bool(occasion)
+                    launcher.end_as_saved(_ending(directory, occasion, is_unfinished))
+                    await writer.retire()
+
+    def conclude(self, job: Job, ending: Ending) -> tuple[Job, bool]:
+        """The result of a job, with what has become of its work; and whether to start it again."""
+        if not self.autosaver or job.state is State.COMPLETED:
+            return job, False
+        is_saved, has_lost_host = ending.cause is EndCause.CHECKPOINTED, self._has_lost_host
+        has_finished = ending.cause is EndCause.FINISHED and not has_lost_host
+        is_over = has_finished or ending.cause is EndCause.CANCELLED
+        is_cut_short = not is_over and (has_lost_host or bool(self.autosaver.eviction))
+        goes_on = self._has_saved_to_go_on if is_saved else is_cut_short
+        if goes_on and self._is_cancelled:
+            return job.as_cancelled(), False
+        reasons = [job.reason.rstrip(".")]
+        if not is_saved and not is_over:
+            reasons += [self.autosaver.fault, self._what_stands()]
+        most = self._start.plan.request.restarts_allowed
+        if goes_on and self._allocation.restarts >= most:
+            goes_on = False
+            reasons.insert(0, f"it has had all {most} restarts of --max-restarts" if most else "")
+        return replace(job, reason="; ".join(filter(None, reasons))), goes_on
+
+    def _what_stands(self) -> str:
+        if not (at := self._start.saved_at):
+            return "it has no checkpoint" if self._watching else ""
+        return f"its checkpoint of {moment(at)} stands: vclust batch -r {self._start.own}"
+
+    async def _save_own(self, occasion: str) -> None:
+        assert self._start.own
+        await asyncio.to_thread(self._start.check_owner, self._start.own)
+        await self.checkpoint(self._start.own, not occasion, Reporter(), occasion=occasion)
+
+    async def _measure(self) -> float:
+        call = MeasureVms(self._launcher.live_ranks, str(self._start.own))
+        return max(await self._launcher.links.ask(call, "", Reporter()))
+
+
+def _ending(directory: Path, occasion: str, is_unfinished: bool) -> Ending:
+    if not is_unfinished:
+        return lifecycle.CHECKPOINTED
+    saved = f"it was saved {occasion or 'as a checkpoint'} with its work unfinished"
+    return lifecycle.saved_unfinished(f"{saved}. Go on with: vclust batch -r {directory}")
