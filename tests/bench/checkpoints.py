@@ -27,6 +27,7 @@ _FILLS = {
     "programs": "dd if=/dev/vdb of=/part bs=1M skip=50 count=8 2>/dev/null",
 }
 _COPY = "; for n in $(seq 128); do cat /part; done >/fill/data"
+_BUSY = "while :; do dd if=/fill/data of=/fill/busy bs=1M count=64 conv=notrunc 2>/dev/null; done"
 _BIG = ["--backend", "local", "--mem-per-cpu", "2G", "tiny"]
 
 
@@ -70,16 +71,17 @@ def _bare(bare, fill, path):
 
 def _own(fill, place):
     """The seconds of `ckpt`, of a restore, and of the pause in a save that lets the VM go on."""
-    job = _vclust("alloc", "--detach", *_BIG).strip()
+    _vclust("alloc", "--detach", *_BIG)
     _vclust("run", "--", "sh", "-ec", fill)
     os.sync()
-    _vclust("ckpt", "--continue", place)
-    pause = float(re.search(r"pause of (\S+) s", _vclust("logs", job))[1])
-    shutil.rmtree(place)
-    os.sync()
     saving = seconds(VCLUST, "ckpt", place)
-    restoring = seconds(VCLUST, "alloc", "--detach", "--backend", "local", "-r", place)
+    restoring = seconds(
+        VCLUST, "alloc", "--detach", "--backend", "local", "-J", "restored", "-r", place
+    )
+    _vclust("service", "start", "busy", "--", "sh", "-c", _BUSY)
+    _vclust("ckpt", "--continue", place)
     _vclust("cancel")
+    pause = float(re.search(r"pause of (\S+) s", _vclust("logs", "-J", "restored"))[1])
     shutil.rmtree(place)
     return saving, restoring, pause
 

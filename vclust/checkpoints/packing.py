@@ -1,11 +1,13 @@
 """Packed files: a series of chunks, each of them zeros, as it is, or compressed.
 
 A chunk is a kind (1 byte), its size (4), the length of what follows (4), and that. Each is
-compressed by itself, so that several cores can work on one file, in both directions.
+compressed and hashed by itself, so that several cores can work on one file. A packed file's name
+is the SHA-256 of those of its chunks.
 """
 
 import hashlib
 import os
+import socket
 import struct
 import time
 from collections import deque
@@ -13,11 +15,12 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from enum import IntEnum
-from functools import partial
+from itertools import islice, starmap
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from ..images import blobs
+from ..system.resources import keep_freed_memory
 from ..system.zstd import zstd
 
 Bytes = bytes | bytearray
@@ -37,6 +40,12 @@ class _Kind(IntEnum):
     ZEROS = 0
     PLAIN = 1
     ZSTD = 2
+
+
+class _Chunk(NamedTuple):
+    header: bytes
+    data: Bytes
+    sha256: bytes
 
 
 class _Pace:
@@ -60,6 +69,7 @@ class Packer:
     def __init__(self, directory: Path, progress: blobs.Progress) -> None:
         self._path = directory / f".{os.urandom(6).hex()}"
         self._file = self._path.open("xb")
+        keep_freed_memory()
         self._progress = progress
         self._hash = hashlib.sha256()
         self._writer, self._syncer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
@@ -73,8 +83,8 @@ class Packer:
         if self._progress.abandoned.is_set():
             raise InterruptedError
         is_quicker = self._compressing.each / _CORES < self._storing.each
-        chunk = _coders.submit(self._encode, data, is_quicker or self._added < _ALWAYS_COMPRESSED)
-        self._writes.append(self._writer.submit(self._write, chunk, len(data)))
+        chunk = _coders.submit(self._chunk, data, is_quicker or self._added < _ALWAYS_COMPRESSED)
+        self._writes.append(self._writer.submit(self._write, chunk))
         self._added += len(data)
         if len(self._writes) > _AHEAD:
             self._writes.popleft().result()
@@ -95,6 +105,12 @@ class Packer:
         self._path.unlink(missing_ok=True)
         self._file.close()
 
+    def _chunk(self, data: Bytes, may_compress: bool) -> _Chunk:
+        kind, stored = self._encode(data, may_compress)
+        found = hashlib.sha256(header := _HEADER.pack(kind, len(data), len(stored)))
+        found.update(stored)
+        return _Chunk(header, stored, found.digest())
+
     def _encode(self, data: Bytes, may_compress: bool) -> tuple[_Kind, Bytes]:
         if _ZEROS.startswith(data):
             return _Kind.ZEROS, b""
@@ -105,13 +121,12 @@ class Packer:
                 return _Kind.ZSTD, small
         return _Kind.PLAIN, data
 
-    def _write(self, chunk: "Future[tuple[_Kind, Bytes]]", size: int) -> None:
-        kind, data = chunk.result()
-        for part in (_HEADER.pack(kind, size, len(data)), data):
-            self._hash.update(part)
-            begun = time.monotonic()
-            self._file.write(part)
-            self._storing.note(0, time.monotonic() - begun)
+    def _write(self, chunk: "Future[_Chunk]") -> None:
+        header, data, sha256 = chunk.result()
+        self._hash.update(sha256)
+        begun = time.monotonic()
+        self._file.writelines((header, data))
+        self._storing.note(0, time.monotonic() - begun)
         self._progress.bytes += len(data)
         self._unsynced += len(data)
         if self._unsynced >= _SYNCED_AT_ONCE and self._sync.done():
@@ -146,19 +161,41 @@ def is_packed(path: Path | str) -> bool:
     return str(path).endswith(f".{SUFFIX}")
 
 
+def checksum(path: Path | str) -> str:
+    """What a checkpoint's file should be named after, whether it is packed or not."""
+    if not is_packed(path):
+        return blobs.checksum(path)
+    keep_freed_memory()
+    with open(path, "rb") as file:
+        fd, found = file.fileno(), hashlib.sha256()
+
+        def of_chunk(place: range) -> bytes:
+            data = os.pread(fd, _HEADER.size + len(place), place.start - _HEADER.size)
+            return hashlib.sha256(data).digest()
+
+        places = (place for _, _, place in _chunks(fd))
+        while some := list(islice(places, 16 * _CORES)):
+            found.update(b"".join(_coders.map(of_chunk, some)))
+    return found.hexdigest()
+
+
 def content(path: Path | str) -> Iterator[bytes]:
     """A checkpoint's file in pieces, whether it is packed or not."""
     with open(path, "rb") as file:
-        if not is_packed(path):
-            yield from iter(partial(file.read, CHUNK), b"")
-            return
-        ahead: deque[Future[bytes]] = deque()
-        while header := file.read(_HEADER.size):
-            kind, size, length = _HEADER.unpack(header)
-            ahead.append(_coders.submit(_decode, kind, size, file.read(length)))
-            if len(ahead) > _AHEAD:
-                yield ahead.popleft().result()
-        yield from map(Future.result, ahead)
+        for piece in _pieces(file, is_packed(path)):
+            if isinstance(piece, range):
+                piece = os.pread(file.fileno(), len(piece), piece.start)
+            yield piece
+
+
+def send(path: Path | str, stream: socket.socket) -> None:
+    """Send a file's content to a blocking socket. What is plain does not pass this process."""
+    with open(path, "rb") as file:
+        for piece in _pieces(file, is_packed(path)):
+            if isinstance(piece, range):
+                stream.sendfile(file, piece.start, len(piece))
+            else:
+                stream.sendall(piece)
 
 
 def unpack(path: Path | str, target: BinaryIO) -> None:
@@ -171,7 +208,31 @@ def unpack(path: Path | str, target: BinaryIO) -> None:
     target.truncate()
 
 
-def _decode(kind: int, size: int, data: bytes) -> bytes:
-    if kind == _Kind.ZSTD:
-        return zstd.decompress(data)
-    return data if kind == _Kind.PLAIN else _ZEROS[:size]
+def _chunks(fd: int) -> Iterator[tuple[int, int, range]]:
+    """Each one's kind, its size, and the place of its data. A damaged file gives nonsense."""
+    at = 0
+    while header := os.pread(fd, _HEADER.size, at):
+        kind, size, length = _HEADER.unpack(header.ljust(_HEADER.size))
+        at += _HEADER.size + length
+        yield kind, size, range(at - length, at)[:CHUNK]
+
+
+def _pieces(file: BinaryIO, has_chunks: bool) -> Iterator[bytes | range]:
+    """Each is content, or the place in the file that has it."""
+    fd, end = file.fileno(), os.fstat(file.fileno()).st_size
+    if not has_chunks:
+        yield from (range(start, min(start + CHUNK, end)) for start in range(0, end, CHUNK))
+        return
+    keep_freed_memory()
+
+    def begin(kind: int, size: int, place: range) -> "Future[bytes] | bytes | range":
+        if kind == _Kind.ZSTD:
+            return _coders.submit(zstd.decompress, os.pread(fd, len(place), place.start))
+        return place if kind == _Kind.PLAIN else _ZEROS[:size]
+
+    begun = starmap(begin, _chunks(fd))
+    ahead = deque(islice(begun, _AHEAD))
+    while ahead:
+        piece = ahead.popleft()
+        ahead.extend(islice(begun, 1))
+        yield piece.result() if isinstance(piece, Future) else piece

@@ -26,7 +26,7 @@ from ..system.records import read_fields, write_record
 from ..vm.devices import Card
 from ..vm.migration import FORMAT, FlatSavedVm
 from ..vm.spec import SavedVm
-from . import owner
+from . import owner, packing
 from .work import Work
 
 MANIFEST = "manifest.json"
@@ -211,7 +211,7 @@ def verify(paths: Sequence[Path]) -> None:
     """Raise UsageError unless each of these files of a checkpoint has its checksum."""
     pool = ThreadPoolExecutor(4)
     try:
-        for path, found in zip(paths, pool.map(blobs.checksum, paths), strict=True):
+        for path, found in zip(paths, pool.map(packing.checksum, paths), strict=True):
             if not path.name.startswith(found):
                 raise _damaged(path.parents[1], f"{path.parent.name}/{path.name} has changed")
     finally:

@@ -92,10 +92,10 @@ def _resume(now: str) -> None:
     mounts.put_back()
 
 
-def _zero_free_memory(touched: str) -> None:
+def _zero_free_memory(zeros: str) -> None:
     from .saving import free_memory
 
-    free_memory.zero(int(touched))
+    free_memory.zero(int(zeros))
 
 
 def _list_files(*places: str) -> None:

@@ -3,10 +3,13 @@
 import os
 import resource
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from .debug_log import ignored
 from .topology import cgroup_of
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of mallopt
 
 
 def allowed_cpus() -> tuple[int, ...]:
@@ -65,3 +68,13 @@ def _memory_cgroups(root: Path) -> Iterator[Path]:
         if found := cgroup_of("self", controller, root):
             mount, inner = found
             yield from (mount / step for step in (inner, *inner.parents))
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Have glibc use freed buffers again. It would map each large one anew, page by page."""
+    import ctypes
+
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 16 << 20)

@@ -22,12 +22,26 @@ def test_what_is_packed_comes_back_whole(parts):
     with tempfile.TemporaryDirectory() as place, tempfile.TemporaryFile() as back:
         name = packing.pack(io.BytesIO(data).read, Path(place), blobs.Progress())
         (path,) = Path(place).iterdir()
-        assert name == path.name == f"{blobs.checksum(path)}.packed"
+        assert name == path.name == f"{packing.checksum(path)}.packed"
         packing.unpack(path, back)
         back.seek(0)
         assert back.read() == b"".join(packing.content(path)) == data
         noise = sum(size for kind, size in parts if kind == "noise")
         assert path.stat().st_size < noise + len(parts) * packing.CHUNK // 4 + 100
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.integers(0, 30) | st.integers(0), st.integers(1, 255), st.booleans())
+def test_any_damage_changes_a_packed_files_checksum(place, change, is_cut):
+    data = bytes(packing.CHUNK) + b"word " * 300_000
+    with tempfile.TemporaryDirectory() as directory:
+        name = packing.pack(io.BytesIO(data).read, Path(directory), blobs.Progress())
+        stored = bytearray(Path(directory, name).read_bytes())
+        stored[place % len(stored)] ^= change
+        (path := Path(directory, "other.packed")).write_bytes(
+            stored[: place % len(stored)] if is_cut else stored
+        )
+        assert not name.startswith(packing.checksum(path))
 
 
 def test_past_its_start_a_file_is_compressed_only_if_that_is_quicker_than_the_disk(

@@ -1,7 +1,7 @@
 """Fills freed memory with zeros, which QEMU leaves out of a checkpoint.
 
 The kernel hands out the pages that were freed last, before any that it has never used. So it is
-enough to take as much as the host has given the VM, less what is in use.
+enough to take as much as cannot be zeros already.
 """
 
 import mmap
@@ -12,12 +12,12 @@ _PIECE = 16 << 20
 _MADV_FREE = 8
 
 
-def zero(touched: int) -> None:
-    """`touched` is how many bytes of the VM's memory may ever have been written."""
+def zero(zeros: int) -> None:
+    """`zeros` is how many bytes of the VM's memory are zero, as its host estimates."""
     write("/proc/self/oom_score_adj", "1000")
     total, free = _amounts()
     reserve, pieces = max(2 * _PIECE, total // 50), []  # below it, the kernel would drop its caches
-    for _ in range(min(touched - (total - free), free) // _PIECE):
+    for _ in range((free - zeros) * 9 // 8 // _PIECE):  # some of those zeros are in use
         if _amounts()[1] - _PIECE < reserve:
             break
         pieces.append(piece := mmap.mmap(-1, _PIECE, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))

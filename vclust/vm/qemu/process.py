@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from enum import Enum, auto
 from typing import Any
@@ -109,20 +109,13 @@ class QemuProcess:
             await self._loop.sock_sendall(stream, state)
         await self.execute("cont")
 
-    async def load(self, state: Iterable[bytes]) -> None:
+    async def load(self, send: Callable[[socket.socket], None]) -> None:
         """Load a checkpoint's VM, which stays paused. QEMU was started with `-incoming defer`."""
-
-        def send() -> None:
-            for data in state:
-                with ignored(BrokenPipeError, ConnectionError):  # QEMU has given up, and says why
-                    stream.sendall(data)
-                    continue
-                return
-
         async with self._incoming(without_memory=False) as stream:
             stream.setblocking(True)
             try:
-                await asyncio.to_thread(send)
+                with ignored(ConnectionError):  # QEMU has given up, and says why
+                    await asyncio.to_thread(send, stream)
             except OSError as error:
                 raise VclustError(f"cannot read the checkpoint: {error.strerror}.") from None
             finally:
@@ -161,13 +154,6 @@ class QemuProcess:
         """A future of the data of QEMU's next such event. Cancel it if it is not wanted."""
         self._expected.append((name, data, future := self._loop.create_future()))
         return future
-
-    def resident_bytes(self) -> int:
-        import psutil
-
-        with ignored(psutil.Error):
-            return psutil.Process(self.pid).memory_info().rss
-        return 0
 
     def type(self, data: bytes) -> None:
         """Type on the console. What the guest has no room for is lost, as on a real line."""

@@ -34,7 +34,7 @@ from ...messages import WrittenVm
 from ...rank import Node
 from ..rank import VmRank
 from . import disks, used_files
-from .memory import MemoryCopy
+from .memory import MemoryCopy, estimate_zeros
 from .saver import VmSaver
 
 _STALL_SECONDS = 60
@@ -110,7 +110,9 @@ class CheckpointSaver(VmSaver):
         guest, session = self._guest, self._session
         await uninterrupted(disks.merge(guest))
         if session and session.can_keep_commands:
-            zeroing = session.internal_command("zero-free-memory", str(guest.qemu.resident_bytes()))
+            estimate = partial(estimate_zeros, guest.qemu.pid, guest.spec.size.memory << 20)
+            zeros = await self._in_thread(estimate)
+            zeroing = session.internal_command("zero-free-memory", str(zeros))
             await self._in_time(zeroing.error_text(), "clear its free memory")  # it may fail
         reasons = (await guest.qemu.execute("query-migrate")).get("blocked-reasons")
         if session and reasons:  # they may be 9p mounts
@@ -209,9 +211,9 @@ class CheckpointSaver(VmSaver):
         # QEMU reads the layers of a disk where they are, so those stay as they are.
         to_pack = boot.plain().files if isinstance(boot, InitramfsBoot) else []
         for path, held in resources.files.items():
-            if path in to_pack and not packing.is_packed(path):
-                keep = self._node.boot_files.keep
-                names[path] = await keep(held, self._directory, self._progress, near)
+            if path in to_pack:
+                keep, is_cached = self._node.boot_files.keep, path in boot.cached_files
+                names[path] = await keep(path, held, is_cached, self._directory, self._progress)
             else:
                 names[path] = await self._keep(held, self._directory, near)
         spec = replace(spec, boot=boot.with_files(names.__getitem__))

@@ -5,6 +5,7 @@ written since the start, once the VM is paused.
 """
 
 import asyncio
+import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +19,22 @@ from ....vm.qemu.process import QemuProcess
 # The stream is throttled when this much is left. Linux keeps its table of pages at the end of the
 # memory, so that is never all zeros, which QEMU would skip before anybody could stop it.
 _TAIL = 16 << 20
+_PAGE = 4096
+_SAMPLES = 1021  # a prime, so that they keep in step with nothing
+
+
+def estimate_zeros(pid: int, size: int) -> int:
+    """How many of the `size` bytes of a QEMU's guest are zero, from a sample of its pages."""
+    import psutil
+
+    with ignored(OSError, psutil.Error), open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        for region in psutil.Process(pid).memory_maps(grouped=False):
+            if region.size == size and region.perms.startswith("rw-"):
+                start, step = int(region.addr.partition("-")[0], 16), size // _SAMPLES
+                places = range(start, start + step * _SAMPLES, step)
+                pages = (os.pread(memory.fileno(), _PAGE, at - at % _PAGE) for at in places)
+                return step * sum(page == bytes(_PAGE) for page in pages)
+    return size
 
 
 class MemoryCopy:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 from ....checkpoints import packing, store
@@ -35,7 +36,7 @@ async def load(
             node.tell(Vanished(rank, path))
         guest = await start_qemu()
         await cpu_features.check(guest.qemu, saved.cpu_features, saved.spec)
-        await guest.qemu.load(packing.content(saved.memory_file))
+        await guest.qemu.load(partial(packing.send, saved.memory_file))
         return guest
     finally:
         telling.cancel()
