@@ -30,6 +30,7 @@ _HEADER = struct.Struct("!BII")
 _ZEROS = bytes(CHUNK)
 _SAMPLE = 4 << 10
 _ALWAYS_COMPRESSED = 128 << 20  # of each file. That much takes no time to speak of
+_THOROUGH, _QUICK = 1, -2  # levels of Zstandard, for that much and for the rest
 _SYNCED_AT_ONCE = 32 << 20
 _CORES = min(len(os.sched_getaffinity(0)), 16)
 _AHEAD = 2 * _CORES + 4  # chunks of one file that are under way
@@ -82,8 +83,10 @@ class Packer:
         """Add at most CHUNK bytes."""
         if self._progress.abandoned.is_set():
             raise InterruptedError
-        is_quicker = self._compressing.each / _CORES < self._storing.each
-        chunk = _coders.submit(self._chunk, data, is_quicker or self._added < _ALWAYS_COMPRESSED)
+        spare_cores = max(_CORES - 1, 1)  # QEMU and the copying take one
+        is_quicker = self._compressing.each / spare_cores < self._storing.each
+        level = _THOROUGH if self._added < _ALWAYS_COMPRESSED else _QUICK if is_quicker else None
+        chunk = _coders.submit(self._chunk, data, level)
         self._writes.append(self._writer.submit(self._write, chunk))
         self._added += len(data)
         if len(self._writes) > _AHEAD:
@@ -105,17 +108,17 @@ class Packer:
         self._path.unlink(missing_ok=True)
         self._file.close()
 
-    def _chunk(self, data: Bytes, may_compress: bool) -> _Chunk:
-        kind, stored = self._encode(data, may_compress)
+    def _chunk(self, data: Bytes, level: int | None) -> _Chunk:
+        kind, stored = self._encode(data, level)
         found = hashlib.sha256(header := _HEADER.pack(kind, len(data), len(stored)))
         found.update(stored)
         return _Chunk(header, stored, found.digest())
 
-    def _encode(self, data: Bytes, may_compress: bool) -> tuple[_Kind, Bytes]:
+    def _encode(self, data: Bytes, level: int | None) -> tuple[_Kind, Bytes]:
         if _ZEROS.startswith(data):
             return _Kind.ZEROS, b""
-        if may_compress and _looks_compressible(data):
-            begun, small = time.monotonic(), zstd.compress(data, 1)
+        if level and _looks_compressible(data):
+            begun, small = time.monotonic(), zstd.compress(data, level)
             self._compressing.note(len(data), time.monotonic() - begun)
             if len(small) < len(data):
                 return _Kind.ZSTD, small

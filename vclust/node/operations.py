@@ -127,8 +127,7 @@ class Operations:
             case messages.ResumeVms() if savers:
                 await uninterrupted(_each((saver.go_on() for saver in savers), count))
             case messages.WriteVms() if directory:
-                near = await asyncio.to_thread(store.others, directory)
-                return await writing((saver.write(near) for saver in savers), _AT_ONCE)
+                return await writing((saver.write() for saver in savers), _AT_ONCE)
             case messages.SealFiles() if directory:
                 self._unsealed = None
             case _:

@@ -1,5 +1,6 @@
 """Takes one VM through the steps of a checkpoint, which `node/messages.py` describes."""
 
+import asyncio
 import io
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ....checkpoints import packing
+from ....checkpoints import packing, store
 from ....checkpoints.work import KeptService, RankWork
 from ....guest.command import GUEST_SCRIPT, Command
 from ....images import blobs
@@ -70,6 +71,7 @@ class CheckpointSaver(VmSaver):
         self._directory = directory
         self._goes_on = goes_on
         self._memory: MemoryCopy | None = None
+        self._keeping: asyncio.Task[VmSpec] | None = None
         self._is_paused = self._is_held = False
         self._unmounting: InternalCommand | None = None
         self._listing = b""
@@ -124,6 +126,7 @@ class CheckpointSaver(VmSaver):
         if reasons:
             raise UsageError(f"QEMU cannot save {self._name}: {'; '.join(reasons)}.")
         self._memory = self._new_copy()
+        self._keeping = asyncio.create_task(self._keep_unchanging())
         if self._goes_on and not self._unmounting:
             self._is_paused = True
             await self._memory.copy_ahead(guest.spec.size.memory)
@@ -175,11 +178,13 @@ class CheckpointSaver(VmSaver):
             if self._session:
                 self._session.let_through()
 
-    async def write(self, near: Sequence[Path]) -> WrittenVm:
-        """`near` are earlier checkpoints, whose equal files are linked."""
+    async def write(self) -> WrittenVm:
         assert self._memory
+        assert self._keeping
         resources, qemu = self._resources, self._guest.qemu
-        spec = await self._with_files(self._guest.spec, near)
+        blank = {index: await self._pack(path) for index, path in resources.blank_disks.items()}
+        spec = await asyncio.shield(self._keeping)
+        spec = spec.with_each(BlankDisk, lambda disk: replace(disk, saved=blank[disk.index]))
         # The next job fills in the variables of its mounts anew.
         spec = spec.with_each(Share, lambda share: self._vm.spec.all(Share)[share.index])
         choices = replace(spec.qemu, machine=await self._versioned_machine())
@@ -205,9 +210,10 @@ class CheckpointSaver(VmSaver):
         seconds = self._stretched(_STALL_SECONDS)
         return MemoryCopy(self._guest.qemu, self._directory, self._progress, seconds)
 
-    async def _with_files(self, spec: VmSpec, near: Sequence[Path]) -> VmSpec:
-        """Write all that it starts from, and return the spec with the names of those files."""
-        resources, boot, names = self._resources, spec.boot, {}
+    async def _keep_unchanging(self) -> VmSpec:
+        """Write the files that it only reads, and return its spec with their names."""
+        resources, spec, boot, names = self._resources, self._guest.spec, self._guest.spec.boot, {}
+        near = await self._in_thread(partial(store.others, self._directory))  # to link from
         # QEMU reads the layers of a disk where they are, so those stay as they are.
         to_pack = boot.plain().files if isinstance(boot, InitramfsBoot) else []
         for path, held in resources.files.items():
@@ -220,8 +226,7 @@ class CheckpointSaver(VmSaver):
         if isinstance(boot, LayeredBoot):
             layers = [await self._keep(it, self._directory, near) for it in resources.layers]
             spec = spec.with_boot(layers=tuple(layers))
-        blank = {index: await self._pack(path) for index, path in resources.blank_disks.items()}
-        return spec.with_each(BlankDisk, lambda disk: replace(disk, saved=blank[disk.index]))
+        return spec
 
     async def _pack(self, disk: Path) -> str:
         return await self._in_thread(
@@ -255,6 +260,9 @@ class CheckpointSaver(VmSaver):
         if self._memory:
             await self._memory.close()
         await self.go_on()
+        if self._keeping:
+            self._progress.abandoned.set()
+            await asyncio.gather(self._keeping, return_exceptions=True)
         try:
             await disks.merge(self._guest)
         except VclustError as error:
