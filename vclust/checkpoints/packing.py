@@ -83,8 +83,7 @@ class Packer:
         """Add at most CHUNK bytes."""
         if self._progress.abandoned.is_set():
             raise InterruptedError
-        spare_cores = max(_CORES - 1, 1)  # QEMU and the copying take one
-        is_quicker = self._compressing.each / spare_cores < self._storing.each
+        is_quicker = self._compressing.each / _CORES < self._storing.each
         level = _THOROUGH if self._added < _ALWAYS_COMPRESSED else _QUICK if is_quicker else None
         chunk = _coders.submit(self._chunk, data, level)
         self._writes.append(self._writer.submit(self._write, chunk))
