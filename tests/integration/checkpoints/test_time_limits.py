@@ -7,31 +7,22 @@ from pathlib import Path
 import pytest
 
 from tests.support import current_qemu
+from tests.support.counting import COUNTER, assert_counted
 from tests.support.guests import boot_sector_disk, offline, templates
 from tests.support.killing import HOOK
 from tests.support.user import eventually, processes
 
-COUNTER = """
-i=0
-until [ -e /stop ]; do i=$((i + 1)); echo $i; usleep 50000; done
-echo last $i; exit 7
-"""
 LONG = "-t 60 --ckpt ck -b script -o out"
 
 
 @pytest.fixture
 def counter(vms):
-    vms.write("script", COUNTER)
+    vms.write("script", COUNTER + "exit 7")
     return offline(vms)
 
 
 def output(user):
     return (user.home / "out").read_text()
-
-
-def assert_whole(text):
-    *numbers, last = text.splitlines()
-    assert numbers == [str(n + 1) for n in range(int(last.split()[1]))]
 
 
 def test_a_job_is_saved_ahead_of_its_limit_and_batch_r_goes_on_with_it(counter):
@@ -45,7 +36,7 @@ def test_a_job_is_saved_ahead_of_its_limit_and_batch_r_goes_on_with_it(counter):
     for rival in (f"vclust batch {LONG} tiny", "vclust alloc tiny -- vclust ckpt ck"):
         assert f"belongs to job {job}" in counter.sh(rival, 2).err
     counter.sh(f"vclust run -j {job} -- touch /stop; vclust wait {job}", 7)
-    assert_whole(output(counter))
+    assert_counted(output(counter))
 
 
 def test_what_cannot_be_saved_is_refused_at_once(counter):
@@ -100,7 +91,7 @@ def test_a_launcher_that_dies_in_a_periodic_save_leaves_the_one_before(counter):
     job = counter.sh("vclust batch -r ck --ckpt-every 60").out.strip()
     counter.sh(f"vclust run -- touch /stop; vclust wait {job}", 7)
     before, count, after = re.split(r"vclust: .* in the last (\d+) bytes .*\n", output(counter))
-    assert_whole(before[: -int(count)] + after)
+    assert_counted(before[: -int(count)] + after)
 
 
 @pytest.mark.slow
@@ -179,7 +170,7 @@ def test_a_vm_that_is_off_stays_so_and_a_fault_that_passes_costs_no_save(counter
     counter.sh("vclust ckpt ck")
     job = counter.sh("vclust batch -r ck").out.strip()
     counter.sh(f"vclust run -w vm0 -- touch /stop; vclust wait {job}", 7)
-    assert_whole(output(counter))
+    assert_counted(output(counter))
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import current_qemu, rhel_qemu
+from tests.support.counting import assert_counted
 from tests.support.guests import NO_SLIRP, templates
 from tests.support.user import eventually, wrap_qemu
 
@@ -167,3 +168,17 @@ def test_one_warm_image_serves_clones_with_mounts_and_disks_which_can_be_saved(o
     found = owner.sh(f"vclust alloc -r ck -- {read}").out
     assert found.split() == ["one", "two", owner.account.name, "virtiofs"]
     assert [it.stat().st_mtime_ns for it in owner.local.glob("warm/*/state")] == [made]
+
+
+@pytest.mark.slow
+def test_a_job_that_saves_itself_often_goes_on_with_its_script_and_its_disk(owner):
+    templates(owner, "t: {image: debian, warm: true, memory: 512M}")
+    loop = "until [ -e /stop ]; do i=$((i + 1)); echo $i | tee -a /root/own; sync; sleep 0.2; done"
+    owner.write("script", f"{loop}; seq $i | cmp - /root/own && echo last $i")
+    batch = "vclust batch --boot-timeout 1000 --ckpt ck --ckpt-every 0:02 -b script -o out t"
+    job = owner.sh(batch).out.strip()
+    eventually(lambda: owner.sh(f"vclust logs {job}").out.count("with a pause") > 2, 1100)
+    owner.sh(f"vclust ckpt ck; vclust wait {job}", 75, timeout=400)
+    job = owner.sh("vclust batch --ckpt-every 60 -r ck").out.strip()
+    owner.sh(f"vclust run -- touch /stop; vclust wait {job}", timeout=400)
+    assert_counted((owner.home / "out").read_text())

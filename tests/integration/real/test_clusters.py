@@ -5,6 +5,9 @@ On the node a, each job has its own /tmp and /var/tmp. On b, /tmp is in memory.
 
 import pytest
 
+from tests.support.counting import COUNTER, assert_counted
+from tests.support.user import eventually
+
 # A line for each of a node's QEMUs: how many KVM CPUs it has open, and how it was started.
 QEMUS = """
 for pid in $(pgrep -u alice qemu-system); do
@@ -99,3 +102,13 @@ def test_each_host_rank_has_a_gpu_of_its_own_and_the_job_no_other(lab):
     said = lab.out("vclust alloc -w a --gpus-per-task=1 host:2 -- vclust run -- sh gpus")
     assert sorted(said.splitlines()) == ["vm0: 0 of 0 1", "vm1: 1 of 0 1"]
     assert lab.out("vclust alloc -w a --gpus-per-task=1 host -- vclust run -- sh gpus") == "0 of 0"
+
+
+def test_a_job_under_kvm_saves_itself_to_nfs_while_it_runs_and_goes_on_on_another_host(lab):
+    lab.sh("rm -rf ck out; cat >count.sh", feed=COUNTER)
+    job = lab.out("vclust batch -w a --ckpt ck --ckpt-every 0:05 -b count.sh -o out tiny")
+    eventually(lambda: "with a pause" in lab.out(f"vclust logs {job}", status=None), 600)
+    lab.sh(f"vclust ckpt -j {job} ck; vclust wait {job}", 75)
+    job = lab.out("vclust batch -w b --ckpt-every 60 -r ck")
+    lab.sh(f"vclust run -j {job} -- touch /stop; vclust wait {job}")
+    assert_counted(lab.out("cat out"))

@@ -4,10 +4,11 @@ import re
 
 import pytest
 
+from tests.support.counting import COUNTER, assert_counted
 from tests.support.killing import HOOK, STAGES
 from tests.support.user import eventually
 
-from .work import COUNTER, assert_counted, await_start, read
+from .work import await_start, read
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 

@@ -2,9 +2,10 @@
 
 import pytest
 
+from tests.support.counting import COUNTER, assert_counted
 from tests.support.user import eventually
 
-from .work import BRIEF, COUNTER, assert_counted, await_start, read, restarts
+from .work import BRIEF, await_start, read, restarts
 
 COUNT = "vclust batch --ckpt ck -b count.sh"
 

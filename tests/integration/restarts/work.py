@@ -19,11 +19,6 @@ until [ -e /d/fast ]; do sleep 1; done
 exit 3
 """
 DRIVE = f"set -e; vclust service start sums -w vm1 -- {SERVER} >/dev/null 2>&1"
-COUNTER = """
-i=0
-until [ -e /stop ]; do i=$((i + 1)); echo $i; usleep 100000; done
-echo last $i
-"""
 # A minute is Slurm's shortest limit. With this margin a start has a few seconds.
 BRIEF = "-t 1 --ckpt-margin 0:48"
 
@@ -61,8 +56,3 @@ def through_limits_and_a_preemption(lab, job):
     await_start(lab, job, 4)
     logs = "cat .local/state/vclust/slurm/runs/*/logs/vclust.log"
     return lab.out(f"{logs} | grep -c 'saved on preemption'")
-
-
-def assert_counted(text):
-    *numbers, last = text.splitlines()
-    assert numbers == [str(n + 1) for n in range(int(last.split()[1]))]

@@ -10,6 +10,7 @@ import jsonschema
 import psutil
 import pytest
 
+from tests.support.counting import COUNTER, assert_counted
 from tests.support.user import eventually
 from vclust.config.document import load_schema
 
@@ -234,3 +235,12 @@ def test_a_job_is_safe_from_another_cell_and_from_defaults_that_publish_the_envi
     grid.sh(f"vclust cancel {job}")
     assert "answers" in grid.out("vclust doctor | grep drmaa")
     assert "drmaa-library" in grid.sh("DRMAA_LIBRARY_PATH=/no/lib.so vclust doctor", 1).stdout
+
+
+@pytest.mark.slow
+def test_a_job_that_is_saved_at_its_limit_is_checkpointed_and_batch_r_goes_on(grid):
+    grid.write("count.sh", COUNTER)
+    grid.sh("vclust batch -W -t 1 --ckpt-margin 0:35 --ckpt ck -b count.sh -o counted tiny", 75)
+    job = grid.out("vclust batch -r ck")
+    grid.sh(f"vclust run -j {job} -- touch /stop; vclust wait {job}")
+    assert_counted(grid.out("cat counted; rm -r ck"))

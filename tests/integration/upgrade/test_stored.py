@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import debian_image
 from tests.support.guests import boot_sector_disk, templates
-from tests.support.user import processes
+from tests.support.user import eventually, processes
 
 
 def test_an_image_with_two_revisions(imaged, old):
@@ -79,3 +79,13 @@ def test_a_checkpoint_of_a_debian_guest_with_a_drive(imaged, old):
     imaged.sh("vclust save -d mine && vclust cancel", timeout=400)
     assert imaged.sh("/usr/sbin/debugfs drive -R 'cat both'").out == "disk\nmemory\n"
     assert imaged.sh("vclust run --new mine -- cat /file", timeout=900).out == "disk\n"
+
+
+@pytest.mark.slow
+def test_a_checkpoint_with_a_running_script_restores_and_is_refused_for_ckpt(imaged, old):
+    imaged.write("script", "echo up; exec sleep 1000")
+    old("vclust batch -b script -o out tiny")
+    eventually(lambda: "up" in (imaged.home / "out").read_text(), 200)
+    old("vclust ckpt ck")
+    imaged.sh("vclust batch -W -r ck -- vclust run -- pidof sleep")
+    assert "agent is from release 0.1.0" in imaged.sh("vclust batch -W -r ck --ckpt new", 125).err
