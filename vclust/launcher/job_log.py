@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from ..jobs.directory import JobDirectory
+from ..model.definition import vm_name
 from ..model.errors import VclustError
 from ..model.report import Reporter
 from ..protocol.calls import News
@@ -51,6 +52,15 @@ class JobLog:
         self._untold.append(text)
         for follower in self.followers:
             follower(Notice(text))
+
+    def stall(self, rank: int, reason: str, last_words: str) -> None:
+        self.notice(f"{vm_name(rank)} {reason}")
+        if last_words:
+            self.record(f"{vm_name(rank)}'s last words:\n{last_words.rstrip()}")
+
+    def vanished(self, rank: int, path: str) -> None:
+        text = f"{vm_name(rank)} has {path} open, which has vanished since the checkpoint"
+        self.notice(text, is_vital=True)
 
     def record(self, text: str) -> None:
         debug("%s", text, depth=2)

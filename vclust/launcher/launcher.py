@@ -90,8 +90,7 @@ class Launcher:
         self._post(self._life.end, ending)
 
     def on_limit(self, at: float) -> None:
-        if autosaver := self.saving.autosaver:
-            self._post(autosaver.set_limit, "scheduler", at)
+        self._post(self.saving.set_limit, "scheduler", at)
 
     def on_eviction(self, occasion: str) -> None:
         self._post(self._evict, occasion)
@@ -318,8 +317,7 @@ class Launcher:
         self._loop.call_soon_threadsafe(self._changed.set)
 
     def _evict(self, occasion: str) -> None:
-        if autosaver := self.saving.autosaver:
-            autosaver.evict(occasion)
+        self.saving.evict(occasion)
         if not self._life.ready:
             self._life.end(lifecycle.imposed(f"it lost its hosts {occasion}"))
 
@@ -353,8 +351,7 @@ class Launcher:
         else:
             self._begun = self._last_news = time.monotonic()
             self._show_boots()
-            if (autosaver := self.saving.autosaver) and (limit := self._allocation.time_limit):
-                autosaver.set_limit("launcher", self._begun + limit)
+            self.saving.set_limit("launcher", self._begun + (self._allocation.time_limit or inf))
 
     def _count_tasks(self, counts: Mapping[str, int]) -> None:
         self._task_counts = counts
@@ -371,14 +368,13 @@ class Launcher:
             case events.VmChanged():
                 self._on_vm_change(event)
             case events.VmCrashed(rank, reason, last_words):
-                self._tell_of_stall(rank, reason, last_words)
+                self._log.stall(rank, reason, last_words)
             case Working(text):
                 self._log.progress(text)
             case Notice(text):
                 self._log.notice(text)
             case events.Vanished(rank, path):
-                text = f"{vm_name(rank)} has {path} open, which has vanished since the checkpoint"
-                self._log.notice(text, is_vital=True)
+                self._log.vanished(rank, path)
             case events.Signalled(number=number):
                 self._running.send_signal(number)
             case events.TimeIsUp():
@@ -396,16 +392,11 @@ class Launcher:
         if state is VmState.FAILED and not self._life.ending:
             self._log.notice(f"{vm_name(rank)} {reason}")
         elif state.is_stalled:
-            self._tell_of_stall(rank, reason, change.last_words)
+            self._log.stall(rank, reason, change.last_words)
         elif reason and state is not VmState.FAILED:
             self._log.record(f"{vm_name(rank)} {reason}")
         if not self._life.ready:
             self._show_boots()
-
-    def _tell_of_stall(self, rank: int, reason: str, last_words: str) -> None:
-        self._log.notice(f"{vm_name(rank)} {reason}")
-        if last_words:
-            self._log.record(f"{vm_name(rank)}'s last words:\n{last_words.rstrip()}")
 
     def _show_boots(self) -> None:
         self._log.progress(f"starting: {self._life.booted_count} of {self.job.vm_count} ready")

@@ -248,10 +248,8 @@ class SlurmAllocation(ScheduledAllocation):
         try:
             self.release(restarts.as_waiting(job))
         finally:
-            has_lost_host = (
-                self._slurms_ending and self._slurms_ending.cause is EndCause.HOST_FAILED
-            )
-            is_ended = self._verdict in step.EVICTIONS or bool(has_lost_host)
+            cause = self._slurms_ending and self._slurms_ending.cause
+            is_ended = self._verdict in step.EVICTIONS or cause is EndCause.HOST_FAILED
             restarts.start_again(self._manager, job, self._restart, is_ended)
 
     @property

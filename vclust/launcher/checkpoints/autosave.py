@@ -10,6 +10,7 @@ from ...checkpoints import margin
 from ...model import lifecycle
 from ...model.errors import UsageError, VclustError
 from ...model.lifecycle import Ending
+from ...model.report import describe
 from ...model.request import Request
 from ...model.units import format_duration
 from ...system.debug_log import ignored
@@ -83,8 +84,8 @@ class Autosaver:
             try:
                 await self._save(self.eviction or _AT_LIMIT)
                 return
-            except VclustError as error:
-                if (fault := f"its save failed: {str(error).rstrip('.')}") != self.fault:
+            except (VclustError, OSError) as error:
+                if (fault := f"its save failed: {describe(error).rstrip('.')}") != self.fault:
                     self._log.record(fault)
                 self.fault = fault
             if self.eviction and pause == _RETRY_SECONDS[-1]:
@@ -108,8 +109,9 @@ class Autosaver:
             try:
                 await self._save("")
                 self._longest = max(self._longest, time.monotonic() - begun)
-            except VclustError as error:
-                self._log.notice(f"a periodic checkpoint failed, and the job goes on: {error}")
+            except (VclustError, OSError) as error:
+                fault = describe(error)
+                self._log.notice(f"a periodic checkpoint failed, and the job goes on: {fault}")
             self._woken.set()
 
     async def _measure_often(self) -> None:

@@ -41,21 +41,29 @@ class Saving:
         self._watching: asyncio.Task[None] | None = None
         self._has_saved_to_go_on = self._has_lost_host = self._is_cancelled = False
         self.host_lost = asyncio.Event()
-        self.autosaver: Autosaver | None = None  # if the job has --ckpt
+        self._autosaver: Autosaver | None = None  # if the job has --ckpt
         if start.own:
             from . import autosave
 
             steps = self._save_own, self._measure, launcher.on_end
-            self.autosaver = autosave.Autosaver(start.plan.request, launcher.grace, log, *steps)
+            self._autosaver = autosave.Autosaver(start.plan.request, launcher.grace, log, *steps)
 
     async def begin(self) -> None:
         """Call it once the VMs run, and before any command does."""
-        if self.autosaver:
-            await self.autosaver.check()
+        if self._autosaver:
+            await self._autosaver.check()
         await self._start.take_up(self._launcher.task_server)
-        if self.autosaver:
-            self._watching = asyncio.create_task(self.autosaver.run())
+        if self._autosaver:
+            self._watching = asyncio.create_task(self._autosaver.run())
             self._watching.add_done_callback(lambda task: task.cancelled() or task.result())
+
+    def set_limit(self, source: str, at: float) -> None:
+        if self._autosaver:
+            self._autosaver.set_limit(source, at)
+
+    def evict(self, occasion: str) -> None:
+        if self._autosaver:
+            self._autosaver.evict(occasion)
 
     def hear(self, ending: Ending) -> None:
         """Note a cause to end, also one that comes too late to be the job's."""
@@ -111,18 +119,18 @@ class Saving:
 
     def conclude(self, job: Job, ending: Ending) -> tuple[Job, bool]:
         """The result of a job, with what has become of its work; and whether to start it again."""
-        if not self.autosaver or job.state is State.COMPLETED:
+        if not self._autosaver or job.state is State.COMPLETED:
             return job, False
         is_saved, has_lost_host = ending.cause is EndCause.CHECKPOINTED, self._has_lost_host
         has_finished = ending.cause is EndCause.FINISHED and not has_lost_host
         is_over = has_finished or ending.cause is EndCause.CANCELLED
-        is_cut_short = not is_over and (has_lost_host or bool(self.autosaver.eviction))
+        is_cut_short = not is_over and (has_lost_host or bool(self._autosaver.eviction))
         goes_on = self._has_saved_to_go_on if is_saved else is_cut_short
         if goes_on and self._is_cancelled:
             return job.as_cancelled(), False
         reasons = [job.reason.rstrip(".")]
         if not is_saved and not is_over:
-            reasons += [self.autosaver.fault, self._what_stands()]
+            reasons += [self._autosaver.fault, self._what_stands()]
         most = self._start.plan.request.restarts_allowed
         if goes_on and self._allocation.restarts >= most:
             goes_on = False
