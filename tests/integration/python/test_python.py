@@ -105,7 +105,7 @@ assert signals() == before
 
 def test_it_resets_checkpoints_and_restores_and_its_notices_go_to_the_logger(vms):
     offline(vms).python("""
-import logging.handlers, pytest, vclust
+import logging.handlers, pytest, subprocess, vclust
 
 logging.getLogger("vclust").addHandler(heard := logging.handlers.BufferingHandler(100))
 with vclust.allocate("tiny") as cluster:
@@ -113,10 +113,15 @@ with vclust.allocate("tiny") as cluster:
     cluster.start_service("idler", ["sleep", "1000"], settle=0)
     with pytest.raises(vclust.UsageError, match="no disk"):
         cluster.save()
+    run = ["vclust", "run", "--", "sh", "-c", "echo; sleep 1000"]
+    client = subprocess.Popen(run, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+    client.stdout.readline()
     cluster.checkpoint("ck")
+client.communicate()
 assert "on the console" in cluster.console_log()
-assert "vm0: service idler" in heard.buffer[-1].getMessage()
+assert "vm0: 'sh -c echo; sleep 1000'" in heard.buffer[-1].getMessage()
 with vclust.restore("ck", name="again") as cluster:
+    assert [(it.name, it.state) for it in cluster.services()] == [("idler", "running")]
     assert cluster.run("cat /file").stdout == b"kept\\n"
     cluster.reset()
     assert cluster.run("cat /file").status == 1
