@@ -112,15 +112,17 @@ def prune(directory: Path) -> None:
     with ignored(OSError, VclustError):
         found, kept = entries(directory), ids_in_use(directory)  # read in this order
         latest = current(directory)
-        for path in found if re.fullmatch(_FILES, latest) else ():
-            if re.fullmatch(_FILES, path.name) and path.name not in {*kept, latest}:
-                remove_tree(path)
+        if re.fullmatch(_FILES, latest):
+            _remove_generations(found, {*kept, latest})
 
 
 def remove(directory: Path) -> None:
     """Remove a checkpoint, but for the files that a job uses."""
     (directory / MANIFEST).unlink(missing_ok=True)
-    found, kept = entries(directory), ids_in_use(directory)
+    _remove_generations(entries(directory), ids_in_use(directory))
+
+
+def _remove_generations(found: list[Path], kept: set[str]) -> None:
     for path in found:
         if re.fullmatch(_FILES, path.name) and path.name not in kept:
             remove_tree(path)

@@ -55,6 +55,11 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:24]
 
 
+def path_for_children(fd: int) -> Path:
+    """A path by which another process of this user can open a file that has no name."""
+    return Path("/proc", os.readlink("/proc/self"), "fd", str(fd))
+
+
 def entries(directory: Path) -> list[Path]:
     try:
         return list(directory.iterdir())

@@ -26,6 +26,7 @@ from ...network.taps import open_tap
 from ...protocol.envelope import Working
 from ...system import spawn
 from ...system.directories import make_directory
+from ...system.files import path_for_children
 from ...system.loop import uninterrupted
 from ...vm import devices, scratch
 from ...vm.boot.cloud_init import CloudInitBoot
@@ -253,7 +254,7 @@ class VmResources:
         """A file that goes when the last process that has it open does, however that ends."""
         place = scratch.directory(self._node.settings)
         file = self._held.enter_context(tempfile.TemporaryFile(dir=place))  # noqa: SIM115
-        return Path("/proc", os.readlink("/proc/self"), "fd", str(file.fileno()))
+        return path_for_children(file.fileno())
 
     def _socket_pair(self) -> tuple[socket.socket, int]:
         """This process's end of a new connection, and QEMU's."""

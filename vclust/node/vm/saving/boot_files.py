@@ -11,6 +11,7 @@ from ....checkpoints import packing, store
 from ....config.settings import Settings
 from ....images.blobs import Held, Progress, seal
 from ....system.debug_log import ignored
+from ....system.files import path_for_children
 from ....system.loop import uninterrupted
 from ....vm import scratch
 from ....vm.spec import Boot
@@ -51,8 +52,9 @@ class BootFiles:
         async with self._turn:
             new = [it for it in boot.files if packing.is_packed(it) and it not in self._unpacked]
             await asyncio.gather(*(asyncio.to_thread(self._unpack, path) for path in new))
-        own = f"/proc/{os.readlink('/proc/self')}/fd"
-        paths = {path: f"{own}/{file.fileno()}" for path, file in self._unpacked.items()}
+        paths = {
+            path: str(path_for_children(file.fileno())) for path, file in self._unpacked.items()
+        }
         return boot.with_files(lambda path: paths.get(path, path))
 
     def _unpack(self, path: str) -> None:

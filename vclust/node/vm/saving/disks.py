@@ -11,6 +11,7 @@ from pathlib import Path
 from ....config.settings import Settings
 from ....images.filesystem.qcow2 import write_empty
 from ....model.errors import VclustError
+from ....system.files import path_for_children
 from ....vm import scratch
 from ....vm.devices import BlankDisk, RootDisk
 from ....vm.qemu.options import block_node
@@ -34,7 +35,7 @@ async def freeze(guest: Guest, settings: Settings) -> None:
         name = f"meanwhile-{os.urandom(4).hex()}"
         cache = caches.get(disk) or guest.spec.all(RootDisk)[0].cache
         with tempfile.TemporaryFile(dir=scratch.directory(settings)) as file:  # QEMU keeps it open
-            path = Path("/proc", os.readlink("/proc/self"), "fd", str(file.fileno()))
+            path = path_for_children(file.fileno())
             write_empty(path, sizes[disk])
             await guest.qemu.execute("blockdev-add", **block_node(name, str(path), cache))
             await guest.qemu.execute("blockdev-snapshot", node=disk, overlay=name)

@@ -19,7 +19,7 @@ from ..rank import VmRank
 T = TypeVar("T")
 # With the default boot timeout. A longer one, for a slow host, stretches them as much.
 _DEFAULT_BOOT_SECONDS = 60
-GUEST_SECONDS = 90
+_GUEST_SECONDS = 90
 _ANSWER_SECONDS = 15
 
 
@@ -44,7 +44,7 @@ class VmSaver:
         return round(seconds * max(1, chosen / _DEFAULT_BOOT_SECONDS))
 
     async def _in_time(self, work: Awaitable[T], verb: str) -> T:
-        seconds = self._stretched(GUEST_SECONDS)
+        seconds = self._stretched(_GUEST_SECONDS)
         try:
             return await asyncio.wait_for(work, seconds)
         except TimeoutError:
