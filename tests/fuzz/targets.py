@@ -17,7 +17,7 @@ from vclust.client.tasks.lists import parse_commands
 from vclust.guest import wire
 from vclust.guest.command import Result
 from vclust.images import blobs
-from vclust.jobs.vm_sets import parse_targets
+from vclust.jobs.vm_sets import ranks_in
 from vclust.model import definition
 from vclust.model.errors import VclustError
 from vclust.model.host_counts import parse_counts
@@ -78,7 +78,7 @@ def hosts(data):
         counts = parse_counts(text(data))
         assert parse_counts(host_lists.format_counts(counts)) == counts
     with suppress(VclustError):
-        assert set(parse_targets(text(data), 8)) <= set(range(8))
+        assert set(ranks_in(text(data), 8)) <= set(range(8))
 
 
 @cache

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ..jobs.record import Job
 from ..jobs.vm_sets import chosen_ranks
 from ..model.definition import vm_name
 from ..model.errors import UsageError
@@ -13,7 +14,7 @@ from ..model.units import MAX_SECONDS
 PathLike = str | os.PathLike[str]
 # An argument list, or a line of shell.
 CommandLike = str | Sequence[PathLike]
-# A set such as "vm[0-3]", a rank, or several of those.
+# A set such as "vm[0-3]", a name, a rank, or several of those.
 Vms = str | int | Iterable[str | int]
 # None means all.
 TaskIds = int | Iterable[int] | None
@@ -42,17 +43,17 @@ def several(value: str | Iterable[str]) -> list[str]:
     return [value] if isinstance(value, str) else list(value)
 
 
-def ranks_of(vms: Vms | None, vm_count: int) -> list[int]:
+def ranks_of(vms: Vms | None, job: Job) -> list[int]:
     if vms is None:
-        return list(range(vm_count))
+        return list(range(job.vm_count))
     parts = [vms] if isinstance(vms, str | int) else list(vms)
     if not parts:
         raise UsageError("the list of VMs is empty.", "None means all.")
-    return chosen_ranks([it if isinstance(it, str) else vm_name(it) for it in parts], vm_count)
+    return chosen_ranks([it if isinstance(it, str) else vm_name(it) for it in parts], job)
 
 
-def one_rank(vm: str | int, vm_count: int) -> int:
-    if len(ranks := ranks_of(vm, vm_count)) > 1:
+def one_rank(vm: str | int, job: Job) -> int:
+    if len(ranks := ranks_of(vm, job)) > 1:
         raise UsageError(f"{vm!r} names {len(ranks)} VMs, and this takes one.")
     return ranks[0]
 

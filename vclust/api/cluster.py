@@ -156,7 +156,7 @@ class Cluster:
         self, source: PathLike, target: PathLike, vm: str | int = 0, *, user: str | None = None
     ) -> None:
         """Copy a file or a tree of one VM to this host."""
-        rank = one_rank(vm, self._job.vm_count)
+        rank = one_rank(vm, self._job)
         Copier(self._job, user, REPORTER).from_vm(rank, text_of(source), text_of(target))
 
     def reset(self, vms: Vms | None = None) -> None:
@@ -165,7 +165,7 @@ class Cluster:
 
     def save(self, vm: str | int = 0, image: str | None = None) -> str:
         """Save a VM's disk as a new revision of `image`, by default its own. Return `NAME@N`."""
-        return Machines(*self._client).save(one_rank(vm, self._job.vm_count), image).label
+        return Machines(*self._client).save(one_rank(vm, self._job), image).label
 
     def checkpoint(self, directory: PathLike, *, keep_running: bool = False) -> None:
         """Save every VM's memory and disk for `vclust.restore`. By default the job then ends."""
@@ -173,7 +173,7 @@ class Cluster:
 
     def console_log(self, vm: str | int = 0) -> str:
         """What a VM's serial console has shown so far, also after the job's end."""
-        return console_text(self._jobs.console_logs(self._job, one_rank(vm, self._job.vm_count)))
+        return console_text(self._jobs.console_logs(self._job, one_rank(vm, self._job)))
 
     def start_service(
         self,
@@ -219,7 +219,7 @@ class Cluster:
 
     def service_log(self, name: str, vm: str | int = 0) -> bytes:
         """What a service has written so far, also after the job's end."""
-        rank = one_rank(vm, self._job.vm_count)
+        rank = one_rank(vm, self._job)
         if not (files := list(Services(*self._client).log_files(name, rank))):
             raise UsageError(f"there is no service {quoted(name)} in {vm_name(rank)}.")
         return log_bytes(files)
@@ -285,7 +285,7 @@ class Cluster:
         return self._tasks.limit(False).limit
 
     def _ranks(self, vms: Vms | None) -> list[int]:
-        return ranks_of(vms, self._job.vm_count)
+        return ranks_of(vms, self._job)
 
 
 def _reopened(job: Job) -> Cluster:

@@ -106,7 +106,7 @@ class Jobs:
 
     def console_log(self, job: JobLike, vm: str | int = 0) -> str:
         jobs, found = _find(job)
-        return console_text(jobs.console_logs(found, one_rank(vm, found.vm_count)))
+        return console_text(jobs.console_logs(found, one_rank(vm, found)))
 
     def output_files(self, job: JobLike) -> builtins.list[str]:
         """The files to which a batch job writes: its output, then its errors if they are apart."""

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from ..model.errors import VclustError
 from ..model.placement import Endpoint, Placement, Run
+from ..model.stack.roster import Member, Roster
 from ..protocol.certificates import MEMBER
 from ..system.debug_log import ignored
 from ..system.directories import make_directory
@@ -43,6 +44,7 @@ class JobDirectory:
         self.shutting_down_at = Stored(path / "shutdown.json", "at", float)
         self.task_logs = Stored(path / "task-logs.json", "logs", list[str])
         self._placement = Stored(path / "placement.json", "slots", list[Run])
+        self.roster = Stored(path / "roster.json", "roster", Roster)
 
     @classmethod
     def of(cls, job: Job) -> "JobDirectory":
@@ -87,6 +89,13 @@ class JobDirectory:
 
     def write_placement(self, placement: Placement) -> None:
         self._placement.write(placement.runs())
+
+    def read_roster(self) -> Roster:
+        """Its VMs' names. Until it starts, at most their templates are known."""
+        if roster := self.roster.read():
+            return roster
+        slots = Placement.from_runs(self._placement.read() or ()).slots
+        return Roster(tuple(Member(slot.template) for slot in slots))
 
     def read_launcher(self) -> Endpoint | None:
         """Where clients on other hosts reach the launcher, once its agents have started."""

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 from vclust.client.allocation.batch_scripts import parse_script
-from vclust.jobs.vm_sets import fold, parse_targets
+from vclust.jobs.vm_sets import fold, ranks_in
 from vclust.model import units
 from vclust.model.definition import parse_definition
 from vclust.model.errors import UsageError
@@ -22,7 +22,7 @@ PARSERS = [
     parse_definition,
     parse_mount,
     check_job_name,
-    lambda text: parse_targets(text, 8),
+    lambda text: ranks_in(text, 8),
 ]
 tokens = ["tiny", "vm", "ro", "9" * 30, "9" * 5000, "٣", "²", *"0159:,-./[]!&^@ \nGKs"]
 
@@ -100,13 +100,13 @@ def test_a_mount_may_not_hide_what_the_agent_needs(guest):
 
 @given(st.sets(st.integers(0, 120), min_size=1).map(sorted))
 def test_a_folded_set_of_vms_parses_back(ranks):
-    assert parse_targets(fold(ranks), 121) == ranks
+    assert ranks_in(fold(ranks), 121) == ranks
 
 
 @pytest.mark.parametrize("text", ["vm[0-99999999]", "vm[0-9999]x[0-9999]", "vm[0-9999][0-9999]"])
 def test_a_huge_set_of_vms_is_refused_without_being_expanded(text):
     with pytest.raises(UsageError, match=r"limit|not a set"):
-        parse_targets(text, 4)
+        ranks_in(text, 4)
 
 
 @given(st.text())

@@ -43,8 +43,8 @@ def cp(words: tuple[str, ...], user: str | None) -> None:
     _, job = ready_job()
     copier = Copier(job, user, TerminalReporter())
     if vms:
-        copier.to_vms([path for _, path in sources], parse_targets(vms, job.vm_count), target)
-    for rank, path in [(parse_target(vm, job.vm_count), path) for vm, path in sources if vm]:
+        copier.to_vms([path for _, path in sources], parse_targets(vms, job), target)
+    for rank, path in [(parse_target(vm, job), path) for vm, path in sources if vm]:
         copier.from_vm(rank, path, target)
 
 
@@ -58,7 +58,7 @@ def nc(vm: str, port: int, patient: bool) -> int:
     from ...client.ssh import connection
 
     _, job = ready_job()
-    rank = parse_target(vm, job.vm_count)
+    rank = parse_target(vm, job)
     return join(job, rank, connection(rank, port, patient))
 
 
@@ -69,7 +69,7 @@ def nc(vm: str, port: int, patient: bool) -> int:
 def console(vm: str, log: bool) -> int:
     """Join the serial console of VM, also while it boots. Ctrl-] leaves it."""
     jobs, job = chosen_job()
-    rank = parse_target(vm, job.vm_count)
+    rank = parse_target(vm, job)
     if log:
         print_text(jobs.console_logs(job, rank))
         return 0

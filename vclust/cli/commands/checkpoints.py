@@ -20,7 +20,7 @@ from ..output.messages import TerminalReporter, say
 def reset(vms: str) -> None:
     """Reset VMS, such as vm0 or 'vm[0-3]', and return at once. `run` waits until they are up."""
     jobs, job = ready_job()
-    Machines(jobs, job, TerminalReporter()).reset(parse_targets(vms, job.vm_count))
+    Machines(jobs, job, TerminalReporter()).reset(parse_targets(vms, job))
 
 
 @click.command()
@@ -33,7 +33,7 @@ def save(vm: str, dest: str | None) -> None:
     Its file systems are frozen for a moment, and the VM goes on.
     """
     jobs, job = ready_job()
-    rank = parse_target(vm, job.vm_count)
+    rank = parse_target(vm, job)
     click.echo(Machines(jobs, job, TerminalReporter()).save(rank, dest).label)
 
 

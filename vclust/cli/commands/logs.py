@@ -29,7 +29,7 @@ def logs(word: str | None, targets: str | None, only_output: bool) -> None:
         raise UsageError("-w shows consoles, and --output the output.", "Give one of them.")
     jobs, job = chosen_job(word)
     if not only_output:
-        ranks = range(job.vm_count) if targets is None else parse_targets(targets, job.vm_count)
+        ranks = range(job.vm_count) if targets is None else parse_targets(targets, job)
         if targets is None:
             print_text([jobs.event_log(job)])
         for rank in ranks:

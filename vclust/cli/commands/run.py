@@ -7,7 +7,7 @@ import click
 from ...client.run.execution import with_caller
 from ...guest.command import Command
 from ...jobs.record import Job
-from ...jobs.vm_sets import chosen_ranks
+from ...jobs.vm_sets import chosen_ranks, is_by_number, ranks_in
 from ...model.definition import parse_parts
 from ...model.errors import UsageError
 from .. import options
@@ -83,8 +83,8 @@ def run(
         if param.name in options.given(rest):
             raise UsageError(f"{param.opts[-1]} describes a new cluster, so it needs --new.")
     jobs, job = chosen_job()
-    ranks = _ranks(targets, job.vm_count, spec, folded)
-    return _run(jobs.await_ready(job, TerminalReporter()), ranks, spec, folded, None)
+    _check_early(targets, job.vm_count, spec, folded)
+    return _run(jobs.await_ready(job, TerminalReporter()), targets, spec, folded, None)
 
 
 def _with_image(request: "Request", spec: Command) -> "tuple[Request, Command]":
@@ -96,33 +96,40 @@ def _with_image(request: "Request", spec: Command) -> "tuple[Request, Command]":
     return request, spec._replace(argv=spec.argv or [*own])
 
 
-def _ranks(targets: tuple[str, ...], vm_count: int, spec: Command, folded: bool) -> list[int]:
-    ranks = chosen_ranks(targets, vm_count)
-    if spec.terminal and len(ranks) > 1:
-        raise UsageError(
-            f"--pty needs one VM, not {len(ranks)}.", "Choose it with -w, as in -w vm0."
-        )
+def _check_early(targets: tuple[str, ...], vm_count: int, spec: Command, folded: bool) -> None:
+    """Refuse what is wrong before a wait for the job, whose VMs get their names only then."""
+    if all(map(is_by_number, targets)):
+        ranks = {rank for text in targets for rank in ranks_in(text, vm_count)}
+        _check(len(ranks) or vm_count, spec, folded)
+
+
+def _check(count: int, spec: Command, folded: bool) -> None:
+    if spec.terminal and count > 1:
+        raise UsageError(f"--pty needs one VM, not {count}.", "Choose it with -w, as in -w vm0.")
     if spec.terminal and folded:
         raise UsageError("--pty shows output as it comes, and -b at the end.", "Give one of them.")
-    return ranks
 
 
 def _run_in_new(request: "Request", targets: tuple[str, ...], spec: Command, folded: bool) -> int:
     from ...client.allocation.attached import allocate
     from ...model.lifecycle import finished
 
-    ranks = _ranks(targets, sum(n for _, n in parse_parts(request.definition)), spec, folded)
+    _check_early(targets, sum(n for _, n in parse_parts(request.definition)), spec, folded)
     status = 0
     with allocate(request, TerminalReporter()) as launcher:
         if launcher.await_ready():
-            status = _run(launcher.job, ranks, spec, folded, launcher.grace)
+            status = _run(launcher.job, targets, spec, folded, launcher.grace)
             launcher.on_end(finished(status))
     if launcher.job.reason:
         say(launcher.job.end_message)
     return status or launcher.job.exit_status or 0
 
 
-def _run(job: Job, ranks: list[int], spec: Command, folded: bool, timeout: float | None) -> int:
+def _run(
+    job: Job, targets: tuple[str, ...], spec: Command, folded: bool, timeout: float | None
+) -> int:
+    ranks = chosen_ranks(targets, job)
+    _check(len(ranks), spec, folded)
     output = Plain() if len(ranks) == 1 else Labelled()
     if folded:
         from ..output.grouped import Folded

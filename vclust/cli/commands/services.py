@@ -33,7 +33,7 @@ _tagged = click.option(
 
 def _open(targets: tuple[str, ...]) -> tuple[Services, list[int]]:
     jobs, job = chosen_job()
-    return Services(jobs, job, TerminalReporter()), chosen_ranks(targets, job.vm_count)
+    return Services(jobs, job, TerminalReporter()), chosen_ranks(targets, job)
 
 
 def _seconds(text: str) -> float:

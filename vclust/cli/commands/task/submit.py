@@ -74,7 +74,7 @@ def submit(
             "the log's tasks keep their options.", f"To change {flag}, add --from FILE."
         )
     tasks = open_tasks()
-    ranks = chosen_ranks(asked["targets"], tasks.job.vm_count) if asked["targets"] else ()
+    ranks = chosen_ranks(asked["targets"], tasks.job) if asked["targets"] else ()
     spec = options_of(ranks, source is not None, options.given(asked))
     accepted = tasks.submit(commands, spec, asked["mpi"], log, resume, source)
     if as_json:

@@ -1,0 +1,1 @@
+"""Reads Compose files."""
