@@ -10,7 +10,7 @@ from ..config.settings import Settings
 from ..images import blobs, bundle, disks
 from ..images.containers.references import SCHEME, Reference, parse_reference
 from ..images.repository import Content, Images, Repository, Revision, check_name
-from ..model.container import ROOT_SIZE
+from ..model.container import ROOT_SIZE, ContainerConfig
 from ..model.definition import BUILT_IN, HOSTFS
 from ..model.errors import UsageError, VclustError, os_errors_as
 from ..model.report import Reporter
@@ -68,7 +68,7 @@ class Importer:
         self._target = target
         self._reporter = reporter
 
-    def obtain(self, source: Source) -> Revision:
+    def obtain(self, source: Source, name: str = "") -> Revision:
         """The revision that was made of the source. On its first use, this makes one."""
         stamp = source.stamp()
         if found := self._find(source, stamp):
@@ -78,7 +78,7 @@ class Importer:
         with locked(lock, _WAIT_SECONDS, f"another vclust to import {source.text}"):
             if found := self._find(source, stamp):
                 return found
-            name = self._name_for(source)
+            name = name or self._name_for(source)
             self._reporter.notice(f"importing {source.text} as the image {name}; this happens once")
             return self.add(source, name)
 
@@ -133,11 +133,12 @@ class Importer:
         return last if last and last.origin_stamp == stamp else None
 
     def _pull(self, reference: Reference, directory: Path) -> str:
-        """Return the checksum of its manifest."""
+        """Return a stamp, which changes with its manifest and with what vclust keeps of that."""
         from ..images.containers.pull import pull
 
         pull(reference, directory, self._reporter)
-        return blobs.checksum(directory / "manifest.json")
+        manifest = blobs.checksum(directory / "manifest.json")
+        return digest(manifest, ContainerConfig.__struct_fields__)
 
     def _container(self, path: str, source: Source, name: str, staged: Path) -> Content:
         from ..images.containers.sources import Conversion

@@ -28,3 +28,6 @@ class ContainerConfig(Struct, frozen=True):
     healthcheck: Healthcheck = Healthcheck()
     volumes: tuple[str, ...] = ()  # paths that keep the image's content under a mount above them
     shell: tuple[str, ...] = ()  # for a command that is one line; empty: /bin/sh -c
+    exposed: tuple[str, ...] = ()  # ports, such as 80/tcp
+    labels: tuple[tuple[str, str], ...] = ()
+    on_build: tuple[str, ...] = ()  # instructions for a build that starts from it

@@ -4,11 +4,12 @@ import hashlib
 import posixpath
 import re
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import NamedTuple, TypeVar
 
 from msgspec import Struct, field
 
-from ...model.container import ContainerConfig
+from ...model.container import ContainerConfig, Healthcheck
 from ...model.text import printable, quoted
 from ...system import codec
 from .root import wrong_architecture
@@ -76,12 +77,30 @@ class _Saved(Struct, rename="pascal"):
     repo_tags: list[str] | None = None
 
 
+class _Health(Struct, rename="pascal"):
+    """Its times are nanoseconds."""
+
+    test: list[str] | None = None
+    interval: int = 0
+    timeout: int = 0
+    retries: int = 0
+    start_period: int = 0
+    start_interval: int = 0
+
+
 class _Settings(Struct, rename="pascal"):
     env: list[str] | None = None
     entrypoint: list[str] | None = None
     cmd: list[str] | None = None
     working_dir: str | None = None
     user: str | None = None
+    stop_signal: str | None = None
+    healthcheck: _Health | None = None
+    volumes: dict[str, object] | None = None
+    shell: list[str] | None = None
+    exposed_ports: dict[str, object] | None = None
+    labels: dict[str, str | None] | None = None
+    on_build: list[str] | None = None
 
 
 class _RootFs(Struct):
@@ -218,16 +237,37 @@ def _image(config: _Config, parts: list[tuple[Part, str]]) -> Image:
         raise Refused(f"its {len(parts)} layers are past the limit of {MAX_LAYERS}")
     if len(diff_ids := config.rootfs.diff_ids or []) != len(parts):
         raise Damaged("its manifest and its configuration name different layers")
-    given = config.config or _Settings()
-    env = tuple(it for it in given.env or () if it.find("=") > 0)
-    words = tuple(given.entrypoint or ()), tuple(given.cmd or ())
-    workdir, user = given.working_dir or "", given.user or ""
-    if not _is_passable("".join((*env, *words[0], *words[1], workdir, user))):
-        raise Refused("its configuration has text that no program can be given")
     return Image(
-        ContainerConfig(env, *words, workdir, user, config.architecture),
+        _container_config(config.config or _Settings(), config.architecture),
         [Layer(*it, _checked(diff_id)) for it, diff_id in zip(parts, diff_ids, strict=True)],
     )
+
+
+def _container_config(given: _Settings, architecture: str) -> ContainerConfig:
+    health = given.healthcheck or _Health()
+    times = (health.interval, health.timeout, health.start_period, health.start_interval)
+    interval, timeout, *start = (min(max(it, 0), 2**63) / 1e9 for it in times)
+    retries = min(max(health.retries, 0), 2**31)
+    found = ContainerConfig(
+        env=tuple(it for it in given.env or () if it.find("=") > 0),
+        entrypoint=tuple(given.entrypoint or ()),
+        cmd=tuple(given.cmd or ()),
+        workdir=given.working_dir or "",
+        user=given.user or "",
+        architecture=architecture,
+        stop_signal=given.stop_signal or "",
+        healthcheck=Healthcheck(tuple(health.test or ()), interval, timeout, retries, *start),
+        volumes=tuple(sorted(given.volumes or ())),
+        shell=tuple(given.shell or ()),
+        exposed=tuple(sorted(given.exposed_ports or ())),
+        labels=tuple(sorted((key, value or "") for key, value in (given.labels or {}).items())),
+        on_build=tuple(given.on_build or ()),
+    )
+    lists = (found.env, found.entrypoint, found.cmd, found.healthcheck.test, found.volumes)
+    words = chain(*lists, found.shell, (found.workdir, found.user, found.stop_signal))
+    if not _is_passable("".join(words)):
+        raise Refused("its configuration has text that no program can be given")
+    return found
 
 
 def _is_passable(text: str) -> bool:
