@@ -1,6 +1,7 @@
 """The public Python interface. doc/guide/python.md is its manual."""
 
 from .. import __version__
+from ..client.forward.ports import ForwardedPort
 from ..client.gc import Garbage
 from ..client.images import ImageDetails, ImageRevision
 from ..client.keys import Keys
@@ -30,6 +31,7 @@ from .upkeep import doctor, doctor_nodes, gc
 __all__ = [
     "Cluster",
     "Finding",
+    "ForwardedPort",
     "Garbage",
     "ImageDetails",
     "ImageRevision",

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Self, TypedDict, Unpack
 
 from ..client.checkpoints import Checkpoints, Machines
 from ..client.console_logs import console_text, log_bytes
 from ..client.copy.transfer import Copier
+from ..client.forward.ports import ForwardedPort
 from ..client.jobs import Jobs
 from ..client.keys import Keys
 from ..client.run.execution import Execution, with_caller
@@ -36,6 +37,7 @@ from .arguments import (
     text_of,
     words_of,
 )
+from .forwarding import forwarded
 from .futures import TaskFuture, Watcher
 from .notices import REPORTER
 from .results import RunResult
@@ -158,6 +160,16 @@ class Cluster:
         """Copy a file or a tree of one VM to this host."""
         rank = one_rank(vm, self._job)
         Copier(self._job, user, REPORTER).from_vm(rank, text_of(source), text_of(target))
+
+    def forward(
+        self,
+        *ports: str,
+        allow: str | Iterable[str] = (),
+        public: bool = False,
+        address: str | None = None,
+    ) -> AbstractContextManager[list[ForwardedPort]]:
+        """Forward each `[LOCAL:]VM:PORT`, by default the Compose file's, during a `with` block."""
+        return forwarded(self._job, ports, allow, public, address)
 
     def reset(self, vms: Vms | None = None) -> None:
         """Reset VMs, by default all, and return at once. `run` waits until they are up again."""

@@ -38,6 +38,7 @@ COMMANDS = {
     "scp": ("ssh", "Copy files through ssh."),
     "cp": ("access", "Copy files and trees to or from VMs, with no sshd."),
     "nc": ("access", "Connect stdin and stdout to a port of a VM."),
+    "forward": ("forward", "Bring ports of VMs to this host, with no sshd."),
     "console": ("access", "Join a VM's serial console, or print its log."),
     "reset": ("checkpoints", "Reset VMs, as their reset button would."),
     "save": ("checkpoints", "Save a VM's disk as an image."),

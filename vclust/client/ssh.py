@@ -7,11 +7,11 @@ from pathlib import Path
 
 from ..guest.command import Command
 from ..guest.setup.access import VM_NAMES
-from ..guest.setup.network import address
 from ..jobs.record import Job
 from ..model.errors import UsageError
 from ..system import spawn
 from ..system.files import write_atomically
+from .forward.ports import guest_addresses
 from .jobs import Jobs
 
 # sshd is deaf for a moment after it has been given a clone's key.
@@ -19,10 +19,10 @@ _SSHD_SECONDS = 60
 _PLACES = ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME")
 
 
-def connection(rank: int, port: int, is_patient: bool) -> Command:
+def connection(job: Job, rank: int, port: int, is_patient: bool) -> Command:
     """A command whose streams are a connection to that port of the VM."""
     timeout = str(_SSHD_SECONDS if is_patient else 0)
-    return Command(["vclust:connect", str(port), timeout, "127.0.0.1", address(rank), "::1"], {})
+    return Command(["vclust:connect", str(port), timeout, *guest_addresses(job, rank)], {})
 
 
 def configuration(jobs: Jobs, job: Job) -> Path:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from . import cloud_init, faults
+from .ports import relay
 from .setup import mounts
 from .wire import MAX_REPLY
 
@@ -25,7 +26,7 @@ def perform(argv: list[str], in_vm: bool) -> int:
     os.closerange(3, 1 << 16)  # other commands' pipes, which an exec would have closed
     name = argv[0].removeprefix(PREFIX)
     try:
-        if name not in _COMMANDS or not (in_vm or name == "connect"):
+        if name not in _COMMANDS or not (in_vm or name in ("connect", "relay")):
             raise OSError(f"this agent has no {argv[0]}")
         _COMMANDS[name](*argv[1:])
     except (OSError, ValueError, TypeError) as error:
@@ -109,6 +110,7 @@ def _list_files(*places: str) -> None:
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "connect": _connect,
+    "relay": relay.serve,
     "await-cloud-init": cloud_init.await_end,
     "freeze": _freeze,
     "zero-free-memory": _zero_free_memory,

@@ -59,7 +59,7 @@ def nc(vm: str, port: int, patient: bool) -> int:
 
     _, job = ready_job()
     rank = parse_target(vm, job)
-    return join(job, rank, connection(rank, port, patient))
+    return join(job, rank, connection(job, rank, port, patient))
 
 
 @click.command()

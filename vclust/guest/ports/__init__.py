@@ -1,0 +1,1 @@
+"""Forwarded ports: many connections within the streams of one command, `vclust:relay`."""
