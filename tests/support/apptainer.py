@@ -3,23 +3,14 @@
 import os
 import shutil
 import subprocess
-import sys
-from pathlib import Path
 
-STORE = Path(sys.prefix, "apptainer")
+from . import conda
+
+STORE = conda.store("apptainer")
 
 
 def obtain():
-    if found := shutil.which("apptainer"):
-        return found
-    if not (STORE / "done").exists():
-        sys.stderr.write("installing Apptainer from conda-forge\n")
-        conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-        assert conda, "the tests need apptainer, or else micromamba or conda to install it"
-        argv = [conda, "create", "-qy", "-p", STORE, "--override-channels", "-c", "conda-forge"]
-        subprocess.run([*argv, "apptainer"], stdout=subprocess.DEVNULL, check=True)
-        (STORE / "done").touch()
-    return str(STORE / "bin/apptainer")
+    return shutil.which("apptainer") or conda.install("apptainer")
 
 
 def as_root(script, directory):

@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from . import current_qemu, debian_image, kernels, release
+from . import current_qemu, debian_image, docker_compose, kernels, release
 from .lab import software
 
 if __name__ == "__main__":
@@ -13,6 +13,7 @@ if __name__ == "__main__":
         kernels.newer,
         current_qemu.obtain,
         release.install,
+        docker_compose.obtain,
     )
     with ThreadPoolExecutor() as pool:
         for step in [pool.submit(step) for step in steps]:
