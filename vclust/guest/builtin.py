@@ -108,7 +108,14 @@ def _list_files(*places: str) -> None:
     os.write(1, os.fsencode(listing)[:MAX_REPLY])
 
 
+def _build(kind: str, order: str) -> None:
+    from .building import steps
+
+    steps.perform(kind, order)
+
+
 _COMMANDS: dict[str, Callable[..., None]] = {
+    "build": _build,
     "connect": _connect,
     "relay": relay.serve,
     "await-cloud-init": cloud_init.await_end,

@@ -6,6 +6,7 @@ import os
 _libc = ctypes.CDLL(None, use_errno=True)
 
 BIND, MOVE, RECURSIVE = 1 << 12, 1 << 13, 1 << 14  # flags of `mount`
+_DETACH = 2
 _PR_SET_CHILD_SUBREAPER = 36
 _FSCONFIG, _FSPICK, _RECONFIGURE, _AT_FDCWD = 431, 433, 7, -100
 
@@ -14,6 +15,17 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
     names = map(os.fsencode, (source, target, kind))
     if _libc.mount(*names, ctypes.c_ulong(flags), os.fsencode(options) or None):
         raise OSError(code := ctypes.get_errno(), os.strerror(code), target)
+
+
+def unmount(path: str) -> None:
+    """Also what is mounted within it."""
+    if _libc.umount2(os.fsencode(path), _DETACH):
+        raise OSError(code := ctypes.get_errno(), os.strerror(code), path)
+
+
+def unshare(flags: int) -> None:
+    if _libc.unshare(flags):
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
 
 
 def forget_names(path: str) -> None:

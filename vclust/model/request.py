@@ -121,6 +121,7 @@ class Request(Struct, frozen=True):
     ckpt_every: int | None = None  # seconds
     ckpt_margin: int | None = None  # seconds
     max_restarts: int | None = None
+    built_disk: tuple[tuple[str, ...], int] | None = None  # for `image build`: layers and size
 
     def memory(self, template: Template) -> int:
         if self.memory_per_cpu and not template.is_fixed:

@@ -84,6 +84,10 @@ def _prepare(
     limits.check_threads(_threads(request, manager))
     if not saved:
         found = catalogue.specs(request).items()
+        if request.built_disk:
+            from ...vm.building import for_building
+
+            found = {name: for_building(spec, request, settings) for name, spec in found}.items()
         specs = {name: _checked(settings, manager, spec, reporter) for name, spec in found}
     for vm in (it for it in saved if manager.runs_here and not it.is_off):
         _checked(settings, manager, vm.spec, reporter)

@@ -100,6 +100,7 @@ class Guest:
             ssh = {} if is_blank else node.ssh_keys.for_guest(rank)
         # A parent before what is mounted inside it.
         mounts = sorted(spec.mounts, key=lambda mount: mount.guest)
+        needs_nat = isinstance(spec.boot, ContainerBoot | HostfsBoot)  # it has no DHCP client
         machine = Machine(
             rank=rank,
             vm_count=0 if is_blank else node.job.vm_count,
@@ -119,7 +120,7 @@ class Guest:
             root=root._asdict() if (root := self._root()) else None,
             disks=[(it.name, it.disk.path) for it in spec.all(BlankDisk)],
             has_late_devices=any(device.is_late for device in spec.devices),
-            resolver=resolver() if root and spec.all(NatCard)[0].is_open else "",
+            resolver=resolver() if needs_nat and spec.all(NatCard)[0].is_open else "",
             max_inodes=_max_inodes() if spec.uses_virtiofs else 0,
             ends_commands=is_restored and node.plan.ends_commands,
         )
@@ -129,7 +130,7 @@ class Guest:
 
     def _root(self) -> Root | None:
         match boot := self.spec.boot:
-            case ContainerBoot(config=config):
+            case ContainerBoot(config=config, is_entered=True):
                 return Root(config.workdir, config.env_scripts)
             case HostfsBoot():
                 return Root(home=boot.home, read_only=(*self.resources.data_directories,))

@@ -18,6 +18,7 @@ class ContainerBoot(InitramfsBoot, frozen=True, tag="container"):
     image: str = ""  # the name that `save` adds a revision to
     config: ContainerConfig = ContainerConfig()
     disk_size: int = ROOT_SIZE
+    is_entered: bool = True  # else the agent stays in tiny, and leaves the disk to a build
 
     @property
     def files(self) -> list[str]:
