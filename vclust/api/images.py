@@ -1,9 +1,13 @@
 """`Images`: what `vclust image` does, for a Python program."""
 
+import os
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 from ..client.images import ImageDetails, ImageRevision, ImageStore
 from ..model.errors import UsageError
+from ..model.stack.project import Build
+from ..model.units import parse_size
 from .arguments import PathLike, text_of
 from .notices import REPORTER
 
@@ -18,6 +22,7 @@ class Images:
 
     def __init__(self, *, site: bool = False) -> None:
         self._store = ImageStore(REPORTER, site)
+        self._is_site = site
 
     def list(self) -> list[ImageRevision]:
         """The latest revision of each image."""
@@ -33,6 +38,34 @@ class Images:
     def pull(self, reference: str, name: str | None = None) -> str:
         """Fetch a container image, such as "python:3.12", from its registry. Return `NAME@N`."""
         return self._store.pull(reference, name).label
+
+    def build(
+        self,
+        name: str,
+        directory: PathLike = ".",
+        *,
+        file: PathLike | None = None,
+        args: Mapping[str, str] | None = None,
+        target: str | None = None,
+        no_cache: bool = False,
+        pull: bool = False,
+        cpus: int | None = None,
+        memory: str | int | None = None,
+        log: Callable[[str], None] | None = None,
+    ) -> str:
+        """Run a Dockerfile's steps in a VM on this host. Return `NAME@N`.
+
+        As a number, `memory` is in MiB. `log`, such as `print`, gets the steps and their output.
+        """
+        from ..client.build import Options, build_image
+
+        if self._is_site:
+            raise UsageError("a build goes to your own repository.", "Export it, and add that.")
+        given = tuple((str(key), str(value)) for key, value in (args or {}).items())
+        path = "" if file is None else os.path.abspath(text_of(file))
+        wanted = Build(text_of(directory), path, "", target or "", given, no_cache, pull)
+        size = None if memory is None else parse_size(str(memory))
+        return build_image(wanted, name, REPORTER, Options(cpus, size, log)).label
 
     def export(
         self, image: str, file: PathLike, *, format: Format = None, force: bool = False

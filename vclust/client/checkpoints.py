@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..checkpoints import owner, store
 from ..images import blobs, disks
-from ..images.repository import Content, Images, Revision, check_name
+from ..images.repository import MAX_LAYERS, Content, Images, Revision, check_name
 from ..jobs import launcher_link
 from ..model.definition import vm_name
 from ..model.errors import UsageError
@@ -16,8 +16,6 @@ from ..protocol.blocking import Connection
 from ..system.debug_log import ignored
 from ..system.directories import make_directory
 from .launcher_calls import LauncherClient
-
-MAX_LAYERS = 16  # a read may have to try each
 
 
 class Machines(LauncherClient):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..batch.backends import backends_in_use
 from ..config.settings import Settings, load_settings
+from ..images.build_cache import BuildCache
 from ..images.cache import IN_USE_SECONDS, KEPT_ENTRIES, Cache
 from ..images.repository import Images
 from ..jobs.cluster_dir import ClusterDirectory, clear_dead_agents, launcher_paths
@@ -43,6 +44,9 @@ def collect_garbage(everything: bool, dry_run: bool, reporter: Reporter) -> Iter
     keep = 0 if everything else KEPT_ENTRIES
     for kind in ("images", "kernels"):
         yield from _of("cache", Cache(settings, kind).trim(keep, dry_run))
+    builds = BuildCache(settings)
+    if (freed := builds.trim(everything, dry_run)) is not None:
+        yield Garbage("cache", str(builds.root), freed)
     timeout = {"timeout": IN_USE_SECONDS} if everything else {}
     yield from _of("image", Images(settings).own.purge(dry_run=dry_run, **timeout))
 

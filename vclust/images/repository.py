@@ -29,6 +29,7 @@ from ..system.files import entries, refresh, remove_tree, remove_trees, sync
 from ..system.records import read_record, write_record
 from .leases import ids_in_use
 
+MAX_LAYERS = 16  # a read may have to try each
 _RECORD = "revision.json"
 _ABANDONED_SECONDS = 86400
 _SITE_KEEPS_SECONDS = 30 * 86400  # users' jobs can leave no record there

@@ -1,12 +1,13 @@
 """The `vclust image` commands."""
 
+import os
 import shlex
 import time
 
 import click
 
 from ...client.images import ImageRevision, ImageStore
-from ...model.units import format_bytes
+from ...model.units import format_bytes, parse_size
 from .. import options
 from ..output.messages import TerminalReporter
 from ..output.tables import print_facts, print_json, print_table
@@ -49,6 +50,60 @@ def pull(reference: str, name: str | None, site: bool) -> None:
     REFERENCE is written as for Docker, such as python:3.12. NAME is then python-3.12 by default.
     """
     click.echo(ImageStore(TerminalReporter(), site).pull(reference, name).label)
+
+
+@image.command()
+@click.argument("directory", metavar="[DIRECTORY]", default=".", type=click.Path(readable=False))
+@click.option("-t", "--tag", "name", metavar="NAME", required=True, help="The image's name.")
+@click.option(
+    "-f", "--file", metavar="FILE", help="The Dockerfile, or - for stdin [DIRECTORY/Dockerfile]."
+)
+@click.option(
+    "--build-arg",
+    "arguments",
+    metavar="NAME[=VALUE]",
+    multiple=True,
+    help="Set an ARG, by default from your environment. May be repeated.",
+)
+@click.option("--target", metavar="STAGE", default="", help="Build this stage [the last].")
+@click.option("--no-cache", is_flag=True, help="Run every step again.")
+@click.option("--pull", is_flag=True, help="Pull the images from registries again.")
+@click.option("-c", "--cpus", type=int, metavar="CPUS", help="The VM's [4].")
+@click.option(
+    "-m",
+    "--memory",
+    metavar="SIZE",
+    callback=options.parsed(parse_size),
+    help="The VM's, such as 8G [2G].",
+)
+@click.option("-q", "--quiet", is_flag=True, help="Show a step only if it fails.")
+def build(
+    directory: str,
+    name: str,
+    file: str | None,
+    arguments: tuple[str, ...],
+    target: str,
+    no_cache: bool,
+    pull: bool,
+    cpus: int | None,
+    memory: int | None,
+    quiet: bool,
+) -> None:
+    """Run a Dockerfile's steps as root in a VM on this host, and print the new revision.
+
+    FROM names an image of yours, which may be a cloud image, or one in a registry. COPY takes
+    its files from DIRECTORY, by default the current one. Unchanged steps are not run again.
+    """
+    from ...client.build import Options, build_image
+    from ...model.stack.project import Build
+
+    pairs = (word.partition("=") for word in arguments)
+    known = ((key, value if sign else os.environ.get(key)) for key, sign, value in pairs)
+    args = tuple((key, value) for key, value in known if value is not None)
+    wanted = Build(directory, file or "", "", target, args, no_cache, pull)
+    reporter = TerminalReporter()
+    how = Options(cpus, memory, (lambda line: None) if quiet else reporter.show)
+    click.echo(build_image(wanted, name, reporter, how).label)
 
 
 @image.command("list")

@@ -36,6 +36,12 @@ class TerminalReporter(Reporter):
             self._wipe()
             say(text)
 
+    def show(self, line: str) -> None:
+        """Print a line that is not vclust's own, and that has been made printable."""
+        with self._changed:
+            self._wipe()
+            _write(f"{line}\n")
+
     def progress(self, text: str | None) -> None:
         with self._changed:
             self._text = text

@@ -1,11 +1,6 @@
 """Making an image of a Dockerfile."""
 
-from ...images.repository import Revision
-from ...model.errors import UsageError
-from ...model.report import Reporter
-from ...model.stack.project import Build
+from .builder import build_image
+from .options import Options
 
-
-def build_image(build: Build, name: str, reporter: Reporter) -> Revision:
-    """Add a revision to the image of that name or tag, unless its latest is of the same build."""
-    raise UsageError("building images is not written yet.")
+__all__ = ["Options", "build_image"]

@@ -1,5 +1,6 @@
 """Mounts the image that is being built. Between steps it is not mounted, and so always clean."""
 
+import fcntl
 import os
 import struct
 from collections.abc import Iterator
@@ -12,7 +13,8 @@ from ..setup import mounts
 from .trees import resolve
 
 ROOT = "/mnt"
-_DISK = "/dev/vda"
+_DISK, _LOOP = "/dev/vda", "/dev/loop0"
+_LOOP_SET_FD, _LOOP_SET_DIRECT_IO = 0x4C00, 0x4C08
 _REMOUNT, _NO_ACCESS_TIMES = 1 << 5, 1 << 10
 _ROOT_KINDS = (
     ("ext4", ""),
@@ -28,13 +30,13 @@ def mounted(is_cloud: bool) -> Iterator[None]:
         if is_cloud:
             _mount_cloud_root()
         else:
-            mounts.mount_disk(_DISK, ROOT)
-        undo.callback(libc.unmount, ROOT)
+            mounts.mount_disk(_wiping_device(), ROOT)
+        undo.callback(_release, ROOT)
         with suppress(OSError):  # what a step deletes then takes no room in the image
             libc.mount("", ROOT, flags=_REMOUNT | _NO_ACCESS_TIMES, options="discard")
         for device, path, kind, options in _other_partitions() if is_cloud else ():
             libc.mount(device, place := ROOT + resolve(ROOT, path), kind, _NO_ACCESS_TIMES, options)
-            undo.callback(libc.unmount, place)
+            undo.callback(_release, place)
         yield
 
 
@@ -50,6 +52,28 @@ def entered(directory: str = ROOT) -> Iterator[None]:
         os.fchdir(outside)
         os.chroot(".")
         os.close(outside)
+
+
+def _release(path: str) -> None:
+    libc.sync(path)  # a loop device of the step's may keep the file system alive
+    libc.unmount(path)
+
+
+def _wiping_device() -> str:
+    """The disk, behind a loop device, which writes zeros where the file system discards.
+
+    QEMU alone ignores a discard of less than a cluster. A key that a step has written and deleted
+    would then stay in the image.
+    """
+    if not os.path.exists("/sys/block/loop0/loop"):
+        run("modprobe", "loop")
+        if not os.path.exists(_LOOP):
+            return _DISK
+        with open(_LOOP, "r+b", 0) as loop, open(_DISK, "r+b", 0) as disk:
+            fcntl.ioctl(loop, _LOOP_SET_FD, disk.fileno())
+            with suppress(OSError):
+                fcntl.ioctl(loop, _LOOP_SET_DIRECT_IO, 1)
+    return _LOOP
 
 
 def _partitions() -> list[str]:

@@ -88,7 +88,7 @@ class Tree:
             is_found = False
             for source in dict.fromkeys(self._matches("", names, selection.is_deep)):
                 links: dict[tuple[int, int], str] | None = {} if selection.keeps_links else None
-                for found in self._source(source, links):
+                for found in self._source(source, self._top(source, pattern), links):
                     is_found = True
                     yield found
             if not is_found and not has_wildcard(pattern):
@@ -113,10 +113,20 @@ class Tree:
                 elif is_any_depth and names[1:] and not os.path.islink(f"{place}/{name}"):
                     yield from self._matches(path, names, is_deep)
 
-    def _source(self, source: str, links: dict[tuple[int, int], str] | None) -> Iterator[Found]:
-        """What a source leads to, and all below that, each after its parent."""
-        top = resolve(self.root, source)[1:]
-        if not os.path.exists(f"{self.root}/{top}") or (top != source and self.is_hidden(source)):
+    def _top(self, source: str, pattern: str) -> str:
+        """Where a source leads. A dangling link that a wildcard has matched stays a link."""
+        top = resolve(self.root, source)
+        if has_wildcard(pattern) and not os.path.exists(self.root + top):
+            top = os.path.join(
+                resolve(self.root, os.path.dirname(source)), os.path.basename(source)
+            )
+        return top[1:]
+
+    def _source(
+        self, source: str, top: str, links: dict[tuple[int, int], str] | None
+    ) -> Iterator[Found]:
+        """What is at `top`, and all below that, each after its parent."""
+        if not os.path.lexists(f"{self.root}/{top}") or (top != source and self.is_hidden(source)):
             return
         waiting, parents = [""], list[Found]()  # hidden ones, which show if a file in them does
         while waiting:
