@@ -16,6 +16,7 @@ import atheris
 _WATCHED = ["vclust.model", "vclust.guest.wire", "vclust.guest.command", "vclust.jobs.vm_sets"]
 _WATCHED += [
     "vclust.client.tasks.lists",
+    "vclust.compose",
     "vclust.privileged.requests",
     "vclust.tasks",
     "vclust.checkpoints.store",

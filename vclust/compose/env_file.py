@@ -24,7 +24,7 @@ _ESCAPES = dict(zip('abfnrtv"\\', '\a\b\f\n\r\t\v"\\', strict=True)) | {"$": "$$
 
 def read_text(path: str | int, name: str, budget: Budget) -> str:
     data = read_file(path, name, MAX_FILE)
-    budget.spend(1, len(data))
+    budget.spend(10, len(data))
     try:
         return decode(data)
     except ValueError as error:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from ..model.errors import UsageError, nearest
+from ..model.errors import UsageError
 from ..model.text import printable, quoted
 from .env_file import parse_env, read_text
 from .interpolation import interpolate
@@ -54,6 +54,7 @@ class Reader:
         found: dict[str, str] = {}
         for path in files:
             parse_env(self._text(path), shown(path), found, outer, self._report, self._budget)
+        self._budget.spend(len(outer) // 100)
         return found | dict(outer)
 
     def _text(self, path: str) -> str:
@@ -69,14 +70,14 @@ class Reader:
 
     def model(self, documents: Sequence[Node], scope: Scope, chain: tuple[str, ...] = ()) -> Node:
         """Merge documents in their order. `chain` has the files that have included them."""
-        model = documents[0].part({})
+        model = documents[0].having({}, scope=scope, tag="")
         for document in documents:
             root = self._including(self._checked(document, scope), scope, chain)
             services = root.at("services")
             if services.value:
                 found = {name: self._service(services, name, scope, ()) for name in services.value}
                 root = root.having(root.value | {"services": services.having(found)})
-            model = settled(merge(model, root), Budget())
+            model = settled(merge(model, root), self._budget)
         for service in model.at("services").entries().values():
             if isinstance((build := service.at("build")).value, dict) and not build.has("context"):
                 build.value["context"] = build.part(scope.directory)
@@ -124,10 +125,10 @@ class Reader:
                 raise UsageError(f"{quoted(name)} {_endless('extends', is_cycle)}")
             if path := extends.get("file"):
                 services = self._services_of(path, scope)
-            known = [key for key, it in (services.value or {}).items() if it.tag != "!reset"]
-            if (wanted := extends.get("service")) not in known:
+            known, wanted = services.value or {}, extends.get("service")
+            if wanted not in known or known[wanted].tag == "!reset":
                 where = f" in {shown(path)}" if path else ""
-                hint = nearest(wanted[:80], known) if known else ""
+                hint = extends.hint(wanted, known)
                 raise UsageError(f"there is no service {quoted(wanted)}{where}.", hint)
         except UsageError as error:
             return service.having(service.value | {"extends": extends.failing(str(error))})

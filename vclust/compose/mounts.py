@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from ..model.errors import nearest
 from ..model.request import is_reserved
 from ..model.stack.project import (
     MAX_VOLUMES,
@@ -32,8 +31,7 @@ def declared(model: Node, section: str, name: str, user: Node, report: Report) -
     if name in known:
         return None if known[name].fault else model.at(section, name)
     if not model.at(section).fault:
-        names = [key for key in known if isinstance(key, str)]
-        hint = nearest(name[:80], names) if names else "Declare it there."
+        hint = user.hint(name, known) or "Declare it there."
         if section == "volumes" and "/" in name:
             hint = "A relative path begins with ./"
         report.refuse(user, f"the top-level `{section}` has no {quoted(name)}. {hint}")
@@ -132,6 +130,7 @@ class Mounts:
                 self._report.refuse(node, f"{other} does not start before this service.")
             return
         mounts = [it for it in self._done[other] if isinstance(it, Bind | VolumeMount)]
+        node.context.budget.spend(len(mounts))
         if not mounts:
             self._report.refuse(node, f"{other} has no `volumes`. Name those of its image there.")
         else:

@@ -4,25 +4,34 @@ A fault stays in its node until all files are merged: a later file may replace t
 profile may leave its service out.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..model.errors import UsageError
+from ..model.errors import UsageError, nearest
 from ..model.text import printable
 
 MAX_VALUES = 200_000  # in all files, with each use of an anchor counted
-MAX_TEXT = 32 << 20
+MAX_TEXT = 16 << 20
 _MAX_PROBLEMS = 30
+_MAX_HINTS = 200
 
 
 class Budget:
     """Stops files that grow without bound through anchors, variables, ranges or `extends`."""
 
     def __init__(self) -> None:
-        self.values = self.text = 0
+        self.values = self.text = self._hints = 0
+
+    def hint(self, word: str, known: Collection[str]) -> str:
+        """Suggest the nearest word. That is slow, and so only done for the first faults."""
+        self._hints += 1
+        if self._hints > _MAX_HINTS or not 0 < len(known) < 1000:
+            return ""
+        hint = nearest(word[:80], (it[:80] for it in known if isinstance(it, str) and it))
+        return printable(hint) if len(hint) < 160 else "Check its spelling and its indentation."
 
     def spend(self, values: int = 0, text: int = 0) -> None:
         self.values += values
@@ -41,7 +50,7 @@ class Scope(Struct, frozen=True):
     """What a file's relative paths and variables refer to."""
 
     directory: str
-    variables: Mapping[str, str]
+    variables: dict[str, str]
     budget: Budget
 
 
@@ -65,6 +74,9 @@ class Node(Struct, frozen=True):
     def context(self) -> Scope:
         assert self.scope, "its variables have been replaced"
         return self.scope
+
+    def hint(self, word: str, known: Collection[str]) -> str:
+        return self.context.budget.hint(word, known)
 
     def having(self, value: Any, **changes: Any) -> "Node":
         return replace(self, value=value, **changes)
@@ -109,7 +121,7 @@ class Node(Struct, frozen=True):
 
     def says(self, message: str) -> str:
         field = f" {printable(self.field[:120])}:" if self.field else ""
-        return f"{self.place}:{field} {message}"
+        return f"{self.place}:{field} {message}".rstrip()
 
 
 class Report:

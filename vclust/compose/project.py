@@ -48,7 +48,7 @@ def load(
         return _project(name, model, profiles, exit_code_from, scope, report)
     except TooLarge as error:
         raise UsageError(
-            f"{reader.current}: {error}", "Each use of an anchor or a variable counts."
+            f"{reader.current}: {error}", "Each use of an anchor, a variable or a file counts."
         ) from None
 
 

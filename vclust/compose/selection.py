@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 
-from ..model.errors import UsageError, nearest
+from ..model.errors import UsageError
 from ..model.stack.project import Dependency
 from ..model.text import quoted
 from .nodes import Node, Report
@@ -28,11 +28,12 @@ def choose(
     """The services that the profiles enable, with `wanted` and what it needs of its profiles."""
     own = {name: set(it.at("profiles").values()) for name, it in services.items()}
     known = set().union(*own.values())
-    for profile in sorted(set(profiles) - known - {"*"}):
+    for profile in sorted(set(profiles) - known - {"*", ""}):
         report.notice(f"no service has the profile {quoted(profile)}.", ("profile", profile))
+    profiles = profiles or [""]  # a service that lists "" runs if no profile is chosen
     enabled = {n for n in services if not own[n] or "*" in profiles or own[n] & set(profiles)}
     if wanted and wanted not in services:
-        hint = nearest(wanted[:80], services) if services else ""
+        hint = services[next(iter(services))].hint(wanted, services) if services else ""
         raise UsageError(f"--exit-code-from: there is no service {quoted(wanted)}.", hint)
     waiting, seen = [wanted] if wanted else [], {wanted}
     while waiting:
@@ -71,10 +72,10 @@ def dependencies(
                 condition = node.get("condition", "service_started")
                 found[name].setdefault(other, Dependency(other, condition, is_required, node.place))
             elif other not in services:
-                hint = nearest(other[:80], services)
+                hint = node.hint(other, services)
                 report.refuse(node, f"there is no service {quoted(other)}. {hint}")
             elif is_required and replicas(services[other]):
-                profile = services[other].at("profiles").values()[0]
+                profile = services[other].at("profiles").values()[-1]
                 report.refuse(node, f"profiles leave {other} out. Add --profile {profile}.")
     try:
         order = list(TopologicalSorter(found).static_order())

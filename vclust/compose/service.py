@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections import ChainMap
 
 from ..model.container import Healthcheck
 from ..model.definition import NAME
@@ -14,7 +15,7 @@ from .env_file import parse_env, parse_raw_env, read_text
 from .files import shown
 from .nodes import Node, Report, Scope
 from .selection import replicas
-from .syntax.forms import check_text
+from .syntax.forms import is_text
 
 _RANK = re.compile("vm[0-9]+", re.IGNORECASE)
 
@@ -150,7 +151,7 @@ def _cpus(service: Node, report: Report) -> int:
 def _environment(service: Node, scope: Scope, report: Report) -> tuple[tuple[str, str], ...]:
     own = service.at("environment")
     found = dict(_pairs(own))
-    outer = found | dict(scope.variables) if service.get("env_file") else {}
+    outer = ChainMap(scope.variables, dict(found))
     for entry in service.at("env_file").entries().values():
         path = entry.get("path")
         if not path or not (entry.get("required", True) or os.path.exists(path)):
@@ -162,20 +163,15 @@ def _environment(service: Node, scope: Scope, report: Report) -> tuple[tuple[str
                 parse_raw_env(text, shown(path), found, outer)
             else:
                 parse_env(text, shown(path), found, outer, report, scope.budget)
-            _check_variables(found, shown(path))
         except UsageError as error:
             report.refuse(entry, str(error))
             break
+    for name, value in found.items():
+        if not is_text(name + value):
+            message = f"{quoted(name)} holds a NUL, or bytes that are not UTF-8."
+            report.refuse(service.at("env_file"), f"{message} Save its file as UTF-8 text.")
     merged = found | {name: it.value for name, it in own.entries().items()}
     return tuple((name, value) for name, value in merged.items() if value is not None)
-
-
-def _check_variables(variables: dict[str, str], file: str) -> None:
-    for name, value in variables.items():
-        try:
-            check_text(name + value)
-        except UsageError as error:
-            raise UsageError(f"{file}: {quoted(name)}: {error}") from None
 
 
 def _healthcheck(node: Node) -> Healthcheck:

@@ -8,7 +8,7 @@ import yaml
 
 from ..model.errors import UsageError
 from ..model.text import quoted
-from .nodes import Budget, Node
+from .nodes import Budget, Node, TooLarge
 
 MAX_DEPTH = 64
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -71,7 +71,10 @@ class _Parser:
                     line, f"no anchor {quoted(str(event.anchor))} ends before this line."
                 )
             node, values, text, height = self._anchors[event.anchor]
-            budget.spend(values, text)
+            try:
+                budget.spend(values, text)
+            except TooLarge as error:
+                raise self._error(line, str(error), "Each use of an anchor counts.") from None
             self._reach(depth + height, line)
             return node
         values, text, outer = budget.values, budget.text, self._deepest

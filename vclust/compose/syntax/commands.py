@@ -16,31 +16,29 @@ def split_command(line: str) -> tuple[list[str], str]:
     for char in line:
         piece = char
         if is_escaped:
-            is_escaped = False
+            is_escaped, piece = False, {"n": "\n", "t": "\t"}.get(char, char)
+        elif in_parentheses and char != "(":
+            in_parentheses = char != ")"
+        elif in_backticks:
+            in_backticks = char != "`"
         elif char == "\\" and quote != "'":
             is_escaped, piece = True, ""
-        elif char in "'\"" and quote in ("", char) and not in_parentheses:
+        elif char in "'\"" and quote in ("", char):
             quote, piece = "" if quote else char, ""
         elif quote:
             pass
-        elif char == "`" and not in_parentheses:
-            in_backticks = not in_backticks
-        elif in_backticks:
-            pass
-        elif char == "(":
-            if in_parentheses or not word or word[-1] != "$":
+        elif char == "`":
+            in_backticks = True
+        elif char in "()":
+            if in_parentheses or char == ")" or not word or word[-1] != "$":
                 raise _malformed("a parenthesis outside quotes")
             in_parentheses = True
-        elif char == ")":
-            if not in_parentheses:
-                raise _malformed("a parenthesis outside quotes")
-            in_parentheses = False
         elif char in _OPERATORS:
-            if char == ">" and "0" <= "".join(word or ())[:1] <= "9":  # as in 2>
+            if char == ">" and word and set(word) <= set("0123456789"):  # as in 2>
                 word = None
             stop = char
             break
-        elif char in " \t\r\n" and not in_parentheses:
+        elif char in " \t\r\n":
             if word is not None:
                 words.append("".join(word))
             word = None

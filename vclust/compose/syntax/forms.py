@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from ...model.errors import UsageError, nearest
+from ...model.errors import UsageError
 from ...model.text import quoted
 from ..nodes import Node
 
@@ -26,8 +26,12 @@ def read(form: Form, node: Node) -> Node:
         return node.failing(str(error))
 
 
+def is_text(value: str) -> bool:
+    return not _NOT_TEXT.search(value)
+
+
 def check_text(value: str) -> str:
-    if _NOT_TEXT.search(value):
+    if not is_text(value):
         raise UsageError("it holds a NUL, or bytes that are not UTF-8.", "Save it as UTF-8 text.")
     return value
 
@@ -57,8 +61,7 @@ def choice(*words: str, **synonyms: str) -> Form:
 
     def form(node: Node) -> Node:
         if text(node).value not in known:
-            hint = nearest(node.value[:80], filter(None, known))
-            raise UsageError(f"{quoted(node.value)} is unknown.", hint)
+            raise UsageError(f"{quoted(node.value)} is unknown.", node.hint(node.value, known))
         return node.having(known[node.value])
 
     return form
@@ -139,20 +142,14 @@ def record(
             elif key.startswith("x-"):
                 found[key] = child
             else:
-                found[key] = child.failing(f"there is no such key. {_suggestion(key, known)}")
+                hint = "It has no-break spaces." if "\xa0" in key else child.hint(key, known)
+                found[key] = child.failing(f"there is no such key. {hint}")
         for key in required:
             if not node.has(key):
                 found[key] = node.part(None).failing(f"it lacks `{key}`.")
         return node.having(found)
 
     return form
-
-
-def _suggestion(key: str, known: Mapping[str, Form]) -> str:
-    if "\xa0" in key:
-        return "It has no-break spaces; use plain ones."
-    hint = nearest(key[:80], known)
-    return hint if len(hint) < 160 else "Check its spelling and its indentation."
 
 
 def named(form: Form, pattern: str = r"[A-Za-z0-9._-]+", may_be_list: bool = False) -> Form:
@@ -192,7 +189,8 @@ def listed(
         written: dict[Hashable, Node] = {}
         for item in items(node, may_be_single):
             result = read(whole(form), item)
-            name = object() if any(it.fault for it in result.walk()) else key(result)
+            if result.value is None or (name := key(result)) is None:
+                name = object()
             if clash and name in found and _bare(written[name]) != _bare(item):
                 result = item.failing(f"{clash}, here and on line {found[name].line}.")
             found[name], written[name] = result, item
@@ -226,7 +224,7 @@ def pairs(form: Form, inherits: bool = False) -> Form:
         found = {}
         for name, child in given.items():
             if not child.fault and child.tag != "!reset":
-                if not name or "=" in name or _NOT_TEXT.search(name):
+                if not name or name.endswith(" ") or "=" in name or not is_text(name):
                     child = child.failing(f"{quoted(name)} is not a valid name.")
                 elif child.value is None and inherits:
                     child = child.having(child.context.variables.get(name), is_plain=False)

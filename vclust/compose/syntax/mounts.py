@@ -3,7 +3,7 @@
 import posixpath
 import re
 
-from ...model.errors import UsageError, nearest
+from ...model.errors import UsageError
 from ...model.text import quoted
 from ..nodes import Node
 from .forms import Form, choice, listed, matching, only, pairs, read, record, refused, scalar, text
@@ -79,7 +79,7 @@ def _lengthen(node: Node) -> Node:
     options = {"create_host_path": "true"} if kind == "bind" else {}
     for mode in parts[2].split(",") if parts[2:] else ():
         if mode not in _MODES:
-            raise UsageError(f"the mode {quoted(mode)} is unknown.", nearest(mode[:80], _MODES))
+            raise UsageError(f"the mode {quoted(mode)} is unknown.", node.hint(mode, _MODES))
         if mode in ("ro", "rw"):
             fields["read_only"] = str(mode == "ro")
         elif mode == "nocopy" and kind == "volume":

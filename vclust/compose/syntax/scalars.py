@@ -29,6 +29,10 @@ def yaml_number(node: Node) -> int | float | None:
     if not node.is_plain or len(node.value) > 400 or node.value.startswith("_"):
         return None
     word = node.value.replace("_", "")
+    if node.value == "-0":
+        return -0.0
+    if word.startswith(".") and re.search("(?<![0-9])_|_(?![0-9])", node.value):
+        return None
     if found := _INTEGER.fullmatch(word):
         number = int(word, 8 if found[2].isdigit() and found[2][0] == "0" else 0)
         if -(1 << 63) <= number < 1 << 64:

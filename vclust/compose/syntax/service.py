@@ -82,6 +82,15 @@ def _sysctls(node: Node) -> Node:
     return node.having(found)
 
 
+def _own_keys(node: Node) -> Node:
+    """vclust's extension, within which an `x-` key is as unknown as any other."""
+    found = record({"template": matching(NAME, "a template's name")})(node).value
+    unknown = "there is no such key. Choose from: template."
+    return node.having(
+        {key: it.failing(unknown) if key.startswith("x-") else it for key, it in found.items()}
+    )
+
+
 def _security_option(node: Node) -> Node:
     loosening = r"(seccomp|apparmor|systempaths)[:=]unconfined|label[:=]disable"
     if re.fullmatch(rf"{loosening}|no-new-privileges[:=]false", text(node).value):
@@ -127,9 +136,9 @@ HONOURED: dict[str, Form] = {
         "there are always, never, missing and build",
         scalar(lambda word: "missing" if word == "if_not_present" else word),
     ),
-    "x-vclust": record({"template": matching(NAME, "a template's name")}),
+    "x-vclust": _own_keys,
     "extends": record({"service": text, "file": local_path}, "service", required=("service",)),
-    "profiles": listed(matching(r"[A-Za-z0-9][\w.-]*", "a profile's name")),
+    "profiles": listed(matching(r"|[A-Za-z0-9][\w.-]*", "a profile's name")),
     "command": command,
     "entrypoint": command,
     "environment": pairs(setting, inherits=True),
