@@ -26,6 +26,8 @@
 
 # Your images, which those nodes must share too. VCLUST_IMAGE_DIR overrides it.
 #image-dir: ~/.local/share/vclust/images
+# The named volumes of Compose files. Compute nodes must share them too.
+#volume-dir: ~/.local/share/vclust/volumes
 
 # Images for all users. `vclust image import --site` writes to the first.
 #site-images: [/var/lib/vclust/images]

@@ -10,6 +10,7 @@ from ..client.templates import (
     list_templates,
     show_template,
 )
+from ..client.volumes import VolumeInfo, Volumes
 from ..model.errors import UsageError, VclustError
 from ..model.findings import Finding
 from ..protocol.calls import ServiceInfo
@@ -49,6 +50,8 @@ __all__ = [
     "UsageError",
     "VclustError",
     "VmInfo",
+    "VolumeInfo",
+    "Volumes",
     "__version__",
     "allocate",
     "connect",

@@ -29,6 +29,7 @@ def allocate(
 
     As numbers, `memory_per_cpu` is in MiB and `time_limit` in seconds. As text, they, `mounts`
     and `disks` are written as for `vclust alloc`. With an `image`, the definition may be a count.
+    `compose` names Compose files, in place of a definition.
     """
     keywords(options, ClusterOptions)
     return _held(definition, None, options)

@@ -222,11 +222,14 @@ class Cluster:
         vms: Vms | None = None,
         *,
         tags: str | Iterable[str] = (),
-        signal: str | int = "TERM",
+        signal: str | int | None = None,
         timeout: float | None = None,
     ) -> list[ServiceInfo]:
-        """Stop the services that `services` would list. KILL follows after `timeout`."""
-        ranks, number = self._ranks(vms), parse_signal(signal)
+        """Stop the services that `services` would list. KILL follows after `timeout`.
+
+        `signal` is TERM by default, or a service's `stop_signal`.
+        """
+        ranks, number = self._ranks(vms), 0 if signal is None else parse_signal(signal)
         return Services(*self._client).stop(ranks, several(names), several(tags), number, timeout)
 
     def service_log(self, name: str, vm: str | int = 0) -> bytes:

@@ -1,6 +1,7 @@
 """`Jobs`: what `batch`, `alloc --detach`, `ps`, `show`, `wait`, `cancel` and `logs` do."""
 
 import builtins
+from collections.abc import Iterator
 from contextlib import closing
 from typing import Unpack
 
@@ -8,6 +9,7 @@ from ..client import jobs as client
 from ..client.allocation.batch_scripts import Batch
 from ..client.allocation.launcher_process import submitted
 from ..client.console_logs import console_text
+from ..client.job_logs import JobLogs
 from ..client.tasks.logs import Logs
 from ..client.tasks.queue import Tasks
 from ..client.tasks.submission import log_path
@@ -107,6 +109,11 @@ class Jobs:
     def console_log(self, job: JobLike, vm: str | int = 0) -> str:
         jobs, found = _find(job)
         return console_text(jobs.console_logs(found, one_rank(vm, found)))
+
+    def logs(self, job: JobLike, *, follow: bool = False) -> Iterator[str]:
+        """The lines of its events, consoles and services. With `follow`, they end with the job."""
+        found = JobLogs(*_find(job), None, follow)
+        return (line for is_last in found.rounds() for line in found.lines(is_last))
 
     def output_files(self, job: JobLike) -> builtins.list[str]:
         """The files to which a batch job writes: its output, then its errors if they are apart."""

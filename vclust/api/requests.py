@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from ..model.errors import UsageError
-from ..model.request import Request, parse_disk, parse_mount
+from ..model.request import ComposeFiles, Request, parse_disk, parse_mount
 from ..model.units import parse_numbers, parse_size, parse_time_limit, parse_timeout
 from ..system import codec
-from .arguments import PathLike, keywords, optional_text, several
+from .arguments import PathLike, keywords, optional_text, several, text_of
 
 
 class JobOptions(TypedDict, total=False):
@@ -35,6 +35,11 @@ class ClusterOptions(JobOptions, total=False):
     image: PathLike | None
     kernel: PathLike | None
     cold: bool
+    compose: PathLike | Sequence[PathLike] | None
+    profiles: str | Iterable[str]
+    env_files: PathLike | Sequence[PathLike]
+    project_name: str | None
+    exit_code_from: str | None
 
 
 def seconds_of(time: str | float | None) -> int | None:
@@ -42,6 +47,19 @@ def seconds_of(time: str | float | None) -> int | None:
     if isinstance(time, int | float):
         time = f"0:{math.ceil(time)}"
     return None if time is None else parse_time_limit(str(time)) or 0
+
+
+def _compose_files(given: Mapping[str, Any]) -> ComposeFiles | None:
+    def paths(key: str) -> tuple[str, ...]:
+        value = given.get(key) or ()
+        return tuple(map(text_of, value if isinstance(value, list | tuple) else [value]))
+
+    profiles = tuple(several(given.get("profiles", ())))
+    names = (given.get(key) or "" for key in ("project_name", "exit_code_from"))
+    files = ComposeFiles(paths("compose"), profiles, paths("env_files"), *names)
+    if not files.paths and files != ComposeFiles(()):
+        raise UsageError("profiles, env_files, project_name and exit_code_from need `compose`.")
+    return files if files.paths else None
 
 
 def request_of(
@@ -56,7 +74,10 @@ def request_of(
         image = os.path.abspath(image)
     if image is not None and restore is None:
         definition = str("" if definition is None else definition)
-    if (definition is None) == (restore is None):
+    compose = _compose_files(given)
+    if compose and (definition or restore is not None):
+        raise UsageError("a Compose file takes the place of a definition or a checkpoint.")
+    if not compose and (definition is None) == (restore is None):
         raise UsageError("give either a definition, such as tiny:4, or a checkpoint to restore.")
     if isinstance(words := given.get("scheduler_args", ()), str):
         raise UsageError("scheduler_args is a list of words.")
@@ -67,6 +88,7 @@ def request_of(
         "mounts": tuple(map(parse_mount, several(given.get("mounts", ())))) or None,
         "disks": tuple(map(parse_disk, several(given.get("disks", ())))) or None,
         "image": image,
+        "compose": compose,
         "kernel": optional_text(given.get("kernel")),
         "cold": bool(given.get("cold")) or None,
         "restore": optional_text(restore),

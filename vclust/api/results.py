@@ -63,6 +63,8 @@ class VmInfo:
     cpus: int
     memory: int  # MiB
     cores: Sequence[int]  # the host's CPU numbers
+    names: Sequence[str] = ()  # besides `name`, its host name first
+    addresses: Mapping[str, str] = field(default_factory=dict, hash=False)  # by network
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -6,6 +6,7 @@ A manifest stores these structures, so fields are only ever added, with defaults
 from msgspec import Struct
 
 from ..guest.command import Result
+from ..model.stack.startup import Phase
 from ..protocol.calls import Service
 
 
@@ -27,6 +28,8 @@ class KeptService(Struct, frozen=True):
     has_begun: bool  # it is past its init command
     is_stopped: bool
     log: str = ""  # a file of the checkpoint
+    phase: Phase | None = None  # if it is the one that a Compose file gives its VM
+    restarts: int = 0
 
 
 class MpiPart(Struct, frozen=True):

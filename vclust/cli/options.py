@@ -136,6 +136,38 @@ new_name = click.option("-J", "--job-name", "name", metavar="NAME", help="Name t
 restore = click.option(
     "-r", "--restore", metavar="DIR", help="Restore this checkpoint, in place of a DEFINITION."
 )
+compose = group(
+    click.option(
+        "-f",
+        "--file",
+        "paths",
+        metavar="FILE",
+        multiple=True,
+        help="Run this Compose file, in place of a DEFINITION. May be repeated.",
+    ),
+    click.option(
+        "--exit-code-from", metavar="SERVICE", help="End with this service, and with its status."
+    ),
+    click.option(
+        "--profile",
+        "profiles",
+        metavar="NAME",
+        multiple=True,
+        help="With -f: also run the services of this profile. May be repeated.",
+    ),
+    click.option(
+        "--env-file",
+        "env_files",
+        metavar="FILE",
+        multiple=True,
+        help="With -f: take variables from this file, not from .env. May be repeated.",
+    ),
+    click.option(
+        "--project-name",
+        metavar="NAME",
+        help="With -f: what its volumes' names begin with [its directory's name].",
+    ),
+)
 allocation = group(
     click.option(
         "--image",
@@ -215,8 +247,16 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def make_request(definition: str, name: str | None, options: dict[str, Any]) -> "Request":
-    from ..model.request import Request
+    from ..model.request import ComposeFiles, Request
 
+    files = given({key: options.get(key) for key in ComposeFiles.__struct_fields__})
+    options = {key: it for key, it in options.items() if key not in ComposeFiles.__struct_fields__}
+    if "paths" in files:
+        options["compose"] = ComposeFiles(**files)
+    else:  # Slurm has a --profile too
+        options["scheduler_args"] += tuple(f"--profile={it}" for it in files.pop("profiles", ()))
+        for key in files:
+            raise UsageError(f"--{key.removesuffix('s').replace('_', '-')} needs -f FILE.")
     return Request(definition, name, stated=tuple(given(options)), **given(options))
 
 

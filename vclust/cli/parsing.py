@@ -7,6 +7,8 @@ import click
 from ..model.errors import closest
 from ..model.scheduler_options import UnknownOption
 
+_IN_ITS_PLACE = ("-r", "--restore", "-f", "--file")  # of a definition
+
 
 class _Passing(click.Command):
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
@@ -55,7 +57,7 @@ class ForScheduler(_Passing):
         own: list[str] = []
         foreign: list[str] = []
         needs_word = ctx.allow_interspersed_args or not has_command  # a definition, or a command
-        needs_word &= "-r" not in known or not any(w.startswith(("-r", "--restore")) for w in args)
+        needs_word &= "-r" not in known or not any(w.startswith(_IN_ITS_PLACE) for w in args)
         needs_word &= not any(word.partition("=")[0] == "--image" for word in args)
         needs_word &= "--nodes" not in known  # doctor's list is optional
         while left:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from ..jobs.record import RETENTION_SECONDS, Job
 from ..model.definition import vm_name
 from ..model.errors import UsageError, VclustError
 from ..model.report import Reporter
+from ..model.service import older_log
+from ..model.stack.roster import Member
 from ..model.states import State
 from ..model.text import quoted
 from ..system.debug_log import ignored
@@ -144,6 +147,10 @@ class Jobs:
             {"rank": rank, "name": vm_name(rank), "state": job.vm_state(rank), **slot._asdict()}
             for rank, slot in enumerate(placement.slots if placement else ())
         ]
+        members = self.directory(job).read_roster().members if job.has_directory else ()
+        for vm, member in zip(vms, chain(members, repeat(Member(""))), strict=False):
+            vm["names"] = [*member.names]
+            vm["addresses"] = {link.network: link.address for link in member.links}
         return job, summary(job) | {"directory": job.job_dir or None, "vms": vms}
 
     def current(self, record: Job) -> Job:
@@ -223,10 +230,8 @@ class Jobs:
 
     def console_logs(self, job: Job, rank: int) -> Iterator[Path]:
         """The files of a VM's console log, the older part first."""
-        from ..vm.console import older
-
         log = self.directory(job).logs / f"{vm_name(rank)}.log"
-        return filter(Path.exists, (older(log), log))
+        return filter(Path.exists, (older_log(log), log))
 
     def output_files(self, job: Job) -> list[Path]:
         return [Path(path) for path in self.directory(job).outputs.read() or ()]

@@ -1,6 +1,5 @@
 """The services of one job."""
 
-import signal
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,12 +8,11 @@ from msgspec.structs import replace
 from ..guest.command import Command
 from ..jobs.vm_sets import fold
 from ..model.errors import UsageError, VclustError
-from ..model.service import MAX_TAGS, check_name, check_tag, log_path
+from ..model.service import MAX_TAGS, check_name, check_tag, log_path, older_log
 from ..model.task import check_surroundings, check_text, check_words
 from ..model.text import printable
 from ..protocol import calls
 from ..protocol.calls import Service, ServiceInfo
-from ..vm.console import older
 from .launcher_calls import LauncherClient
 from .run.execution import with_caller
 
@@ -60,15 +58,17 @@ class Services(LauncherClient):
         ranks: Sequence[int],
         names: Sequence[str] = (),
         tags: Sequence[str] = (),
-        number: int = signal.SIGTERM,
+        number: int = 0,
         grace: float | None = None,
     ) -> list[ServiceInfo]:
-        """Stop services, and wait until all their processes are gone. KILL follows `grace`."""
-        grace = self._jobs.settings.grace_period if grace is None else grace
+        """Stop services, and wait until all their processes are gone. KILL follows `grace`.
+
+        The defaults are a service's `stop_signal` and `stop_grace_period`, if it has them.
+        """
         check_surroundings(Command([], {}, timeout=grace or None))
         return self._ask_ranks(calls.StopServices([*ranks], [*names], [*tags], number, grace))
 
     def log_files(self, name: str, rank: int) -> Iterator[Path]:
         """A service's log files, the older first. They outlive the job."""
         log = log_path(self._jobs.directory(self.job).path, check_name(name), rank)
-        return filter(Path.exists, (older(log), log))
+        return filter(Path.exists, (older_log(log), log))

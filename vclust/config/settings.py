@@ -15,7 +15,7 @@ from .cache import read_cached
 from .files import SITE_DIR, TRUE, Text, absolute_path
 from .site import BatchFile
 
-_DIRECTORIES = ("local-dir", "job-dir", "image-dir")
+_DIRECTORIES = ("local-dir", "job-dir", "image-dir", "volume-dir")
 # The settings that the environment can give, by their variables.
 _VARIABLES = {
     "VCLUST_" + key.upper().replace("-", "_"): key
@@ -29,6 +29,7 @@ class Settings(Struct, frozen=True):
     cache_dir: Path
     job_dir: Path
     image_dir: Path
+    volume_dir: Path
     site_images: tuple[str, ...] = ("/var/lib/vclust/images",)
     nat: bool = True
     qemu: str | None = None
@@ -132,7 +133,8 @@ def load_settings() -> Settings:
     local_dir = place("local_dir") or Path(f"/tmp/vclust-{os.getuid()}")
     job_dir = place("job_dir") or state_dir
     image_dir = place("image_dir") or xdg("XDG_DATA_HOME", ".local/share") / "images"
-    settings = Settings(local_dir, state_dir, cache_dir, job_dir, image_dir)
+    volume_dir = place("volume_dir") or xdg("XDG_DATA_HOME", ".local/share") / "volumes"
+    settings = Settings(local_dir, state_dir, cache_dir, job_dir, image_dir, volume_dir)
     return replace(settings, batch=BatchSettings.from_values(batch), **options)
 
 

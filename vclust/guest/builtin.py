@@ -14,6 +14,7 @@ from contextlib import ExitStack, suppress
 from . import cloud_init, faults
 from .ports import relay
 from .setup import mounts
+from .stack import settling
 from .wire import MAX_REPLY
 
 PREFIX = "vclust:"
@@ -114,6 +115,13 @@ def _build(kind: str, order: str) -> None:
     steps.perform(kind, order)
 
 
+def _furnish(*number: str) -> None:
+    """With a number, only that copy of a file is renewed."""
+    from .stack import furnishing
+
+    furnishing.update_file(*number) if number else furnishing.furnish()
+
+
 _COMMANDS: dict[str, Callable[..., None]] = {
     "build": _build,
     "connect": _connect,
@@ -124,4 +132,6 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "list-files": _list_files,
     "unmount": mounts.set_aside,
     "resume": _resume,
+    "furnish": _furnish,
+    "await-idle": settling.await_idle,
 }

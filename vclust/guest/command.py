@@ -42,6 +42,9 @@ class Command(NamedTuple):
     is_merged: bool = False  # its stderr is its stdout
     has_input: bool = True
     cwd_variable: str = ""  # a variable to set to the directory that it starts in
+    limits: list[tuple[str, int, int]] | None = None  # as in nofile, soft, hard
+    groups: list[str] | None = None  # besides its user's own
+    stops_its_own: bool = False  # its other processes get a signal only once it has ended
 
     @property
     def key(self) -> str:

@@ -5,7 +5,8 @@ import os
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
-BIND, MOVE, RECURSIVE = 1 << 12, 1 << 13, 1 << 14  # flags of `mount`
+# Flags of `mount`.
+READ_ONLY, REMOUNT, BIND, MOVE, RECURSIVE, PRIVATE = (1 << bit for bit in (0, 5, 12, 13, 14, 18))
 _DETACH = 2
 _PR_SET_CHILD_SUBREAPER = 36
 _FSCONFIG, _FSPICK, _RECONFIGURE, _AT_FDCWD = 431, 433, 7, -100

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import pwd
+import resource
 import signal
 import termios
 from contextlib import suppress
@@ -16,6 +17,7 @@ from .programs import GUEST_PATH
 from .setup import mounts, root
 
 Stdio = tuple[int, int, int]
+_RLIMIT_LOCKS = 10  # which Python lacks
 
 # Those that the agent handles or ignores, or that its ancestors may have left ignored.
 _SIGNALS = (
@@ -114,12 +116,16 @@ def _identity(text: str) -> tuple[pwd.struct_passwd, int | None]:
     """Read `USER[:[GROUP]]`. With the colon, a number that has no account is in group 0."""
     user, colon, group = text.partition(":")
     account = _account("0" if user == "root" else user, 0 if colon else None)
-    if not group or (group.isascii() and group.isdigit()):
-        return account, int(group) if group else None
+    return account, _group(group) if group else None
+
+
+def _group(group: str) -> int:
+    if group.isascii() and group.isdigit():
+        return int(group)
     for row in read("/etc/group").split("\n"):
         name, _, number, *_ = f"{row}::".split(":")
         if name == group and number.isdecimal():
-            return account, int(number)
+            return int(number)
     raise _Refusal(126, f"there is no group {group!r}")
 
 
@@ -130,11 +136,15 @@ def _enter_vm(command: Command) -> dict[str, str]:
     # The agent's own score makes it the last choice of the out-of-memory killer.
     with suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
         score.write(b"0")
-    if account.pw_uid or group:
+    for name, soft, hard in command.limits or ():
+        _set_limit(name, soft, hard)
+    if account.pw_uid or group or command.groups:
         for fd in range(not command.has_input, 3):  # so that /dev/stdout can be opened
             os.fchown(fd, account.pw_uid, -1)
         if group is None:
             os.initgroups(account.pw_name, group := account.pw_gid)
+        if command.groups:
+            os.setgroups([*os.getgroups(), *map(_group, command.groups)])
         os.setgid(group)
         os.setuid(account.pw_uid)
     os.chdir(account.pw_dir if os.access(account.pw_dir, os.X_OK) else "/")
@@ -150,6 +160,19 @@ def _enter_vm(command: Command) -> dict[str, str]:
     if command.caller_cwd and not os.path.isabs(command.cwd or ""):
         _change_directory(command.caller_cwd)
     return root.adapted(env | command.caller_env | command.env)
+
+
+def _set_limit(name: str, soft: int, hard: int) -> None:
+    if name == "nofile":  # the kernel has no "unlimited" for these
+        most = int(read("/proc/sys/fs/nr_open"))
+        soft, hard = (most if it < 0 else it for it in (soft, hard))
+        if hard > most:
+            write("/proc/sys/fs/nr_open", str(hard))
+    try:
+        number = _RLIMIT_LOCKS if name == "locks" else getattr(resource, f"RLIMIT_{name.upper()}")
+        resource.setrlimit(number, (soft, hard))
+    except (OSError, ValueError, AttributeError) as error:
+        raise _Refusal(126, f"cannot set the ulimit {name}: {error}") from None
 
 
 def _enter_host(command: Command) -> dict[str, str]:

@@ -11,7 +11,7 @@ from ..model.stack.roster import Member, Roster
 from ..protocol.certificates import MEMBER
 from ..system.debug_log import ignored
 from ..system.directories import make_directory
-from ..system.files import await_shared, refresh, remove_tree
+from ..system.files import await_shared, entries, refresh, remove_tree
 from ..system.privacy import make_private
 from ..system.records import Stored, read_record, update_record, write_record
 from .record import Job
@@ -19,6 +19,7 @@ from .record import Job
 # Each has one writer: the launcher, the submitter, and readers who learn of the end elsewhere.
 # Only a launcher that can make no file writes into the submitter's.
 RECORD, SUBMITTED, OUTCOME = "job.json", "submitted.json", "outcome.json"
+LINKS_PREFIX = ".vclust-"  # of such a directory, if it has to be beside the file
 ELSEWHERE = "Set `job-dir` in config.yaml, or VCLUST_JOB_DIR, to a place that can be private."
 
 
@@ -30,6 +31,7 @@ class JobDirectory:
         self.request = path / "request.json"
         self.default_task_log = str(path / "tasks.jsonl")
         self.debug_logs = path / "debug"
+        self.linked_files = path / "files"  # a directory for each single file that a VM shares
         self.ssh = path / "ssh"
         self.ssh_secret = Stored(self.ssh / "secret.json", "secret", str)
         # The node agents', in the order of the hosts, once all have started.
@@ -40,10 +42,12 @@ class JobDirectory:
         self.notices = Stored(path / "notices.json", "texts", list[str])
         # A batch job's stdout file, and its stderr file if that is another.
         self.outputs = Stored(path / "outputs.json", "files", list[str])
-        # When VMs were last seen writing to their drives, so that its end must not be forced.
+        # When it was last seen shutting down in order, so that its end must not be forced.
         self.shutting_down_at = Stored(path / "shutdown.json", "at", float)
         self.task_logs = Stored(path / "task-logs.json", "logs", list[str])
         self._placement = Stored(path / "placement.json", "slots", list[Run])
+        # Only with a Compose file: whether its services' logs are the job's output too.
+        self.echoes_services = Stored(path / "services.json", "echoes", bool)
         self.roster = Stored(path / "roster.json", "roster", Roster)
 
     @classmethod
@@ -122,6 +126,12 @@ class JobDirectory:
             )
 
     def forget_key(self) -> None:
+        """Remove what must not outlast the job: its secrets, and its links to the user's files."""
+        for place in entries(self.linked_files):
+            if place.is_symlink() and place.readlink().name.startswith(LINKS_PREFIX):
+                remove_tree(place.readlink())
+        if self.linked_files.exists():
+            remove_tree(self.linked_files)
         if self.ssh.exists():
             remove_tree(self.ssh)
         for secret in (self.path / MEMBER, self.environment.path):

@@ -9,7 +9,15 @@ from ..model.definition import vm_name
 from ..model.errors import VclustError
 from ..model.placement import Endpoint
 from ..model.states import VmState
-from ..node.messages import GoOn, Introductions, Order, RunVms, StopRanks, WarnRanks
+from ..node.messages import (
+    GoOn,
+    Introductions,
+    Order,
+    ReleaseServices,
+    RunVms,
+    StopRanks,
+    WarnRanks,
+)
 from ..node.plan import Plan
 from ..protocol import events
 from ..protocol.envelope import Message, Notice, line
@@ -82,6 +90,14 @@ class Agents:
     def warn(self, number: int, is_for_script: bool = False) -> None:
         if not self._unlinked:
             self._order(WarnRanks(number, is_for_script))
+
+    def release_services(self, ranks: list[int]) -> None:
+        if ranks:
+            self._order(ReleaseServices(ranks))
+
+    @property
+    def are_introduced(self) -> bool:
+        return self._unwatched is not None
 
     def watch(self, most: int | None = None) -> None:
         """Stay connected to that many more of the agents, by default all."""
@@ -171,7 +187,9 @@ class Agents:
             case events.Loaded(rank):
                 self._unloaded.discard(rank)
                 self._run_if_loaded()
-            case events.VmChanged(state=VmState.RUNNING) if self._unlinked:
+            case events.VmChanged(state=VmState.RUNNING) | events.ServiceChanged() if (
+                self._unlinked
+            ):
                 self._withheld.append(event)
             case events.DrivesClosed(rank, fault):
                 self._drive_faults[rank] = fault
@@ -198,6 +216,11 @@ class Agents:
             self._order(GoOn())
         self._term_count = 0
 
+    def _write_roster(self, site_networks: int) -> None:
+        directory, placement = self._allocation.directory, self._allocation.placement
+        roster = self._plan.roster(placement, str(directory.path), site_networks)
+        directory.roster.write(roster, durable=False)
+
     async def _introduce(self, greetings: list[events.Listening]) -> None:
         if sharing := [it.endpoint.host for it in greetings if it.shares_cores]:
             text = (
@@ -207,6 +230,7 @@ class Agents:
         allocation = self._allocation
         try:
             endpoints = await asyncio.to_thread(allocation.introduce, greetings)
+            await asyncio.to_thread(self._write_roster, greetings[0].site_networks)
             await self._on_introduced(endpoints)
         except VclustError as error:
             self._hear(events.Failed(str(error)))

@@ -42,6 +42,7 @@ from .server import Server
 
 if TYPE_CHECKING:
     from ..tasks.server import TaskServer
+    from .stack import Conductor
 
 _DIRECTORY_CHECK_SECONDS = 5
 
@@ -64,7 +65,16 @@ class Launcher:
         self._commands = commands
         self._reporter = reporter
         self._log = JobLog(self._directory, reporter)
-        self._life = Lifecycle(allocation.job.vm_count, len(commands))
+        stack = plan.request.stack
+        has_last_word = bool(stack and stack.exit_code_from)  # that service counts as a command
+        self._life = Lifecycle(allocation.job.vm_count, len(commands) + has_last_word)
+        self.conductor: Conductor | None = None
+        if stack:
+            from . import stack as conducting
+
+            is_work = not commands and bool(has_last_word or (batch and batch.token))
+            facts = self._life, self._log, self._directory, is_work
+            self.conductor = conducting.Conductor(stack, *facts)
         self._life.pending = allocation.job.state is State.PENDING
         end_script = partial(self.warn_ranks, signal.SIGTERM, True) if plan.request.ckpt else None
         self._running = HostCommands(allocation, attached, self._on_exit, reporter, end_script)
@@ -80,6 +90,7 @@ class Launcher:
         self.grace = plan.grace
         self.open_store = allocation.open_store
         self.drive_fault = ""  # why drives may lack data, once the job has ended
+        self.on_ready: Callable[[Job], object] | None = None  # in a thread, before any command
         self._settled = threading.Event()  # ready, or released
         self.released = threading.Event()
         self._start = Resumption(allocation, self._log, plan, batch or BatchWork())
@@ -177,6 +188,8 @@ class Launcher:
                 if not self._life.ending:
                     self._plan = await asyncio.to_thread(held.enter_context, self._start.holding())
                     self._life.leave_off(self._plan.ranks_off)
+                    if self.conductor:
+                        await self.conductor.begin(self._plan.ranks_off)
                     self._last_news = time.monotonic()
                     introduced = partial(server.open_port, self._directory, allocation.ports)
                     agents = Agents(allocation, self._plan, self._on_event, introduced)
@@ -185,6 +198,9 @@ class Launcher:
                     ending.push_async_callback(agents.stop)
                     ending.push_async_callback(asyncio.to_thread, self._conclude)
                     ending.push_async_callback(self._close_drives, agents)
+                    if self.conductor:
+                        on_wait = partial(self._note_shutdown, "stopping the services")
+                        ending.push_async_callback(self.conductor.stop, agents, on_wait)
                     ending.push_async_callback(self._close_tasks)
                     ending.push_async_callback(server.close, grace)
                     ending.push_async_callback(asyncio.to_thread, self._running.stop, grace)
@@ -232,7 +248,7 @@ class Launcher:
 
     async def _publish(self) -> None:
         life, before = self._life, self.job
-        if life.state is State.RUNNING and not before.started_at:
+        if life.ready and not life.ending and not self.saving.has_begun:
             await self.saving.begin()
         is_starting = life.state is State.RUNNING and not before.started_at
         if is_starting:
@@ -249,6 +265,8 @@ class Launcher:
         if is_starting and self._agents:
             self._reporter.progress(None)
             self._ready.set()
+            if self.on_ready:
+                await asyncio.to_thread(self.on_ready, self.job)
             for command in self._commands:
                 await asyncio.to_thread(self._running.start, command)
             self._settled.set()
@@ -268,13 +286,14 @@ class Launcher:
             await self._tasks.close()
 
     async def _close_drives(self, agents: Agents) -> None:
-        async def on_wait() -> None:
-            self._reporter.progress("shutting down the VMs that have drives")
-            with ignored(VclustError):
-                await asyncio.to_thread(self._directory.shutting_down_at.write, time.time(), False)
-
         if self._life.ready:
+            on_wait = partial(self._note_shutdown, "shutting down the VMs that have drives")
             self.drive_fault = await agents.close_drives(on_wait)
+
+    async def _note_shutdown(self, doing: str) -> None:
+        self._reporter.progress(doing)
+        with ignored(VclustError):
+            await asyncio.to_thread(self._directory.shutting_down_at.write, time.time(), False)
 
     def _result(self) -> tuple[Job, bool]:
         """The job as it has ended, and whether it is to start again."""
@@ -367,6 +386,9 @@ class Launcher:
         match event:
             case events.VmChanged():
                 self._on_vm_change(event)
+            case events.ServiceChanged() if self.conductor and self._agents:
+                self._agents.release_services(self.conductor.hear(event))
+                self._show_boots()
             case events.VmCrashed(rank, reason, last_words):
                 self._log.stall(rank, reason, last_words)
             case Working(text):
@@ -395,8 +417,10 @@ class Launcher:
             self._log.stall(rank, reason, change.last_words)
         elif reason and state is not VmState.FAILED:
             self._log.record(f"{vm_name(rank)} {reason}")
-        if not self._life.ready:
-            self._show_boots()
+        self._show_boots()
 
     def _show_boots(self) -> None:
-        self._log.progress(f"starting: {self._life.booted_count} of {self.job.vm_count} ready")
+        if not self._life.ready:
+            self._log.progress(f"starting: {self._life.booted_count} of {self.job.vm_count} ready")
+        elif self.conductor and self._life.awaits_services:
+            self._log.progress(self.conductor.progress)

@@ -23,6 +23,7 @@ class Template(NamedTuple):
     cpus: int = 1  # unless the request says otherwise
     is_fixed: bool = False  # by a checkpoint, whatever the request says
     full_node: bool = False
+    networks: tuple[str, ...] = ()  # empty: the default one
 
 
 BUILT_IN = {

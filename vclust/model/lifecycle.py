@@ -75,7 +75,8 @@ class Lifecycle:
         self._fault = ""
         self.unusual: dict[int, VmState] = {}
         self.pending = False
-        self.ready = False
+        self.ready = False  # its VMs are
+        self.awaits_services = False  # those of its Compose file
         self.ending: Ending | None = None
 
     @property
@@ -88,7 +89,7 @@ class Lifecycle:
             return State.ENDING
         if self.pending:
             return State.PENDING
-        return State.RUNNING if self.ready else State.STARTING
+        return State.RUNNING if self.ready and not self.awaits_services else State.STARTING
 
     def end(self, ending: Ending) -> None:
         self.ending = self.ending or ending

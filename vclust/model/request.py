@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from .definition import BUILT_IN, Template, parse_definition
 from .errors import UsageError
+from .stack.project import Project
 from .text import quoted
 from .units import parse_size
 
@@ -95,6 +96,16 @@ def check_job_name(name: str) -> None:
         )
 
 
+class ComposeFiles(Struct, frozen=True):
+    """The files that stand in place of a definition, and how to read them."""
+
+    paths: tuple[str, ...]
+    profiles: tuple[str, ...] = ()
+    env_files: tuple[str, ...] = ()
+    project_name: str = ""
+    exit_code_from: str = ""
+
+
 class Request(Struct, frozen=True):
     definition: str
     name: str | None = None
@@ -121,6 +132,8 @@ class Request(Struct, frozen=True):
     ckpt_every: int | None = None  # seconds
     ckpt_margin: int | None = None  # seconds
     max_restarts: int | None = None
+    compose: ComposeFiles | None = None
+    stack: Project | None = None  # what those say. Each service is a template of the definition
     built_disk: tuple[tuple[str, ...], int] | None = None  # for `image build`: layers and size
 
     def memory(self, template: Template) -> int:
@@ -134,7 +147,7 @@ class Request(Struct, frozen=True):
 
     @property
     def most_cpus(self) -> int:
-        """The CPUs of the largest template, which every rank is given."""
+        """The CPUs of the largest template."""
         return max(map(self.cpus_of, self.catalogue))
 
     def templates(self) -> tuple[Template, ...]:

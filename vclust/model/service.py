@@ -10,14 +10,15 @@ from .text import quoted
 
 MAX_SERVICES = 256  # in one VM
 MAX_TAGS = 32
+HEALTHCHECK_MARK = "VCLUST_HEALTHCHECK"  # a variable of each such command
 
 
 def check_name(name: str) -> str:
-    """Check a service's name. It begins with a letter, so that it is never a task's id."""
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_.-]{0,63}", name):
+    """Check a service's name. It is more than digits, so that it is never a task's id."""
+    if not isinstance(name, str) or not re.fullmatch(r"(?![0-9]+$)\w[\w.-]{0,63}", name, re.A):
         raise UsageError(
             f"{quoted(str(name))} is not a service's name.",
-            "Use a letter, and then up to 63 letters, digits, '_', '.' and '-'.",
+            "Use up to 64 letters, digits, '_', '.' and '-', and begin with a letter.",
         )
     return name
 
@@ -41,3 +42,8 @@ def parse_signal(value: str | int) -> int:
 
 def log_path(job_dir: Path, name: str, rank: int) -> Path:
     return job_dir / f"logs/services/{name}.{vm_name(rank)}.log"
+
+
+def older_log(log: Path) -> Path:
+    """Where a service's log or a console's goes when it is full."""
+    return log.with_name(log.name + ".1")

@@ -1,4 +1,4 @@
-"""The private network of a cluster's VMs on one host: a learning Ethernet switch.
+"""A private network of a cluster's VMs, on one host: a learning Ethernet switch.
 
 Each port is a socket pair with one QEMU, so there is no address that another cluster could join.
 A trunk is a port to another host's switch. All hosts are joined directly, so no frame passes from
@@ -76,7 +76,7 @@ class Port:
 
 class Switch:
     def __init__(self, reactor: Reactor, network: int = 0) -> None:
-        self.network = network  # the number of the VMs' card that it serves
+        self.network = network  # its number in the cluster
         self._reactor = reactor
         self._learnt: dict[bytes, Port] = {}
         self._of_rank: dict[int, Port] = {}

@@ -36,7 +36,16 @@ from ..vm.devices import Drive
 from .clients import ClientServer
 from .control import ControlServer
 from .host_rank import HostRank
-from .messages import GoOn, Introductions, LaterOrder, Order, RunVms, StopRanks, WarnRanks
+from .messages import (
+    GoOn,
+    Introductions,
+    LaterOrder,
+    Order,
+    ReleaseServices,
+    RunVms,
+    StopRanks,
+    WarnRanks,
+)
 from .rank import Node, OffRank, Rank
 from .step_signals import StepSignals
 
@@ -116,6 +125,10 @@ class _Agent:
                     rank.warn(number, self._plan.script_key if is_for_script else "")
             case RunVms():
                 self._all_loaded.set()
+            case ReleaseServices(ranks):
+                for number in self._ranks.keys() & ranks:
+                    if service := self._ranks[number].own_service:
+                        service.released.set()
             case GoOn() if self._signals:
                 self._signals.go_on()
 
@@ -242,7 +255,9 @@ class _Agent:
             if node.plan.request.ckpt:
                 spec = savable(node.settings, qemu, spec)
             found[wanted] = qemu, with_nat(node.settings, spec, reporter)
-        warm_images, self._network = WarmImages(node), Forwarder()
+        used = {link.number for member in node.roster.members for link in member.links}
+        self._network = Forwarder(used - set(range(len(node.networks))))
+        warm_images = WarmImages(node)
         held.push_async_callback(warm_images.close)
         for rank, wanted in planned.items():
             self._ranks[rank] = vm = VmRank(node, rank, *found[wanted], warm_images, self._network)

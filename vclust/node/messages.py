@@ -47,11 +47,17 @@ class RunVms(Message, frozen=True):
     """Every VM of the checkpoint has been loaded."""
 
 
+class ReleaseServices(Message, frozen=True):
+    """All that the services of those ranks depend on is there."""
+
+    ranks: list[int]
+
+
 class GoOn(Message, frozen=True):
     """The answer to `Terminated`, if that TERM was only a warning."""
 
 
-LaterOrder = StopRanks | WarnRanks | RunVms | GoOn
+LaterOrder = StopRanks | WarnRanks | RunVms | ReleaseServices | GoOn
 
 
 class EndAgent(Message, frozen=True):

@@ -3,9 +3,13 @@
 from msgspec import Struct
 
 from ..checkpoints.work import RankWork
+from ..model.errors import VclustError
 from ..model.placement import Placement, Slot
 from ..model.request import Request
-from ..vm.devices import Drive
+from ..model.stack.roster import Roster
+from ..model.stack.wiring import roster_for
+from ..system.debug_log import ignored
+from ..vm.devices import Card, Drive
 from ..vm.spec import SavedVm, VmSpec
 
 
@@ -23,7 +27,17 @@ class Plan(Struct, frozen=True):
 
     def spec(self, rank: int, slot: Slot) -> VmSpec:
         """The spec of a rank that is a VM."""
-        return self.saved[rank].spec if self.saved else self.specs[slot.template]
+        if self.saved:
+            return self.saved[rank].spec
+        spec = self.specs[slot.template]
+        return spec.with_volumes_of(rank) if self.request.stack else spec
+
+    def roster(self, placement: Placement, job_dir: str, site_networks: int) -> Roster:
+        """The names and addresses of the VMs. This may read each one's user-data."""
+        slots = enumerate(placement.slots)
+        names = [_host_names(self.spec(r, it), r, job_dir) if it.is_vm else () for r, it in slots]
+        cards = max((len(vm.spec.all(Card)) for vm in self.saved), default=site_networks)
+        return roster_for(self.request, names, max(cards, 1))
 
     def work_of(self, rank: int) -> RankWork:
         return self.work[rank] if self.work else RankWork()
@@ -50,3 +64,12 @@ class Plan(Struct, frozen=True):
     @property
     def ranks_off(self) -> list[int]:
         return [rank for rank, vm in enumerate(self.saved) if vm.is_off]
+
+
+def _host_names(spec: VmSpec, rank: int, job_dir: str) -> tuple[str, ...]:
+    if spec.user_data.file:
+        from ..vm.boot.user_data import read_user_data
+
+        with ignored(VclustError):  # the VM's own host reports that
+            return read_user_data(spec.for_rank(rank, job_dir).user_data.file, ()).host_names
+    return spec.user_data.host_names

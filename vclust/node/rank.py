@@ -15,11 +15,14 @@ from ..guest.wire import NUMBER, Kind
 from ..jobs.record import Job
 from ..model.errors import VclustError
 from ..model.placement import Placement
+from ..model.stack.hosts import HostsFiles
+from ..model.stack.project import StackService
+from ..model.stack.roster import Roster
+from ..model.stack.wiring import has_own_networks
 from ..model.states import VmState
 from ..protocol.events import Event, VmChanged
 from ..protocol.streams import COPY_MARK
 from ..system.children import Children
-from ..system.debug_log import ignored
 from .commands.channel import Channel
 from .commands.session import FROZEN, Session
 from .plan import Plan
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
     from ..privileged.messages import HostNetwork
     from .commands.background import BackgroundCommand
     from .commands.services import RunningService
+    from .stack.service import StackServiceRun
     from .vm.saving.boot_files import BootFiles
 
 _BUILT_IN = "vclust:"  # begins the names of the guest agent's own commands
@@ -73,23 +77,21 @@ class Node:
         return BootFiles(self.settings)
 
     @cached_property
-    def aliases(self) -> dict[str, int]:
-        """The names that user-data gives, each with the first rank that has it."""
-        found: dict[str, int] = {}
-        for rank, slot in enumerate(self.placement.slots):
-            if not slot.is_vm:
-                continue
-            spec = self.plan.spec(rank, slot)
-            user_data = spec.user_data
-            if user_data.file:
-                from ..vm.boot.user_data import read_user_data
+    def roster(self) -> Roster:
+        return self.plan.roster(self.placement, str(self.job_dir), len(self.networks))
 
-                with ignored(VclustError):  # its own host reports that
-                    path = spec.for_rank(rank, str(self.job_dir)).user_data.file
-                    user_data = read_user_data(path, ())
-            for name in user_data.host_names:
-                found.setdefault(name, rank)
-        return found
+    @cached_property
+    def hosts_files(self) -> HostsFiles:
+        return HostsFiles(self.roster)
+
+    @cached_property
+    def least_cards(self) -> int:
+        """A VM has a card on each of the site's networks, unless it says which it is on."""
+        return 0 if has_own_networks(self.plan.request) else len(self.networks)
+
+    def service_of(self, rank: int) -> StackService | None:
+        name, stack = self.placement.slots[rank].template, self.plan.request.stack
+        return next((it for it in stack.services if it.name == name), None) if stack else None
 
 
 class Rank(ABC):
@@ -107,6 +109,7 @@ class Rank(ABC):
         self.has_panicked = self._has_run = False
         self.services: dict[str, RunningService] = {}
         self.joinable: dict[str, BackgroundCommand] = {}  # by `service NAME` or `task ID`
+        self.own_service: StackServiceRun | None = None  # that its Compose file gives it
         self._life = asyncio.create_task(self._live())
 
     @property
@@ -124,6 +127,8 @@ class Rank(ABC):
             "VCLUST_RANK": str(self._rank),
             "VCLUST_COUNT": str(job.vm_count),
         }
+        if self.own_service and not is_vclusts(command):
+            command = self.own_service.surround(command)
         return command._replace(env=identity | command.env)
 
     def open(self, channel: Channel) -> None:
@@ -165,6 +170,8 @@ class Rank(ABC):
         """TERM every process, wait out the grace period, KILL, and release the rank."""
         self._life.cancel()
         await asyncio.wait([self._life])
+        if self.own_service:
+            await self.own_service.close()
         self._gone = self._gone or "was released, as its job ended"
         await self._wind_down()
         self._lose_commands(self._gone)
@@ -200,6 +207,8 @@ class Rank(ABC):
         for channel in waiting:
             if not channel.finished:
                 session.open(channel)
+        if self.own_service:
+            self.own_service.on_boot()
         self._report(VmState.RUNNING)
 
     def _on_frozen(self, is_frozen: bool) -> None:
@@ -212,10 +221,14 @@ class Rank(ABC):
     def _ready_without_agent(self, reason: str) -> None:
         self._unable, self._has_run = reason, True
         self._lose_commands(reason)
+        if self.own_service:
+            self.own_service.on_boot()
         self._report(VmState.RUNNING)
 
     def _lose_session(self, reason: str, last_words: str = "") -> None:
         session, self._session = self._session, None
+        if self.own_service and (session or self._gone):
+            self.own_service.on_down(self._gone)
         if session:
             session.lose_commands(reason, last_words.encode(), self.has_panicked)
 

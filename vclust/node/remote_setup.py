@@ -70,10 +70,10 @@ class RemoteSetup:
         if self._hosts.has_helper:
             self._take_handover()
         slots, here = list(self._placement.slots), self._placement.ranks_on(self.host)
-        self._cores, self._must_share = self._deal(len(here), max(slots[r].cpus for r in here))
+        self._cores, self._must_share = self._deal([slots[rank].cpus for rank in here])
         for rank, cpus in zip(here, self._cores, strict=True):
             slots[rank] = slots[rank]._replace(cores=cpus)
-        return directory.path, Placement(slots)
+        return directory.path, Placement(slots, self._placement.hosts)
 
     async def open(
         self, clients: ClientServer, control: ControlServer, network: "Forwarder | None"
@@ -83,7 +83,7 @@ class RemoteSetup:
         listener, context = tls.listen(ports), tls.context(self._job_dir, server=True)
         in_background(tls.accept_all(listener, context, partial(self._serve, clients, control)))
         trunk_port, trunk_address, etcd_port = 0, "", 0
-        if network and not self.networks:
+        if network and network.has_switch:
             trunk_port = network.listen(self._job_dir, ports)
             if interface and self._placement.host_count > 1:
                 trunk_address = address_on(interface)
@@ -97,11 +97,11 @@ class RemoteSetup:
         endpoint = Endpoint(
             self.host, host_name(), "", port, path, etcd_port, trunk_port, trunk_address
         )
-        return Listening(endpoint, tuple(self._cores), self._must_share)
+        return Listening(endpoint, tuple(self._cores), self._must_share, len(self.networks))
 
     async def link(self, network: "Forwarder", endpoints: list[Endpoint]) -> None:
         """Join the switches of all earlier hosts. Later ones join this."""
-        if not self.networks:
+        if network.has_switch:
             await network.link(self._job_dir, endpoints[: self._index])
 
     async def flush(self, seconds: float) -> None:
@@ -120,15 +120,15 @@ class RemoteSetup:
             relay.add_done_callback(self._relays.discard)
             await clients.serve(theirs)
 
-    def _deal(self, count: int, each: int) -> tuple[list[tuple[int, ...]], bool]:
+    def _deal(self, sizes: list[int]) -> tuple[list[tuple[int, ...]], bool]:
         allowed = resources.allowed_cpus()
         if self.host in self._hosts.cpus:
             granted = self._hosts.cpus[self.host]
         elif len(allowed) <= self._hosts.slots[self.host]:
             granted = allowed
         else:  # other jobs have some of these, and nothing says which
-            return [allowed] * count, False
-        return deal(topology.cores(allowed), granted, count, each)
+            return [allowed] * len(sizes), False
+        return deal(topology.cores(allowed), granted, sizes)
 
     def _take_handover(self) -> None:
         path = os.environ.get(HANDOVER_VARIABLE)

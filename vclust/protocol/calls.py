@@ -90,7 +90,7 @@ class ServiceInfo:
 
     name: str
     vm: str
-    state: str  # running, stopped, or ended by itself
+    state: str  # running, stopped, or ended by itself; a Compose file's also waiting or restarting
     tags: list[str]
     command: list[str]
     pty: bool
@@ -101,6 +101,8 @@ class ServiceInfo:
     reason: str | None = None
     cpu_time: float | None = None
     peak_memory: int | None = None
+    health: str | None = None  # starting, healthy or unhealthy, if it has a healthcheck
+    restarts: int = 0
 
 
 class ServiceStart(Message, frozen=True):
@@ -123,8 +125,8 @@ class ListServices(RankCall[ServiceInfo], frozen=True):
 class StopServices(RankCall[ServiceInfo], frozen=True):
     names: list[str]
     tags: list[str]
-    signal: int
-    grace: float
+    signal: int  # 0: the service's own
+    grace: float | None  # None: the service's own
 
 
 RankCalls = Reset | SaveDisk | StartService | ListServices | StopServices

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..model.placement import Endpoint
+from ..model.stack.startup import Phase
 from ..model.states import VmState
 from ..system import codec
 from ..system.debug_log import ignored
@@ -27,6 +28,7 @@ class Listening(Message, frozen=True):
     endpoint: Endpoint
     cores: tuple[tuple[int, ...], ...]  # the CPUs of each of its ranks
     shares_cores: bool = False
+    site_networks: int = 0
 
 
 class Linked(Message, frozen=True):
@@ -61,6 +63,17 @@ class VmCrashed(Message, frozen=True):
     rank: int
     reason: str
     last_words: str
+
+
+class ServiceChanged(Message, frozen=True):
+    """The service that a Compose file gives the rank has come to that phase."""
+
+    rank: int
+    phase: Phase
+    status: int = 0  # of its last run
+    reason: str = ""
+    last_words: str = ""  # from its log and its healthcheck
+    logged: int | None = None  # in a restored VM's first report: the size of the log so far
 
 
 class DrivesClosed(Message, frozen=True):
@@ -104,6 +117,7 @@ Event = (
     | Vanished
     | VmChanged
     | VmCrashed
+    | ServiceChanged
     | DrivesClosed
     | Signalled
     | Terminated

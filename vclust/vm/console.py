@@ -3,15 +3,12 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from ..model.service import older_log
 from ..system.debug_log import ignored
 
 # The log and its predecessor are each at most this long.
 LOG_SIZE = 1 << 20
 _TAIL_SIZE = 16 << 10
-
-
-def older(log: Path) -> Path:
-    return log.with_name(log.name + ".1")
 
 
 class Console:
@@ -29,7 +26,7 @@ class Console:
             listener(data)
         with ignored(OSError):  # a full disk costs the log, not the VM
             if self._size + len(data) > LOG_SIZE:
-                self._log.replace(older(self._log))
+                self._log.replace(older_log(self._log))
                 self._size = 0
             with self._log.open("ab") as file:
                 self._size += file.write(data)

@@ -59,7 +59,7 @@ class _Nic(Device, frozen=True):
 class Card(_Nic, frozen=True, tag="card"):
     """A network card on one of the cluster's private networks."""
 
-    network: int = 0
+    network: int = 0  # its place among the VM's cards. The roster says which network that is
     mac_rank: int = BLANK  # a clone starts with its warm image's address, and then changes it
 
     def arguments(self, backend: str) -> Options:
@@ -180,10 +180,25 @@ class Drive(_Disk, frozen=True, tag="drive"):
     format: str  # empty: raw, by default
     is_locked: bool = False  # by QEMU, if its host finds that it can
 
+    @property
+    def title(self) -> str:
+        return f"the persistent drive {self.path}"
+
     def arguments(self, backend: str) -> Options:
         name, sharing = f"drive{self.index}", ",share-rw=on" if self.mmp == "cluster" else ""
         yield blockdev(block_node(name, backend, self.cache, None, self.format, self.is_locked))
         yield from self._disk(name, self.index + 1, sharing)
+
+
+class VolumeDisk(Drive, frozen=True, tag="volume"):
+    """The disk of a named volume. Of the VMs of its template, only one has it."""
+
+    volume: str = ""
+    owner: int = 0  # a rank
+
+    @property
+    def title(self) -> str:
+        return f"the volume {self.volume} ({self.path})"
 
 
 class CloudInitDisk(Device, frozen=True, tag="cloud-init-disk"):
@@ -221,5 +236,5 @@ class Share(Device, frozen=True, tag="share"):
 
 
 AnyDevice = (AgentPort | Card | NatCard | Controller | Video | Share) | (
-    RootDisk | SpareRoot | Drive | BlankDisk | CloudInitDisk | ModulesDisk
+    RootDisk | SpareRoot | Drive | VolumeDisk | BlankDisk | CloudInitDisk | ModulesDisk
 )

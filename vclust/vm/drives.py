@@ -15,7 +15,7 @@ from ..model.errors import UsageError, os_errors_as
 from ..system.debug_log import ignored
 from ..system.records import Stored, write_record
 from . import drive_locks
-from .devices import Drive
+from .devices import Drive, VolumeDisk
 from .spec import SavedVm
 
 
@@ -23,7 +23,7 @@ def checked_drive(drive: Drive) -> Drive:
     """The drive as QEMU is to open it. Its format is never guessed: a guest can fake a header."""
     if not os.access(drive.path, os.R_OK | os.W_OK):
         fault = "may not be written" if os.path.exists(drive.path) else "is not there"
-        raise UsageError(f"the persistent drive {drive.path} {fault}.")
+        raise UsageError(f"{drive.title} {fault}.")
     format_of(drive.path, drive.format or "raw")
     with open(drive.path, "rb") as file:
         if not drive.format and file.read(4) == QCOW2:
@@ -50,6 +50,8 @@ def attached(drive: Drive, job_id: str, job_dir: Path, vm: str) -> Iterator[None
             is_friend = other.job_dir == str(job_dir) and other.mmp == "cluster"
             if path != own and not (is_friend and drive.mmp == "cluster"):
                 holder = other.holder or f"another user's job (see {path})"
+                if isinstance(drive, VolumeDisk):
+                    raise UsageError(f"the volume {drive.volume} is in use by {holder}.")
                 raise UsageError(f"the drive {drive.path} is attached to {holder}; see `mmp`.")
         if drive_locks.is_held(drive.path, may_share=drive.mmp == "cluster"):
             raise UsageError(f"another program holds the drive {drive.path}.", "End that first.")
@@ -87,6 +89,6 @@ def check_unchanged(vm: SavedVm, progress: Progress) -> None:
             first.write(now)
         elif now != expected:
             raise UsageError(
-                f"the drive {drive.path} has been written to since the checkpoint, and the "
+                f"{drive.title} has been written to since the checkpoint, and the "
                 "restored VM would corrupt it."
             )

@@ -25,6 +25,7 @@ from .devices import (
     Share,
     SpareRoot,
     Video,
+    VolumeDisk,
 )
 from .qemu.binary import Qemu
 from .spec import Boot, VmSpec
@@ -56,7 +57,7 @@ def disk_devices(
 
 
 def can_have_late_devices(spec: VmSpec, qemu: Qemu) -> bool:
-    """Whether its shares and blank disks can be left out of its warm image.
+    """Whether its shares, blank disks and volumes can be left out of its warm image.
 
     Its agent must know to look for them, and no other device may depend on their addresses.
     """
@@ -71,11 +72,12 @@ def laid_out(spec: VmSpec, qemu: Qemu, network_count: int, is_new: bool = True) 
         return spec
     cards = spec.all(Card)
     cards += [replace(cards[0], network=number) for number in range(len(cards), network_count)]
-    special = AgentPort | Card | Share | BlankDisk | Video
+    special = AgentPort | Card | Share | BlankDisk | VolumeDisk | Video
     first = AgentPort(), *cards, *(it for it in spec.devices if not isinstance(it, special))
     is_late = is_new and can_have_late_devices(spec, qemu)
     wants_spares = not is_late and qemu.can_share and not spec.uses_virtiofs
     last: list[AnyDevice] = [*_with_spares(spec.all(Share), wants_spares), *spec.all(BlankDisk)]
+    last += spec.all(VolumeDisk)
     slots = _free_slots(spec, qemu)
     placed: list[AnyDevice] = [
         replace(it, slot=next(slots)) if it.takes_slot else it for it in first

@@ -19,7 +19,18 @@ from .boot.container import ContainerBoot
 from .boot.disk import DiskBoot
 from .boot.hostfs import HostfsBoot
 from .boot.initramfs import InitramfsBoot
-from .devices import AnyDevice, BlankDisk, Card, Device, Drive, NatCard, Share, ShareKind, SpareRoot
+from .devices import (
+    AnyDevice,
+    BlankDisk,
+    Card,
+    Device,
+    Drive,
+    NatCard,
+    Share,
+    ShareKind,
+    SpareRoot,
+    VolumeDisk,
+)
 
 D = TypeVar("D", bound=Device)
 Boot = InitramfsBoot | ContainerBoot | HostfsBoot | DiskBoot | CloudInitBoot
@@ -93,7 +104,8 @@ class VmSpec(Struct, frozen=True):
     @property
     def can_be_cloned(self) -> bool:
         """Once it is laid out. Only 9p and what has no state of the host's fit in a warm image."""
-        needy = [*self.all(BlankDisk), *(it for it in self.all(Share) if it.kind == "virtiofs")]
+        needy: list[Device] = [*self.all(BlankDisk), *self.all(VolumeDisk)]
+        needy += (it for it in self.all(Share) if it.kind == "virtiofs")
         return all(device.is_late and device.can_be_saved for device in needy)
 
     def with_boot(self, **changes: object) -> "VmSpec":
@@ -107,6 +119,10 @@ class VmSpec(Struct, frozen=True):
 
     def with_share_kind(self, kind: ShareKind, can_migrate: bool = False) -> "VmSpec":
         return self.with_each(Share, lambda it: replace(it, kind=kind, can_migrate=can_migrate))
+
+    def with_volumes_of(self, rank: int) -> "VmSpec":
+        kept = (it for it in self.devices if not isinstance(it, VolumeDisk) or it.owner == rank)
+        return replace(self, devices=tuple(kept))
 
     def with_mac_of(self, rank: int) -> "VmSpec":
         return self.with_each(Card, lambda card: replace(card, mac_rank=rank))

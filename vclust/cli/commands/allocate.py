@@ -17,9 +17,10 @@ _USAGE = "[OPTIONS] DEFINITION [-- COMMAND...]"
 
 
 def _definition(words: tuple[str, ...], given: dict[str, Any]) -> str:
-    if given["restore"] is not None:
+    if given["restore"] is not None or given["paths"]:
         if words:
-            raise UsageError("a checkpoint has its own definition.", f"Drop {words[0]}.")
+            source = "a Compose file" if given["paths"] else "a checkpoint"
+            raise UsageError(f"{source} has its own definition.", f"Drop {words[0]}.")
         return ""
     if not words and given["image"] is not None:
         return ""
@@ -53,6 +54,7 @@ def _print_id(job_id: str) -> None:
 )
 @options.new_name
 @options.restore
+@options.compose
 @options.allocation
 def alloc(
     words: tuple[str, ...], command: list[str], detach: bool, name: str | None, **rest: Any
@@ -63,6 +65,9 @@ def alloc(
     `template list`, tiny (a small Linux VM), hostfs (a VM with this host's system) or host (a rank
     with no VM). With --image, DEFINITION may be a count, and is 1 if left out. Under a scheduler,
     any other option is passed on to it.
+
+    With -f, each service is a VM. The cluster is ready when they are healthy, and their ports are
+    forwarded to this host.
     """
     request = options.make_request(_definition(words, rest), name, rest)
     reporter = TerminalReporter()
@@ -77,7 +82,8 @@ def alloc(
         return 0
     from ...client.allocation.attached import allocate
 
-    with allocate(request, reporter, command) as launcher:
+    has_shell = not rest["exit_code_from"]
+    with allocate(request, reporter, command if command or has_shell else None, True) as launcher:
         launcher.released.wait()
     if (job := launcher.job).reason:
         reporter.notice(job.end_message)
@@ -114,6 +120,7 @@ def alloc(
 )
 @options.new_name
 @options.restore
+@options.compose
 @options.allocation
 def batch(
     words: tuple[str, ...],
@@ -129,7 +136,8 @@ def batch(
     """Start a cluster in the background, and print the job's id.
 
     The job ends when COMMAND, which runs on this host, and the scripts have. With none, it runs
-    until it is cancelled, reaches its time limit, or its last VM powers off. Under a scheduler,
+    until it is cancelled, reaches its time limit, its last VM powers off, or all the services of
+    -f have ended; their logs are then its output. Under a scheduler,
     any other option is passed on to it, and so are the scripts' #SBATCH lines. Grid Engine and PBS
     take --queue, --pe, --account, --hold, and qsub's own options within --native.
 

@@ -80,10 +80,14 @@ def show(word: str | None, as_json: bool) -> None:
     click.echo()
     columns = ("name", "template", "host", "state", "cpus")
     rows = [
-        [*(vm[key] for key in columns), format_size(vm["memory"]) if vm["memory"] else None]
+        [
+            *(vm[key] for key in columns),
+            format_size(vm["memory"]) if vm["memory"] else None,
+            ",".join(vm["addresses"].values()) or None,
+        ]
         for vm in details["vms"]
     ]
-    print_table([[*map(str.upper, columns), "MEMORY"], *rows])
+    print_table([[*map(str.upper, columns), "MEMORY", "ADDRESSES"], *rows])
 
 
 @click.command()

@@ -100,7 +100,8 @@ def _row(it: ServiceInfo) -> list[object]:
     seconds = (it.ended_at or time.time()) - it.started_at
     status = it.outcome if it.outcome == "lost" else it.status
     tags, command = ",".join(it.tags) or None, brief(shlex.join(it.command))
-    return [it.name, it.vm, it.state, status, format_duration(seconds), tags, command]
+    state = f"{it.state} ({it.health})" if it.health else it.state
+    return [it.name, it.vm, state, status, format_duration(seconds), tags, command]
 
 
 @service.command("list")
@@ -150,15 +151,14 @@ def logs(service_name: str, targets: tuple[str, ...]) -> None:
     "--signal",
     "number",
     metavar="SIGNAL",
-    default="TERM",
     callback=options.parsed(parse_signal),
-    help="Send this first [TERM].",
+    help="Send this first [TERM, or its stop_signal].",
 )
 @click.option(
     "--timeout",
     metavar="SECONDS",
     callback=options.parsed(_seconds),
-    help="Send KILL after this long [grace-period].",
+    help="Send KILL after this long [grace-period, or its stop_grace_period].",
 )
 @options.as_json
 @options.selection
@@ -166,7 +166,7 @@ def stop(
     names: tuple[str, ...],
     tags: tuple[str, ...],
     is_all: bool,
-    number: int,
+    number: int | None,
     timeout: float | None,
     as_json: bool,
     targets: tuple[str, ...],
@@ -178,7 +178,7 @@ def stop(
     known = {it.name for it in services.describe(ranks, names)} if names else set()
     if missing := next((name for name in names if name not in known), None):
         raise _unknown(missing, services, ranks)
-    stopped = services.stop(ranks, names, tags, number, timeout)
+    stopped = services.stop(ranks, names, tags, number or 0, timeout)
     if as_json:
         print_json(stopped)
     elif not stopped:

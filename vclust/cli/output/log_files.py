@@ -15,11 +15,15 @@ def print_text(paths: Iterable[Path], label: str = "") -> None:
         click.echo(label + line)
 
 
-def print_bytes(path: Path | str, stream: TextIO) -> None:
-    """Print a file byte for byte. A file that is missing has nothing to print."""
+def print_bytes(path: Path | str, stream: TextIO, start: int = 0) -> int:
+    """Print a file byte for byte, and return where it ends. A missing one has nothing to print."""
     import shutil
 
     with suppress(FileNotFoundError), open(path, "rb") as file:
         stream.flush()
+        if start:
+            file.seek(start)
         shutil.copyfileobj(file, stream.buffer)
         stream.flush()
+        return file.tell() if file.seekable() else 0
+    return start

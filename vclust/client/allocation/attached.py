@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from ...checkpoints.work import BatchWork
 from ...launcher.host_commands import HostCommand
@@ -19,9 +19,15 @@ from .prepare import prepare, succession_of
 
 @contextmanager
 def allocate(
-    request: Request, reporter: Reporter, command: Sequence[str] | None = None
+    request: Request,
+    reporter: Reporter,
+    command: Sequence[str] | None = None,
+    forwards: bool = False,
 ) -> Iterator[Launcher]:
-    """Start a cluster that ends with the block, or with `command`; an empty one is a shell."""
+    """Start a cluster that ends with the block, or with `command`; an empty one is a shell.
+
+    If it `forwards`, the ports of a Compose file are on this host before the command starts.
+    """
     _, manager, request, plan, _ = prepared = prepare(request, reporter, may_nest=command is None)
     with succession_of(prepared, False, reporter) as claims:
         allocation = manager.allocate(request, reporter)
@@ -31,6 +37,11 @@ def allocate(
     commands = [] if command is None else [HostCommand(command)]
     work = BatchWork(is_heir=bool(claims and claims.is_heir))
     launcher = Launcher(allocation, plan, commands, True, reporter, work)
+    ports = ExitStack()
+    if forwards and request.stack:
+        from ..forward import forwarding_published
+
+        launcher.on_ready = lambda job: ports.enter_context(forwarding_published(job, reporter))
     ending = lifecycle.failed("its client failed")
     thread = threading.Thread(target=launcher.run, daemon=True)
     try:
@@ -46,3 +57,4 @@ def allocate(
             with suppress(KeyboardInterrupt):  # the release is bounded, and must finish
                 launcher.on_end(ending)
                 launcher.released.wait()
+        ports.close()

@@ -12,6 +12,7 @@ from ...config.settings import Settings, load_settings
 from ...model.errors import UsageError
 from ...model.report import Reporter
 from ...model.request import Request
+from ...model.stack.wiring import has_own_networks, roster_for
 from ...node.plan import Plan
 from ...system import limits
 from ...vm.spec import SavedVm, VmSpec
@@ -63,6 +64,10 @@ def _prepare(
             f"this is already inside vclust job {outer.label}.",
             "Use `vclust run` here, or leave the job first.",
         )
+    if request.compose:
+        from ..stack.preparation import with_stack
+
+        request = with_stack(settings, request, reporter)
     if request.image is not None:
         from .image import with_image
 
@@ -82,6 +87,13 @@ def _prepare(
     request.templates()
     manager.check(request)
     limits.check_threads(_threads(request, manager))
+    if has_own_networks(request):
+        roster_for(request)
+    if request.stack and not saved:
+        from ..stack.preparation import make_storage
+
+        # A job in a scheduler's queue may well start after the one that has them now.
+        make_storage(settings, request.stack, must_be_free=manager.runs_here or script is None)
     if not saved:
         found = catalogue.specs(request).items()
         if request.built_disk:

@@ -69,9 +69,13 @@ def restoring(
         )
     options = parse_options((*earlier.directives, *earlier.scheduler_args))
     kept = [word for it in options if it.name in _KEPT_OPTIONS for word in it.words]
+    stack = earlier.stack
+    if stack and is_waited_for:  # only a batch job goes on to a batch job's end
+        stack = replace(stack, exit_code_from="")
     request = replace(
         request,
         definition=earlier.definition,
+        stack=stack,
         catalogue=tuple(sizes.values()),
         resource_set=request.resource_set or (earlier.resource_set if has_site_networks else None),
         directives=tuple(kept) if request.backend == earlier.backend else (),

@@ -12,7 +12,7 @@ from ..inode_limit import forget_files
 from ..programs import run
 from . import access, mounts, network, network_manager, root
 from .names import BLANK_NAME, set_names
-from .network import BLANK, address
+from .network import BLANK
 
 _CONFIGURED = "/run/vclust/configured"  # until then, init-service.sh holds cloud-init up
 
@@ -36,14 +36,15 @@ class Machine(NamedTuple):
     ssh: dict[str, str] | None = None  # None in tiny
     is_restored: bool = False
     account: list[str] | None = None  # the owner's shell and groups, from its user-data
-    own_names: list[str] | None = None  # from its user-data, the host name first
-    aliases: dict[str, int] | None = None  # the rank of each name from any VM's user-data
+    own_names: list[str] | None = None  # the host name first
+    hosts: str = ""  # the lines for its /etc/hosts
     root: dict[str, Any] | None = None  # a `Root`, if it is to leave its initramfs
     disks: list[tuple[str, str]] | None = None  # the serial number and the path of each blank one
     has_late_devices: bool = False  # which its warm image lacks
     resolver: str = ""  # its resolv.conf, if the agent is to set its NAT up
     max_inodes: int = 0  # that its virtiofsd can keep open
     ends_commands: bool = False  # those that have lost their clients, which are about to run again
+    addresses: list[tuple[str, int]] | None = None  # of each network card, with the prefix
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "Machine":
@@ -72,8 +73,8 @@ def configure(machine: Machine) -> None:
     if machine.rank == BLANK:
         network_manager.leave_alone(network.blank_cards())
         mounts.load_drivers()
-    for card, mtu in enumerate(machine.mtus):
-        network.join(machine.rank, machine.vm_count, card, mtu, machine.is_restored)
+    for card, (mtu, own) in enumerate(zip(machine.mtus, machine.addresses or (), strict=False)):
+        network.join(machine.rank, machine.vm_count, card, mtu, own, machine.is_restored)
     if machine.resolver and not machine.is_restored:
         network.set_up_nat(machine.resolver)
     if machine.ssh is not None:
@@ -91,17 +92,10 @@ def configure(machine: Machine) -> None:
 
 def _name(machine: Machine) -> None:
     own = machine.own_names or [hostname(machine.rank)]
-    names = {rank: [hostname(rank)] for rank in range(machine.vm_count)}
-    for name, rank in ((machine.aliases or {}) | dict.fromkeys(own, machine.rank)).items():
-        if rank in names and name not in names[rank]:
-            names[rank].append(name)
-    if machine.rank in names:  # the first is what `hostname -f` says
-        names[machine.rank].sort(key=lambda name: (name not in own, "." not in name))
     hosts = "127.0.0.1 localhost\n::1 localhost\n"
     if machine.rank == BLANK:
         hosts += f"127.0.1.1 {' '.join(own)}\n"
-    hosts += "".join(f"{address(rank)} {' '.join(words)}\n" for rank, words in names.items())
-    set_names(own[0], hosts, has_cloud_init=machine.ssh is not None)
+    set_names(own[0], hosts + machine.hosts, has_cloud_init=machine.ssh is not None)
     earlier = read("/etc/machine-id").strip()
     with suppress(OSError):  # an image may have it read-only
         write("/etc/machine-id", f"{machine.machine_id}\n")

@@ -16,6 +16,7 @@ from ..programs import run
 from ..saving import freezer
 
 SYSTEM_TAG, DATA_TAG = "vclust-system", "vclust-data"  # the host's root, cached and not
+HIDDEN = "/dev/.vclust"  # where a service's volumes and files are, before they are bound
 _9P = "trans=virtio,version=9p2000.L,msize=512000,access=any"
 _DRIVERS = ("9pnet_virtio", "9p", "virtiofs", "ext4")
 _DEVICE_SECONDS = 30
@@ -23,10 +24,11 @@ _DEVICE_SECONDS = 30
 # and two VMs that append to one file then overwrite each other.
 _CACHES_WRITES = (6, 4)
 _SET_ASIDE = "/run/vclust-mounts"
+_BOUND = "bind"
 # Linux 6.12 shows 9p's cache mode as a number, and takes only its name.
 _CACHE_MODES = {"1": "readahead", "5": "mmap", "f": "loose", "8f": "fscache"}
 # The options that the kernel takes as flags.
-_FLAGS = {
+FLAGS = {
     "rw": 0,
     "ro": 1,
     "nosuid": 2,
@@ -68,7 +70,7 @@ def mount_all(shares: list[tuple[str, str, bool]], kind: str, disks: list[tuple[
         (path, tag, partial(share, tag, path, read_only, kind)) for tag, path, read_only in shares
     ]
     for serial, path in disks:
-        device = _disk(serial)
+        device = find_disk(serial)
         steps.append((path, device, partial(mount_disk, device, path)))
     for _, source, step in sorted(steps, key=lambda step: step[0]):
         if source not in present:
@@ -110,12 +112,13 @@ def sync_all_but_root() -> None:
 
     for source, path, kind, options in mounted():
         is_stored = kind in ("9p", "virtiofs") or source.startswith("/") or ":" in source
-        if is_stored and path != "/" and options.startswith("rw"):
+        is_anothers = kind == "nfs4" and os.path.isdir(HIDDEN)  # whose VM may have gone
+        if is_stored and path != "/" and options.startswith("rw") and not is_anothers:
             with suppress(OSError):
                 libc.sync(path)
 
 
-def _disk(serial: str) -> str:
+def find_disk(serial: str) -> str:
     """The device with that serial number. In a cold boot, udev may still be loading its driver."""
     deadline = time.monotonic() + _DEVICE_SECONDS
     while time.monotonic() < deadline:
@@ -124,7 +127,7 @@ def _disk(serial: str) -> str:
             if is_found and os.path.exists(f"/dev/{name}"):
                 return f"/dev/{name}"
         time.sleep(0.05)
-    raise OSError("cannot find its --disk; the kernel needs virtio_blk")
+    raise OSError("cannot find its disk; the kernel needs virtio_blk")
 
 
 def set_aside() -> None:
@@ -136,7 +139,10 @@ def set_aside() -> None:
         row.split(" ") for row in read("/proc/self/mountinfo").split("\n") if " - 9p " in row
     ]
     for index, (row, fields) in enumerate(zip(shares, details, strict=False)):
-        if fields[3] != "/" or any(other[0] == row[0] for other in shares[:index]):
+        whole = next((other[1] for other in shares[:index] if other[0] == row[0]), "")
+        if whole.startswith(HIDDEN):  # a service's single file
+            shares[index] = [whole + _unescaped(fields[3]), row[1], _BOUND, ""]
+        elif whole or fields[3] != "/":
             raise OSError(f"the mount {row[1]} is a bind mount of a share. Unmount it first")
     if shares:
         freezer.freeze()
@@ -152,12 +158,16 @@ def set_aside() -> None:
 
 
 def put_back() -> None:
+    from .. import libc
+
     present = [row[:3] for row in mounted()]
     with ExitStack() as steps:  # in reverse order, and each even if the one before fails
         steps.callback(freezer.thaw)
         steps.callback(write, _SET_ASIDE, "")
         for tag, path, kind, options in reversed(json.loads(read(_SET_ASIDE) or "[]")):
-            if [tag, path, kind] not in present:
+            if kind == _BOUND and not any(row[1:] == [path, "9p"] for row in present):
+                steps.callback(libc.mount, tag, path, flags=libc.BIND)
+            elif kind != _BOUND and [tag, path, kind] not in present:
                 options = ",".join(map(_as_given, options.split(",")))
                 steps.callback(_mount, tag, path, kind, options)
 
@@ -178,9 +188,9 @@ def _mount(tag: str, path: str, kind: str, options: str) -> None:
     except OSError as error:
         raise OSError(f"cannot make the mount point {path}: {error.strerror}") from None
     words = options.split(",")
-    flags = sum(_FLAGS.get(word, 0) for word in words)
+    flags = sum(FLAGS.get(word, 0) for word in words)
     try:
-        libc.mount(tag, path, kind, flags, ",".join(it for it in words if it not in _FLAGS))
+        libc.mount(tag, path, kind, flags, ",".join(it for it in words if it not in FLAGS))
     except OSError as error:
         if kind not in read("/proc/filesystems").split():
             code = faults.FAILED if kind == "ext4" else faults.NO_DRIVER

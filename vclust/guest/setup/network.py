@@ -11,7 +11,6 @@ from ..files import read, write
 
 NETWORK = (10 << 24) | (200 << 16)  # 10.200.0.0/16 in every cluster, then 10.201.0.0/16 and so on
 BLANK = 65_100  # the rank of a VM that is booted to be cloned
-_NETMASK = b"\xff\xff\0\0"
 _NAT_ADDRESS, _NAT_NETMASK, _NAT_GATEWAY = b"\x0a\0\2\x0f", b"\xff\xff\xff\0", b"\x0a\0\2\2"
 
 _SIOCADDRT = 0x890B
@@ -84,9 +83,11 @@ def _apply(control: int, name: bytes, steps: list[tuple[int, bytes]]) -> None:
         fcntl.ioctl(control, request, struct.pack("16s24s", name, value))
 
 
-def join(rank: int, vm_count: int, card: int, mtu: int, is_restored: bool) -> None:
-    """Put a card on one of the cluster's networks."""
-    own = mac(rank, card)
+def join(
+    rank: int, vm_count: int, card: int, mtu: int, place: tuple[str, int], is_restored: bool
+) -> None:
+    """Put a card on one of the cluster's networks, at that address and prefix."""
+    own, netmask = mac(rank, card), (2**32 - 2 ** (32 - place[1])).to_bytes(4)
     control = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
     try:
         name, is_own = _interface(rank, card)
@@ -95,7 +96,7 @@ def join(rank: int, vm_count: int, card: int, mtu: int, is_restored: bool) -> No
             name = _rename(control.fileno(), name, b"eth%d" % card)
             if not is_own:
                 steps.append((_SIOCSIFHWADDR, struct.pack("H", 1) + own))
-            steps += _bringing_up(own[2:], _NETMASK)
+            steps += _bringing_up(_socket.inet_aton(place[0]), netmask)
         _apply(control.fileno(), name, steps)
         # With three tries, a packet is dropped if a peer on a busy host takes 3 s to answer ARP.
         with suppress(OSError):

@@ -41,6 +41,7 @@ class Saving:
         self._watching: asyncio.Task[None] | None = None
         self._has_saved_to_go_on = self._has_lost_host = self._is_cancelled = False
         self.host_lost = asyncio.Event()
+        self.has_begun = False
         self._autosaver: Autosaver | None = None  # if the job has --ckpt
         if start.own:
             from . import autosave
@@ -50,6 +51,7 @@ class Saving:
 
     async def begin(self) -> None:
         """Call it once the VMs run, and before any command does."""
+        self.has_begun = True
         if self._autosaver:
             await self._autosaver.check()
         await self._start.take_up(self._launcher.task_server)
@@ -110,6 +112,7 @@ class Saving:
                     start.saved_at = time.time()
                 cuts_command = start.batch.has_host_command and not is_inside
                 is_unfinished = writer.is_unfinished or cuts_command or bool(start.own)
+                is_unfinished |= bool(launcher.conductor and launcher.conductor.is_unfinished)
                 if on_saved:
                     await on_saved(size, is_unfinished)
                 if not goes_on:

@@ -12,6 +12,7 @@ from ..container import Healthcheck
 MAX_NETWORKS = 32  # of a cluster
 MAX_CARDS = 8  # the networks of one VM
 MAX_VOLUMES = 8  # the named ones of one service
+MAX_COPIED = 1 << 20  # the bytes of a secret, a config, or another file that is copied into a VM
 Condition = Literal["service_started", "service_healthy", "service_completed_successfully"]
 PullPolicy = Literal["", "missing", "always", "never", "build"]
 
@@ -46,6 +47,7 @@ class Bind(Struct, frozen=True, tag="bind"):
     read_only: bool = False
     may_create: bool = False  # a directory, if nothing is there
     place: str = ""
+    way: Literal["", "share", "copy", "link"] = ""  # once its source has been looked at
 
 
 class VolumeMount(Struct, frozen=True, tag="volume"):
@@ -144,6 +146,12 @@ class StackService(Struct, frozen=True):
     ports: tuple[Port, ...] = ()
     sysctls: tuple[tuple[str, str], ...] = ()
     ulimits: tuple[tuple[str, int, int], ...] = ()  # as in nofile, soft, hard; -1: no limit
+
+    @property
+    def needs_furnishing(self) -> bool:
+        """Whether its VM may need more than its names and addresses."""
+        resolver = self.dns or self.dns_search or self.dns_options
+        return bool(self.mounts or self.sysctls or self.working_dir or self.read_only or resolver)
 
 
 class Project(Struct, frozen=True):

@@ -1,5 +1,7 @@
 """A cluster's VMs, with their names and addresses."""
 
+from collections import Counter
+
 from msgspec import Struct
 
 from .project import Port
@@ -24,6 +26,14 @@ class Member(Struct, frozen=True):
 
 class Roster(Struct, frozen=True):
     members: tuple[Member, ...] = ()  # by rank
+
+    def labels(self) -> list[str]:
+        """What to call each VM's service: its name, and its number if it has replicas."""
+        counts, seen, found = Counter(it.template for it in self.members), Counter[str](), []
+        for name in (it.template for it in self.members):
+            seen[name] += 1
+            found.append(f"{name}-{seen[name]}" if counts[name] > 1 else name)
+        return found
 
     def ranks_by_name(self) -> dict[str, list[int]]:
         """The ranks that each template, host name and alias stands for."""

@@ -15,7 +15,8 @@ from .services import RunningService
 def take_up(node: Node, number: int, rank: Rank) -> None:
     work, files = node.plan.work_of(number), Path(node.plan.saved[number].memory_file).parent
     for kept in work.services:
-        service = RunningService(node, number, rank, kept.request, kept.key)
+        own = rank.own_service if kept.phase else None
+        service = own or RunningService(node, number, rank, kept.request, kept.key)
         rank.services[service.name] = service
         service.take_up(kept, b"".join(packing.content(files / kept.log)), node.plan.ends_commands)
     for key, channel in work.channels.items():

@@ -1,19 +1,20 @@
 """Services: named commands that run until they are stopped."""
 
 import asyncio
+import signal
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ...checkpoints.work import KeptService
-from ...guest.command import Result
+from ...guest.command import Command, Result
 from ...guest.wire import Kind, Payload
 from ...model.definition import vm_name
-from ...model.service import MAX_SERVICES, log_path
+from ...model.service import MAX_SERVICES, log_path, older_log
 from ...model.shell import shown
 from ...protocol.calls import Service, ServiceInfo, ServiceStart
 from ...system.directories import make_directory
 from ...system.loop import within
-from ...vm.console import Console, older
+from ...vm.console import Console
 from ..rank import Node, Rank
 from .background import BACKLOG, BackgroundCommand, marked, new_key
 
@@ -47,17 +48,23 @@ class RunningService:
         make_directory(path.parent)
         path.touch()
         self._log = Console(path)
-        command = self._command = request.command
-        limit = "" if request.core_dumps else "0"
-        wrapped = command._replace(
-            argv=["/bin/sh", "-c", _WRAPPER, "vclust", limit, request.init, *command.argv],
-            env={"VCLUST_SERVICE": self.name} | command.env,
-            cores=1,
-            has_input=bool(command.terminal),
-        )
-        self._process = BackgroundCommand(
-            rank, f"service {self.name}", marked(wrapped, key), self._hear, self._on_end
-        )
+        self._command = request.command
+        self._rank = rank
+        self._grace = node.plan.grace
+        self._process = self._new_process()
+
+    def _new_process(self) -> BackgroundCommand:
+        request, limit = self._request, "" if self._request.core_dumps else "0"
+        argv = ["/bin/sh", "-c", _WRAPPER, "vclust", limit, request.init, *self._command.argv]
+        wrapped = self._command._replace(argv=argv, has_input=bool(self._command.terminal))
+        return self._in_background(wrapped, self._on_end)
+
+    def _in_background(
+        self, command: Command, on_end: Callable[[Result], None]
+    ) -> BackgroundCommand:
+        command = command._replace(env={"VCLUST_SERVICE": self.name} | command.env, cores=1)
+        name = f"service {self.name}"
+        return BackgroundCommand(self._rank, name, marked(command, self._key), self._hear, on_end)
 
     async def start(self, grace: float) -> str:
         """Start the service, and return why it has not stayed up, or nothing."""
@@ -80,7 +87,7 @@ class RunningService:
 
     def keep(self) -> tuple[KeptService, bytes]:
         """It and its log, for a checkpoint."""
-        log = b"".join(it.read_bytes() for it in (older(self._path), self._path) if it.exists())
+        log = b"".join(it.read_bytes() for it in (older_log(self._path), self._path) if it.exists())
         state = self._started_at, self._ended_at, self.result, self._begun.is_set()
         return KeptService(self._request, self._key, *state, self._is_stopped), log
 
@@ -91,10 +98,7 @@ class RunningService:
 
     def take_up(self, kept: KeptService, log: bytes, awaits_its_starter: bool) -> None:
         self._awaits_its_starter = awaits_its_starter
-        self._started_at, self._is_stopped = kept.started_at, kept.is_stopped
-        for start in range(0, len(log), BACKLOG):
-            self._log.write(log[start : start + BACKLOG])
-        self._process.show(Kind.STDOUT, log)
+        self._recall(kept, log)
         if kept.result:
             self._on_end(kept.result)
             self._ended_at = kept.ended_at
@@ -103,10 +107,16 @@ class RunningService:
             self._begun.set()
         self._process.start()
 
-    async def stop(self, number: int, grace: float) -> ServiceInfo:
+    def _recall(self, kept: KeptService, log: bytes) -> None:
+        self._started_at, self._is_stopped = kept.started_at, kept.is_stopped
+        for start in range(0, len(log), BACKLOG):
+            self._log.write(log[start : start + BACKLOG])
+        self._process.show(Kind.STDOUT, log)
+
+    async def stop(self, number: int = 0, grace: float | None = None) -> ServiceInfo:
         if not self.result:
             self._is_stopped = True
-            self._process.stop(grace, number)
+            self._process.stop(self._grace if grace is None else grace, number or signal.SIGTERM)
         await self._ended.wait()
         return self.describe()
 

@@ -135,7 +135,7 @@ class VmRank(Rank):
         async with self._replacing:
             self._lose_session("was restarted")
             await self._close_guest()
-            self.spec = laid_out(spec, self.qemu, len(self._node.networks))
+            self.spec = laid_out(spec, self.qemu, self._node.least_cards)
             node = self._node
             resources = VmResources(node, self.spec, self._rank, self._network)
             try:
@@ -150,6 +150,11 @@ class VmRank(Rank):
             return self._guest
 
     async def _run(self) -> None:
+        if service := self._node.service_of(self._rank):
+            from ..stack.service import StackServiceRun
+
+            self.own_service = StackServiceRun(self._node, self._rank, self, service, self.spec)
+            await self.own_service.prepare()
         has_agent = await (self._restore(self._saved) if self._saved else self._start())
         guest = self._guest
         assert guest
@@ -264,7 +269,7 @@ class VmRank(Rank):
     async def _start_as(self, spec: VmSpec) -> bool:
         """Clone it if that works, and else boot it cold."""
         loop, deadline = asyncio.get_running_loop(), self._deadline()
-        spec = laid_out(spec, self.qemu, len(self._node.networks))
+        spec = laid_out(spec, self.qemu, self._node.least_cards)
         if spec.warm and not spec.can_be_cloned:
             self._warm_images.explain_cold_boot(spec)
         await self._warm_images.get(self.qemu, spec, self._console, self._slot)

@@ -60,7 +60,8 @@ class VmResources:
         self.spec = relocated(spec).for_rank(rank, str(node.job_dir))
         self.fds: list[int] = []  # all that QEMU is to inherit
         mtus = [it.mtu for it in node.networks]
-        self.mtus = [(*mtus[it.network :], _SWITCH_MTU)[0] for it in spec.all(devices.Card)]
+        links = () if rank == BLANK else node.roster.members[rank].links
+        self.links = [(it, (*mtus[it.number :], _SWITCH_MTU)[0]) for it in links]  # with the MTU
         self.files: dict[str, Held] = {}  # by their paths in the spec
         self.layers: list[Held] = []
         self.overlay = Path()
@@ -170,16 +171,14 @@ class VmResources:
                 return ""
         assert_never(device)
 
-    def _open_network(self, number: int) -> str:
-        """A tap of the site's, else the switch. Only the first card can be on that."""
-        if self.rank != BLANK and number < len(self._node.networks):
+    def _open_network(self, card: int) -> str:
+        """A tap of the site's, else a switch. A card that is on no network leads nowhere."""
+        if not self._network or card >= len(self.links):
+            return f"hubport,hubid={card}" if card else f"socket,fd={self._socket_pair()[1]}"
+        if (number := self.links[card][0].number) < len(self._node.networks):
             index = self._node.placement.index_on_host(self.rank)
             return f"tap,fd={self._pass(open_tap(self._node.networks[number].taps[index]))}"
-        if number:
-            return f"hubport,hubid={number}"
-        if self._network:
-            return f"socket,fd={self._pass(self._network.connect(self.rank))}"
-        return f"socket,fd={self._socket_pair()[1]}"
+        return f"socket,fd={self._pass(self._network.connect(self.rank, number))}"
 
     def _start_virtiofsd(self, mount: Mount) -> int:
         """Return QEMU's end of the connection."""
@@ -236,7 +235,7 @@ class VmResources:
 
             if path := boot.user_data.file:
                 boot = replace(boot, user_data=read_user_data(path, self.spec.mounts))
-            write_seed(seed := self._unnamed_file(), self.spec, boot, self.mtus)
+            write_seed(seed := self._unnamed_file(), self.spec, boot, self.links)
             self.spec = self.spec.with_boot(user_data=boot.user_data, seed=str(seed))
 
     def _start_daemon(

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import psutil
 
+from ...guest.programs import TOOLS
 from ...model.errors import VclustError
 from ...model.states import VmState
 from ...system.debug_log import ignored
@@ -18,6 +19,7 @@ IDLE_SECONDS = 120  # systemd gives each service 90
 _PRESS_SECONDS = 5  # between two presses of its power button
 # Without the first sync, the init's own time limits could cut the bulk of the writing short.
 _POWER_OFF = ["sh", "-c", "sync; poweroff"]
+_WITHOUT_INIT = [f"{TOOLS}/poweroff"]  # which asks the agent
 
 
 async def power_off(
@@ -73,7 +75,9 @@ async def _ask(guest: Guest, session: Session | None) -> None:
         await session.stop_commands()
     while True:
         if session:
-            await session.run(_POWER_OFF).error_text()
+            await session.run(
+                _POWER_OFF if guest.spec.boot.has_init else _WITHOUT_INIT
+            ).error_text()
         await guest.qemu.execute("system_powerdown")
         if session:
             await asyncio.sleep(_PRESS_SECONDS)

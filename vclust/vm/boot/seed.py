@@ -8,13 +8,16 @@ from email.mime.multipart import MIMEMultipart
 from pathlib import Path
 
 from ...guest.setup.machine import hostname
-from ...guest.setup.network import BLANK, address, mac
+from ...guest.setup.network import BLANK, mac
 from ...images.iso import Iso
+from ...model.stack.roster import Link
 from ...system.files import digest
 from ..devices import NAT_MAC, Card, NatCard
 from ..spec import VmSpec
 from .cloud_init import CloudInitBoot
 from .user_data import GZIP, MIME_BEGINNINGS
+
+Links = Sequence[tuple[Link, int]]  # each with its MTU
 
 # A boothook runs at each boot, before all else, and no key of the user's can replace it. A saved
 # image may keep this one, so it must work with the runtime of any later release.
@@ -36,7 +39,7 @@ ssh_genkeytypes: [ed25519]
 """
 
 
-def write_seed(path: Path, spec: VmSpec, boot: CloudInitBoot, mtus: Sequence[int]) -> None:
+def write_seed(path: Path, spec: VmSpec, boot: CloudInitBoot, links: Links) -> None:
     rank, user_data = spec.all(Card)[0].mac_rank, boot.user_data.content
     # A clone has its warm image's id, or cloud-init would begin anew when it reboots.
     lasting = digest(list(map(os.path.basename, boot.layers)), user_data)
@@ -45,12 +48,12 @@ def write_seed(path: Path, spec: VmSpec, boot: CloudInitBoot, mtus: Sequence[int
     identity["local-hostname"] = hostname(rank)
     iso = Iso("cidata")
     iso.add_file("meta-data", json.dumps(identity).encode(), 0o400)
-    iso.add_file("network-config", _network_config(spec, rank, mtus).encode(), 0o400)
+    iso.add_file("network-config", _network_config(spec, rank, links).encode(), 0o400)
     iso.add_file("user-data", merged_user_data(user_data.encode("latin-1")), 0o400)
     iso.write(path)
 
 
-def _network_config(spec: VmSpec, rank: int, mtus: Sequence[int]) -> str:
+def _network_config(spec: VmSpec, rank: int, links: Links) -> str:
     """The guest's cards. A warm image has no private one, lest a clone get its address back."""
     # Both kinds of NAT pass that address on to the host's resolver, which may be on its loopback.
     nat = spec.all(NatCard)[0]
@@ -59,8 +62,8 @@ def _network_config(spec: VmSpec, rank: int, mtus: Sequence[int]) -> str:
         way_out = {"type": "static", "address": "10.0.2.15/24"}
     outside = {"name": "nat0", "mac_address": NAT_MAC, "subnets": [way_out]}
     cards: list[object] = [{"type": "physical", **outside}]
-    for card, mtu in enumerate(mtus if rank != BLANK else ()):
-        subnet = {"type": "static", "address": f"{address(rank, card)}/16"}
+    for card, (link, mtu) in enumerate(links):
+        subnet = {"type": "static", "address": f"{link.address}/{link.prefix}"}
         own = {"name": f"eth{card}", "mac_address": mac(rank, card).hex(":")}
         cards.append({"type": "physical", **own, "mtu": mtu, "subnets": [subnet]})
     return json.dumps({"version": 1, "config": cards})

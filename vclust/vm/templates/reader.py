@@ -12,6 +12,7 @@ from ...images.repository import Images, Revision
 from ...model.definition import BUILT_IN, HOSTFS, Template
 from ...model.errors import UsageError
 from ...model.request import MAX_CPUS, Mount, Request, check_mounts, mount_point
+from ...model.stack.wiring import has_own_networks
 from ...model.units import parse_size
 from ..boot.cloud_init import CloudInitBoot, UserData
 from ..boot.container import ContainerBoot
@@ -83,9 +84,9 @@ class TemplateReader(TemplateValues):
         with self.blaming("memory"):
             if (memory := parse_size(self._get("memory", str(base.memory)))) < base.least_memory:
                 raise UsageError(f"a VM needs at least {base.least_memory} MiB.")
-        return base._replace(
-            name=self._name, cpus=cpus, memory=memory, full_node=self._is_on("full-node")
-        )
+        base = base._replace(name=self._name, cpus=cpus, memory=memory)
+        networks = tuple(self._get("networks", ()))
+        return base._replace(full_node=self._is_on("full-node"), networks=networks)
 
     def spec(self, request: Request, cpus: int) -> VmSpec:
         revision, nic_model = self._revision, self._get("nic-model", "virtio-net")
@@ -93,7 +94,8 @@ class TemplateReader(TemplateValues):
         kernel = kernel or self._file("kernel")
         qemu, size, shares = self._qemu(), self._size(cpus), self._shares(request)
         seconds = self._settings.boot_timeout
-        devices: list[AnyDevice] = [AgentPort(), Card(nic_model)]
+        devices: list[AnyDevice] = [AgentPort()]
+        devices += (Card(nic_model, it) for it in range(len(self._get("networks", ())) or 1))
         tiny = None
         if revision and self._has_disk:
             boot: Boot = self._disk_boot(revision, kernel, shares, request)
@@ -157,8 +159,9 @@ class TemplateReader(TemplateValues):
             return found if found and found.modules else None
         if (found := self._revision) and kernel:
             raise UsageError(f"the image {found.name} has its drivers for its own kernel only.")
-        if found and request.disks and not found.modules:
-            raise UsageError(f"{found.name} is too old for --disk.", "Export tiny again.")
+        if found and not found.modules and (request.disks or has_own_networks(request)):
+            feature = "--disk" if request.disks else "`networks`"
+            raise UsageError(f"{found.name} is too old for {feature}.", "Export tiny again.")
         return found
 
     def _initramfs_boot(self, tiny: Revision | None, kernel: str, nic_model: str) -> InitramfsBoot:

@@ -15,6 +15,7 @@ from ....checkpoints.work import KeptService, RankWork
 from ....guest.command import GUEST_SCRIPT, Command
 from ....images import blobs
 from ....model.errors import UsageError, VclustError
+from ....model.service import HEALTHCHECK_MARK
 from ....model.shell import ANY_SHELL
 from ....model.text import quoted
 from ....protocol.envelope import Notice
@@ -287,7 +288,7 @@ class CheckpointSaver(VmSaver):
 
 def _title(command: Command) -> str:
     """How to name a command to the user, or nothing if it has no result to lose."""
-    if command.argv[0].startswith("vclust:"):
+    if command.argv[0].startswith("vclust:") or HEALTHCHECK_MARK in command.env:
         return ""
     if "VCLUST_SERVICE" in command.env:
         return f"service {command.env['VCLUST_SERVICE']}"

@@ -1,0 +1,1 @@
+"""Turns Compose files into a request."""

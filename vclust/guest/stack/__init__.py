@@ -1,0 +1,1 @@
+"""What the agent does for a service of a Compose file."""

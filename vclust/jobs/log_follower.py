@@ -1,0 +1,86 @@
+"""Reads logs as they grow. They may be on NFS, so the reader polls."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ..model.service import older_log
+from ..model.stack.roster import Roster
+from ..model.text import readable
+from ..system.files import entries, refresh
+
+POLL_SECONDS = 0.2
+_LONGEST_LINE = 1 << 16
+_GAP = b"\n[vclust: the log grew too fast to follow, and some of it may be missing here]\n"
+
+
+class LogFollower:
+    """One log, whose writer may move it to its `older_log`."""
+
+    def __init__(self, path: Path, offset: int | None = None) -> None:
+        """With no `offset` in the present file, it begins with the older."""
+        self._path = path
+        self._inode = None if offset is None else _inode_of(path)
+        self._offset = offset or 0
+        self._unfinished = b""
+
+    def read(self) -> bytes:
+        """What is new since the last time."""
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            found, earlier = os.fstat(file.fileno()), b""
+            if found.st_ino != self._inode or found.st_size < self._offset:
+                earlier = self._rest_of_older()
+                self._inode, self._offset = found.st_ino, 0
+            file.seek(self._offset)
+            self._offset += len(data := file.read())
+            return earlier + data
+        return b""
+
+    def lines(self, is_last: bool) -> list[str]:
+        """The new lines, safe for a terminal. An unfinished one waits, unless this `is_last`."""
+        data = self._unfinished + self.read()
+        end = data.rfind(b"\n") + 1
+        end = len(data) if is_last or len(data) - end > _LONGEST_LINE else end
+        self._unfinished = data[end:]
+        return readable(data[:end]).splitlines()
+
+    def _rest_of_older(self) -> bytes:
+        with suppress(FileNotFoundError), older_log(self._path).open("rb") as file:
+            if os.fstat(file.fileno()).st_ino == self._inode:
+                file.seek(self._offset)
+                return file.read()
+            return file.read() if self._inode is None else _GAP + file.read()
+        return b""
+
+
+class ServiceLogs:
+    """The logs of all services in those ranks, also of ones that start later."""
+
+    def __init__(self, directory: Path, roster: Roster, ranks: set[int] | None = None) -> None:
+        self._directory = directory / "logs/services"
+        self._ranks = ranks
+        self._followers: dict[Path, LogFollower] = {}
+        labels = enumerate(zip(roster.members, roster.labels(), strict=True))
+        self._labels = {(member.template, rank): label for rank, (member, label) in labels}
+        self._width = max(map(len, self._labels.values()), default=0)
+
+    def skip(self, path: Path, offset: int) -> None:
+        self._followers[path] = LogFollower(path, offset)
+
+    def lines(self, is_last: bool) -> Iterator[str]:
+        """The new lines, each after its service's name."""
+        refresh(self._directory)
+        for path in sorted(entries(self._directory)):
+            found = re.fullmatch(r"(.+)\.vm([0-9]+)\.log", path.name)
+            if found and (self._ranks is None or int(found[2]) in self._ranks):
+                label = self._labels.get((found[1], int(found[2])), f"{found[1]} (vm{found[2]})")
+                follower = self._followers.setdefault(path, LogFollower(path))
+                yield from (f"{label:{self._width}} | {it}" for it in follower.lines(is_last))
+
+
+def _inode_of(path: Path) -> int | None:
+    with suppress(FileNotFoundError):
+        return path.stat().st_ino
+    return None

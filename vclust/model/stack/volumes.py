@@ -1,0 +1,49 @@
+"""Which VM has the disk of each named volume. It serves the volume to the others that use it."""
+
+from collections.abc import Iterator
+
+from ..errors import UsageError
+from .project import Project, StackService, VolumeMount
+
+
+def named_volumes(service: StackService) -> list[VolumeMount]:
+    return [it for it in service.mounts if isinstance(it, VolumeMount) and it.volume]
+
+
+def ranks_of(project: Project) -> Iterator[tuple[int, StackService]]:
+    return enumerate(it for it in project.services for _ in range(it.replicas))
+
+
+def users_of(project: Project, volume: str) -> dict[int, StackService]:
+    return {
+        rank: service
+        for rank, service in ranks_of(project)
+        if any(it.volume == volume for it in named_volumes(service))
+    }
+
+
+def owners(project: Project) -> dict[str, int]:
+    """The rank that has each volume: if it can be, a writer that depends on no other user."""
+    found: dict[str, int] = {}
+    for mount in (it for service in project.services for it in named_volumes(service)):
+        if mount.volume not in found:
+            found[mount.volume] = _owner(mount, users_of(project, mount.volume))
+    return found
+
+
+def _owner(mount: VolumeMount, users: dict[int, StackService]) -> int:
+    networks = {it.name: {joined.network for joined in it.networks} for it in users.values()}
+
+    def drawbacks(rank: int) -> tuple[bool, bool]:
+        own = [it for it in named_volumes(users[rank]) if it.volume == mount.volume]
+        follows = any(it.service in networks for it in users[rank].depends_on)
+        return all(it.read_only for it in own), follows
+
+    for rank in sorted(users, key=drawbacks):
+        if len(users) == 1 or all(networks[users[rank].name] & it for it in networks.values()):
+            return rank
+    raise UsageError(
+        f"{mount.place}: {', '.join(networks)} use the volume {mount.volume}, and have no network "
+        "to share it over.",
+        "Put them on one.",
+    )

@@ -1,0 +1,1 @@
+"""Runs the service that a Compose file gives a VM."""
