@@ -30,7 +30,7 @@ def perform(argv: list[str], in_vm: bool) -> int:
         if name not in _COMMANDS or not (in_vm or name in ("connect", "relay")):
             raise OSError(f"this agent has no {argv[0]}")
         _COMMANDS[name](*argv[1:])
-    except (OSError, ValueError, TypeError) as error:
+    except Exception as error:  # nothing else could report it
         os.write(2, os.fsencode(f"{error}\n"))
         return faults.code_of(error)
     return 0

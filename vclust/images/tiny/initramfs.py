@@ -19,7 +19,7 @@ _LIST_MODULES = """
 import sys
 sys.path.append(sys.argv[1])
 import vclust.guest.libc, vclust.guest.saving.free_memory, vclust.guest.saving.holders, mmap
-import vclust.guest.building.steps
+import vclust.guest.building.steps, vclust.guest.stack.furnishing
 import encodings.ascii, encodings.latin_1, encodings.utf_8, warnings, vclust.guest.agent, json
 files = {name: getattr(m, "__file__", None) for name, m in sys.modules.items()}
 print(json.dumps({name: file for name, file in files.items() if file}))
