@@ -6,7 +6,7 @@ The server would ask mountd who may have what. Here it is given all the answers 
 import _socket
 import os
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
 from .. import libc
 from ..files import write
@@ -17,6 +17,7 @@ _CONTROL = f"{HIDDEN}/nfsd"
 _NEVER = 2**31 - 1  # when an answer expires
 _PORT = 20490  # a service may be an NFS server itself, in user space
 _THREADS = 4
+_LEAST_GRACE = 10  # seconds, in which a new server lets clients take back their locks
 _ANY_PORT, _NO_SUBTREE_CHECK, _HAS_FSID = 0x2, 0x400, 0x2000
 # A new file or a change shows at the next open, and else within a second.
 _OPTIONS = f"vers=4.2,port={_PORT},hard,lookupcache=positive,actimeo=1"
@@ -39,9 +40,14 @@ def serve(root: str, users: dict[int, list[str]]) -> None:
             _answer("nfsd.export", f"{address} {path} {_NEVER} {flags} 65534 65534 {fsid}")
             _answer("nfsd.fh", f"{address} 1 \\x{fsid.to_bytes(4, 'little').hex()} {_NEVER} {path}")
     write(f"{_CONTROL}/versions", "-3 +4\n")
+    write(f"{_CONTROL}/nfsv4gracetime", f"{_LEAST_GRACE}\n")
+    with suppress(OSError):  # a later kernel keeps no records without a daemon
+        os.mkdir(records := f"{HIDDEN}/nfs-clients")
+        write(f"{_CONTROL}/nfsv4recoverydir", f"{records}\n")
     write(f"{_CONTROL}/portlist", f"tcp {_PORT}\n")
     write(f"{_CONTROL}/threads", f"{_THREADS}\n")
-    write(f"{_CONTROL}/v4_end_grace", "Y\n")
+    with suppress(OSError):  # without records, clients wait it out at their first open
+        write(f"{_CONTROL}/v4_end_grace", "Y\n")
 
 
 def attach(server: str, number: int, path: str, seconds: float) -> None:
