@@ -28,16 +28,24 @@ def parse_yaml(text: str, file: str, budget: Budget) -> list[Node]:
         return list(_Parser(yaml.parse(text, _LOADER), file, budget).documents())
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem, hint = error.problem, ""
+        problem = error.problem
         if error.context_mark and error.context_mark.line + 1 != line:
             problem = f"{problem}, {error.context} from line {error.context_mark.line + 1}"
-        if "\xa0" in text:
-            hint = "It has no-break spaces; use plain ones."
-        elif re.search(r"^ *\t", text, re.MULTILINE):
-            hint = "Indent with spaces, not tabs."
-        raise UsageError(f"{file}:{line}: this is not valid YAML: {problem}.", hint) from None
+        raise UsageError(
+            f"{file}:{line}: this is not valid YAML: {problem}.", _likely_cause(text)
+        ) from None
+    except UsageError as error:
+        raise UsageError(error.message, error.hint or _likely_cause(text)) from None
     except ValueError:  # from an escape that is no character
         raise UsageError(f"{file}: this is not valid YAML: an escape is wrong.") from None
+
+
+def _likely_cause(text: str) -> str:
+    if text.lstrip().startswith("```"):
+        return "Remove the lines with ``` around it."
+    if "\xa0" in text:
+        return "It has no-break spaces; use plain ones."
+    return "Indent with spaces, not tabs." if re.search(r"^ *\t", text, re.MULTILINE) else ""
 
 
 class _Parser:

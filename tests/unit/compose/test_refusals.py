@@ -260,6 +260,8 @@ def laughs(count):
         ("", "compose.yaml: there is no service to run."),
         ("- a", "compose.yaml:1: this is no Compose file."),
         ("a:\n\tb: 1", "Indent with spaces"),
+        ("```yaml\na: 1\n```", "Remove the lines with ```"),
+        ("a:\n  <<: \xa0b", "no-break spaces"),
         ("a: 1\na: 2", "compose.yaml:2: 'a' is set on line 1 too."),
         ("a: &a [*a]", "compose.yaml:1: no anchor 'a'"),
         ("a: !!python/name:os.system", "is unknown"),

@@ -134,6 +134,10 @@ def host_path(node: Node) -> Node:
     path = text(node).value
     if not path:
         raise UsageError("the path is empty.")
+    try:
+        os.fsencode(path)
+    except UnicodeError:
+        raise UsageError("the locale cannot spell this path.", "Set LC_ALL=C.UTF-8.") from None
     if path.startswith("~"):
         if path[1:2] not in ("", "/"):
             raise UsageError(f"{quoted(path)}: only ~/ stands for a home.", "Write the whole path.")
