@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ..model.request import is_reserved
 from ..model.stack.project import (
+    MAX_COPIED,
     MAX_VOLUMES,
     AnyMount,
     Bind,
@@ -113,10 +114,14 @@ class Mounts:
             self._report.refuse(given, f"it needs exactly one of: {', '.join(ways)}.")
         elif (path := given.get("file")) and not os.path.isfile(path):
             self._report.refuse(given.at("file"), f"there is no regular file {quoted(path)}.")
+        content = given.get("content", given.get("environment", ""))
+        given.context.budget.spend(text=len(content))
+        if len(content.encode()) > MAX_COPIED:
+            self._report.refuse(given, f"it is past the limit of {MAX_COPIED >> 20} MiB.")
         return GivenFile(
             given.get("file", ""),
             node.get("target"),
-            given.get("content", given.get("environment", "")),
+            content,
             node.get("uid", 0),
             node.get("gid", 0),
             node.get("mode", 0o444),

@@ -206,6 +206,14 @@ def test_a_shared_volume_needs_one_vm_that_reaches_all_of_its_users(shop):
     assert "must share a network" in shop.refusals(alone.replace("none", "none, scale: 2"))[0]
 
 
+def test_a_config_has_a_limit(shop):
+    text = "services: {a: {image: a, configs: [c]}}\nconfigs: {c: {content: $A}}"
+    assert shop.load(text, environment={"A": "a" * 2**20})
+    assert shop.refusals(environment={"A": "a" * (2**20 + 1)}) == [
+        "compose.yaml:2: configs.c: it is past the limit of 1 MiB."
+    ]
+
+
 def test_a_socket_and_a_pipe_cannot_be_bound(shop):
     with socket.socket(socket.AF_UNIX) as server:
         server.bind("socket")
