@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from .errors import UsageError
@@ -16,7 +17,7 @@ class Core(NamedTuple):
 
 class Demand(NamedTuple):
     vm_count: int
-    each: int
+    each: int | tuple[int, ...]  # the cores of every VM, or of each in turn
     core_set: tuple[int, ...] | None = None
     exclusive: bool = False
     may_wait: bool = False
@@ -27,6 +28,10 @@ class Demand(NamedTuple):
     def considers(self) -> tuple[str, ...]:
         """The kinds of other jobs' claims that can stand in its way. The rest are only load."""
         return (SHARED, EXCLUSIVE, WAITING) if self.exclusive else (EXCLUSIVE,)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return (self.each,) * self.vm_count if isinstance(self.each, int) else self.each
 
     @property
     def must_pin(self) -> bool:
@@ -51,20 +56,15 @@ def candidates(machine: Sequence[Core], demand: Demand) -> list[int]:
     usable = [index for index, core in enumerate(machine) if core.cpus]
     for index in demand.core_set or ():
         if index >= len(machine):
-            raise UsageError(
-                f"--core-set names core {index}; this machine has 0-{len(machine) - 1}."
-            )
+            last = len(machine) - 1
+            raise UsageError(f"--core-set names core {index}; this machine has 0-{last}.")
         if not machine[index].cpus:
             raise UsageError(f"--core-set names core {index}, which this process may not use.")
     wanted = usable if demand.core_set is None else sorted(set(demand.core_set))
-    if demand.must_pin and demand.vm_count * demand.each > len(wanted):
-        source = "--core-set" if demand.core_set else "this machine"
-        option = "it" if demand.core_set else "--exclusive"
-        raise UsageError(
-            f"the cluster needs {demand.vm_count * demand.each} cores ({demand.vm_count} x "
-            f"{demand.each}), and {source} has {len(wanted)}.",
-            f"Leave {option} out, and VMs share.",
-        )
+    if demand.must_pin and (needed := sum(demand.sizes)) > len(wanted):
+        owner, option = ("--core-set", "it") if demand.core_set else ("this machine", "--exclusive")
+        message = f"the cluster needs {needed} cores, and {owner} has {len(wanted)}."
+        raise UsageError(message, f"Leave {option} out, and VMs share.")
     return wanted
 
 
@@ -86,7 +86,7 @@ def _contest(
 def has_turn(waiting: Claim, demand: Demand, others: Sequence[Claim]) -> bool:
     """Whether `choose` would now give a waiting job its cores."""
     free, _ = _contest(waiting.job, waiting.cores, demand, others)
-    return len(free) >= (demand.vm_count * demand.each if demand.must_pin else 1)
+    return len(free) >= (sum(demand.sizes) if demand.must_pin else 1)
 
 
 def choose(
@@ -101,12 +101,11 @@ def choose(
     If the cores are taken, the claim is WAITING, or Busy is raised. `neighbours` only steer it
     towards idle cores, so they may be out of date.
     """
-    wanted, needed = candidates(machine, demand), demand.vm_count * demand.each
+    wanted, needed = candidates(machine, demand), sum(demand.sizes)
     free, obstacles = _contest(job, wanted, demand, others)
     kind = EXCLUSIVE if demand.exclusive else SHARED
     if len(free) >= needed and (demand.must_pin or demand.spread):
-        pinned = (claim for claim in {*others, *neighbours} if claim.pinned)
-        load = Counter(core for claim in pinned for core in claim.cores)
+        load = Counter(core for it in {*others, *neighbours} if it.pinned for core in it.cores)
         free.sort(key=load.__getitem__)
         return Claim(job, kind, _gather(machine, free, load, demand), pinned=True)
     if free and not demand.must_pin:
@@ -126,10 +125,10 @@ def _gather(
 ) -> tuple[int, ...]:
     """Pick for each VM the least loaded cores, on one memory node if that costs no more load."""
     chosen: list[int] = []
-    for _ in range(demand.vm_count):
+    for size in demand.sizes:
         nodes = dict.fromkeys(machine[core].node for core in free)
         options = [[core for core in free if machine[core].node == node] for node in nodes]
-        options = [cores[: demand.each] for cores in (*options, free) if len(cores) >= demand.each]
+        options = [cores[:size] for cores in (*options, free) if len(cores) >= size]
         best = min(options, key=lambda cores: sum(load[core] for core in cores))
         chosen += best
         free = [core for core in free if core not in best]
@@ -144,7 +143,5 @@ def shares(machine: Sequence[Core], claim: Claim, demand: Demand) -> list[tuple[
     """The CPU numbers of each rank; just one entry if they all have the same."""
     if claim.kind == WAITING:
         return [()]
-    if not claim.pinned:
-        return [cpus_of(machine, claim.cores)]
-    starts = range(0, len(claim.cores), demand.each)
-    return [cpus_of(machine, claim.cores[start : start + demand.each]) for start in starts]
+    bounds = pairwise(accumulate(demand.sizes if claim.pinned else [len(claim.cores)], initial=0))
+    return [cpus_of(machine, claim.cores[start:end]) for start, end in bounds]

@@ -52,15 +52,16 @@ class Endpoint(Struct, frozen=True):
 
 
 class Placement:
-    def __init__(self, slots: Iterable[Slot]) -> None:
+    def __init__(self, slots: Iterable[Slot], order: Iterable[str] = ()) -> None:
+        """Its hosts are in that `order`, which is their scheduler's, or else in their ranks'."""
         self.slots = tuple(slots)
-        self._ranks: dict[str, list[int]] = {}
+        self._ranks: dict[str, list[int]] = {host: [] for host in order}
         self._index_on_host = []
         for rank, slot in enumerate(self.slots):
             neighbours = self._ranks.setdefault(slot.host, [])
             self._index_on_host.append(len(neighbours))
             neighbours.append(rank)
-        self.hosts = tuple(self._ranks)
+        self.hosts = tuple(host for host, ranks in self._ranks.items() if ranks)
         self.vm_count, self.host_count = len(self.slots), len(self.hosts)
         self._host_index = {host: index for index, host in enumerate(self.hosts)}
 
@@ -77,16 +78,21 @@ class Placement:
         return tuple(self._ranks.get(host, ()))
 
     def with_cores(self, cores: Iterable[tuple[int, ...]]) -> "Placement":
-        """A copy in which each rank has these CPUs."""
-        pairs = zip(self.slots, cores, strict=True)
-        return Placement(slot._replace(cores=cpus) for slot, cpus in pairs)
+        """A copy in which the ranks, host after host, have these CPUs."""
+        ranks = (rank for host in self.hosts for rank in self._ranks[host])
+        pairs = sorted(zip(ranks, cores, strict=True))
+        return Placement((self.slots[rank]._replace(cores=it) for rank, it in pairs), self.hosts)
 
     def runs(self) -> list[Run]:
-        return [Run(*slot, count=len(list(same))) for slot, same in groupby(self.slots)]
+        runs = [Run(*slot, count=len(list(same))) for slot, same in groupby(self.slots)]
+        if self.hosts == tuple(dict.fromkeys(run.host for run in runs)):
+            return runs
+        return [Run("", host, 0, 0, (), 0) for host in self.hosts] + runs  # these give the order
 
     @classmethod
     def from_runs(cls, runs: Iterable[Run]) -> "Placement":
-        slots: list[Slot] = []
+        slots, order = list[Slot](), list[str]()
         for run in runs:
+            order.append(run.host)
             slots += [Slot(run.template, run.host, run.cpus, run.memory, run.cores)] * run.count
-        return cls(slots)
+        return cls(slots, order)

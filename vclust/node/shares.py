@@ -1,6 +1,7 @@
 """Deals a host's CPUs and GPUs to its ranks, within a scheduler's job."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
 
 from ..model.cores import Core
 from ..model.errors import VclustError
@@ -24,7 +25,7 @@ def gpus_of(index: int, each: int, env: Mapping[str, str]) -> dict[str, str]:
 
 
 def deal(
-    machine: Sequence[Core], granted: Sequence[int], vm_count: int, each: int
+    machine: Sequence[Core], granted: Sequence[int], sizes: Sequence[int]
 ) -> tuple[list[tuple[int, ...]], bool]:
     """Each rank's CPUs within a scheduler's job, and whether they have to share them.
 
@@ -35,9 +36,9 @@ def deal(
     cpus = [cpu for core in ordered for cpu in core.cpus]
     if len(cpus) > len(granted) and max(granted) < len(cpus):
         cpus = [cpus[number] for number in granted]
-    if len(cpus) < vm_count * each:
-        return [tuple(sorted(cpus))] * vm_count, True
+    if len(cpus) < sum(sizes):
+        return [tuple(sorted(cpus))] * len(sizes), True
     threads = max(len(core.cpus) for core in machine)
-    whole = -(-each // threads) * threads  # so that no two VMs have threads of one core
-    size = whole if len(cpus) >= vm_count * whole else each
-    return [tuple(sorted(cpus[n * size : (n + 1) * size])) for n in range(vm_count)], False
+    whole = [-(-it // threads) * threads for it in sizes]  # so that no two VMs share a core
+    bounds = accumulate(whole if len(cpus) >= sum(whole) else sizes, initial=0)
+    return [tuple(sorted(cpus[start:end])) for start, end in pairwise(bounds)], False

@@ -130,8 +130,8 @@ def make(
     underlay: Underlay,
     port: int,
     uid: int,
-    ranks: range,
-    peers: Sequence[tuple[str, range]],  # each other host's address and ranks
+    ranks: Sequence[int],
+    peers: Sequence[tuple[str, Sequence[int]]],  # each other host's address and ranks
 ) -> list[str]:
     """Make the devices, and name the taps. `card` is the network's place among a guest's cards."""
     bridge, tunnel = _stem(network_id) + "b", _stem(network_id) + "x"

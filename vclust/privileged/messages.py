@@ -26,7 +26,7 @@ class Create(NewJob):
     """Register a local job, and with `enter` move the caller into its cgroup."""
 
     vm_count: int
-    cpus: int
+    cpus: int | tuple[int, ...]
     core_set: tuple[int, ...] | None
     exclusive: bool
     may_wait: bool

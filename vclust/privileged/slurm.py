@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from itertools import accumulate, pairwise, starmap
+from itertools import accumulate, chain, pairwise, starmap
 from pathlib import Path
 from socket import gethostname
 from typing import TYPE_CHECKING, NamedTuple
@@ -110,7 +110,7 @@ class StepHelper:
         with _stage("request"):
             request = convert(parse_request("step-create", text), CreateStep)
             counts = parse_counts(request.counts)
-            if len(counts) != who.host_count or not 0 < sum(counts) <= MAX_RANKS:
+            if len(counts) % who.host_count or not 0 < sum(counts) <= MAX_RANKS:
                 raise UsageError("its counts of VMs are not those of the step's hosts.")
             job_id = who.marker.partition(".")[0]
             own = (marker for marker in peek_all(MARKERS) if marker.name.startswith(f"{job_id}."))
@@ -189,8 +189,9 @@ class StepHelper:
     ) -> list[HostNetwork]:
         from ..keystore.steps import Member
 
-        ranks = list(starmap(range, pairwise(accumulate(counts, initial=0))))
-        if counts[who.host_index] > MAX_TAPS:
+        turns = list(starmap(range, pairwise(accumulate(counts, initial=0))))  # round the hosts
+        ranks = [[*chain(*turns[host :: who.host_count])] for host in range(who.host_count)]
+        if len(ranks[who.host_index]) > MAX_TAPS:
             raise UsageError(f"a host can have {MAX_TAPS} VMs on a site's network.")
         step, towards = self._step(name), self._site.endpoints[0]
         underlays = [devices.find_underlay(network.interface, towards) for network in networks]

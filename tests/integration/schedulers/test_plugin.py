@@ -218,7 +218,7 @@ def test_nothing_that_a_user_sends_drains_a_node_or_trips_a_sanitizer(site):
 
 def send_bad_requests(site):
     bad = ["''", "'{'", "%n%s%n", "$(head -c 100000 /dev/zero | tr '\\0' x)", "$'\\xff\\n'"]
-    bad += [request(cluster="../x"), request(counts="1,1"), request(counts="9999"), request(uid=0)]
+    bad += [request(cluster="../x"), request(counts="0,0"), request(counts="9999"), request(uid=0)]
     bad += [request(resource_set="nothing")]
     steps = "".join(
         f"srun --vm={value} echo ran 2>&1 | grep -c 'set-up failed\\|^ran'\n" for value in bad

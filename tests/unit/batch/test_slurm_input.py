@@ -13,7 +13,8 @@ from msgspec.structs import astuple, replace
 from vclust.batch.scheduled.placement import (
     HOST_OVERHEAD,
     Share,
-    counts_in,
+    hosts_in,
+    in_blocks,
     memory_for,
     place,
     spread,
@@ -59,7 +60,7 @@ JOB = Job("1", None, "u", "h", "tiny", 1, "c", "/l", 0, backend="slurm").noting(
 def test_hosts_and_counts_from_the_field():
     assert parse_hosts("a[0010,0011],b5,c7") == ["a0010", "a0011", "b5", "c7"]
     shares = dict.fromkeys("wxyz", Share((0, 1), 0))
-    placement = place(Request("tiny:7"), shares, parse_counts("2(x3),1"))
+    placement = place(Request("tiny:7"), shares, in_blocks(parse_counts("2(x3),1")))
     assert [placement.host_index(rank) for rank in range(7)] == [0, 0, 1, 1, 2, 2, 3]
 
 
@@ -90,7 +91,7 @@ def test_ranks_are_spread_evenly_within_each_hosts_room(room, data):
 @given(st.integers(1, 9), st.sampled_from([0, 1 << 20]) | st.integers(1, 4000))
 def test_the_vms_of_a_host_fit_its_memory_or_are_refused(count, limit):
     try:
-        slots = place(Request(f"tiny:{count}"), {"a": Share((0,), limit)}, [count]).slots
+        slots = place(Request(f"tiny:{count}"), {"a": Share((0,), limit)}, [0] * count).slots
     except UsageError:
         assert 0 < limit < count * (128 + 64 + 8) + HOST_OVERHEAD
     else:
@@ -110,7 +111,7 @@ def test_hosts_that_have_room_are_used_whatever_slurms_task_counts_say(mix, data
     room = [last - first for first, last in pairwise(cuts)]
     shares = {f"h{n}": Share(range(16), memory_for(request, it)) for n, it in enumerate(room)}
     tasks = data.draw(st.permutations(room))
-    slots = place(request, shares, counts_in(request, list(shares.values()), tasks)).slots
+    slots = place(request, shares, hosts_in(request, list(shares.values()), tasks)).slots
     assert [slot.memory for slot in slots] == [it.memory for it in request.templates()]
 
 
@@ -153,10 +154,12 @@ def test_a_range_of_ports_is_read_or_refused(text):
 
 def test_vms_get_whole_cores_and_only_the_granted_ones():
     machine = [Core((n, n + 4), n // 2) for n in range(4)]
-    assert deal(machine, range(8), 2, 4) == ([(0, 1, 4, 5), (2, 3, 6, 7)], False)
-    assert deal(machine, range(4, 8), 2, 1) == ([(2, 6), (3, 7)], False)
-    assert deal(machine, range(2), 2, 1) == ([(0,), (4,)], False)
-    assert deal(machine[:1], range(8), 2, 4) == ([(0, 4)] * 2, True)
+    assert deal(machine, range(8), [4, 4]) == ([(0, 1, 4, 5), (2, 3, 6, 7)], False)
+    assert deal(machine, range(4, 8), [1, 1]) == ([(2, 6), (3, 7)], False)
+    assert deal(machine, range(2), [1, 1]) == ([(0,), (4,)], False)
+    assert deal(machine[:1], range(8), [4, 4]) == ([(0, 4)] * 2, True)
+    assert deal(machine, range(8), [1, 3, 2]) == ([(0, 4), (1, 2, 5, 6), (3, 7)], False)
+    assert deal(machine, range(6), [4, 1, 1]) == ([(0, 1, 4, 5), (2,), (6,)], False)
 
 
 @given(st.lists(st.tuples(st.sampled_from(["comment", "qos", "new-thing"]), st.text())))

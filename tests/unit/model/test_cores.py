@@ -8,10 +8,12 @@ from vclust.model.cores import (
     Claim,
     Core,
     Demand,
+    candidates,
     choose,
     has_turn,
     shares,
 )
+from vclust.model.errors import UsageError
 
 # Two memory nodes of three cores, each with two threads.
 MACHINE = [Core((index, index + 6), index // 3) for index in range(6)]
@@ -67,3 +69,14 @@ def test_an_exclusive_job_does_not_overtake_an_earlier_one():
     with pytest.raises(Busy, match="because of job 9"):
         choose("10", MACHINE, demand, waiting)
     assert choose("8", MACHINE, demand, waiting).kind == EXCLUSIVE
+
+
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=5))
+def test_vms_of_different_sizes_get_just_their_own_cores(sizes):
+    machine = [Core((n,), n // 4) for n in range(sum(sizes))]
+    demand = Demand(len(sizes), tuple(sizes), exclusive=True)
+    found = shares(machine, choose("1", machine, demand, []), demand)
+    assert [len(cpus) for cpus in found] == sizes
+    assert sorted(cpu for cpus in found for cpu in cpus) == list(range(len(machine)))
+    with pytest.raises(UsageError, match=f"needs {sum(sizes)} cores"):
+        candidates(machine[1:], demand)

@@ -25,7 +25,7 @@ from ...system.processes import unmarked_environment
 from ...system.records import read_record
 from ..allocation import Observer
 from ..scheduled.allocation import ScheduledAllocation
-from ..scheduled.placement import Share, counts_in, first_hosts, place
+from ..scheduled.placement import Share, first_hosts, hosts_in, place
 from . import environment, launch_protocol, remote
 from .host_files import Host, find_host
 from .launch_protocol import Brief, Setup, Usage
@@ -42,7 +42,7 @@ def fit(request: Request, job: Job, hosts: Sequence[Host]) -> Placement:
     if job.scheduler.is_borrowed:
         shares = first_hosts(request, shares, job.id)
     try:
-        return place(request, shares, counts_in(request, list(shares.values()), ()))
+        return place(request, shares, hosts_in(request, list(shares.values()), ()))
     except UsageError as error:
         held = ", ".join(f"{len(share.cpus)} on {name}" for name, share in list(shares.items())[:8])
         more = ", ..." if len(shares) > 8 else ""

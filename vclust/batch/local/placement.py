@@ -9,10 +9,13 @@ from ...model.units import format_size
 from ...system import resources, topology
 
 _OWN_MEMORY = 256  # MiB, for the launcher, the node agent and the job's command
+_MAX_SIZES = 4096  # in a request to the helper
 
 
 def demand_of(request: Request, vm_count: int, may_wait: bool) -> Demand:
-    return Demand(vm_count, request.most_cpus, request.core_set, request.exclusive, may_wait)
+    sizes = tuple(map(request.cpus_of, request.templates()))
+    each = sizes if len(set(sizes)) > 1 and len(sizes) <= _MAX_SIZES else request.most_cpus
+    return Demand(vm_count, each, request.core_set, request.exclusive, may_wait)
 
 
 def place(request: Request, host: str, promised: int) -> Placement:

@@ -4,6 +4,7 @@ import heapq
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate, islice, repeat
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from ...model.placement import Placement, Slot
 from ...model.request import MAX_CPUS, Request
 from ...model.scheduler_options import parse_options, value_of
 from ...model.units import format_size
+from . import packing
+from .packing import UNLIMITED, Packing, Size
 
 HOST_OVERHEAD = 192  # MiB for the node agent, and on the first host the launcher and etcd
 
@@ -23,6 +26,18 @@ class Share(NamedTuple):
     cpus: Sequence[int]  # the scheduler's own numbers
     memory: int  # MiB; 0 if it is not counted
     gpus: int = 0
+
+
+def sizes_of(request: Request) -> list[Size]:
+    """What each rank takes of its host, overhead included."""
+    templates = request.templates()
+    sizes = {it: Size(request.cpus_of(it), request.memory(it) + it.overhead) for it in {*templates}}
+    return [sizes[it] for it in templates]
+
+
+def is_packed(request: Request) -> bool:
+    """Whether its ranks differ in size, so that it matters which of them share a host."""
+    return len(set(sizes_of(request))) > 1 and not any(it.full_node for it in request.catalogue)
 
 
 def memory_for(request: Request, ranks: int) -> int:
@@ -43,7 +58,52 @@ def spread(count: int, room: Sequence[int]) -> list[int]:
     return [counts[host] for host in range(len(room))]
 
 
-def counts_in(
+def hosts_in(
+    request: Request,
+    shares: Sequence[Share],
+    tasks: Sequence[int],
+    gpus_each: int = 0,
+    most_ranks: int = UNLIMITED,
+) -> Packing:
+    """Choose each rank's host. `most_ranks` on one host is a wish, kept if they fit so."""
+    if not is_packed(request):
+        return in_blocks(_counts_in(request, shares, tasks, gpus_each))
+    sizes = sizes_of(request)
+    rooms = [
+        Size(
+            len(it.cpus),
+            it.memory - HOST_OVERHEAD if it.memory else UNLIMITED,
+            it.gpus // gpus_each if gpus_each else UNLIMITED,
+        )
+        for it in shares
+    ]
+    if sum(tasks) >= len(sizes):
+        by_tasks = in_blocks(spread(len(sizes), tasks[: len(rooms)]))
+        if len(by_tasks) == len(sizes) and packing.holds(sizes, by_tasks, rooms):
+            return by_tasks
+    wished = tuple(it._replace(ranks=min(it.ranks, most_ranks)) for it in rooms)
+    shrinking = tuple(it._replace(memory=UNLIMITED) for it in rooms)
+    for limits in dict.fromkeys((wished, tuple(rooms))):
+        if found := packing.pack(sizes, limits):
+            return found
+    with suppress(UsageError):  # it may have room for the largest rank in each one's place
+        return in_blocks(_counts_in(request, shares, tasks, gpus_each))
+    if found := packing.pack(sizes, shrinking):
+        return found
+    held = ", ".join(str(len(it.cpus)) for it in shares[:8]) + (", ..." if shares[8:] else "")
+    gpus = f", with GPUs for {sum(it.ranks for it in rooms)} ranks" if gpus_each else ""
+    raise UsageError(
+        f"{request.definition} needs {packing.total(sizes).cpus} CPUs, up to {request.most_cpus} "
+        f"for one VM, and does not fit this allocation, whose hosts have {held}{gpus}.",
+        "Ask for less, or leave the allocation.",
+    )
+
+
+def in_blocks(counts: Sequence[int]) -> Packing:
+    return [host for host, count in enumerate(counts) for _ in range(count)]
+
+
+def _counts_in(
     request: Request, shares: Sequence[Share], tasks: Sequence[int], gpus_each: int = 0
 ) -> list[int]:
     """Count the ranks for each host: by the job's tasks if they fit, else by CPUs and memory."""
@@ -83,19 +143,23 @@ def first_hosts(request: Request, shares: Mapping[str, Share], job_id: str) -> d
     return dict(list(shares.items())[: int(most or least)])
 
 
-def place(request: Request, shares: Mapping[str, Share], counts: Sequence[int]) -> Placement:
-    """Place ranks on hosts in blocks. Each host's node agent chooses the cores."""
-    templates, slots = request.templates(), list[Slot]()
-    for (host, share), count in zip(shares.items(), counts, strict=True):
-        here = templates[len(slots) : len(slots) + count]
+def place(request: Request, shares: Mapping[str, Share], hosts: Packing) -> Placement:
+    """Give each rank its size on its host. Each host's node agent chooses the cores."""
+    templates, slots = request.templates(), dict[int, Slot]()
+    ranks_on: list[list[int]] = [[] for _ in shares]
+    for rank, index in enumerate(hosts):
+        ranks_on[index].append(rank)
+    for (host, share), ranks in zip(shares.items(), ranks_on, strict=True):
+        here = [templates[rank] for rank in ranks]
         sizes = _sizes(request, here, host, share.memory)
-        slots += (Slot(t.name, host, request.cpus_of(t), sizes[t], ()) for t in here)
+        for rank, it in zip(ranks, here, strict=True):
+            slots[rank] = Slot(it.name, host, request.cpus_of(it), sizes[it], ())
         if whole := next((template for template in here if template.full_node), None):
-            if count > 1:
-                raise UsageError(f"{whole.name} has `full-node`, and {host} has {count} ranks.")
+            if len(here) > 1:
+                raise UsageError(f"{whole.name} has `full-node`, and {host} has {len(here)} ranks.")
             memory = max(sizes[whole], share.memory - whole.overhead - HOST_OVERHEAD)
-            slots[-1] = slots[-1]._replace(cpus=min(len(share.cpus), MAX_CPUS), memory=memory)
-    return Placement(slots)
+            slots[ranks[0]] = Slot(whole.name, host, min(len(share.cpus), MAX_CPUS), memory, ())
+    return Placement((slots[rank] for rank in range(len(templates))), shares)
 
 
 def _sizes(

@@ -64,6 +64,12 @@ def task_counts(env: Variables) -> list[int]:
     return parse_counts(text) if text and not in_step else []
 
 
+def most_tasks(env: Variables) -> int:
+    """The job's --ntasks-per-node, or 0."""
+    text = env.get("SLURM_NTASKS_PER_NODE", "")
+    return int(text) if text.isdecimal() else 0
+
+
 def for_guests(env: Variables) -> dict[str, str]:
     return {name: env[name] for name in _FOR_GUESTS if name in env}
 

@@ -1,12 +1,14 @@
 """Places a request's ranks in what a Slurm job holds."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from ...jobs.record import Job
 from ...model.errors import UsageError
 from ...model.placement import Placement
 from ...model.request import Request
-from ..scheduled.placement import Share, counts_in, first_hosts, place
+from ..scheduled.packing import UNLIMITED
+from ..scheduled.placement import Share, first_hosts, hosts_in, in_blocks, is_packed, place
 from ..scheduled.submission import Cancelled
 from . import environment
 from .holding import Holding, shares_of
@@ -37,7 +39,10 @@ def fit(manager: SlurmJobs, request: Request, env: environment.Variables, job: J
     used = first_hosts(request, shares, job.id) if notes.is_borrowed else shares
     room = sum(len(share.cpus) // request.most_cpus for share in used.values())
     is_overcommitted = not notes.is_borrowed and room < sum(tasks) == job.vm_count
-    if not is_overcommitted:
+    hosts = in_blocks(tasks)
+    if is_packed(request) or not is_overcommitted:
         # Slurm's counts can be more than a host holds, as when it has raised the CPUs of a task.
-        tasks = counts_in(request, list(used.values()), tasks, holding.gpus_per_task)
-    return Fit(holding, shares, place(request, used, tasks))
+        with suppress(*([UsageError] if is_overcommitted else [])):
+            most = environment.most_tasks(env) or UNLIMITED
+            hosts = hosts_in(request, list(used.values()), tasks, holding.gpus_per_task, most)
+    return Fit(holding, shares, place(request, used, hosts))

@@ -62,11 +62,22 @@ def helper_request(job: Job, placement: Placement, resource_set: str | None, pas
         name=job.name if re.fullmatch(r"\w[\w.-]{0,63}", job.name or "", re.ASCII) else None,
         definition="".join(job.definition.split())[:1000],
         time_limit=job.time_limit,
-        counts=format_counts([len(placement.ranks_on(host)) for host in placement.hosts]),
+        counts=format_counts(dealt_counts(placement)),
         resource_set=resource_set,
         password=password,
     )
     return codec.encode(request).decode()
+
+
+def dealt_counts(placement: Placement) -> list[int]:
+    """How many of the next ranks each host takes, round after round. Blocks need one round."""
+    counts, last = list[int](), placement.host_count
+    for rank in range(placement.vm_count):
+        if (index := placement.host_index(rank)) < last:
+            counts += [0] * placement.host_count
+        counts[index - placement.host_count] += 1
+        last = index
+    return counts
 
 
 def diagnose(line: str, hosts: Sequence[str]) -> Ending | None:

@@ -57,7 +57,8 @@ class CheckpointWriter:
         self, launcher: "Launcher", allocation: Allocation, plan: Plan, reporter: Reporter
     ) -> None:
         self._links, self._tasks = launcher.links, launcher.task_server()
-        self._ranks = launcher.live_ranks
+        # Answers come host by host, and a host's ranks need not be neighbours.
+        self._ranks = sorted(launcher.live_ranks, key=allocation.placement.host_index)
         self._job, self._slots = allocation.directory, allocation.placement.slots
         self._plan = plan
         self._reporter = reporter

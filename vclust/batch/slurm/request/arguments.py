@@ -7,6 +7,7 @@ SBATCH_* or SALLOC_* variables, the command line.
 import os
 import re
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -19,7 +20,7 @@ from ...scheduled.placement import memory_for
 from .. import commands, environment
 from ..configuration import Configuration
 from ..host_lists import parse_hosts
-from . import memory, warning
+from . import memory, unequal, warning
 
 _MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
 _RIVALS = (_MEMORY, ("requeue", "no-requeue"), ("exclusive", "oversubscribe"))
@@ -125,6 +126,7 @@ class Arguments:
             raise UsageError("the definition gives the count of tasks.")
         self._limits = {"": 0}  # on the memory for each CPU: the cluster's, and partitions'
         self.last_refusal = ""  # what sbatch has said of the last trial, if it failed
+        self._task_cpus = request.most_cpus
         self.is_sized = False  # by `argv`, which has then chosen the memory option
 
     @property
@@ -158,43 +160,58 @@ class Arguments:
 
     def argv(self, slurm: Configuration) -> list[str]:
         self._limits = {"": slurm.memory_per_cpu}
-        self._chosen = self._memory() if slurm.counts_memory else []
-        self.is_sized = bool(self._chosen)
+        self.is_sized = slurm.counts_memory and self._may_choose_memory()
+        if packed := self._packed():
+            self._chosen, self._task_cpus = packed, 1
+        else:
+            self._chosen = self._memory() if self.is_sized else []
         return [self._program, *self._words(self._chosen, _DROPPED)]
 
     def argv_again(self) -> list[str]:
         """After `argv`: the command for a job that goes on where this one has stopped."""
         return [self._program, *self._words(self._chosen, (*_DROPPED, *_ONLY_AT_FIRST))]
 
-    def _words(self, more: Sequence[Option], dropped: Sequence[str]) -> list[str]:
-        request = self._request
+    def _words(self, more: Sequence[Option], dropped: Sequence[str], cpus: int = 0) -> list[str]:
+        request, cpus = self._request, cpus or self._task_cpus
         fixed = [Option("ntasks", str(len(request.templates()))), *more]
         # Only if need be, since a script can see that it was given.
-        if request.most_cpus > 1 or "cpus" in request.stated or self.has("cpus-per-task"):
-            fixed.append(Option("cpus-per-task", str(request.most_cpus)))
+        if cpus > 1 or "cpus" in request.stated or self.has("cpus-per-task"):
+            fixed.append(Option("cpus-per-task", str(cpus)))
         options = _overridden(self.options, fixed)
         return [word for option in options if option.name not in dropped for word in option.words]
 
-    def _memory(self) -> list[Option]:
-        """The options that get the VMs their memory, unless the user or the site has given one."""
+    def _may_choose_memory(self) -> bool:
+        """It may not if the user or the site has given an option for it."""
         request, is_stated = self._request, self._request.memory_per_cpu is not None
         chosen = self._users if is_stated or self._is_full_node else self.options
         if any(option.name in _MEMORY for option in chosen):
-            return []
+            return False
         if not is_stated and any(map(self._variable, _MEMORY)):
-            return []
-        if not is_stated and self._is_full_node:
+            return False
+        templates = set(request.templates())  # host ranks alone take the site's default
+        has_sizes = all(map(request.memory, templates)) or any(t.is_vm for t in templates)
+        return has_sizes or (self._is_full_node and not is_stated)
+
+    def _packed(self) -> list[Option] | None:
+        """The options for VMs of different sizes, where they need not each be one task's."""
+        if any(map(self.has, unequal.BY_TASK)):
+            return None
+        try_out = partial(self.try_out, cpus=1)
+        return unequal.choose(self._request, self.options, try_out, self.try_out, self.is_sized)
+
+    def _memory(self) -> list[Option]:
+        """The options that get the VMs their memory, with a task for each."""
+        request = self._request
+        if request.memory_per_cpu is None and self._is_full_node:
             return memory.whole_host(request, self.try_out)
-        templates = set(request.templates())
-        if not all(map(request.memory, templates)) and not any(t.is_vm for t in templates):
-            return []  # host ranks take the site's default
         if self.has("overcommit"):  # Slurm then counts one CPU a host
             return [Option("mem", f"{memory_for(request, len(request.templates()))}M")]
         return memory.choose(request, self.options, self.try_out)
 
-    def try_out(self, more: list[Option]) -> memory.Grant | None:
+    def try_out(self, more: list[Option], cpus: int = 0) -> memory.Grant | None:
         """Ask what the job would get with more options. Nothing is submitted."""
-        argv = ["sbatch", *self._words(more, (*_DROPPED, *_NOT_TRIED)), "--test-only", "--wrap=:"]
+        words = self._words(more, (*_DROPPED, *_NOT_TRIED), cpus)
+        argv = ["sbatch", *words, "--test-only", "--wrap=:"]
         _, output, errors = commands.call(argv, environment.for_trial(self._program))
         if commands.NO_ANSWER.search(errors):
             raise commands.refusal("sbatch", errors)

@@ -35,10 +35,8 @@ Trial = Callable[[list[Option]], Grant | None]  # None: Slurm would refuse the j
 
 def choose(request: Request, stated: Sequence[Option], try_out: Trial) -> list[Option]:
     """`stated` are the job's other options, which `try_out` adds to those that it is given."""
-    count, each = len(request.templates()), request.most_cpus
-    size = -(-memory_for(request, 1) // each)
-    grant = try_out(per_cpu := [Option("mem-per-cpu", f"{size}M")])
-    if grant and grant.cpus <= count * each * (1 + _SPARE_CPUS) and grant.cpus_for(size) == 1:
+    count, per_cpu = len(request.templates()), [Option("mem-per-cpu", f"{_per_cpu(request)}M")]
+    if is_exact_per_cpu(request, try_out):
         return per_cpu
     if count == 1:
         return _for_each_host(request, 1)
@@ -51,6 +49,17 @@ def choose(request: Request, stated: Sequence[Option], try_out: Trial) -> list[O
         spreads = (options for it in grants for options in _spreads(request, stated, it))
         return next(filter(try_out, spreads), per_cpu)
     return per_cpu
+
+
+def is_exact_per_cpu(request: Request, try_out: Trial) -> bool:
+    """Whether `--mem-per-cpu` gets each task the largest VM's size, and hardly more."""
+    size, cpus = _per_cpu(request), len(request.templates()) * request.most_cpus
+    grant = try_out([Option("mem-per-cpu", f"{size}M")])
+    return bool(grant and grant.cpus <= cpus * (1 + _SPARE_CPUS) and grant.cpus_for(size) == 1)
+
+
+def _per_cpu(request: Request) -> int:
+    return -(-memory_for(request, 1) // request.most_cpus)
 
 
 def whole_host(request: Request, try_out: Trial) -> list[Option]:
