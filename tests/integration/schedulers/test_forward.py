@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.integration.ports.test_forward import GUEST_PYTHON, GUEST_SERVER
+from tests.support.user import eventually
 
 ASK = """
 import socket
@@ -32,6 +33,12 @@ for kind, port in ((socket.SOCK_STREAM, {tcp}), (socket.SOCK_DGRAM, {udp})):
         except OSError as error:
             print(errno.errorcode[error.errno])
 """
+GET = """
+import contextlib, urllib.request
+with contextlib.suppress(OSError):
+    print(urllib.request.urlopen("http://localhost:7002").read())
+"""
+WEB_SERVER = "/opt/vclust/bin/python -m http.server --bind 127.0.0.1 7001"
 LOOPBACK = ["127.0.0.1", "::1", "::ffff:127.0.0.1"]
 SERVED, TURNED_AWAY = ["0.0.0.0"] * 2, ["ConnectionResetError", "TimeoutError"]
 
@@ -67,6 +74,35 @@ def test_a_port_serves_only_the_jobs_owner(serving):
     said = serving.finish(process).stderr
     assert f"port 80 is privileged, so vm0:7001 is at localhost:{ports['tcp']}" in said
     assert said.count("has turned away the user bob") == 2
+
+
+@pytest.mark.slow
+def test_a_port_follows_its_job_through_a_requeue(plain):
+    plain.write("index.html", "hello")
+    job = plain.out(f"vclust batch --requeue host -- vclust run -- {WEB_SERVER}")
+    process = plain.start("vclust forward 7002:vm0:7001")
+    assert process.stdout.readline().startswith("LOCAL")
+    eventually(lambda: plain.python(GET) == "b'hello'")
+    first = plain.job(job)["directory"]
+    plain.sh(f"scontrol requeue {job}")
+    eventually(lambda: plain.job(job)["directory"] != first, 90)
+    eventually(lambda: plain.python(GET) == "b'hello'")
+    plain.sh("vclust cancel; rm index.html")
+    plain.finish(process)
+
+
+@pytest.mark.slow
+@pytest.mark.grid
+def test_the_owner_is_served_through_ssh(grid):
+    host = grid.nodes[0]
+    grid.write("index.html", "hello")
+    grid.sh(f"vclust alloc -d host && vclust service start web -- {WEB_SERVER}")
+    process = grid.start("vclust forward 7002:vm0:7001", host=host)
+    assert process.stdout.readline().startswith("LOCAL")
+    get = f"printf 'GET / HTTP/1.0\\r\\n\\r\\n' | ssh -W localhost:7002 host-{host}"
+    eventually(lambda: grid.out(get, status=None).endswith("hello"))
+    grid.sh("vclust cancel; rm index.html")
+    assert "turned away" not in grid.finish(process).stderr
 
 
 @pytest.mark.slow

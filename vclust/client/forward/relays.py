@@ -12,12 +12,15 @@ from ...guest.command import EXITED, LOST, Command
 from ...guest.link import widen
 from ...guest.ports.multiplexer import Channel, Multiplexer, Op, Stream
 from ...guest.wire import NUMBER, Kind, Payload, ProtocolError
+from ...jobs.directory import JobDirectory
 from ...jobs.record import Job
 from ...model.definition import vm_name
 from ...model.errors import VclustError
 from ...model.report import describe
+from ...model.states import State
 from ...model.text import printable
 from ...system.debug_log import ignored
+from ..jobs import Jobs
 from ..run.execution import Execution
 from .ports import ForwardedPort, guest_addresses
 
@@ -77,7 +80,10 @@ class Relay:
             try:
                 argv = ["vclust:relay", *guest_addresses(job, rank, is_for_owner)]
                 command = Command(argv, {}, caller_cwd="/")
-                result = Execution(job, [rank], command, streams.fileno(), deliver).wait()[rank]
+                execution = Execution(
+                    _latest_start(job), [rank], command, streams.fileno(), deliver
+                )
+                result = execution.wait()[rank]
                 fault = f"the VM {result.reason}" if result.outcome == LOST else result.reason
                 if result.outcome == EXITED and result.status:
                     fault = "its relay has failed. A VM that release 0.1.0 saved has none: use `nc`"
@@ -86,6 +92,15 @@ class Relay:
             self._fault = printable(fault)
             with ignored(OSError):
                 streams.shutdown(socket.SHUT_RDWR)
+
+
+def _latest_start(job: Job) -> Job:
+    """A job that has been requeued is a new cluster, with a directory of its own."""
+    record = JobDirectory.of(job).read()
+    if job.is_scheduled and not (record and record.state is State.RUNNING):
+        latest = Jobs().current(job)
+        return latest if latest.state is State.RUNNING else job
+    return job
 
 
 class Connection(Stream):
