@@ -68,7 +68,10 @@ def _debugfs(raw, commands, *options):
 
 
 def of_disk(disk, work):
-    raw = check_disk(disk, work)
+    return of_raw(check_disk(disk, work), work)
+
+
+def of_raw(raw, work):
     numbers, modes, waiting = {"/": 2}, {"/": None}, ["/"]
     while level := waiting:
         waiting = []

@@ -91,6 +91,9 @@ def _link(path: Path, directory: Path) -> None:
 
 
 def _listing(directory: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    """Its files, other than the temporary ones that a build is writing."""
     for path in entries(directory):
         with suppress(FileNotFoundError):  # another build trims too
-            yield path, path.stat()
+            status = path.stat()
+            if not path.name.startswith(".") or time.time() - status.st_mtime > _WRITING_SECONDS:
+                yield path, status

@@ -3,10 +3,13 @@
 import os
 import stat
 import time
+from collections.abc import Iterator
 from functools import cache
 
 from e2b_dockerfile_utils import PatternMatcher
 
+from ...config.encoding import encode
+from ...guest.building.orders import Selection
 from ...guest.building.trees import Entry, Found, Tree
 from ...images import blobs
 from ...images.build_cache import BuildCache
@@ -26,12 +29,22 @@ class Context(Tree):
         files = filter(os.path.exists, [*own, os.path.join(directory, ".dockerignore")])
         self._ignore_file = os.path.normpath(path) if (path := next(files, "")) else ""
         lines = read_text(path, self._ignore_file).split("\n") if path else []
-        self._matcher = matcher_of(lines, self._ignore_file)
+        self._matcher = matcher_of([*map(_as_path, lines)], self._ignore_file)
         self._is_hidden = cache(self._matcher.matches if lines else lambda path: False)
         self._stored = cache_of_steps.checksums(self.root)
         self._known = self._stored.read() or {}
         self._checksums: dict[str, str] = {}  # of this build's files, by their stamps
         self._settled: dict[str, str] = {}
+
+    def select(self, selection: Selection) -> Iterator[Found]:
+        """A VM's names are UTF-8, whatever this host's locale is."""
+        patterns = tuple(map(_as_path, selection.patterns))
+        for found in super().select(selection._replace(patterns=patterns)):
+            entry = found.entry
+            if not (entry.path + entry.target + entry.source).isascii():
+                path, target, source = map(_as_text, (entry.path, entry.target, entry.source))
+                entry = entry._replace(path=path, target=target, source=source)
+            yield Found(entry, found.place, found.status)
 
     def is_hidden(self, path: str) -> bool:
         return self._is_hidden(path)
@@ -70,6 +83,14 @@ class Context(Tree):
         if not self._settled.keys() <= self._known.keys():
             self._stored.path.parent.mkdir(0o700, parents=True, exist_ok=True)
             self._stored.write(self._settled, durable=False)
+
+
+def _as_path(text: str) -> str:
+    return os.fsdecode(encode(text))
+
+
+def _as_text(path: str) -> str:
+    return os.fsencode(path).decode(errors="surrogateescape")
 
 
 def matcher_of(patterns: list[str], name: str = "") -> PatternMatcher:

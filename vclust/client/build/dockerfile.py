@@ -28,7 +28,7 @@ _FLAGS = {
 }
 _REPEATABLE = ("mount", "exclude", "device")
 _SWITCHES = ("link", "parents", "unpack", "keep-git-dir")
-_SYNTAX = r"(?i)\A(?:\s*#\s*\w+\s*=.*\n)*?\s*#\s*syntax\s*=\s*(\S+)"
+_SYNTAX = r"(?i)\A(?:[ \t]*# *\w+ *=.*\n)*?[ \t]*# *syntax *= *(\S+)"
 _DOCKER_SYNTAX = r"(.*/)?docker/dockerfile(-upstream)?([:@].*)?"
 
 
@@ -104,11 +104,13 @@ def instructions(text: str, name: str, is_trigger: bool = False) -> Iterator[Ins
         parsed = parse_dockerfile_ast(text)
     except DockerfileSyntaxError as error:
         earlier = "\n".join(text.split("\n")[: error.line])
-        has_trigger = re.search(r"(?im)^\s*ONBUILD\s.*\s<<", earlier)
+        hint = "Its last line is its word alone, with no space." if "heredoc" in str(error) else ""
+        if re.search(r"(?im)^[ \t]*ONBUILD\s.*\s<<", earlier):
+            hint = "vclust takes no here-document after ONBUILD."
         raise UsageError(
             f"{name}{'' if is_trigger else f':{error.line}'}: "
             f"{printable(str(error).partition(': ')[2][:200])}.",
-            "vclust takes no here-document after ONBUILD." if has_trigger else "",
+            hint,
         ) from None
     except RecursionError:
         raise UsageError(f"{name} has a list that is nested too deeply.") from None

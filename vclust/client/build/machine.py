@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import re
 from collections import deque
 from collections.abc import Callable
@@ -52,7 +53,7 @@ class Machine:
         cpus, memory = _size(options, settings)
         request = Request(
             "tiny",
-            name="image-build",
+            name=f"build-{os.urandom(4).hex()}",
             cpus=cpus,
             memory_per_cpu=-(-memory // cpus),
             backend="local",
