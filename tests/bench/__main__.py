@@ -13,13 +13,14 @@ from vclust.system.resources import cpu_description
 from vclust.system.spawn import adopt_orphans
 from vclust.vm.qemu.binary import find_qemu
 
-from . import building, checkpoints, guests, own_software, registry, rows, slurm, tasks
+from . import building, checkpoints, guests, own_software, registry, rows, slurm, stacks, tasks
 
 GROUPS = rows.GROUPS | {
     "debian": guests.measure,
     "containers": own_software.containers,
     "import": own_software.importing,
     "build": building.measure,
+    "compose": stacks.measure,
     "mounts": own_software.mounts,
     "checkpoints": checkpoints.measure,
     "registry": registry.measure,

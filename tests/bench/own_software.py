@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from tests.support import current_qemu
-from tests.support.containers import Layout, entry, layer, small_system, write_image
+from tests.support.containers import Layout, entry, host_program, layer, small_system, write_image
 
 from .rows import NEW, VCLUST, Row, cluster, command, etcd_running, medians, seconds
 
@@ -35,7 +35,7 @@ def _qemu(is_current):
 
 
 @contextmanager
-def _no_way_out():
+def no_way_out():
     """Guests get their NAT, in a network namespace that leads nowhere. Without root, none."""
     if os.getuid():
         (settings := Path(os.environ["XDG_CONFIG_HOME"], "vclust/config.yaml")).write_text(
@@ -55,26 +55,19 @@ def _no_way_out():
             assert libc.setns(outside.fileno(), _NEW_NETWORK) == 0
 
 
-def _dynamic_true():
-    """As a distribution has it, with its loader and its libc."""
-    listing = subprocess.check_output(["ldd", "/bin/true"], text=True).split()
-    files = ["/bin/true", *(word for word in listing if word.startswith("/"))]
-    return [entry(path[1:], Path(path).read_bytes(), mode=0o755) for path in files]
-
-
 def containers(runs, scratch):
     numbers, rows = count(), []
 
     def imported():
         name = f"small{next(numbers)}"
-        write_image(scratch / name, small_system(), _dynamic_true(), [entry(name)])
+        write_image(scratch / name, small_system(), host_program("/bin/true"), [entry(name)])
         seconds(VCLUST, "image", "import", scratch / name, name)
         return command(*IMAGE, name, "--", "true")
 
     tiny, hostfs = (command(VCLUST, *NEW, it, "--", "true") for it in ("tiny", "hostfs"))
     later, name = imported(), "run --new tiny -- true"
     tiny()
-    with chdir(scratch), _no_way_out(), etcd_running():
+    with chdir(scratch), no_way_out(), etcd_running():
         for is_current in (False, True):
             with _qemu(is_current) as suffix:
                 tiny()
@@ -157,7 +150,7 @@ def mounts(runs, scratch):
     author = "-c user.name=bench -c user.email=bench@localhost"
     subprocess.run(f"git init -q; git add .; git {author} commit -qm .", shell=True, cwd=tree)
     seconds(VCLUST, *NEW, "tiny", "--", "true")
-    with chdir(tree), _no_way_out(), _qemu(is_current=True):
+    with chdir(tree), no_way_out(), _qemu(is_current=True):
         found = []
         for daemon in ({}, {"VCLUST_VIRTIOFSD": "/none"}):
             with patch.dict(os.environ, daemon), cluster("hostfs") as job:

@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import shutil
+import subprocess
 import tarfile
 from pathlib import Path
 
@@ -40,6 +41,13 @@ def hard_link(name, target):
 def program(name):
     """busybox, which needs no libc, and does what its name says."""
     return entry(name, Path(shutil.which("busybox")).read_bytes(), mode=0o755)
+
+
+def host_program(path):
+    """As a distribution has it, with its loader and its libc."""
+    listing = subprocess.check_output(["ldd", path], text=True).split()
+    files = [path, *(word for word in listing if word.startswith("/"))]
+    return [entry(it[1:], Path(it).read_bytes(), mode=0o755) for it in files]
 
 
 def small_system():
@@ -117,3 +125,9 @@ def write_image(path, *layers, **options):
     """A layout with one image, whose layers are lists of entries."""
     layout = Layout(path)
     return layout.tag(layout.manifest([*map(layer, layers)], **options))
+
+
+def busybox_system():
+    """With all that the services of Compose files use in the tests."""
+    applets = "chown cp date dd grep hostname httpd kill mkdir nc ping rm touch test wc wget"
+    return [*small_system(), *(symlink(f"bin/{name}", "busybox") for name in applets.split())]

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from ..model.service import older_log
 from ..model.stack.roster import Roster
@@ -13,6 +14,7 @@ from ..system.files import entries, refresh
 
 POLL_SECONDS = 0.2
 _LONGEST_LINE = 1 << 16
+_REMEMBERED = 1024  # bytes
 _GAP = b"\n[vclust: the log grew too fast to follow, and some of it may be missing here]\n"
 
 
@@ -24,17 +26,18 @@ class LogFollower:
         self._path = path
         self._inode = None if offset is None else _inode_of(path)
         self._offset = offset or 0
-        self._unfinished = b""
+        self._unfinished = self._last = b""
 
     def read(self) -> bytes:
         """What is new since the last time."""
         with suppress(FileNotFoundError), self._path.open("rb") as file:
-            found, earlier = os.fstat(file.fileno()), b""
-            if found.st_ino != self._inode or found.st_size < self._offset:
+            earlier = b""
+            if not self._goes_on_in(file):
                 earlier = self._rest_of_older()
-                self._inode, self._offset = found.st_ino, 0
-            file.seek(self._offset)
+                self._inode, self._offset, self._last = os.fstat(file.fileno()).st_ino, 0, b""
+                file.seek(0)
             self._offset += len(data := file.read())
+            self._last = (self._last + data)[-_REMEMBERED:]
             return earlier + data
         return b""
 
@@ -46,11 +49,17 @@ class LogFollower:
         self._unfinished = data[end:]
         return readable(data[:end]).splitlines()
 
+    def _goes_on_in(self, file: BinaryIO) -> bool:
+        """Whether it is the file last read, and now at that place. A new one may get its inode."""
+        file.seek(self._offset - len(self._last))
+        is_same = os.fstat(file.fileno()).st_ino == self._inode
+        return is_same and file.read(len(self._last)) == self._last
+
     def _rest_of_older(self) -> bytes:
         with suppress(FileNotFoundError), older_log(self._path).open("rb") as file:
-            if os.fstat(file.fileno()).st_ino == self._inode:
-                file.seek(self._offset)
+            if self._goes_on_in(file):
                 return file.read()
+            file.seek(0)
             return file.read() if self._inode is None else _GAP + file.read()
         return b""
 

@@ -9,7 +9,7 @@ from .. import cgroups
 from ..files import read, write
 from ..programs import run
 
-_NOTES = "/run/vclust-frozen"
+_NOTES = "/dev/.vclust-frozen"  # /run may be read-only
 _SPARE = "/run/vclust-cgroup"
 _CANNOT = "its kernel cannot hold processes still while shares are unmounted. Unmount them first"
 _SECONDS = 5

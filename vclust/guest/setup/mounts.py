@@ -23,7 +23,7 @@ _DEVICE_SECONDS = 30
 # From this kernel on, the only 9p modes that can map a file for writing also hold writes back,
 # and two VMs that append to one file then overwrite each other.
 _CACHES_WRITES = (6, 4)
-_SET_ASIDE = "/run/vclust-mounts"
+_SET_ASIDE = "/dev/.vclust-mounts"  # /run may be read-only
 _BOUND = "bind"
 # Linux 6.12 shows 9p's cache mode as a number, and takes only its name.
 _CACHE_MODES = {"1": "readahead", "5": "mmap", "f": "loose", "8f": "fscache"}

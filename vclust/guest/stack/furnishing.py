@@ -15,6 +15,7 @@ from ..setup.mounts import HIDDEN
 from . import nfs
 
 _IMAGE = f"{HIDDEN}/image"  # the root, without what is mounted on it
+_DISKS, _SHARED = f"{HIDDEN}/volumes", f"{HIDDEN}/shared"
 _DONE = f"{HIDDEN}/furnished"
 _TMPFS_FLAGS = mounts.FLAGS | {"exec": 0, "suid": 0, "dev": 0, "defaults": 0}
 Fields = dict[str, Any]
@@ -85,16 +86,16 @@ def _open_volumes(volumes: list[Fields], seconds: float) -> None:
     """Its own come first, since their users may have the volumes that this VM waits for."""
     for volume in volumes:
         if volume["disk"]:
-            mounts.mount_disk(mounts.find_disk(volume["disk"]), _volume(volume["number"]))
+            mounts.mount_disk(mounts.find_disk(volume["disk"]), f"{_DISKS}/{volume['number']}")
     if served := {it["number"]: it["users"] for it in volumes if it["users"]}:
-        nfs.serve(f"{HIDDEN}/volumes", served)
+        nfs.serve(_DISKS, served)
     for volume in volumes:
-        if not volume["disk"]:
-            nfs.attach(volume["server"], volume["number"], _volume(volume["number"]), seconds)
+        if volume["server"]:
+            nfs.attach(volume["server"], number := volume["number"], f"{_SHARED}/{number}", seconds)
 
 
 def _volume(number: int) -> str:
-    return f"{HIDDEN}/volumes/{number}"
+    return f"{_SHARED if os.path.isdir(f'{_SHARED}/{number}') else _DISKS}/{number}"
 
 
 def _in_image(path: str) -> str:

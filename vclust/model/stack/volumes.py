@@ -10,6 +10,10 @@ def named_volumes(service: StackService) -> list[VolumeMount]:
     return [it for it in service.mounts if isinstance(it, VolumeMount) and it.volume]
 
 
+def writes(service: StackService, volume: str) -> bool:
+    return any(it.volume == volume and not it.read_only for it in named_volumes(service))
+
+
 def ranks_of(project: Project) -> Iterator[tuple[int, StackService]]:
     return enumerate(it for it in project.services for _ in range(it.replicas))
 
@@ -35,9 +39,8 @@ def _owner(mount: VolumeMount, users: dict[int, StackService]) -> int:
     networks = {it.name: {joined.network for joined in it.networks} for it in users.values()}
 
     def drawbacks(rank: int) -> tuple[bool, bool]:
-        own = [it for it in named_volumes(users[rank]) if it.volume == mount.volume]
         follows = any(it.service in networks for it in users[rank].depends_on)
-        return all(it.read_only for it in own), follows
+        return not writes(users[rank], mount.volume), follows
 
     for rank in sorted(users, key=drawbacks):
         if len(users) == 1 or all(networks[users[rank].name] & it for it in networks.values()):

@@ -15,6 +15,7 @@ from ..rank import Node
 from . import files
 
 Fields = dict[str, Any]
+_LOOPBACK = "127.0.0.1"
 
 
 def copied_files(service: StackService) -> dict[int, str]:
@@ -33,18 +34,14 @@ def order_for(node: Node, rank: int, service: StackService, spec: VmSpec) -> Fie
     owners = volumes.owners(project)
     numbers = {name: number for number, name in enumerate(owners)}
     disks = {it.volume: f"drive{it.index}" for it in spec.all(VolumeDisk)}
-    members, needed = node.roster.members, []
-    for name in dict.fromkeys(it.volume for it in volumes.named_volumes(service)):
-        owner = members[owners[name]]
-        others = [members[it] for it in volumes.users_of(project, name) if it != rank]
-        needed.append(
-            {
-                "number": numbers[name],
-                "disk": disks.get(name, ""),
-                "users": [_addresses(owner, it)[1] for it in others if name in disks],
-                "server": "" if name in disks else _addresses(owner, members[rank])[0],
-            }
-        )
+    needed = [
+        {
+            "number": numbers[name],
+            "disk": disks.get(name, ""),
+            **_sharing(node, rank, name, owners[name]),
+        }
+        for name in dict.fromkeys(it.volume for it in volumes.named_volumes(service))
+    ]
     steps = (_step(number, mount, numbers) for number, mount in enumerate(service.mounts))
     order = {
         "volumes": needed,
@@ -58,6 +55,20 @@ def order_for(node: Node, rank: int, service: StackService, spec: VmSpec) -> Fie
     shares += [it.guest for it in node.plan.request.mounts]
     more = {"shares": shares, "seconds": 2 * node.plan.boot_timeout}
     return order | more if any(order.values()) else None
+
+
+def _sharing(node: Node, rank: int, volume: str, owner: int) -> Fields:
+    """The addresses to which the VM serves a volume, and the one from which it gets it."""
+    members, project = node.roster.members, node.plan.request.stack
+    assert project
+    if rank != owner:
+        return {"users": [], "server": _addresses(members[owner], members[rank])[0]}
+    others = {at: it for at, it in volumes.users_of(project, volume).items() if at != rank}
+    users = [_addresses(members[rank], members[at])[1] for at in others]
+    # A `flock` on the disk itself would not keep out one that comes through NFS.
+    if any(volumes.writes(it, volume) for it in others.values()):
+        return {"users": [*users, _LOOPBACK], "server": _LOOPBACK}
+    return {"users": users, "server": ""}
 
 
 def _addresses(owner: Member, user: Member) -> tuple[str, str]:
