@@ -10,7 +10,7 @@ from ..files import read, write
 from ..programs import run
 
 _NOTES = "/dev/.vclust-frozen"  # /run may be read-only
-_SPARE = "/run/vclust-cgroup"
+_SPARE = "/dev/.vclust-cgroup"
 _CANNOT = "its kernel cannot hold processes still while shares are unmounted. Unmount them first"
 _SECONDS = 5
 _PF_KTHREAD = 0x200000

@@ -41,6 +41,7 @@ FLAGS = {
     "relatime": 1 << 21,
 }
 _uses_virtiofs = False
+made: list[str] = []  # the directories that are in the root only to be mounted on
 
 
 def mounted() -> list[list[str]]:
@@ -183,6 +184,10 @@ def _mount(tag: str, path: str, kind: str, options: str) -> None:
 
     global _uses_virtiofs
     _uses_virtiofs |= kind == "virtiofs"
+    missing = os.path.realpath(path)
+    while not os.path.exists(missing):
+        made.append(missing)
+        missing = os.path.dirname(missing)
     try:
         os.makedirs(path, exist_ok=True)
     except OSError as error:

@@ -106,7 +106,7 @@ def _in_image(path: str) -> str:
 def _mount_volume(step: Fields) -> None:
     home, given = _volume(step["number"]), _in_image(step["target"])
     data = f"{home}/data"
-    if step["copies"] and os.path.isdir(given):
+    if step["copies"] and os.path.isdir(given) and given.removeprefix(_IMAGE) not in mounts.made:
         _fill(home, data, given)
     source = os.path.realpath(f"{data}/{step['subpath']}")
     if not f"{source}/".startswith(f"{data}/") or not os.path.exists(source):
@@ -126,6 +126,9 @@ def _fill(home: str, data: str, given: str) -> None:
             libc.sync(home)
             if error_text := run("cp", "-a", f"{given}/.", data):
                 raise OSError(f"cannot copy the image's files into the volume: {error_text}")
+            for path in sorted(mounts.made, reverse=True):
+                if (_IMAGE + path).startswith(f"{given}/"):
+                    os.rmdir(data + (_IMAGE + path).removeprefix(given))
         found = os.stat(given)
         os.chown(data, found.st_uid, found.st_gid)
         os.chmod(data, found.st_mode & 0o7777)
