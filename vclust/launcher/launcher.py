@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
-from math import inf
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -32,9 +31,10 @@ from ..system.debug_log import debug, ignored
 from ..system.files import is_gone
 from ..system.loop import within
 from ..system.resources import allow_many_files
-from .agents import Agents, name_some
+from .agents import Agents
 from .checkpoints.resumption import Resumption
 from .checkpoints.saving import Saving
+from .deadlines import Deadlines
 from .host_commands import HostCommand, HostCommands
 from .job_log import JobLog
 from .links import Links
@@ -84,8 +84,7 @@ class Launcher:
         self._agents: Agents | None = None
         self._tasks: TaskServer | None = None  # from its first client on
         self._task_counts: Mapping[str, int] = {}
-        self._begun = self._last_news = 0.0  # until it has its resources
-        self._silence_seconds = 2 * plan.boot_timeout + 30  # a warm image's build, then a boot
+        self._deadlines = Deadlines(allocation, self._life, self._log, plan.boot_timeout)
         self.job = allocation.job
         self.grace = plan.grace
         self.open_store = allocation.open_store
@@ -184,17 +183,17 @@ class Launcher:
             ending.push_async_callback(server.close, grace)
             try:
                 await asyncio.to_thread(allocation.begin, self)
-                await self._until(lambda: bool(self._begun))
+                await self._until(lambda: bool(self._deadlines.begun))
                 if not self._life.ending:
                     self._plan = await asyncio.to_thread(held.enter_context, self._start.holding())
                     self._life.leave_off(self._plan.ranks_off)
                     if self.conductor:
                         await self.conductor.begin(self._plan.ranks_off)
-                    self._last_news = time.monotonic()
+                    self._deadlines.note_news()
                     introduced = partial(server.open_port, self._directory, allocation.ports)
                     agents = Agents(allocation, self._plan, self._on_event, introduced)
                     await agents.launch()
-                    self._agents = agents
+                    self._agents = self._deadlines.agents = agents
                     ending.push_async_callback(agents.stop)
                     ending.push_async_callback(asyncio.to_thread, self._conclude)
                     ending.push_async_callback(self._close_drives, agents)
@@ -213,38 +212,15 @@ class Launcher:
     async def _until(self, is_done: Callable[[], bool]) -> None:
         """Publish each change, until the job ends or `is_done`."""
         while not self._life.ending and not is_done():
-            left = min((at for at, _ in self._deadlines()), default=inf) - time.monotonic()
-            await within(min(left, _DIRECTORY_CHECK_SECONDS), self._changed)
+            await within(min(self._deadlines.seconds_left, _DIRECTORY_CHECK_SECONDS), self._changed)
             self._changed.clear()
             for path in (self._allocation.cluster_dir, self._directory.path / RECORD):
                 if await asyncio.to_thread(is_gone, path):  # nobody could reach the job, or end it
                     self._life.end(lifecycle.failed(f"{path} was removed."))
-            await self._allow_for_slow_hosts()
-            for deadline, ending in self._deadlines():
-                if deadline <= time.monotonic():
-                    self._life.end(ending)
+            await self._deadlines.enforce()
             await self._publish()
         if self._life.ending:  # it may have come during the last publication
             await self._publish()
-
-    async def _allow_for_slow_hosts(self) -> None:
-        """Go on waiting for node agents while their hosts boot, or run a scheduler's prolog."""
-        agents, now = self._agents, time.monotonic()
-        is_overdue = now >= self._last_news + self._silence_seconds
-        if agents and is_overdue and not self._life.ready and not agents.have_started:
-            self._log.progress(f"waiting for the scheduler to prepare {name_some(agents.silent)}")
-            if await asyncio.to_thread(self._allocation.is_preparing_hosts, now - self._begun):
-                self._last_news = time.monotonic()
-
-    def _deadlines(self) -> list[tuple[float, Ending]]:
-        if not self._begun:
-            return []
-        deadlines = [(self._begun + (self._allocation.time_limit or inf), lifecycle.TIMED_OUT)]
-        if self._agents and not self._life.ready:
-            seconds, hosts = self._silence_seconds, name_some(self._agents.silent)
-            silent = lifecycle.failed(f"the node agent on {hosts} said nothing for {seconds:g} s.")
-            deadlines.append((self._last_news + seconds, silent))
-        return deadlines
 
     async def _publish(self) -> None:
         life, before = self._life, self.job
@@ -368,16 +344,16 @@ class Launcher:
         if waiting:
             self._log.progress("waiting for cores")
         else:
-            self._begun = self._last_news = time.monotonic()
+            self._deadlines.begin()
             self._show_boots()
-            self.saving.set_limit("launcher", self._begun + (self._allocation.time_limit or inf))
+            self.saving.set_limit("launcher", self._deadlines.time_limit)
 
     def _count_tasks(self, counts: Mapping[str, int]) -> None:
         self._task_counts = counts
         self._changed.set()
 
     def _on_event(self, event: events.Event) -> None:
-        self._last_news = time.monotonic()
+        self._deadlines.note_news()
         if isinstance(event, events.Failed):
             self.saving.host_lost.set()
         if self._life.ending:

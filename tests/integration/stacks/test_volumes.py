@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import current_qemu, kernels
 from tests.support.containers import busybox_system, entry, host_program, write_image
+from tests.support.guests import offline
 from tests.support.user import eventually, processes
 
 slow = pytest.mark.slow
@@ -30,7 +32,7 @@ configs: {motd: {content: hello}}
 SHARED = """
 services:
   a: {<<: *base, command: sleep 999, volumes: ["data:/seed"], deploy: {replicas: 2}}
-  b: {<<: *base, command: sleep 999, volumes: ["data:/data:ro", "./in:/data/in"]}
+  b: {<<: *base, command: sleep 999, volumes: ["data:/data:ro", "./in:/data/in", "./in/given:/given"]}
 volumes: {data: }
 """
 
@@ -94,7 +96,14 @@ def test_what_was_synced_outlasts_a_killed_vm(shop):
 
 
 @slow
-def test_vms_share_a_volume_with_owners_and_locks_also_after_a_reboot_and_a_restore(owner):
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("is_current", [False, True], ids=["Debian 12", "QEMU 10 and Linux 6.12"])
+def test_vms_share_a_volume_with_owners_and_locks_also_after_a_reboot_and_a_restore(
+    owner, is_current
+):
+    if is_current:
+        owner.env |= current_qemu.environment()
+        offline(owner, f"kernel: {kernels.newer()}")
     write_image(
         owner.home / "locks",
         busybox_system(),
@@ -120,7 +129,8 @@ def test_vms_share_a_volume_with_owners_and_locks_also_after_a_reboot_and_a_rest
     eventually(lambda: run(owner, "cat /seed/first", "a-2", None) == ["of", "the", "image"], 90)
     owner.sh("vclust ckpt ck")
     owner.detach("-r ck")
-    run(owner, "echo last >/data/last", "b")
+    run(owner, "echo last >/data/last; echo written >/given", "b")
+    assert (owner.home / "shop/in/given").read_text() == "written\n"
     owner.sh("vclust cancel")
     assert owner.sh("vclust alloc -f shop -- vclust run -w vm0 -- cat /seed/last").out == "last\n"
 
