@@ -40,8 +40,6 @@ def test_a_full_vm_has_names_networks_secrets_and_serves_a_volume(owner):
     job = owner.json("vclust ps --json")[0]["id"]
     owner.sh("vclust cancel", timeout=400)
     assert owner.job(job)["state"] == "cancelled"
-    owner.write(
-        "compose.yaml",
-        "services: {a: {image: box, command: cat /v/greeting, volumes: ['home:/v']}}\nvolumes: {home: }",
-    )
+    reader = "{image: box, command: cat /v/greeting, volumes: ['home:/v']}"
+    owner.write("compose.yaml", f"services: {{a: {reader}}}\nvolumes: {{home: }}")
     assert owner.sh("vclust alloc -f . --exit-code-from a").out == "a | SSH\n"

@@ -32,7 +32,10 @@ configs: {motd: {content: hello}}
 SHARED = """
 services:
   a: {<<: *base, command: sleep 999, volumes: ["data:/seed"], deploy: {replicas: 2}}
-  b: {<<: *base, command: sleep 999, volumes: ["data:/data:ro", "./in:/data/in", "./in/given:/given"]}
+  b:
+    <<: *base
+    command: sleep 999
+    volumes: ["data:/data:ro", "./in:/data/in", "./in/given:/given"]
 volumes: {data: }
 """
 
