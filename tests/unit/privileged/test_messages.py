@@ -24,6 +24,7 @@ CREATE = Create(UUID, None, "host", None, 1, 1, (0,), False, False, None, True)
         ("init", Init()),
         ("init", Init(rejected=True)),
         ("create", CREATE),
+        ("create", Create(UUID, None, "big,tiny", None, 2, (4, 1), None, True, False, None, True)),
         ("create", Resume(UUID, "7")),
         ("delete", Delete(UUID)),
         ("delete", Delete(UUID, "7", force=True)),
