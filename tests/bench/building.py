@@ -5,8 +5,8 @@ from unittest.mock import patch
 
 from tests.support.containers import small_system, write_image
 
-from .own_software import _no_way_out
-from .rows import VCLUST, Row, command, medians, seconds
+from .own_software import no_way_out
+from .rows import NEW, VCLUST, Row, command, medians, seconds
 
 RECIPE = """FROM bench-base AS first
 WORKDIR /src
@@ -28,7 +28,8 @@ def measure(runs, scratch):
     (scratch / "project/Dockerfile").write_text(RECIPE)
     (scratch / "project/.dockerignore").write_text(".git\n**/*.pyc\n**/node_modules\n")
     build = command(VCLUST, "image", "build", "-q", "-t", "bench-built", scratch / "project")
-    with _no_way_out():
+    seconds(VCLUST, *NEW, "tiny", "--", "true")  # its kernel may have to be fetched
+    with no_way_out():
         build()
     with patch.dict(os.environ, VCLUST_QEMU="/none"):  # a build that wanted a VM would fail
         work, base = medians(4 * runs + 1, build, command(VCLUST, "image", "list"))

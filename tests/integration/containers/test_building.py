@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import signal
+import struct
 import subprocess
 
 import pytest
@@ -313,3 +314,31 @@ def test_from_pulls_once_and_again_with_pull(builder, tmp_path):
         assert build(builder, text).out == "made@1\n"
         assert "  triggered\n" in build(builder, text, "--pull").err
     assert len(builder.json("vclust image list --json")) == 3
+
+
+@pytest.mark.slow
+def test_a_disks_other_partitions_are_mounted_as_its_fstab_says(builder):
+    script = r"""PATH=$PATH:/usr/sbin; set -e
+        mkdir -p root/{bin,etc,usr,boot} boot/efi; cp "$(command -v busybox)" root/bin
+        for name in sh grep cat true; do ln -s busybox root/bin/$name; done
+        printf '%s\n' 'LABEL=EFI /boot/efi vfat umask=0077' 'PARTUUID=0a0b0c0d-01 /boot ext4' \
+            '# /dev/vda1 /usr ext4' 'LABEL=absent /data ext4 nofail' >root/etc/fstab
+        truncate -s 100M disk; truncate -s 40M efi; busybox mkdosfs -n EFI efi
+        mke2fs -qF -t ext4 -d boot -E offset=$((1 << 20)) disk 16M
+        dd status=none conv=notrunc if=efi of=disk bs=1M seek=17
+        mke2fs -qF -t ext4 -d root -E offset=$((57 << 20)) disk 32M
+        vclust image import disk parts"""
+    places = ((1, 16), (17, 40), (57, 32))  # MiB
+    table = b"".join(struct.pack("<4xB3xII", 0x83, at << 11, size << 11) for at, size in places)
+    builder.write("disk", struct.pack("<440xI2x64sH", 0x0A0B0C0D, table, 0xAA55))
+    builder.sh(script)
+    build(builder, "FROM parts\nRUN echo 1 >/boot/kernel; echo 2 >/boot/efi/loader\n")
+    text = """FROM made AS cloud
+        RUN grep vda /proc/mounts
+        FROM base
+        COPY --from=cloud /boot /b
+        RUN echo $(cat /b/kernel /b/efi/loader)
+    """
+    said = build(builder, text, name="other").err
+    for expected in ("vda3 / ext4", "vda1 /boot ext4", "vda2 /boot/efi vfat", "  1 2\n"):
+        assert expected in said

@@ -4,9 +4,11 @@ import io
 import json
 import os
 import stat
+import struct
 import subprocess
 import tempfile
 import time
+import uuid
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +18,7 @@ from tests.support.containers import entry, layer
 from vclust.client.build.context import Context
 from vclust.client.build.inputs import Inputs
 from vclust.client.build.steps import Files
+from vclust.guest.building import disk
 from vclust.guest.building.orders import Placement, Selection
 from vclust.guest.building.placing import Placer, changed_mode
 from vclust.guest.building.trees import Entry
@@ -135,6 +138,15 @@ def test_a_file_goes_into_a_directory_and_a_directory_gives_its_content(top, inp
         Placer(Placement(f"{out}/{target}", owner), stream).place()
     found = {str(it.relative_to(out)) for it in out.rglob("*") if it.is_file()}
     assert found == {"new", "made/a.py", "made/a.log", "k/c"}
+
+
+def test_a_partitions_id_is_read_from_a_gpt(tmp_path, monkeypatch):
+    ids = [uuid.UUID(bytes=bytes(range(first, first + 16))) for first in (0, 16)]
+    header = struct.pack("<512x72sQII424x", b"EFI PART", 2, len(ids), 128)
+    rows = (struct.pack("16x16s96x", it.bytes_le) for it in ids)
+    (tmp_path / "vda").write_bytes(header + b"".join(rows))
+    monkeypatch.setattr(disk, "_DISK", f"{tmp_path}/vda")
+    assert disk._partition_id(f"{tmp_path}/vda2") == str(ids[1])
 
 
 clauses = st.from_regex(r"[ugoa]{1,2}([-+=][rwxX]{0,3}){1,2}", fullmatch=True)

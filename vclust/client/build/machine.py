@@ -105,8 +105,10 @@ class Machine:
 
 def _size(options: Options, settings: Settings) -> tuple[int, int]:
     """Its CPUs and its MiB. Each size needs a warm image, so the defaults are few."""
+    if (options.cpus or 1) > (most := len(resources.allowed_cpus())):
+        raise UsageError(f"its VM cannot have {options.cpus} CPUs, as you have {most} here.")
     is_emulated = settings.accelerator == "tcg" or kvm_obstacle()
-    cpus = 1 if is_emulated else min(DEFAULT_CPUS, len(resources.allowed_cpus()))
+    cpus = 1 if is_emulated else min(DEFAULT_CPUS, most)
     free, memory = resources.available_memory(0), DEFAULT_MEMORY
     while memory > max(free // 2, BUILT_IN["tiny"].memory):
         memory //= 2
