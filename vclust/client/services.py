@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from ..guest.command import Command
 from ..jobs.vm_sets import fold
+from ..model.definition import rank_of
 from ..model.errors import UsageError, VclustError
 from ..model.service import MAX_TAGS, check_name, check_tag, log_path, older_log
 from ..model.task import check_surroundings, check_text, check_words
@@ -26,6 +27,10 @@ class ServiceFailed(VclustError):
     status = 1
 
 
+def _by_rank(services: list[ServiceInfo]) -> list[ServiceInfo]:
+    return sorted(services, key=lambda it: rank_of(it.vm))
+
+
 class Services(LauncherClient):
     def start(self, service: Service, ranks: Sequence[int]) -> list[ServiceInfo]:
         """Start a service. If it fails in some VMs, it goes on in the others."""
@@ -42,7 +47,7 @@ class Services(LauncherClient):
             faults.setdefault(answer.fault, []).append(answer.rank)
         started = faults.pop("", None)
         if not faults:
-            return [answer.service for answer in answers if answer.service]
+            return _by_rank([answer.service for answer in answers if answer.service])
         lines = [f"{fold(some)}: {name} {printable(it, chr(10))}" for it, some in faults.items()]
         lines = lines[:_MAX_FAULTS] + ([f"It has started in {fold(started)}."] if started else [])
         has_run = started or any(answer.fault and answer.service for answer in answers)
@@ -51,7 +56,7 @@ class Services(LauncherClient):
     def describe(
         self, ranks: Sequence[int], names: Sequence[str] = (), tags: Sequence[str] = ()
     ) -> list[ServiceInfo]:
-        return self._ask_ranks(calls.ListServices([*ranks], [*names], [*tags]))
+        return _by_rank(self._ask_ranks(calls.ListServices([*ranks], [*names], [*tags])))
 
     def stop(
         self,
@@ -66,7 +71,8 @@ class Services(LauncherClient):
         The defaults are a service's `stop_signal` and `stop_grace_period`, if it has them.
         """
         check_surroundings(Command([], {}, timeout=grace or None))
-        return self._ask_ranks(calls.StopServices([*ranks], [*names], [*tags], number, grace))
+        call = calls.StopServices([*ranks], [*names], [*tags], number, grace)
+        return _by_rank(self._ask_ranks(call))
 
     def log_files(self, name: str, rank: int) -> Iterator[Path]:
         """A service's log files, the older first. They outlive the job."""

@@ -44,7 +44,7 @@ class Command(NamedTuple):
     cwd_variable: str = ""  # a variable to set to the directory that it starts in
     limits: list[tuple[str, int, int]] | None = None  # as in nofile, soft, hard
     groups: list[str] | None = None  # besides its user's own
-    stops_its_own: bool = False  # its other processes get a signal only once it has ended
+    is_main: bool = False  # of a container: it alone gets the signal to stop, as process 1 would
 
     @property
     def key(self) -> str:

@@ -58,7 +58,7 @@ class Process:
         self._is_held = False
         self._has_key = bool(command.key)
         self._is_terminal = bool(command.terminal)
-        self._stops_its_own = command.stops_its_own
+        self._is_main = command.is_main
         self._timeout = command.timeout
         self._result: Result | None = None
         self._timed_out = self._stopping = self._input_ended = self._finished = False
@@ -272,12 +272,12 @@ class Process:
     def stop(self, number: int = signal.SIGTERM, grace: float | None = None) -> None:
         if not self._stopping or grace is not None:
             self._stopping = True
-            hangs_up = self._is_terminal and number == signal.SIGTERM  # a shell ignores TERM
-            numbers = (number, signal.SIGHUP) if hangs_up else (number,)
-            if self._stops_its_own and not self._result:
-                for each in (*numbers, signal.SIGCONT):
-                    os.kill(self.pid, each)
+            if self._is_main and not self._result:
+                os.kill(self.pid, number)
+                os.kill(self.pid, signal.SIGCONT)
             else:
+                hangs_up = self._is_terminal and number == signal.SIGTERM  # a shell ignores TERM
+                numbers = (number, signal.SIGHUP) if hangs_up else (number,)
                 self._signal_all(*numbers, signal.SIGCONT)
             self._loop.call_later(self._grace if grace is None else grace, self._kill)
 
@@ -319,7 +319,7 @@ class Process:
             how = outcomes.EXITED, code, self._memory_fault(code)
         self._result = Result(*how, usage.ru_utime + usage.ru_stime, usage.ru_maxrss << 10)
         self._loop.call_later(LINGER_SECONDS, self._end_linger)
-        if self._stops_its_own and self._stopping:
+        if self._is_main and self._stopping:
             self._signal_all(signal.SIGTERM, signal.SIGCONT)
 
     def _memory_fault(self, code: int) -> str:

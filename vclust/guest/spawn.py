@@ -136,6 +136,8 @@ def _enter_vm(command: Command) -> dict[str, str]:
     # The agent's own score makes it the last choice of the out-of-memory killer.
     with suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
         score.write(b"0")
+    if command.is_main and os.getppid() == 1:
+        root.lend_streams_to_init()
     for name, soft, hard in command.limits or ():
         _set_limit(name, soft, hard)
     if account.pw_uid or group or command.groups:

@@ -32,6 +32,7 @@ class JobDirectory:
         self.default_task_log = str(path / "tasks.jsonl")
         self.debug_logs = path / "debug"
         self.linked_files = path / "files"  # a directory for each single file that a VM shares
+        self.spool = path / "spool"
         self.ssh = path / "ssh"
         self.ssh_secret = Stored(self.ssh / "secret.json", "secret", str)
         # The node agents', in the order of the hosts, once all have started.

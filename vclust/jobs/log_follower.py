@@ -18,15 +18,33 @@ _REMEMBERED = 1024  # bytes
 _GAP = b"\n[vclust: the log grew too fast to follow, and some of it may be missing here]\n"
 
 
+def labelled(label: str, width: int, line: str) -> str:
+    return f"{label:{width}} | {line}"
+
+
+class Lines:
+    """Cuts a stream into lines that are safe for a terminal."""
+
+    def __init__(self) -> None:
+        self._unfinished = b""
+
+    def feed(self, more: bytes, is_last: bool) -> list[str]:
+        """An unfinished line waits, unless this `is_last`."""
+        data = self._unfinished + more
+        end = data.rfind(b"\n") + 1
+        end = len(data) if is_last or len(data) - end > _LONGEST_LINE else end
+        self._unfinished = data[end:]
+        return readable(data[:end]).splitlines()
+
+
 class LogFollower:
     """One log, whose writer may move it to its `older_log`."""
 
-    def __init__(self, path: Path, offset: int | None = None) -> None:
-        """With no `offset` in the present file, it begins with the older."""
+    def __init__(self, path: Path) -> None:
         self._path = path
-        self._inode = None if offset is None else _inode_of(path)
-        self._offset = offset or 0
-        self._unfinished = self._last = b""
+        self._inode: int | None = None
+        self._offset, self._last = 0, b""
+        self._lines = Lines()
 
     def read(self) -> bytes:
         """What is new since the last time."""
@@ -42,12 +60,7 @@ class LogFollower:
         return b""
 
     def lines(self, is_last: bool) -> list[str]:
-        """The new lines, safe for a terminal. An unfinished one waits, unless this `is_last`."""
-        data = self._unfinished + self.read()
-        end = data.rfind(b"\n") + 1
-        end = len(data) if is_last or len(data) - end > _LONGEST_LINE else end
-        self._unfinished = data[end:]
-        return readable(data[:end]).splitlines()
+        return self._lines.feed(self.read(), is_last)
 
     def _goes_on_in(self, file: BinaryIO) -> bool:
         """Whether it is the file last read, and now at that place. A new one may get its inode."""
@@ -75,9 +88,6 @@ class ServiceLogs:
         self._labels = {(member.template, rank): label for rank, (member, label) in labels}
         self._width = max(map(len, self._labels.values()), default=0)
 
-    def skip(self, path: Path, offset: int) -> None:
-        self._followers[path] = LogFollower(path, offset)
-
     def lines(self, is_last: bool) -> Iterator[str]:
         """The new lines, each after its service's name."""
         refresh(self._directory)
@@ -86,10 +96,4 @@ class ServiceLogs:
             if found and (self._ranks is None or int(found[2]) in self._ranks):
                 label = self._labels.get((found[1], int(found[2])), f"{found[1]} (vm{found[2]})")
                 follower = self._followers.setdefault(path, LogFollower(path))
-                yield from (f"{label:{self._width}} | {it}" for it in follower.lines(is_last))
-
-
-def _inode_of(path: Path) -> int | None:
-    with suppress(FileNotFoundError):
-        return path.stat().st_ino
-    return None
+                yield from (labelled(label, self._width, it) for it in follower.lines(is_last))

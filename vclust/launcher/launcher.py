@@ -188,6 +188,7 @@ class Launcher:
                     self._plan = await asyncio.to_thread(held.enter_context, self._start.holding())
                     self._life.leave_off(self._plan.ranks_off)
                     if self.conductor:
+                        self._plan = replace(self._plan, echoes_services=self.conductor.is_work)
                         await self.conductor.begin(self._plan.ranks_off)
                     self._deadlines.note_news()
                     introduced = partial(server.open_port, self._directory, allocation.ports)

@@ -1,18 +1,14 @@
 """Conducts the services of a Compose file: the order of their start and stop, and their news."""
 
 import asyncio
-import os
-import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from ..jobs.directory import JobDirectory
-from ..jobs.log_follower import POLL_SECONDS, ServiceLogs
 from ..model import lifecycle
 from ..model.errors import VclustError
 from ..model.lifecycle import EndCause, Ending, Lifecycle
 from ..model.report import Reporter
-from ..model.service import log_path
 from ..model.stack.project import Project
 from ..model.stack.roster import Member, Roster
 from ..model.stack.startup import Phase, Startup
@@ -21,10 +17,10 @@ from ..model.text import readable
 from ..protocol.calls import StopServices
 from ..protocol.events import ServiceChanged
 from ..system.debug_log import ignored
-from ..system.loop import within
 from .agents import Agents, name_some
 from .job_log import JobLog
 from .links import Links
+from .service_output import ServiceOutput
 
 _STOP_MARGIN = 10  # seconds, beyond a service's own grace period
 _NOTE_SECONDS = 2
@@ -37,20 +33,20 @@ class Conductor:
         """If the stack `is_work`, the job has no command: its output is the services' logs."""
         self._project, self._life, self._log, self._directory = project, life, log, directory
         self._startup = Startup(project)
-        self._roster = Roster(tuple(Member(it.name) for it in self._startup.services.values()))
-        self._labels = self._roster.labels()
+        self._labels = Roster(
+            (*(Member(it.name) for it in self._startup.services.values()),)
+        ).labels()
         self._latest: dict[int, ServiceChanged] = {}
         self._has_restarted: set[int] = set()
         self._held_back: list[int] = []  # ranks that were released before any agent could hear it
-        self._echoed = ServiceLogs(directory.path, self._roster) if is_work else None
-        self._echoing: asyncio.Task[None] | None = None
-        self._is_closing = asyncio.Event()
+        self.is_work = is_work
+        self._output: ServiceOutput | None = None
         life.awaits_services = True
 
     @property
     def is_unfinished(self) -> bool:
         """Whether the job's result is still to come from its services."""
-        return bool(self._echoed or self._project.exit_code_from)
+        return bool(self.is_work or self._project.exit_code_from)
 
     @property
     def progress(self) -> str:
@@ -59,31 +55,26 @@ class Conductor:
         return f"waiting for {name_some([self._labels[it] for it in first])}" if first else ""
 
     async def begin(self, ranks_off: list[int]) -> None:
-        await asyncio.to_thread(self._directory.echoes_services.write, bool(self._echoed), False)
+        await asyncio.to_thread(self._directory.echoes_services.write, self.is_work, False)
+        if self.is_work:
+            self._output = ServiceOutput(self._directory.spool, self._labels)
         for rank in ranks_off:
-            self._held_back = self.hear(ServiceChanged(rank, Phase.STOPPED, logged=0))
+            self._held_back = self.hear(ServiceChanged(rank, Phase.STOPPED, is_earlier=True))
 
     def hear(self, change: ServiceChanged) -> list[int]:
         """Return the ranks whose services may start now."""
         rank, startup, earlier = change.rank, self._startup, self._latest.get(change.rank)
-        self._latest[rank], is_news = change, change.logged is None
-        if self._echoed and change.logged:
-            path = log_path(self._directory.path, startup.services[rank].name, rank)
-            self._echoed.skip(path, change.logged)
-        if (
-            self._echoed
-            and not self._echoing
-            and len(self._latest) >= self._awaited_reports(change)
-        ):
-            self._echoing = asyncio.create_task(self._echo(self._echoed))
-        starting = startup.change(rank, change.phase, change.status, is_earlier=not is_news)
+        self._latest[rank] = change
+        starting = startup.change(
+            rank, change.phase, change.status, change.is_earlier, change.is_lasting
+        )
         self._life.awaits_services = not startup.is_ready
         if failure := startup.failure:
             cause = self._latest[failure.rank]
             reason = self._account(cause, failure.consequence)
             self._life.end(Ending(EndCause.FAILED, State.FAILED, reason, cause.status or 1))
             return []
-        if is_news:
+        if not change.is_earlier:
             self._report(change, earlier)
         self._end_if_done(change)
         starting, self._held_back = [*self._held_back, *starting], []
@@ -95,9 +86,8 @@ class Conductor:
         for group in self._startup.stop_order() if agents.are_introduced and not is_saved else ():
             if ranks := [it for it in group if not self._startup.phases[it].is_over]:
                 await self._stop(agents.links, ranks, on_wait)
-        self._is_closing.set()
-        if self._echoing:
-            await self._echoing
+        if self._output:
+            await self._output.close()
 
     async def _stop(
         self, links: Links, ranks: list[int], on_wait: Callable[[], Awaitable[None]]
@@ -111,10 +101,6 @@ class Conductor:
                     await on_wait()
                 stopping.result()
         stopping.cancel()
-
-    def _awaited_reports(self, change: ServiceChanged) -> int:
-        """Restored logs have been in the output before, so each must first say where it is."""
-        return 0 if change.logged is None else len(self._labels)
 
     def _report(self, change: ServiceChanged, earlier: ServiceChanged | None) -> None:
         rank, phase = change.rank, change.phase
@@ -139,7 +125,7 @@ class Conductor:
         head = f"service {self._labels[change.rank]} {what}"
         lines = [f"{head}, and {consequence}." if consequence else f"{head}."]
         lines += readable(change.reason.encode(errors="replace")).splitlines()
-        if change.last_words.strip() and not self._echoed:
+        if change.last_words.strip() and not self.is_work:
             said = readable(change.last_words.encode(errors="replace")).splitlines()
             lines += ["Its log ends with:", *(f"  {line}" for line in said)]
         return "\n".join(lines)
@@ -150,16 +136,5 @@ class Conductor:
             if change.phase.is_over:
                 is_cut_short = change.phase is Phase.STOPPED
                 self._life.command_ended(change.status or (143 if is_cut_short else 0))
-        elif self._echoed and not self._project.exit_code_from and have_all_ended:
+        elif self.is_work and not self._project.exit_code_from and have_all_ended:
             self._life.end(lifecycle.finished(max(it.status for it in self._latest.values())))
-
-    async def _echo(self, logs: ServiceLogs) -> None:
-        def write(is_last: bool) -> None:
-            data = memoryview("".join(f"{it}\n" for it in logs.lines(is_last)).encode())
-            with ignored(OSError):
-                while data:
-                    data = data[os.write(sys.stdout.fileno(), data) :]
-
-        while not await within(POLL_SECONDS, self._is_closing):
-            await asyncio.to_thread(write, False)
-        await asyncio.to_thread(write, True)

@@ -75,6 +75,7 @@ class _Agent:
         self._with_drives: dict[int, VmRank] = {}
         self._stopping: asyncio.Task[None] | None = None
         self._is_linked = self._is_ending = False
+        self._is_in_step = False  # the launcher has stopped the services of all hosts
         self._signals: StepSignals | None = None
         self._all_loaded = asyncio.Event()
         self.status = 0
@@ -119,6 +120,7 @@ class _Agent:
     def _obey(self, order: LaterOrder) -> None:
         match order:
             case StopRanks():
+                self._is_in_step = True
                 self._begin_to_stop()
             case WarnRanks(number, is_for_script):
                 for rank in self._ranks.values():
@@ -142,6 +144,11 @@ class _Agent:
             self._clients.note_ending()
         if self._control:
             await self._control.hang_up(self._plan.grace)
+
+        if stack := self._plan.request.stack:
+            from .stack.stopping import stop_services
+
+            await stop_services(stack, self._ranks, self._is_in_step)
 
         async def stop(number: int, vm: "VmRank") -> None:
             await vm.stop()

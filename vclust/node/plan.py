@@ -24,6 +24,7 @@ class Plan(Struct, frozen=True):
     is_verified: bool = True  # else each host verifies the files of its VMs
     script_key: str = ""  # of the script that the job waits for. Any other writes to a log
     ends_commands: bool = False  # those of the host's command, which runs again
+    echoes_services: bool = False  # all that they write is the job's output
 
     def spec(self, rank: int, slot: Slot) -> VmSpec:
         """The spec of a rank that is a VM."""

@@ -73,7 +73,8 @@ class ServiceChanged(Message, frozen=True):
     status: int = 0  # of its last run
     reason: str = ""
     last_words: str = ""  # from its log and its healthcheck
-    logged: int | None = None  # in a restored VM's first report: the size of the log so far
+    is_earlier: bool = False  # it was so when the restored VM was saved
+    is_lasting: bool = False  # it has been failing for the whole boot timeout
 
 
 class DrivesClosed(Message, frozen=True):

@@ -20,7 +20,9 @@ services:
     <<: *base
     entrypoint: [sh, -c]
     command: ["echo tests >>/log/order; id -G; pwd; ulimit -n; cat /proc/sys/net/core/somaxconn;
-      echo $$A $$B $$C $$(hostname); cat /proc/$$$$/environ | grep -ao a.b=c; exit 7"]
+      echo $$A $$B $$C $$(hostname); cat /proc/$$$$/environ | grep -ao a.b=c;
+      echo init >/proc/1/fd/1; exit 7"]
+    restart: always
     environment: {B: "${FROM_DOT_ENV}", a.b: c}
     env_file: more.env
     hostname: tester
@@ -40,7 +42,7 @@ def test_services_start_and_stop_in_order_and_one_gives_the_jobs_status(owner):
     owner.write("shop/more.env", "C=third\n")
     owner.sh("vclust batch -W -J j -o out -f shop/compose.yaml --exit-code-from tests", 7)
     assert (owner.home / "shop/log/order").read_text() == "migrated\ndb\ntests\ndb stops\n"
-    said = ["0 50", "/made/here", "999", "77", "image file third tester", "a.b=c"]
+    said = ["0 50", "/made/here", "999", "77", "image file third tester", "a.b=c", "init"]
     expected = [f"tests   | {line}" for line in said]
     for text in ((owner.home / "out").read_text(), owner.sh("vclust logs j").out):
         assert [line for line in text.splitlines() if line.startswith("tests ")] == expected
@@ -185,3 +187,36 @@ print(vclust.Volumes().list())
         "True",
         "[]",
     ]
+
+
+@slow
+def test_services_behave_as_images_expect_of_docker(owner):
+    owner.compose("""
+services:
+  db:
+    <<: *base
+    command: sh -c 'sleep 8; echo as app >/proc/1/fd/1; exec httpd -f -p 80 -h /seed'
+    user: app
+  app:
+    <<: *base
+    command: [sh, -c, "wget -qO- db/first || exit; trap 'sleep 1; echo tidied; exit' TERM;
+      touch /connected; while :; do sleep .1; done"]
+    depends_on: [db]
+    restart: always
+    tty: true
+""")
+    wait = "vclust run -w app -- sh -c 'until test -e /connected; do sleep .2; done'"
+    owner.sh(f"vclust alloc -J j -f shop -- {wait}")
+    assert owner.sh("vclust service logs -J j app").out.splitlines()[-2:] == [
+        "of the image",
+        "tidied",
+    ]
+    assert owner.sh("vclust service logs -J j db").out == "as app\n"
+
+
+@slow
+def test_a_jobs_output_has_every_line_of_a_fast_service(owner):
+    owner.compose("services: {a: {<<: *base, command: busybox seq 1000000}}")
+    owner.sh("vclust batch -W -o out -f shop")
+    lines = (owner.home / "out").read_text().splitlines()
+    assert lines == [f"a | {number}" for number in range(1, 1_000_001)]

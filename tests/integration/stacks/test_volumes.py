@@ -188,3 +188,38 @@ volumes: {data: }
     numbers = [int(it) for it in numbers if it.isdigit()]
     assert len(numbers) > 20
     assert numbers == [*range(1, len(numbers) + 1)]
+
+
+@slow
+def test_a_guest_cannot_lead_a_copied_file_to_another_of_the_hosts(shop):
+    shop.compose(ONE.replace("./notes:/notes", ".:/project"))
+    shop.write("private", "not for guests")
+    shop.detach("-f shop")
+    run(shop, "rm /project/password; busybox ln -s ../private /project/password")
+    shop.write("shop/site.conf", "second")
+    eventually(lambda: run(shop, "cat /etc/site.conf") == ["second"])
+    assert run(shop, "sleep 1; cat /run/secrets/password") == ["sesame"]
+    shop.sh("vclust cancel")
+
+
+@slow
+def test_a_shared_volume_is_filled_in_order_and_outlasts_its_users_without_a_launcher(owner):
+    owner.compose("""
+services:
+  proxy:
+    <<: *base
+    command: [sh, -c, "trap 'sleep 4; echo late >/bin2/last; exit' TERM; sleep 999 & wait"]
+    volumes: ["static:/bin2", "own:/own"]
+    depends_on: [app]
+    image: other
+  app: {<<: *base, command: sleep 999, volumes: ["static:/seed"]}
+volumes: {static: , own: }
+""")
+    write_image(owner.home / "other", busybox_system(), [entry("bin2/welcome")], Env=["PATH=/bin"])
+    owner.sh("vclust image import ./other other")
+    launcher = owner.start("exec vclust alloc -f shop -- sh -c 'echo; exec sleep 999'")
+    assert launcher.stdout.readline()
+    launcher.kill()
+    eventually(lambda: not processes("qemu-system"), 60)
+    found = owner.sh("vclust alloc -f shop -- vclust run -w app -- ls /seed").out
+    assert found.split() == ["first", "last"]

@@ -10,6 +10,7 @@ from tests.support.specs import disk_spec
 from vclust.config.settings import Settings
 from vclust.images.blobs import Progress
 from vclust.model.errors import VclustError
+from vclust.model.stack.roster import Member, Roster
 from vclust.node.vm.rank import VmRank
 from vclust.node.vm.resources import VmResources
 from vclust.node.vm.saving.checkpoint import CheckpointSaver
@@ -43,7 +44,8 @@ def node(tmp_path):
         job_dir=tmp_path,
         cluster_dir=tmp_path,
         networks=(),
-        settings=Settings(tmp_path / "local", *[tmp_path] * 4),
+        roster=Roster((Member("t"),)),
+        settings=Settings(tmp_path / "local", *[tmp_path] * 5),
         children=SimpleNamespace(run=answering(None)),
         placement=SimpleNamespace(slots=[None], index_on_host=lambda _: 0),
         plan=SimpleNamespace(saved=()),

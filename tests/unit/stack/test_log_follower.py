@@ -4,6 +4,7 @@ from unittest.mock import patch
 
 from hypothesis import given, strategies as st
 
+from vclust.jobs import spool
 from vclust.jobs.log_follower import LogFollower
 from vclust.vm import console
 
@@ -28,3 +29,16 @@ def test_it_says_when_it_has_fallen_behind_and_holds_an_unfinished_line_back(tmp
         _, gap, *rest = follower.lines(True)
     assert "may be missing" in gap
     assert rest == ["kept....", "end\\x07"]
+
+
+@given(st.lists(st.one_of(st.binary(min_size=1, max_size=30), st.none()), max_size=40))
+def test_a_spool_loses_nothing_and_keeps_only_what_is_unread(steps):
+    with tempfile.TemporaryDirectory() as place, patch.object(spool, "_PIECE_SIZE", 20):
+        writer, reader, read = spool.Spool(Path(place), 0), spool.Spool(Path(place), 0), b""
+        for data in steps:
+            if data:
+                writer.write(data)
+            else:
+                read += reader.read()
+        assert read + b"".join(iter(reader.read, b"")) == b"".join(filter(None, steps))
+        assert len([*Path(place).iterdir()]) <= 1

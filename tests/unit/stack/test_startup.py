@@ -95,3 +95,12 @@ def test_a_service_may_crash_for_as_long_as_another_is_still_coming():
     startup.change(0, Phase.UP)
     startup.change(1, Phase.UP)
     assert startup.is_ready
+
+
+def test_only_lasting_failures_end_the_start():
+    startup = Startup(Project("p", (StackService("app"),), ()))
+    for is_lasting in (False, True):
+        assert not startup.failure
+        for phase in CRASH * 9:
+            startup.change(0, phase, 1, is_lasting=is_lasting)
+    assert startup.failure

@@ -29,7 +29,9 @@ PVH_KERNEL = b"\x7fELF" + struct.pack("<III", 4, 8, 18) + b"Xen\0" + b"Linux ver
 
 @pytest.fixture
 def settings(tmp_path):
-    return Settings(*(tmp_path / name for name in ("local", "state", "cache", "jobs", "images")))
+    return Settings(
+        *(tmp_path / name for name in ("local", "state", "cache", "jobs", "images", "volumes"))
+    )
 
 
 @pytest.fixture

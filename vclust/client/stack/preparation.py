@@ -12,7 +12,15 @@ from ...model.errors import UsageError, os_errors_as
 from ...model.report import Reporter, blamed_on
 from ...model.request import Request
 from ...model.stack import volumes
-from ...model.stack.project import MAX_COPIED, AnyMount, Bind, GivenFile, Project, VolumeMount
+from ...model.stack.project import (
+    MAX_COPIED,
+    AnyMount,
+    Bind,
+    GivenFile,
+    Project,
+    Restart,
+    VolumeMount,
+)
 from ...vm.volumes import VolumeStore
 from .images import with_images
 
@@ -38,6 +46,7 @@ def with_stack(settings: Settings, request: Request, reporter: Reporter) -> Requ
         replace(
             it,
             mounts=tuple(map(_checked, it.mounts)),
+            restart=Restart() if it.name == project.exit_code_from else it.restart,
             depends_on=tuple(need for need in it.depends_on if need.service in present),
         )
         for it in project.services
@@ -97,9 +106,9 @@ def _checked(mount: AnyMount) -> AnyMount:
                 "A larger secret or config can be mounted under `volumes`.",
             )
     if isinstance(mount, GivenFile):
-        return mount
+        return replace(mount, source=source)
     if (
         read_only := mount.read_only or not os.access(source, os.W_OK)
     ) and found.st_size <= MAX_COPIED:
-        return replace(mount, read_only=True, way="copy")
+        return replace(mount, source=source, read_only=True, way="copy")
     return replace(mount, source=source, read_only=read_only, way="link")

@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
+from ..files import write
 from ..programs import BUSYBOX, TOOLS
 from . import mounts
 
@@ -11,6 +12,8 @@ _DISK = "/dev/vda"
 _PLACE = "/mnt"
 _KEPT = ("proc", "sys", "dev", ".vclust")
 _OWN_FILES = ("hosts", "hostname", "resolv.conf", "machine-id")  # in /etc
+# Any user may listen on port 80, and ping.
+_AS_IN_DOCKER = {"ip_unprivileged_port_start": "0", "ping_group_range": "0 2147483647"}
 _SCRATCH_VARIABLES = ("TMPDIR", "TMP", "TEMP", "XDG_RUNTIME_DIR")  # may be read-only in hostfs
 _READ_SCRIPTS = f"""
 for script in "$0"/*.sh; do [ ! -f "$script" ] || . "$script"; done >&2 </dev/null
@@ -67,6 +70,16 @@ def enter(root: Root, share_kind: str) -> None:
         _furnish(root)
 
 
+def lend_streams_to_init() -> None:
+    """Let /proc/1/fd/1 lead to the caller's stdout. Images log there, as their own process 1's."""
+    from .. import libc
+
+    with suppress(OSError):
+        libc.unmount("/proc/1/fd")
+    with suppress(OSError):
+        libc.mount(f"/proc/{os.getpid()}/fd", "/proc/1/fd", flags=libc.BIND)
+
+
 def _assemble_host(share_kind: str) -> str:
     """Lay the disk over the host's system, and return where. node/vm/host_root.py has filled it."""
     from .. import libc
@@ -89,6 +102,9 @@ def _furnish(root: Root) -> None:
         _directory(path, may_be_link=True)
     if not os.path.lexists("/tmp"):
         os.chmod(_directory("/tmp"), 0o1777)
+    for name, value in _AS_IN_DOCKER.items():
+        with suppress(OSError):
+            write(f"/proc/sys/net/ipv4/{name}", value)
     for name in _OWN_FILES:
         if os.path.islink(f"/etc/{name}"):
             os.unlink(f"/etc/{name}")

@@ -30,12 +30,20 @@ def furnish() -> None:
     os.lockf(os.open(f"{HIDDEN}/lock", os.O_WRONLY | os.O_CREAT), os.F_LOCK, 0)
     if os.path.exists(_DONE):
         return
+    _bind("/", _IMAGE)
+    libc.mount("", _IMAGE, flags=libc.PRIVATE)
+    if not os.path.exists(_DISKS):
+        _open_own_volumes(order["volumes"], order["mounts"])
+    if order["only_serves"]:
+        libc.unmount(_IMAGE)
+        return
     for name, value in order["sysctls"]:
         _set_sysctl(name, value)
     shares = {path: os.open(path, os.O_PATH) for path in order["shares"]}
-    _bind("/", _IMAGE)
-    libc.mount("", _IMAGE, flags=libc.PRIVATE)
-    _open_volumes(order["volumes"], order["seconds"])
+    for volume in (it for it in order["volumes"] if it["server"]):
+        nfs.attach(
+            volume["server"], number := volume["number"], f"{_SHARED}/{number}", order["seconds"]
+        )
     steps = [*order["mounts"], *({"kind": "share", "target": path} for path in shares)]
     for step in sorted(steps, key=lambda it: it["target"].split("/")):
         try:
@@ -82,16 +90,16 @@ def _set_resolver(rows: list[str]) -> None:
         write("/etc/resolv.conf", "".join(f"{row}\n" for row in (*rows, *kept)))
 
 
-def _open_volumes(volumes: list[Fields], seconds: float) -> None:
-    """Its own come first, since their users may have the volumes that this VM waits for."""
-    for volume in volumes:
-        if volume["disk"]:
-            mounts.mount_disk(mounts.find_disk(volume["disk"]), f"{_DISKS}/{volume['number']}")
+def _open_own_volumes(volumes: list[Fields], steps: list[Fields]) -> None:
+    """Mount the disks that this VM has, and fill them before any other VM can."""
+    own = {it["number"]: it["disk"] for it in volumes if it["disk"]}
+    for number, disk in own.items():
+        mounts.mount_disk(mounts.find_disk(disk), f"{_DISKS}/{number}")
     if served := {it["number"]: it["users"] for it in volumes if it["users"]}:
+        for step in steps:
+            if step["kind"] == "volume" and step["number"] in served:
+                _fill(step)
         nfs.serve(_DISKS, served)
-    for volume in volumes:
-        if volume["server"]:
-            nfs.attach(volume["server"], number := volume["number"], f"{_SHARED}/{number}", seconds)
 
 
 def _volume(number: int) -> str:
@@ -104,19 +112,20 @@ def _in_image(path: str) -> str:
 
 
 def _mount_volume(step: Fields) -> None:
-    home, given = _volume(step["number"]), _in_image(step["target"])
-    data = f"{home}/data"
-    if step["copies"] and os.path.isdir(given) and given.removeprefix(_IMAGE) not in mounts.made:
-        _fill(home, data, given)
+    _fill(step)
+    data = f"{_volume(step['number'])}/data"
     source = os.path.realpath(f"{data}/{step['subpath']}")
     if not f"{source}/".startswith(f"{data}/") or not os.path.exists(source):
         raise OSError(f"the volume has no {step['subpath']}")
     _bind(source, step["target"], step["read_only"])
 
 
-def _fill(home: str, data: str, given: str) -> None:
+def _fill(step: Fields) -> None:
     """Copy the image's directory into an empty volume. A copy that was cut short is made again."""
-    unfinished = f"{home}/unfinished"
+    home, given = _volume(step["number"]), _in_image(step["target"])
+    data, unfinished = f"{home}/data", f"{home}/unfinished"
+    if not step["copies"] or not os.path.isdir(given) or given.removeprefix(_IMAGE) in mounts.made:
+        return
     with open(f"{home}/lock", "ab") as lock:
         os.lockf(lock.fileno(), os.F_LOCK, 0)
         if os.listdir(data) and not os.path.exists(unfinished):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .project import Dependency, Project
 from .volumes import ranks_of
 
-_MOST_FAILURES = 3  # of a service that is restarted, once nothing that it may need is still coming
+_MOST_FAILURES = 2  # of a service that is restarted, once nothing that it may need is still coming
 
 
 class Phase(StrEnum):
@@ -56,15 +56,23 @@ class Startup:
         return [r for r, it in self.phases.items() if it not in settled and r not in self._excused]
 
     def change(
-        self, rank: int, phase: Phase, status: int = 0, is_earlier: bool = False
+        self,
+        rank: int,
+        phase: Phase,
+        status: int = 0,
+        is_earlier: bool = False,
+        is_lasting: bool = True,
     ) -> list[int]:
-        """Return the ranks that may start now. What `is_earlier` was so before a checkpoint."""
+        """Return the ranks that may start now. What `is_earlier` was so before a checkpoint.
+
+        A failure that is followed by a restart counts only if it `is_lasting`.
+        """
         self.phases[rank] = phase
         if phase in (Phase.CHECKING, Phase.UP, Phase.UNHEALTHY, Phase.RESTARTING) or phase.is_over:
             self._has_run.add(rank)
         if phase is Phase.RESTARTING:
             self._failures.setdefault(rank, 0)
-            self._failures[rank] += not self._is_any_coming()
+            self._failures[rank] += (is_lasting or not status) and not self._is_any_coming()
         if self.is_ready or self.failure:
             return []
         is_bad = phase in (Phase.FAILED, Phase.UNHEALTHY)

@@ -1,6 +1,7 @@
 """Which VM has the disk of each named volume. It serves the volume to the others that use it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 
 from ..errors import UsageError
 from .project import Project, StackService, VolumeMount
@@ -27,20 +28,25 @@ def users_of(project: Project, volume: str) -> dict[int, StackService]:
 
 
 def owners(project: Project) -> dict[str, int]:
-    """The rank that has each volume: if it can be, a writer that depends on no other user."""
+    """The rank that has each volume: if it can be, the writer that starts first."""
     found: dict[str, int] = {}
+    services = {it.name: it for it in project.services}
+
+    @cache
+    def depth(name: str) -> int:
+        return max((depth(it.service) + 1 for it in services[name].depends_on), default=0)
+
     for mount in (it for service in project.services for it in named_volumes(service)):
         if mount.volume not in found:
-            found[mount.volume] = _owner(mount, users_of(project, mount.volume))
+            found[mount.volume] = _owner(mount, users_of(project, mount.volume), depth)
     return found
 
 
-def _owner(mount: VolumeMount, users: dict[int, StackService]) -> int:
+def _owner(mount: VolumeMount, users: dict[int, StackService], depth: Callable[[str], int]) -> int:
     networks = {it.name: {joined.network for joined in it.networks} for it in users.values()}
 
-    def drawbacks(rank: int) -> tuple[bool, bool]:
-        follows = any(it.service in networks for it in users[rank].depends_on)
-        return not writes(users[rank], mount.volume), follows
+    def drawbacks(rank: int) -> tuple[bool, int]:
+        return not writes(users[rank], mount.volume), depth(users[rank].name)
 
     for rank in sorted(users, key=drawbacks):
         if len(users) == 1 or all(networks[users[rank].name] & it for it in networks.values()):

@@ -4,7 +4,6 @@ import os
 import stat
 from typing import Any, assert_never
 
-from ...model.errors import UsageError, os_errors_as
 from ...model.stack import volumes
 from ...model.stack.project import AnyMount, Bind, GivenFile, StackService, Tmpfs, VolumeMount
 from ...model.stack.roster import Member
@@ -94,13 +93,12 @@ def _step(number: int, mount: AnyMount, volume_numbers: dict[str, int]) -> Field
         case Tmpfs():
             return step | {"kind": "tmpfs", "options": mount.options}
         case GivenFile():
-            content = files.content_of(mount.source) if mount.source else os.fsencode(mount.content)
+            content = files.read(mount.source)[0] if mount.source else os.fsencode(mount.content)
             return step | _copy(content, mount.uid, mount.gid, mount.mode)
         case Bind(way="copy"):
-            with os_errors_as(UsageError, f"cannot read {mount.source}"):
-                found = os.stat(mount.source)
+            content, found = files.read(mount.source)
             facts = found.st_uid, found.st_gid, stat.S_IMODE(found.st_mode)
-            return step | _copy(files.content_of(mount.source), *facts)
+            return step | _copy(content, *facts)
         case Bind(way="link"):
             source = f"{linked_file(number, mount).guest}/{files.LINK}"
             return step | {"kind": "linked", "source": source}

@@ -6,15 +6,17 @@ import posixpath
 import signal
 import time
 from collections.abc import Coroutine
+from math import inf
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from ...checkpoints.work import KeptService
-from ...guest import wire
 from ...guest.command import EXITED, NOT_STARTED, UNATTENDED_SIZE, Command, Result
 from ...guest.wire import Kind, Payload
+from ...jobs.directory import JobDirectory
+from ...jobs.spool import Spool
 from ...model.errors import VclustError
 from ...model.stack.project import Bind, StackService
 from ...model.stack.startup import Phase
@@ -25,7 +27,8 @@ from ...vm.templates.services import linked_file
 from ..commands.background import BackgroundCommand, new_key
 from ..commands.services import RunningService
 from ..rank import Node, Rank
-from . import files, furnishing
+from . import files
+from .furnisher import Furnisher
 from .health import watch_health
 from .inside import run_inside
 
@@ -49,6 +52,10 @@ class StackServiceRun(RunningService):
         self._is_furnished, self._exited = asyncio.Event(), asyncio.Event()
         self._last = Result(EXITED, 0)
         self._is_running = False
+        self._failing_since, self._last_seconds = inf, 0.0  # of its runs that have failed in a row
+        self._patience = node.plan.request.boot_timeout or node.settings.boot_timeout
+        spool = JobDirectory(node.job_dir).spool
+        self._spool = Spool(spool, number) if node.plan.echoes_services else None
         self._is_restored = bool(node.plan.saved)
         self.released = asyncio.Event()  # all that it depends on is there
         rank.own_service = self
@@ -60,7 +67,9 @@ class StackServiceRun(RunningService):
     async def prepare(self) -> None:
         """Call it before the VM starts."""
         for number, mount in enumerate(self._service.mounts):
-            if isinstance(mount, Bind) and mount.way == "link":
+            if isinstance(mount, Bind) and mount.way == "share":
+                await asyncio.to_thread(files.check_directory, mount)
+            elif isinstance(mount, Bind) and mount.way == "link":
                 place = linked_file(number, mount).host.replace(RANK, str(self._number))
                 place = place.replace(CLUSTER_DIR, str(self._node.job_dir))
                 await asyncio.to_thread(files.link, mount, Path(place))
@@ -85,7 +94,7 @@ class StackServiceRun(RunningService):
         if is_restored and self._rank.services.get(self.name) is not self:  # the user's is there
             self._is_stopped, self.result = True, self._last
             self._ended.set()
-            self._tell(Phase.STOPPED, logged=0)
+            self._tell(Phase.STOPPED, is_earlier=True)
         self._furnisher = self._spawn(
             self._furnish(is_restored and self._phase is not Phase.WAITING)
         )
@@ -133,7 +142,9 @@ class StackServiceRun(RunningService):
         self._process = self._new_process()
         self._recall(kept, log)
         self._last = kept.result or self._last
-        self._tell(self._phase, logged=self._path.stat().st_size)
+        if self._phase is not Phase.WAITING:
+            self.released.set()
+        self._tell(self._phase, is_earlier=True)
         if kept.result:
             self._on_end(kept.result)
             self._ended_at = kept.ended_at
@@ -144,11 +155,13 @@ class StackServiceRun(RunningService):
         """No shell comes between: it would drop variables such as `discovery.type`."""
         has_input = self._service.has_input or self._service.has_terminal
         argv = self._command.argv or ["true"]
-        command = self._command._replace(argv=argv, has_input=has_input, stops_its_own=True)
+        command = self._command._replace(argv=argv, has_input=has_input, is_main=True)
         return self._in_background(command, self._on_exit)
 
     def _hear(self, kind: Kind, data: Payload) -> Payload:
         self._log.write(bytes(data))
+        if self._spool:
+            self._spool.write(bytes(data))
         return data
 
     def _on_exit(self, result: Result) -> None:
@@ -167,25 +180,12 @@ class StackServiceRun(RunningService):
         return task
 
     async def _furnish(self, is_done: bool) -> None:
-        async def renew(number: int, content: bytes) -> None:
-            await run_inside(self._rank, Command(["vclust:furnish", str(number)], {}), content)
-
-        copied, sent = furnishing.copied_files(self._service), {}
-        if not is_done and self._service.needs_furnishing:
-            sent = await asyncio.to_thread(files.stamps, copied)
-            facts = self._node, self._number, self._service, self._spec
-            if order := await asyncio.to_thread(furnishing.order_for, *facts):
-                command, data = Command(["vclust:furnish"], {}), wire.encode(order)
-                result, said = await run_inside(self._rank, command, data)
-                if result.status:
-                    raise VclustError(said or result.reason)
-        self._is_furnished.set()
-        await files.keep_current(copied, sent, renew)
+        is_due = self.released if self._service.depends_on else None
+        facts = self._node, self._number, self._service, self._spec
+        await Furnisher(self._rank, *facts).run(is_done, is_due, self._is_furnished)
 
     async def _live(self, is_under_way: bool = False) -> None:
         service, delay = self._service, _FIRST_DELAY
-        if service.depends_on and not is_under_way:
-            await self.released.wait()
         is_taken_up = is_under_way and self._phase is not Phase.RESTARTING
         while not self.result:
             await self._is_furnished.wait()
@@ -197,6 +197,8 @@ class StackServiceRun(RunningService):
                 self._finish(self._last)
                 return
             is_taken_up, self._restarts = False, self._restarts + 1
+            self._last_seconds = time.monotonic() - begun if self._last.status else 0
+            self._failing_since = min(self._failing_since, begun) if self._last.status else inf
             self._tell(Phase.RESTARTING)
             delay = _FIRST_DELAY if time.monotonic() - begun > _STEADY_SECONDS else delay
             await asyncio.sleep(service.restart.delay or delay)
@@ -223,7 +225,9 @@ class StackServiceRun(RunningService):
 
         check = self._service.healthcheck
         if self._phase is Phase.STARTING:
-            if self._command.argv:
+            if self._last_seconds and not check.test:  # it must outlast its last run well
+                await asyncio.sleep(min(1 + 2 * self._last_seconds, _STEADY_SECONDS))
+            elif self._command.argv:
                 await run_inside(self._rank, Command(["vclust:await-idle", f"{_BUSY_SECONDS}"], {}))
             if self._is_running:
                 self._tell(Phase.CHECKING if check.test else Phase.UP)
@@ -246,10 +250,12 @@ class StackServiceRun(RunningService):
             ended = Phase.FAILED if result.status else Phase.COMPLETED
             self._tell(Phase.STOPPED if self._is_stopped else ended)
 
-    def _tell(self, phase: Phase, fault: str = "", logged: int | None = None) -> None:
+    def _tell(self, phase: Phase, fault: str = "", is_earlier: bool = False) -> None:
         self._phase, last, words = phase, self._last, ""
         if phase in (Phase.UNHEALTHY, Phase.RESTARTING) or phase.is_over:
             lines = self._log.tail.decode(errors="replace").splitlines()[-_LAST_LINES:]
             words = "\n".join(line[:300] for line in lines)
         reason = fault or last.reason
-        self._node.tell(ServiceChanged(self._number, phase, last.status, reason, words, logged))
+        is_lasting = time.monotonic() - self._failing_since > self._patience
+        facts = last.status, reason, words, is_earlier, is_lasting
+        self._node.tell(ServiceChanged(self._number, phase, *facts))
