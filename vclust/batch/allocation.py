@@ -48,6 +48,7 @@ def new_job(settings: Settings, request: Request, backend: str, cluster: str) ->
         time_limit=request.time_limit or None,
         state=State.PENDING,
         backend=backend,
+        is_build=bool(request.built_disk),
     )
 
 

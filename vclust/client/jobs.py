@@ -109,7 +109,9 @@ class Jobs:
                 f"{RETENTION_SECONDS // 86400} days.",
                 "List yours with: vclust ps --ended",
             )
-        if live := [job for job in self._live() if name in (None, job.name)]:
+        if live := [
+            it for it in self._live() if (not it.is_build if name is None else it.name == name)
+        ]:
             return _only(live if name is None else self._wholes(live))
         if name is None:
             raise UsageError(

@@ -63,6 +63,7 @@ class Job(Struct, frozen=True):
     backend: str = "local"
     job_dir: str = ""  # etcd does not tell it
     has_own_etcd: bool = False  # a local job that began while the site's etcd was full
+    is_build: bool = False  # it runs the steps of `image build`
     scheduler: SchedulerNotes = SchedulerNotes()
     # How many tasks are in each state.
     tasks: Mapping[str, int] = {}

@@ -167,7 +167,7 @@ def test_only_what_has_changed_runs_and_a_failure_shows_its_line(builder):
     assert "/.build" in builder.sh("vclust gc --all").out
     assert list(builder.home.rglob(".build/*/*")) == []
     assert build(builder, text.format("fine")).out == "made@3\n"
-    refused = build(builder, "FROM base\nRUN true\nRUN --mount=type=ssh true\n", status=2)
+    refused = build(builder, "FROM base\nRUN true\nRUN --mount=type=ssh,required true\n", status=2)
     assert "src/Dockerfile:3: vclust cannot honour RUN --mount=type=ssh" in refused.err
     assert not (builder.home / "starts").exists()
 
@@ -187,9 +187,11 @@ def test_content_decides_and_an_equal_file_from_a_stage_is_no_change(builder):
     data.write_text("12")
     os.utime(data, ns=(before.st_atime_ns, before.st_mtime_ns))
     result = build(builder, text)
-    assert (result.out, ran(result)) == ("made@1\n", ["COPY data /", "RUN head -c1 /data >/short"])
+    assert (result.out, ran(result)) == ("made@2\n", ["COPY data /", "RUN head -c1 /data >/short"])
+    builder.sh("vclust gc --all")
+    assert (build(builder, text).out, ran(build(builder, text))) == ("made@2\n", [])
     assert len(ran(build(builder, text, "--no-cache"))) == 4
-    assert build(builder, text, "--target first").out == "made@3\n"
+    assert build(builder, text, "--target first").out == "made@4\n"
     assert builder.sh("vclust run --image made -- cat /data").out == "12"
 
 
@@ -252,6 +254,7 @@ def test_builds_at_once_and_after_a_kill_give_whole_images(builder):
     for number in (signal.SIGKILL, signal.SIGINT):
         process = builder.start(f"exec {BUILD} -t made --build-arg NAP=1000 src")
         assert b"  begun\n" in iter(process.stderr.readline, b"")
+        assert "you have no running job" in builder.sh("vclust run -- true", 2).err
         process.send_signal(number)
         assert process.wait() in (-number, 128 + number)
         eventually(lambda: not processes("qemu-system"))

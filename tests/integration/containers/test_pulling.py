@@ -56,3 +56,17 @@ def test_a_short_name_means_docker_hub_through_the_proxy_or_a_mirror(owner, regi
     runs = [owner.start("vclust run --image docker://app:1.0") for _ in range(2)]
     assert [run.communicate()[0] for run in runs] == [b"entry and $cmd\n"] * 2
     assert owner.json("vclust image show --json app-1.0")["revision"] == 1
+
+
+@pytest.mark.slow
+def test_a_compose_file_pulls_one_image_and_builds_on_it_with_its_settings(owner, registry):
+    registry.log_in(owner)
+    reference = f"{registry.address}/library/app:1.0"
+    recipe = f"FROM {reference}\nENTRYPOINT []\nCMD sleep 1; >/tmp/up; sleep 99\n"
+    owner.write("db/Dockerfile", recipe + "HEALTHCHECK --interval=1s --retries=99 CMD ls /tmp/up\n")
+    app = f"{{image: '{reference}', depends_on: {{db: {{condition: service_healthy}}}}}}"
+    owner.write("compose.yaml", f"name: shop\nservices: {{db: {{build: db}}, app: {app}}}")
+    for _ in range(2):
+        assert owner.sh("vclust alloc -f . --exit-code-from app").out == "app | entry and $cmd\n"
+    images = owner.json("vclust image list --json")
+    assert {it["name"]: it["revision"] for it in images}["shop-db"] == 1

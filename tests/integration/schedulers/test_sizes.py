@@ -88,3 +88,12 @@ def test_ranks_that_are_not_in_blocks_talk_and_are_restored(either):
         names = either.out(f"vclust run -- sh -c '{mark}' | sort").splitlines()
         assert names == [f"vm{n}: vm{n}" for n in range(4)]
         either.sh("vclust cancel; rm -r ck" if "-r" in arguments else "vclust ckpt ck")
+
+
+@pytest.mark.slow
+def test_scripts_among_unequal_vms_learn_their_cpus(sized):
+    sized.write("cpus.sh", "#!/bin/sh\n#SBATCH -c 2\necho $SLURM_CPUS_PER_TASK\n")
+    sized.sh(
+        "vclust batch -W --boot-timeout 140 -o cpus -e /dev/null -b cpus.sh -E cpus.sh fat,tiny"
+    )
+    assert sized.out("cat cpus").split() == ["2", "2"]

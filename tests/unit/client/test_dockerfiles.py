@@ -37,10 +37,14 @@ def actions(text, **arguments):
     return [step.action for step in plan(f"FROM base\n{text}", **arguments)[-1].steps]
 
 
+def test_a_step_runs_without_a_secret_that_it_does_not_require():
+    assert actions("RUN --mount=type=secret,id=a --mount=type=ssh x") == actions("RUN x")
+
+
 def test_only_the_stages_that_a_target_needs_are_planned():
     text = """FROM base AS One
         FROM absent AS unused
-        RUN --mount=type=secret,id=key true
+        RUN --mount=type=secret,id=key,required true
         FROM one AS two
         FROM scratch
         COPY --from=2 a b
@@ -117,7 +121,7 @@ def test_here_documents_and_the_escape_directive():
         ("RUN", "needs an argument"),
         ("RUN <<E", "unterminated heredoc"),
         ("RUN a\0b", "not text"),
-        ("RUN --mount=type=secret,id=a x", "--mount=type=secret"),
+        ("RUN --mount=type=secret,id=a,required=true x", "--mount=type=secret"),
         ("RUN --mount=type=cache,target=/a,from=b x", "'from' in a cache mount"),
         ("RUN --mount=type=cache x", "needs a target"),
         ("RUN --network=host x", "--network=host"),

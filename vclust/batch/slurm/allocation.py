@@ -22,6 +22,7 @@ from ...system import spawn
 from ...system.debug_log import ignored
 from ..allocation import Observer
 from ..scheduled.allocation import ScheduledAllocation
+from ..scheduled.placement import is_packed
 from ..scheduled.submission import Restart
 from . import commands, environment, restart as restarts, step
 from .commands import step_name
@@ -73,7 +74,10 @@ class SlurmAllocation(ScheduledAllocation):
         # Slurm counts in whole minutes, and an admin may raise its limit.
         is_own_limit = job.scheduler.is_borrowed or (request.time_limit or 0) % 60
         self.time_limit = request.time_limit if is_own_limit else None
-        self.description = environment.description(env)
+        description = self.description = environment.description(env)
+        # The tasks of unequal VMs have one CPU each, and a script goes by the variable.
+        if is_packed(request) and (cpus := placement.slots[0].cpus) > 1:
+            description["SLURM_CPUS_PER_TASK"] = str(cpus)
         self.ports = manager.settings.port_range or self._configuration.ports
         job = replace(job, time_limit=self.time_limit or self._holding.time_limit)
         job = job.noting(number=env["SLURM_JOB_ID"], submit_time=self._holding.submitted_at)
@@ -132,6 +136,9 @@ class SlurmAllocation(ScheduledAllocation):
             env |= self._env
         if self._script_env:
             env["VCLUST_JOB_DIR"] = os.environ["VCLUST_JOB_DIR"]
+        cpus = {slot.cpus for slot in self.placement.slots}
+        if is_packed(self._request) and len(cpus) == 1 and "cpus" in self._request.stated:
+            env["SLURM_CPUS_PER_TASK"] = str(*cpus)
         if self.job.scheduler.is_sized:
             # As a share for each CPU, with which steps can run side by side.
             held = [it.memory // len(it.cpus) for it in self._shares.values()]

@@ -24,6 +24,7 @@ _SCRIPTS = "/dev/pipes"  # where BuildKit has a here-document that is a program
 _READ_SCRIPTS = 'for script in "$0"/*.sh; do [ ! -f "$script" ] || . "$script"; done; exec "$@"'
 _SYNONYMS = {"dst": "target", "destination": "target", "src": "source", "readonly": "ro"}
 _SYNONYMS |= {"readwrite": "rw"}
+_NEVER_GIVEN = ("secret", "ssh")  # a step runs without them, as when `docker build` is given none
 _MOUNT_KEYS = {
     "bind": ("target", "ro", "rw", "source", "from"),
     "cache": ("target", "ro", "rw", "id", "sharing", "mode", "uid", "gid"),
@@ -43,6 +44,8 @@ def run_of(it: Instruction, scope: Scope, find_stage: FindStage) -> Run:
     sources: list[Files] = []
     for text in it.flags.get("mount", ()):
         fields = _mount_fields(text, it, scope)
+        if fields["type"] in _NEVER_GIVEN:
+            continue
         mounts.append(mount := _mount(fields, scope, f"bind-{len(sources)}"))
         if mount.kind == "bind":
             if has_wildcard(source := fields.get("source") or "."):
@@ -118,8 +121,10 @@ def _mount_fields(text: str, it: Instruction, scope: Scope) -> dict[str, str]:
         key, equals, value = part.partition("=")
         key = _SYNONYMS.get(key.lower(), key.lower())
         fields[key] = it.expand(value, scope.variables) if equals else "true"
-    if (kind := fields["type"].lower()) in ("secret", "ssh"):
-        raise _refused(f"RUN --mount=type={kind}")
+    if (kind := fields["type"].lower()) in _NEVER_GIVEN:
+        if is_on(fields.get("required", "false"), "required"):
+            raise _refused(f"a required RUN --mount=type={kind}")
+        return {"type": kind}
     if kind not in _MOUNT_KEYS:
         raise UsageError(f"there is no mount of type {quoted(kind)}.", nearest(kind, _MOUNT_KEYS))
     for key in fields.keys() - {"type", *_MOUNT_KEYS[kind]}:

@@ -158,7 +158,8 @@ def _latest(repository: Repository, name: str) -> Revision | None:
 
 def _has(revision: Revision, content: Content) -> bool:
     layers = tuple(map(os.path.basename, revision.layers))
-    return (layers, revision.container) == (content.layers, content.container)
+    is_same_build = revision.origin_stamp == content.origin_stamp
+    return is_same_build and (layers, revision.container) == (content.layers, content.container)
 
 
 def _merged(layers: list[Path], work: Path, settings: Settings, reporter: Reporter) -> list[Path]:
