@@ -1,4 +1,4 @@
-"""The row for Compose files."""
+"""The rows for Compose files."""
 
 import time
 from contextlib import chdir
@@ -17,21 +17,23 @@ def measure(runs, scratch):
     rows = (f"  s{it}: {{image: service, command: /bin/sleep 999}}\n" for it in range(SERVICES))
     (scratch / "compose.yaml").write_text("services:\n" + "".join(rows))
 
-    def until_ready(*arguments):
+    def until_ready(*arguments, first=":"):
         def timed():
             begun = time.time()
-            seconds(VCLUST, "alloc", *arguments, "--", "touch", "ready")
+            seconds(VCLUST, "alloc", *arguments, "--", "sh", "-c", f"{first} && touch ready")
             return (scratch / "ready").stat().st_mtime - begun
 
         return timed
 
-    stack, plain = (
-        until_ready("-f", "compose.yaml"),
-        until_ready("--image", "service", f"{SERVICES}"),
-    )
+    plain = "--image", "service", f"{SERVICES}"
+    stack, idle = until_ready("-f", "compose.yaml"), until_ready(*plain)
+    used = until_ready(*plain, first="vclust run -- /bin/true")
     with chdir(scratch), no_way_out(), etcd_running():
-        stack(), plain()
-        work, base = medians(2 * runs + 1, stack, plain)
+        stack(), idle()
+        work, base, with_commands = medians(2 * runs + 1, stack, idle, used)
     for name in ("ready", "compose.yaml"):
         (scratch / name).unlink()
-    return [Row("five services are ready", work, "s", "alloc --image NAME 5", base, 1.3)]
+    return [
+        Row("five services are ready", work, "s", "alloc --image NAME 5", base, 1.3),
+        Row("  the same", work, "s", "that, and run -- true", with_commands),
+    ]

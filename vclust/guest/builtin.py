@@ -14,7 +14,6 @@ from contextlib import ExitStack, suppress
 from . import cloud_init, faults
 from .ports import relay
 from .setup import mounts
-from .stack import settling
 from .wire import MAX_REPLY
 
 PREFIX = "vclust:"
@@ -133,5 +132,4 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "unmount": mounts.set_aside,
     "resume": _resume,
     "furnish": _furnish,
-    "await-idle": settling.await_idle,
 }

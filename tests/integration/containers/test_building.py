@@ -168,7 +168,7 @@ def test_only_what_has_changed_runs_and_a_failure_shows_its_line(builder):
     assert list(builder.home.rglob(".build/*/*")) == []
     assert build(builder, text.format("fine")).out == "made@3\n"
     refused = build(builder, "FROM base\nRUN true\nRUN --mount=type=ssh,required true\n", status=2)
-    assert "src/Dockerfile:3: vclust cannot honour RUN --mount=type=ssh" in refused.err
+    assert "src/Dockerfile:3: vclust cannot honour a required RUN" in refused.err
     assert not (builder.home / "starts").exists()
 
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Coroutine
 from math import inf
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -26,13 +26,15 @@ from ...vm.spec import CLUSTER_DIR, RANK, VmSpec
 from ...vm.templates.services import linked_file
 from ..commands.background import BackgroundCommand, new_key
 from ..commands.services import RunningService
-from ..rank import Node, Rank
+from ..rank import Node
 from . import files
 from .furnisher import Furnisher
 from .health import watch_health
-from .inside import run_inside
+from .settling import await_idle
 
-_BUSY_SECONDS = 3  # after which one that computes counts as up
+if TYPE_CHECKING:
+    from ..vm.rank import VmRank
+
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
 _STEADY_SECONDS = 10  # after a run of that length, the delay starts anew
 _LAST_LINES = 20
@@ -43,9 +45,9 @@ class StackServiceRun(RunningService):
     """A VM of a template may have no command. It then counts as running, and can be checked."""
 
     def __init__(
-        self, node: Node, number: int, rank: Rank, service: StackService, spec: VmSpec
+        self, node: Node, number: int, rank: "VmRank", service: StackService, spec: VmSpec
     ) -> None:
-        self._node, self._service, self._spec = node, service, spec
+        self._node, self._vm, self._service, self._spec = node, rank, service, spec
         self._phase, self._restarts = Phase.WAITING, 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._furnisher: asyncio.Task[None] | None = None
@@ -228,7 +230,7 @@ class StackServiceRun(RunningService):
             if self._last_seconds and not check.test:  # it must outlast its last run well
                 await asyncio.sleep(min(1 + 2 * self._last_seconds, _STEADY_SECONDS))
             elif self._command.argv:
-                await run_inside(self._rank, Command(["vclust:await-idle", f"{_BUSY_SECONDS}"], {}))
+                await await_idle(self._vm.present()[0].qemu.pid)
             if self._is_running:
                 self._tell(Phase.CHECKING if check.test else Phase.UP)
         if check.test:
