@@ -23,6 +23,7 @@ from ..model.states import VmState
 from ..protocol.events import Event, VmChanged
 from ..protocol.streams import COPY_MARK
 from ..system.children import Children
+from ..system.resources import allowed_cpus
 from .commands.channel import Channel
 from .commands.session import FROZEN, Session
 from .plan import Plan
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from .commands.background import BackgroundCommand
     from .commands.services import RunningService
     from .stack.service import StackServiceRun
+    from .stack.turns import Turns
     from .vm.saving.boot_files import BootFiles
 
 _BUILT_IN = "vclust:"  # begins the names of the guest agent's own commands
@@ -75,6 +77,12 @@ class Node:
         from .vm.saving.boot_files import BootFiles
 
         return BootFiles(self.settings)
+
+    @cached_property
+    def service_turns(self) -> "Turns":
+        from .stack.turns import Turns
+
+        return Turns(len(allowed_cpus()))
 
     @cached_property
     def roster(self) -> Roster:

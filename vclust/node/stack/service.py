@@ -68,6 +68,7 @@ class StackServiceRun(RunningService):
 
     async def prepare(self) -> None:
         """Call it before the VM starts."""
+        self._node.service_turns.note(self._number, is_booting=True)
         for number, mount in enumerate(self._service.mounts):
             if isinstance(mount, Bind) and mount.way == "share":
                 await asyncio.to_thread(files.check_directory, mount)
@@ -92,6 +93,7 @@ class StackServiceRun(RunningService):
         )
 
     def on_boot(self) -> None:
+        self._node.service_turns.note(self._number, is_booting=False)
         is_restored, self._is_restored = self._is_restored, False
         if is_restored and self._rank.services.get(self.name) is not self:  # the user's is there
             self._is_stopped, self.result = True, self._last
@@ -190,6 +192,9 @@ class StackServiceRun(RunningService):
         service, delay = self._service, _FIRST_DELAY
         is_taken_up = is_under_way and self._phase is not Phase.RESTARTING
         while not self.result:
+            if self._phase is Phase.WAITING:
+                await self._is_furnished.wait()
+                await self._node.service_turns.take()
             await self._is_furnished.wait()
             if self.result:
                 return
