@@ -17,7 +17,7 @@ services:
       - sh
       - -c
       - |
-        trap 'sleep 3; echo last >>/data/numbers; exit' TERM
+        trap 'sleep 3; echo last >>/data/numbers; echo bye; exit' TERM
         until [ -e /stop ]; do echo $$((n += 1)); echo $$n >>/data/numbers; sleep .2; done
     depends_on: [store]
     stop_grace_period: 15s

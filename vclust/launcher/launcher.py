@@ -190,6 +190,7 @@ class Launcher:
                     if self.conductor:
                         self._plan = replace(self._plan, echoes_services=self.conductor.is_work)
                         await self.conductor.begin(self._plan.ranks_off)
+                        ending.push_async_callback(self.conductor.close)
                     self._deadlines.note_news()
                     introduced = partial(server.open_port, self._directory, allocation.ports)
                     agents = Agents(allocation, self._plan, self._on_event, introduced)

@@ -81,11 +81,14 @@ class Conductor:
         return starting
 
     async def stop(self, agents: Agents, on_wait: Callable[[], Awaitable[None]]) -> None:
-        """Stop each service before those that it depends on, and then finish their output."""
+        """Stop each service before those that it depends on."""
         is_saved = self._life.ending and self._life.ending.cause is EndCause.CHECKPOINTED
         for group in self._startup.stop_order() if agents.are_introduced and not is_saved else ():
             if ranks := [it for it in group if not self._startup.phases[it].is_over]:
                 await self._stop(agents.links, ranks, on_wait)
+
+    async def close(self) -> None:
+        """Call it once the node agents have gone: after `scancel`, they stop the services."""
         if self._output:
             await self._output.close()
 
@@ -131,10 +134,11 @@ class Conductor:
         return "\n".join(lines)
 
     def _end_if_done(self, change: ServiceChanged) -> None:
-        have_all_ended = {*self._startup.phases.values()} <= {Phase.COMPLETED, Phase.FAILED}
+        """A user who stops the last service may want to look around, so that ends no job."""
+        is_stopped = change.phase is Phase.STOPPED
+        have_all_ended = not is_stopped and all(it.is_over for it in self._startup.phases.values())
         if self._startup.services[change.rank].name == self._project.exit_code_from:
             if change.phase.is_over:
-                is_cut_short = change.phase is Phase.STOPPED
-                self._life.command_ended(change.status or (143 if is_cut_short else 0))
+                self._life.command_ended(change.status or (143 if is_stopped else 0))
         elif self.is_work and not self._project.exit_code_from and have_all_ended:
             self._life.end(lifecycle.finished(max(it.status for it in self._latest.values())))

@@ -23,9 +23,12 @@ def test_a_stack_goes_on_after_a_requeue_and_stops_in_order_when_slurm_ends_it(l
     found = numbers(read(lab, "out"))
     assert found == [*range(1, len(found) + 1)]
 
-    job = lab.out("vclust batch -N2 -o out2 -f stack.yaml")
+    job = lab.out("vclust batch -N2 --begin now+3 -o out2 -f stack.yaml")
+    follower = lab.start(f"vclust logs -f {job}")
     eventually(lambda: numbers(read(lab, "out2")), 200)
     lab.sh(f"scancel {job}; vclust wait {job}", 143)
     stored = counting_stack.take_volume(lab)
     assert numbers(stored) == found + numbers(read(lab, "out2"))
     assert stored.endswith("last")
+    assert "count | bye" in read(lab, "out2")
+    assert "count | bye" in lab.finish(follower).stdout
