@@ -149,7 +149,7 @@ class Jobs:
             {"rank": rank, "name": vm_name(rank), "state": job.vm_state(rank), **slot._asdict()}
             for rank, slot in enumerate(placement.slots if placement else ())
         ]
-        members = self.directory(job).read_roster().members if job.has_directory else ()
+        members = JobDirectory.of(job).read_roster().members if vms and job.has_directory else ()
         for vm, member in zip(vms, chain(members, repeat(Member(""))), strict=False):
             vm["names"] = [*member.names]
             vm["addresses"] = {link.network: link.address for link in member.links}

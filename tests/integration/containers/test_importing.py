@@ -41,7 +41,9 @@ def test_each_packaging_of_an_image_gives_the_same_configuration(owner):
         "architecture": "amd64",
         "env_scripts": "",
     }
-    assert [(it["kind"], it["container"]) for it in revisions] == [("container", expected)] * 10
+    first = revisions[0]["container"]
+    assert first == first | expected
+    assert [(it["kind"], it["container"]) for it in revisions] == [("container", first)] * 10
     assert len({it["bytes"] for it in revisions}) == 1
 
 

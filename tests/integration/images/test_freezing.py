@@ -7,7 +7,7 @@ import pytest
 from tests.support.guests import offline
 
 
-@pytest.mark.parametrize("root", ["/sys/fs/cgroup", "/run/vclust-cgroup"])
+@pytest.mark.parametrize("root", ["/sys/fs/cgroup", "/dev/.vclust-cgroup"])
 def test_the_guests_processes_freeze_and_the_kernels_threads_are_left_alone(vms, root):
     vms.write("shared/file", "")
     offline(vms).detach("--mount shared:/src tiny")

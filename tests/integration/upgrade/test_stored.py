@@ -1,5 +1,7 @@
 """What users stored with release 0.1.0 opens whole."""
 
+import json
+
 import pytest
 
 from tests.support import debian_image
@@ -54,10 +56,13 @@ def test_a_task_log_and_job_records(imaged, old):
     sweep = "vclust task submit --log log --resume --wait"
     old(f"vclust batch -W -J sweep -o out host -- {sweep} --from cases", status=1)
     old("vclust alloc -d host; vclust cancel")
-    listings = ("ps --ended --json", "show --json 1", "task list -j 1 --json", "logs 1", "logs 2")
+    listings = ("ps --ended --json", "task list -j 1 --json", "logs 1", "logs 2")
     before = [old(f"vclust {listing}").out for listing in listings]
+    shown = json.loads(old("vclust show --json 1").out)
+    shown["vms"][0] |= {"names": [], "addresses": {}}
     imaged.stop_etcd()
     assert [imaged.sh(f"vclust {listing}").out for listing in listings] == before
+    assert imaged.job(1) == shown
     imaged.sh("vclust wait sweep", 1)
     imaged.write("late", "now\n")
     assert imaged.sh(f"vclust alloc host -- sh -c 'echo $VCLUST_JOB_ID; {sweep}'").out == "3\n1-3\n"

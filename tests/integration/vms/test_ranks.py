@@ -31,7 +31,8 @@ async def main():
     notes = types.SimpleNamespace(number="", native_id="")
     job = types.SimpleNamespace(id="1", vm_count=2, user="someone", is_scheduled=False)
     job.scheduler = notes
-    plan, placement = Plan({"tiny": spec}, 60, 1, None), types.SimpleNamespace(slots=[slot] * 2)
+    plan = Plan({"tiny": spec}, 60, 1, Request("tiny:2"))
+    placement = types.SimpleNamespace(slots=[slot] * 2)
     shared = Children(), asyncio.Semaphore(2), events.put_nowait, (), {}
     node = Node(job, placement, plan, settings, here, here, "", *shared)
     warm_images, network = WarmImages(node), Forwarder()
