@@ -282,6 +282,10 @@ class Images:
         repository, name, numbers = self.locate(reference)
         return repository.read(name, numbers[-1])
 
+    def reference_to(self, revision: Revision) -> str:
+        """What `find` takes for just that revision."""
+        return f"{'user' if revision.repository == self.own.root else 'site'}:{revision.label}"
+
     def for_template(self, reference: str) -> Revision | None:
         """The revision that a template's `image` means, or None for a guest that vclust makes."""
         if reference in ("tiny", HOSTFS) and not any(it.numbers(reference) for it in self.all):

@@ -93,3 +93,11 @@ def test_sets_take_names_and_patterns(text, ranks):
     assert ranks_in(text, 4, roster.ranks_by_name) == ranks
     with pytest.raises(UsageError, match="no VM 'dv'"):
         ranks_in(f"{text}!dv", 4, roster.ranks_by_name)
+
+
+def test_a_container_name_and_a_host_name_resolve_on_other_vms():
+    on = (Attachment("a"),)
+    db = StackService("db", container_name="shop_db", hostname="store", networks=on)
+    roster = roster_for(request_of([db, StackService("app", networks=on)]))
+    names = resolved(HostsFiles(roster).text(1))
+    assert names["shop_db"] == names["store"] == names["db"] == ["10.200.0.1"]

@@ -15,11 +15,12 @@ from vclust.config.template_file import parse_templates
 from vclust.images.repository import Content, Images
 from vclust.model.errors import UsageError
 from vclust.model.request import Request
+from vclust.model.stack.project import Attachment, Network, Project, StackService
 from vclust.system import codec
 from vclust.system.package import shipped
 from vclust.vm.boot import seed
 from vclust.vm.boot.user_data import normalised
-from vclust.vm.devices import Drive
+from vclust.vm.devices import Drive, NatCard
 from vclust.vm.spec import VmSpec
 from vclust.vm.templates.catalogue import Catalogue
 
@@ -190,3 +191,17 @@ def test_a_long_line_of_inheritance_costs_the_same_for_each_template(load, root)
         return lines / count
 
     assert cost(200) < 1.5 * cost(20)
+
+
+def test_a_service_has_its_limits_as_its_size_and_no_nat_on_internal_networks_alone(load):
+    back, front = Attachment("back"), Attachment("front")
+    services = (
+        StackService("db", image="debian", cpus=2, memory=700, networks=(back,)),
+        StackService("app", image="debian", networks=(back, front)),
+    )
+    stack = Project("p", services, (Network("back", is_internal=True), Network("front")))
+    catalogue = load("")
+    request = catalogue.size(Request("db,app", memory_per_cpu=300, stack=stack))
+    sizes = [(request.cpus_of(it), request.memory(it)) for it in request.catalogue]
+    assert sizes == [(2, 700), (1, 300)]
+    assert [it.all(NatCard)[0].wanted for it in catalogue.specs(request).values()] == ["", "passt"]

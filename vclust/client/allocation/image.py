@@ -35,9 +35,8 @@ def with_image(request: Request, reporter: Reporter) -> WithImage:
     revision = _revision(request.image, reporter)
     name, image = request.image, request.image
     if revision:
-        scope = "user" if revision.repository == load_settings().image_dir else "site"
         # With its number, the name is no template's, whose mounts it must not get unasked.
-        name, image = revision.label, f"{scope}:{revision.label}"
+        name, image = revision.label, Images(load_settings()).reference_to(revision)
     definition = f"{name}:{count}" if is_count else request.definition
     config = revision and revision.container
     command = (*config.entrypoint, *config.cmd) if config else ()

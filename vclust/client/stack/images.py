@@ -35,8 +35,7 @@ def with_images(settings: Settings, project: Project, reporter: Reporter) -> Pro
                 policy = service.pull_policy
                 revision = built.get(service.name) or obtain(service.image, reporter, policy)
         if revision and not service.template:
-            scope = "user" if revision.repository == settings.image_dir else "site"
-            service = replace(service, image=f"{scope}:{revision.label}")
+            service = replace(service, image=images.reference_to(revision))
         with blamed_on(f"{service.place}: {service.name}"):
             services.append(_completed(service, revision.container if revision else None))
     _check_conditions(services)
