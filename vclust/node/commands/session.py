@@ -21,6 +21,7 @@ from .liveness import SILENCE_SECONDS, LivenessProbe
 
 _MAX_UNREAD = 2 * wire.MAX_REQUEST
 FROZEN = f"gave no answer for {SILENCE_SECONDS} s: it has frozen, or was stopped"
+_NO_MOUNTS = "is getting its mounts back after a checkpoint. The command waits; Ctrl-C gives up"
 _SIGNAL_SECONDS = 10
 _NOT_KEPT = Result.lost("was restored with an agent of release 0.1.0, which cannot take it up")
 _DEAF = Result.lost("does not answer. If it runs again, the command gets the signal and is ended")
@@ -35,11 +36,13 @@ class Session:
         self._on_fault = on_fault
         self._channels: dict[int, Channel] = {}
         self._held: list[tuple[Kind, int, bytes]] | None = None
-        self._deferred: list[Channel] = []  # opened while frames were held, or in doubt
+        self._deferred: list[Channel] = []  # opened while held, in doubt, or without mounts
         self._unheard: list[Channel] = []  # opened since the guest last spoke
         self._chases: dict[int, asyncio.Task[None]] = {}
         self._echoed = asyncio.Event()
         self._moved = asyncio.Event()  # a command has ended
+        self.has_mounts = asyncio.Event()  # clear while a checkpoint has the shares unmounted
+        self.has_mounts.set()
         self.leaving = self.has_greeted = self._is_current = self._is_in_doubt = False
         self._caller_env: dict[str, str] | None = None
         self._numbers = itertools.count(1)
@@ -146,7 +149,10 @@ class Session:
         return [channel for channel in self._channels.values() if not channel.finished]
 
     def open(self, channel: Channel, through: Peer | None = None) -> None:
-        if (self._held is not None or self._is_in_doubt) and not through:
+        is_held, lacks_mounts = self._held is not None, not self.has_mounts.is_set()
+        if (is_held or self._is_in_doubt or lacks_mounts) and not through:
+            if lacks_mounts and not is_held:
+                channel.notice(_NO_MOUNTS)
             self._deferred.append(channel)
             return
         if channel.command.key.startswith(SCRIPT_KEY):
@@ -206,6 +212,23 @@ class Session:
         else:  # its own frames are dropped by the next `greet`
             await self.answers(None)
 
+    def unmount(self) -> InternalCommand:
+        """Unmount the 9p shares. New commands wait, lest they write to a bare mount point."""
+        self.has_mounts.clear()
+        return self.internal_command("unmount")
+
+    def resume(self) -> InternalCommand:
+        """Set the guest's clock, and mount the shares again. Call it once `unmount` has ended."""
+
+        def on_end() -> None:
+            self.has_mounts.set()
+            if self.has_greeted:
+                self._open_deferred()
+
+        resuming = self.internal_command("resume", str(time.time()))
+        resuming.on_end = on_end
+        return resuming
+
     def let_guest_speak(self) -> None:
         for number in self._channels if self._is_guest_held else ():
             self._link.send(Kind.RESUME, number, wire.NUMBER.pack(0))
@@ -233,6 +256,7 @@ class Session:
                 break
         self._stop_monitoring()
         self.has_greeted = False
+        self.has_mounts.set()  # its next boot mounts them
         for channel in [*self._channels.values(), *self._deferred]:
             if channel.has_begun and (words := last_words[: channel.room]):
                 channel.from_guest(Kind.STDERR, words)
@@ -260,6 +284,8 @@ class Session:
 
     def _give_up(self) -> None:
         """Give up a frozen guest's commands, except a client's that it has taken."""
+        for channel in self._deferred:
+            channel.finish(Result.lost(FROZEN))
         for channel in self.commands:
             if channel.is_task or channel in self._unheard:
                 channel.abort(Result.lost(FROZEN))

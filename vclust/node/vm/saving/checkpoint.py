@@ -2,7 +2,6 @@
 
 import asyncio
 import io
-import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
@@ -21,7 +20,7 @@ from ....model.text import quoted
 from ....protocol.envelope import Notice
 from ....system.debug_log import ignored
 from ....system.files import sync
-from ....system.loop import uninterrupted
+from ....system.loop import in_background, uninterrupted
 from ....vm import drives
 from ....vm.boot.hostfs import HostfsBoot
 from ....vm.boot.initramfs import InitramfsBoot
@@ -96,6 +95,9 @@ class CheckpointSaver(VmSaver):
         await self._check_agent()
         if not session:
             return []
+        await self._in_time(
+            session.has_mounts.wait(), "get its mounts back from the last checkpoint"
+        )
         commands = (channel.command for channel in session.commands)
         lost = (it for it in commands if not (it.key and session.can_keep_commands))
         return [f"{self._name}: {title}" for it in lost if (title := _title(it))]
@@ -121,7 +123,7 @@ class CheckpointSaver(VmSaver):
         if session and reasons:  # they may be 9p mounts
             self._is_held = True
             session.hold()
-            self._unmounting = session.internal_command("unmount")
+            self._unmounting = session.unmount()
             await self._see_through(self._unmounting, "unmount", UsageError)
             reasons = (await guest.qemu.execute("query-migrate")).get("blocked-reasons")
         if reasons:
@@ -171,7 +173,7 @@ class CheckpointSaver(VmSaver):
         try:
             if is_paused:
                 await self._guest.qemu.execute("cont")
-            if self._session and is_held and not self._vm.trouble:
+            if self._session and is_held and self._session.has_greeted:
                 await self._resume(self._session)
         except VclustError as error:
             self._fail(error)
@@ -275,15 +277,19 @@ class CheckpointSaver(VmSaver):
 
     async def _resume(self, session: Session) -> None:
         """Set its clock, and mount its shares again. An unmounting is not awaited twice."""
-
-        def start() -> InternalCommand:
-            return session.internal_command("resume", str(time.time()))
-
         session.let_guest_speak()
         if self._unmounting and not self._unmounting.channel.finished:
-            self._unmounting.on_end = start
+            in_background(self._resume_after(self._unmounting, session))
         else:
-            await self._see_through(start(), "remount")
+            await self._see_through(session.resume(), "remount")
+
+    async def _resume_after(self, unmounting: InternalCommand, session: Session) -> None:
+        await unmounting.error_text()
+        try:
+            if session.has_greeted:  # else it has gone down meanwhile
+                await self._see_through(session.resume(), "remount")
+        except VclustError as error:
+            self._fail(error)
 
 
 def _title(command: Command) -> str:
