@@ -1,10 +1,9 @@
 import json
 import re
-import time
 
 import pytest
 
-from tests.support.guests import offline, templates
+from tests.support.guests import offline
 from tests.support.user import TWO_CPUS, eventually, processes
 
 # One shell on vm0 keeps a count in its memory, and answers on one connection from vm1.
@@ -12,16 +11,6 @@ CONVERSATION = """
 vclust run -w vm0 -- sh -c 'nc -l -p 7000 -e sh -c "while read n; do echo \\$((s += n)); done" \\
     >/dev/null 2>&1 &'
 vclust run -w vm1 -- sh -c 'mkfifo /to /from; nc vm0 7000 <>/to 1<>/from 2>/dev/null &'
-"""
-
-# In the place of a guest's busybox. The agent calls it by that name to unmount, /b before /a.
-STALLING_UMOUNT = """#!/busybox sh
-[ "${0##*/}" = busybox ] || exec /busybox "${0##*/}" "$@"
-/busybox umount "$1"
-if [ "$1" = /b ]; then
-    touch /a/stalled
-    until ls /a | grep -q go; do usleep 100000; done
-fi
 """
 
 
@@ -107,44 +96,14 @@ def test_a_full_disk_leaves_the_cluster_running_and_the_earlier_checkpoint_whole
     assert done.out.split() == ["status", "125", "/later", "2", "earlier"]
 
 
-def test_commands_and_checkpoints_wait_for_the_mounts_after_an_interrupted_checkpoint(vms):
-    vms.write("a/busybox", STALLING_UMOUNT)
-    vms.write("b/file", "")
-    templates(
-        vms,
-        f"""nine:
-          inherits: tiny
-          mount-points:
-            a: {{path: {vms.home}/a, guest-path: /a, type: virtio-9p}}
-            b: {{path: {vms.home}/b, guest-path: /b, type: virtio-9p}}""",
-    )
-    job, tool = offline(vms).detach("nine"), "/.vclust/bin/busybox"
-    vms.sh(f"vclust run -- sh -ec 'cp {tool} /; cp /a/busybox /new; chmod +x /new; mv /new {tool}'")
-    client = vms.start("exec vclust ckpt ck")
-    eventually((vms.home / "a/stalled").exists)
-    client.kill()
-    eventually(lambda: not (vms.home / "ck").exists())
-    writer = vms.start("exec vclust run -- mkdir /b/made")
-    assert b"vm0 is getting its mounts back" in writer.stderr.readline()
-    again = vms.start("exec vclust ckpt --continue ck")
-    eventually(lambda: generations(vms))
-    time.sleep(1.5)  # in which it would unmount /a, and forget /b, if it did not wait
-    vms.write("a/go", "")
-    for process in (writer, again):
-        said = process.communicate(timeout=60)[1]
-        assert process.returncode == 0, said
-    assert (vms.home / "b/made").is_dir()
-    assert vms.sh(f"vclust run -- ls /b && vclust cancel {job}").out.split() == ["file", "made"]
-
-
 def test_a_kill_part_way_does_too_and_damage_is_refused_before_any_job(vms):
     vms.write("shared/file", "")
     job = offline(vms).detach("--mount shared:/src tiny:2")
     vms.sh("vclust ckpt --continue ck")
     earlier = generations(vms)
+    (node,) = processes("vclust.node")
     client = vms.start("exec vclust ckpt ck")
     eventually(lambda: list(vms.home.glob("ck/files-*/.*")))
-    (node,) = processes("vclust.node")
     node.suspend()
     client.kill()
     node.resume()

@@ -6,6 +6,7 @@ QEMU cannot save a VM while one is mounted through 9p.
 import json
 import os
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -167,10 +168,23 @@ def put_back() -> None:
         steps.callback(write, _SET_ASIDE, "")
         for tag, path, kind, options in reversed(json.loads(read(_SET_ASIDE) or "[]")):
             if kind == _BOUND and not any(row[1:] == [path, "9p"] for row in present):
-                steps.callback(libc.mount, tag, path, flags=libc.BIND)
+                steps.callback(_or_seal, path, partial(libc.mount, tag, path, flags=libc.BIND))
             elif kind != _BOUND and [tag, path, kind] not in present:
                 options = ",".join(map(_as_given, options.split(",")))
-                steps.callback(_mount, tag, path, kind, options)
+                steps.callback(_or_seal, path, partial(_mount, tag, path, kind, options))
+
+
+def _or_seal(path: str, mount: Callable[[], None]) -> None:
+    """If it cannot be mounted, make the mount point read-only, so that no write is lost there."""
+    from .. import libc
+
+    try:
+        mount()
+    except OSError as error:
+        with suppress(OSError):  # it lies within another that has failed
+            libc.mount(path, path, flags=libc.BIND)
+            libc.mount("", path, flags=libc.BIND | libc.REMOUNT | libc.READ_ONLY)
+        raise OSError(f"{error}. Its place is read-only until the VM is reset") from None
 
 
 def _as_given(option: str) -> str:

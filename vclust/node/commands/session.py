@@ -10,7 +10,7 @@ from math import inf
 
 from ...checkpoints.work import KeptChannel
 from ...guest import wire
-from ...guest.command import SCRIPT_KEY, Result
+from ...guest.command import EXITED, SCRIPT_KEY, Result
 from ...guest.link import Link
 from ...guest.setup.machine import Machine
 from ...guest.wire import Kind, Payload, ProtocolError
@@ -221,9 +221,10 @@ class Session:
         """Set the guest's clock, and mount the shares again. Call it once `unmount` has ended."""
 
         def on_end() -> None:
-            self.has_mounts.set()
-            if self.has_greeted:
-                self._open_deferred()
+            if resuming.result and resuming.result.outcome == EXITED:  # else it was cut short
+                self.has_mounts.set()
+                if self.has_greeted:
+                    self._open_deferred()
 
         resuming = self.internal_command("resume", str(time.time()))
         resuming.on_end = on_end
@@ -256,7 +257,6 @@ class Session:
                 break
         self._stop_monitoring()
         self.has_greeted = False
-        self.has_mounts.set()  # its next boot mounts them
         for channel in [*self._channels.values(), *self._deferred]:
             if channel.has_begun and (words := last_words[: channel.room]):
                 channel.from_guest(Kind.STDERR, words)

@@ -186,6 +186,8 @@ class VmRank(Rank):
     async def _serve(self, guest: Guest, has_agent: bool) -> None:
         if not has_agent:
             await self._do_without_agent(guest)
+        if not guest.session.has_mounts.is_set():  # it went down in a checkpoint, or only seemed to
+            guest.session.resume()
         self._ready(guest.session)
         await guest.watch(asyncio.Event().wait())
 

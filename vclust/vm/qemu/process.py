@@ -144,6 +144,15 @@ class QemuProcess:
                 raise
         await self._migration_end()
 
+    async def unpause(self) -> None:
+        """Run on after `migrating`. QEMU reports the end of that a moment before it is ready to."""
+        deadline = self._loop.time() + _EXIT_SECONDS
+        while (await self.execute("query-status"))["status"] == "finish-migrate":
+            if self._loop.time() > deadline:
+                break
+            await asyncio.sleep(0.01)
+        await self.execute("cont")
+
     async def throttle(self, is_wanted: bool) -> None:
         """Let the stream of its state flow, or have it trickle at ten pages a second."""
         # With any downtime to spare, QEMU would pause a running VM by itself, and finish.

@@ -121,6 +121,7 @@ class CheckpointSaver(VmSaver):
             await self._in_time(zeroing.error_text(), "clear its free memory")  # it may fail
         reasons = (await guest.qemu.execute("query-migrate")).get("blocked-reasons")
         if session and reasons:  # they may be 9p mounts
+            self._check_still_up()
             self._is_held = True
             session.hold()
             self._unmounting = session.unmount()
@@ -140,6 +141,7 @@ class CheckpointSaver(VmSaver):
 
     async def hold(self) -> None:
         if self._session:
+            self._check_still_up()
             self._is_held = True
             await self._in_time(self._session.quieten(), "hold its commands")
 
@@ -172,7 +174,7 @@ class CheckpointSaver(VmSaver):
         self._is_paused = self._is_held = False
         try:
             if is_paused:
-                await self._guest.qemu.execute("cont")
+                await self._guest.qemu.unpause()
             if self._session and is_held and self._session.has_greeted:
                 await self._resume(self._session)
         except VclustError as error:
@@ -208,6 +210,10 @@ class CheckpointSaver(VmSaver):
         for attempt in self._attempts:
             attempt.files.retire()
         self._vm.retire()
+
+    def _check_still_up(self) -> None:
+        if self._vm.present()[1] is not self._session:
+            raise VclustError(f"{self._name} went down while it was being saved.")
 
     def _new_copy(self) -> MemoryCopy:
         seconds = self._stretched(_STALL_SECONDS)
@@ -284,7 +290,11 @@ class CheckpointSaver(VmSaver):
             await self._see_through(session.resume(), "remount")
 
     async def _resume_after(self, unmounting: InternalCommand, session: Session) -> None:
-        await unmounting.error_text()
+        try:
+            await self._in_time(unmounting.error_text(), "finish unmounting")
+        except VclustError as error:
+            self._fail(VclustError(f"{error} Its commands wait for that, or for `vclust reset`."))
+            await unmounting.error_text()
         try:
             if session.has_greeted:  # else it has gone down meanwhile
                 await self._see_through(session.resume(), "remount")

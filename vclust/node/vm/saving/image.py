@@ -1,12 +1,14 @@
 """Writes a running VM's disk to an image."""
 
+import asyncio
 import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from ....model.errors import UsageError
+from ....model.errors import UsageError, VclustError
 from ....protocol.calls import SavedDisk
+from ....system.debug_log import ignored
 from ....system.loop import uninterrupted
 from ....vm.boot.container import ContainerBoot
 from ....vm.boot.hostfs import HostfsBoot
@@ -54,10 +56,20 @@ class ImageSaver(VmSaver):
             yield
             return
         internal_command = self._session.internal_command("freeze")
+
+        async def thaw() -> None:
+            internal_command.end_input()
+            await self._see_through(internal_command, "thaw")
+
         try:
             await self._in_time(internal_command.heard.wait(), "freeze")
             if not internal_command.channel.finished:
                 yield
-        finally:
+        except asyncio.CancelledError:
+            with ignored(VclustError):  # a late thaw would undo the freeze of the next save
+                await uninterrupted(thaw())
+            raise
+        except BaseException:
             internal_command.end_input()
-        await self._see_through(internal_command, "thaw")
+            raise
+        await uninterrupted(thaw())
