@@ -8,6 +8,7 @@ from tests.support.lab.fixtures import lab_with
 TEMPLATES = """
 big: {inherits: tiny, cpus: 4, memory: 4G}
 fat: {inherits: tiny, memory: 700M}
+wide: {inherits: host, cpus: 3}
 """
 BIG, SMALL, HOST = 4096 + 64, 256 + 64, 192
 SIZES = {"big": (4, 4096), "tiny": (1, 256)}
@@ -90,10 +91,17 @@ def test_ranks_that_are_not_in_blocks_talk_and_are_restored(either):
         either.sh("vclust cancel; rm -r ck" if "-r" in arguments else "vclust ckpt ck")
 
 
+@pytest.mark.parametrize("command", ["alloc", slow("batch -W -o out")])
+def test_a_host_script_and_its_srun_have_a_task_for_each_rank(sized, command):
+    sized.write("s.sh", "echo $SLURM_NTASKS $SLURM_TASKS_PER_NODE >said; srun echo task >>said")
+    sized.sh(f"vclust {command} -N2 wide,host:3 -- sh s.sh")
+    assert sized.out("cat said").split() == ["4", "1,3", *["task"] * 4]
+
+
 @pytest.mark.slow
 def test_scripts_among_unequal_vms_learn_their_cpus(sized):
-    sized.write("cpus.sh", "#!/bin/sh\n#SBATCH -c 2\necho $SLURM_CPUS_PER_TASK\n")
+    sized.write("cpus.sh", "#!/bin/sh\n#SBATCH -c 2\necho $SLURM_CPUS_PER_TASK $SLURM_NTASKS\n")
     sized.sh(
         "vclust batch -W --boot-timeout 140 -o cpus -e /dev/null -b cpus.sh -E cpus.sh fat,tiny"
     )
-    assert sized.out("cat cpus").split() == ["2", "2"]
+    assert sized.out("cat cpus").split() == ["2"] * 4

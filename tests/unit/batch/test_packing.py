@@ -32,7 +32,8 @@ def ask(request, stated=(), node=(1 << 20, 1 << 30), nodes=1000, trials=None):
     """The hosts, CPUs and memory that a site of equal nodes is asked for."""
 
     def shape(options):
-        return tuple(int(value_of(options, it).rstrip("M")) for it in ("nodes", "mincpus", "mem"))
+        names = ("nodes", "ntasks-per-node", "mem")
+        return tuple(int(value_of(options, it).rstrip("M")) for it in names)
 
     def try_out(options):
         hosts, cpus, memory = shape(options)
@@ -95,7 +96,8 @@ def test_whatever_holds_what_was_asked_for_holds_the_vms_at_their_sizes(mix, hos
         f"h{n}": Share(range(asked[1] + data.draw(more)), asked[2] + 64 * data.draw(more))
         for n in range(hosts)
     }
-    placement = place(request, shares, hosts_in(request, [*shares.values()], (), 0, most))
+    tasks = [asked[1]] * hosts
+    placement = place(request, shares, hosts_in(request, [*shares.values()], tasks, 0, most))
     assert [(it.cpus, it.memory + 64, 1) for it in placement.slots] == sizes
     assert placement.hosts == tuple(shares)
     for host, share in shares.items():

@@ -3,11 +3,12 @@
 import base64
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ...model.errors import UsageError
 from ...model.host_counts import parse_counts
 from ...system.processes import unmarked_environment
+from .host_lists import format_counts
 
 Variables = Mapping[str, str]
 _CONNECTION = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
@@ -68,6 +69,14 @@ def most_tasks(env: Variables) -> int:
     """The job's --ntasks-per-node, or 0."""
     text = env.get("SLURM_NTASKS_PER_NODE", "")
     return int(text) if text.isdecimal() else 0
+
+
+def with_task_for_each_rank(env: Variables, counts: Sequence[int], most: int) -> dict[str, str]:
+    """The variables of a job with that many tasks on each host, and that --ntasks-per-node or 0."""
+    result = {**env, "SLURM_TASKS_PER_NODE": format_counts(counts)}
+    result["SLURM_NTASKS"] = result["SLURM_NPROCS"] = str(sum(counts))
+    result.pop("SLURM_NTASKS_PER_NODE", None)
+    return result | ({"SLURM_NTASKS_PER_NODE": str(most)} if most else {})
 
 
 def for_guests(env: Variables) -> dict[str, str]:

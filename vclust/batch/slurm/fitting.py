@@ -1,5 +1,6 @@
 """Places a request's ranks in what a Slurm job holds."""
 
+from collections import Counter
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from ...jobs.record import Job
 from ...model.errors import UsageError
 from ...model.placement import Placement
 from ...model.request import Request
+from ...model.scheduler_options import parse_options, value_of
 from ..scheduled.packing import UNLIMITED
 from ..scheduled.placement import Share, first_hosts, hosts_in, in_blocks, is_packed, place
 from ..scheduled.submission import Cancelled
@@ -19,6 +21,16 @@ class Fit(NamedTuple):
     holding: Holding
     shares: dict[str, Share]  # of all the job's hosts, in Slurm's order
     placement: Placement
+    has_task_per_cpu: bool  # as vclust asks for VMs of different sizes
+    most_ranks: int  # on a host, from the user's --ntasks-per-node; or 0
+
+    def for_scripts(self, env: environment.Variables) -> dict[str, str]:
+        """A script, and its srun, expect a task for each VM."""
+        if not self.has_task_per_cpu:
+            return dict(env)
+        counts = Counter(slot.host for slot in self.placement.slots)
+        each = [counts[host] for host in self.shares]
+        return environment.with_task_for_each_rank(env, each, self.most_ranks)
 
 
 def fit(manager: SlurmJobs, request: Request, env: environment.Variables, job: Job) -> Fit:
@@ -39,10 +51,19 @@ def fit(manager: SlurmJobs, request: Request, env: environment.Variables, job: J
     used = first_hosts(request, shares, job.id) if notes.is_borrowed else shares
     room = sum(len(share.cpus) // request.most_cpus for share in used.values())
     is_overcommitted = not notes.is_borrowed and room < sum(tasks) == job.vm_count
+    has_task_per_cpu = not notes.is_borrowed and is_packed(request) and sum(tasks) > job.vm_count
+    most = _stated_most(manager, request) if has_task_per_cpu else environment.most_tasks(env)
     hosts = in_blocks(tasks)
     if is_packed(request) or not is_overcommitted:
         # Slurm's counts can be more than a host holds, as when it has raised the CPUs of a task.
         with suppress(*([UsageError] if is_overcommitted else [])):
-            most = environment.most_tasks(env) or UNLIMITED
-            hosts = hosts_in(request, list(used.values()), tasks, holding.gpus_per_task, most)
-    return Fit(holding, shares, place(request, used, hosts))
+            gpus = holding.gpus_per_task
+            hosts = hosts_in(request, list(used.values()), tasks, gpus, most or UNLIMITED)
+    return Fit(holding, shares, place(request, used, hosts), has_task_per_cpu, most)
+
+
+def _stated_most(manager: SlurmJobs, request: Request) -> int:
+    """The --ntasks-per-node that vclust's own has taken the place of, or 0."""
+    words = (*manager.settings.batch.batch_args, *request.directives, *request.scheduler_args)
+    text = value_of(parse_options(words), "ntasks-per-node") or ""
+    return int(text) if text.isdecimal() else 0

@@ -173,7 +173,7 @@ class Arguments:
 
     def _words(self, more: Sequence[Option], dropped: Sequence[str], cpus: int = 0) -> list[str]:
         request, cpus = self._request, cpus or self._task_cpus
-        fixed = [Option("ntasks", str(len(request.templates()))), *more]
+        fixed = _overridden([Option("ntasks", str(len(request.templates())))], more)
         # Only if need be, since a script can see that it was given.
         if cpus > 1 or "cpus" in request.stated or self.has("cpus-per-task"):
             fixed.append(Option("cpus-per-task", str(cpus)))

@@ -2,6 +2,8 @@
 
 Slurm's tasks are all alike, so such VMs are packed onto a number of hosts first. Every host is then
 asked for the CPUs and the memory of the fullest. Slurm itself says whether it has such hosts.
+
+Each CPU is asked for as a task. `--mincpus` will not do: Slurm 24.11 only picks nodes by it.
 """
 
 import re
@@ -84,7 +86,8 @@ def choose(
 def _accepted(try_out: Trial, sizes_memory: bool, hosts: int, room: Size) -> list[Option] | None:
     def options(cpus: int) -> list[Option]:
         memory = [Option("mem", f"{room.memory}M")] if sizes_memory else []
-        return [Option("nodes", str(hosts)), *memory, Option("mincpus", str(cpus))]
+        tasks = [Option("ntasks", str(hosts * cpus)), Option("ntasks-per-node", str(cpus))]
+        return [Option("nodes", str(hosts)), *memory, *tasks]
 
     if not (grant := try_out(options(room.cpus))) or grant.hosts != hosts:
         return None
