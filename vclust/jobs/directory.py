@@ -113,6 +113,10 @@ class JobDirectory:
         """In a submission's directory: the file that keeps a job with --ckpt from restarting."""
         return self.path / f"cancelled-{job_id}"
 
+    def grace_mark(self, job_id: str) -> Path:
+        """In a submission's directory: the file that says that Slurm will requeue it at its end."""
+        return self.path / f"preempted-{job_id}"
+
     def make_ssh_secret(self) -> str:
         make_directory(self.ssh)
         self.ssh_secret.write(secret := os.urandom(32).hex())

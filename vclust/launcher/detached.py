@@ -14,7 +14,7 @@ from ..batch.backends import open_backend
 from ..checkpoints.work import BatchWork
 from ..config.settings import load_settings
 from ..jobs.directory import JobDirectory
-from ..model.errors import VclustError
+from ..model.errors import Finished, VclustError
 from ..model.report import Reporter, describe
 from ..model.request import Request
 from ..model.states import State
@@ -105,5 +105,5 @@ def main() -> NoReturn:
         status = _run(signals, reporter)
     except (VclustError, OSError) as error:
         reporter.notice(describe(error))
-        status = VclustError.status
+        status = error.status if isinstance(error, Finished) else VclustError.status
     os._exit(status)  # a scheduler keeps it as the job's

@@ -36,7 +36,7 @@ class UsageError(VclustError):
 
 
 class Finished(VclustError):
-    """No failure: a dry run has given its answer, and there is nothing more to do."""
+    """No failure: there is nothing more to do, as after a dry run."""
 
     status = 0
     cause = Cause.FINISHED

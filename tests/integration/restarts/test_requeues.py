@@ -35,6 +35,23 @@ def test_a_job_outlasts_a_requeue_and_a_preemption_under_its_id(lab):
     assert "earlier" not in read(lab, "out")
     assert_counted(counted(lab))
     assert eventually(lambda: read(lab, "after")).startswith("last")
+    assert (lab.job(job)["state"], lab.slurm(job, "State")) == ("completed", "COMPLETED")
+
+
+@pytest.mark.slow
+def test_a_preempted_job_that_then_fails_keeps_its_status_until_its_user_requeues_it(lab):
+    lab.write("count.sh", f"{COUNTER}exit 3")
+    job = lab.out(f"{COUNT} -p debug -o out tiny")
+    eventually(lambda: counted(lab), 120)
+    lab.sh("sbatch -N3 --exclusive -o /dev/null --wrap true")
+    await_start(lab, job, 1)
+    lab.sh(f"vclust run -- touch /stop; vclust wait {job}", 3)
+    assert_counted(counted(lab))
+    assert lab.slurm(job, "State") == "FAILED"
+    lab.sh(f"scontrol requeue {job}")
+    await_start(lab, job, 2)
+    lab.sh(f"vclust run -- touch /stop; vclust wait {job}", 3)
+    assert "repeats the work since then" in read(lab, "out")
 
 
 @pytest.mark.slow

@@ -62,7 +62,8 @@ class SlurmAllocation(ScheduledAllocation):
         self._stepd = os.getppid()
         self._slurm = manager.slurm(job.scheduler.cluster)
         self._configuration = manager.configuration_of(job.scheduler.cluster)
-        self._holding, self._shares, placement = fit(manager, request, env, job)
+        self._fit = fit(manager, request, env, job)
+        self._holding, self._shares, placement, *_ = self._fit
         self._asked_at = time.monotonic()
         self._verdict: Ending | None = None  # the first end that srun or salloc has announced
         self._explanation: Ending | None = None  # a later line about the same
@@ -74,7 +75,7 @@ class SlurmAllocation(ScheduledAllocation):
         # Slurm counts in whole minutes, and an admin may raise its limit.
         is_own_limit = job.scheduler.is_borrowed or (request.time_limit or 0) % 60
         self.time_limit = request.time_limit if is_own_limit else None
-        description = self.description = environment.description(env)
+        description = self.description = environment.description(self._fit.for_scripts(env))
         # The tasks of unequal VMs have one CPU each, and a script goes by the variable.
         if is_packed(request) and (cpus := placement.slots[0].cpus) > 1:
             description["SLURM_CPUS_PER_TASK"] = str(cpus)
@@ -145,7 +146,7 @@ class SlurmAllocation(ScheduledAllocation):
             if each := min(self._request.memory_per_cpu or max(held), *held):
                 env.pop("SLURM_MEM_PER_NODE", None)
                 env["SLURM_MEM_PER_CPU"] = str(each)
-        return env
+        return self._fit.for_scripts(env)
 
     def on_output(self, line: str) -> None:
         if not (verdict := step.diagnose(line, self.placement.hosts)):
@@ -292,6 +293,8 @@ class SlurmAllocation(ScheduledAllocation):
         if holding and holding.restarts > self.job.scheduler.restarts:
             return step.ON_REQUEUE
         if holding and holding.is_preempted and holding.is_live:  # in its grace time
+            if self._configuration.remembers_grace:
+                restarts.note_grace(self.job)
             return step.ON_PREEMPTION
         return step.EVICTIONS.get(self._verdict, "") if self._verdict else ""
 

@@ -31,6 +31,7 @@ class Configuration(Struct, frozen=True):
     limits_address_space: bool
     preempts_by_signal: bool  # with that of the job's --signal, if it has one, in place of TERM
     appends_output: bool = False  # by default
+    remembers_grace: bool = False  # it takes a job's next exit for a preemption, requeues aside
 
     @classmethod
     def from_values(cls, values: Mapping[str, str]) -> "Configuration":
@@ -53,6 +54,7 @@ class Configuration(Struct, frozen=True):
             preempts_by_signal="send_user_signal" in " ".join(values.values()),
             appends_output=values.get("JobFileAppend", "").lower() in ("1", "yes"),
             limits_address_space=bool(numbers("VSizeFactor")[0]),
+            remembers_grace=numbers("SLURM_VERSION")[:2] >= [24, 5],
         )
 
 

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from ...jobs.directory import JobDirectory
 from ...jobs.record import Job
-from ...model.errors import Denied, Unreachable, VclustError
+from ...model.errors import Denied, Finished, Unreachable, VclustError
 from ...model.report import Reporter, describe
 from ...model.states import State
-from ...system.debug_log import debug
+from ...system.debug_log import debug, ignored
 from .. import outputs
 from ..scheduled.submission import Restart
 from .jobs import SlurmJobs
@@ -32,6 +32,26 @@ def is_cancelled(job: Job) -> bool:
     """Whether `vclust cancel` has been run on the job, or on its array."""
     submitted, own = JobDirectory(Path(job.scheduler.submission)), job.scheduler.first_id or job.id
     return any(submitted.cancel_mark(it).exists() for it in (own, own.partition("_")[0]))
+
+
+def note_grace(job: Job) -> None:
+    with ignored(OSError):
+        JobDirectory(Path(job.scheduler.submission)).grace_mark(job.id).touch()
+
+
+def refuse_if_over(last: Job, restarts: int) -> None:
+    """Raise Finished, with the status of the `last` start, if that has left nothing to do.
+
+    From 24.05 on, Slurm requeues a job at its first exit after a grace time, however much later.
+    """
+    mark = JobDirectory(Path(last.scheduler.submission)).grace_mark(last.id)
+    is_over = last.state.ended and not last.scheduler.is_restarting
+    if is_over and last.exit_status != VclustError.status and mark.exists():
+        JobDirectory.of(last).write(last.noting(restarts=restarts))
+        mark.unlink(missing_ok=True)  # a later requeue is the user's wish
+        end = Finished("the job had ended. Slurm has started it again as it was once preempted.")
+        end.status = last.exit_status or 0
+        raise end
 
 
 def start_again(manager: SlurmJobs, job: Job, restart: Restart, is_ended: bool) -> None:

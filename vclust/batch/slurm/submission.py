@@ -27,6 +27,7 @@ from .jobs import SlurmJobs
 from .request import sbatch
 from .request.arguments import Arguments
 from .request.salloc import Salloc
+from .restart import refuse_if_over
 
 
 def allocate(manager: SlurmJobs, request: Request, reporter: Reporter) -> SlurmAllocation:
@@ -117,19 +118,22 @@ def adopt(
     is_restart = (restarts or chain) and not job.scheduler.is_borrowed
     if chain:
         job = job.noting(first_id=chain[0], earlier_starts=int(chain[1]))
+    cluster = environment.present_cluster() or job.scheduler.cluster
+    job = replace(job, id=environment.job_id(env) or job.id)
+    last = store.find(cluster, job.id) if is_restart else None
+    last = last if last and last.scheduler.submission == job.scheduler.submission else None
     if order.restart:
+        if last:
+            refuse_if_over(last, restarts)
         _take_outputs(order.restart, is_first=not is_restart)
     if job.scheduler.is_array or is_restart:
         directory = store.create()
         directory.request.symlink_to(JobDirectory(path).request)
         job = replace(job, cluster=directory.path.name, job_dir=str(directory.path))
-    cluster = environment.present_cluster() or job.scheduler.cluster
-    job = replace(job, id=environment.job_id(env) or job.id)
     if cluster != job.scheduler.cluster:  # its submitter has named another, or a federation has
         store.note_neighbour(job.scheduler.cluster, cluster)
     job = manager.placed_in(cluster, job).noting(is_array=False, restarts=restarts)
-    last = store.find(cluster, job.id) if is_restart else None
-    if last and last.scheduler.submission == job.scheduler.submission and not last.state.ended:
+    if last and not last.state.ended:
         _close(last)
     os.environ["VCLUST_JOB_DIR"] = str(store.root.parent)  # --export may have dropped it
     with submission.adopting(store, job):
