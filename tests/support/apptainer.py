@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 from . import conda
 
@@ -16,6 +17,10 @@ def obtain():
 def as_root(script, directory):
     """Run a builder, whose mounts and files stay in its own namespace and that directory."""
     env = os.environ | {"HOME": str(directory), "TMPDIR": str(directory)}
+    (conf := Path(directory, "containers.conf")).write_text(  # or buildah writes a lock in /etc
+        f'[network]\nnetwork_config_dir = "{directory}/networks"\n'
+    )
+    env["CONTAINERS_CONF"] = str(conf)
     env["PATH"] = f"{STORE}/bin:{env['PATH']}"
     subprocess.run(["unshare", "--mount", "sh", "-c", script], cwd=directory, env=env, check=True)
 

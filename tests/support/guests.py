@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 # It writes "up" to the serial port, and then each key that the BIOS reads there.
@@ -10,8 +12,11 @@ case $* in
 esac
 """
 # The start of a command on a host that denies them. The limit is that of its own namespace.
+# Where /proc/sys is read-only, as in `bootstrap debian13`, that namespace mounts a /proc for it.
+_OWN_PROC = "unshare -pf --mount-proc" if os.statvfs("/proc/sys").f_flag & os.ST_RDONLY else ""
 NO_USER_NAMESPACES = (
-    "unshare --map-current-user --keep-caps sh -c 'echo 0 >/proc/sys/user/max_user_namespaces"
+    "unshare --map-current-user --keep-caps sh -c '"
+    f"echo 0 | {_OWN_PROC} tee /proc/sys/user/max_user_namespaces >/dev/null"
     """ && exec setpriv --inh-caps=-all --ambient-caps=-all "$@"' sh"""
 )
 
@@ -24,6 +29,12 @@ def offline(user, more=""):
     """No guest of these tests has a way out."""
     user.configure(f"nat: false\ngrace-period: 1\nsite-images: {user.home}/site\n{more}")
     return user
+
+
+def with_9p(user):
+    """Mounts go through 9p, whatever this machine's QEMU and virtiofsd."""
+    user.env["VCLUST_VIRTIOFSD"] = "/none"
+    return offline(user)
 
 
 def templates(user, text):

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from tests.support.guests import offline
+from tests.support.guests import offline, with_9p
 from tests.support.user import TWO_CPUS, eventually, processes
 
 # One shell on vm0 keeps a count in its memory, and answers on one connection from vm1.
@@ -45,7 +45,7 @@ def test_memory_connections_and_mounts_survive_any_number_of_restores(vms):
 
 def test_a_busy_mount_or_a_host_rank_is_refused_by_name_and_nothing_changes(vms):
     vms.write("shared/file", "")
-    job = offline(vms).detach("--mount shared:/a --mount shared:/b tiny:2")
+    job = with_9p(vms).detach("--mount shared:/a --mount shared:/b tiny:2")
     vms.sh("vclust run -w vm1 -- sh -c 'cd /a; sleep 1000 >/dev/null 2>&1 &'")
     said = vms.sh("vclust ckpt ck", 2).err
     assert re.search(r"vm1: the mount /a is busy, as process \d+ \(sleep\) uses /a\.", said)

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.support.guests import offline, templates
+from tests.support.guests import with_9p
 from tests.support.user import eventually
 
 TOOL = "/.vclust/bin/busybox"
@@ -23,15 +23,7 @@ def shared(vms):
     """A VM with /a and /b through 9p. It runs a/meanwhile once it has unmounted /b."""
     vms.write("a/busybox", UMOUNT)
     vms.write("b/file", "")
-    templates(
-        vms,
-        f"""nine:
-          inherits: tiny
-          mount-points:
-            a: {{path: {vms.home}/a, guest-path: /a, type: virtio-9p}}
-            b: {{path: {vms.home}/b, guest-path: /b, type: virtio-9p}}""",
-    )
-    job = offline(vms).detach("nine")
+    job = with_9p(vms).detach("--mount a:/a --mount b:/b tiny")
     vms.sh(f"vclust run -- sh -ec 'cp {TOOL} /; cp /a/busybox /new; chmod +x /new; mv /new {TOOL}'")
     yield vms
     vms.sh(f"vclust cancel {job}")

@@ -4,13 +4,13 @@ import time
 
 import pytest
 
-from tests.support.guests import offline
+from tests.support.guests import with_9p
 
 
 @pytest.mark.parametrize("root", ["/sys/fs/cgroup", "/dev/.vclust-cgroup"])
 def test_the_guests_processes_freeze_and_the_kernels_threads_are_left_alone(vms, root):
     vms.write("shared/file", "")
-    offline(vms).detach("--mount shared:/src tiny")
+    with_9p(vms).detach("--mount shared:/src tiny")
     if root != "/sys/fs/cgroup":  # as in a guest on cgroup v1
         vms.sh("vclust run -- umount /sys/fs/cgroup")
     group = f"{root}/vclust-held"

@@ -1,6 +1,7 @@
 """The repository, and guests that need no operating system."""
 
 import os
+import shutil
 
 import pytest
 
@@ -116,7 +117,8 @@ def test_a_running_vm_keeps_its_deleted_image_and_many_saves_are_merged(bare):
 def test_an_image_without_cloud_init_boots_with_its_console(bare):
     templates(bare, "t: {image: bare, mount-points: {m: {path: /usr/share, type: virtio-fs}}}")
     started = bare.sh("vclust alloc -d t")
-    assert "/usr/share through virtiofs" in bare.sh("vclust ckpt ck", 2).err
+    if not shutil.which("/usr/libexec/virtiofsd"):  # Debian 12 has the one in C
+        assert "/usr/share through virtiofs" in bare.sh("vclust ckpt ck", 2).err
     assert "has no agent" in started.err
     assert "up" in bare.sh("vclust console --log").out
     assert bare.sh("vclust console vm0", feed=b"typed").out.endswith("typed")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.support import current_qemu, kernels, rhel_qemu
-from tests.support.guests import NO_USER_NAMESPACES, offline
+from tests.support.guests import NO_USER_NAMESPACES, offline, with_9p
 
 
 class Kind(NamedTuple):
@@ -38,7 +38,7 @@ _SLOW = ("9p on 6.12", "virtiofs on 6.12", "virtiofs on this machine's QEMU")
 def kind(request, vms):
     name, is_old = request.param, False
     if name.startswith("9p"):
-        vms.env["VCLUST_VIRTIOFSD"] = "/none"
+        with_9p(vms)
     elif "this machine" in name:
         rhel_qemu.install(vms)
         is_old = not shutil.which("/usr/libexec/virtiofsd")  # Debian 12 has the one in C
