@@ -75,6 +75,8 @@ def value_of(options: Sequence[Option], name: str) -> str | None:
 
 def _in_full(name: str) -> str:
     """Expand an abbreviation that is unique, as Slurm does. `extra` is an option of its own."""
+    if name == "tasks-per-node":  # its older name
+        return f"n{name}"
     known = {*_FLAGS, *_WITH_VALUE.values(), "extra", "wrap"}
     longer = [option for option in known if option.startswith(name)]
     return longer[0] if len(longer) == 1 and len(name) > 2 else name

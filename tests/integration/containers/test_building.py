@@ -124,7 +124,8 @@ def test_the_tree_and_the_configuration_are_those_that_buildah_makes(builder, tm
         b="unshare --net buildah --root $PWD/store --runroot $PWD/run --storage-driver vfs"
         $b tag $($b pull -q oci:{builder.home}/base) base
         $b bud -q --isolation chroot --pull-never --format docker --identity-label=false \
-            {arguments} -t theirs {builder.home}/src
+            --ulimit nofile=1024:1024 --ulimit nproc=1024:1024 {arguments} \
+            -t theirs {builder.home}/src
         $b push -q theirs docker-archive:theirs.tar; chmod 644 theirs.tar"""
     apptainer.as_root(script, tmp_path)
     (tmp_path / "source").mkdir()

@@ -49,9 +49,12 @@ def test_a_rank_on_a_core_of_two_threads_is_charged_once(production, size):
     assert charged(production, f"{SHARED} --mem-per-cpu {size} host") == size + 12 + 192
 
 
-def test_ranks_past_the_memory_of_one_cpu_run(production):
-    production.sh(f"vclust alloc {SHARED} -N2 --mem-per-cpu 1500M host:5 -- {SHOW} >shown")
-    assert [vm["memory"] for vm in production.json("cat shown")["vms"]] == [1500] * 5
+@pytest.mark.parametrize("count", [5, 6])
+def test_ranks_past_the_memory_of_one_cpu_run(production, count):
+    script = f"sh -c '{SHOW} >shown; srun echo task'"
+    said = production.out(f"vclust alloc {SHARED} -N2 --mem-per-cpu 1500M host:{count} -- {script}")
+    assert said.split() == ["task"] * count
+    assert [vm["memory"] for vm in production.json("cat shown")["vms"]] == [1500] * count
     assert len(set(hosts(production))) == 2
 
 
@@ -98,7 +101,7 @@ def test_the_same_holds_where_slurm_shows_each_hosts_share():
     with lab_with("dynamic-node", "gpus", "max-mem-per-cpu") as lab:
         test_ranks_follow_slurms_order_of_hosts_and_not_the_alphabet(lab)
         test_a_small_rank_runs_on_a_whole_node(lab, "--exclusive")
-        test_ranks_past_the_memory_of_one_cpu_run(lab)
+        test_ranks_past_the_memory_of_one_cpu_run(lab, 5)
         test_each_host_rank_has_its_own_gpu(lab, "-N2 -c2 host:5")
         test_each_host_rank_has_its_own_gpu(lab, "--exclusive -N2 host:3")
         # In the user's own allocation, salloc's task counts ignore the CPUs that Slurm has added.

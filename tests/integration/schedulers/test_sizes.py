@@ -8,7 +8,7 @@ from tests.support.lab.fixtures import lab_with
 TEMPLATES = """
 big: {inherits: tiny, cpus: 4, memory: 4G}
 fat: {inherits: tiny, memory: 700M}
-wide: {inherits: host, cpus: 3}
+wide: {inherits: tiny, cpus: 3}
 """
 BIG, SMALL, HOST = 4096 + 64, 256 + 64, 192
 SIZES = {"big": (4, 4096), "tiny": (1, 256)}
@@ -49,6 +49,7 @@ def slow(*values):
         slow("-N3 big,tiny:8", [(4, BIG + HOST)] * 3),
         slow("-N2 big:2,tiny:8", [(8, BIG + 4 * SMALL + HOST)] * 2),
         slow("--ntasks-per-node=2 big:2,tiny:2", [(5, BIG + SMALL + HOST)] * 2),
+        slow("--tasks-per-node=2 big:2,tiny:2", [(5, BIG + SMALL + HOST)] * 2),
         slow("-w r2n1,r10n1 big,tiny:4", [(4, BIG + HOST)] * 2),
         slow("--mem=7000 big,tiny:2", [(6, 7000)]),
         slow("--exclusive -N2 big,tiny:4", [(8, BIG + HOST)] * 2),
@@ -64,6 +65,7 @@ def test_a_site_adds_only_whole_cores_and_the_cpus_that_its_memory_limit_calls_f
         lab.write(".config/vclust/templates.yaml", TEMPLATES)
         assert placed(lab, "big,tiny")[0] == [(6, BIG + SMALL + HOST)]
         assert placed(lab, "big,tiny:4")[0] == [(8, BIG + 4 * SMALL + HOST)]
+        assert placed(lab, "--mem=7000 big,tiny")[0] == [(8, 7000)]
         assert placed(lab, "-N2 big,tiny:4")[0] == [(6, BIG + HOST)] * 2
 
 
@@ -91,17 +93,19 @@ def test_ranks_that_are_not_in_blocks_talk_and_are_restored(either):
         either.sh("vclust cancel; rm -r ck" if "-r" in arguments else "vclust ckpt ck")
 
 
-@pytest.mark.parametrize("command", ["alloc", slow("batch -W -o out")])
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["alloc", "batch -W -o out"])
 def test_a_host_script_and_its_srun_have_a_task_for_each_rank(sized, command):
     sized.write("s.sh", "echo $SLURM_NTASKS $SLURM_TASKS_PER_NODE >said; srun echo task >>said")
-    sized.sh(f"vclust {command} -N2 wide,host:3 -- sh s.sh")
+    sized.sh(f"vclust {command} --boot-timeout 140 -N2 wide,host:3 -- sh s.sh")
     assert sized.out("cat said").split() == ["4", "1,3", *["task"] * 4]
 
 
 @pytest.mark.slow
 def test_scripts_among_unequal_vms_learn_their_cpus(sized):
     sized.write("cpus.sh", "#!/bin/sh\n#SBATCH -c 2\necho $SLURM_CPUS_PER_TASK $SLURM_NTASKS\n")
+    sized.write("host.sh", sized.out("cat cpus.sh") + "\nsrun echo task\n")
     sized.sh(
-        "vclust batch -W --boot-timeout 140 -o cpus -e /dev/null -b cpus.sh -E cpus.sh fat,tiny"
+        "vclust batch -W --boot-timeout 140 -o cpus -e /dev/null -b cpus.sh -E host.sh fat,tiny"
     )
-    assert sized.out("cat cpus").split() == ["2"] * 4
+    assert sorted(sized.out("cat cpus").split()) == ["2"] * 4 + ["task"] * 2

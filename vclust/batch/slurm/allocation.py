@@ -139,7 +139,7 @@ class SlurmAllocation(ScheduledAllocation):
             env["VCLUST_JOB_DIR"] = os.environ["VCLUST_JOB_DIR"]
         cpus = {slot.cpus for slot in self.placement.slots}
         if is_packed(self._request) and len(cpus) == 1 and "cpus" in self._request.stated:
-            env["SLURM_CPUS_PER_TASK"] = str(*cpus)
+            env = environment.with_cpus_per_task(env, *cpus)
         if self.job.scheduler.is_sized:
             # As a share for each CPU, with which steps can run side by side.
             held = [it.memory // len(it.cpus) for it in self._shares.values()]
@@ -293,8 +293,7 @@ class SlurmAllocation(ScheduledAllocation):
         if holding and holding.restarts > self.job.scheduler.restarts:
             return step.ON_REQUEUE
         if holding and holding.is_preempted and holding.is_live:  # in its grace time
-            if self._configuration.remembers_grace:
-                restarts.note_grace(self.job)
+            restarts.note_grace(self._manager, self.job)
             return step.ON_PREEMPTION
         return step.EVICTIONS.get(self._verdict, "") if self._verdict else ""
 

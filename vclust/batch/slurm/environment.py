@@ -79,6 +79,14 @@ def with_task_for_each_rank(env: Variables, counts: Sequence[int], most: int) ->
     return result | ({"SLURM_NTASKS_PER_NODE": str(most)} if most else {})
 
 
+def with_cpus_per_task(env: Variables, cpus: int) -> dict[str, str]:
+    """Newer releases of Slurm have two variables for it, and srun refuses them if they differ."""
+    result = {**env, "SLURM_CPUS_PER_TASK": str(cpus)}
+    if each := env.get("SLURM_TRES_PER_TASK"):
+        result["SLURM_TRES_PER_TASK"] = re.sub(r"(?<=\bcpu[:=])[0-9]+", str(cpus), each)
+    return result
+
+
 def for_guests(env: Variables) -> dict[str, str]:
     return {name: env[name] for name in _FOR_GUESTS if name in env}
 

@@ -21,12 +21,12 @@ class Fit(NamedTuple):
     holding: Holding
     shares: dict[str, Share]  # of all the job's hosts, in Slurm's order
     placement: Placement
-    has_task_per_cpu: bool  # as vclust asks for VMs of different sizes
+    has_spare_tasks: bool  # beyond one for each VM, to get the same CPUs on each host
     most_ranks: int  # on a host, from the user's --ntasks-per-node; or 0
 
     def for_scripts(self, env: environment.Variables) -> dict[str, str]:
         """A script, and its srun, expect a task for each VM."""
-        if not self.has_task_per_cpu:
+        if not self.has_spare_tasks:
             return dict(env)
         counts = Counter(slot.host for slot in self.placement.slots)
         each = [counts[host] for host in self.shares]
@@ -51,15 +51,15 @@ def fit(manager: SlurmJobs, request: Request, env: environment.Variables, job: J
     used = first_hosts(request, shares, job.id) if notes.is_borrowed else shares
     room = sum(len(share.cpus) // request.most_cpus for share in used.values())
     is_overcommitted = not notes.is_borrowed and room < sum(tasks) == job.vm_count
-    has_task_per_cpu = not notes.is_borrowed and is_packed(request) and sum(tasks) > job.vm_count
-    most = _stated_most(manager, request) if has_task_per_cpu else environment.most_tasks(env)
+    has_spare_tasks = not notes.is_borrowed and sum(tasks) > job.vm_count
+    most = _stated_most(manager, request) if has_spare_tasks else environment.most_tasks(env)
     hosts = in_blocks(tasks)
     if is_packed(request) or not is_overcommitted:
         # Slurm's counts can be more than a host holds, as when it has raised the CPUs of a task.
         with suppress(*([UsageError] if is_overcommitted else [])):
             gpus = holding.gpus_per_task
             hosts = hosts_in(request, list(used.values()), tasks, gpus, most or UNLIMITED)
-    return Fit(holding, shares, place(request, used, hosts), has_task_per_cpu, most)
+    return Fit(holding, shares, place(request, used, hosts), has_spare_tasks, most)
 
 
 def _stated_most(manager: SlurmJobs, request: Request) -> int:

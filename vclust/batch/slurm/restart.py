@@ -12,6 +12,7 @@ from ...model.errors import Denied, Finished, Unreachable, VclustError
 from ...model.report import Reporter, describe
 from ...model.states import State
 from ...system.debug_log import debug, ignored
+from ...system.files import refresh
 from .. import outputs
 from ..scheduled.submission import Restart
 from .jobs import SlurmJobs
@@ -34,9 +35,10 @@ def is_cancelled(job: Job) -> bool:
     return any(submitted.cancel_mark(it).exists() for it in (own, own.partition("_")[0]))
 
 
-def note_grace(job: Job) -> None:
-    with ignored(OSError):
-        JobDirectory(Path(job.scheduler.submission)).grace_mark(job.id).touch()
+def note_grace(manager: SlurmJobs, job: Job) -> None:
+    with ignored(OSError, Unreachable):
+        if manager.configuration_of(job.scheduler.cluster).remembers_grace:
+            _grace_mark(job).touch()
 
 
 def refuse_if_over(last: Job, restarts: int) -> None:
@@ -44,12 +46,15 @@ def refuse_if_over(last: Job, restarts: int) -> None:
 
     From 24.05 on, Slurm requeues a job at its first exit after a grace time, however much later.
     """
-    mark = JobDirectory(Path(last.scheduler.submission)).grace_mark(last.id)
+    refresh((mark := _grace_mark(last)).parent)
     is_over = last.state.ended and not last.scheduler.is_restarting
     if is_over and last.exit_status != VclustError.status and mark.exists():
         JobDirectory.of(last).write(last.noting(restarts=restarts))
         mark.unlink(missing_ok=True)  # a later requeue is the user's wish
-        end = Finished("the job had ended. Slurm has started it again as it was once preempted.")
+        end = Finished(
+            "the job had ended, and Slurm requeues one that it has once preempted.",
+            "If you want it to go on from its checkpoint, requeue it once more.",
+        )
         end.status = last.exit_status or 0
         raise end
 
@@ -69,10 +74,16 @@ def start_again(manager: SlurmJobs, job: Job, restart: Restart, is_ended: bool) 
                 result = replace(
                     job, reason=f"{job.reason}; it has not restarted: {describe(error)}"
                 )
+                with ignored(OSError):  # if Slurm requeues it after all, it is to go on
+                    _grace_mark(job).unlink()
                 break
         time.sleep(_RETRY_SECONDS)
     if result:
         JobDirectory.of(job).write(result)
+
+
+def _grace_mark(job: Job) -> Path:
+    return JobDirectory(Path(job.scheduler.submission)).grace_mark(job.id)
 
 
 def _try(manager: SlurmJobs, job: Job, restart: Restart, is_ended: bool) -> Job | None:
@@ -86,6 +97,8 @@ def _try(manager: SlurmJobs, job: Job, restart: Restart, is_ended: bool) -> Job 
             return job.as_cancelled()
         if not holding:
             return job
+        if holding.is_preempted and holding.is_live:
+            note_grace(manager, job)
         if holding.restarts > job.scheduler.restarts:
             return None
         is_late = holding.seconds_left is not None and holding.seconds_left <= 0

@@ -194,7 +194,7 @@ class Arguments:
 
     def _packed(self) -> list[Option] | None:
         """The options for VMs of different sizes, where they need not each be one task's."""
-        if any(map(self.has, unequal.BY_TASK)):
+        if any(map(self.has, memory.BY_TASK)):
             return None
         try_out = partial(self.try_out, cpus=1)
         return unequal.choose(self._request, self.options, try_out, self.try_out, self.is_sized)

@@ -14,6 +14,16 @@ from ....model.request import Request
 from ....model.scheduler_options import Option, value_of
 from ...scheduled.placement import memory_for
 
+# With these, Slurm's own count of tasks on a host decides what the job gets there.
+BY_TASK = (
+    "gpus-per-task",
+    "ntasks-per-core",
+    "ntasks-per-gpu",
+    "ntasks-per-socket",
+    "overcommit",
+    "tres-per-task",
+    "cpus-per-gpu",
+)
 _SPARE_CPUS = 1 / 8  # that may be charged, to leave Slurm free in its choice of hosts
 _MOST_MEMORY = 1 << 25  # MiB of one host
 
@@ -58,6 +68,16 @@ def is_exact_per_cpu(request: Request, try_out: Trial) -> bool:
     return bool(grant and grant.cpus <= cpus * (1 + _SPARE_CPUS) and grant.cpus_for(size) == 1)
 
 
+def same_on_each(hosts: int, cpus: int, task_cpus: int = 1) -> list[Option]:
+    """Ask for that many CPUs on each host as tasks, even if those are more than the VMs.
+
+    `--mincpus` alone gets none from Slurm 24.11. Without it, 22.05 can refuse for `MaxMemPerCPU`.
+    """
+    tasks = -(-cpus // task_cpus)
+    counts = {"nodes": hosts, "ntasks": hosts * tasks, "ntasks-per-node": tasks, "mincpus": cpus}
+    return [Option(name, str(count)) for name, count in counts.items()]
+
+
 def _per_cpu(request: Request) -> int:
     return -(-memory_for(request, 1) // request.most_cpus)
 
@@ -88,8 +108,8 @@ def _spreads(request: Request, stated: Sequence[Option], fewest: Grant) -> Itera
         if (ranks := -(-count // hosts)) != last:
             last, memory = ranks, memory_for(request, ranks)
             cpus = max(ranks * request.most_cpus, fewest.cpus_for(memory))
-            yield [
-                Option("nodes", str(hosts)),
-                Option("mem", f"{memory}M"),
-                Option("mincpus", str(cpus)),  # or Slurm could give one host most of the CPUs
-            ]
+            # Or Slurm could give one host most of the CPUs.
+            even = same_on_each(hosts, cpus, request.most_cpus)
+            if any(option.name in BY_TASK for option in stated):  # a spare task would cost more
+                even = [Option("nodes", str(hosts)), Option("mincpus", str(cpus))]
+            yield [*even, Option("mem", f"{memory}M")]

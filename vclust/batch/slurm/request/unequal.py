@@ -2,8 +2,6 @@
 
 Slurm's tasks are all alike, so such VMs are packed onto a number of hosts first. Every host is then
 asked for the CPUs and the memory of the fullest. Slurm itself says whether it has such hosts.
-
-Each CPU is asked for as a task. `--mincpus` will not do: Slurm 24.11 only picks nodes by it.
 """
 
 import re
@@ -14,23 +12,14 @@ from functools import cache, partial
 from ....model.errors import VclustError
 from ....model.request import Request
 from ....model.scheduler_options import Option, value_of
+from ....model.units import parse_size
 from ....system.debug_log import ignored
 from ...scheduled import packing
 from ...scheduled.packing import Size
 from ...scheduled.placement import HOST_OVERHEAD, is_packed, sizes_of
 from ..host_lists import parse_hosts
-from .memory import Trial, is_exact_per_cpu
+from .memory import Trial, is_exact_per_cpu, same_on_each
 
-# With these, Slurm's own count of tasks on a host decides what the job gets there.
-BY_TASK = (
-    "gpus-per-task",
-    "ntasks-per-core",
-    "ntasks-per-gpu",
-    "ntasks-per-socket",
-    "overcommit",
-    "tres-per-task",
-    "cpus-per-gpu",
-)
 _HOST_COUNTS = 8  # that are tried one by one
 
 
@@ -61,7 +50,7 @@ def choose(
         rooms = {Size(max(it.cpus, least_cpus), it.memory + HOST_OVERHEAD) for it in peaks}
         return sorted(rooms, key=lambda it: (cost(it.cpus, it.memory), it))
 
-    accepted = cache(partial(_accepted, try_out, sizes_memory))
+    accepted = cache(partial(_accepted, try_out, None if sizes_memory else _stated_memory(stated)))
     counts = _host_counts(stated, len(sizes), most_ranks)
     if len(counts) > _HOST_COUNTS:
         # Pass over those at which not even one host is large enough.
@@ -83,18 +72,25 @@ def choose(
     return None
 
 
-def _accepted(try_out: Trial, sizes_memory: bool, hosts: int, room: Size) -> list[Option] | None:
+def _accepted(try_out: Trial, given: int | None, hosts: int, room: Size) -> list[Option] | None:
+    """`given` is the user's own --mem, or 0 for another such option. With None, vclust asks."""
+
     def options(cpus: int) -> list[Option]:
-        memory = [Option("mem", f"{room.memory}M")] if sizes_memory else []
-        tasks = [Option("ntasks", str(hosts * cpus)), Option("ntasks-per-node", str(cpus))]
-        return [Option("nodes", str(hosts)), *memory, *tasks]
+        memory = [Option("mem", f"{room.memory}M")] if given is None else []
+        return [*same_on_each(hosts, cpus), *memory]
 
     if not (grant := try_out(options(room.cpus))) or grant.hosts != hosts:
         return None
     # Slurm would add CPUs to keep to its MaxMemPerCPU, and does not check in a trial that it can.
-    if sizes_memory and (cpus := grant.cpus_for(room.memory)) > room.cpus:
+    if (cpus := grant.cpus_for(room.memory if given is None else given)) > room.cpus:
         return options(cpus) if try_out(options(cpus)) else None
     return options(room.cpus)
+
+
+def _stated_memory(stated: Sequence[Option]) -> int:
+    with ignored(VclustError):  # Slurm will say what is wrong with it
+        return parse_size(value_of(stated, "mem") or "0")
+    return 0
 
 
 def _number(stated: Sequence[Option], name: str) -> int:

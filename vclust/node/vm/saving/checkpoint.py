@@ -279,6 +279,8 @@ class CheckpointSaver(VmSaver):
 
     def _fail(self, error: VclustError) -> None:
         self.error_text = f"after the checkpoint, {error}"
+        if self._session and not self._session.has_mounts.is_set():
+            self.error_text += " Commands wait for its mounts, which `vclust reset` brings back."
         self._node.tell(Notice(self.error_text))
 
     async def _resume(self, session: Session) -> None:
@@ -293,7 +295,7 @@ class CheckpointSaver(VmSaver):
         try:
             await self._in_time(unmounting.error_text(), "finish unmounting")
         except VclustError as error:
-            self._fail(VclustError(f"{error} Its commands wait for that, or for `vclust reset`."))
+            self._fail(error)
             await unmounting.error_text()
         try:
             if session.has_greeted:  # else it has gone down meanwhile

@@ -1,6 +1,5 @@
 """Writes a running VM's disk to an image."""
 
-import asyncio
 import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -65,11 +64,8 @@ class ImageSaver(VmSaver):
             await self._in_time(internal_command.heard.wait(), "freeze")
             if not internal_command.channel.finished:
                 yield
-        except asyncio.CancelledError:
+        except BaseException:
             with ignored(VclustError):  # a late thaw would undo the freeze of the next save
                 await uninterrupted(thaw())
-            raise
-        except BaseException:
-            internal_command.end_input()
             raise
         await uninterrupted(thaw())
