@@ -52,8 +52,12 @@ def choose(request: Request, stated: Sequence[Option], try_out: Trial) -> list[O
         return _for_each_host(request, 1)
     if (most := value_of(stated, "ntasks-per-node") or "").isdecimal():
         return _for_each_host(request, int(most))
-    # If even this is refused, the cause is not memory, and the real request will name it.
-    if fewest := try_out(_for_each_host(request, 1)):
+    fewest = try_out(_for_each_host(request, 1))
+    # With four threads a core, Slurm 24.11 can refuse tasks that it does not spread evenly itself.
+    if not fewest and (hosts := value_of(stated, "nodes") or "").isdecimal() and int(hosts):
+        fewest = Grant(0, int(hosts))
+    # Without one, the cause is not memory, and the real request will name it.
+    if fewest:
         # On unlike nodes, Slurm can refuse the CPUs that its limit calls for, and yet add them.
         grants = dict.fromkeys((fewest, fewest._replace(limit=0)))
         spreads = (options for it in grants for options in _spreads(request, stated, it))
