@@ -1,5 +1,6 @@
 """Options for the scheduler, which are written as salloc's and sbatch's on every backend."""
 
+import re
 import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -71,6 +72,12 @@ class Option(NamedTuple):
 
 def value_of(options: Sequence[Option], name: str) -> str | None:
     return next((option.value for option in reversed(options) if option.name == name), None)
+
+
+def number_of(options: Sequence[Option], name: str) -> int:
+    """The option's value if that is a plain number, and else 0."""
+    text = value_of(options, name) or ""
+    return int(text) if re.fullmatch("[0-9]{1,9}", text) else 0
 
 
 def _in_full(name: str) -> str:

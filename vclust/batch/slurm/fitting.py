@@ -8,7 +8,7 @@ from ...jobs.record import Job
 from ...model.errors import UsageError
 from ...model.placement import Placement
 from ...model.request import Request
-from ...model.scheduler_options import parse_options, value_of
+from ...model.scheduler_options import number_of, parse_options
 from ..scheduled.packing import UNLIMITED
 from ..scheduled.placement import Share, first_hosts, hosts_in, in_blocks, is_packed, place
 from ..scheduled.submission import Cancelled
@@ -65,5 +65,4 @@ def fit(manager: SlurmJobs, request: Request, env: environment.Variables, job: J
 def _stated_most(manager: SlurmJobs, request: Request) -> int:
     """The --ntasks-per-node that vclust's own has taken the place of, or 0."""
     words = (*manager.settings.batch.batch_args, *request.directives, *request.scheduler_args)
-    text = value_of(parse_options(words), "ntasks-per-node") or ""
-    return int(text) if text.isdecimal() else 0
+    return number_of(parse_options(words), "ntasks-per-node")

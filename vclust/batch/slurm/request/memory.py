@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ....model.request import Request
-from ....model.scheduler_options import Option, value_of
+from ....model.scheduler_options import Option, number_of, value_of
 from ...scheduled.placement import memory_for
 
 # With these, Slurm's own count of tasks on a host decides what the job gets there.
@@ -54,8 +54,8 @@ def choose(request: Request, stated: Sequence[Option], try_out: Trial) -> list[O
         return _for_each_host(request, int(most))
     fewest = try_out(_for_each_host(request, 1))
     # With four threads a core, Slurm 24.11 can refuse tasks that it does not spread evenly itself.
-    if not fewest and (hosts := value_of(stated, "nodes") or "").isdecimal() and int(hosts):
-        fewest = Grant(0, int(hosts))
+    if not fewest and (hosts := number_of(stated, "nodes")):
+        fewest = Grant(0, hosts)
     # Without one, the cause is not memory, and the real request will name it.
     if fewest:
         # On unlike nodes, Slurm can refuse the CPUs that its limit calls for, and yet add them.

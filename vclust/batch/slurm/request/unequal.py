@@ -11,7 +11,7 @@ from functools import cache, partial
 
 from ....model.errors import VclustError
 from ....model.request import Request
-from ....model.scheduler_options import Option, value_of
+from ....model.scheduler_options import Option, number_of, value_of
 from ....model.units import parse_size
 from ....system.debug_log import ignored
 from ...scheduled import packing
@@ -36,9 +36,9 @@ def choose(
         return None
     whole, most_ranks = (
         packing.total(sizes),
-        _number(stated, "ntasks-per-node") or packing.UNLIMITED,
+        number_of(stated, "ntasks-per-node") or packing.UNLIMITED,
     )
-    least_cpus = _number(stated, "mincpus")
+    least_cpus = number_of(stated, "mincpus")
 
     def cost(cpus: int, memory: int) -> float:
         return cpus / whole.cpus + (memory / whole.memory if sizes_memory else 0)
@@ -91,11 +91,6 @@ def _stated_memory(stated: Sequence[Option]) -> int:
     with ignored(VclustError):  # Slurm will say what is wrong with it
         return parse_size(value_of(stated, "mem") or "0")
     return 0
-
-
-def _number(stated: Sequence[Option], name: str) -> int:
-    text = value_of(stated, name) or ""
-    return int(text) if re.fullmatch("[0-9]{1,9}", text) else 0
 
 
 def _host_counts(stated: Sequence[Option], rank_count: int, most_ranks: int) -> range:
