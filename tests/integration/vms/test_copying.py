@@ -64,6 +64,18 @@ def test_an_interrupted_copy_onto_its_own_source_leaves_that_whole(rank):
         assert (only.stat().st_size, only.stat().st_ino) == (before.st_size, before.st_ino)
 
 
+def test_a_signal_just_as_a_copy_makes_or_removes_its_directory_leaves_nothing(user):
+    """The tools that a host rank finds first signal the copy's shell at those moments."""
+    made = '#!/bin/sh\n/usr/bin/${0##*/} "$@"\nset -- far/.vclust-*\n[ ! -d "$1" ] || kill 0\n'
+    user.write("making/mktemp", made, 0o755)
+    user.write("making/mkdir", made, 0o755)
+    user.write("removing/rm", '#!/bin/sh\nkill 0\nexec /usr/bin/rm "$@"\n', 0o755)
+    script = """mkdir far; touch file
+        PATH=$HOME/making:$PATH vclust cp file vm0:far; echo $? $(ls -A far)
+        PATH=$HOME/removing:$PATH vclust cp file vm0:far; echo $? $(ls -A far)"""
+    assert user.sh("vclust alloc host -- sh", feed=script.encode()).out == "125\n0 file\n"
+
+
 def test_a_copy_that_the_vm_cannot_finish_replaces_no_file(user):
     user.write("far/a", "new")
     user.write("far/unreadable", "", 0)

@@ -1,6 +1,23 @@
 """The rank's half of a copy. It is shell, so that it needs nothing of the rank's agent."""
 
-WITH_TAR = "PATH=$PATH:/run/vclust/runtime/bin:/.vclust/bin; unset CDPATH TAR_OPTIONS\n"
+PRELUDE = r"""
+PATH=$PATH:/run/vclust/runtime/bin:/.vclust/bin
+unset CDPATH TAR_OPTIONS
+
+unstage() {
+    trap '' TERM HUP PIPE
+    rm -rf "$work" 2>/dev/null || { chmod -R u+rwx "$work"; rm -rf "$work"; }
+}
+
+# Makes $work in the directory $1, for as long as this shell or subshell lasts. A signal may come
+# at any moment, so the directory is made last. The rank keeps VMs that share a mount apart.
+stage() {
+    work=$(mktemp -u "$1/${prefix:-.vclust}.$VCLUST_RANK.XXXXXX") || exit
+    trap 'unstage; exit 1' TERM HUP PIPE
+    trap unstage EXIT
+    mkdir -m 700 "$work" || exit
+}
+"""
 
 # Arguments: the target; the name of the one source, if that may take the target's name; how the
 # directories for unfinished work begin; and whether that source is a `file` or a `tree`.
@@ -12,13 +29,6 @@ fail() { printf '%s\n' "$1" >&2; exit 1; }
 exists() { [ -e "$1" ] || [ -L "$1" ]; }
 is_tree() { [ -d "$1" ] && [ ! -L "$1" ]; }
 device() { stat -Lc %d "$1"; }
-
-# Makes $work in the directory $1, for as long as this shell or subshell lasts.
-stage() {
-    work=$(mktemp -d "$1/$prefix.XXXXXX") || exit
-    trap 'rm -rf "$work" 2>/dev/null || { chmod -R u+rwx "$work"; rm -rf "$work"; }' EXIT
-    trap 'exit 1' TERM HUP
-}
 
 put() {
     if is_tree "$1"; then
@@ -97,9 +107,7 @@ SEND = """
 cd "$2" || exit
 # The files of /proc, /sys, cgroups, debugfs and tracefs have no true size, which tar goes by.
 case $(stat -fc %t "./$3" 2>/dev/null) in 9fa0 | 62656572 | 63677270 | 27e0eb | 64626720 | 74726163)
-    work=$(mktemp -d) || exit
-    trap 'chmod -R u+w "$work"; rm -rf "$work"' EXIT
-    trap 'exit 1' TERM HUP
+    stage "${TMPDIR:-/tmp}"
     cp -R "./$3" "$work" && cd "$work" && tar -cf - "./$3"
     exit
 esac

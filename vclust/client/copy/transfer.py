@@ -20,7 +20,7 @@ from ...model.report import Reporter
 from ...model.text import printable
 from ...protocol.streams import COPY_MARK
 from ..run.execution import Execution, with_caller
-from .scripts import RECEIVE, SEND, WITH_TAR
+from .scripts import PRELUDE, RECEIVE, SEND
 from .unpacking import Unpacker
 
 _LAST_SECONDS = 5  # for a thread that has been cut off to remove its unfinished file
@@ -104,7 +104,7 @@ class Copier:
             else:
                 stdout.sendall(view, socket.MSG_NOSIGNAL)
 
-        argv = ["sh", "-c", WITH_TAR + script, "sh", *arguments]
+        argv = ["sh", "-c", PRELUDE + script, "sh", *arguments]
         command = with_caller(Command(argv, {COPY_MARK: "1"}, user=self._user))
         with self._reporter.working("copying"):
             results = Execution(

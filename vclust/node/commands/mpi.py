@@ -30,9 +30,11 @@ from .joinable import WINDOW
 # by NUL, and reads lines with a request's number and status.
 _RELAY = r"""
 PATH=$PATH:/.vclust/bin
-dir=$(mktemp -d "${TMPDIR:-/tmp}/vclust-mpi.XXXXXX") && cd "$dir" && mkfifo requests || exit
-trap 'rm -rf "$dir"' EXIT
-trap 'exit 1' TERM
+dir=$(mktemp -u "${TMPDIR:-/tmp}/vclust-mpi.$$.XXXXXX") || exit
+remove() { trap '' TERM PIPE; rm -rf "$dir"; }
+trap 'remove; exit 1' TERM PIPE
+trap remove EXIT
+mkdir -m 700 "$dir" && cd "$dir" && mkfifo requests || exit
 while [ $# != 0 ]; do
     left=$2
     while [ "$left" != 0 ]; do echo "$1"; left=$((left - 1)); done
