@@ -85,7 +85,8 @@ def test_a_copy_that_the_vm_cannot_finish_replaces_no_file(user):
 
 
 def test_a_file_of_the_kernels_comes_out_with_its_content(rank):
-    found = rank.sh("vclust cp vm0:/proc/sys/kernel/ostype vm0:/sys/class/net/lo/type .; cat *type")
+    sources = "vm0:/proc/sys/kernel/ostype vm0:/sys/class/net/lo/type"
+    found = rank.sh(f"prefix=/usr/local vclust cp {sources} .; cat *type")
     assert found.out == "Linux\n772\n"
 
 

@@ -3,6 +3,7 @@
 PRELUDE = r"""
 PATH=$PATH:/run/vclust/runtime/bin:/.vclust/bin
 unset CDPATH TAR_OPTIONS
+prefix=.vclust
 
 unstage() {
     trap '' TERM HUP PIPE
@@ -12,10 +13,10 @@ unstage() {
 # Makes $work in the directory $1, for as long as this shell or subshell lasts. A signal may come
 # at any moment, so the directory is made last. The rank keeps VMs that share a mount apart.
 stage() {
-    work=$(mktemp -u "$1/${prefix:-.vclust}.$VCLUST_RANK.XXXXXX") || exit
+    work=$(mktemp -u "$1/$prefix.$VCLUST_RANK.XXXXXX") || exit
     trap 'unstage; exit 1' TERM HUP PIPE
     trap unstage EXIT
-    mkdir -m 700 "$work" || exit
+    (umask 077; exec mkdir "$work") || exit # busybox's -m would drop an inherited set-gid bit
 }
 """
 
