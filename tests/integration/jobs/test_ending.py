@@ -48,6 +48,23 @@ def test_ctrl_c_during_the_boot_ends_the_job(vms):
             assert not processes("qemu")
 
 
+def test_ctrl_c_just_as_a_detached_launcher_starts_ends_the_job(user):
+    code = """
+import signal
+from vclust.batch.local import allocation
+from vclust.cli.main import main
+
+def start_launcher(*arguments, start=allocation.start_launcher):
+    start(*arguments)
+    signal.raise_signal(signal.SIGINT)
+
+allocation.start_launcher = start_launcher
+main()
+"""
+    user.sh("python - alloc --detach -J unknown host", 130, feed=code.encode())
+    eventually(lambda: user.job("unknown")["state"] == "cancelled")
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_at_any_moment_of_the_start_leaves_nothing(user, number):
     for step in range(12):

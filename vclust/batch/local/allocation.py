@@ -127,8 +127,10 @@ class LocalAllocation(Allocation):
         except Exception as error:
             self.release(replace(self.job.as_failed(str(error)), ended_at=time.time()))
             raise
-        self.listener.close()
-        self._cluster.close()
+        except KeyboardInterrupt:
+            self._let_go()
+            raise
+        self._let_go()
         # Until the launcher has taken over, the helper takes this process for the job's life.
         if self._registrar.confines:
             with ignored(Unreachable):
@@ -154,6 +156,10 @@ class LocalAllocation(Allocation):
         with self._reserving:  # so that nothing is reserved after the release
             self._publisher.stop()
         super().release(job)
+
+    def _let_go(self) -> None:
+        self.listener.close()
+        self._cluster.close()
 
     def _remove(self, job: Job) -> None:
         with ignored(VclustError):  # until etcd has heard, the directory stays for a later sweep

@@ -76,7 +76,12 @@ class LocalManager(BatchManager):
 
         patterns = outputs.checked_patterns(handover, request.name)
         allocation = self._create(request, handover, reporter)
-        allocation.detach(handover, patterns)
+        try:
+            allocation.detach(handover, patterns)
+        except KeyboardInterrupt:  # its launcher may run already, and nobody has its id
+            with ignored(VclustError):
+                self.cancel(allocation.job)
+            raise
         return allocation.job
 
     def adopt(self, arguments: list[str]) -> "LocalAllocation":
