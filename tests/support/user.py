@@ -37,6 +37,12 @@ def eventually(condition, seconds=30):
     return result
 
 
+def find(top, pattern):
+    """As `top.rglob(pattern)`, which raises if a directory goes while it is being searched."""
+    found = (Path(at, name) for at, below, files in os.walk(top) for name in below + files)
+    return [path for path in found if path.match(pattern)]
+
+
 def processes(*words):
     """Living processes that the tests started, with all of `words` in their arguments."""
     found = []
@@ -139,6 +145,17 @@ class User:
     def json(self, script, **options):
         return json.loads(self.sh(script, **options).out)
 
+    def await_echo(self, script, typed):
+        """Type that, and keep stdin open until it has come back. Return all of the output."""
+        process, heard = self.start(script, bufsize=0), b""
+        process.stdin.write(typed)
+        while typed.strip() not in heard:
+            heard += (more := process.stdout.read(1 << 16))
+            assert more, process.stderr.read()
+        heard += process.communicate(timeout=60)[0]
+        assert process.returncode == 0
+        return heard
+
     def detach(self, arguments):
         return self.sh(f"vclust alloc --detach {arguments}").out.strip()
 
@@ -157,10 +174,10 @@ class User:
                 supervisor.terminate()
         eventually(lambda: not processes("--data-dir=data") and not processes(_SUPERVISOR))
 
-    def leftovers(self):
+    def leftovers(self, seconds=20):
         """Whatever shows that a job was here, other than its record."""
         try:  # a detached launcher exits just after it lets go of its job
-            eventually(lambda: not _strays(), 2)
+            eventually(lambda: not _strays(), seconds)
             found = []
         except AssertionError:
             found = _strays()

@@ -52,6 +52,7 @@ class Agents:
         self._margin = _STOP_MARGIN
         self._hosts = allocation.placement.hosts
         self._started: set[str] = set()
+        self._has_answer = False  # to the order, from any of them
         self._greetings: dict[str, events.Listening] = {}
         self._unlinked = set(self._hosts)
         self._unloaded = set(range(len(plan.saved))) - set(plan.ranks_off)
@@ -127,19 +128,25 @@ class Agents:
     async def stop(self) -> None:
         """A late agent may be stopped, or its slurmstepd. Neither remedy moves the deadline."""
         self._stdin.close()
-        if self._is_scheduled and len(self._greetings) < len(self._hosts):
-            late, last = _GREETING_SECONDS / 4, float(_GREETING_SECONDS)
-        else:
-            late, last = self._plan.grace + _GREETING_SECONDS, 2 * self._plan.grace + self._margin
+        is_early = self._is_scheduled and len(self._greetings) < len(self._hosts)
+        late = _GREETING_SECONDS / 4 if is_early else self._plan.grace + _GREETING_SECONDS
+        left = 2 * self._plan.grace + self._margin - late
         if not await within(late, self._exited):
             in_background(asyncio.to_thread(self._allocation.wake))
             for host in self._hosts if self._unwatched is not None else ():
                 in_background(self.links.dismiss(host))
-        if not await within(last - late, self._exited):
+        if is_early:
+            await within(_GREETING_SECONDS - late, self._exited)
+        # Until they have their order, they hear nothing, and have nothing to clear from a host.
+        if not await within(left if self._have_order else 0, self._exited):
             self._allocation.abandon(self._child)
             if not await within(self._margin, self._exited):
                 self._child.kill()
                 await within(5, self._exited)
+
+    @property
+    def _have_order(self) -> bool:
+        return not self._is_scheduled or self.have_started or self._has_answer
 
     def _order(self, message: Message) -> None:
         if not self._stdin.is_closing():
@@ -172,6 +179,7 @@ class Agents:
     def _hear(self, event: events.Event) -> None:
         """No VM counts as running until clients and all other hosts can reach it."""
         self._spoke.set()
+        self._has_answer |= not isinstance(event, events.Started)
         match event:
             case events.Started(host):
                 self._started.add(host)

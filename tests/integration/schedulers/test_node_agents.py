@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.user import eventually
 
-SCRATCH = "find /tmp/vclust-*/nodes -mindepth 1"
+SCRATCH = "ls -A /tmp/vclust-$UID/nodes"
 
 
 def test_a_stopped_agent_is_woken_and_has_time_to_clear_its_host(plain):
@@ -31,11 +31,14 @@ def test_an_agent_whose_slurmstepd_is_stopped_still_clears_its_host(plain):
 
 
 def test_an_agent_that_is_stopped_before_its_greeting_is_woken_too(plain):
-    path = plain.shadow("stopping/etcd", 'kill -STOP $PPID; exec /usr/bin/etcd "$@"')
+    """Its etcd is slow, so that the agent then needs some seconds to clear its host."""
+    slow = "until [ -e /home/alice/slow ]; do sleep .1; done; sleep 3"
+    path = plain.shadow("stopping/etcd", f'kill -STOP $PPID; {slow}; exec /usr/bin/etcd "$@"')
     client = plain.start(f"{path} vclust alloc -w r2n1 host -- true")
     eventually(lambda: "stopped" in [it.status() for it in plain.processes("r2n1", "vclust.node")])
     assert plain.out(SCRATCH, host="r2n1")
     plain.client("alloc").terminate()
+    plain.sh("touch slow")
     plain.finish(client, 143)
     assert plain.out(SCRATCH, host="r2n1") == ""
 
@@ -55,7 +58,8 @@ def test_scancel_is_named_also_if_it_reaches_only_another_hosts_agent(plain):
 
 
 def test_a_step_that_somebody_cancels_ends_its_job(plain):
-    job = plain.out("vclust alloc -d -w r2n1,r2n10 host:2")
+    """Only the first host says why, and on busy ones the other's exit could come before that."""
+    job = plain.out(f"{plain.late_srun('srun: error')} vclust alloc -d -w r2n1,r2n10 host:2")
     plain.sh(f"scancel {job}.0")
     assert plain.json(f"vclust wait --json {job}", status=143)["reason"] == "it was cancelled"
     plain.sh("vclust alloc -w r2n1,r2n10 host:2 -- true")  # which clears what those agents left

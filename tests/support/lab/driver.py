@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-from tests.support.user import eventually
+from tests.support.user import eventually, find
 
 from .cluster import LOGIN, USERS, Lab
 
@@ -92,6 +92,12 @@ class Driver(Lab):
         self.write(path, f"#!/bin/sh\n{script}\n", 0o755)
         return f"PATH=$PWD/{directory}:$PATH"
 
+    def late_srun(self, words):
+        """As `shadow`, for an srun that keeps its lines with those words until it ends."""
+        hold = f'case $it in *"{words}"*) held="$held$it\\n";; *) printf "%s\\n" "$it";; esac'
+        lines = f'while read -r it; do {hold}; done; printf %b "$held"'
+        return self.shadow("holding/srun", f'/usr/bin/srun "$@" 2>&1 | {{ {lines}; }}')
+
     def processes(self, host, *words, users=("alice", "bob")):
         found = []
         for process in self.init_of(host).children(recursive=True):
@@ -119,6 +125,10 @@ class Driver(Lab):
     def markers(self, host):
         return list(self.root_of(host).glob("run/vclust-steps/*"))
 
+    def private_keys(self):
+        states = self.root_of().glob("home/*/.local/state/vclust")
+        return [path for state in states for path in find(state, "member.pem")]
+
     def keys(self):
         return json.loads(self.python(AS_ETCD_ADMIN + LIST_KEYS, user="root"))
 
@@ -133,7 +143,7 @@ class Driver(Lab):
             for host in self.nodes:
                 found += [*self.devices(host), *self.markers(host)]
                 found += self.root_of(host).glob("tmp/vclust-*/nodes/*")
-            return found + list(self.root_of().glob("home/*/.local/state/vclust/**/member.pem"))
+            return found + self.private_keys()
 
         with suppress(AssertionError):
             eventually(lambda: not on_hosts(), 20)
