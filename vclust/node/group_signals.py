@@ -15,16 +15,17 @@ class Witness:
     """A child that blocks every signal, so that the kernel keeps a list of them."""
 
     def __init__(self) -> None:
-        self._child: spawn.Child | None = None
+        self._child = _start()
         self._seen = 0  # a bit for each signal that has not been asked about
-        self._start()
 
     def has_seen(self, number: int) -> bool:
         """Whether the children have had that signal since the last such question."""
-        if pending := self._pending():
-            self.close()  # which is the one way to empty its list
-            self._start()
-        self._seen, bit = self._seen | pending, 1 << (number - 1)
+        if self._pending():  # only a new child has an empty list
+            successor = _start()  # first, so that no signal falls between the two
+            self._seen |= self._pending()
+            self.close()
+            self._child = successor
+        bit = 1 << (number - 1)
         self._seen, was_seen = self._seen & ~bit, self._seen & bit
         return bool(was_seen)
 
@@ -41,6 +42,8 @@ class Witness:
                 return int(found[1], 16)
         return 0
 
-    def _start(self) -> None:
-        with signals.blocked(signal.valid_signals()), ignored(OSError):
-            self._child = spawn.start(["/bin/cat"], stdin=spawn.PIPE, cwd="/")
+
+def _start() -> spawn.Child | None:
+    with signals.blocked(signal.valid_signals()), ignored(OSError):
+        return spawn.start(["/bin/cat"], stdin=spawn.PIPE, cwd="/")
+    return None
