@@ -12,18 +12,24 @@ from ...system.debug_log import ignored
 
 _PAUSE_SECONDS = 0.015
 _QUIET_SAMPLES = 4
-_BUSY_SECONDS = 3  # after which one that computes counts as up
+_BUSY_SECONDS = 3  # of CPU time, after which one that computes counts as up
+_MOST_SECONDS = 15  # for one that gets little of it
 
 
 async def await_idle(qemu_pid: int) -> None:
     """Return when no thread of that QEMU runs, or waits for a CPU or a disk."""
-    deadline, quiet, busy = time.monotonic() + _BUSY_SECONDS, 0, None
+    deadline, quiet, busy = time.monotonic() + _MOST_SECONDS, 0, None
+    used_before: float | None = None
     while quiet < _QUIET_SAMPLES and time.monotonic() < deadline:
         await asyncio.sleep(_PAUSE_SECONDS)
         with ignored(psutil.Error):  # a thread may end meanwhile
             last, busy, earlier, quiet = busy, None, quiet, 0
             busy = last if last and _is_busy(last) else _busy_thread(qemu_pid)
             quiet = 0 if busy else earlier + 1
+            used = sum(psutil.Process(qemu_pid).cpu_times()[:2])
+            used_before = used if used_before is None else used_before
+            if used - used_before >= _BUSY_SECONDS:
+                return
 
 
 def _busy_thread(pid: int) -> psutil.Process | None:
