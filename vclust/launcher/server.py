@@ -94,7 +94,7 @@ class Server:
         try:
             room = open_files_limit() - _OWN_FILES - _PAST_THE_LIMIT - self._host_count
             if self._client_count >= max(room, 4):
-                await asyncio.wait_for(_Unadmitted(stream, self).serve(), _REFUSAL_SECONDS)
+                await _Unadmitted(stream, self).serve()
                 return
         finally:
             self._turn.release()
@@ -154,6 +154,14 @@ class _Client(Peer):
 
 
 class _Unadmitted(_Client):
+    async def serve(self) -> None:
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(_REFUSAL_SECONDS, self.refuse, too_many_clients())
+        try:
+            await super().serve()
+        finally:
+            timer.cancel()
+
     async def answer(self, call: Calls, send_update: SendUpdate) -> None:
         self.refuse(too_many_clients())
 

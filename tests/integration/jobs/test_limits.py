@@ -2,6 +2,8 @@
 
 import pytest
 
+from vclust.jobs.cluster_dir import LAUNCHER_SOCKET
+
 CROWD = """
 import concurrent.futures as cf, vclust
 from vclust.jobs import launcher_link
@@ -39,6 +41,20 @@ def test_clients_past_the_limit_on_files_are_refused_and_harm_no_task(user):
     assert queued > 0 < refused
     assert user.json("vclust task wait --json")["succeeded"] == 100 + queued
     assert {task["attempts"] for task in user.json("vclust task list --json")} == {1}
+    user.sh(f"vclust cancel {job}")
+
+
+def test_a_client_past_the_limit_that_is_slow_to_ask_is_told_so_too(user):
+    job = user.sh("ulimit -n 160; vclust alloc -d host").out.strip()
+    said = user.python(f"""
+import glob, socket
+(path,) = glob.glob("{user.local}/clusters/*/{LAUNCHER_SOCKET}")
+clients = [socket.socket(socket.AF_UNIX) for _ in range(85)]
+for client in clients:
+    client.connect(path)
+print(clients[-1].makefile().read())
+""")
+    assert "(ulimit -n)" in said
     user.sh(f"vclust cancel {job}")
 
 
