@@ -7,6 +7,7 @@ import shutil
 
 from tests.support.lab.cluster import LOGIN, USERS, guide_commands
 from tests.support.lab.driver import AS_ETCD_ADMIN, LIST_KEYS, Driver, lasting
+from tests.support.user import find
 
 ARENAS = ("local", "local-site", "slurm", "slurm-site")
 PLAYERS = ("alice", "bob")
@@ -97,7 +98,7 @@ class Arena(Driver):
         return self.as_root(f"/opt/vclust/bin/python -c {shlex.quote(code)}")
 
     def job_cgroups(self):
-        return [path for top in self._cgroups for path in top.rglob("vclust-*")]
+        return [path for top in self._cgroups for path in find(top, "vclust-*")]
 
     def mounts(self, host):
         lines = (self.root_of(host).parent / "mountinfo").read_text().splitlines()

@@ -39,7 +39,7 @@ def _on_hosts(arena):
         yield from (("mount", f"{host}:{it}") for it in arena.mounts(host) - arena.own_mounts[host])
     for host in arena.nodes:
         yield from (("device", f"{host}:{name}") for name in arena.devices(host))
-    for path in arena.root_of().glob("home/*/.local/state/vclust/**/member.pem"):
+    for path in arena.private_keys():
         yield "key", str(path.relative_to(arena.root_of()))
     for line in arena.as_root(arena.LIST_BUSY).splitlines() if arena.is_slurm else ():
         yield "job or node", " ".join(line.split())

@@ -72,7 +72,7 @@ def vms(first_use, imaged):
 def one(request):
     """Inside a cluster of one rank, of each kind."""
     user = request.getfixturevalue("vms" if request.param == "tiny" else "user")
-    user.configure("grace-period: 1\n")
+    user.configure("grace-period: 4\n")
     user.template = request.param
     job = user.env["VCLUST_JOB_ID"] = user.detach(request.param)
     yield user

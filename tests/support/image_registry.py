@@ -58,8 +58,10 @@ def running(directory):
     (storage := directory / "storage").mkdir(parents=True)
     blobs = ThreadingHTTPServer(("127.0.0.2", 0), partial(_Handler, directory=storage))
     blobs.seen, blobs.tunnels, blobs.failures = [], [], 0
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = free.getsockname()
+    reserved = socket.socket()  # it does not listen, so the registry can, and no other test
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    address = reserved.getsockname()
     registry = Registry("{}:{}".format(*address), storage, blobs)
     subprocess.run(["htpasswd", "-Bbc", directory / "users", USER, PASSWORD], check=True)
     settings = {
@@ -79,7 +81,8 @@ def running(directory):
 
     with blobs, subprocess.Popen(["docker-registry", "serve", directory / "config.yml"]) as server:
         try:
-            eventually(listens)
+            with reserved:
+                eventually(listens)
             yield registry
         finally:
             server.kill()

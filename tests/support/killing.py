@@ -47,3 +47,18 @@ if "vclust.launcher" in sys.orig_argv:
 
     Links.ask, store.commit = ask, commit
 """
+# Another one. With the file ~/hold, a save that has been written makes ~/held, and never finishes.
+HOLD_SEAL = """
+import pathlib, sys
+if "vclust.launcher" in sys.orig_argv:
+    import asyncio
+    from vclust.launcher.links import Links
+
+    async def ask(self, call, *rest, real=Links.ask):
+        if type(call).__name__ == "SealFiles" and (pathlib.Path.home() / "hold").exists():
+            (pathlib.Path.home() / "held").touch()
+            await asyncio.Event().wait()
+        return await real(self, call, *rest)
+
+    Links.ask = ask
+"""

@@ -1,15 +1,17 @@
 import json
 import re
+from glob import glob
 
 import pytest
 
 from tests.support.guests import offline, with_9p
+from tests.support.killing import HOLD_SEAL
 from tests.support.user import TWO_CPUS, eventually, processes
 
 # One shell on vm0 keeps a count in its memory, and answers on one connection from vm1.
 CONVERSATION = """
 vclust run -w vm0 -- sh -c 'nc -l -p 7000 -e sh -c "while read n; do echo \\$((s += n)); done" \\
-    >/dev/null 2>&1 &'
+    >/dev/null 2>&1 & until netstat -ltn | grep -q :7000; do usleep 50000; done'
 vclust run -w vm1 -- sh -c 'mkfifo /to /from; nc vm0 7000 <>/to 1<>/from 2>/dev/null &'
 """
 
@@ -98,12 +100,13 @@ def test_a_full_disk_leaves_the_cluster_running_and_the_earlier_checkpoint_whole
 
 def test_a_kill_part_way_does_too_and_damage_is_refused_before_any_job(vms):
     vms.write("shared/file", "")
-    job = offline(vms).detach("--mount shared:/src tiny:2")
-    vms.sh("vclust ckpt --continue ck")
+    offline(vms).write("hook/sitecustomize.py", HOLD_SEAL)
+    job = vms.sh("PYTHONPATH=~/hook vclust alloc -d --mount shared:/src tiny:2").out.strip()
+    vms.sh("vclust ckpt --continue ck; touch hold")
     earlier = generations(vms)
     (node,) = processes("vclust.node")
     client = vms.start("exec vclust ckpt ck")
-    eventually(lambda: list(vms.home.glob("ck/files-*/.*")))
+    eventually(lambda: glob(f"{vms.home}/ck/files-*/.*") or (vms.home / "held").exists())
     node.suspend()
     client.kill()
     node.resume()

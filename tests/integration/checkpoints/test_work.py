@@ -67,7 +67,7 @@ def test_services_and_tasks_go_on_and_each_restore_has_its_own_record(vms):
         assert vms.lines("vclust task output") == [f"begun {n} ended" for n in range(1, 7)]
         assert sorted(line[-1] for line in vms.lines("vclust run -- cat /ran")) == [*"123456"]
         assert {task["attempts"] for task in vms.json("vclust task list --json")} == {1}
-    assert "late" in vms.sh("echo late | vclust attach talker").out
+    vms.await_echo("vclust attach talker", b"late\n")
     vms.sh(f"vclust service stop talker && vclust cancel {first} {second}")
     events = [json.loads(line) for line in (vms.home / "log").read_text().splitlines()]
     assert sorted(it["id"] for it in events if it["event"] == "result") == [1, 2, 3, 4, 5, 6]
@@ -95,9 +95,9 @@ def test_a_vanished_file_is_named_and_a_changed_program_is_refused(vms):
     vms.write("d/gone", "")
     vms.write("d/place/file", "")
     vms.detach("tiny --mount d:/d")
-    start = (
-        "cp /.vclust/bin/busybox /d/sleep; cd /d/place; /d/sleep 1000 </d/gone >/dev/null 2>&1 &"
-    )
+    start = """cp /.vclust/bin/busybox /d/sleep; cd /d/place
+        /d/sleep 1000 </d/gone >/dev/null 2>&1 &
+        until [ "$(readlink /proc/$!/exe)" = /d/sleep ]; do usleep 50000; done"""
     vms.sh(f"vclust run -- sh -c '{start}'; vclust ckpt ck; rm -r d/gone d/place")
     said = vms.sh("vclust alloc -r ck -- vclust run -- pidof sleep").err
     for name in ("gone", "place"):

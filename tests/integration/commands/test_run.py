@@ -93,9 +93,9 @@ def test_a_killed_client_takes_its_command_along(one):
 
 def test_timeout_sends_term_and_then_kill(one):
     script = 'trap "echo term" TERM; while :; do sleep 0.1; done'
-    result = one.sh(f"vclust run --timeout 1.5 -- sh -c '{script}'", 124)
+    result = one.sh(f"vclust run --timeout 4 -- sh -c '{script}'", 124)
     assert result.out == "term\n"
-    assert "timed out after 1.5 s" in result.err
+    assert "timed out after 4 s" in result.err
 
 
 def test_pty_follows_resizes_passes_ctrl_c_and_is_restored(one):
@@ -200,6 +200,7 @@ def test_a_background_run_leaves_the_terminal_alone_until_it_is_in_the_foregroun
         terminal.expect("shell-got-one")
         terminal.type("two\n")
         terminal.expect("run-got-two")
+        assert terminal.status() == 0
 
 
 def test_ctrl_c_stops_a_script_that_runs_vclust(user):

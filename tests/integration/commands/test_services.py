@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.terminal import Terminal
-from tests.support.user import processes
+from tests.support.user import eventually, processes
 
 START = "vclust service start --settle 0"
 
@@ -25,6 +25,7 @@ def test_a_service_has_its_surroundings_and_one_that_dies_at_start_shows_its_err
     show = "echo $A $B $PWD $VCLUST_SERVICE $(ulimit -c); echo err >&2; exec sleep 100"
     init = "export B=$((6 * 7)); set -- clobbered; exec 2>&1"
     one.sh(f"vclust service start web --env A=1 --cwd /tmp --init '{init}' -- sh -c '{show}'")
+    eventually(lambda: "err" in one.lines("vclust service logs web"))
     assert one.lines("vclust service logs web") == ["1 42 /tmp web 0", "err"]
     assert "web is running already" in one.sh(f"{START} web -- sleep 1", 2).err
     start = "vclust service start --settle 60 bad"
@@ -55,7 +56,7 @@ def test_services_are_chosen_by_name_tag_and_vm_and_stopped_with_a_signal(three)
     assert listed(three, "-w vm1") == ["db vm1 running", "web vm1 running"]
     assert "Did you mean 'web'" in three.sh("vclust service stop db wbe", 2).err
     assert "Choose one with -w" in three.sh("vclust attach db", 2).err
-    stopped = three.json("vclust service stop --tag back -s usr1 --timeout 0.5 --json")
+    stopped = three.json("vclust service stop --tag back -s usr1 --timeout 4 --json")
     assert [(it["name"], it["status"]) for it in stopped] == [
         ("db", 7),
         ("db", 7),

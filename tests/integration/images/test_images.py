@@ -121,7 +121,7 @@ def test_an_image_without_cloud_init_boots_with_its_console(bare):
         assert "/usr/share through virtiofs" in bare.sh("vclust ckpt ck", 2).err
     assert "has no agent" in started.err
     assert "up" in bare.sh("vclust console --log").out
-    assert bare.sh("vclust console vm0", feed=b"typed").out.endswith("typed")
+    assert bare.await_echo("vclust console vm0", b"typed").endswith(b"typed")
     assert "has no agent" in bare.sh("vclust run -- true", 125).err
     bare.sh("vclust cancel")
     bare.sh("truncate -s 1M empty; vclust image import --format raw empty empty")
@@ -144,10 +144,10 @@ def test_hardware_keys_reach_qemu_and_such_a_vm_can_be_restored(bare):
     bound = [os.sched_getaffinity(thread.id) for thread in qemu.threads()]
     assert (bound[0], bound.count({second})) == ({first}, 1)
     bare.sh("vclust ckpt ck; vclust image delete bare")
-    echoes = (
-        "vclust alloc -r ck -- sh -c 'printf a | vclust console vm0; printf b | vclust console vm1'"
-    )
-    assert bare.sh(echoes).out == "ab"
+    job = bare.detach("-r ck")
+    assert bare.await_echo("vclust console vm0", b"a") == b"a"
+    assert bare.await_echo("vclust console vm1", b"b") == b"b"
+    bare.sh(f"vclust cancel {job}")
 
 
 def test_a_drive_is_attached_only_as_its_mmp_allows(bare):

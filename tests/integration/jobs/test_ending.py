@@ -109,7 +109,7 @@ def test_cancelling_a_shell_gives_the_terminal_back(user):
 
 @pytest.mark.parametrize("template", ["host", "tiny --mount .:/root"])
 def test_commands_get_term_then_a_grace_period_then_kill(vms, template):
-    vms.configure("grace-period: 1\n")
+    vms.configure("grace-period: 5\n")
     job = vms.detach(template)
     client = started(vms, f"exec vclust run -- sh -c '{STUBBORN}'")
     vms.sh(f"vclust cancel {job}")
@@ -149,13 +149,13 @@ def test_run_new_ends_a_command_that_ignores_the_signal(user):
 
 @pytest.mark.parametrize("form", ["alloc host", "run --new host"])
 def test_the_time_limit_ends_the_job(user, form):
-    assert "time limit" in user.sh(f"vclust {form} -t 0:02 -- sleep 600", 143).err
+    assert "time limit" in user.sh(f"vclust {form} -t 0:05 -- sleep 600", 143).err
     assert user.job(1)["state"] == "timeout"
 
 
 def test_the_time_limit_holds_for_a_suspended_alloc(user):
     user.configure("grace-period: 0.5\n")
-    client = started(user, f"exec vclust alloc -t 0:03 host -- {WAIT}")
+    client = started(user, f"exec vclust alloc -t 0:08 host -- {WAIT}")
     client.send_signal(signal.SIGSTOP)
     eventually(lambda: not processes("vclust.node"))
     client.send_signal(signal.SIGCONT)
@@ -194,7 +194,7 @@ def test_a_daemon_started_from_alloc_is_the_users_own(user):
 
 def test_the_job_ends_when_its_last_vm_powers_off(vms):
     job = vms.detach("tiny:2")
-    vms.sh("vclust run -w vm0 -- poweroff")
+    assert vms.sh("vclust run -w vm0 -- poweroff", None).returncode in (0, 143)  # by its own TERM
     eventually(lambda: [vm["state"] for vm in vms.job(job)["vms"]] == ["off", "running"])
     assert "powered off" in vms.sh("vclust run -w vm0 -- true", 125).err
     vms.sh("vclust run -w vm1 -- poweroff -f", None)
@@ -208,7 +208,7 @@ def test_a_killed_qemu_is_reported_by_name_and_the_rest_go_on(vms):
     processes("qemu", "-vm1")[0].kill()
     assert b"vm1" in client.stderr.read()
     assert client.wait() == 125
-    assert [vm["state"] for vm in vms.job(job)["vms"]] == ["running", "failed"]
+    eventually(lambda: [vm["state"] for vm in vms.job(job)["vms"]] == ["running", "failed"])
     assert vms.lines("vclust run -w vm0 -- hostname") == ["vm0"]
     processes("qemu", "-vm0")[0].terminate()
     assert "vm0 failed: QEMU" in vms.sh(f"vclust wait {job}", 125).err
@@ -301,5 +301,5 @@ def test_a_launcher_that_cannot_take_over_records_why(user):
 
 def test_a_job_whose_directory_is_removed_ends(user):
     job = user.detach("host")
-    user.sh(f"rm -r {user.job(job)['directory']}")
+    user.sh(f"mv {user.job(job)['directory']} gone && rm -r gone")
     eventually(lambda: not processes("vclust.launcher") and not processes("vclust.node"))

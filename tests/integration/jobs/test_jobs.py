@@ -204,7 +204,7 @@ def test_a_slow_step_shows_progress_on_a_terminal_only(vms):
 
 def test_the_leak_check_finds_processes_directories_and_keys(user):
     job = user.detach("host")
-    assert {found.split()[0] for found in user.leftovers()} == {"process", "directory"}
+    assert {found.split()[0] for found in user.leftovers(0)} == {"process", "directory"}
     user.sh(f"vclust cancel {job}")
     change = CLIENT + "client.transact([%s])"
     user.python(change % "put('/stray', b'{}')")

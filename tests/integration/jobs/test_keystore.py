@@ -65,7 +65,9 @@ def test_the_server_is_reachable_only_through_a_private_directory(user):
 def test_the_server_stays_while_a_job_runs_and_goes_when_idle(user):
     user.configure("etcd-idle-time: 0.5\n")
     job = user.detach("host")
-    server = eventually(etcd)  # it may go idle before the launcher connects
+    # It may go idle before the launcher connects.
+    eventually(lambda: any("/heartbeats/" in key for key in user.stored()))
+    server = etcd()
     user.sh("vclust run -- sleep 1.5")
     assert etcd() == server
     user.sh(f"vclust cancel {job}")

@@ -8,7 +8,7 @@ import pytest
 from tests.support.guests import offline
 
 PRELUDE = """
-import logging, os, socket, struct, sys, threading, time, psutil, vclust
+import logging, os, queue, socket, struct, sys, threading, time, psutil, vclust
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 socket.setdefaulttimeout(60)
@@ -33,8 +33,8 @@ def dial(port, address="localhost"):
     return socket.create_connection((address, port.port))
 
 def exchange(peer, data):
-    threading.Thread(target=lambda: (peer.sendall(data), peer.shutdown(socket.SHUT_WR))).start()
-    with peer:
+    with peer, ThreadPoolExecutor(1) as sender:
+        sender.submit(lambda: (peer.sendall(data), peer.shutdown(socket.SHUT_WR)))
         return peer.makefile("rb").read()
 
 def is_reset(port=None, peer=None):
@@ -90,14 +90,14 @@ def test_connections_are_many_half_closed_slow_refused_and_reset(host):
 def greet_then_listen(peer):
     peer.sendall(b"all")
     peer.shutdown(socket.SHUT_WR)
-    heard.append(peer.makefile("rb").read())
+    heard.put(peer.makefile("rb").read())
 
 def abort(peer):
     peer.recv(1)
     peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     peer.close()
 
-heard, held, closed = [], [], socket.socket()
+heard, held, closed = queue.Queue(), [], socket.socket()
 closed.bind(("127.0.0.1", 0))
 wanted = serve(echo, "::1"), serve(greet_then_listen), serve(held.append), serve(abort)
 with cluster.forward(*wanted, f"0:vm0:{closed.getsockname()[1]}") as ports:
@@ -125,7 +125,7 @@ with cluster.forward(*wanted, f"0:vm0:{closed.getsockname()[1]}") as ports:
     with dial(greeting) as peer:
         assert peer.makefile("rb").read() == b"all"
         peer.sendall(b"last words")
-assert heard == [b"last words"] and is_reset(peer=left)
+assert heard.get(timeout=60) == b"last words" and is_reset(peer=left)
 assert socket.socket().connect_ex(("127.0.0.1", echoing.port))
 """
     )

@@ -28,7 +28,7 @@ def test_vms_on_two_hosts_work_behind_a_firewall_and_use_the_chosen_network(prod
         return int(production.as_root("grep ib0 /proc/net/dev", "b").split()[1])
 
     before = received()
-    ping = "vclust run -w vm0 -- ping -c3 -i0.1 -s 50000 -W20 vm1"
+    ping = " && ".join(["vclust run -w vm0 -- ping -c1 -s 50000 -W20 vm1"] * 3)
     keys = "srun -N1 -n1 -w c vclust key put from c && vclust key get from"
     with configured(production, "interface: ib*\nboot-timeout: 120\n"):
         said = production.out(f"vclust alloc -w b,c tiny:2 -- sh -c '{ping} && {keys}'")

@@ -54,7 +54,7 @@ def test_another_cluster_of_the_same_name_leaves_this_ones_jobs_alone(production
         production.sh(f"{there} cancel --force {queued}")
         assert "outcome.json" in files_of(production, queued)
     finally:
-        production.as_root("kill $(cat /run/twin.pid); rm -r /opt/lab/twin")
+        production.as_root("kill $(cat /run/twin.pid)")
     production.sh(f"vclust run -j {running} -- true && vclust cancel {running} && scancel {queued}")
 
 

@@ -72,7 +72,9 @@ with vclust.connect(name="s") as cluster:
             cluster.cancel_tasks(**wrong)
     with pytest.raises(vclust.UsageError, match="not a limit"):
         cluster.limit_tasks(-1)
-    cluster.start_service("talker", "printf 'a\\\\377'; sleep 100", settle=0.5)
+    cluster.start_service("talker", "printf 'a\\\\377'; sleep 100", settle=0)
+    while not cluster.service_log("talker"):
+        pass
     jobs.cancel("s")
     assert cluster.service_log("talker") == b"a\\xff"
     with pytest.raises(vclust.UsageError, match="no service"):

@@ -58,8 +58,10 @@ def held():
     return len(os.listdir("/proc/self/fd")), threading.active_count()
 
 with vclust.allocate("host") as cluster:
+    earlier = set(threading.enumerate())
     cluster.run("true")
-    time.sleep(0.2)
+    for thread in set(threading.enumerate()) - earlier:
+        thread.join()
     before = held()
     for moment in itertools.count():
         lines, has_waited = itertools.count(), []

@@ -12,7 +12,7 @@ import socket
 for address in {addresses}:
     for kind, port in ((socket.SOCK_STREAM, {tcp}), (socket.SOCK_DGRAM, {udp})):
         peer = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, kind)
-        peer.settimeout({seconds})
+        peer.settimeout(30 if kind == socket.SOCK_STREAM else {seconds})
         try:
             peer.connect((address, port))
             if kind == socket.SOCK_DGRAM:

@@ -191,6 +191,7 @@ def test_a_cluster_whose_job_was_killed_outright_is_known_as_lost_without_drmaa(
     victims = grid.processes("a")
     for process in victims:
         process.send_signal(signal.SIGSTOP)
+    eventually(lambda: all(process.status() == "stopped" for process in victims))
 
     def state_after(seconds):
         os.utime(grid.home / directory / "pulse", (time.time() - seconds,) * 2)

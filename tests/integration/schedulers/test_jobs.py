@@ -74,13 +74,14 @@ def test_a_job_is_suspended_requeued_and_signalled(plain):
     plain.write("again.sh", script)
     job = plain.out("rm -f runs; vclust batch -E again.sh -w r2n1 host")
     first = plain.await_state(job, "running")
+    eventually(lambda: plain.out("cat runs", status=None) == "run 0", 60)
     plain.as_root(f"scontrol suspend {job}")
     assert plain.job(job)["state"] == "suspended"
     plain.as_root(f"scontrol resume {job}")
     waiting = plain.start(f"vclust wait {job}")
-    plain.as_root(f"scontrol requeue {job}")
+    plain.as_root(f"scontrol requeuehold {job}")
     plain.await_state(job, "pending")
-    plain.as_root(f"scontrol update job {job} StartTime=now")
+    plain.as_root(f"scontrol update job {job} StartTime=now; scontrol release {job}")
     eventually(lambda: plain.out("cat runs") == "run 0\nrun 1", 60)
     assert plain.job(job)["directory"] != first["directory"]
     plain.sh(f"scancel --batch --signal=USR1 {job}")
@@ -122,7 +123,7 @@ def test_a_job_that_is_requeued_before_its_step_exists_stays_queued(plain):
     path = plain.shadow("slow/srun", "while squeue -h -t running | grep -q .; do sleep .1; done")
     job = plain.out(f"{path} vclust batch -w r2n1 host")
     eventually(lambda: plain.processes("r2n1", "slow/srun"), 60)
-    plain.as_root(f"scontrol requeue {job}")
+    plain.as_root(f"scontrol requeuehold {job}")
     eventually(lambda: plain.slurm(job, "State") != "COMPLETING", 90)
     assert plain.slurm(job, "State") == "PENDING"
     plain.sh(f"vclust cancel {job}")

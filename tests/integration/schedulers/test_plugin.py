@@ -129,9 +129,7 @@ def test_a_failed_set_up_names_host_and_stage(site):
 
 def test_the_stage_is_named_also_if_srun_reports_the_exit_first(site):
     """On busy hosts the two lines come in either order. This srun keeps the plugin's for last."""
-    hold = 'case $it in *"set-up failed"*) held=$it;; *) echo "$it";; esac'
-    script = f'/usr/bin/srun "$@" 2>&1 | {{ while read -r it; do {hold}; done; echo "$held"; }}'
-    path = site.shadow("late/srun", script)
+    path = site.late_srun("set-up failed")
     with replaced(site, "b", "/etc/vclust/batch.yaml", "type: local"):
         error = site.sh(f"{path} vclust alloc -w b host -- true", 125).stderr
     assert "set-up failed on b, at the stage configuration" in error
@@ -246,11 +244,19 @@ def test_a_job_that_is_cancelled_at_any_stage_of_set_up_leaves_nothing(site):
         lambda: any("network_ids" in marker.read_text() for marker in site.markers("a")),
         lambda: site.devices("a"),
     )
+    first, _, rest = (site.root_of() / HELPER[1:]).read_text().partition("\n")
+    stop = "import signal, sys\nif 'step-create' in sys.argv: signal.raise_signal(signal.SIGSTOP)"
+
+    def stopped():
+        helpers = site.processes("c", "step-create", users=["root"])
+        return [helper for helper in helpers if helper.status() == "stopped"]
+
     for index, reached in enumerate(stages):
-        client = site.start(f"vclust alloc -N3 {VXLAN} tiny:3 -- true")
-        helper = eventually(lambda: site.processes("c", "step-create", users=["root"]))[0]
-        if index < 2:
-            helper.suspend()
+        with replaced(site, "c", HELPER, f"{first}\n{stop}\n{rest}"):
+            client = site.start(f"vclust alloc -N3 {VXLAN} tiny:3 -- sleep 100")
+            (helper,) = eventually(stopped)
+        if index == 2:
+            helper.resume()
         eventually(reached)
         site.sh("scancel -u alice")
         assert "cancelled" in site.finish(client, 143).stderr

@@ -174,12 +174,13 @@ def test_a_cancelled_script_gets_one_term_and_time_to_use_it(tracked, work):
 
 
 def test_a_cancelled_script_that_exits_with_0_is_no_success_while_slurm_is_away(plain):
-    away = '[ ! -e ~/away ] || { sleep 2; echo "Unable to contact slurm controller" >&2; exit 1; }'
+    away = "[ ! -e ~/away ] || { touch ~/asked; sleep 2; "
+    away += 'echo "Unable to contact slurm controller" >&2; exit 1; }'
     path = plain.shadow("away.d/scontrol", f'{away}\nexec /usr/bin/scontrol "$@"')
     plain.write("quits.sh", "trap 'exit 0' TERM; touch away; until [ -e quit ]; do sleep .1; done")
     job = plain.out(f"rm -f away quit; {path} vclust batch -E quits.sh host")
     eventually((plain.home / "away").exists, 60)
-    plain.sh(f"scancel {job}; sleep 1; touch quit")
+    plain.sh(f"rm -f asked; scancel {job}; until [ -e asked ]; do sleep .1; done; touch quit")
     assert plain.json(f"vclust wait --json {job}", status=143)["state"] == "cancelled"
 
 

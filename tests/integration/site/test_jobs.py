@@ -71,8 +71,11 @@ def test_a_job_is_seen_awaited_and_cancelled_from_another_host(lab):
 
 
 def test_a_clusters_keys_expire_ten_minutes_after_it_ends(lab):
-    job = lab.sh("alice", "vclust alloc host -- sh -c 'sleep 1; echo $VCLUST_ALLOCATION'").stdout
-    assert lab.inside("seconds_left", f"/vclust/private/alice/clusters/{job}/") == [600]
+    client = lab.start("alice", "vclust alloc host -- sh -c 'echo $VCLUST_ALLOCATION; exec cat'")
+    prefix = f"/vclust/private/alice/clusters/{client.stdout.readline().decode().strip()}/"
+    eventually(lambda: lab.inside("seconds_left", prefix))
+    client.communicate(timeout=60)
+    assert lab.inside("seconds_left", prefix) == [600]
 
 
 def test_a_job_takes_a_lost_lease_again_and_does_not_notice_a_new_user(lab):
@@ -196,11 +199,11 @@ def test_delete_kills_what_hides_and_what_forks_for_ever(lab):
     # Each process starts the next and exits, so the load is bounded; the count bounds its life.
     hop = "[ $1 -gt 0 ] && setsid env -i sh ./hop $(($1 - 1)) & echo $1 >>hops"
     lab.sh("alice", "cat >hop", feed=hop.encode())
-    command = "for i in 1 2 3; do sh hop 99999; done; setsid env -i sleep 600 & sleep 1"
+    command = "for i in 1 2 3; do sh hop 99999; done; setsid env -i sleep 600 & "
+    command += "until [ $(wc -l <hops) -gt 100 ]; do sleep 0.1; done"
     lab.sh("alice", f"vclust alloc host -- sh -c '{command}' <&- >&- 2>&-")
     counts = lab.sh("alice", "wc -l <hops; sleep 0.5; wc -l <hops").stdout.split()
     assert counts[0] == counts[1]
-    assert int(counts[0]) > 30
 
 
 def test_init_sweeps_orphans_and_leaves_the_living(lab):
@@ -230,9 +233,12 @@ def test_init_never_sweeps_a_job_that_is_starting(lab):
 
 def test_after_a_restart_of_the_host_its_jobs_are_released(lab):
     job = lab.detach("alice", "--exclusive host")
-    for process in lab.processes():
-        process.kill()
+    doomed = lab.processes()
+    for action in ("suspend", "kill"):
+        for process in doomed:
+            getattr(process, action)()
     eventually(lambda: not lab.processes())
+    eventually(lambda: not any((it / "cgroup.procs").read_text() for it in lab.job_cgroups()))
     lab.sh("root", "rm -r /run/vclust/jobs /tmp/vclust-61001")
     for cgroup in lab.job_cgroups():
         cgroup.rmdir()

@@ -60,11 +60,12 @@ def test_a_log_that_cannot_grow_pauses_the_queue_and_loses_nothing(user):
 
     limit_files((user.home / "sweep.jsonl").stat().st_size + 10)
     assert "File too large" in user.sh("vclust task submit --log sweep.jsonl -- true", 125).err
-    late = user.sh("touch go; vclust task wait --timeout 1.5", 124)
-    assert "No task starts until" in late.err
-    assert "pending" in late.err
+    waiting = user.start("touch go; vclust task wait")
+    assert any(b"No task starts until" in line for line in waiting.stderr)
+    assert "pending" in user.sh("vclust task wait --timeout 1.5", 124).err
     limit_files("unlimited")
-    user.sh(f"vclust task wait; vclust cancel {job}")
+    assert waiting.wait(60) == 0
+    user.sh(f"vclust cancel {job}")
     assert user.lines("cat ran") == [*"2345"]
     assert states(user) == [(task, "exited") for task in range(1, 7)]
 
@@ -95,7 +96,7 @@ def test_resume_tells_directories_apart_keeps_shared_output_and_survives_a_chang
     user.sh(f"cd a; {submit} -o all --from -", 1, b"echo one\ncat late")
     user.sh(f"cd a; echo two >late; {submit} -o all --from -", 0, b"cat late")
     assert (user.home / "a/all").read_text() == "one\ntwo\n"
-    spoiler = b"echo >>../log\nsleep 1\n:"
+    spoiler = b"echo >>../log\nuntil vclust task show 7 | grep -q changed; do sleep .1; done\n:"
     user.sh(f"cd a; {submit} --from -", 1, spoiler)
     assert "another program has changed" in user.sh("vclust task show 7").out
     user.sh(f"vclust task submit -W -- true && cd a && {submit} --from -", 0, b"true")

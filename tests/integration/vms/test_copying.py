@@ -6,7 +6,6 @@ import stat
 
 import pytest
 
-from tests.support.guests import offline
 from tests.support.user import eventually
 
 
@@ -16,7 +15,8 @@ def rank(request, vms):
     far = vms.mkdir(vms.home / "far")
     mount = "--mount far:/root" if request.param == "tiny" else ""
     vms.far = "vm0:" if mount else f"vm0:{far}/"
-    job = offline(vms).detach(f"{mount} {request.param}")
+    vms.configure("nat: false\ngrace-period: 30\n")  # in which an interrupted copy tidies up
+    job = vms.detach(f"{mount} {request.param}")
     yield vms
     vms.sh(f"vclust cancel {job}")
 

@@ -139,7 +139,8 @@ def test_virtiofs_keeps_an_open_file_through_a_checkpoint_whatever_else_was_dele
     vms.detach("tiny --mount d:/d")
     writer = "cd /d; mkfifo /go; (echo 1; cat /go) <gone >log 2>&1 &"
     vms.sh(f"vclust run -- sh -c '{writer}'; vclust ckpt ck; rm d/gone")
-    found = vms.sh("vclust alloc -r ck -- vclust run -- sh -c 'echo 2 >/go; sleep 1; ls /d'")
+    go = "echo 2 >/go; until grep -q 2 /d/log; do usleep 50000; done; ls /d"
+    found = vms.sh(f"vclust alloc -r ck -- vclust run --timeout 60 -- sh -c '{go}'")
     assert (found.out, (vms.home / "d/log").read_text()) == ("log\n", "1\n2\n")
     error = vms.sh("VCLUST_VIRTIOFSD=/none vclust alloc -r ck -- true", 2).err
     assert "was saved with mounts through virtiofs, and this host has no /none" in error

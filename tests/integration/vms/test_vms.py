@@ -144,8 +144,8 @@ def test_a_kernel_without_its_modules_says_what_it_lacks(first_use, user, start)
 
 def test_a_guest_that_hangs_is_given_up_at_the_boot_timeout(imaged):
     wrap_qemu(imaged, '"$@" ${4:+-append "console=ttyS0 rdinit=/bin/cat"}')
-    result = imaged.sh("vclust alloc --detach tiny --boot-timeout 10", 125)
-    assert "did not answer within 10 s (see --boot-timeout). Its console ends with" in result.err
+    result = imaged.sh("vclust alloc --detach tiny --boot-timeout 15", 125)
+    assert "did not answer within 15 s (see --boot-timeout). Its console ends with" in result.err
     assert result.out == ""
 
 

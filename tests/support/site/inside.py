@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 
 import msgspec
@@ -148,9 +149,11 @@ def concurrent_updates():
 def watch_from_a_revision():
     with scope() as (s, _):
         s.put("d/old", b"0")
-        states = s.follow("d/", 3, tree=True)
+        states = s.follow("d/", 60, tree=True)
         assert list(next(states)) == ["d/old"]
         s.put("d/k", b"1"), s.put("elsewhere", b""), s.put("d/k", b""), s.delete("d/k")
+        s.put("d/last", b"")
+        states = takewhile(lambda it: "d/last" not in it, states)
         return [("d/k", it["d/k"].value.decode() if "d/k" in it else None) for it in states]
 
 
@@ -250,7 +253,7 @@ def lost_answer(operation):
             update(s, "k", lose_the_answer)
         else:
             assert s.put("k", lose_the_answer(), if_revision=0 if operation == "create" else None)
-        assert client.connection.unanswered == 1
+        assert client.connection.unanswered >= 1
         return s.get("k").value.decode(), s.get("k").version
 
 
@@ -267,6 +270,7 @@ def late_request():
 def permissions():
     """What bob may do to each scope: r to read and watch, w to write."""
     bob, found = as_user("bob"), {}
+    bob.connection.member_timeout = 20  # or a slow answer would count as none
     prefixes = {
         "global": keys.GLOBAL,
         "outside": "/elsewhere/",

@@ -16,7 +16,7 @@ import psutil
 from packaging.requirements import Requirement
 
 from tests.support.accounts import CHECKOUT
-from tests.support.user import eventually
+from tests.support.user import eventually, find
 from vclust.system.topology import cgroup_of
 
 PREFIX = "/run/opt/vclust"
@@ -227,14 +227,14 @@ class Lab:
         return found
 
     def job_cgroups(self):
-        return [path for cgroup in self.cgroups for path in cgroup.rglob("vclust-*")]
+        return [path for cgroup in self.cgroups for path in find(cgroup, "vclust-*")]
 
     def markers(self):
         return [*self.root.glob("run/vclust/jobs/*"), *self.root.glob("run/other/run/jobs/*")]
 
     def leftovers(self):
         with suppress(AssertionError):
-            eventually(lambda: not self.processes(), 3)
-        found = [process.cmdline() for process in self.processes()]
+            eventually(lambda: not self.processes(), 20)
+        found = self.processes()
         found += [*self.job_cgroups(), *self.markers(), *self.root.glob("tmp/vclust-*/clusters/*")]
         return found + self.inside("stray_keys")
