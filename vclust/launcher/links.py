@@ -31,8 +31,7 @@ from ..system.loop import in_background
 if TYPE_CHECKING:
     from ..tasks.hosts import Host
 
-_PAUSE_SECONDS = 2
-_ACCOUNT_SECONDS = 5  # in which the scheduler can say how an agent has ended
+_PAUSE_SECONDS = 2  # in which the scheduler can give a better account
 _MAX_ERRORS = 10
 
 
@@ -101,7 +100,6 @@ class Links:
             except OSError as error:
                 # Before its first answer, a firewall may be what refuses.
                 if has_answered and isinstance(error, ConnectionRefusedError):
-                    await asyncio.sleep(_ACCOUNT_SECONDS)
                     tell(events.Failed(f"the node agent on {host} has gone."))
                     return
                 if has_answered and not is_silent:
