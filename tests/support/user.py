@@ -174,7 +174,7 @@ class User:
                 supervisor.terminate()
         eventually(lambda: not processes("--data-dir=data") and not processes(_SUPERVISOR))
 
-    def leftovers(self, seconds=20):
+    def leftovers(self, seconds=10):
         """Whatever shows that a job was here, other than its record."""
         try:  # a detached launcher exits just after it lets go of its job
             eventually(lambda: not _strays(), seconds)

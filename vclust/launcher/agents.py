@@ -126,18 +126,20 @@ class Agents:
         return faults[0] + more if faults else ""
 
     async def stop(self) -> None:
-        """A late agent may be stopped, or its slurmstepd. Neither remedy moves the deadline."""
+        """A late agent may be stopped, or its slurmstepd. Neither remedy moves the deadline.
+
+        Agents that lack their order hear nothing and have nothing to clear, so they get less time.
+        """
         self._stdin.close()
         is_early = self._is_scheduled and len(self._greetings) < len(self._hosts)
         late = _GREETING_SECONDS / 4 if is_early else self._plan.grace + _GREETING_SECONDS
-        left = 2 * self._plan.grace + self._margin - late
+        left = self._margin if is_early else 2 * self._plan.grace + self._margin - late
         if not await within(late, self._exited):
             in_background(asyncio.to_thread(self._allocation.wake))
             for host in self._hosts if self._unwatched is not None else ():
                 in_background(self.links.dismiss(host))
         if is_early:
             await within(_GREETING_SECONDS - late, self._exited)
-        # Until they have their order, they hear nothing, and have nothing to clear from a host.
         if not await within(left if self._have_order else 0, self._exited):
             self._allocation.abandon(self._child)
             if not await within(self._margin, self._exited):

@@ -24,7 +24,7 @@ class Witness:
             successor = _start()  # first, so that no signal falls between the two
             self._seen |= self._pending()
             self.close()
-            self._child = successor
+            self._child = successor or _start()  # the limit on processes may allow only one
         bit = 1 << (number - 1)
         self._seen, was_seen = self._seen & ~bit, self._seen & bit
         return bool(was_seen)

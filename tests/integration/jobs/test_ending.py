@@ -235,7 +235,7 @@ def test_after_sigkill_no_qemu_survives_and_the_next_command_clears_the_rest(vms
     if victims == "node":
         assert "node agent" in vms.sh(f"vclust wait {job}", 125).err
     assert vms.json("vclust ps --json") == []
-    assert vms.leftovers() == []
+    assert vms.leftovers(4) == []
     assert vms.job(job)["state"] == ("failed" if victims == "node" else "lost")
     vms.sh("vclust alloc -J n host -- true")
 

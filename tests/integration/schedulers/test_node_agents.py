@@ -32,13 +32,13 @@ def test_an_agent_whose_slurmstepd_is_stopped_still_clears_its_host(plain):
 
 def test_an_agent_that_is_stopped_before_its_greeting_is_woken_too(plain):
     """Its etcd is slow, so that the agent then needs some seconds to clear its host."""
-    slow = "until [ -e /home/alice/slow ]; do sleep .1; done; sleep 3"
+    slow = "until [ -e /home/alice/etcd-may-start ]; do sleep .1; done; sleep 3"
     path = plain.shadow("stopping/etcd", f'kill -STOP $PPID; {slow}; exec /usr/bin/etcd "$@"')
     client = plain.start(f"{path} vclust alloc -w r2n1 host -- true")
     eventually(lambda: "stopped" in [it.status() for it in plain.processes("r2n1", "vclust.node")])
     assert plain.out(SCRATCH, host="r2n1")
     plain.client("alloc").terminate()
-    plain.sh("touch slow")
+    plain.sh("touch etcd-may-start")
     plain.finish(client, 143)
     assert plain.out(SCRATCH, host="r2n1") == ""
 

@@ -234,7 +234,7 @@ class Lab:
 
     def leftovers(self):
         with suppress(AssertionError):
-            eventually(lambda: not self.processes(), 20)
+            eventually(lambda: not self.processes(), 10)
         found = self.processes()
         found += [*self.job_cgroups(), *self.markers(), *self.root.glob("tmp/vclust-*/clusters/*")]
         return found + self.inside("stray_keys")
