@@ -16,7 +16,8 @@ def checked(user):
     """Fail if a process, socket, directory or key is left behind."""
     try:
         yield user
-        assert user.leftovers() == []
+        found = user.leftovers()
+        assert not found, f"left behind: {found}"
     finally:
         user.kill_everything()
 

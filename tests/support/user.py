@@ -43,13 +43,17 @@ def find(top, pattern):
     return [path for path in found if path.match(pattern)]
 
 
+def is_living(process):
+    """A zombie shows as `dead` for the moment in which it is reaped."""
+    return process.status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+
+
 def processes(*words):
     """Living processes that the tests started, with all of `words` in their arguments."""
     found = []
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            alive = process.status() != psutil.STATUS_ZOMBIE
-            if alive and all(word in " ".join(process.cmdline()) for word in words):
+            if is_living(process) and all(word in " ".join(process.cmdline()) for word in words):
                 found.append(process)
     return found
 

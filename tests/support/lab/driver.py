@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-from tests.support.user import eventually, find
+from tests.support.user import eventually, find, is_living
 
 from .cluster import LOGIN, USERS, Lab
 
@@ -104,7 +104,7 @@ class Driver(Lab):
             with suppress(psutil.Error):
                 if (
                     process.uids().real in [USERS[user] for user in users]
-                    and process.status() != psutil.STATUS_ZOMBIE
+                    and is_living(process)
                     and all(word in " ".join(process.cmdline()) for word in words)
                 ):
                     found.append(process)

@@ -35,7 +35,7 @@ def checked(lab):
         lab.as_root(f"{lab.END_JOBS}; rm -f /home/*/.local/state/vclust/*/*/*/member.pem")
         for host in lab.nodes:
             lab.as_root("rm -rf /tmp/vclust-*/nodes /tmp/vclust-*/clusters", host)
-    assert found == []
+    assert not found, f"left behind: {found}"
 
 
 @contextmanager

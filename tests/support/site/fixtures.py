@@ -39,7 +39,7 @@ def lab(site):
     site.end_started()
     if found:
         site.sh("root", "vclust-setup init; rm -rf /tmp/vclust-*/clusters", None)
-    assert found == []
+    assert not found, f"left behind: {found}"
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ import psutil
 from packaging.requirements import Requirement
 
 from tests.support.accounts import CHECKOUT
-from tests.support.user import eventually, find
+from tests.support.user import eventually, find, is_living
 from vclust.system.topology import cgroup_of
 
 PREFIX = "/run/opt/vclust"
@@ -220,7 +220,7 @@ class Lab:
                 if (
                     process.uids().real in [USERS[user] for user in users]
                     and os.readlink(f"/proc/{process.pid}/ns/pid") == namespace
-                    and process.status() != psutil.STATUS_ZOMBIE
+                    and is_living(process)
                     and all(word in " ".join(process.cmdline()) for word in words)
                 ):
                     found.append(process)
