@@ -6,7 +6,7 @@ from contextlib import chdir
 from tests.support.containers import small_system, write_image
 
 from .own_software import no_way_out
-from .rows import VCLUST, Row, etcd_running, medians, seconds
+from .rows import NEW, VCLUST, Row, etcd_running, medians, seconds
 
 SERVICES = 5
 
@@ -28,7 +28,7 @@ def measure(runs, scratch):
     plain = "--image", "service", f"{SERVICES}"
     stack, idle = until_ready("-f", "compose.yaml"), until_ready(*plain)
     used = until_ready(*plain, first="vclust run -- /bin/true")
-    seconds(VCLUST, "run", "--new", "tiny", "--", "true")  # which may fetch the kernel
+    seconds(VCLUST, *NEW, "tiny", "--", "true")  # which may fetch the kernel
     with chdir(scratch), no_way_out(), etcd_running():
         stack(), idle()
         work, base, with_commands = medians(2 * runs + 1, stack, idle, used)
