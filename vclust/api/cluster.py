@@ -41,6 +41,7 @@ from .forwarding import forwarded
 from .futures import TaskFuture, Watcher
 from .notices import REPORTER
 from .results import RunResult
+from .testing.network import Network
 
 _MAX_OUTPUT = 1 << 30  # of one `run`, which holds it in memory
 
@@ -107,6 +108,11 @@ class Cluster:
     def keys(self) -> Keys:
         """The keys that the job's scripts share."""
         return Keys(self._jobs, self._job)
+
+    @property
+    def net(self) -> Network:
+        """Its network's faults and captures."""
+        return Network(self._jobs, self._job)
 
     def close(self) -> None:
         """Let go of the job, which runs on. Futures that are not done get an exception."""

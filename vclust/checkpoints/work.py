@@ -8,6 +8,7 @@ from msgspec import Struct
 from ..guest.command import Result
 from ..model.stack.startup import Phase
 from ..protocol.calls import Service
+from ..protocol.net_calls import NetFault
 
 
 class KeptChannel(Struct, frozen=True, omit_defaults=True):
@@ -136,6 +137,7 @@ class Work(Struct, frozen=True):
     queue: KeptQueue | None = None
     batch: BatchWork = BatchWork()
     outputs: tuple[tuple[str, int], ...] = ()  # the job's output files, with their sizes
+    faults: tuple[NetFault, ...] = ()
 
     @property
     def files(self) -> list[str]:

@@ -1,5 +1,6 @@
 """What a launcher has to say: to its own user, to clients that follow its start, and in its log."""
 
+import threading
 import time
 from collections.abc import Callable
 
@@ -22,6 +23,7 @@ class JobLog:
         self._notices: list[str] = []  # of the start; clients that poll read them from a file
         self._untold: list[str] = []
         self._progress = ""
+        self._writing = threading.Lock()
         self.followers: set[Callable[[News], None]] = set()
         self.is_starting = True
         self.is_restart = False
@@ -67,6 +69,10 @@ class JobLog:
         self._unwritten.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
 
     def write(self) -> None:
+        with self._writing:
+            self._write()
+
+    def _write(self) -> None:
         if notices := self._untold[:]:
             del self._untold[: len(notices)]
             if not set(notices).isdisjoint(self._notices):

@@ -19,6 +19,7 @@ from ..model import lifecycle
 from ..model.definition import vm_name
 from ..model.errors import Unreachable, VclustError
 from ..model.lifecycle import EndCause, Ending, Lifecycle
+from ..model.placement import Placement
 from ..model.report import Reporter, describe
 from ..model.states import State, VmState
 from ..node.plan import Plan
@@ -35,6 +36,7 @@ from .agents import Agents
 from .checkpoints.resumption import Resumption
 from .checkpoints.saving import Saving
 from .deadlines import Deadlines
+from .faults.network import NetFaults
 from .host_commands import HostCommand, HostCommands
 from .job_log import JobLog
 from .links import Links
@@ -94,6 +96,7 @@ class Launcher:
         self.released = threading.Event()
         self._start = Resumption(allocation, self._log, plan, batch or BatchWork())
         self.saving = Saving(self, allocation, self._log, self._start)
+        self.net = NetFaults(self)
 
     def on_end(self, ending: Ending) -> None:
         self._post(self.saving.hear, ending)
@@ -144,6 +147,15 @@ class Launcher:
             raise Unreachable(f"job {self.job.label} is not running.")
         return self._agents.links
 
+    @property
+    def placement(self) -> Placement:
+        return self._allocation.placement
+
+    async def record(self, text: str) -> None:
+        """Add a line to the job's events, and return once it is in their file."""
+        self._log.record(text)
+        await asyncio.to_thread(self._log.write)
+
     async def follow_start(self, follower: Callable[[News], None]) -> None:
         self._log.follow(follower)
         try:
@@ -186,6 +198,7 @@ class Launcher:
                 await self._until(lambda: bool(self._deadlines.begun))
                 if not self._life.ending:
                     self._plan = await asyncio.to_thread(held.enter_context, self._start.holding())
+                    self.net.faults = self._plan.faults
                     self._life.leave_off(self._plan.ranks_off)
                     if self.conductor:
                         self._plan = replace(self._plan, echoes_services=self.conductor.is_work)

@@ -9,9 +9,12 @@ from ..model import lifecycle
 from ..model.placement import Endpoint
 from ..model.units import PortRange
 from ..protocol import calls, key_calls, tls
+from ..protocol.inspection_calls import InspectionCalls
 from ..protocol.listening import accept_all, open_files_limit, too_many_clients
+from ..protocol.net_calls import NetCalls
 from ..protocol.peer import Peer, SendUpdate, Stream
 from ..protocol.task_calls import TaskCalls, WatchAlso
+from ..protocol.usage_calls import MeasureUsage
 from ..system.debug_log import ignored
 from ..system.directories import host_name
 from ..system.loop import within
@@ -21,7 +24,8 @@ if TYPE_CHECKING:
     from .keys import KeyServer
     from .launcher import Launcher
 
-Calls = calls.FollowStart | calls.Checkpoint | calls.RankCalls | TaskCalls | key_calls.KeyCalls
+_Relayed = calls.RankCalls | InspectionCalls | MeasureUsage
+Calls = calls.FollowStart | calls.Checkpoint | _Relayed | TaskCalls | key_calls.KeyCalls | NetCalls
 Notes = calls.EndJob | calls.Heard | WatchAlso
 
 _OWN_FILES = 64
@@ -130,9 +134,13 @@ class _Client(Peer):
                 directory = await asyncio.to_thread(shared_directory, call.witness)
                 save = launcher.saving.checkpoint
                 await save(directory, call.goes_on, reporter, on_saved, call.is_new, call.is_inside)
+            case _ if isinstance(call, NetCalls):
+                return await launcher.net.answer(call, send_update)
             case calls.RankCall():
                 relayed: calls.RankCall[Any] = call
-                return await launcher.links.ask(relayed, _DOING[type(call)], reporter)
+                return await launcher.links.ask(
+                    relayed, _DOING.get(type(call), "working"), reporter
+                )
             case _ if isinstance(call, key_calls.KeyCalls):
                 return await self._server.keys.answer(call)
             case _:

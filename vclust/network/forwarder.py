@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ..model.placement import Endpoint
 from ..model.units import PortRange
+from ..protocol.net_calls import NetFault
 from ..system.debug_log import debug
 from ..system.loop import in_background
 from .switch import Switch
@@ -36,6 +37,12 @@ class Forwarder:
         ours, theirs = socket.socketpair()
         self._loop.call_soon_threadsafe(self._switches[network].plug, ours.detach(), rank)
         return theirs.detach()
+
+    def set_faults(self, faults: Sequence[NetFault]) -> None:
+        """Enforce those faults from now on, in the place of any others."""
+
+    async def begin_era(self, number: int) -> None:
+        """Drop every frame that was sent before all hosts have begun the era of that number."""
 
     def listen(self, job_dir: Path, ports: PortRange | None) -> int:
         """Accept other hosts' trunks, with the job's certificates. Return the TCP port."""

@@ -145,6 +145,8 @@ class _Agent:
         if self._control:
             await self._control.hang_up(self._plan.grace)
 
+        if self._network:  # a VM may have to write to another's volume
+            self._network.set_faults(())
         if stack := self._plan.request.stack:
             from .stack.stopping import stop_services
 
@@ -245,6 +247,7 @@ class _Agent:
         if node.plan.all_specs:
             vms = [it for it in here if placement.slots[it].is_vm and it not in self._ranks]
             self._start_vms(node, vms, held)
+            control.network = self._network
         self._ranks |= {rank: HostRank(node, rank) for rank in here if rank not in self._ranks}
         return clients, control
 
@@ -264,6 +267,7 @@ class _Agent:
             found[wanted] = qemu, with_nat(node.settings, spec, reporter)
         used = {link.number for member in node.roster.members for link in member.links}
         self._network = Forwarder(used - set(range(len(node.networks))))
+        self._network.set_faults(node.plan.faults)
         warm_images = WarmImages(node)
         held.push_async_callback(warm_images.close)
         for rank, wanted in planned.items():

@@ -7,16 +7,21 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ..protocol import calls
+from ..protocol.inspection_calls import InspectionCalls
+from ..protocol.net_calls import HostNetCalls
 from ..protocol.peer import Peer, SendUpdate, Stream
+from ..protocol.usage_calls import MeasureUsage
 from . import messages
 from .clients import ClientServer
 from .rank import Node, Rank
 
 if TYPE_CHECKING:
+    from ..network.forwarder import Forwarder
     from .commands.runner import Runner
     from .operations import Operations
 
-Calls = calls.RankCalls | messages.MeasureVms | messages.CheckpointSteps
+_ToLookOn = HostNetCalls | InspectionCalls | MeasureUsage
+Calls = calls.RankCalls | messages.MeasureVms | messages.CheckpointSteps | _ToLookOn
 Notes = messages.AdoptTasks | messages.StartTask | messages.StopTasks | messages.EndAgent
 
 
@@ -34,6 +39,7 @@ class ControlServer:
         self.ranks = ranks
         self.clients = clients
         self.on_end = on_end
+        self.network: Forwarder | None = None  # if the job has VMs
         self._connections: dict[_Connection, asyncio.Event] = {}
 
     @cached_property

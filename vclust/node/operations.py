@@ -12,12 +12,16 @@ from ..model.definition import vm_name
 from ..model.errors import UsageError, VclustError
 from ..protocol import calls
 from ..protocol.envelope import Working
+from ..protocol.inspection_calls import InspectionCalls
+from ..protocol.net_calls import HostNetCalls
 from ..protocol.peer import SendUpdate
+from ..protocol.usage_calls import MeasureUsage
 from ..system.files import await_shared, remove_tree
 from ..system.loop import uninterrupted
-from . import messages
+from . import messages, network, usage
 from .commands import services
 from .control import Calls, ControlServer
+from .vm import debugging
 from .vm.rank import VmRank
 from .vm.saving.checkpoint import CheckpointSaver, bytes_to_write
 from .vm.saving.image import ImageSaver
@@ -59,6 +63,15 @@ class Operations:
                 return [await _writing(work, call.directory, progress, send_update)]
             case messages.MeasureVms():
                 return [await self._measure(call)]
+            case MeasureUsage():
+                return await usage.measure(node, self._server.network, ranks)
+            case _ if isinstance(call, HostNetCalls):
+                return await network.carry_out(node, self._server.network, call, send_update)
+            case _ if isinstance(call, InspectionCalls):
+                looks = (
+                    debugging.carry_out(node, it, self._vm(it), call, send_update) for it in ranks
+                )
+                return await _each(looks)
             case _:
                 async with self._turn:
                     return await self._step(call, send_update)

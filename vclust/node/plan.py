@@ -8,6 +8,7 @@ from ..model.placement import Placement, Slot
 from ..model.request import Request
 from ..model.stack.roster import Roster
 from ..model.stack.wiring import roster_for
+from ..protocol.net_calls import NetFault
 from ..system.debug_log import ignored
 from ..vm.devices import Card, Drive
 from ..vm.spec import SavedVm, VmSpec
@@ -21,6 +22,7 @@ class Plan(Struct, frozen=True):
     saved: tuple[SavedVm, ...] = ()  # each rank's, if they are restored
     # The launcher adds these, from the checkpoint that it finds when the job starts.
     work: tuple[RankWork, ...] = ()  # each rank's
+    faults: tuple[NetFault, ...] = ()
     is_verified: bool = True  # else each host verifies the files of its VMs
     script_key: str = ""  # of the script that the job waits for. Any other writes to a log
     ends_commands: bool = False  # those of the host's command, which runs again

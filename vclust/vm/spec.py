@@ -19,6 +19,7 @@ from .boot.container import ContainerBoot
 from .boot.disk import DiskBoot
 from .boot.hostfs import HostfsBoot
 from .boot.initramfs import InitramfsBoot
+from .debugging import Debugging
 from .devices import (
     AnyDevice,
     BlankDisk,
@@ -68,6 +69,7 @@ class VmSpec(Struct, frozen=True):
     warm: bool = False
     boot_timeout: float = 60
     kernel_source: Use | None = None  # an imported tiny, on which a container or hostfs boots
+    debugging: Debugging = Debugging()
 
     def all(self, kind: type[D]) -> list[D]:
         """Its devices of that kind."""

@@ -132,7 +132,7 @@ class Resumption:
             )
         is_again = (batch.command, batch.host_script) == (earlier.command, earlier.host_script)
         ends_commands = bool(saved.request.ckpt) and batch.has_host_command and is_again
-        self.plan = replace(self.plan, ends_commands=ends_commands)
+        self.plan = replace(self.plan, ends_commands=ends_commands, faults=saved.work.faults)
 
     def _tell_of_repeats(self, saved: "Checkpoint", repeated: list[str]) -> None:
         since = f"the checkpoint of {moment(saved.work.saved_at)}"

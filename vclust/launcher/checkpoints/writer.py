@@ -60,7 +60,7 @@ class CheckpointWriter:
         # Answers come host by host, and a host's ranks need not be neighbours.
         self._ranks = sorted(launcher.live_ranks, key=allocation.placement.host_index)
         self._job, self._slots = allocation.directory, allocation.placement.slots
-        self._plan = plan
+        self._plan, self._net = plan, launcher.net
         self._reporter = reporter
         self._is_retired = False
         self._held = AsyncExitStack()  # what keeps the queue still
@@ -139,7 +139,7 @@ class CheckpointWriter:
             is_hostfs = any(isinstance(spec.boot, HostfsBoot) for spec in plan.all_specs)
             queue = await saving.note(tasks.queue, tasks.submissions.default_log, is_hostfs)
         outputs = await asyncio.to_thread(self._output_sizes)
-        return Work(saved_at, str(self._job.path), (), queue, batch, outputs)
+        return Work(saved_at, str(self._job.path), (), queue, batch, outputs, self._net.faults)
 
     def _of_all_ranks(self, written: list[messages.WrittenVm]) -> list[messages.WrittenVm]:
         """Add the VMs that are off."""

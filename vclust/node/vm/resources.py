@@ -39,6 +39,7 @@ from ...vm.qemu.command_line import command_line, ram_in_file
 from ...vm.spec import LayeredBoot, SavedVm, VmSpec, checked_mount
 from ...vm.warm import WarmImage
 from ..rank import Node
+from .debugging import gdb_listener
 
 if TYPE_CHECKING:
     from .shares.seccomp import Policy
@@ -55,6 +56,7 @@ class VmResources:
         self._held = ExitStack()
         self._passed = self._held.enter_context(ExitStack())  # needed only until QEMU has them
         self._ram = ""
+        self._gdb: list[str] = []
         self._is_incoming = False
         self.rank = rank
         self.spec = relocated(spec).for_rank(rank, str(node.job_dir))
@@ -105,6 +107,11 @@ class VmResources:
             writes.append(partial(_write_blank_disk, disk, path))
         if writes:
             await uninterrupted(_side_by_side(writes))
+        if self.rank != BLANK:
+            self._gdb, fds = self._held.enter_context(
+                gdb_listener(self._node, self.rank, self.spec)
+            )
+            self.fds += fds
         self._backends = [self._open_backend(device) for device in self.spec.devices]
 
     def map_memory(self, fd: int, is_written: bool) -> None:
@@ -113,7 +120,7 @@ class VmResources:
 
     def command_line(self, qemu: Qemu, name: str) -> list[str]:
         spec = replace(self.spec, boot=self._boot)
-        argv = command_line(qemu, spec, name, self._backends, self._ram)
+        argv = command_line(qemu, spec, name, self._backends, self._ram) + self._gdb
         return [*argv, "-incoming", "defer"] if self._is_incoming else argv
 
     def hold(self, path: str, suffix: str = "") -> Held:

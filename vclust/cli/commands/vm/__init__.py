@@ -1,0 +1,1 @@
+"""`vm`, `snapshot`, `rewind` and `top`."""

@@ -1,0 +1,5 @@
+"""`vm dump` and `vm monitor`."""
+
+import click
+
+COMMANDS: list[click.Command] = []

@@ -1,0 +1,1 @@
+"""Breaking a cluster on purpose: its network, its VMs' power, and its snapshots."""
