@@ -16,6 +16,7 @@ from ..model.findings import Finding
 from ..protocol.calls import ServiceInfo
 from ..protocol.key_calls import KeyInfo
 from ..protocol.task_calls import TaskInfo
+from ..protocol.vm_calls import SnapshotInfo
 from .allocation import allocate, connect, restore
 from .cluster import Cluster
 from .futures import TaskFuture
@@ -27,10 +28,14 @@ from .results import (
     RunResult,
     VmInfo,
 )
+from .testing.controls import VmFault
+from .testing.fixtures import fixture
+from .testing.vm import CommandFailed, Vm
 from .upkeep import doctor, doctor_nodes, gc
 
 __all__ = [
     "Cluster",
+    "CommandFailed",
     "Finding",
     "ForwardedPort",
     "Garbage",
@@ -44,11 +49,14 @@ __all__ = [
     "Keys",
     "RunResult",
     "ServiceInfo",
+    "SnapshotInfo",
     "TaskFuture",
     "TaskInfo",
     "TemplateDetails",
     "UsageError",
     "VclustError",
+    "Vm",
+    "VmFault",
     "VmInfo",
     "VolumeInfo",
     "Volumes",
@@ -57,6 +65,7 @@ __all__ = [
     "connect",
     "doctor",
     "doctor_nodes",
+    "fixture",
     "gc",
     "list_templates",
     "read_task_log",

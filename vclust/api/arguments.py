@@ -14,8 +14,17 @@ from ..model.units import MAX_SECONDS
 PathLike = str | os.PathLike[str]
 # An argument list, or a line of shell.
 CommandLike = str | Sequence[PathLike]
-# A set such as "vm[0-3]", a name, a rank, or several of those.
-Vms = str | int | Iterable[str | int]
+
+
+class Ranked:
+    """What a handle on a VM is to those who take it as an argument."""
+
+    rank: int
+
+
+VmLike = str | int | Ranked
+# A set such as "vm[0-3]", a name, a rank, a handle, or several of those.
+Vms = VmLike | Iterable[VmLike]
 # None means all.
 TaskIds = int | Iterable[int] | None
 
@@ -46,13 +55,14 @@ def several(value: str | Iterable[str]) -> list[str]:
 def ranks_of(vms: Vms | None, job: Job) -> list[int]:
     if vms is None:
         return list(range(job.vm_count))
-    parts = [vms] if isinstance(vms, str | int) else list(vms)
+    parts = [vms] if isinstance(vms, VmLike) else list(vms)
     if not parts:
         raise UsageError("the list of VMs is empty.", "None means all.")
-    return chosen_ranks([it if isinstance(it, str) else vm_name(it) for it in parts], job)
+    named = (it.rank if isinstance(it, Ranked) else it for it in parts)
+    return chosen_ranks([it if isinstance(it, str) else vm_name(it) for it in named], job)
 
 
-def one_rank(vm: str | int, job: Job) -> int:
+def one_rank(vm: VmLike, job: Job) -> int:
     if len(ranks := ranks_of(vm, job)) > 1:
         raise UsageError(f"{vm!r} names {len(ranks)} VMs, and this takes one.")
     return ranks[0]

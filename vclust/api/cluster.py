@@ -1,9 +1,8 @@
 """`Cluster`: a running job, as a Python program sees it."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from typing import Self, TypedDict, Unpack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Self, Unpack
 
 from ..client.checkpoints import Checkpoints, Machines
 from ..client.console_logs import console_text, log_bytes
@@ -11,13 +10,11 @@ from ..client.copy.transfer import Copier
 from ..client.forward.ports import ForwardedPort
 from ..client.jobs import Jobs
 from ..client.keys import Keys
-from ..client.run.execution import Execution, with_caller
 from ..client.services import SETTLE_SECONDS, Services
 from ..client.tasks.queue import Tasks, summary
-from ..guest.wire import Kind, Payload
 from ..jobs.record import Job
 from ..model.definition import vm_name
-from ..model.errors import UsageError, VclustError
+from ..model.errors import UsageError
 from ..model.service import parse_signal
 from ..model.task import MAX_TASKS, Choice, argv_of, command_of, options_of
 from ..model.text import quoted
@@ -27,12 +24,12 @@ from .arguments import (
     CommandLike,
     PathLike,
     TaskIds,
+    VmLike,
     Vms,
     checked_timeout,
     choice_of,
     keywords,
     one_rank,
-    ranks_of,
     several,
     text_of,
     words_of,
@@ -41,20 +38,10 @@ from .forwarding import forwarded
 from .futures import TaskFuture, Watcher
 from .notices import REPORTER
 from .results import RunResult
+from .running import RunOptions, Surroundings, run_in
+from .testing.controls import Controls
 from .testing.network import Network
-
-_MAX_OUTPUT = 1 << 30  # of one `run`, which holds it in memory
-
-
-class Surroundings(TypedDict, total=False):
-    env: Mapping[str, str] | None
-    cwd: PathLike | None
-    user: str | None
-
-
-class RunOptions(Surroundings, total=False):
-    input: bytes | str | None
-    timeout: float | None
+from .testing.vm import Vm
 
 
 class TaskOptions(Surroundings, total=False):
@@ -74,13 +61,11 @@ class TaskOptions(Surroundings, total=False):
     resume: bool
 
 
-class Cluster:
+class Cluster(Controls):
     """A running job. It comes from `allocate` or `connect`, and any thread or child may use it."""
 
     def __init__(self, jobs: Jobs, job: Job) -> None:
-        self._jobs = jobs
-        self._job = job
-        self._client = jobs, job, REPORTER  # the arguments of a LauncherClient
+        super().__init__(jobs, job)
         self._tasks = Tasks(jobs, job, REPORTER)
         self._watcher = Watcher(self._tasks, Tasks(jobs, job, REPORTER))
 
@@ -95,6 +80,13 @@ class Cluster:
 
     def __repr__(self) -> str:
         return f"<vclust.Cluster {self._job.label}: {self._job.definition}>"
+
+    def __getitem__(self, vm: VmLike) -> Vm:
+        """A handle on one VM, by its rank, by vmN, or by any other name that only it has."""
+        return Vm(self, one_rank(vm, self._job), self._jobs, self._job)
+
+    def __iter__(self) -> Iterator[Vm]:
+        return (self[rank] for rank in range(self._job.vm_count))
 
     @property
     def job_id(self) -> str:
@@ -119,9 +111,7 @@ class Cluster:
         self._watcher.close()
         self._tasks.close()
 
-    def run(
-        self, command: CommandLike, vm: str | int = 0, **options: Unpack[RunOptions]
-    ) -> RunResult:
+    def run(self, command: CommandLike, vm: VmLike = 0, **options: Unpack[RunOptions]) -> RunResult:
         """Run a command in one VM, and return when it has ended, however it has."""
         if len(ranks := self._ranks(vm)) > 1:
             raise UsageError(f"{vm!r} names {len(ranks)} VMs.", "Use run_all.")
@@ -130,28 +120,8 @@ class Cluster:
     def run_all(
         self, command: CommandLike, vms: Vms | None = None, **options: Unpack[RunOptions]
     ) -> dict[str, RunResult]:
-        """Run a command in several VMs at once, by default all."""
-        spec = with_caller(command_of(argv_of(words_of(command)), keywords(options, RunOptions)))
-        ranks, size = self._ranks(vms), 0
-        said = {rank: {Kind.STDOUT: bytearray(), Kind.STDERR: bytearray()} for rank in ranks}
-
-        def keep(rank: int, kind: Kind, data: Payload) -> None:
-            nonlocal size
-            if (size := size + len(data)) > _MAX_OUTPUT:
-                raise VclustError("the output is past the limit of 1 GiB.", "Send it to a file.")
-            said[rank][kind] += data
-
-        with _readable(options.get("input")) as stdin:
-            results = Execution(self._job, ranks, spec, stdin, keep).wait()
-        return {
-            vm_name(rank): RunResult(
-                vm=vm_name(rank),
-                stdout=bytes(said[rank][Kind.STDOUT]),
-                stderr=bytes(said[rank][Kind.STDERR]),
-                **result._asdict(),
-            )
-            for rank, result in results.items()
-        }
+        """Run a command in several VMs at once, by default all but those that you have stopped."""
+        return run_in(self._job, self._ranks(vms), command, options, is_for_all=vms is None)
 
     def copy_to(
         self, source: PathLike, target: PathLike, vms: Vms | None = None, *, user: str | None = None
@@ -161,7 +131,7 @@ class Cluster:
         Copier(self._job, user, REPORTER).to_vms([text_of(source)], ranks, text_of(target))
 
     def copy_from(
-        self, source: PathLike, target: PathLike, vm: str | int = 0, *, user: str | None = None
+        self, source: PathLike, target: PathLike, vm: VmLike = 0, *, user: str | None = None
     ) -> None:
         """Copy a file or a tree of one VM to this host."""
         rank = one_rank(vm, self._job)
@@ -181,7 +151,7 @@ class Cluster:
         """Reset VMs, by default all, and return at once. `run` waits until they are up again."""
         Machines(*self._client).reset(self._ranks(vms))
 
-    def save(self, vm: str | int = 0, image: str | None = None) -> str:
+    def save(self, vm: VmLike = 0, image: str | None = None) -> str:
         """Save a VM's disk as a new revision of `image`, by default its own. Return `NAME@N`."""
         return Machines(*self._client).save(one_rank(vm, self._job), image).label
 
@@ -189,7 +159,7 @@ class Cluster:
         """Save every VM's memory and disk for `vclust.restore`. By default the job then ends."""
         Checkpoints(*self._client).make(text_of(directory), bool(keep_running), lambda _: None)
 
-    def console_log(self, vm: str | int = 0) -> str:
+    def console_log(self, vm: VmLike = 0) -> str:
         """What a VM's serial console has shown so far, also after the job's end."""
         return console_text(self._jobs.console_logs(self._job, one_rank(vm, self._job)))
 
@@ -238,7 +208,7 @@ class Cluster:
         ranks, number = self._ranks(vms), 0 if signal is None else parse_signal(signal)
         return Services(*self._client).stop(ranks, several(names), several(tags), number, timeout)
 
-    def service_log(self, name: str, vm: str | int = 0) -> bytes:
+    def service_log(self, name: str, vm: VmLike = 0) -> bytes:
         """What a service has written so far, also after the job's end."""
         rank = one_rank(vm, self._job)
         if not (files := list(Services(*self._client).log_files(name, rank))):
@@ -305,20 +275,6 @@ class Cluster:
     def task_limit(self) -> int | None:
         return self._tasks.limit(False).limit
 
-    def _ranks(self, vms: Vms | None) -> list[int]:
-        return ranks_of(vms, self._job)
-
 
 def _reopened(job: Job) -> Cluster:
     return Cluster(Jobs(), job)
-
-
-@contextmanager
-def _readable(data: bytes | str | None) -> Iterator[int | None]:
-    if data is None:
-        yield None
-        return
-    with open(os.memfd_create("input"), "w+b") as file:
-        file.write(data.encode() if isinstance(data, str) else data)
-        file.seek(0)
-        yield file.fileno()

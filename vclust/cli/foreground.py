@@ -88,13 +88,19 @@ class _Signals:
 
 
 def run_attached(
-    job: Job, ranks: list[int], command: Command, output: Plain, timeout: float | None
+    job: Job,
+    ranks: list[int],
+    command: Command,
+    output: Plain,
+    timeout: float | None,
+    is_for_all: bool = False,
 ) -> dict[int, Result]:
     # What is typed at a terminal is not meant for several VMs at once.
     stdin = None if (len(ranks) > 1 and os.isatty(0)) or not command.has_input else 0
     with _raw_terminal() if command.terminal and os.isatty(0) else nullcontext():
         execution = Execution(job, ranks, command, stdin, output.feed)
         execution.on_notice = lambda rank, text: say(f"{fold([rank])} {text}")
+        execution.is_for_all = is_for_all
         execution.start()
         if command.terminal:
             signals.handle([signal.SIGWINCH], lambda _: execution.resize(*terminal_size()))

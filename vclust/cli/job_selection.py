@@ -14,6 +14,17 @@ one_job = options.group(
 )
 
 
+def complete_vm(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+    from ..client.completion import vm_names
+
+    earlier, comma, last = begun.rpartition(",")
+    names = vm_names(ctx.meta.get("job_id"), ctx.meta.get("job_name"))
+    return [earlier + comma + name for name in names if name.startswith(last)]
+
+
+vms_argument = click.argument("vms", shell_complete=complete_vm)
+
+
 def chosen_job(word: str | None = None) -> tuple[Jobs, Job]:
     """The job that `word`, -j or -J names, or else the one that is meant by default."""
     jobs, choice = Jobs(), options.job_choice()

@@ -45,6 +45,8 @@ COMMANDS = {
     "ckpt": ("checkpoints", "Save a whole cluster, memory included, as a checkpoint."),
     "net": ("net", "Partition, delay, drop, throttle and capture the VMs' traffic."),
     "vm": ("vm.power", "Kill, start and pause VMs, skew their clocks, and look inside."),
+    "snapshot": ("vm.snapshots", "Record a whole cluster, to rewind to."),
+    "rewind": ("vm.snapshots", "Take the whole cluster back to a snapshot."),
     "top": ("vm.top", "Show what each VM uses."),
     "template": ("templates", "List and describe templates."),
     "image": ("images", "Import, list, export, resize and delete images."),

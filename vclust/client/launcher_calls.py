@@ -10,7 +10,7 @@ from ..model.errors import Busy, Unreachable, UsageError
 from ..model.report import Reporter
 from ..model.states import State
 from ..protocol.blocking import Connection
-from ..protocol.calls import RankCall
+from ..protocol.calls import News, RankCall
 from ..protocol.envelope import Call, Result, Update
 from .jobs import Jobs
 
@@ -53,6 +53,10 @@ class LauncherClient:
         return False
 
     def _ask_ranks(self, call: RankCall[Result]) -> list[Result]:
+        return self._ask_showing(call)
+
+    def _ask_showing(self, call: Call[Result, News]) -> Result:
+        """Pass its progress and its notices on to the reporter."""
         with self._reporter.working():
             return self.ask(call, lambda news: launcher_link.report(news, self._reporter))
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -69,6 +70,8 @@ class Agent:
             self._configure(wire.decode(payload))
         elif kind is Kind.PING:
             self._link.send(kind)
+        elif kind is Kind.CLOCK and self._in_vm:
+            time.clock_settime(time.CLOCK_REALTIME, wire.decode(payload)["time"])
         elif kind is Kind.HOLD:
             for running in self._channels.values():
                 running.hold()

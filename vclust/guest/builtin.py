@@ -26,7 +26,7 @@ def perform(argv: list[str], in_vm: bool) -> int:
     os.closerange(3, 1 << 16)  # other commands' pipes, which an exec would have closed
     name = argv[0].removeprefix(PREFIX)
     try:
-        if name not in _COMMANDS or not (in_vm or name in ("connect", "relay")):
+        if name not in _COMMANDS or not (in_vm or name in ("connect", "await-port", "relay")):
             raise OSError(f"this agent has no {argv[0]}")
         _COMMANDS[name](*argv[1:])
     except Exception as error:  # nothing else could report it
@@ -35,12 +35,17 @@ def perform(argv: list[str], in_vm: bool) -> int:
     return 0
 
 
-def _connect(port: str, timeout: str, *addresses: str) -> None:
+def _await_port(port: str, timeout: str, *addresses: str) -> _socket.socket:
     deadline = time.monotonic() + float(timeout)
     while not (peer := _first_to_answer(addresses, int(port))):
         if time.monotonic() > deadline:
             raise OSError(f"nothing listens on port {port}")
         time.sleep(_POLL_SECONDS / 2)
+    return peer
+
+
+def _connect(port: str, timeout: str, *addresses: str) -> None:
+    peer = _await_port(port, timeout, *addresses)
     peer.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
 
     def send() -> None:
@@ -121,7 +126,8 @@ def _furnish(*number: str) -> None:
     furnishing.update_file(*number) if number else furnishing.furnish()
 
 
-_COMMANDS: dict[str, Callable[..., None]] = {
+_COMMANDS: dict[str, Callable[..., object]] = {
+    "await-port": _await_port,
     "build": _build,
     "connect": _connect,
     "relay": relay.serve,

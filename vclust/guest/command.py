@@ -10,6 +10,7 @@ TIMED_OUT = "timed-out"
 NOT_STARTED = "not-started"
 LOST = "lost"
 CANCELLED = "cancelled"  # of tasks only, and never said by a guest
+SKIPPED = "skipped"  # of a command for all VMs, in one that is off on purpose. Nor is this
 CONSOLE = "vclust:console"  # as a command, it joins the VM's serial console
 ATTACH = "vclust:attach"  # with `service NAME` or `task ID`, it joins that
 GUEST_SCRIPT = "/dev/shm/vclust-script"  # a batch job's -b script in its VM; /tmp may be a mount

@@ -197,9 +197,7 @@ class Agents:
             case events.Loaded(rank):
                 self._unloaded.discard(rank)
                 self._run_if_loaded()
-            case events.VmChanged(state=VmState.RUNNING) | events.ServiceChanged() if (
-                self._unlinked
-            ):
+            case events.VmChanged() | events.ServiceChanged() if self._unlinked and _is_up(event):
                 self._withheld.append(event)
             case events.DrivesClosed(rank, fault):
                 self._drive_faults[rank] = fault
@@ -249,6 +247,13 @@ class Agents:
         self.links = Links(endpoints, allocation.placement, allocation.directory.path)
         self._unwatched = list(self._hosts)
         self.watch(open_files_limit() // 2)  # the job's commands inherit it, so it is raised later
+
+
+def _is_up(event: events.VmChanged | events.ServiceChanged) -> bool:
+    """Whether it could make the cluster ready."""
+    if isinstance(event, events.ServiceChanged):
+        return True
+    return event.state in (VmState.RUNNING, VmState.PAUSED) or event.is_earlier
 
 
 def name_some(names: list[str]) -> str:

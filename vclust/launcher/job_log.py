@@ -57,8 +57,11 @@ class JobLog:
 
     def stall(self, rank: int, reason: str, last_words: str) -> None:
         self.notice(f"{vm_name(rank)} {reason}")
-        if last_words:
-            self.record(f"{vm_name(rank)}'s last words:\n{last_words.rstrip()}")
+        self.last_words(rank, last_words)
+
+    def last_words(self, rank: int, text: str) -> None:
+        if text:
+            self.record(f"{vm_name(rank)}'s last words:\n{text.rstrip()}")
 
     def vanished(self, rank: int, path: str) -> None:
         text = f"{vm_name(rank)} has {path} open, which has vanished since the checkpoint"

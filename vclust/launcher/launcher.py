@@ -16,17 +16,17 @@ from ..checkpoints.work import BatchWork
 from ..jobs.directory import RECORD
 from ..jobs.record import Job
 from ..model import lifecycle
-from ..model.definition import vm_name
 from ..model.errors import Unreachable, VclustError
-from ..model.lifecycle import EndCause, Ending, Lifecycle
+from ..model.lifecycle import Ending, Lifecycle
 from ..model.placement import Placement
 from ..model.report import Reporter, describe
-from ..model.states import State, VmState
+from ..model.states import State
 from ..node.plan import Plan
 from ..protocol import events
 from ..protocol.calls import News
 from ..protocol.envelope import Notice, Working
-from ..system import limits, signals
+from ..protocol.vm_calls import Reported
+from ..system import signals
 from ..system.debug_files import DebugFile
 from ..system.debug_log import debug, ignored
 from ..system.files import is_gone
@@ -36,17 +36,21 @@ from .agents import Agents
 from .checkpoints.resumption import Resumption
 from .checkpoints.saving import Saving
 from .deadlines import Deadlines
+from .faults import power
 from .faults.network import NetFaults
 from .host_commands import HostCommand, HostCommands
 from .job_log import JobLog
 from .links import Links
+from .result import ended
 from .server import Server
+from .vm_states import VmStates
 
 if TYPE_CHECKING:
     from ..tasks.server import TaskServer
     from .stack import Conductor
 
 _DIRECTORY_CHECK_SECONDS = 5
+_PUBLISHING_SECONDS = 30
 
 
 class Launcher:
@@ -63,7 +67,7 @@ class Launcher:
     ) -> None:
         self._allocation = allocation
         self._directory = allocation.directory
-        self._plan = plan
+        self.plan = plan
         self._commands = commands
         self._reporter = reporter
         self._log = JobLog(self._directory, reporter)
@@ -84,7 +88,7 @@ class Launcher:
         self._loop.set_exception_handler(lambda _, context: self._on_bug(context.get("exception")))
         self._changed, self._ready = asyncio.Event(), asyncio.Event()
         self._agents: Agents | None = None
-        self._tasks: TaskServer | None = None  # from its first client on
+        self.tasks: TaskServer | None = None  # from its first client on
         self._task_counts: Mapping[str, int] = {}
         self._deadlines = Deadlines(allocation, self._life, self._log, plan.boot_timeout)
         self.job = allocation.job
@@ -97,6 +101,8 @@ class Launcher:
         self._start = Resumption(allocation, self._log, plan, batch or BatchWork())
         self.saving = Saving(self, allocation, self._log, self._start)
         self.net = NetFaults(self)
+        self.vm_states = VmStates(allocation, self._life, self._log)
+        self._unpublished: list[asyncio.Event] = []  # each is set by the next publication
 
     def on_end(self, ending: Ending) -> None:
         self._post(self.saving.hear, ending)
@@ -168,22 +174,28 @@ class Launcher:
         self._running.dismiss()
         self._changed.set()
 
-    @property
-    def live_ranks(self) -> list[int]:
-        return [rank for rank in range(self.job.vm_count) if rank not in self._life.gone]
+    async def show_changes(self, reports: Sequence[Reported]) -> None:
+        """Return once the job's record and its events have those changes of its VMs."""
+        await self.vm_states.catch_up(reports)
+        self._unpublished.append(published := asyncio.Event())
+        self._changed.set()
+        await within(_PUBLISHING_SECONDS, published)
+
+    def note_snapshots(self, count: int) -> None:
+        self._life.can_rewind = bool(count)
 
     def task_server(self) -> "TaskServer":
-        if not self._tasks:
+        if not self.tasks:
             from ..tasks.server import TaskServer
 
             links, placement = self.links, self._allocation.placement
-            slots = [self._plan.cpus(rank, slot) for rank, slot in enumerate(placement.slots)]
+            slots = [self.plan.cpus(rank, slot) for rank, slot in enumerate(placement.slots)]
             facts = self.job, placement, slots, self._start.default_task_log, self._start.note_log
-            self._tasks = TaskServer(*facts, self._count_tasks, self.on_notice)
+            self.tasks = TaskServer(*facts, self._count_tasks, self.on_notice)
             for rank, state in self._life.unusual.items():
-                self._tasks.queue.on_vm_change(rank, state)
-            links.carry_tasks(dict(zip(placement.hosts, self._tasks.queue.hosts, strict=True)))
-        return self._tasks
+                self.tasks.queue.on_vm_change(rank, state)
+            links.carry_tasks(dict(zip(placement.hosts, self.tasks.queue.hosts, strict=True)))
+        return self.tasks
 
     # The job's life.
 
@@ -197,16 +209,15 @@ class Launcher:
                 await asyncio.to_thread(allocation.begin, self)
                 await self._until(lambda: bool(self._deadlines.begun))
                 if not self._life.ending:
-                    self._plan = await asyncio.to_thread(held.enter_context, self._start.holding())
-                    self.net.faults = self._plan.faults
-                    self._life.leave_off(self._plan.ranks_off)
+                    self.plan = await asyncio.to_thread(held.enter_context, self._start.holding())
+                    self.net.faults = self.plan.faults
                     if self.conductor:
-                        self._plan = replace(self._plan, echoes_services=self.conductor.is_work)
-                        await self.conductor.begin(self._plan.ranks_off)
+                        self.plan = replace(self.plan, echoes_services=self.conductor.is_work)
+                        await self.conductor.begin([vm.state for vm in self.plan.saved])
                         ending.push_async_callback(self.conductor.close)
                     self._deadlines.note_news()
                     introduced = partial(server.open_port, self._directory, allocation.ports)
-                    agents = Agents(allocation, self._plan, self._on_event, introduced)
+                    agents = Agents(allocation, self.plan, self._on_event, introduced)
                     await agents.launch()
                     self._agents = self._deadlines.agents = agents
                     ending.push_async_callback(agents.stop)
@@ -215,6 +226,7 @@ class Launcher:
                     if self.conductor:
                         on_wait = partial(self._note_shutdown, "stopping the services")
                         ending.push_async_callback(self.conductor.stop, agents, on_wait)
+                    ending.push_async_callback(power.mend_for_end, self)
                     ending.push_async_callback(self._close_tasks)
                     ending.push_async_callback(server.close, grace)
                     ending.push_async_callback(asyncio.to_thread, self._running.stop, grace)
@@ -252,7 +264,10 @@ class Launcher:
             started_at=time.time() if is_starting else before.started_at,
             tasks=self._task_counts,
         )
+        awaited, self._unpublished = self._unpublished, []
         await asyncio.to_thread(self._write, self.job != before)
+        for published in awaited:
+            published.set()
         if is_starting and self._agents:
             self._reporter.progress(None)
             self._ready.set()
@@ -273,8 +288,8 @@ class Launcher:
             self.on_notice(str(error))
 
     async def _close_tasks(self) -> None:
-        if self._tasks:
-            await self._tasks.close()
+        if self.tasks:
+            await self.tasks.close()
 
     async def _close_drives(self, agents: Agents) -> None:
         if self._life.ready:
@@ -288,20 +303,11 @@ class Launcher:
 
     def _result(self) -> tuple[Job, bool]:
         """The job as it has ended, and whether it is to start again."""
-        state, status, reason = self._life.result()
-        job = replace(self.job, state=state, exit_status=status, reason=limits.named(reason))
-        job = replace(job, ended_at=time.time(), tasks=self._task_counts)
-        ending = self._life.ending
-        assert ending
-        with ignored(VclustError):  # nothing may keep the job from its release
-            job = job if job.state is State.CHECKPOINTED else self._allocation.revise(job, ending)
-        is_done = job.state is State.COMPLETED and ending.cause is not EndCause.CHECKPOINTED
-        if is_done and self._tasks and self._tasks.unfinished:
-            job = replace(job.as_failed("it ended before its tasks had"), exit_status=1)
-        if self.drive_fault:
-            reason = "; ".join(filter(None, (job.reason.rstrip("."), self.drive_fault)))
-            job = replace(job.as_failed(reason), exit_status=job.exit_status or VclustError.status)
-        job, goes_on = self.saving.conclude(job, ending)
+        job = replace(self.job, tasks=self._task_counts)
+        has_tasks_left = bool(self.tasks and self.tasks.unfinished)
+        job = ended(job, self._life, self._allocation, has_tasks_left, self.drive_fault)
+        assert self._life.ending
+        job, goes_on = self.saving.conclude(job, self._life.ending)
         return job, goes_on and not self.drive_fault
 
     def _conclude(self) -> None:
@@ -375,13 +381,16 @@ class Launcher:
             return
         self._changed.set()
         match event:
-            case events.VmChanged():
-                self._on_vm_change(event)
+            case events.VmChanged(rank, state):
+                self.vm_states.hear(event)
+                if self.tasks and not self._life.ending:
+                    self.tasks.queue.on_vm_change(rank, state)
+                self._show_boots()
             case events.ServiceChanged() if self.conductor and self._agents:
                 self._agents.release_services(self.conductor.hear(event))
                 self._show_boots()
-            case events.VmCrashed(rank, reason, last_words):
-                self._log.stall(rank, reason, last_words)
+            case events.VmCrashed():
+                self.vm_states.hear_crash(event)
             case Working(text):
                 self._log.progress(text)
             case Notice(text):
@@ -394,21 +403,6 @@ class Launcher:
                 self._life.end(lifecycle.TIMED_OUT)
             case events.Failed(reason):
                 self.on_end(lifecycle.failed(reason))  # after any cause that has been posted
-
-    def _on_vm_change(self, change: events.VmChanged) -> None:
-        rank, state, reason = change.rank, change.state, change.reason
-        if reason and self._allocation.names_hosts:
-            reason = f"on {self._allocation.placement.host(rank)} {reason}"
-        self._life.vm_changed(rank, state, reason)
-        if self._tasks and not self._life.ending:
-            self._tasks.queue.on_vm_change(rank, state)
-        if state is VmState.FAILED and not self._life.ending:
-            self._log.notice(f"{vm_name(rank)} {reason}")
-        elif state.is_stalled:
-            self._log.stall(rank, reason, change.last_words)
-        elif reason and state is not VmState.FAILED:
-            self._log.record(f"{vm_name(rank)} {reason}")
-        self._show_boots()
 
     def _show_boots(self) -> None:
         if not self._life.ready:

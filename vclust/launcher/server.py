@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..jobs.directory import JobDirectory
@@ -15,17 +16,21 @@ from ..protocol.net_calls import NetCalls
 from ..protocol.peer import Peer, SendUpdate, Stream
 from ..protocol.task_calls import TaskCalls, WatchAlso
 from ..protocol.usage_calls import MeasureUsage
+from ..protocol.vm_calls import PowerCalls, SnapshotCalls
 from ..system.debug_log import ignored
 from ..system.directories import host_name
 from ..system.loop import within
+from .faults import power
 
 if TYPE_CHECKING:
     from ..tasks.client_session import ClientSession
+    from .faults.snapshots import Snapshots
     from .keys import KeyServer
     from .launcher import Launcher
 
 _Relayed = calls.RankCalls | InspectionCalls | MeasureUsage
-Calls = calls.FollowStart | calls.Checkpoint | _Relayed | TaskCalls | key_calls.KeyCalls | NetCalls
+_Breaking = NetCalls | PowerCalls | SnapshotCalls
+Calls = calls.FollowStart | calls.Checkpoint | _Relayed | TaskCalls | key_calls.KeyCalls | _Breaking
 Notes = calls.EndJob | calls.Heard | WatchAlso
 
 _OWN_FILES = 64
@@ -59,6 +64,12 @@ class Server:
 
         self._keys = self._keys or KeyServer(self.launcher.job, self.launcher.open_store)
         return self._keys
+
+    @cached_property
+    def snapshots(self) -> "Snapshots":
+        from .faults.snapshots import Snapshots
+
+        return Snapshots(self.launcher)
 
     async def open_port(
         self, directory: JobDirectory, ports: PortRange | None, agents: list[Endpoint]
@@ -136,6 +147,10 @@ class _Client(Peer):
                 await save(directory, call.goes_on, reporter, on_saved, call.is_new, call.is_inside)
             case _ if isinstance(call, NetCalls):
                 return await launcher.net.answer(call, send_update)
+            case _ if isinstance(call, PowerCalls):
+                return await power.answer(launcher, call, reporter)
+            case _ if isinstance(call, SnapshotCalls):
+                return await self._server.snapshots.answer(call, reporter)
             case calls.RankCall():
                 relayed: calls.RankCall[Any] = call
                 return await launcher.links.ask(

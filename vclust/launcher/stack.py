@@ -12,7 +12,7 @@ from ..model.report import Reporter
 from ..model.stack.project import Project
 from ..model.stack.roster import Member, Roster
 from ..model.stack.startup import Phase, Startup
-from ..model.states import State
+from ..model.states import State, VmState
 from ..model.text import readable
 from ..protocol.calls import StopServices
 from ..protocol.events import ServiceChanged
@@ -39,6 +39,7 @@ class Conductor:
         self._latest: dict[int, ServiceChanged] = {}
         self._has_restarted: set[int] = set()
         self._held_back: list[int] = []  # ranks that were released before any agent could hear it
+        self._has_last_word = False
         self.is_work = is_work
         self._output: ServiceOutput | None = None
         life.awaits_services = True
@@ -54,14 +55,17 @@ class Conductor:
         first = [it for it in awaited if phases[it] is not Phase.WAITING] or awaited
         return f"waiting for {name_some([self._labels[it] for it in first])}" if first else ""
 
-    async def begin(self, ranks_off: list[int]) -> None:
+    async def begin(self, saved: list[VmState]) -> None:
+        """`saved` has the VMs' states, if they are from a checkpoint."""
         await asyncio.to_thread(self._directory.echoes_services.write, self.is_work, False)
         if self.is_work:
             self._output = ServiceOutput(self._directory.spool, self._labels)
-        for rank in ranks_off:
-            self._held_back = self.hear(ServiceChanged(rank, Phase.STOPPED, is_earlier=True))
+        for rank, state in enumerate(saved):
+            if state.is_off:
+                change = ServiceChanged(rank, Phase.STOPPED, is_earlier=True)
+                self._held_back = self.hear(change, may_end_job=not state.is_on_purpose)
 
-    def hear(self, change: ServiceChanged) -> list[int]:
+    def hear(self, change: ServiceChanged, may_end_job: bool = True) -> list[int]:
         """Return the ranks whose services may start now."""
         rank, startup, earlier = change.rank, self._startup, self._latest.get(change.rank)
         self._latest[rank] = change
@@ -76,7 +80,8 @@ class Conductor:
             return []
         if not change.is_earlier:
             self._report(change, earlier)
-        self._end_if_done(change)
+        if may_end_job:
+            self._end_if_done(change)
         starting, self._held_back = [*self._held_back, *starting], []
         return starting
 
@@ -138,7 +143,8 @@ class Conductor:
         is_stopped = change.phase is Phase.STOPPED
         have_all_ended = not is_stopped and all(it.is_over for it in self._startup.phases.values())
         if self._startup.services[change.rank].name == self._project.exit_code_from:
-            if change.phase.is_over:
+            if change.phase.is_over and not self._has_last_word:  # it may run again
+                self._has_last_word = True
                 self._life.command_ended(change.status or (143 if is_stopped else 0))
         elif self.is_work and not self._project.exit_code_from and have_all_ended:
             self._life.end(lifecycle.finished(max(it.status for it in self._latest.values())))

@@ -1,6 +1,5 @@
 """When a job is ready, when it ends, and with what result. The first cause of an end stands."""
 
-from collections.abc import Sequence
 from enum import StrEnum, auto
 from signal import Signals
 from typing import NamedTuple
@@ -71,8 +70,9 @@ class Lifecycle:
         self._commands_left = command_count
         self._statuses: list[int] = []
         self._booted: set[int] = set()
-        self.gone: set[int] = set()
-        self._fault = ""
+        self.gone: set[int] = set()  # they have powered off by themselves, or failed
+        self._faults: dict[int, str] = {}
+        self.can_rewind = False  # it has a snapshot, and so a future without any VM that runs
         self.unusual: dict[int, VmState] = {}
         self.pending = False
         self.ready = False  # its VMs are
@@ -94,29 +94,30 @@ class Lifecycle:
     def end(self, ending: Ending) -> None:
         self.ending = self.ending or ending
 
-    def leave_off(self, ranks: Sequence[int]) -> None:
-        """Note the VMs that were off when their cluster was saved."""
-        self._booted.update(ranks)
-        self.gone.update(ranks)
-        self.unusual |= dict.fromkeys(ranks, VmState.OFF)
-
-    def vm_changed(self, rank: int, state: VmState, reason: str = "") -> None:
-        if self.ending or rank in self.gone:
-            return
-        if state is VmState.RUNNING:
-            self.unusual.pop(rank, None)
-            self._booted.add(rank)
-            self.ready = len(self._booted) == self._vm_count
+    def vm_changed(
+        self, rank: int, state: VmState, reason: str = "", is_earlier: bool = False
+    ) -> None:
+        """A state that `is_earlier` is that of a checkpoint or a snapshot, and ends nothing."""
+        if self.ending:
             return
         self.unusual[rank] = state
-        if state is VmState.BOOTING or state.is_stalled:
+        if state is VmState.RUNNING:
+            del self.unusual[rank]
+        if state is VmState.RUNNING or state.is_on_purpose or is_earlier:
+            self._booted.add(rank)
+            self.ready = len(self._booted) == self._vm_count
+        if not state.is_off or state.is_on_purpose:
+            self.gone.discard(rank)
+            self._faults.pop(rank, None)
             return
         self.gone.add(rank)
+        if is_earlier:
+            return
         if state is VmState.FAILED or not self.ready:
-            self._fault = f"{vm_name(rank)} {reason}"
-        if not self.ready or len(self.gone) == self._vm_count:
+            self._faults[rank] = f"{vm_name(rank)} {reason}"
+        if not self.ready or (len(self.gone) == self._vm_count and not self.can_rewind):
             powered_off = Ending(EndCause.POWERED_OFF, None, "its last VM powered off")
-            self.end(failed(self._fault) if self._fault else powered_off)
+            self.end(failed([*self._faults.values()][-1]) if self._faults else powered_off)
 
     def command_ended(self, status: int) -> None:
         self._statuses.append(status)

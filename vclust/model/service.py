@@ -10,6 +10,7 @@ from .text import quoted
 
 MAX_SERVICES = 256  # in one VM
 MAX_TAGS = 32
+_REWOUND = "[vclust: rewound to "
 HEALTHCHECK_MARK = "VCLUST_HEALTHCHECK"  # a variable of each such command
 
 
@@ -42,6 +43,18 @@ def parse_signal(value: str | int) -> int:
 
 def log_path(job_dir: Path, name: str, rank: int) -> Path:
     return job_dir / f"logs/services/{name}.{vm_name(rank)}.log"
+
+
+def rewind_mark(snapshot: str) -> bytes:
+    """The line that a rewind adds to each console's and service's log."""
+    return f"{_REWOUND}{snapshot}]".encode()
+
+
+def since_rewind(log: str, snapshot: str = "") -> str:
+    """What follows a log's last `rewind_mark`, of that snapshot or of any; or else all of it."""
+    mark = rewind_mark(snapshot).decode() if snapshot else _REWOUND
+    _, is_marked, rest = f"\n{log}".rpartition(f"\n{mark}")
+    return rest.partition("\n")[2] if is_marked else log
 
 
 def older_log(log: Path) -> Path:

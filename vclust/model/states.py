@@ -33,8 +33,21 @@ class VmState(StrEnum):
     HALTED = "halted"
     PANICKED = "panicked"
     STOPPED = "stopped"  # by QEMU, after an error
-    OFF = "off"
+    # In these four it has no QEMU, and keeps its disks for another start.
+    OFF = "off"  # by itself
     FAILED = "failed"
+    KILLED = "killed"
+    SHUT_DOWN = "shut-down"
+    PAUSED = "paused"
+
+    @property
+    def is_off(self) -> bool:
+        return self in (VmState.OFF, VmState.FAILED, VmState.KILLED, VmState.SHUT_DOWN)
+
+    @property
+    def is_on_purpose(self) -> bool:
+        """Whether it does not run because its user has said so."""
+        return self in (VmState.KILLED, VmState.SHUT_DOWN, VmState.PAUSED)
 
     @property
     def is_stalled(self) -> bool:

@@ -7,6 +7,7 @@ from .text import quoted
 
 PortRange = tuple[int, int]  # the first and the last
 MAX_SECONDS = 3650 * 86400
+_MAX_OFFSET_YEARS = 50  # Linux takes no time before 1970
 _MEBIBYTES = {"K": 1 / 1024, "M": 1, "G": 1 << 10, "T": 1 << 20}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -40,6 +41,20 @@ def parse_timeout(text: str) -> float:
         )
     _check_length(text, seconds)
     return seconds
+
+
+def parse_offset(text: str) -> float:
+    """Read a time with a sign, such as +90, -1.5s, 10m or -2d, as seconds."""
+    match = re.fullmatch(r"([+-]?(?:[0-9]{1,12}(?:\.[0-9]{0,9})?|\.[0-9]{1,9}))(ms|[smhd]?)", text)
+    if not match:
+        raise UsageError(f"{quoted(text)} is not an offset.", "Write +90s, -250ms, 10m, -2d or 0.")
+    return checked_offset(float(match[1]) * (_SECONDS | {"ms": 0.001})[match[2] or "s"])
+
+
+def checked_offset(seconds: float) -> float:
+    if not abs(seconds) <= _MAX_OFFSET_YEARS * 365 * 86400:
+        raise UsageError(f"a clock can be off by {_MAX_OFFSET_YEARS} years at most.")
+    return seconds + 0.0  # which has no negative zero
 
 
 def _check_length(text: str, seconds: float) -> None:

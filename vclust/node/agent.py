@@ -46,7 +46,7 @@ from .messages import (
     StopRanks,
     WarnRanks,
 )
-from .rank import Node, OffRank, Rank
+from .rank import Node, Rank
 from .step_signals import StepSignals
 
 if TYPE_CHECKING:
@@ -72,6 +72,7 @@ class _Agent:
         self._remote: RemoteSetup | None = None
         self._clients: ClientServer | None = None
         self._control: ControlServer | None = None
+        self._vms: dict[int, VmRank] = {}
         self._with_drives: dict[int, VmRank] = {}
         self._stopping: asyncio.Task[None] | None = None
         self._is_linked = self._is_ending = False
@@ -147,6 +148,7 @@ class _Agent:
 
         if self._network:  # a VM may have to write to another's volume
             self._network.set_faults(())
+        await asyncio.gather(*(vm.unpause_for_end() for vm in self._vms.values()))
         if stack := self._plan.request.stack:
             from .stack.stopping import stop_services
 
@@ -243,9 +245,8 @@ class _Agent:
 
         in_background(clients.listen(sockets.listen(directory / NODE_SOCKET)))
         in_background(accept_all(sockets.listen(directory / CONTROL_SOCKET), control.serve_socket))
-        self._ranks |= {rank: OffRank(node, rank) for rank in node.plan.ranks_off if rank in here}
         if node.plan.all_specs:
-            vms = [it for it in here if placement.slots[it].is_vm and it not in self._ranks]
+            vms = [it for it in here if placement.slots[it].is_vm]
             self._start_vms(node, vms, held)
             control.network = self._network
         self._ranks |= {rank: HostRank(node, rank) for rank in here if rank not in self._ranks}
@@ -256,6 +257,7 @@ class _Agent:
         from ..network.nat import with_nat
         from ..vm.host_check import for_this_host, savable
         from .vm.rank import VmRank
+        from .vm.starter import Starter
         from .vm.warm_images import WarmImages
 
         planned = {rank: node.plan.spec(rank, node.placement.slots[rank]) for rank in ranks}
@@ -271,7 +273,8 @@ class _Agent:
         warm_images = WarmImages(node)
         held.push_async_callback(warm_images.close)
         for rank, wanted in planned.items():
-            self._ranks[rank] = vm = VmRank(node, rank, *found[wanted], warm_images, self._network)
+            starter = Starter(node, rank, *found[wanted], warm_images, self._network)
+            self._ranks[rank] = self._vms[rank] = vm = VmRank(node, rank, starter)
             if wanted.all(Drive):
                 self._with_drives[rank] = vm
 

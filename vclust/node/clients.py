@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from ..guest import wire
-from ..guest.command import Result
+from ..guest.command import SKIPPED, Result
 from ..guest.link import Link
 from ..guest.wire import Kind, Payload, ProtocolError
 from ..model.errors import VclustError
@@ -64,7 +64,10 @@ class _Client:
         for rank in request.ranks:
             command = ranks[rank].adapt(request.command)
             self.channels[rank] = Channel(self.link, rank, command, request.window)
-            ranks[rank].open(self.channels[rank])
+            if request.is_for_all and (reason := ranks[rank].reason_to_skip):
+                self.channels[rank].finish(Result(SKIPPED, 0, f"skipped, as it {reason}"))
+            else:
+                ranks[rank].open(self.channels[rank])
 
     def _on_end(self, fault: ProtocolError | None) -> None:
         for channel in self.channels.values():

@@ -11,6 +11,7 @@ from ..protocol.inspection_calls import InspectionCalls
 from ..protocol.net_calls import HostNetCalls
 from ..protocol.peer import Peer, SendUpdate, Stream
 from ..protocol.usage_calls import MeasureUsage
+from ..protocol.vm_calls import PowerCalls
 from . import messages
 from .clients import ClientServer
 from .rank import Node, Rank
@@ -19,9 +20,11 @@ if TYPE_CHECKING:
     from ..network.forwarder import Forwarder
     from .commands.runner import Runner
     from .operations import Operations
+    from .vm.snapshots.snapshot import VmSnapshot
 
 _ToLookOn = HostNetCalls | InspectionCalls | MeasureUsage
-Calls = calls.RankCalls | messages.MeasureVms | messages.CheckpointSteps | _ToLookOn
+_ToSave = messages.MeasureVms | messages.CheckpointSteps | messages.SnapshotSteps
+Calls = calls.RankCalls | PowerCalls | _ToSave | _ToLookOn
 Notes = messages.AdoptTasks | messages.StartTask | messages.StopTasks | messages.EndAgent
 
 
@@ -40,6 +43,7 @@ class ControlServer:
         self.clients = clients
         self.on_end = on_end
         self.network: Forwarder | None = None  # if the job has VMs
+        self.snapshots: dict[int, dict[int, VmSnapshot]] = {}  # by their numbers, and by rank
         self._connections: dict[_Connection, asyncio.Event] = {}
 
     @cached_property
@@ -54,7 +58,7 @@ class ControlServer:
         try:
             await connection.serve()
             if connection.operations:
-                await connection.operations.undo()
+                await connection.operations.close()
         finally:
             self._connections.pop(connection).set()
 

@@ -11,6 +11,7 @@ from ..model.task import Options, Words
 from ..protocol.calls import RankCall
 from ..protocol.envelope import Message
 from ..protocol.hosts import Hosts
+from ..protocol.vm_calls import Reported
 from ..vm.spec import SavedVm
 from .plan import Plan
 
@@ -119,6 +120,56 @@ class RetireVms(RankCall[None], frozen=True):
 
 CheckpointSteps = (CheckVms | PrepareVms | HoldVms | CaptureVms | ResumeVms) | (
     WriteVms | SealFiles | EndCheckpoint | RetireVms
+)
+
+
+# The steps of a snapshot, and those of a rewind. Each is done on all hosts before the next.
+
+
+class HoldForSnapshot(RankCall[list[str]], frozen=True):
+    """Check, prepare and hold the VMs, as for a checkpoint. Name what a rewind loses."""
+
+
+class CaptureSnapshot(RankCall[None], frozen=True):
+    """Pause them, and copy their memory and their disks."""
+
+
+class KeepSnapshot(RankCall[int], frozen=True):
+    """Let them run on, and say how many bytes the snapshot takes."""
+
+    number: int
+
+
+class DropSnapshot(RankCall[None], frozen=True):
+    """Delete it, however far it has come."""
+
+    number: int
+
+
+class ReserveForRewind(RankCall[None], frozen=True):
+    """Make sure that nothing else has the VMs, and disturb none."""
+
+    number: int
+
+
+class StopForRewind(RankCall[None], frozen=True):
+    name: str
+
+
+class LoadSnapshot(RankCall[None], frozen=True):
+    era: int  # it grows with each rewind, and keeps older frames from the new QEMUs
+
+
+class RunRewound(RankCall[Reported], frozen=True):
+    pass
+
+
+class EndRewind(RankCall[None], frozen=True):
+    """After a failure. VMs that have been stopped stay off."""
+
+
+SnapshotSteps = (HoldForSnapshot | CaptureSnapshot | KeepSnapshot | DropSnapshot) | (
+    ReserveForRewind | StopForRewind | LoadSnapshot | RunRewound | EndRewind
 )
 
 

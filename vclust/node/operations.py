@@ -1,8 +1,8 @@
-"""What a launcher can ask of one host's ranks: services, reset, save, a checkpoint's steps."""
+"""What a launcher can ask of one host's ranks: services, power, saving and rewinding."""
 
 import asyncio
 from collections.abc import Coroutine, Iterable, Sequence
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,8 +10,7 @@ from ..checkpoints import margin, store
 from ..images.blobs import Progress
 from ..model.definition import vm_name
 from ..model.errors import UsageError, VclustError
-from ..protocol import calls
-from ..protocol.envelope import Working
+from ..protocol import calls, vm_calls
 from ..protocol.inspection_calls import InspectionCalls
 from ..protocol.net_calls import HostNetCalls
 from ..protocol.peer import SendUpdate
@@ -21,15 +20,15 @@ from ..system.loop import uninterrupted
 from . import messages, network, usage
 from .commands import services
 from .control import Calls, ControlServer
-from .vm import debugging
+from .steps import AT_ONCE, each, reserve_all, writing
+from .vm import debugging, power
 from .vm.rank import VmRank
-from .vm.saving.checkpoint import CheckpointSaver, bytes_to_write
+from .vm.saving.checkpoint import AnySaver, bytes_to_write, saver_for
 from .vm.saving.image import ImageSaver
+from .vm.snapshots.steps import SnapshotSteps
 
 T = TypeVar("T")
 
-_AT_ONCE = 4
-_PROGRESS_SECONDS = 0.5
 _OUTPUT_SECONDS = 60
 
 
@@ -41,28 +40,39 @@ class Operations:
         # The checkpoint that is under way, whose steps take turns.
         self._turn = asyncio.Lock()
         self._begun = AsyncExitStack()
-        self._savers: list[CheckpointSaver] = []
+        self._savers: list[AnySaver] = []
         self._progress = Progress()
         self._unsealed: Path | None = None
+        self._snapshots = SnapshotSteps(server, self._vm)
 
     async def carry_out(self, call: Calls, send_update: SendUpdate) -> Sequence[object]:
         node, ranks = self._node, {number: self._ranks[number] for number in call.ranks}
         match call:
             case calls.StartService(service=service):
                 starts = (services.start(node, *pair, service) for pair in ranks.items())
-                return await _each(starts, len(ranks))
+                return await each(starts, len(ranks))
             case calls.ListServices(names=names, tags=tags):
                 return [it.describe() for it in services.find(ranks.values(), names, tags)]
             case calls.StopServices(names=names, tags=tags):
                 found = services.find(ranks.values(), names, tags)
-                return await _each((it.stop(call.signal, call.grace) for it in found), len(found))
+                return await each((it.stop(call.signal, call.grace) for it in found), len(found))
             case calls.Reset():
-                return await _each(vm.reset() for vm in list(map(self._vm, ranks)))
+                return await each(vm.reset() for vm in list(map(self._vm, ranks)))
             case calls.SaveDisk():
                 work = self._save(call, progress := Progress())
-                return [await _writing(work, call.directory, progress, send_update)]
+                return [await writing(work, call.directory, progress, send_update)]
             case messages.MeasureVms():
                 return [await self._measure(call)]
+            case vm_calls.SwitchPower(verb=verb):
+                vms = list(map(self._vm, ranks))
+                await each((power.switch(vm, verb, node.plan.grace) for vm in vms), len(vms))
+                return [vm_calls.Reported(it, ranks[it].change_count) for it in ranks]
+            case vm_calls.SkewClock(offset=offset):
+                vms = list(map(self._vm, ranks))
+                return await each((power.skew_clock(vm, offset) for vm in vms), len(vms))
+            case _ if isinstance(call, messages.SnapshotSteps):
+                async with self._turn:
+                    return await self._snapshots.carry_out(call, send_update)
             case MeasureUsage():
                 return await usage.measure(node, self._server.network, ranks)
             case _ if isinstance(call, HostNetCalls):
@@ -71,10 +81,15 @@ class Operations:
                 looks = (
                     debugging.carry_out(node, it, self._vm(it), call, send_update) for it in ranks
                 )
-                return await _each(looks)
+                return await each(looks)
             case _:
                 async with self._turn:
                     return await self._step(call, send_update)
+
+    async def close(self) -> None:
+        """Undo whatever is unfinished, as the connection has ended."""
+        await self._snapshots.undo()
+        await self.undo()
 
     async def undo(self) -> list[str]:
         """End any checkpoint. Return what went wrong as its VMs went on."""
@@ -107,40 +122,37 @@ class Operations:
     async def _step(self, step: messages.CheckpointSteps, send: SendUpdate) -> Sequence[object]:
         savers, count, directory = self._savers, len(step.ranks), self._unsealed
 
-        async def writing(work: Iterable[Coroutine[Any, Any, T]], at_once: int) -> list[T]:
-            return await _writing(_each(work, at_once), str(directory), self._progress, send)
+        async def write_each(work: Iterable[Coroutine[Any, Any, T]], at_once: int) -> list[T]:
+            return await writing(each(work, at_once), str(directory), self._progress, send)
 
         match step:
             case messages.CheckVms():
                 self._unsealed = await self._shared(step.directory, "Choose a place that is.")
                 self._progress = Progress()
                 facts = self._progress, self._unsealed, step.goes_on
-                savers = [CheckpointSaver(self._node, r, self._vm(r), *facts) for r in step.ranks]
+                savers = [saver_for(self._node, r, self._vm(r), *facts) for r in step.ranks]
                 self._savers = savers
-                return await _each((saver.check() for saver in savers), count)
+                return await each((saver.check() for saver in savers), count)
             case messages.EndCheckpoint():
                 return await self.undo()
             case messages.RetireVms() if savers:
                 for saver in savers:
                     saver.retire()
             case messages.PrepareVms() if savers:
-                exits = [AsyncExitStack() for _ in savers]
-                self._begun.push_async_callback(lambda: _each((it.aclose() for it in exits), count))
-                for stack, saver in zip(exits, savers, strict=True):
-                    await stack.enter_async_context(saver.reserved())
-                await writing((saver.prepare() for saver in savers), count)
+                await reserve_all(self._begun, [saver.reserved() for saver in savers])
+                await write_each((saver.prepare() for saver in savers), count)
             case messages.HoldVms() if savers:
-                await _each((saver.hold() for saver in savers), count)
+                await each((saver.hold() for saver in savers), count)
                 await self._deliver_output()
             case messages.CaptureVms() if savers:
                 runner = self._server.runner
                 await runner.settle()
-                await _each((it.pause(runner.attempts_on(it.rank)) for it in savers), count)
-                await writing((saver.capture() for saver in savers), _AT_ONCE)
+                await each((it.pause(runner.attempts_on(it.rank)) for it in savers), count)
+                await write_each((saver.capture() for saver in savers), AT_ONCE)
             case messages.ResumeVms() if savers:
-                await uninterrupted(_each((saver.go_on() for saver in savers), count))
+                await uninterrupted(each((saver.go_on() for saver in savers), count))
             case messages.WriteVms() if directory:
-                return await writing((saver.write() for saver in savers), _AT_ONCE)
+                return await write_each((saver.write() for saver in savers), AT_ONCE)
             case messages.SealFiles() if directory:
                 self._unsealed = None
             case _:
@@ -167,36 +179,3 @@ class Operations:
             return path
         host = self._node.placement.host(min(self._ranks))
         raise UsageError(f"{path.parent} is not on storage that {host} shares.", hint)
-
-
-async def _writing(
-    work: Coroutine[Any, Any, T], directory: str, progress: Progress, send_update: SendUpdate
-) -> T:
-    """Report how much `work` has written. If this is cancelled, its threads stop too."""
-    task = asyncio.create_task(work)
-    try:
-        while not (await asyncio.wait([task], timeout=_PROGRESS_SECONDS))[0]:
-            send_update(Working(written=progress.bytes))
-        return task.result()
-    except OSError as error:
-        raise VclustError(f"cannot write {directory}: {error.strerror or error}.") from None
-    finally:
-        if task.cancel():
-            progress.abandoned.set()
-            await asyncio.gather(task, return_exceptions=True)
-
-
-async def _each(work: Iterable[Coroutine[Any, Any, T]], at_once: int = _AT_ONCE) -> list[T]:
-    """Do all of the work, a few at a time. None of it runs on after this returns or raises."""
-    turn, results = asyncio.Semaphore(at_once), []
-
-    async def in_turn(one: Coroutine[Any, Any, T]) -> T:
-        with closing(one):
-            async with turn:
-                return await one
-
-    for result in await asyncio.gather(*map(in_turn, work), return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
-        results.append(result)
-    return results

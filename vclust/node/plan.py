@@ -62,11 +62,11 @@ class Plan(Struct, frozen=True):
 
     @property
     def all_specs(self) -> list[VmSpec]:
-        return [*self.specs.values(), *(vm.spec for vm in self.saved if not vm.is_off)]
+        return [*self.specs.values(), *(vm.spec for vm in self.saved)]
 
     @property
     def ranks_off(self) -> list[int]:
-        return [rank for rank, vm in enumerate(self.saved) if vm.is_off]
+        return [rank for rank, vm in enumerate(self.saved) if vm.state.is_off]
 
 
 def _host_names(spec: VmSpec, rank: int, job_dir: str) -> tuple[str, ...]:

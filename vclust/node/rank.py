@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -118,12 +118,27 @@ class Rank(ABC):
         self.services: dict[str, RunningService] = {}
         self.joinable: dict[str, BackgroundCommand] = {}  # by `service NAME` or `task ID`
         self.own_service: StackServiceRun | None = None  # that its Compose file gives it
-        self._life = asyncio.create_task(self._live())
+        self.state = VmState.BOOTING  # as its launcher was last told
+        self.reason, self.change_count = "", 0
+        self._changed = asyncio.Event()
+        self.begin_life(self._run)
 
     @property
     def is_out(self) -> bool:
         """Whether it refuses commands."""
         return bool(self._gone or self.trouble or self._unable)
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it refuses commands, and not because its user has turned it off."""
+        return self.is_out and not self.state.is_on_purpose
+
+    @property
+    def reason_to_skip(self) -> str:
+        """Why a command for all VMs leaves it out, if it does."""
+        if self.state is VmState.PAUSED:
+            return "is paused"
+        return self._gone if self.state.is_on_purpose else ""
 
     def adapt(self, command: Command) -> Command:
         """The command with the environment that it gets in this rank."""
@@ -176,8 +191,7 @@ class Rank(ABC):
 
     async def stop(self) -> None:
         """TERM every process, wait out the grace period, KILL, and release the rank."""
-        self._life.cancel()
-        await asyncio.wait([self._life])
+        await self.end_life()
         if self.own_service:
             await self.own_service.close()
         self._gone = self._gone or "was released, as its job ended"
@@ -190,24 +204,49 @@ class Rank(ABC):
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._session.shut_down(), self._node.plan.grace + 2)
 
-    async def _live(self) -> None:
+    def begin_life(self, work: Callable[[], Awaitable[None]]) -> "asyncio.Task[None]":
+        """`work` returns if the rank powers off, and raises if it fails."""
+        self._life = asyncio.create_task(self._live(work))
+        return self._life
+
+    async def end_life(self) -> None:
+        self._life.cancel()
+        await self.await_life()
+
+    async def await_life(self) -> None:
+        await asyncio.wait([self._life])
+
+    async def await_change(self, count: int) -> None:
+        """Wait until its state has been reported more often than that."""
+        while self.change_count <= count:
+            self._changed.clear()
+            await self._changed.wait()
+
+    def report(
+        self, state: VmState, reason: str = "", last_words: str = "", is_earlier: bool = False
+    ) -> None:
+        self.state, self.reason, self.change_count = state, reason, self.change_count + 1
+        self._changed.set()
+        facts = state, reason, last_words, self.change_count, is_earlier
+        self._node.tell(VmChanged(self._rank, *facts))
+
+    async def _live(self, work: Callable[[], Awaitable[None]]) -> None:
         state, reason = VmState.FAILED, ""
         try:
-            await self._run()
+            await work()
             state, reason = VmState.OFF, "powered off"
         except (VclustError, OSError) as error:
             reason = f"{'failed' if self._has_run else 'failed to start'}: {error}"
         except Exception as error:  # a bug must end the rank, not leave the job waiting for it
             reason = f"failed: internal error: {error!r}"
+        if self._gone and self.state.is_off:  # `work` has said why
+            return
         self._gone = reason.partition("\n")[0].rstrip(":")
         self._lose_commands(self._gone)
-        self._report(state, reason)
-        await self._release()
+        self.report(state, reason)
+        await self._power_down()
 
-    def _report(self, state: VmState, reason: str = "", last_words: str = "") -> None:
-        self._node.tell(VmChanged(self._rank, state, reason, last_words))
-
-    def _ready(self, session: Session) -> None:
+    def _ready(self, session: Session, state: VmState = VmState.RUNNING) -> None:
         self._session, self._unable, self._has_run = session, "", True
         self.trouble, self.has_panicked = "", False
         session.monitor(self._on_frozen)
@@ -217,21 +256,21 @@ class Rank(ABC):
                 session.open(channel)
         if self.own_service:
             self.own_service.on_boot()
-        self._report(VmState.RUNNING)
+        self.report(state)
 
     def _on_frozen(self, is_frozen: bool) -> None:
         self.trouble = FROZEN if is_frozen else ""
         if is_frozen:
-            self._report(VmState.FROZEN, FROZEN)
+            self.report(VmState.FROZEN, FROZEN)
         else:
-            self._report(VmState.RUNNING, "answers again")
+            self.report(VmState.RUNNING, "answers again")
 
-    def _ready_without_agent(self, reason: str) -> None:
+    def _ready_without_agent(self, reason: str, state: VmState) -> None:
         self._unable, self._has_run = reason, True
         self._lose_commands(reason)
         if self.own_service:
             self.own_service.on_boot()
-        self._report(VmState.RUNNING)
+        self.report(state)
 
     def _lose_session(self, reason: str, last_words: str = "") -> None:
         session, self._session = self._session, None
@@ -242,6 +281,9 @@ class Rank(ABC):
 
     def _lose_commands(self, reason: str) -> None:
         self._lose_session(reason)
+        self._refuse_waiting(reason)
+
+    def _refuse_waiting(self, reason: str) -> None:
         for channel in self._waiting:
             channel.finish(Result.lost(reason))
         self._waiting.clear()
@@ -250,16 +292,10 @@ class Rank(ABC):
     async def _run(self) -> None:
         """Start, call `_ready`, and return if it powers off. Raise if it fails."""
 
+    async def _power_down(self) -> None:
+        """Free what it does not need for another life."""
+        await self._release()
+
     @abstractmethod
     async def _release(self) -> None:
         """Free all that the rank holds. This may be repeated, also after being cancelled."""
-
-
-class OffRank(Rank):
-    """A VM that was off when its cluster was saved."""
-
-    async def _run(self) -> None:
-        pass
-
-    async def _release(self) -> None:
-        pass

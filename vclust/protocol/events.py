@@ -55,14 +55,17 @@ class VmChanged(Message, frozen=True):
     state: VmState
     reason: str = ""
     last_words: str = ""  # from the console of a stalled guest
+    count: int = 0  # of the rank's changes so far
+    is_earlier: bool = False  # it was so in the checkpoint or the snapshot
 
 
 class VmCrashed(Message, frozen=True):
-    """A guest's kernel has panicked, and reboots by itself."""
+    """A guest's kernel has panicked. It reboots by itself, unless that is to end the job."""
 
     rank: int
     reason: str
     last_words: str
+    is_fatal: bool = False
 
 
 class ServiceChanged(Message, frozen=True):

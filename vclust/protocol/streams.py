@@ -12,6 +12,7 @@ class RunCommand(Message, frozen=True):
     ranks: list[int]
     window: int
     command: Command
+    is_for_all: bool = False  # and so not for those that are off or paused on purpose
 
 
 class CommandEnded(Message, frozen=True):

@@ -1,5 +1,6 @@
 """Atomic writes, locks, and files on shared storage."""
 
+import errno
 import fcntl
 import json
 import os
@@ -40,6 +41,27 @@ def sync(path: Path) -> None:
         os.fsync(fd)
     finally:
         os.close(fd)
+
+
+def copy_sparse(source: Path | str, target: Path | str) -> None:
+    """Give the target the source's content, and its holes."""
+    with open(source, "rb") as original, open(target, "wb") as copy:
+        copy_data(original.fileno(), copy.fileno())
+
+
+def copy_data(source: int, target: int) -> None:
+    """Fill an empty file from another, whose holes stay holes."""
+    end = 0
+    os.ftruncate(target, os.fstat(source).st_size)
+    try:
+        while True:
+            start = os.lseek(target, os.lseek(source, end, os.SEEK_DATA), os.SEEK_SET)
+            end = os.lseek(source, start, os.SEEK_HOLE)
+            while start < end:
+                start += os.sendfile(target, source, start, end - start)
+    except OSError as error:
+        if error.errno != errno.ENXIO:  # there is no more data
+            raise
 
 
 def fingerprint(path: Path | str) -> list[int]:

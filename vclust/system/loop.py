@@ -1,7 +1,7 @@
 """What asyncio lacks: background work, bounded and uninterrupted waits, and pipes."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import IO, Any, TypeVar
 
@@ -38,6 +38,18 @@ async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
             task.result()
         raise cancellation
     return task.result()
+
+
+async def side_by_side(work: Sequence[Callable[[], object]]) -> None:
+    """Do each in a thread, to its end. A failure is raised once all have ended."""
+
+    async def do_all() -> None:
+        for outcome in await asyncio.gather(*map(asyncio.to_thread, work), return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
+
+    if work:
+        await uninterrupted(do_all())
 
 
 async def read_pipe(pipe: IO[bytes] | None) -> asyncio.StreamReader:

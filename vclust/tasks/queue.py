@@ -119,7 +119,7 @@ class Queue:
         return unfinished
 
     def on_vm_change(self, rank: int, state: VmState) -> None:
-        if state is VmState.BOOTING:
+        if state is VmState.BOOTING or state.is_on_purpose:  # its tasks wait for it
             self._rebooting.add(rank)
         else:
             self._rebooting.discard(rank)

@@ -19,6 +19,9 @@ class Console:
         self.total = 0
         self.listeners: set[Callable[[bytes], None]] = set()
 
+    def write_line(self, line: bytes) -> None:
+        self.write((b"\n" if self.tail.rpartition(b"\n")[2] else b"") + line + b"\n")
+
     def write(self, data: bytes) -> None:
         self.tail = (self.tail + data)[-_TAIL_SIZE:]
         self.total += len(data)

@@ -82,6 +82,8 @@ def stamp(drive: Drive, progress: Progress) -> tuple[int, ...]:
 
 
 def check_unchanged(vm: SavedVm, progress: Progress) -> None:
+    if vm.state.is_off:  # it remembers nothing of them
+        return
     for drive, then in zip(vm.spec.all(Drive), vm.drive_stamps, strict=True):
         now = stamp(drive, progress)
         first = Stored(Path(f"{vm.memory_file}.drive{drive.index}.json"), "stamp", tuple[int, ...])

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from ..guest.setup.network import BLANK
 from ..model.errors import UsageError, os_errors_as
 from ..model.request import Mount, Use
+from ..model.states import VmState
 from .boot.cloud_init import CloudInitBoot, UserData
 from .boot.container import ContainerBoot
 from .boot.disk import DiskBoot
@@ -174,22 +175,12 @@ class SavedVm(Struct, frozen=True):
     drive_stamps: tuple[tuple[int, ...], ...] = ()
     cpu_features: tuple[str, ...] = ()
     overlay: str = ""  # what it has written to its root disk. Format 1 has that as a last layer
-
-    @classmethod
-    def off(cls, spec: VmSpec, cpus: int, memory: int) -> "SavedVm":
-        """One that has powered off or failed. Only its name and its size are kept."""
-        size = replace(spec.size, cpus=cpus, memory=spec.size.memory or memory)
-        return cls(VmSpec(spec.name, InitramfsBoot(), (*spec.all(Card),), size), "", "", "", False)
-
-    @property
-    def is_off(self) -> bool:
-        return not self.memory_file
+    state: VmState = VmState.RUNNING  # one that is off has no `memory_file`
+    clock_offset: float = 0
 
     @property
     def files(self) -> list[str]:
-        if self.is_off:
-            return []
-        return [*self.spec.files, self.memory_file, *filter(None, [self.overlay])]
+        return [*self.spec.files, *filter(None, (self.memory_file, self.overlay))]
 
     def found_in(self, directory: Path) -> "SavedVm":
         """The VM with paths in that directory of a checkpoint, in place of its files' names."""

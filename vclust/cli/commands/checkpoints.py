@@ -10,12 +10,12 @@ from ...model.units import format_bytes
 from ...protocol.calls import Saved
 from ...system import signals
 from .. import options
-from ..job_selection import ready_job
+from ..job_selection import ready_job, vms_argument
 from ..output.messages import TerminalReporter, say
 
 
 @click.command()
-@click.argument("vms")
+@vms_argument
 @options.selection
 def reset(vms: str) -> None:
     """Reset VMS, such as vm0 or 'vm[0-3]', and return at once. `run` waits until they are up."""

@@ -135,6 +135,6 @@ def _run(
         from ..output.grouped import Folded
 
         output = Folded()
-    results = run_attached(job, ranks, spec, output, timeout)
+    results = run_attached(job, ranks, spec, output, timeout, is_for_all=not targets)
     explain(results)
     return max(result.status for result in results.values())

@@ -101,7 +101,7 @@ def _prepare(
 
             found = {name: for_building(spec, request, settings) for name, spec in found}.items()
         specs = {name: _checked(settings, manager, spec, reporter) for name, spec in found}
-    for vm in (it for it in saved if manager.runs_here and not it.is_off):
+    for vm in saved if manager.runs_here else ():
         _checked(settings, manager, vm.spec, reporter)
     seconds = [spec.boot_timeout for spec in (*specs.values(), *(vm.spec for vm in saved))]
     longest = max(seconds, default=request.boot_timeout or settings.boot_timeout)

@@ -1,26 +1,20 @@
 """Completes `[LOCAL:]VM:PORT` from jobs' directories."""
 
-import os
 import re
 
-from ...batch.backends import backends_in_use
-from ...config.settings import load_settings
 from ...jobs.directory import JobDirectory
 from ...model.definition import vm_name
 from ...model.errors import VclustError
 from ...system.debug_log import ignored
+from ..completion import meant_jobs
 
 
 def port_words(begun: str, job_id: str | None, job_name: str | None) -> list[str]:
     """Each name of one VM, with each port that it publishes, or else with a colon."""
     local = found[0] if (found := re.match("[0-9]+:", begun)) else ""
-    if job_id is None and job_name is None:
-        job_id = os.environ.get("VCLUST_JOB_ID") or None
     words = []
     with ignored(VclustError, OSError):
-        for job in (it for each in backends_in_use(load_settings()) for it in each.recorded()):
-            if job_id not in (None, job.id) or job_name not in (None, job.name):
-                continue
+        for job in meant_jobs(job_id, job_name):
             roster = JobDirectory.of(job).read_roster()
             names = {vm_name(rank): [rank] for rank in range(len(roster.members))}
             for name, (rank, *others) in (names | roster.ranks_by_name()).items():

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 
 from ...guest import wire
-from ...guest.command import Command, Result
+from ...guest.command import SKIPPED, Command, Result
 from ...guest.link import widen
 from ...guest.wire import NUMBER, Kind, Payload
 from ...jobs.record import Job
@@ -62,6 +62,7 @@ class Execution:
         self._requests: queue.SimpleQueue[tuple[Kind, bytes] | None] = queue.SimpleQueue()
         self.results: dict[int, Result] = {}
         self.on_notice: Callable[[int, str], None] = lambda rank, text: None
+        self.is_for_all = False  # then a VM that is off or paused on purpose is SKIPPED
         self._command = command
         if len(self._request(ranks)) > wire.MAX_REQUEST - 4096:
             raise UsageError(f"the command is past the limit of {wire.MAX_REQUEST >> 20} MiB.")
@@ -100,6 +101,11 @@ class Execution:
             self._close()
         if self._feeder.fault:
             raise VclustError(f"cannot read standard input: {self._feeder.fault}.")
+        if all(result.outcome == SKIPPED for result in self.results.values()):
+            raise VclustError(
+                "the command has not run, as every VM is off or paused.",
+                "`vclust vm start` and `vclust vm resume` bring one back.",
+            )
         return {rank: self.results[rank] for rank in self._ranks}
 
     def _follow(self) -> None:
@@ -120,7 +126,7 @@ class Execution:
                     self._on_frame(kind, rank, payload)
 
     def _request(self, ranks: Sequence[int]) -> bytes:
-        return codec.encode(RunCommand(list(ranks), self._window, self._command))
+        return codec.encode(RunCommand(list(ranks), self._window, self._command, self.is_for_all))
 
     def _await_readable(self, poll: "select.poll") -> list[int]:
         seconds = self._watchdog.interval

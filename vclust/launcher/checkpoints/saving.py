@@ -37,7 +37,7 @@ class Saving:
         self._allocation = allocation
         self._log = log
         self._start = start
-        self._turn = asyncio.Lock()
+        self.turn = asyncio.Lock()  # of checkpoints, snapshots and rewinds
         self._watching: asyncio.Task[None] | None = None
         self._has_saved_to_go_on = self._has_lost_host = self._is_cancelled = False
         self.host_lost = asyncio.Event()
@@ -100,7 +100,7 @@ class Saving:
         from .writer import CheckpointWriter
 
         launcher, start = self._launcher, self._start
-        async with self._turn:
+        async with self.turn:
             begun = time.monotonic()
             writer = CheckpointWriter(launcher, self._allocation, start.plan, reporter)
             async with writer.begun(directory, is_new):
@@ -151,7 +151,7 @@ class Saving:
         await self.checkpoint(self._start.own, not occasion, Reporter(), occasion=occasion)
 
     async def _measure(self) -> float:
-        call = MeasureVms(self._launcher.live_ranks, str(self._start.own))
+        call = MeasureVms([*range(self._launcher.job.vm_count)], str(self._start.own))
         return max(await self._launcher.links.ask(call, "", Reporter()))
 
 

@@ -31,7 +31,6 @@ from ...system.privacy import make_private
 from ...tasks import saving
 from ...vm.boot.hostfs import HostfsBoot
 from ...vm.devices import Drive
-from ...vm.spec import SavedVm
 
 if TYPE_CHECKING:
     from ..launcher import Launcher
@@ -58,8 +57,8 @@ class CheckpointWriter:
     ) -> None:
         self._links, self._tasks = launcher.links, launcher.task_server()
         # Answers come host by host, and a host's ranks need not be neighbours.
-        self._ranks = sorted(launcher.live_ranks, key=allocation.placement.host_index)
-        self._job, self._slots = allocation.directory, allocation.placement.slots
+        self._ranks = sorted(range(launcher.job.vm_count), key=allocation.placement.host_index)
+        self._job, self._states = allocation.directory, launcher.vm_states
         self._plan, self._net = plan, launcher.net
         self._reporter = reporter
         self._is_retired = False
@@ -87,10 +86,12 @@ class CheckpointWriter:
 
     async def write(self, batch: BatchWork, goes_on: bool) -> int:
         """Write the checkpoint, and return its size in bytes."""
-        if batch.guest_script and 0 not in self._ranks:  # only its host knows the script's status
+        if batch.guest_script and self._states.of(0).is_off:  # the script's status has gone with it
             raise UsageError("vm0, which had the job's script, is off.")
         ranks, files, plan = self._ranks, self._files, self._plan
-        self._name(await self._ask(messages.CheckVms(ranks, str(files), goes_on), "checking"))
+        lost = await self._ask(messages.CheckVms(ranks, str(files), goes_on), "checking")
+        if text := lost_commands(lost, "restore"):
+            self._reporter.notice(text)
         await self._ask(messages.PrepareVms(ranks), "saving")
         begun = time.monotonic()
         work = await self._capture(batch)
@@ -98,7 +99,8 @@ class CheckpointWriter:
             await self._ask(messages.ResumeVms(ranks), "saving")
             await self._held.aclose()
         self.pause_seconds = time.monotonic() - begun
-        written = self._of_all_ranks(await self._ask(messages.WriteVms(ranks), "saving"))
+        by_rank = dict(zip(ranks, await self._ask(messages.WriteVms(ranks), "saving"), strict=True))
+        written = [by_rank[rank] for rank in sorted(ranks)]
         await self._ask(messages.SealFiles(ranks), "saving")
         vms, work = [it.vm for it in written], self._with_ranks(work, [it.work for it in written])
 
@@ -108,7 +110,7 @@ class CheckpointWriter:
 
         size = await uninterrupted(asyncio.to_thread(commit))
         self._reporter.progress(None)
-        if goes_on and any(vm.spec.all(Drive) for vm in vms):
+        if goes_on and any(vm.spec.all(Drive) and not vm.state.is_off for vm in vms):
             self._reporter.notice("it can be restored only until a persistent drive is written to")
         return size
 
@@ -141,15 +143,6 @@ class CheckpointWriter:
         outputs = await asyncio.to_thread(self._output_sizes)
         return Work(saved_at, str(self._job.path), (), queue, batch, outputs, self._net.faults)
 
-    def _of_all_ranks(self, written: list[messages.WrittenVm]) -> list[messages.WrittenVm]:
-        """Add the VMs that are off."""
-        found = dict(zip(self._ranks, written, strict=True))
-        for rank in set(range(len(self._slots))) - found.keys():
-            slot = self._slots[rank]
-            vm = SavedVm.off(self._plan.spec(rank, slot), self._plan.cpus(rank, slot), slot.memory)
-            found[rank] = messages.WrittenVm(vm, RankWork())
-        return [found[rank] for rank in sorted(found)]
-
     def _with_ranks(self, work: Work, ranks: list[RankWork]) -> Work:
         for task, kept in self._untaken:
             rank = task.shares[0][0]
@@ -179,15 +172,15 @@ class CheckpointWriter:
                 for text in await self._ask(messages.EndCheckpoint(self._ranks), "resuming"):
                     self._reporter.notice(text)
 
-    def _name(self, commands: list[list[str]]) -> None:
-        titles = [title for of_vm in commands for title in of_vm]
-        if len(titles) > _MAX_NAMED:
-            titles[_MAX_NAMED:] = [f"and {len(titles) - _MAX_NAMED} more"]
-        if titles:
-            self._reporter.notice(
-                "after a restore these run on, but their output and exit status are lost:\n  "
-                + "\n  ".join(titles)
-            )
+
+def lost_commands(commands: list[list[str]], event: str) -> str:
+    """What to say of the commands of each VM that have no client after that event, if any."""
+    if not (titles := [title for of_vm in commands for title in of_vm]):
+        return ""
+    if len(titles) > _MAX_NAMED:
+        titles[_MAX_NAMED:] = [f"and {len(titles) - _MAX_NAMED} more"]
+    head = f"after a {event} these run on, but their output and exit status are lost:"
+    return "\n  ".join((head, *titles))
 
 
 def _begin(directory: Path, is_new: bool, job_dir: Path, held: ExitStack) -> Path:

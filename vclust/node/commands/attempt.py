@@ -135,7 +135,7 @@ class Attempt:
         if has_begun and (self._rank.has_panicked or self._has_peer_panicked):
             self._panicked_rank = rank
         else:
-            is_out = rank == self.rank_number and self._rank.is_out
+            is_out = rank == self.rank_number and self._rank.is_lost
             self._loss = Loss(rank, has_begun, is_out)
 
     def _conclude(self, result: Result) -> None:

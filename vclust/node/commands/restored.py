@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ...checkpoints import packing
+from ...checkpoints.work import RankWork
 from ...guest.command import SCRIPT_KEY, Command
 from ...guest.wire import Kind, Payload
 from ...protocol.envelope import Notice
@@ -12,13 +13,21 @@ from .background import BackgroundCommand, marked
 from .services import RunningService
 
 
-def take_up(node: Node, number: int, rank: Rank) -> None:
-    work, files = node.plan.work_of(number), Path(node.plan.saved[number].memory_file).parent
+def take_up_services(
+    node: Node, number: int, rank: Rank, work: RankWork, files: Path | None = None
+) -> None:
+    """A checkpoint has their logs among its `files`. After a rewind, the logs just go on."""
     for kept in work.services:
         own = rank.own_service if kept.phase else None
         service = own or RunningService(node, number, rank, kept.request, kept.key)
         rank.services[service.name] = service
-        service.take_up(kept, b"".join(packing.content(files / kept.log)), node.plan.ends_commands)
+        log = b"".join(packing.content(files / kept.log)) if files else b""
+        service.take_up(kept, log, bool(files) and node.plan.ends_commands)
+
+
+def take_up(node: Node, number: int, rank: Rank) -> None:
+    work, files = node.plan.work_of(number), Path(node.plan.saved[number].memory_file).parent
+    take_up_services(node, number, rank, work, files)
     for key, channel in work.channels.items():
         if key.startswith(SCRIPT_KEY) and key != node.plan.script_key and not channel.result:
             _log_script(node, rank, key)

@@ -85,11 +85,18 @@ class RunningService:
         said = self._error_text.decode(errors="replace").replace("\r\n", "\n").strip()
         return f"ended at once ({how}):\n{said}" if said else f"ended at once ({how})"
 
-    def keep(self) -> tuple[KeptService, bytes]:
-        """It and its log, for a checkpoint."""
-        log = b"".join(it.read_bytes() for it in (older_log(self._path), self._path) if it.exists())
+    def keep(self) -> KeptService:
+        """It, for a checkpoint or a snapshot."""
         state = self._started_at, self._ended_at, self.result, self._begun.is_set()
-        return KeptService(self._request, self._key, *state, self._is_stopped), log
+        return KeptService(self._request, self._key, *state, self._is_stopped)
+
+    def read_log(self) -> bytes:
+        paths = older_log(self._path), self._path
+        return b"".join(it.read_bytes() for it in paths if it.exists())
+
+    def note(self, line: bytes) -> None:
+        """Add a line of vclust's own to its log."""
+        self._log.write_line(line)
 
     def is_started_again(self, request: Service) -> bool:
         """Whether that is the request which started it, from a host command that runs again."""

@@ -53,6 +53,8 @@ class Session:
         self._awaited: tuple[Kind, asyncio.Future[bytes]] | None = None
         self._liveness: LivenessProbe | None = None
         self._probe: InternalCommand | None = None
+        self.is_stopped: Callable[[], bool] = lambda: False  # its VM, whose silence is no freeze
+        self.clock: Callable[[], float] = time.time  # what its guest's is to show
         self._link = Link(self._loop, fd, wire.Decoder(0), self._on_frame, self._on_end)
 
     @property
@@ -105,7 +107,9 @@ class Session:
                 self._give_up()
 
         self._stop_monitoring()
-        self._liveness = LivenessProbe(self._ask, lambda: self._held is not None, changed)
+        self._liveness = LivenessProbe(
+            self._ask, lambda: self._held is not None or self.is_stopped(), changed
+        )
 
     async def answers(self, seconds: float | None) -> bool:
         self._echoed.clear()
@@ -226,9 +230,16 @@ class Session:
                 if self.has_greeted:
                     self._open_deferred()
 
-        resuming = self.internal_command("resume", str(time.time()))
+        resuming = self.internal_command("resume", str(self.clock()))
         resuming.on_end = on_end
         return resuming
+
+    async def set_clock(self) -> None:
+        """Return once later commands are sure to find the guest's clock set."""
+        if self._is_current:
+            self._link.send(Kind.CLOCK, 0, wire.encode({"time": self.clock()}))
+        else:
+            await self.resume().error_text()
 
     def let_guest_speak(self) -> None:
         for number in self._channels if self._is_guest_held else ():

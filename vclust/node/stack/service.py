@@ -113,6 +113,37 @@ class StackServiceRun(RunningService):
             result = Result(EXITED, 0) if has_powered_off else Result.lost(final_reason)
             asyncio.get_running_loop().call_soon(self._finish, result)  # after its VM's own report
 
+    def set_back(self) -> None:
+        """Have it wait for its VM's next boot, which starts it whatever its restart policy."""
+        self.forget()
+        self._key, self._rank.services[self.name] = new_key(), self
+        self.released.set()
+        self._tell(Phase.WAITING)
+        self._spawn(self._live())
+
+    def forget(self) -> None:
+        """End its run without a word, once its VM has lost its commands."""
+        for task in self._tasks:
+            task.cancel()
+        self._ended.set()  # for whoever is stopping it
+        self._ended.clear()
+        self._is_furnished.clear()
+        self._node.service_turns.note(self._number, is_booting=False)
+        self.result, self._last, self._ended_at = None, Result(EXITED, 0), 0
+        self._is_stopped = self._is_running = self._is_restored = False
+        self._failing_since, self._last_seconds = inf, 0.0
+
+    async def stop_for_now(self) -> None:
+        """Stop its process ahead of an orderly shutdown, which is not the service's end."""
+        for task in self._tasks:
+            task.cancel()
+        if self._is_running and self._command.argv:
+            service = self._service
+            self._process.stop(service.stop_grace, service.stop_signal or signal.SIGTERM)
+            await self._exited.wait()
+        if not self.result:
+            self.set_back()
+
     async def stop(self, number: int = 0, grace: float | None = None) -> ServiceInfo:
         if not self.result:
             self._is_stopped, service = True, self._service
@@ -137,13 +168,12 @@ class StackServiceRun(RunningService):
         health = _HEALTH.get(self._phase) if self._service.healthcheck.test else None
         return dataclasses.replace(info, state=state, health=health, restarts=self._restarts)
 
-    def keep(self) -> tuple[KeptService, bytes]:
-        kept, log = super().keep()
-        return replace(kept, phase=self._phase, restarts=self._restarts), log
+    def keep(self) -> KeptService:
+        return replace(super().keep(), phase=self._phase, restarts=self._restarts)
 
     def take_up(self, kept: KeptService, log: bytes, awaits_its_starter: bool) -> None:
         self._key, self._restarts, self._phase = kept.key, kept.restarts, kept.phase or self._phase
-        self._process = self._new_process()
+        self._process, self._is_restored = self._new_process(), True
         self._recall(kept, log)
         self._last = kept.result or self._last
         if self._phase is not Phase.WAITING:

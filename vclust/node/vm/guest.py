@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ...guest import faults
@@ -49,8 +50,16 @@ class NoDriver(Refusal):
     """The guest's kernel cannot mount shares of this kind."""
 
 
-class Replaced(Exception):
-    """The guest's rank has ended it, to start another QEMU."""
+@dataclass
+class Identity:
+    """What each boot of a VM is told, besides its name and addresses."""
+
+    machine_id: str = field(default_factory=lambda: os.urandom(16).hex())
+    clock_offset: float = 0  # seconds ahead of its host
+
+    @property
+    def time(self) -> float:
+        return time.time() + self.clock_offset
 
 
 class Guest:
@@ -62,12 +71,12 @@ class Guest:
         program: Qemu,
         resources: VmResources,
         name: str,
-        machine_id: str,
+        identity: Identity,
         console: Console,
         cpus: Sequence[int] = (),
     ) -> None:
         self._node = node
-        self.machine_id = machine_id
+        self.identity = identity
         self.resources = resources
         self.spec = resources.spec
         self.console = console
@@ -83,6 +92,8 @@ class Guest:
                 node.children, argv, console, self._on_event, resources.fds, cpus, confine
             )
         self.session = Session(resources.agent.detach(), node.plan.grace, self._on_event)
+        self.session.is_stopped = lambda: self.qemu.is_stopped
+        self.session.clock = lambda: identity.time
         console.listeners.add(self._hear)
         resources.hand_over()
 
@@ -91,7 +102,12 @@ class Guest:
         await self.session.greet()
 
     async def configure(
-        self, *, withheld: Sequence[str] = (), is_clone: bool = False, is_restored: bool = False
+        self,
+        *,
+        withheld: Sequence[str] = (),
+        is_clone: bool = False,
+        is_restored: bool = False,
+        ends_commands: bool = False,
     ) -> None:
         """Give it its identity, network and mounts, but for the shares with a `withheld` tag."""
         node, spec, rank = self._node, self.spec, self.resources.rank
@@ -104,10 +120,10 @@ class Guest:
         machine = Machine(
             rank=rank,
             vm_count=0 if is_blank else node.job.vm_count,
-            time=time.time(),
+            time=self.identity.time,
             seed=os.urandom(64).hex(),
             is_clone=is_clone,
-            machine_id=self.machine_id,
+            machine_id=self.identity.machine_id,
             user=(node.job.user, os.getuid(), os.getgid()),
             mounts=[(it.tag, it.guest, it.read_only) for it in mounts if it.tag not in withheld],
             mtus=[mtu for _, mtu in self.resources.links],
@@ -125,7 +141,7 @@ class Guest:
             has_late_devices=any(device.is_late for device in spec.devices),
             resolver=resolver() if needs_nat and spec.all(NatCard)[0].is_open else "",
             max_inodes=_max_inodes() if spec.uses_virtiofs else 0,
-            ends_commands=is_restored and node.plan.ends_commands,
+            ends_commands=ends_commands,
         )
         refusal, code = await self.watch(self.session.configure(machine))
         if refusal:
@@ -136,7 +152,7 @@ class Guest:
             case ContainerBoot(config=config, is_entered=True):
                 return Root(config.workdir, config.env_scripts)
             case HostfsBoot():
-                return Root(home=boot.home, read_only=(*self.resources.data_directories,))
+                return Root(home=boot.home, read_only=(*self.resources.storage.data_directories,))
         return None
 
     async def ask_agent(self, command: str) -> str:
@@ -152,8 +168,8 @@ class Guest:
 
     async def reset(self) -> None:
         await self.qemu.execute("system_reset")
-        if self.qemu.stopped_by:
-            self.qemu.stopped_by = ""
+        self.qemu.stopped_by = ""
+        if self.qemu.is_stopped:
             await self.qemu.execute("cont")
         self._on_event(VmEvent.RESET)
 
@@ -187,8 +203,6 @@ class Guest:
             raise PoweredOff("it powered off.")
         if event is VmEvent.EXIT:
             raise QemuFailed(self.qemu.describe_exit())
-        if event is VmEvent.CLOSED:
-            raise Replaced
         raise VclustError(event)
 
     @asynccontextmanager
@@ -213,8 +227,6 @@ class Guest:
         self.is_closed = True
         self.console.listeners.discard(self._hear)
         self._take_last_words()
-        self._events.clear()
-        self._on_event(VmEvent.CLOSED)
         self.session.close()
         await self.qemu.stop()
         self.resources.close()

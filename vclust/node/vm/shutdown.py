@@ -1,4 +1,4 @@
-"""Shuts a VM with persistent drives down in order, for as long as it writes to them."""
+"""Shuts a VM down in order, for as long as it writes to the disks that outlast that."""
 
 import asyncio
 from collections.abc import Callable
@@ -28,22 +28,27 @@ async def power_off(
     stall: Stall | None,
     grace: float,
     on_wait: Callable[[], None],
+    keeps_disks: bool = False,
 ) -> str:
     """Shut the guest down, and return what went wrong. `on_wait` is called every second.
 
-    A guest with a `stall` is asked too, since only its console says that it is down.
+    A guest with a `stall` is asked too, since only its console says that it is down. Unless it
+    `keeps_disks`, only its persistent drives count.
     """
     ending = asyncio.create_task(_bring_down(guest, session))
     activity, idle, waited = -1, 0, 0
     try:
         while not (await asyncio.wait([ending], timeout=1))[0]:
             on_wait()
-            earlier, (written, activity) = activity, await _activity(guest, is_booting=not session)
+            earlier, (written, activity) = (
+                activity,
+                await _activity(guest, not session, keeps_disks),
+            )
             idle = 0 if activity != earlier or _is_waiting_for_disk(guest) else idle + 1
             waited += 1
             if stall and idle > grace + _PRESS_SECONDS:
                 return _fault(stall)
-            has_made_no_use = not session and not stall and not written
+            has_made_no_use = not session and not stall and not written and not keeps_disks
             if has_made_no_use and idle > grace:
                 return ""
             if idle > IDLE_SECONDS + grace:
@@ -91,14 +96,14 @@ def _fault(stall: Stall) -> str:
     return "" if stall.state is VmState.HALTED else f"it {stall.reason}"
 
 
-async def _activity(guest: Guest, is_booting: bool) -> tuple[int, int]:
+async def _activity(guest: Guest, is_booting: bool, of_all: bool) -> tuple[int, int]:
     """The bytes written to its drives, and a number that grows while it gets on."""
     try:
         devices = await asyncio.wait_for(guest.qemu.execute("query-blockstats"), IDLE_SECONDS)
     except TimeoutError:
         raise VclustError(f"its QEMU did not answer for {IDLE_SECONDS} s") from None
-    drives = (it["stats"] for it in devices if it.get("node-name", "").startswith("drive"))
-    written = sum(stats["wr_bytes"] for stats in drives)
+    drives = (it for it in devices if of_all or it.get("node-name", "").startswith("drive"))
+    written = sum(it["stats"]["wr_bytes"] for it in drives)
     read = sum(it["stats"]["rd_bytes"] for it in devices) if is_booting else 0
     return written, written + read
 

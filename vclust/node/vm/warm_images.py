@@ -20,8 +20,9 @@ from ...vm.qemu.binary import Qemu
 from ...vm.qemu.process import QemuFailed
 from ...vm.spec import VmSpec
 from ..rank import Node
-from .guest import Guest
+from .guest import Guest, Identity
 from .resources import VmResources
+from .storage import VmStorage
 
 _RESEEDS = (5, 12)  # before it, RNDRESEEDCRNG is missing, or leaves most of the state as it was
 
@@ -147,12 +148,15 @@ class WarmImages:
         self, entry: warm.Entry, qemu: Qemu, spec: VmSpec, console: Console, deadline: float
     ) -> None:
         spec = spec.blank()
-        resources = VmResources(self._node, spec, BLANK, None)
+        storage = VmStorage(self._node, spec, BLANK)
         memory = entry.begin(spec.size.memory << 20)
         try:
-            resources.map_memory(memory, is_written=True)
-            await resources.attach(overlay=entry.disk)
-            guest = Guest(self._node, qemu, resources, "warm", os.urandom(16).hex(), console)
+            await storage.open(overlay=entry.disk)
+            resources = VmResources(self._node, storage, None)
+            with resources.closed_on_failure():
+                resources.map_memory(memory, is_written=True)
+                await resources.attach()
+                guest = Guest(self._node, qemu, resources, "warm", Identity(), console)
             try:
                 async with guest.booting(deadline, spec.boot_timeout):
                     await guest.qemu.boot()
@@ -172,7 +176,7 @@ class WarmImages:
             entry.discard()
             raise
         finally:
-            resources.close()
+            storage.close()
             os.close(memory)
         if (size := disk_usage(entry.disk.parent)) > self._limit:
             text = f"a warm image of {size >> 20} MiB will not be kept; raise warm-cache-size"

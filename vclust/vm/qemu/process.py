@@ -38,7 +38,6 @@ class VmEvent(Enum):
     HANG_UP = auto()  # the agent has closed its port
     STOPPED = auto()  # by QEMU, for the cause in `stopped_by`
     DIED = auto()  # the console shows a panic or a halt
-    CLOSED = auto()  # by the node agent
 
 
 class QemuProcess:
@@ -64,6 +63,7 @@ class QemuProcess:
         self._expected: list[tuple[str, dict[str, object], asyncio.Future[Any]]] = []
         self._error_output = b""
         self.stopped_by = ""
+        self.is_stopped = False  # since it first ran: by a fault, a pause or a debugger
         ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
         monitor, serial, stderr = (end.fileno() for end in theirs)
         try:
@@ -176,6 +176,11 @@ class QemuProcess:
             return sum(psutil.Process(self.pid).cpu_times()[:2])
         return 0
 
+    def kill(self) -> None:
+        """End it at once, for a VM whose disks are of no more use. `stop` comes next."""
+        self._on_event = lambda _: None
+        self._children.send_signal(self._child, signal.SIGKILL)
+
     async def stop(self) -> None:
         self._on_event = lambda _: None
         self._children.send_signal(self._child, signal.SIGTERM)
@@ -249,7 +254,10 @@ class QemuProcess:
                 self._on_event(VmEvent.HANG_UP)
             elif event["event"] in ("RESET", "SHUTDOWN") and data.get("guest"):
                 self._on_event(VmEvent.RESET if event["event"] == "RESET" else VmEvent.POWER_OFF)
+            elif event["event"] == "RESUME":
+                self.is_stopped = False
             elif event["event"] == "STOP":
+                self.is_stopped = True
                 with ignored(QemuFailed):
                     if (status := (await self.execute("query-status"))["status"]) in _FAULTS:
                         self.drain()

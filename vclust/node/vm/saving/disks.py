@@ -6,7 +6,6 @@ Its writes go to temporary overlays until the disks have been copied, and are th
 import asyncio
 import os
 import tempfile
-from pathlib import Path
 
 from ....config.settings import Settings
 from ....images.filesystem.qcow2 import write_empty
@@ -19,14 +18,14 @@ from ..guest import Guest
 from ..resources import VmResources
 
 
-def own_disks(resources: VmResources) -> dict[str, Path]:
-    """The files that the VM writes to, and that end with it, by QEMU's names for them."""
-    disks = {it.name: resources.blank_disks[it.index] for it in resources.spec.all(BlankDisk)}
-    return disks | ({resources.top: resources.overlay} if resources.overlay.name else {})
+def _own_disks(resources: VmResources) -> list[str]:
+    """QEMU's names for the disks that the VM writes to, and that end with its job."""
+    disks = [it.name for it in resources.spec.all(BlankDisk)]
+    return [*disks, resources.top] if resources.storage.overlay.name else disks
 
 
 async def freeze(guest: Guest, settings: Settings) -> None:
-    if not (disks := own_disks(guest.resources)):
+    if not (disks := _own_disks(guest.resources)):
         return
     nodes = await guest.qemu.execute("query-named-block-nodes", flat=True)
     sizes = {node["node-name"]: node["image"]["virtual-size"] for node in nodes}

@@ -3,6 +3,7 @@
 import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 from ....model.errors import UsageError, VclustError
@@ -21,7 +22,7 @@ from .saver import VmSaver
 class ImageSaver(VmSaver):
     async def save(self, directory: Path, near: Sequence[Path]) -> SavedDisk:
         """Copy its layers to the directory, while the VM goes on with a new overlay."""
-        resources, spec = self._resources, self._guest.spec
+        storage, spec = self._resources.storage, self._guest.spec
         if isinstance(spec.boot, HostfsBoot):
             raise UsageError(
                 f"{self._name} runs on its host's own system, which vclust cannot keep.",
@@ -31,23 +32,26 @@ class ImageSaver(VmSaver):
             raise UsageError(
                 f"{self._name} has no disk to save.", "`vclust ckpt` keeps its memory."
             )
-        with self._vm.being_saved():
+        if self._guest.qemu.is_stopped and self._session:
+            raise UsageError(f"{self._name} is paused.", "Let it run on first.")
+        with self._vm.reserved():
             await self._check_agent()
             await uninterrupted(disks.merge(self._guest))
-            overlay, name = resources.new_overlay(boot), f"overlay-{os.urandom(4).hex()}"
+            overlay, name = storage.new_overlay(boot), f"overlay-{os.urandom(4).hex()}"
             node = block_node(name, str(overlay), spec.all(RootDisk)[0].cache)
             await self._guest.qemu.execute("blockdev-add", **node)
             async with self._frozen():
                 await uninterrupted(self._switch_to(overlay, name))
-            layers = [await self._keep(layer, directory, near) for layer in resources.layers]
+            keeps = (partial(it.keep, directory, self._progress, near) for it in storage.layers)
+            layers = [await self._in_thread(keep) for keep in keeps]
         config = boot.config if isinstance(boot, ContainerBoot) else None
         return SavedDisk(layers, boot.disk_size, boot.image, bool(self._session), config)
 
     async def _switch_to(self, overlay: Path, name: str) -> None:
-        resources = self._resources
+        resources, storage = self._resources, self._resources.storage
         await self._guest.qemu.execute("blockdev-snapshot", node=resources.top, overlay=name)
-        resources.layers.append(resources.hold(str(resources.overlay), "qcow2"))
-        resources.overlay, resources.top = overlay, name
+        storage.layers.append(storage.hold(str(storage.overlay), "qcow2"))
+        storage.overlay, resources.top = overlay, name
 
     @asynccontextmanager
     async def _frozen(self) -> AsyncIterator[None]:

@@ -1,9 +1,7 @@
 """What saving a VM as an image and saving it in a checkpoint have in common."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
-from pathlib import Path
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from ....guest import faults
@@ -59,9 +57,6 @@ class VmSaver:
             is_busy = status == faults.BUSY or error_text.endswith("is busy")
             hint = f"End what uses it, and try again. {TO_INSTALL}" if is_busy else ""
             raise refusal(f"{self._name}: {error_text}.", hint)
-
-    async def _keep(self, held: blobs.Held, directory: Path, near: Sequence[Path]) -> str:
-        return await self._in_thread(partial(held.keep, directory, self._progress, near))
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         """Do the work in a thread, which stops soon after the client has gone."""

@@ -1,0 +1,53 @@
+"""Has hosts switch their VMs' power and skew their clocks, and waits until the job shows it."""
+
+from typing import TYPE_CHECKING
+
+from ...jobs.vm_sets import fold
+from ...model.errors import UsageError, VclustError
+from ...model.report import Reporter
+from ...model.states import VmState
+from ...protocol.vm_calls import PowerCalls, SkewClock, SwitchPower, Verb
+from ...system.debug_log import ignored
+
+if TYPE_CHECKING:
+    from ..launcher import Launcher
+
+_DOING = {
+    Verb.KILL: "killing",
+    Verb.SHUT_DOWN: "shutting down",
+    Verb.START: "starting",
+    Verb.PAUSE: "pausing",
+    Verb.RESUME: "resuming",
+}
+
+
+async def answer(launcher: "Launcher", call: PowerCalls, reporter: Reporter) -> list[object]:
+    if hosts := [rank for rank in call.ranks if not launcher.placement.slots[rank].is_vm]:
+        raise UsageError(f"{fold(hosts)}: a host rank has no power or clock of its own.")
+    match call:
+        case SkewClock(ranks, offset):
+            await launcher.links.ask(call, "setting clocks", reporter)
+            await launcher.record(f"the clock of {fold(ranks)} was set to the host's {offset:+g} s")
+        case SwitchPower(ranks, Verb.SHUT_DOWN):
+            # One with a drive may hold a volume that the others have yet to write to.
+            last = set(launcher.plan.ranks_with_drives(launcher.placement))
+            for group in filter(None, ({*ranks} - last, {*ranks} & last)):
+                await _switch(launcher, SwitchPower(sorted(group), call.verb), reporter)
+        case SwitchPower():
+            await _switch(launcher, call, reporter)
+    return []
+
+
+async def mend_for_end(launcher: "Launcher") -> None:
+    """Let all services hear that they are to stop, and reach their volumes meanwhile."""
+    with ignored(VclustError):
+        await launcher.net.put_back(())
+    ranks = range(launcher.job.vm_count)
+    if paused := [it for it in ranks if launcher.vm_states.of(it) is VmState.PAUSED]:
+        with ignored(VclustError):
+            await launcher.links.ask(SwitchPower(paused, Verb.RESUME), "", Reporter())
+
+
+async def _switch(launcher: "Launcher", call: SwitchPower, reporter: Reporter) -> None:
+    doing = f"{_DOING[call.verb]} {fold(call.ranks)}"
+    await launcher.show_changes(await launcher.links.ask(call, doing, reporter))

@@ -1,0 +1,60 @@
+"""What a launcher hears of its VMs' states, and whom it tells."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ..batch.allocation import Allocation
+from ..model import lifecycle
+from ..model.definition import vm_name
+from ..model.lifecycle import Lifecycle
+from ..model.states import VmState
+from ..protocol.events import VmChanged, VmCrashed
+from ..protocol.vm_calls import Reported
+from .job_log import JobLog
+
+_LATE_SECONDS = 30  # for events, which a scheduler carries
+
+
+class VmStates:
+    def __init__(self, allocation: Allocation, life: Lifecycle, log: JobLog) -> None:
+        self._allocation, self._life, self._log = allocation, life, log
+        self._counts: dict[int, int] = {}
+        self._heard = asyncio.Event()
+
+    def of(self, rank: int) -> VmState:
+        return self._life.unusual.get(rank, VmState.RUNNING)
+
+    def hear(self, change: VmChanged) -> None:
+        rank, state, reason = change.rank, change.state, self._placed(change.rank, change.reason)
+        self._counts[rank] = change.count
+        self._heard.set()
+        self._life.vm_changed(rank, state, reason, change.is_earlier)
+        if state is VmState.FAILED and not self._life.ending and not change.is_earlier:
+            self._log.notice(f"{vm_name(rank)} {reason}")
+        elif state.is_stalled:
+            self._log.stall(rank, reason, change.last_words)
+        elif reason and state is not VmState.FAILED:
+            self._log.record(f"{vm_name(rank)} {reason}")
+
+    def hear_crash(self, crash: VmCrashed) -> None:
+        if crash.is_fatal:
+            self._log.last_words(crash.rank, crash.last_words)
+            reason = self._placed(crash.rank, crash.reason)
+            self._life.end(lifecycle.failed(f"{vm_name(crash.rank)} {reason}"))
+        else:
+            self._log.stall(crash.rank, crash.reason, crash.last_words)
+
+    async def catch_up(self, reports: Sequence[Reported]) -> None:
+        """Wait for the changes that a call's answer has overtaken."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LATE_SECONDS):
+                for report in reports:
+                    while self._counts.get(report.rank, 0) < report.count:
+                        self._heard.clear()
+                        await self._heard.wait()
+
+    def _placed(self, rank: int, reason: str) -> str:
+        if reason and self._allocation.names_hosts:
+            return f"on {self._allocation.placement.host(rank)} {reason}"
+        return reason

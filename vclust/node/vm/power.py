@@ -1,0 +1,154 @@
+"""Kills, shuts down, starts and pauses a VM, and skews its clock. A verb can be repeated."""
+
+import asyncio
+from functools import partial
+
+from ...model.errors import UsageError, VclustError
+from ...model.states import VmState
+from ...protocol.vm_calls import Verb
+from ..commands.session import Session
+from .guest import Guest
+from .rank import VmRank
+from .shutdown import power_off
+
+_ANSWER_SECONDS = 30
+_KILLED, _SHUT_DOWN = "was killed", "was shut down"
+
+
+async def switch(vm: VmRank, verb: Verb, grace: float) -> None:
+    """The long waits are outside the VM's turn, so that a kill can cut them short."""
+    async with vm.turn:
+        vm.check_unreserved()
+        match verb:
+            case Verb.KILL:
+                await _turn_off(vm, VmState.KILLED, _KILLED)
+            case Verb.SHUT_DOWN:
+                faults = await _begin_shutdown(vm, grace)
+            case Verb.START:
+                await _begin_start(vm)
+            case Verb.PAUSE:
+                await _pause(vm)
+            case Verb.RESUME:
+                await _resume(vm)
+    if verb is Verb.START:
+        await _await_boot(vm)
+    elif verb is Verb.SHUT_DOWN and (fault := await asyncio.shield(faults)):
+        raise VclustError(
+            f"{vm.name} has not shut down: {fault}.", f"`vclust vm kill {vm.name}` cuts its power."
+        )
+
+
+async def skew_clock(vm: VmRank, offset: float) -> None:
+    """A VM that is off or paused gets the time when it runs again."""
+    async with vm.turn:
+        vm.check_unreserved()
+        session = None
+        if not vm.state.is_off:
+            _check_untroubled(vm)
+            if not (session := vm.running()[1]):
+                raise UsageError(f"{vm.name} has no agent, which alone can set its clock.")
+        vm.starter.identity.clock_offset = offset
+        if session and vm.state is not VmState.PAUSED:
+            await session.set_clock()
+            if not await session.answers(_ANSWER_SECONDS):
+                raise VclustError(f"{vm.name} gave no answer for {_ANSWER_SECONDS} s.")
+
+
+async def _turn_off(vm: VmRank, state: VmState, reason: str) -> None:
+    """QEMU writes out what the guest has sent to its disks. What is in the guest's memory goes."""
+    if vm.state not in (VmState.KILLED, VmState.SHUT_DOWN):
+        await vm.interrupt(reason)
+        await vm.leave_off(state, reason)
+
+
+async def _begin_shutdown(vm: VmRank, grace: float) -> "asyncio.Future[str]":
+    """The future has what goes wrong, or nothing."""
+    faults: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+    if vm.state.is_off or vm.state is VmState.HALTED:
+        await _turn_off(vm, VmState.SHUT_DOWN, _SHUT_DOWN)
+        faults.set_result("")
+        return faults
+    await _resume(vm)
+    _check_untroubled(vm)
+    guest, session = vm.running()
+    await vm.end_life()
+    if session:
+        session.leaving = True  # new commands wait, and learn how this has ended
+    life = vm.begin_life(partial(_shut_down, vm, guest, session, grace, faults))
+
+    def on_end(_: object) -> None:
+        if not faults.done():
+            faults.set_result("it was cut short")
+
+    life.add_done_callback(on_end)
+    return faults
+
+
+async def _shut_down(
+    vm: VmRank, guest: Guest, session: Session | None, grace: float, faults: "asyncio.Future[str]"
+) -> None:
+    if vm.own_service:
+        await vm.own_service.stop_for_now()
+    if fault := await power_off(guest, session, None, grace, lambda: None, keeps_disks=True):
+        faults.set_result(fault)
+        await vm.recover(guest)
+    else:
+        vm.drop_work(_SHUT_DOWN)
+        await vm.leave_off(VmState.SHUT_DOWN, _SHUT_DOWN)
+        faults.set_result("")
+
+
+async def _begin_start(vm: VmRank) -> None:
+    if vm.state is VmState.PAUSED:
+        raise UsageError(f"{vm.name} is paused.", f"`vclust vm resume {vm.name}` lets it run on.")
+    if not vm.state.is_off:
+        _check_untroubled(vm)
+        return
+    if vm.starter.storage.is_torn:
+        raise UsageError(f"a rewind has left {vm.name}'s disks half done.", "Rewind again.")
+    await vm.await_life()
+    await vm.interrupt("was started")
+    if vm.own_service:
+        vm.own_service.set_back()
+    vm.report(VmState.BOOTING, "is starting")
+    vm.begin_life(vm.power_on)
+
+
+async def _await_boot(vm: VmRank) -> None:
+    """The boot has the deadline."""
+    while vm.state is VmState.BOOTING:
+        await vm.await_change(vm.change_count)
+    if vm.state is not VmState.RUNNING:
+        raise VclustError(f"{vm.name} {vm.reason.rstrip('.')}.")
+
+
+async def _pause(vm: VmRank) -> None:
+    if vm.state is not VmState.PAUSED:
+        _check_untroubled(vm)
+        await _in_time(vm, vm.running()[0], "stop")
+        vm.report(VmState.PAUSED, "was paused")
+
+
+async def _resume(vm: VmRank) -> None:
+    guest, session = vm.running(is_up=False)
+    if vm.state is VmState.PAUSED:
+        await _in_time(vm, guest, "cont")
+        vm.report(VmState.RUNNING, "was resumed")
+        if session:
+            await session.set_clock()
+    else:
+        _check_untroubled(vm)
+
+
+async def _in_time(vm: VmRank, guest: Guest, command: str) -> None:
+    try:
+        await asyncio.wait_for(guest.qemu.execute(command), _ANSWER_SECONDS)
+    except TimeoutError:
+        raise VclustError(f"{vm.name}'s QEMU gave no answer for {_ANSWER_SECONDS} s.") from None
+
+
+def _check_untroubled(vm: VmRank) -> None:
+    if vm.trouble:
+        raise UsageError(
+            f"{vm.name} {vm.trouble}.", "`vclust reset` and `vclust vm kill` end that."
+        )

@@ -1,0 +1,1 @@
+"""Snapshots of a host's VMs, and rewinding to them."""

@@ -1,0 +1,66 @@
+"""One VM's part of a snapshot. Its files have no names, so they go with the node agent."""
+
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from ....checkpoints.work import RankWork
+from ....model.states import VmState
+from ....system.files import copy_sparse, sync
+from ....system.loop import side_by_side
+from ....vm.devices import VolumeDisk
+from ...rank import Node
+from ..starter import Starter
+from ..storage import VmStorage, unnamed_file
+
+
+class VmSnapshot:
+    def __init__(self, node: Node, starter: Starter, state: VmState) -> None:
+        self._node = node
+        self._held = ExitStack()
+        self._layers = [*starter.storage.layers]  # they never change, and last as long as the job
+        self._disks: list[Path] = []
+        self._volumes: dict[Path, Path] = {}  # each with its copy
+        self.state = state
+        self.clock_offset = starter.identity.clock_offset
+        self.memory = Path()  # QEMU's stream, unless the VM is off
+        self.has_agent = False
+        self.work = RankWork()
+
+    @property
+    def size(self) -> int:
+        files = *self._disks, *self._volumes.values(), self.memory
+        return sum(512 * it.stat().st_blocks for it in files if it.name)
+
+    def new_file(self) -> Path:
+        return unnamed_file(self._node, self._held)
+
+    async def copy_disks(self, storage: VmStorage) -> None:
+        """No QEMU may write to them meanwhile."""
+        self._disks = [self.new_file() for _ in storage.own_files]
+        self._volumes = {Path(it.path): self.new_file() for it in storage.spec.all(VolumeDisk)}
+        pairs = *zip(storage.own_files, self._disks, strict=True), *self._volumes.items()
+        await side_by_side([partial(copy_sparse, *pair) for pair in pairs])
+
+    async def put_disks_back(self, storage: VmStorage) -> None:
+        storage.is_torn, storage.layers = True, [*self._layers]
+        own = zip(self._disks, storage.own_files, strict=True)
+        copies = [partial(copy_sparse, *pair) for pair in own]
+        await side_by_side(copies + [partial(_replace, *it) for it in self._volumes.items()])
+        storage.is_torn = False
+
+    def close(self) -> None:
+        self._held.close()
+
+
+def _replace(volume: Path, copy: Path) -> None:
+    """A volume outlasts the job, so a crash must leave it whole: as it is, or as it was."""
+    new = Path(f"{volume}.rewound")
+    try:
+        new.touch(volume.stat().st_mode & 0o777)
+        copy_sparse(copy, new)
+        sync(new)
+        new.replace(volume)
+        sync(new.parent)
+    finally:
+        new.unlink(missing_ok=True)
