@@ -5,17 +5,38 @@ so nothing on this loop may block, use a file, or wait for the main loop. The de
 """
 
 import asyncio
+import select
+import selectors
 import socket
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
+from ..model.net.fault import NetFault
 from ..model.placement import Endpoint
 from ..model.units import PortRange
-from ..protocol.net_calls import NetFault
+from ..protocol.net_calls import Captured, SetNetwork
 from ..system.debug_log import debug
 from ..system.loop import in_background
 from .switch import Switch
+
+if TYPE_CHECKING:
+    from .capture import CaptureBuffer
+    from .shaper import Shaper
+
+T = TypeVar("T")
+_SELECT_LIMIT = 1024  # on the numbers of descriptors
+
+
+class _PunctualSelector(selectors.EpollSelector):
+    """epoll rounds a wait up to whole milliseconds, which a delay would show. select does not."""
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout and self.fileno() < _SELECT_LIMIT:
+            select.select([self], [], [], timeout)
+            timeout = 0
+        return super().select(timeout)
 
 
 class Forwarder:
@@ -23,9 +44,12 @@ class Forwarder:
 
     def __init__(self, networks: Iterable[int] = (0,)) -> None:
         """It has a switch for each network with one of those numbers."""
-        self._loop = asyncio.new_event_loop()
+        self._loop = asyncio.SelectorEventLoop(_PunctualSelector())
         self._loop.set_exception_handler(lambda _, facts: debug("the network's loop: %r", facts))
         self._switches = {number: Switch(self._loop, number) for number in networks}
+        self._shaper: Shaper | None = None  # from the first fault on
+        self._captures: dict[int, CaptureBuffer] = {}
+        self._version = self._restarts = 0
         threading.Thread(target=self._loop.run_forever, name="network", daemon=True).start()
 
     @property
@@ -40,9 +64,58 @@ class Forwarder:
 
     def set_faults(self, faults: Sequence[NetFault]) -> None:
         """Enforce those faults from now on, in the place of any others."""
+        if faults and not self._shaper:
+            from .shaper import Shaper
+
+            self._shaper = Shaper(self._loop)
+        self._loop.call_soon_threadsafe(self._enforce, tuple(faults))
+
+    async def obey(self, order: SetNetwork, networks_of: Callable[[int], Iterable[int]]) -> None:
+        """Return once the order holds, or a later one. `networks_of` gives those of a rank."""
+        from .capture import CaptureBuffer
+
+        if order.version > self._version:
+            if self._shaper and order.restarts != self._restarts:
+                self._loop.call_soon_threadsafe(self._shaper.restart_draws)
+            self._version, self._restarts = order.version, order.restarts
+            self.set_faults(order.faults)
+            self._captures = {
+                it.number: self._captures.get(it.number)
+                or CaptureBuffer(it, (number for rank in it.ranks for number in networks_of(rank)))
+                for it in order.captures
+            }
+        await self._on_loop(self._use_captures)
+
+    async def take_captured(self, number: int) -> Captured | None:
+        capture = self._captures.get(number)
+        return await self._on_loop(capture.take) if capture else None
 
     async def begin_era(self, number: int) -> None:
-        """Drop every frame that was sent before all hosts have begun the era of that number."""
+        """Drop every frame that was sent before all hosts have begun the era of that number.
+
+        This unplugs every QEMU, so new ones are connected afterwards.
+        """
+
+        def begin() -> None:
+            if self._shaper:
+                self._shaper.clear()
+            for switch in self._switches.values():
+                switch.begin_era(number)
+
+        await self._on_loop(begin)
+
+    async def traffic(self) -> Mapping[int, tuple[int, int]]:
+        """The bytes that each rank's latest QEMU has received and sent, on all switches."""
+
+        def count() -> dict[int, tuple[int, int]]:
+            found: dict[int, tuple[int, int]] = {}
+            for switch in self._switches.values():
+                for rank, port in switch.of_rank.items():
+                    received, sent = found.get(rank, (0, 0))
+                    found[rank] = received + port.bytes_out, sent + port.bytes_in
+            return found
+
+        return await self._on_loop(count)
 
     def listen(self, job_dir: Path, ports: PortRange | None) -> int:
         """Accept other hosts' trunks, with the job's certificates. Return the TCP port."""
@@ -61,3 +134,21 @@ class Forwarder:
 
         work = link([*self._switches.values()], tls.context(job_dir, server=False), peers)
         await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    async def _on_loop(self, function: Callable[[], T]) -> T:
+        """Call it on the network's loop, after all that has been sent there."""
+
+        async def call() -> T:
+            return function()
+
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call(), self._loop))
+
+    def _enforce(self, faults: Sequence[NetFault]) -> None:
+        if self._shaper:
+            self._shaper.set_faults(faults)
+        for switch in self._switches.values():
+            switch.shaper = self._shaper if faults else None
+
+    def _use_captures(self) -> None:
+        for switch in self._switches.values():
+            switch.captures = tuple(self._captures.values())

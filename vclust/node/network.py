@@ -1,12 +1,42 @@
 """What a launcher can ask of one host's switches."""
 
+import asyncio
+
+from ..config.networks import sets_without_networks
+from ..config.site_networks import RESOURCES_FILE
+from ..model.errors import UsageError, VclustError
 from ..network.forwarder import Forwarder
-from ..protocol.net_calls import HostNetCalls
+from ..protocol.net_calls import HostNetCalls, SetNetwork
 from ..protocol.peer import SendUpdate
+from ..system.debug_log import ignored
 from .rank import Node
 
 
 async def carry_out(
     node: Node, network: Forwarder | None, call: HostNetCalls, send_update: SendUpdate
 ) -> list[object]:
+    if not network:
+        return []
+    if not isinstance(call, SetNetwork):
+        captured = await network.take_captured(call.number)
+        return [captured] if captured else []
+    if node.networks and (call.faults or call.captures):
+        raise await asyncio.to_thread(needs_own_switch, "network faults and captures")
+    await network.obey(call, lambda rank: (it.number for it in node.roster.members[rank].links))
     return []
+
+
+def needs_own_switch(what: str) -> UsageError:
+    """The error for a job that is on a site's network, which names a resource set that is not."""
+    names = []
+    with ignored(VclustError, OSError):
+        names = sets_without_networks()
+    hint = (
+        f"Start the job with `--resource-set {names[0]}`."
+        if names
+        else f"Ask an admin to add `encrypted: {{networks: []}}` to {RESOURCES_FILE}, and start "
+        "the job with `--resource-set encrypted`."
+    )
+    return UsageError(
+        f"{what} need vclust's own switch, and this job is on the site's kernel network.", hint
+    )

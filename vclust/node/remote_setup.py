@@ -50,6 +50,7 @@ class RemoteSetup:
         self._hosts = hosts
         self._job_dir = Path(order.job.job_dir)
         self._held = held
+        self._has_faults = bool(order.plan.faults)
         self._placement = Placement.from_runs(order.placement)
         self.host = os.environ.get(self._hosts.host_variable, "")
         if self.host not in self._placement.hosts:
@@ -139,6 +140,10 @@ class RemoteSetup:
                 "It must be built for each Slurm release: ask an admin to run `vclust admin init`.",
             )
         self.networks, self._has_own_etcd = handover.networks, handover.is_etcd_full
+        if self.networks and self._has_faults:
+            from .network import needs_own_switch
+
+            raise needs_own_switch("the checkpoint's network faults")
         if handover.is_etcd_full and self._index == 0:
             tell(Notice(_FALLBACK))
         if handover.password:

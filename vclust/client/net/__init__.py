@@ -1,0 +1,1 @@
+"""What a caller does to a cluster's network: faults and captures."""

@@ -1,0 +1,1 @@
+"""Network faults, and the units that they are written in."""
