@@ -25,6 +25,11 @@ class HostRank(Rank):
         self._gpus = {} if each is None else gpus_of(index, each, os.environ)
         super().__init__(node, rank)
 
+    @property
+    def pid(self) -> int | None:
+        """Its agent's, while that lives."""
+        return self._agent[0].pid if self._agent and not self._agent[1].done() else None
+
     def adapt(self, command: Command) -> Command:
         command = super().adapt(command)
         mark = {CLUSTER_MARK: self._node.job.cluster}
