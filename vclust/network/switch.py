@@ -10,6 +10,7 @@ era, and frames of any other are dropped. A guest that sends a mark is unplugged
 """
 
 import os
+import struct
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 _MAX_QUEUED = 1 << 20
 _MAX_ADDRESSES = 1 << 17
 _SENDER_MARK, _ERA_MARK = 1 << 31, 1 << 30
+_length_at = struct.Struct(">I").unpack_from
+_head_at = struct.Struct(">I6s6s").unpack_from  # the length, the destination and the source
 
 
 class Port:
@@ -88,20 +91,19 @@ class Port:
         batches: dict[Port, list[bytes]] = defaultdict(list)
         switch, start, last = self._switch, 0, len(data)
         while last - start >= LENGTH:
-            size = int.from_bytes(data[start : start + LENGTH])
+            (size,) = _length_at(data, start)
             if size > MAX_FRAME:
                 if not self._take_mark(size):
                     return False
                 start += LENGTH
                 continue
-            step = LENGTH + size
-            if (end := start + step) > last:
+            if (end := start + LENGTH + size) > last:
                 break
             if size >= ETHERNET_HEADER and self._era == switch.era:
-                head = data[start : start + 16]
-                while end + step <= last and data[end : end + 16] == head:
-                    end += step
-                run, ports = data[start:end], switch.route(self, head[4:10], head[10:])
+                head = _head_at(data, start)
+                while end + LENGTH + size <= last and _head_at(data, end) == head:
+                    end += LENGTH + size
+                run, ports = data[start:end], switch.route(self, head[1], head[2])
                 if switch.captures:
                     switch.capture(self, run)
                 if switch.shaper:
