@@ -3,10 +3,10 @@
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from ..model.errors import UsageError
-from ..model.request import ComposeFiles, Request, parse_disk, parse_mount
+from ..model.request import PANIC_ACTIONS, ComposeFiles, Request, parse_disk, parse_mount
 from ..model.units import parse_numbers, parse_size, parse_time_limit, parse_timeout
 from ..system import codec
 from .arguments import PathLike, keywords, optional_text, several, text_of
@@ -34,6 +34,9 @@ class ClusterOptions(JobOptions, total=False):
     disks: str | Iterable[str]
     image: PathLike | None
     kernel: PathLike | None
+    append: str | Iterable[str]
+    gdb: bool
+    on_panic: Literal["fail", "reboot", "pause"] | None
     cold: bool
     compose: PathLike | Sequence[PathLike] | None
     profiles: str | Iterable[str]
@@ -81,6 +84,8 @@ def request_of(
         raise UsageError("give either a definition, such as tiny:4, or a checkpoint to restore.")
     if isinstance(words := given.get("scheduler_args", ()), str):
         raise UsageError("scheduler_args is a list of words.")
+    if (on_panic := given.get("on_panic")) not in (None, *PANIC_ACTIONS):
+        raise UsageError(f"on_panic is one of {', '.join(PANIC_ACTIONS)}, not {on_panic!r}.")
     cores, seconds, memory = map(given.get, ("core_set", "boot_timeout", "memory_per_cpu"))
     asked: dict[str, Any] = {
         "cpus": given.get("cpus"),
@@ -90,6 +95,9 @@ def request_of(
         "image": image,
         "compose": compose,
         "kernel": optional_text(given.get("kernel")),
+        "append": tuple(several(given.get("append") or ())) or None,
+        "gdb": bool(given.get("gdb")) or None,
+        "on_panic": on_panic,
         "cold": bool(given.get("cold")) or None,
         "restore": optional_text(restore),
         "time_limit": seconds_of(given.get("time_limit")),

@@ -214,7 +214,25 @@ allocation = group(
         callback=parsed(_disk),
         help="Give every VM a blank disk, for the life of the job. May be repeated.",
     ),
-    click.option("--kernel", metavar="FILE", help="Boot this kernel."),
+    click.option(
+        "--kernel",
+        metavar="PATH",
+        type=click.Path(readable=False),
+        help="Boot this kernel: a file, or a build tree with its modules.",
+    ),
+    click.option(
+        "--append",
+        metavar="ARGUMENTS",
+        multiple=True,
+        help="Add to the kernel's command line. May be repeated.",
+    ),
+    click.option("--gdb", is_flag=True, help="Give each VM a gdb server, and say how to attach."),
+    click.option(
+        "--on-panic",
+        type=click.Choice(("fail", "reboot", "pause")),
+        metavar="ACTION",
+        help="When a kernel panics: fail the job, reboot the VM, or pause it.",
+    ),
     click.option("--cold", is_flag=True, help="Boot each VM, in place of cloning a warm image."),
     click.option(
         "--core-set",

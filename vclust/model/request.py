@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
 
@@ -17,6 +17,9 @@ MAX_MOUNTS = 16
 MAX_DISKS = 4
 DEFAULT_RESTARTS = 20
 SAVING_OPTIONS = ("ckpt_every", "ckpt_margin", "max_restarts")
+MAX_APPEND = 1800  # bytes. Linux takes 2047, and vclust has arguments of its own
+OnPanic = Literal["", "fail", "reboot", "pause"]
+PANIC_ACTIONS: tuple[OnPanic, ...] = get_args(OnPanic)[1:]
 _DISK_SIZES = 64, 4 << 20  # MiB
 # The guest agent cannot work with these hidden.
 _RESERVED = re.compile(r"/|/(bin|dev|etc|proc|run|sys|\.vclust(/.*)?)")
@@ -88,6 +91,15 @@ def check_mounts(mounts: tuple[Mount, ...], disks: tuple[Disk, ...] = ()) -> Non
             raise UsageError(f"two directories are mounted on {quoted(target)}.", "Drop one.")
 
 
+def check_kernel_arguments(text: str, on_panic: OnPanic) -> None:
+    if not text.isascii() or not text.isprintable():
+        raise UsageError(f"--append takes one line of ASCII, not {quoted(text)}.")
+    if len(text) > MAX_APPEND:
+        raise UsageError(f"--append is past the limit of {MAX_APPEND} characters.")
+    if on_panic and re.search(r"(^| )panic=", f" {text} ".partition(" -- ")[0]):
+        raise UsageError("--on-panic sets the kernel's `panic=`.", "Take that out of --append.")
+
+
 def check_job_name(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", name):
         raise UsageError(
@@ -135,6 +147,9 @@ class Request(Struct, frozen=True):
     compose: ComposeFiles | None = None
     stack: Project | None = None  # what those say. Each service is a template of the definition
     built_disk: tuple[tuple[str, ...], int] | None = None  # for `image build`: layers and size
+    append: tuple[str, ...] = ()  # for each VM's kernel; one may hold several arguments
+    gdb: bool = False
+    on_panic: OnPanic = ""
 
     def memory(self, template: Template) -> int:
         if self.memory_per_cpu and not template.is_fixed:
@@ -167,12 +182,14 @@ class Request(Struct, frozen=True):
                     "Raise --mem-per-cpu.",
                 )
         for_vms = {"mount": self.mounts, "kernel": self.kernel, "image": self.image}
-        for option, value in (for_vms | {"disk": self.disks}).items():
+        for_kernels = {"append": self.append, "gdb": self.gdb, "on-panic": self.on_panic}
+        for option, value in (for_vms | {"disk": self.disks} | for_kernels).items():
             if value and not any(template.is_vm for template in ranks):
                 raise UsageError(
                     f"--{option} needs a VM, and {self.definition} has only host ranks."
                 )
         check_mounts(self.mounts, self.disks)
+        check_kernel_arguments(" ".join(self.append), self.on_panic)
         self.check_saving(may_inherit=self.restore is not None)
         if self.ckpt and not all(template.is_vm for template in ranks):
             raise UsageError(

@@ -4,7 +4,16 @@ from .calls import RankCall
 
 
 class AskMonitor(RankCall[str], frozen=True):
+    """Its result is what QEMU's human monitor has printed, which is untrusted text."""
+
     command: str
 
 
-InspectionCalls = AskMonitor
+class DumpMemory(RankCall[None], frozen=True):
+    """Write QEMU's dump into a file that the client has made, from that offset on."""
+
+    file: str
+    offset: int
+
+
+InspectionCalls = AskMonitor | DumpMemory

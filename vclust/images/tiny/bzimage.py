@@ -31,13 +31,18 @@ def is_whole(image: bytes | mmap.mmap) -> bool:
     return image[:4] == _ELF or bool(_payload(image).stop <= len(image))
 
 
+def version(image: bytes | mmap.mmap) -> bytes:
+    """The release, the builder, and the build's number and time, from a bzImage's header."""
+    start = 0x200 + int.from_bytes(image[0x20E:0x210], "little")
+    return image[start : start + 256].partition(b"\0")[0]
+
+
 def release(image: bytes | mmap.mmap) -> str:
     """What `uname -r` will say, or an empty string."""
     if image[:4] == _ELF:
         match = re.search(rb"Linux version ([0-9][\w.+~-]*) ", image)
     else:
-        start = 0x200 + struct.unpack_from("<H", image, 0x20E)[0]
-        match = re.match(rb"([0-9][\w.+~-]*)", image[start : start + 256])
+        match = re.match(rb"([0-9][\w.+~-]*)", version(image))
     return match[1].decode() if match else ""
 
 

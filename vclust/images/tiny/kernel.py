@@ -32,6 +32,8 @@ def obtain_kernel(
     """Prepare the user's kernel, else the machine's own, else its distribution's."""
     cache = Cache(settings, "kernels")
     source = Path(chosen) if chosen else _own_kernel()
+    if source and os.path.isdir(source):
+        return _kernel_in(*_obtain_built(cache, source, busybox, reporter))
     key, place, package = _PACKAGE, None, None
     if source:
         release = _inspect(source)
@@ -60,19 +62,50 @@ def obtain_kernel(
         remove_tree(scratch)
         return record
 
-    directory, record = cache.obtain(key, build, reporter)
+    return _kernel_in(*cache.obtain(key, build, reporter))
+
+
+def _obtain_built(
+    cache: Cache, path: Path, busybox: str, reporter: Reporter
+) -> tuple[Path, Contents]:
+    """The cache's entry for what is in a build tree now."""
+    from . import bzimage
+    from .build_tree import BuildTree
+
+    tree = BuildTree(path)
+    release, modules = _inspect(tree.image), tree.modules_for_tiny(reporter)
+
+    def build(work: Path) -> Contents:
+        reporter.notice(f"preparing the kernel in {path}; this happens once for each build")
+        reporter.progress("uncompressing the kernel")
+        (work / "kernel").write_bytes(bzimage.fastest_form(tree.image.read_bytes()))
+        reporter.progress("packing the kernel's modules")
+        tree.install(modules, release, place := work / "scratch/installed")
+        record = _pack_modules(place, release, work, busybox, wants_all=True)
+        remove_tree(work / "scratch")
+        return record
+
+    key = digest([(it, _stamp(it)) for it in (tree.image, *modules)], _PACKAGE)
+    return cache.obtain(key, build, reporter)
+
+
+def _kernel_in(directory: Path, record: Contents) -> Kernel:
     drivers = [directory / name for name in record.modules]
     return Kernel(directory / "kernel", drivers, directory / record.modules_disk)
 
 
-def _pack_modules(place: Path, release: str, work: Path, busybox: str) -> Contents:
+def _pack_modules(
+    place: Path, release: str, work: Path, busybox: str, wants_all: bool = False
+) -> Contents:
     from . import modules
 
     drivers = []
     for name, content in modules.with_needs(_DRIVERS, modules.module_files(place)):
         (work / f"{name}.ko").write_bytes(content)
         drivers.append(f"{name}.ko")
-    disk = modules.write_disk(place, release or "0", work / "scratch/tree", work, busybox)
+    disk = modules.write_disk(
+        place, release or "0", work / "scratch/tree", work, busybox, wants_all
+    )
     return Contents(release, tuple(drivers), modules_disk=disk)
 
 
@@ -133,7 +166,7 @@ def _inspect(path: Path) -> str:
         raise UsageError(f"cannot read the kernel {path}: {error.strerror}.") from None
     raise UsageError(
         f"{path} is not a Linux kernel for x86.",
-        "Give a bzImage (vmlinuz), or a vmlinux built with CONFIG_PVH.",
+        "Give a bzImage (vmlinuz), a vmlinux built with CONFIG_PVH, or a build tree.",
     )
 
 

@@ -55,12 +55,14 @@ def with_needs(names: Iterable[str], files: dict[str, Path]) -> Iterator[tuple[s
         yield from collect(name)
 
 
-def write_disk(place: Path, release: str, scratch: Path, target: Path, busybox: str) -> str:
+def write_disk(
+    place: Path, release: str, scratch: Path, target: Path, busybox: str, wants_all: bool
+) -> str:
     """Write what a guest has in /lib/modules/RELEASE into `target`, and return the file's name."""
     files, tree = module_files(place), scratch / "lib/modules" / release
-    wanted = (it for it in files if not _HARDWARE.match(str(files[it].relative_to(place))))
+    usual = (it for it in files if not _HARDWARE.match(str(files[it].relative_to(place))))
     tree.mkdir(parents=True)
-    for name, content in with_needs(wanted, files):
+    for name, content in with_needs(files if wants_all else usual, files):
         path = tree / files[name].relative_to(place)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.with_name(path.name.partition(".")[0] + ".ko").write_bytes(content)

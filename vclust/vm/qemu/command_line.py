@@ -19,7 +19,11 @@ def command_line(
     if qemu.can_sandbox:
         options += [("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny")]
     argv = [qemu.path, "-nodefaults", "-no-user-config", "-no-shutdown", "-S", *chain(*options)]
-    return _with_custom_args(argv, spec.qemu.custom_args)
+    own = argv.index("-append") + 1 if "-append" in argv else 0
+    argv = _with_custom_args(argv, own, spec.qemu.custom_args)
+    if own:
+        argv[own] = spec.debugging.kernel_arguments(argv[own])
+    return argv
 
 
 def with_control(argv: Sequence[str], monitor: int, console: int) -> list[str]:
@@ -37,9 +41,9 @@ def ram_in_file(fd: int, is_written: bool) -> str:
     return f"file,mem-path=/proc/self/fd/{fd},share={'on' if is_written else 'off'}"
 
 
-def _with_custom_args(argv: list[str], custom: Sequence[str]) -> list[str]:
-    """Add the user's arguments. QEMU heeds only the last -append, so theirs joins vclust's."""
-    own, words = argv.index("-append") + 1 if "-append" in argv else 0, iter(custom)
+def _with_custom_args(argv: list[str], own: int, custom: Sequence[str]) -> list[str]:
+    """Add the user's arguments. QEMU heeds only the last -append, so theirs joins that at `own`."""
+    words = iter(custom)
     for word in words:
         if own and word in ("-append", "--append"):
             argv[own] += " " + next(words, "")

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
@@ -20,6 +21,7 @@ from ..boot.disk import DiskBoot
 from ..boot.hostfs import HostfsBoot, hostfs_mounts
 from ..boot.initramfs import InitramfsBoot
 from ..boot.user_data import normalised, parse_user_data, read_user_data
+from ..debugging import Debugging
 from ..devices import (
     AgentPort,
     AnyDevice,
@@ -108,7 +110,8 @@ class TemplateReader(TemplateValues):
         disks = (BlankDisk("virtio", "unsafe", *pair) for pair in enumerate(request.disks))
         source, kernel_source = (it.use if it else None for it in (revision, tiny))
         spec = VmSpec(self._name, boot, (*devices, *shares, *disks), size, qemu, source)
-        spec = replace(spec, kernel_source=kernel_source)
+        debugging = Debugging(request.on_panic, " ".join(request.append), request.gdb)
+        spec = replace(spec, kernel_source=kernel_source, debugging=debugging)
         is_warm = not request.cold and self._is_warm(spec)
         return replace(spec, warm=is_warm, boot_timeout=request.boot_timeout or seconds)
 
@@ -203,6 +206,13 @@ class TemplateReader(TemplateValues):
         firmware = {"bios": "", "uefi": "uefi"}.get(self._get("firmware", "bios"))
         firmware = self._file("firmware") if firmware is None else firmware
         model = self._get("disk-model", "virtio")
+        if request.append and not kernel:
+            raise UsageError(
+                f"--append cannot reach the kernel of {self._name}, which its disk's boot loader "
+                "starts.",
+                "Give a kernel with --kernel, or change the arguments in the image.",
+            )
+        kernel = self._built_kernel(kernel, model) if os.path.isdir(kernel) else kernel
         disk = revision.layers, revision.size, revision.name, model, kernel, firmware
         if not self._is_on("cloud-init", True):
             self._refuse(["user-data", "instance-id", "mount-points"], "it needs cloud-init.")
@@ -213,6 +223,15 @@ class TemplateReader(TemplateValues):
         with self.blaming("user-data"):
             user_data = self._user_data([share.mount for share in shares])
         return CloudInitBoot(*disk, user_data=user_data, instance_id=self._get("instance-id", ""))
+
+    def _built_kernel(self, directory: str, disk_model: str) -> str:
+        """The kernel in a build tree. Without an initrd it must find its disk by itself."""
+        from ...images.tiny.build_tree import BuildTree
+
+        tree = BuildTree(Path(directory))
+        if disk_model == "virtio" and "-initrd" not in self._get("custom-args", ()):
+            tree.require(("VIRTIO_PCI", "VIRTIO_BLK"))
+        return str(tree.image)
 
     def _user_data(self, mounts: list[Mount]) -> UserData:
         if not (given := self._get("user-data", "")):
