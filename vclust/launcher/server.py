@@ -10,7 +10,7 @@ from ..model import lifecycle
 from ..model.placement import Endpoint
 from ..model.units import PortRange
 from ..protocol import calls, key_calls, tls
-from ..protocol.inspection_calls import InspectionCalls
+from ..protocol.inspection_calls import DumpMemory, InspectionCalls
 from ..protocol.listening import accept_all, open_files_limit, too_many_clients
 from ..protocol.net_calls import NetCalls
 from ..protocol.peer import Peer, SendUpdate, Stream
@@ -40,6 +40,7 @@ _HEARD_SECONDS = 10
 _DOING = {
     calls.Reset: "resetting",
     calls.SaveDisk: "saving",
+    DumpMemory: "dumping",
     calls.StartService: "starting the service",
     calls.ListServices: "listing services",
     calls.StopServices: "stopping services",
