@@ -1,0 +1,3 @@
+from tests.support.guests import bare
+
+__all__ = ["bare"]
