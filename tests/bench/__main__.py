@@ -13,7 +13,19 @@ from vclust.system.resources import cpu_description
 from vclust.system.spawn import adopt_orphans
 from vclust.vm.qemu.binary import find_qemu
 
-from . import building, checkpoints, guests, own_software, registry, rows, slurm, stacks, tasks
+from . import (
+    building,
+    checkpoints,
+    guests,
+    own_software,
+    registry,
+    rows,
+    slurm,
+    snapshots,
+    stacks,
+    switch,
+    tasks,
+)
 
 GROUPS = rows.GROUPS | {
     "debian": guests.measure,
@@ -23,6 +35,8 @@ GROUPS = rows.GROUPS | {
     "compose": stacks.measure,
     "mounts": own_software.mounts,
     "checkpoints": checkpoints.measure,
+    "snapshots": snapshots.measure,
+    "switch": switch.measure,
     "registry": registry.measure,
     "slurm": slurm.measure,
     "tasks": tasks.measure,

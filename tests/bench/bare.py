@@ -6,7 +6,7 @@ import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 from msgspec.structs import replace
 
@@ -50,6 +50,7 @@ class BareVm:
         socket.send_fds(self.monitor, [message], fds) if fds else self.monitor.sendall(message)
         while "return" not in (reply := json.loads(self.replies.readline())):
             assert "error" not in reply, reply
+        return reply["return"]
 
     def resume(self, state):
         self.ask("qmp_capabilities")
@@ -63,6 +64,19 @@ class BareVm:
             while b'"completed"' not in self.replies.readline():
                 assert self.qemu.poll() is None
         self.ask("cont")
+
+    def migrate(self, command, file):
+        states = {"x-ignore-shared": False, "events": True}.items()
+        wanted = [{"capability": name, "state": state} for name, state in states]
+        self.ask("migrate-set-capabilities", capabilities=wanted)
+        self.ask("migrate-set-parameters", **{"max-bandwidth": 1 << 40})
+        self.ask("getfd", [file.fileno()], fdname="state")
+        message = {"execute": command, "arguments": {"uri": "fd:state"}}
+        self.monitor.sendall(json.dumps(message).encode())
+        while b'"completed"' not in self.replies.readline():
+            assert self.qemu.poll() is None
+        while command == "migrate" and self.ask("query-status")["status"] == "finish-migrate":
+            time.sleep(0.001)
 
     def exchange(self, request, answer):
         self.agent.sendall(request)
@@ -102,8 +116,9 @@ class Bare:
             vm.greet()
             return time.perf_counter() - begun
 
-    def clones(self, count):
-        """Seconds until each has run a first command. Ending them is not counted."""
+    @contextmanager
+    def running(self, count):
+        """That many clones that have each run a command, and the seconds that this has taken."""
         place = self.settings.local("warm") / warm.warm_key(self.qemu, self.spec)
         with closing(warm.Entry(place)) as entry:
             image, vms = entry.open(), []
@@ -118,8 +133,13 @@ class Bare:
             try:
                 with ThreadPoolExecutor(count) as pool:
                     list(pool.map(first_command, range(count)))
-                return time.perf_counter() - begun
+                yield vms, time.perf_counter() - begun
             finally:
                 os.close(image.memory)
                 for vm in vms:
                     vm.close()
+
+    def clones(self, count):
+        """Seconds until each has run a first command. Ending them is not counted."""
+        with self.running(count) as (_, seconds):
+            return seconds

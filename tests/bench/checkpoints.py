@@ -1,6 +1,5 @@
 """Rows for checkpoints, against bare QEMU's migration to a file."""
 
-import json
 import os
 import re
 import shutil
@@ -35,15 +34,6 @@ def _vclust(*words):
     return subprocess.run([VCLUST, *words], check=True, capture_output=True, text=True).stdout
 
 
-def _migrate(vm, command, file):
-    vm.ask("migrate-set-capabilities", capabilities=[{"capability": "events", "state": True}])
-    vm.ask("migrate-set-parameters", **{"max-bandwidth": 1 << 40})
-    vm.ask("getfd", [file.fileno()], fdname="state")
-    vm.monitor.sendall(json.dumps({"execute": command, "arguments": {"uri": "fd:state"}}).encode())
-    while b'"completed"' not in vm.replies.readline():
-        assert vm.qemu.poll() is None
-
-
 def _bare(bare, fill, path):
     """The seconds that QEMU takes to save to a synced file, and to start and load that."""
     spec = replace(bare.spec, size=Size(1, 2048))
@@ -55,13 +45,13 @@ def _bare(bare, fill, path):
         os.sync()
         begun = time.perf_counter()
         vm.ask("stop")
-        _migrate(vm, "migrate", file)
+        vm.migrate("migrate", file)
         os.fsync(file.fileno())
         saving = time.perf_counter() - begun
     begun = time.perf_counter()
     with closing(BareVm(bare.qemu, spec, is_incoming=True)) as vm, path.open("rb") as file:
         vm.ask("qmp_capabilities")
-        _migrate(vm, "migrate-incoming", file)
+        vm.migrate("migrate-incoming", file)
         vm.ask("cont")
         vm.greet()
         loading = time.perf_counter() - begun

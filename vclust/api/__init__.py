@@ -5,11 +5,14 @@ from ..client.forward.ports import ForwardedPort
 from ..client.gc import Garbage
 from ..client.images import ImageDetails, ImageRevision
 from ..client.keys import Keys
+from ..client.net.capture import Capture
+from ..client.net.faults import FaultInfo
 from ..client.templates import (
     TemplateDetails,
     list_templates,
     show_template,
 )
+from ..client.vm.usage import VmUsage
 from ..client.volumes import VolumeInfo, Volumes
 from ..model.errors import UsageError, VclustError
 from ..model.findings import Finding
@@ -30,12 +33,16 @@ from .results import (
 )
 from .testing.controls import VmFault
 from .testing.fixtures import fixture
+from .testing.network import Fault, Network
 from .testing.vm import CommandFailed, Vm
 from .upkeep import doctor, doctor_nodes, gc
 
 __all__ = [
+    "Capture",
     "Cluster",
     "CommandFailed",
+    "Fault",
+    "FaultInfo",
     "Finding",
     "ForwardedPort",
     "Garbage",
@@ -47,6 +54,7 @@ __all__ = [
     "Jobs",
     "KeyInfo",
     "Keys",
+    "Network",
     "RunResult",
     "ServiceInfo",
     "SnapshotInfo",
@@ -58,6 +66,7 @@ __all__ = [
     "Vm",
     "VmFault",
     "VmInfo",
+    "VmUsage",
     "VolumeInfo",
     "Volumes",
     "__version__",

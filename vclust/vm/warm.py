@@ -4,7 +4,6 @@ An entry holds `memory`, `state`, perhaps `disk` and, once it is whole, a record
 lock on its directory, and clones have its files open, so removal cannot harm them.
 """
 
-import errno
 import fcntl
 import os
 import re
@@ -49,20 +48,6 @@ class WarmImage(NamedTuple):
     @property
     def fds(self) -> list[int]:
         return [fd for fd in (self.memory, self.disk) if fd is not None]
-
-    def copy_memory(self, copy: int) -> None:
-        """Fill an empty file, for a clone that shares its memory with virtiofsd."""
-        end = 0
-        os.ftruncate(copy, os.fstat(self.memory).st_size)
-        try:
-            while True:
-                start = os.lseek(copy, os.lseek(self.memory, end, os.SEEK_DATA), os.SEEK_SET)
-                end = os.lseek(self.memory, start, os.SEEK_HOLE)
-                while start < end:
-                    start += os.sendfile(copy, self.memory, start, end - start)
-        except OSError as error:
-            if error.errno != errno.ENXIO:  # there is no more data
-                raise
 
     def close(self) -> None:
         for fd in self.fds:

@@ -54,12 +54,26 @@ def test_a_job_only_moves_forward_and_the_first_cause_of_its_end_stands(sequence
         assert order.index(life.state) >= order.index(state)
         assert ending in (None, life.ending)
         assert life.ready >= ready
-    gone = {event[1] for event in sequence if event[2:] in ((VmState.OFF,), (VmState.FAILED,))}
-    assert life.ending or len(gone) < 2
+    last = {event[1]: event[2] for event in sequence if event[0] == "vm_changed"}
+    assert life.ending or sum(it in (VmState.OFF, VmState.FAILED) for it in last.values()) < 2
     if life.ending:
         state, status, _ = life.result()
         assert state.ended
         assert (state is State.COMPLETED) == (status == 0)
+
+
+@given(st.lists(st.tuples(st.integers(0, 1), st.sampled_from(VmState), st.booleans())))
+def test_no_vm_ends_a_job_on_purpose_by_going_back_or_while_there_is_a_snapshot(changes):
+    for has_snapshot in (False, True):
+        life = Lifecycle(2, 0)
+        life.can_rewind = has_snapshot
+        for rank in range(2):
+            life.vm_changed(rank, VmState.RUNNING)
+        for rank, state, is_earlier in changes:
+            ending = life.ending
+            life.vm_changed(rank, state, "", is_earlier)
+            if has_snapshot or is_earlier or state not in (VmState.OFF, VmState.FAILED):
+                assert life.ending == ending
 
 
 @pytest.mark.parametrize(
@@ -69,6 +83,10 @@ def test_a_job_only_moves_forward_and_the_first_cause_of_its_end_stands(sequence
         ("0running 1running 1off 0off", (State.COMPLETED, 0)),
         ("0running 1running 1failed 0off", (State.FAILED, 125)),
         ("0running 1running 1failed 0booting", None),
+        ("0running 1running 1killed 0shut-down", None),
+        ("0running 1running 1killed 0off", None),
+        ("0running 1running 1off 1booting 0off", None),
+        ("0running 1running 1failed 1booting 1running 1off 0off", (State.COMPLETED, 0)),
     ],
 )
 def test_vms_end_a_job_by_not_starting_or_by_all_being_gone(changes, result):

@@ -17,6 +17,7 @@ from vclust.vm.boot.user_data import normalised
 PARSERS = [
     units.parse_time_limit,
     units.parse_timeout,
+    units.parse_offset,
     units.parse_size,
     lambda text: units.parse_numbers(text, 100),
     parse_definition,

@@ -1,4 +1,4 @@
-"""The part of `Cluster` that switches its VMs' power, skews their clocks and rewinds it."""
+"""The part of `Cluster` that switches its VMs' power, rewinds them, and watches them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,6 +6,7 @@ from functools import partial
 from ...client.jobs import Jobs
 from ...client.vm.power import Power
 from ...client.vm.snapshots import Snapshots
+from ...client.vm.usage import INTERVAL, Usage, VmUsage
 from ...jobs.record import Job
 from ...model.errors import UsageError, VclustError
 from ...model.units import parse_offset
@@ -83,6 +84,10 @@ class Controls:
 
     def delete_snapshot(self, name: str) -> None:
         Snapshots(*self._client).delete(_text(name))
+
+    def top(self, interval: float = INTERVAL) -> list[VmUsage]:
+        """What each VM uses, with its rates over the next `interval` seconds."""
+        return Usage(*self._client).measure(interval)
 
     def _switch(self, verb: Verb, vms: Vms | None, opposite: Verb) -> VmFault:
         power, ranks = Power(*self._client), self._ranks(vms)

@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Unpack
 
 from ...client.forward.ports import guest_addresses
 from ...client.jobs import Jobs
+from ...client.vm.debugging import Inspector
 from ...guest.command import LOST, NOT_STARTED, TIMED_OUT
 from ...jobs.record import Job
 from ...model.definition import vm_name
 from ...model.errors import UsageError
 from ...model.service import since_rewind
 from ...model.text import readable
-from ..arguments import CommandLike, PathLike, Ranked, checked_timeout, words_of
+from ..arguments import CommandLike, PathLike, Ranked, checked_timeout, text_of, words_of
+from ..notices import REPORTER
 from ..results import RunResult
 from ..running import RunOptions
 from .controls import VmFault
@@ -131,6 +133,14 @@ class Vm(Ranked):
 
     def copy_from(self, source: PathLike, target: PathLike, *, user: str | None = None) -> None:
         self._cluster.copy_from(source, target, self, user=user)
+
+    def dump(self, file: PathLike) -> None:
+        """Write its memory to a new file, which gdb and crash open."""
+        Inspector(self._jobs, self._job, REPORTER).dump(self.rank, text_of(file))
+
+    def monitor(self, command: str) -> str:
+        """Run a command of QEMU's human monitor, and return its output."""
+        return Inspector(self._jobs, self._job, REPORTER).monitor(self.rank, command)
 
     # As the cluster's methods of the same names.
 

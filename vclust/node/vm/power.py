@@ -74,6 +74,7 @@ async def _begin_shutdown(vm: VmRank, grace: float) -> "asyncio.Future[str]":
     await vm.end_life()
     if session:
         session.leaving = True  # new commands wait, and learn how this has ended
+    vm.report(vm.state, "is shutting down")
     life = vm.begin_life(partial(_shut_down, vm, guest, session, grace, faults))
 
     def on_end(_: object) -> None:

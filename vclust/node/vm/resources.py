@@ -16,13 +16,13 @@ from ...network.nat import passt_command
 from ...network.taps import open_tap
 from ...system import spawn
 from ...system.directories import make_directory
+from ...system.files import copy_data
 from ...vm import devices
 from ...vm.boot.cloud_init import CloudInitBoot
 from ...vm.boot.initramfs import InitramfsBoot
 from ...vm.qemu.binary import Qemu
 from ...vm.qemu.command_line import command_line, ram_in_file
 from ...vm.spec import checked_mount
-from ...vm.warm import WarmImage
 from ..rank import Node
 from .storage import VmStorage
 
@@ -47,17 +47,17 @@ class VmResources:
         # QEMU's names of temporary overlays, each with the disk that it is to be merged into.
         self.unmerged: dict[str, str] = {}
 
-    async def attach(self, image: WarmImage | None = None, is_incoming: bool = False) -> None:
-        """Open everything, for a clone of that image, or for a state that `is_incoming`."""
-        self._is_incoming = is_incoming or image is not None
+    async def attach(self, memory: int | None = None, is_incoming: bool = False) -> None:
+        """Open everything. A VM whose state `is_incoming` may begin with that file's `memory`."""
+        self._is_incoming = is_incoming
         copies: list[Callable[[], None]] = []
-        if image and self.spec.uses_virtiofs:
+        if memory is not None and self.spec.uses_virtiofs:
             copy = os.memfd_create("ram")
             self._passed.callback(os.close, copy)
             self.map_memory(copy, is_written=True)
-            copies.append(partial(image.copy_memory, copy))
-        elif image:
-            self.map_memory(image.memory, is_written=False)
+            copies.append(partial(copy_data, memory, copy))
+        elif memory is not None:
+            self.map_memory(memory, is_written=False)
         await self.storage.fill(copies)
         self._boot = self.storage.boot
         self.fds += (*(layer.fd for layer in self.storage.layers), *self.storage.gdb[1])

@@ -93,10 +93,11 @@ class Starter:
     async def power_on(self) -> Guest:
         """Start a QEMU on the disks that it has. It is ready if its session `has_greeted`."""
         async with self._node.starting:
-            guest = await self.new_guest(self._blank)
+            blank = self._blank
+            guest = await self.new_guest(blank.memory if blank else None, bool(blank))
             async with guest.booting(self.deadline(), self.spec.boot_timeout):
-                if self._blank:
-                    await guest.qemu.resume(self._blank.state)
+                if blank:
+                    await guest.qemu.resume(blank.state)
                     await guest.watch(guest.greet())
                     await guest.configure(is_clone=True)
                 else:
@@ -108,12 +109,12 @@ class Starter:
         self.identity = Identity(saved.machine_id, saved.clock_offset)
         await self._open_storage(laid_out(self.spec, self.qemu, 0, False), saved)
 
-    async def new_guest(self, image: WarmImage | None = None, is_incoming: bool = False) -> Guest:
+    async def new_guest(self, memory: int | None = None, is_incoming: bool = False) -> Guest:
         """Start a paused QEMU on its storage, in the place of any that runs."""
         await self.close_guest()
         node, resources = self._node, VmResources(self._node, self.storage, self._network)
         with resources.closed_on_failure():
-            await resources.attach(image, is_incoming)
+            await resources.attach(memory, is_incoming)
             name, cores = f"vclust-{node.job.id}-{vm_name(self._rank)}", self._slot.cores
             self.guest = Guest(node, self.qemu, resources, name, self.identity, self.console, cores)
         return self.guest
@@ -159,7 +160,7 @@ class Starter:
 
     async def _clone(self, spec: VmSpec, warm_image: WarmImage, deadline: float) -> bool:
         await self._open_storage(spec, warm_image)
-        guest = await self.new_guest(warm_image)
+        guest = await self.new_guest(warm_image.memory, is_incoming=True)
         # A clone that hangs leaves time for a cold boot, if that could be enough for one.
         spare = (deadline - asyncio.get_running_loop().time()) / 2
         if spare < _COLD_BOOT_SECONDS or spec in self._warm_images.proven:

@@ -40,8 +40,9 @@ class Rewinder:
         async with self._node.starting:
             await snapshot.put_disks_back(starter.storage)
             if not snapshot.state.is_off:
-                guest = await starter.new_guest(is_incoming=True)
-                await guest.qemu.load(partial(_send, snapshot.memory))
+                memory = await snapshot.mapped_memory(starter.spec)
+                guest = await starter.new_guest(memory, is_incoming=True)
+                await guest.qemu.load(partial(_send, snapshot.stream))
 
     async def run(self) -> None:
         """Return once it takes commands, or is off as it was."""

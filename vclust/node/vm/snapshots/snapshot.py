@@ -1,14 +1,20 @@
 """One VM's part of a snapshot. Its files have no names, so they go with the node agent."""
 
+import mmap
+import os
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 from ....checkpoints.work import RankWork
 from ....model.states import VmState
-from ....system.files import copy_sparse, sync
+from ....system.debug_log import ignored
+from ....system.files import copy_sparse, is_in_memory, sync
 from ....system.loop import side_by_side
+from ....vm import scratch
 from ....vm.devices import VolumeDisk
+from ....vm.qemu.state_stream import split
+from ....vm.spec import VmSpec
 from ...rank import Node
 from ..starter import Starter
 from ..storage import VmStorage, unnamed_file
@@ -23,17 +29,27 @@ class VmSnapshot:
         self._volumes: dict[Path, Path] = {}  # each with its copy
         self.state = state
         self.clock_offset = starter.identity.clock_offset
-        self.memory = Path()  # QEMU's stream, unless the VM is off
+        self.stream = Path()  # QEMU's, unless the VM is off
+        self._memory: int | None = None  # the pages that have been taken out of it
         self.has_agent = False
         self.work = RankWork()
 
     @property
     def size(self) -> int:
-        files = *self._disks, *self._volumes.values(), self.memory
+        files = *self._disks, *self._volumes.values(), self.stream
         return sum(512 * it.stat().st_blocks for it in files if it.name)
 
     def new_file(self) -> Path:
         return unnamed_file(self._node, self._held)
+
+    async def mapped_memory(self, spec: VmSpec) -> int | None:
+        """A file for a new QEMU to map before it loads the stream, if it can use one."""
+        place = scratch.directory(self._node.settings)
+        # virtiofsd must share the memory. A file in memory would grow by each hole that is read.
+        if self._memory is None and not spec.uses_virtiofs and not is_in_memory(place):
+            with ignored(OSError):  # the disk is full, and the whole stream will do
+                await side_by_side([partial(self._split, spec.size.memory << 20)])
+        return self._memory
 
     async def copy_disks(self, storage: VmStorage) -> None:
         """No QEMU may write to them meanwhile."""
@@ -51,6 +67,17 @@ class VmSnapshot:
 
     def close(self) -> None:
         self._held.close()
+
+    def _split(self, size: int) -> None:
+        with ExitStack() as new, self.stream.open("r+b") as file:
+            memory = os.open(unnamed_file(self._node, new), os.O_RDWR)
+            new.callback(os.close, memory)
+            path = unnamed_file(self._node, new)
+            with path.open("wb") as rest:
+                split(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), memory, size, rest)
+            self._held.enter_context(new.pop_all())
+            self._memory, self.stream = memory, path
+            file.truncate(0)
 
 
 def _replace(volume: Path, copy: Path) -> None:

@@ -65,7 +65,7 @@ class Taker(WholeVmSaver):
         await self._guest.qemu.execute("stop")
 
     async def capture(self) -> None:
-        path = self.snapshot.memory = self.snapshot.new_file()
+        path = self.snapshot.stream = self.snapshot.new_file()
         async with self._guest.qemu.migrating(without_memory=False) as stream:
             stream.settimeout(self._stall_seconds)
             await uninterrupted(asyncio.to_thread(partial(self._receive, stream, path)))
