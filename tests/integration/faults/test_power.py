@@ -149,15 +149,18 @@ def test_a_vm_that_has_powered_off_or_lost_its_qemu_starts_again(vms):
 
 
 def test_a_kill_cuts_short_a_shutdown_that_a_guest_ignores(bare):
+    def boots():
+        return bare.sh("vclust console -l").out.split("Booting")[1:]
+
     bare.detach("quick")
-    eventually(lambda: bare.sh("vclust console -l").out.endswith("up"))
+    eventually(lambda: "up" in "".join(boots()))
     assert "has no agent" in bare.sh("vclust vm clock vm0 1", 2).err
     asking = bare.start("exec vclust vm shutdown vm0")
     eventually(lambda: "vm0 is shutting down" in bare.sh("vclust logs").out)
     bare.sh("vclust vm kill vm0")
     assert b"has not shut down" in asking.communicate(timeout=30)[1]
     bare.sh("vclust vm start vm0")
-    eventually(lambda: bare.sh("vclust console -l").out.count("up") >= 2)
+    eventually(lambda: len(boots()) == 2)
     bare.sh("vclust cancel")
 
 

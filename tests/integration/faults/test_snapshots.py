@@ -85,7 +85,7 @@ def test_a_volume_and_its_service_go_back_and_a_mount_does_not(owner):
     run(owner, "db", "echo 1 | tee /seed/rows /root-file /src/file")
     assert "the files in /src are the host's" in owner.sh("vclust snapshot take one").err
     run(owner, "db", "echo 2 | tee /seed/rows /root-file /src/file; sync")
-    owner.sh("vclust run -- poweroff", None)
+    owner.sh("vclust run -- /.vclust/bin/poweroff", None)
     eventually(lambda: states(owner) == ["off"])
     assert "/src are the host's, and have not gone back" in owner.sh("vclust rewind one").err
     assert run(owner, "db", f"{FROM_DISK}; cat /seed/rows /root-file /src/file") == ["1", "1", "2"]

@@ -11,9 +11,11 @@ from vclust.config.settings import Settings
 from vclust.images.blobs import Progress
 from vclust.model.errors import VclustError
 from vclust.model.stack.roster import Member, Roster
+from vclust.model.states import VmState
 from vclust.node.vm.rank import VmRank
-from vclust.node.vm.resources import VmResources
 from vclust.node.vm.saving.checkpoint import CheckpointSaver
+from vclust.node.vm.starter import Starter
+from vclust.node.vm.storage import VmStorage
 from vclust.vm.boot.cloud_init import UserData
 from vclust.vm.console import Console
 from vclust.vm.qemu.binary import Qemu
@@ -48,7 +50,7 @@ def node(tmp_path):
         settings=Settings(tmp_path / "local", *[tmp_path] * 5),
         children=SimpleNamespace(run=answering(None)),
         placement=SimpleNamespace(slots=[None], index_on_host=lambda _: 0),
-        plan=SimpleNamespace(saved=()),
+        plan=SimpleNamespace(saved=(), request=SimpleNamespace(boot_timeout=60)),
         tell=lambda _: None,
     )
 
@@ -71,22 +73,24 @@ def test_a_ranks_own_user_data_is_there_to_be_searched_for_mounts(node, spec, tm
     script = "#!/bin/sh\nmount -t 9p home /home\n"
     (tmp_path / "data-0").write_text(script)
     spec = spec.with_boot(user_data=UserData(file=f"{tmp_path}/data-%{{vm_rank}}"))
-    resources = VmResources(node, spec, 0, None)
-    asyncio.run(resources.attach())
-    resources.close()
-    assert resources.spec.user_data.content == script
+    storage = VmStorage(node, spec, 0)
+    asyncio.run(storage.open())
+    storage.close()
+    assert storage.spec.user_data.content == script
 
 
 def test_of_two_checkpoints_that_begin_at_one_moment_the_second_is_refused(node, spec):
     class Running(VmRank):
         async def _run(self):
             qemu = SimpleNamespace(execute=answering({}))
-            self._guest = SimpleNamespace(resources=SimpleNamespace(unmerged={}), qemu=qemu)
-            self._ready_without_agent("has no agent")
+            resources = SimpleNamespace(unmerged={})
+            self.starter.guest = SimpleNamespace(resources=resources, qemu=qemu, is_closed=False)
+            self._ready_without_agent("has no agent", VmState.RUNNING)
             await for_ever()
 
     async def begin_both():
-        vm = Running(node, 0, QEMU, spec, None, None)
+        vm = Running(node, 0, starter := Starter(node, 0, QEMU, spec, None, None))
+        starter.storage = None
         await asyncio.sleep(0)
         first, second = (CheckpointSaver(node, 0, vm, Progress(), None, False) for _ in range(2))
         async with first.reserved():
