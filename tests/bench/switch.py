@@ -143,7 +143,7 @@ def faults_as_measured(runs, scratch):
         for asked in (10, 30):
             with cluster.net.loss("vm0", asked):
                 found.append((f"net loss {asked}%, by ping", _lost(cluster), "%", asked))
-        for asked in (1, 10, 50):
+        for asked in (1, 10, 25):
             with cluster.net.rate("vm0", f"{asked}mbit"):
                 rate = _throughput(cluster, iperf3)
             found.append((f"net rate {asked}mbit, by iperf3", rate, "Mbit/s", asked))

@@ -21,8 +21,9 @@ from .switch import Port
 MAX_HELD_IN_LANE = 16 << 20
 MAX_HELD = 64 << 20
 OVERHEAD = 256  # the memory that a held frame takes besides its bytes
-# What waits for a rate is limited to the larger of these, as in a router.
-_BACKLOG_SECONDS = 0.1
+# What waits for a rate is limited to the larger of these. With less, the lane runs dry whenever
+# an emulated guest stalls.
+_BACKLOG_SECONDS = 0.5
 _BACKLOG_BITS = 8 * (16 << 10)
 
 
@@ -127,21 +128,23 @@ class Shaper:
         """Hold the frame, or drop it. One that `is_spared` has passed the lane's loss already."""
         is_cut, is_severed, loss, rate, delay = lane.treatment
         due, size = at, len(frame) + OVERHEAD
-        if not resolves_address(frame):
-            if is_cut or (loss and not is_spared and self._is_lost(loss, lane, frame)):
+        if resolves_address(frame):
+            is_cut, loss, rate, delay = is_severed, None, None, None
+        if is_cut or (loss and not is_spared and self._is_lost(loss, lane, frame)):
+            return
+        if lane.held + size > MAX_HELD_IN_LANE or self.held + size > MAX_HELD:
+            return
+        if rate:
+            if lane.free_at - at > max(_BACKLOG_SECONDS, _BACKLOG_BITS / rate.rate):
                 return
-            if rate:
-                if lane.free_at - at > max(_BACKLOG_SECONDS, _BACKLOG_BITS / rate.rate):
-                    return
-                due = lane.free_at = max(lane.free_at, at) + 8 * len(frame) / rate.rate
-            if delay:
-                due += delay.delay
-                if delay.jitter:
-                    due += delay.jitter * (2 * self._draw(delay, lane, frame) - 1)
-        if not is_severed and lane.held + size <= MAX_HELD_IN_LANE and self.held + size <= MAX_HELD:
-            lane.held += size
-            self.held += size
-            heapq.heappush(self._queue, _Held(due, next(self._turns), at, lane, frame, ports))
+            due = lane.free_at = max(lane.free_at, at) + 8 * len(frame) / rate.rate
+        if delay:
+            due += delay.delay
+            if delay.jitter:
+                due += delay.jitter * (2 * self._draw(delay, lane, frame) - 1)
+        lane.held += size
+        self.held += size
+        heapq.heappush(self._queue, _Held(due, next(self._turns), at, lane, frame, ports))
 
     def _is_lost(self, loss: NetFault, lane: _Lane, frame: bytes) -> bool:
         return 100 * self._draw(loss, lane, frame) < loss.percent

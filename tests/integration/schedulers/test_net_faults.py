@@ -1,8 +1,13 @@
 """Network faults across hosts, and their refusal on a site's kernel network."""
 
+import signal
+
 import pytest
 
 from tests.integration.faults.test_network import PRELUDE
+from tests.support.user import eventually
+
+pytestmark = pytest.mark.slow
 
 ACROSS = """
 assert round_trip("vm0", "vm1")
@@ -13,9 +18,6 @@ with net.delay("vm1", "300ms"), net.rate("vm0", "1mbit"), net.capture("across.pc
 """
 
 
-@pytest.mark.parametrize(
-    "either", [pytest.param("plain", marks=pytest.mark.slow), "site"], indirect=True
-)
 def test_faults_captures_and_top_span_hosts(either):
     lab = either
     job = lab.out("vclust alloc -d -N2 tiny:2")
@@ -26,7 +28,6 @@ def test_faults_captures_and_top_span_hosts(either):
     lab.sh(f"vclust cancel {job}")
 
 
-@pytest.mark.slow
 def test_a_kernel_network_refuses_faults_and_names_a_set_that_takes_them(site):
     advice = "kernel network. Start the job with `--resource-set default`."
     job = site.out("vclust alloc -d -N2 --resource-set vxlan tiny:2")
@@ -46,3 +47,19 @@ def test_a_kernel_network_refuses_faults_and_names_a_set_that_takes_them(site):
     site.sh("vclust net partition vm0 vm1 && vclust ckpt with-faults")
     assert advice in site.sh("vclust alloc -r with-faults --resource-set vxlan -- true", 125).stderr
     site.sh("rm -r with-faults")
+
+
+def test_a_change_that_a_stopped_host_has_not_confirmed_is_shown_and_seen_through(site):
+    job = site.out("vclust alloc -d -N2 tiny:2")
+    (agent,) = site.processes(site.job(job)["vms"][1]["host"], "-m vclust.node", "remote")[-1:]
+    agent.suspend()
+    try:
+        client = site.start("exec vclust net partition vm0 vm1")
+        eventually(lambda: "has not confirmed" in site.sh("vclust net show").stderr)
+        site.client("net", "partition").send_signal(signal.SIGINT)
+        site.finish(client, None)
+    finally:
+        agent.resume()
+    eventually(lambda: not site.sh("vclust net show").stderr)
+    site.python(PRELUDE + "assert is_cut('vm0', 'vm1') and echoes('vm1') == 0")
+    site.sh(f"vclust cancel {job}")

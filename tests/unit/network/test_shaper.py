@@ -144,7 +144,15 @@ def test_a_rate_is_the_senders_or_with_receivers_each_links(to, each):
             net.send(0, receiver, size=1000)
         net.run(0.00049)
     assert sum(len(it) for it in net.run(0)) == pytest.approx(2 * each * 0.98, 0.01)
-    assert max(at for got in net.run() for at in got.values()) == pytest.approx(0.98 + 0.1, 0.01)
+    assert max(at for got in net.run() for at in got.values()) == pytest.approx(0.98 + 0.5, 0.01)
+
+
+def test_frames_that_find_no_room_take_none_of_the_rate():
+    net = Net(fault("rate", 0, rate=8 * 10**9))
+    for _ in range(10):
+        net.send(0, 1, count=500, size=50_000)
+        net.run(0.01)
+    assert len(net.run(0)[1]) == pytest.approx(2000, 0.01)
 
 
 def test_a_change_holds_for_frames_that_wait():

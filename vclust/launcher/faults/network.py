@@ -42,6 +42,7 @@ class NetFaults:
         self._version = self._restarts = 0
         self._confirmed: dict[str, int] = {}  # each host's version
         self._catching_up: set[str] = set()
+        self._sendings: set[asyncio.Future[list[VclustError | None]]] = set()
 
     async def answer(self, call: NetCalls, send_update: SendUpdate) -> object:
         """A change is seen through, also if its client leaves."""
@@ -53,6 +54,8 @@ class NetFaults:
             case net_calls.HealFaults():
                 await uninterrupted(self._heal(call))
             case net_calls.ShowFaults():
+                if self._sendings:  # a host is not behind while a change is merely on its way
+                    await asyncio.wait(self._sendings, timeout=_RETRY_SECONDS)
                 behind = filter(self._is_behind, self._launcher.placement.hosts)
                 return net_calls.FaultsInForce(self.faults, tuple(behind))
             case net_calls.OpenCapture(ranks):
@@ -146,7 +149,9 @@ class NetFaults:
         every, left_out = self._launcher.placement.hosts, set(silent)
         self._confirmed = dict.fromkeys(every, 0) | self._confirmed
         hosts = [host for host in every if host not in left_out]
-        outcomes = await asyncio.gather(*map(self._send, hosts))
+        self._sendings.add(sending := asyncio.gather(*map(self._send, hosts)))
+        sending.add_done_callback(self._sendings.discard)
+        outcomes = await sending
         errors = {host: error for host, error in zip(hosts, outcomes, strict=True) if error}
         for host in (left_out | errors.keys()) - self._catching_up:
             self._catching_up.add(host)
