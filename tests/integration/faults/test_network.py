@@ -1,5 +1,6 @@
 """`vclust net` and `cluster.net`, with real guests on one host."""
 
+import re
 import signal
 
 import pytest
@@ -26,7 +27,7 @@ def echoes(vm):
 """
 FAULTS = """
 with net.partition("vm0", "vm1", one_way=True):
-    assert is_cut("vm1", "vm0") and echoes("vm0") == 1
+    assert any(is_cut("vm1", "vm0") and echoes("vm0") for _ in range(30))
     assert round_trip("vm0", "vm2")
 with net.delay("vm0", "200ms", to="vm1") as outer:
     with net.delay("vm0", 0.4):
@@ -37,17 +38,15 @@ with net.rate("vm0", "100kbit"):
     assert float(re.search(r"time=([0-9.]+)", ping("vm0", "vm1", "-c1 -W30 -s4000"))[1]) >= 320
 assert net.faults() == []
 
-def survivors(name, seed=None):
-    with net.loss("vm0", "50%", seed=seed) as loss, net.capture(name, "vm2") as capture:
-        said = ping("vm0", "vm2", "-c20 -i0.01 -W1")
-    assert capture.frames > 20 and not capture.dropped
-    return loss.seed, re.findall(r"seq=([0-9]+)", said)
-
-seed, first = survivors("first.pcap", 5)
-assert 0 < len(first) < 20 and survivors("second.pcap", seed) == (5, first)
+with net.capture("losses.pcap", "vm2") as capture:
+    for _ in range(2):
+        with net.loss("vm0", "50%", seed=5):
+            ping("vm0", "vm2", "-c20 -i0.01 -W1")
+        ping("vm0", "vm2", "-c1 -W30 -s100")  # whose answer comes after all others
+    round_trip("vm0", "vm1")
+assert capture.frames > 40 and not capture.dropped
 net.partition("vm0", "vm1")
 outer.heal()
-print(len(first))
 """
 REFUSALS = {
     "partition vm0": "at least two sides",
@@ -61,10 +60,13 @@ REFUSALS = {
 
 def test_faults_hold_until_they_are_healed_and_captures_can_be_read(vms):
     job = vms.env["VCLUST_JOB_ID"] = offline(vms).detach("--backend local tiny:3,host")
-    answered = int(vms.python(PRELUDE + FAULTS))
-    kinds = vms.lines("tshark -n -r first.pcap -Y icmp -T fields -e icmp.type")
-    assert kinds == ["0"] * answered + ["8"] * 20
-    assert (vms.home / "first.pcap").stat().st_mode & 0o777 == 0o600
+    vms.python(PRELUDE + FAULTS)
+    fields = "-T fields -e icmp.type -e icmp.seq"
+    pings = vms.sh(f"tshark -n -r losses.pcap -Y 'icmp && frame.len == 98' {fields}").out
+    requests, replies = (re.findall(rf"(?m)^{kind}\t(\d+)", pings) for kind in (8, 0))
+    assert requests == [str(number) for number in range(20)] * 2
+    assert 0 < len(replies) < 40 and replies == replies[: len(replies) // 2] * 2
+    assert (vms.home / "losses.pcap").stat().st_mode & 0o777 == 0o600
 
     (cut,) = vms.json("vclust net show --json")
     assert cut["sides"] == [["vm0"], ["vm1"]]

@@ -19,27 +19,30 @@ vclust service start spin -w vm2 -- sh -c 'while :; do :; done'
 
 
 def test_each_kind_of_rank_is_measured_also_when_it_hangs_or_is_off(vms):
-    def top():
-        return vms.json("vclust top --json --interval 0.2")
+    def top_once(is_so):
+        command = "vclust top --json --interval 0.1"
+        return eventually(lambda: is_so(*(found := vms.json(command))) and found)
 
     job = vms.env["VCLUST_JOB_ID"] = offline(vms).detach(
         "--backend local --disk 64M:/d tiny:2,host"
     )
     vms.sh(WORK)
-    busy, other, host = top()
+    busy, other, host = top_once(
+        lambda a, b, c: a["disk_read_bytes"] and b["disk_read_bytes"] and c["cpu_percent"]
+    )
     assert busy["disk_written_bytes"] >= 4 << 20 > other["disk_written_bytes"]
     assert busy["net_sent_bytes"] > 100_000 > busy["net_received_bytes"] > 50_000
     assert busy["resident_bytes"] > 4 << 20
-    assert host["cpu_percent"] > 0 and host["net_sent_bytes"] is None
+    assert host["net_sent_bytes"] is None
     vms.sh("vclust service stop spin -w vm2; vclust run -w vm1 -- poweroff -f", None)
     eventually(lambda: not processes(f"vclust-{job}-vm1"))
 
     (qemu,) = processes(f"vclust-{job}-vm0")
     qemu.suspend()
-    hung, off, _ = top()
+    hung, off, _ = top_once(lambda a, b, c: b["state"] == "off")
     qemu.resume()
     assert hung["disk_written_bytes"] is None and hung["cpu_seconds"] > 0
-    assert (off["state"], off["cpu_seconds"]) == ("off", None)
+    assert off["cpu_seconds"] is None
     assert vms.sh("vclust top --interval 0.1").out.splitlines()[2].split()[3:5] == ["off", "-"]
 
     for key, status in (("q", 0), ("\x03", 130)):
