@@ -36,6 +36,8 @@ async def write_dump(
         )
     resumed = qemu.expect("RESUME")
     try:
+        if (await qemu.execute("query-dump"))["status"] == "active":
+            raise VclustError("the VM is being dumped already.", "Try again when that is done.")
         was_running = (await qemu.execute("query-status"))["running"]
         with os_errors_as(VclustError, f"cannot write in {path.parent}"):
             await _receive(qemu, path, call.offset, send_update)
