@@ -50,11 +50,8 @@ async def measure(
 
 def _guest_of(rank: Rank) -> Guest | None:
     """None if it is off, or no VM."""
-    if isinstance(rank, VmRank):
-        with ignored(AssertionError):  # it has no guest yet
-            guest, _ = rank.present()
-            return None if guest.is_closed else guest
-    return None
+    guest = rank.starter.guest if isinstance(rank, VmRank) else None
+    return guest if guest and not guest.is_closed else None
 
 
 async def _disks_of(guests: Mapping[int, Guest]) -> dict[int, tuple[int, int]]:

@@ -124,7 +124,7 @@ def test_the_plugin_loads_nothing_in_other_projects(user):
 def test_each_worker_of_xdist_has_a_cluster_and_volumes_of_its_own(owner):
     owner.compose(STACK)
     owner.write("test_workers.py", WORKERS)
-    assert "6 passed" in owner.sh(f"{PYTEST} -n2 test_workers.py", timeout=280).out
+    assert "6 passed" in owner.sh(f"{PYTEST} -n2 --basetemp=tmp test_workers.py", timeout=280).out
     assert len({*(owner.home / "jobs").read_text().split()}) == 2
     assert owner.json("vclust volume list --json") == []
 

@@ -76,6 +76,17 @@ def test_a_checkpoint_on_nfs_is_restored_on_other_hosts(lab):
     assert sorted(said.splitlines()) == ["vm0: vm0", "vm1: vm1"]
 
 
+def test_guests_under_kvm_are_rewound_and_started_again(lab):
+    job = lab.out("vclust alloc --detach -w b tiny:2")
+    lab.sh(f"vclust run -j {job} -- sh -c 'hostname >/note'; vclust snapshot take -j {job} one")
+    lab.sh(f"vclust vm kill -j {job} vm1 && vclust vm start -j {job} vm1")
+    check = f"vclust run -j {job} -- sh -ec 'cat /note; rm /note; sleep 1; ping -c1 -W60 vm0 >&-'"
+    for _ in range(2):
+        said = lab.out(f"vclust rewind -j {job} one && {check}")
+        assert sorted(said.splitlines()) == ["vm0: vm0", "vm1: vm1"]
+    lab.sh(f"vclust cancel {job}")
+
+
 def test_tasks_on_two_hosts_share_a_log_on_nfs_and_are_resumed_from_it(lab):
     cases = "".join(f"echo {number}; sleep 1\n" for number in range(1, 9))
     lab.sh("rm -rf sweep.jsonl*; cat >cases", feed=cases)

@@ -33,6 +33,9 @@ def test_an_exported_tiny_and_a_checkpoint_with_a_mount(imaged, old):
     found = imaged.sh(f"vclust run -w vm1 -- sh -ec '{facts}'").out
     assert (found, (imaged.home / "shared/log").read_text()) == ("kept\ntext\n1\n", "\n")
     imaged.sh("echo 'exit 3 &>/log' | vclust task submit --wait --from -", 1)
+    imaged.sh("vclust vm clock vm0 -9000d && vclust snapshot take one && vclust vm kill vm0")
+    year = "vclust rewind one && vclust run -w vm0 -- date +%Y"
+    assert imaged.sh(year).out == imaged.sh("date -ud '9000 days ago' +%Y").out
     imaged.sh("vclust cp job vm0: && vclust ckpt ck")
     assert "written by a later vclust" in old("vclust alloc -r ck -- true", status=2).err
     assert imaged.sh("vclust alloc -r ck -- vclust run -w vm0 -- cat /memory").out == "kept\n"

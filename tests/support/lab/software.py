@@ -39,7 +39,7 @@ def prepare():
     env = os.environ | {"XDG_CACHE_HOME": str(CACHE), "VCLUST_LOCAL_DIR": str(STORE / "local")}
     for argv in (
         *[[sys.executable, "-m", "venv", INSTALLATION]] * (not (INSTALLATION / "bin/pip").exists()),
-        [python, "-m", "pip", "install", "-qq", "--use-pep517", f"{CHECKOUT}[drmaa]"],
+        [python, "-m", "pip", "install", "-qq", "--use-pep517", f"{CHECKOUT}[drmaa]", "pytest"],
         [python, "-I", "-c", _MAKE_IMAGE],
     ):
         subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=2, env=env, cwd="/", check=True)

@@ -12,22 +12,12 @@ from ...model.net import units
 from ...model.net.fault import NetFault
 from ...system import signals
 from .. import options
-from ..job_selection import ready_job
+from ..job_selection import complete_vm, ready_job, vms_argument
 from ..output.messages import TerminalReporter, say
 from ..output.tables import print_json, print_table
 
-
-def _complete_vms(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
-    from ...client.net.completion import vm_words
-
-    earlier, comma, last = begun.rpartition(",")
-    words = vm_words(ctx.meta.get("job_id"), ctx.meta.get("job_name"))
-    return [earlier + comma + word for word in words if word.startswith(last)]
-
-
-_senders = click.argument("vms", shell_complete=_complete_vms)
 _to = click.option(
-    "--to", metavar="VMS", shell_complete=_complete_vms, help="Only what they send to these."
+    "--to", metavar="VMS", shell_complete=complete_vm, help="Only what they send to these."
 )
 _seed = click.option(
     "--seed", type=int, metavar="N", help="Repeat the random choices of this seed [a new one]."
@@ -61,9 +51,7 @@ def net() -> None:
 
 
 @net.command()
-@click.argument(
-    "sides", metavar="VMS VMS...", nargs=-1, required=True, shell_complete=_complete_vms
-)
+@click.argument("sides", metavar="VMS VMS...", nargs=-1, required=True, shell_complete=complete_vm)
 @click.option("--one-way", is_flag=True, help="Cut only what the first side sends to the second.")
 @_making
 def partition(sides: tuple[str, ...], one_way: bool, as_json: bool) -> None:
@@ -77,7 +65,7 @@ def partition(sides: tuple[str, ...], one_way: bool, as_json: bool) -> None:
 
 
 @net.command()
-@_senders
+@vms_argument
 @click.argument("time")
 @click.option(
     "--jitter",
@@ -97,7 +85,7 @@ def delay(
 
 
 @net.command()
-@_senders
+@vms_argument
 @click.argument("percent")
 @_to
 @_seed
@@ -109,7 +97,7 @@ def loss(vms: str, percent: str, to: str | None, seed: int | None, as_json: bool
 
 
 @net.command()
-@_senders
+@vms_argument
 @click.argument("speed", metavar="RATE")
 @_to
 @_making
@@ -150,7 +138,7 @@ def show(as_json: bool) -> None:
     "targets",
     metavar="VMS",
     multiple=True,
-    shell_complete=_complete_vms,
+    shell_complete=complete_vm,
     help="Only what these send or are sent.",
 )
 @options.selection

@@ -1,5 +1,6 @@
 """Has hosts switch their VMs' power and skew their clocks, and waits until the job shows it."""
 
+import asyncio
 from typing import TYPE_CHECKING
 
 from ...jobs.vm_sets import fold
@@ -12,6 +13,7 @@ from ...system.debug_log import ignored
 if TYPE_CHECKING:
     from ..launcher import Launcher
 
+_MENDING_SECONDS = 3
 _DOING = {
     Verb.KILL: "killing",
     Verb.SHUT_DOWN: "shutting down",
@@ -40,12 +42,17 @@ async def answer(launcher: "Launcher", call: PowerCalls, reporter: Reporter) -> 
 
 async def mend_for_end(launcher: "Launcher") -> None:
     """Let all services hear that they are to stop, and reach their volumes meanwhile."""
-    with ignored(VclustError):
-        await launcher.net.put_back(())
-    ranks = range(launcher.job.vm_count)
-    if paused := [it for it in ranks if launcher.vm_states.of(it) is VmState.PAUSED]:
+
+    async def mend() -> None:
+        with ignored(VclustError):
+            await launcher.net.put_back(())
         with ignored(VclustError):
             await launcher.links.ask(SwitchPower(paused, Verb.RESUME), "", Reporter())
+
+    ranks = range(launcher.job.vm_count)
+    paused = [it for it in ranks if launcher.vm_states.of(it) is VmState.PAUSED]
+    if paused or launcher.net.faults:  # a host that is late does the same by itself
+        await asyncio.wait([asyncio.create_task(mend())], timeout=_MENDING_SECONDS)
 
 
 async def _switch(launcher: "Launcher", call: SwitchPower, reporter: Reporter) -> None:
