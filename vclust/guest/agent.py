@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import time
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,7 +16,7 @@ from .process import Process
 from .process_tree import has_child, signal_children
 from .programs import BUSYBOX
 from .setup import mounts
-from .setup.machine import Machine, configure
+from .setup.machine import Machine, configure, set_clock
 from .wire import Kind, Payload
 
 # What busybox's halt, poweroff and reboot send to process 1. TERM also stops a service.
@@ -71,7 +70,7 @@ class Agent:
         elif kind is Kind.PING:
             self._link.send(kind)
         elif kind is Kind.CLOCK and self._in_vm:
-            time.clock_settime(time.CLOCK_REALTIME, wire.decode(payload)["time"])
+            set_clock(**wire.decode(payload))
         elif kind is Kind.HOLD:
             for running in self._channels.values():
                 running.hold()

@@ -42,7 +42,7 @@ class Kind(IntEnum):
     LEAVING = 8  # the guest is about to reboot or power off
     PING = 12  # echoed by the guest agent, and by a client once it has dealt with all before it
     HOLD = 13  # echoed: from then on, each running command sends nothing until its RESUME
-    CLOCK = 14  # JSON: the time that a VM's clock is to show
+    CLOCK = 14  # JSON: the time that a VM's clock is to show, and any new random seed
     SYNC = 0xF5  # a nonce, echoed: finds the start of a frame again after a reboot
     # Towards a command.
     START = 16  # JSON: window, command; is_same_caller, in place of the last caller_env again

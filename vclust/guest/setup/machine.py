@@ -90,6 +90,14 @@ def configure(machine: Machine) -> None:
         write(_CONFIGURED, "")
 
 
+def set_clock(now: float, seed: str) -> None:
+    """All that a VM needs after a pause. After a rewind it also gets a `seed`."""
+    time.clock_settime(time.CLOCK_REALTIME, now)
+    if seed:
+        with suppress(OSError):  # a user may have removed /dev/urandom
+            _reseed(bytes.fromhex(seed), required=False)
+
+
 def _name(machine: Machine) -> None:
     own = machine.own_names or [hostname(machine.rank)]
     hosts = "127.0.0.1 localhost\n::1 localhost\n"

@@ -234,10 +234,11 @@ class Session:
         resuming.on_end = on_end
         return resuming
 
-    async def set_clock(self) -> None:
+    async def set_clock(self, reseeds: bool = False) -> None:
         """Return once later commands are sure to find the guest's clock set."""
         if self._is_current:
-            self._link.send(Kind.CLOCK, 0, wire.encode({"time": self.clock()}))
+            seed = os.urandom(64).hex() if reseeds else ""
+            self._link.send(Kind.CLOCK, 0, wire.encode({"now": self.clock(), "seed": seed}))
         else:
             await self.resume().error_text()
 

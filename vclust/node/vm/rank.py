@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from ...checkpoints.work import RankWork
 from ...guest.command import CONSOLE, Command, Result
 from ...model.definition import vm_name
 from ...model.errors import VclustError
@@ -134,17 +133,8 @@ class VmRank(Rank):
         is_ready = guest.session.has_greeted
         await self.follow(guest, partial(self._serve if is_ready else self._boot, guest))
 
-    async def wake(
-        self, guest: Guest, has_agent: bool, work: RankWork, state: VmState, ends: bool = False
-    ) -> None:
-        """A life from a state that its QEMU has loaded. It `ends` commands that have no client."""
-        async with self._node.starting:
-            await guest.qemu.execute("cont")
-            async with guest.booting(self.starter.deadline(), guest.spec.boot_timeout):
-                if has_agent:
-                    guest.session.expect(work.channels)
-                    await guest.watch(guest.greet())
-                    await guest.configure(is_restored=True, ends_commands=ends)
+    async def go_on(self, guest: Guest, has_agent: bool, state: VmState) -> None:
+        """The rest of a life that has begun from a saved state."""
         self._is_to_pause = state is VmState.PAUSED
         await self.follow(guest, partial(self._serve, guest, has_agent))
 

@@ -8,6 +8,7 @@ import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from enum import Enum, auto
+from pathlib import Path
 from typing import Any
 
 from qemu.qmp import QMPClient, QMPError
@@ -24,6 +25,7 @@ logging.getLogger("qemu.qmp").addHandler(logging.NullHandler())
 _EXIT_SECONDS = 3
 _FAULTS = ("internal-error", "io-error", "guest-panicked", "watchdog")
 _UNPLUGGED = b"is not connected to host network"  # its warning about a card that is meant to be so
+_MIGRATION_ENDS = ("completed", "failed", "cancelled")
 _UNLIMITED = 1 << 40
 
 
@@ -129,6 +131,25 @@ class QemuProcess:
             while data := await self._loop.sock_recv(stream, 1 << 20):
                 state += data
         return bytes(state)
+
+    async def save_to(self, path: Path, has_file_uri: bool, stall_seconds: float) -> None:
+        """Have QEMU itself write a paused VM's state to that file, and flush its disks."""
+        await self.throttle(False)
+        await self._expect_migration(without_memory=False)
+        if not has_file_uri:  # later QEMUs take no file as a descriptor
+            with path.open("wb") as file:
+                await self._hand_over(file.fileno())
+        await self.execute("migrate", uri=f"file:{path}" if has_file_uri else "fd:state")
+        ending, size = asyncio.create_task(self._migration_end()), 0
+        try:
+            while not (await asyncio.wait([ending], timeout=stall_seconds))[0]:
+                if size == (size := path.stat().st_size):
+                    raise QemuFailed(f"QEMU has written nothing for {stall_seconds:g} s.")
+            ending.result()
+        finally:
+            if ending.cancel():
+                await self.execute("migrate_cancel")
+                await asyncio.wait([self._migrated], timeout=_EXIT_SECONDS)
 
     @asynccontextmanager
     async def migrating(self, without_memory: bool) -> AsyncIterator[socket.socket]:
@@ -247,7 +268,7 @@ class QemuProcess:
             for name, wanted, future in self._expected:
                 if name == event["event"] and wanted.items() <= data.items():
                     future.set_result(data)
-            if event["event"] == "MIGRATION" and data["status"] in ("completed", "failed"):
+            if event["event"] == "MIGRATION" and data["status"] in _MIGRATION_ENDS:
                 if not self._migrated.done():
                     self._migrated.set_result(data["status"])
             elif event["event"] == "VSERPORT_CHANGE" and data["id"] == "port" and not data["open"]:
@@ -275,15 +296,22 @@ class QemuProcess:
                 stream.shutdown(socket.SHUT_WR)
             await self._migration_end()
 
-    async def _migration_stream(self, without_memory: bool) -> socket.socket:
+    async def _expect_migration(self, without_memory: bool) -> None:
         self._migrated = self._loop.create_future()
         states = {"x-ignore-shared": without_memory, "events": True}
         wanted = [{"capability": name, "state": state} for name, state in states.items()]
         await self.execute("migrate-set-capabilities", capabilities=wanted)
-        ours, theirs = socket.socketpair()
-        with theirs, ignored(QMPError, OSError):  # then the next command fails, and says why
-            self._qmp.send_fd_scm(theirs.fileno())
+
+    async def _hand_over(self, fd: int) -> None:
+        with ignored(QMPError, OSError):  # then the next command fails, and says why
+            self._qmp.send_fd_scm(fd)
         await self.execute("getfd", fdname="state")
+
+    async def _migration_stream(self, without_memory: bool) -> socket.socket:
+        await self._expect_migration(without_memory)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            await self._hand_over(theirs.fileno())
         widen(ours.fileno())
         ours.setblocking(False)
         return ours

@@ -41,8 +41,14 @@ async def restore(node: Node, rank: int, vm: VmRank) -> None:
     node.tell(Loaded(rank))
     await guest.watch(node.all_loaded.wait())
     restored.take_up(node, rank, vm)
-    work = node.plan.work_of(rank)
-    await vm.wake(guest, saved.has_agent, work, saved.state, node.plan.ends_commands)
+    async with node.starting:
+        await guest.qemu.execute("cont")
+        async with guest.booting(starter.deadline(), guest.spec.boot_timeout):
+            if saved.has_agent:
+                guest.session.expect(node.plan.work_of(rank).channels)
+                await guest.watch(guest.greet())
+                await guest.configure(is_restored=True, ends_commands=node.plan.ends_commands)
+    await vm.go_on(guest, saved.has_agent, saved.state)
 
 
 async def _load(node: Node, rank: int, saved: SavedVm, starter: Starter) -> Guest | None:

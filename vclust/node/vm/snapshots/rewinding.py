@@ -7,7 +7,7 @@ from pathlib import Path
 from ....model.errors import VclustError
 from ....model.service import rewind_mark
 from ....model.states import VmState
-from ....vm.devices import Drive
+from ....vm.devices import Drive, Share
 from ...commands.restored import take_up_services
 from ...rank import Node
 from ..rank import VmRank
@@ -52,8 +52,7 @@ class Rewinder:
         if snapshot.state.is_off:
             await vm.leave_off(snapshot.state, "was off in the snapshot", is_earlier=True)
             return
-        facts = vm.present()[0], snapshot.has_agent, snapshot.work, snapshot.state
-        vm.begin_life(partial(vm.wake, *facts))
+        vm.begin_life(self._wake)
         await vm.await_change(count)
         if vm.state is not snapshot.state:
             raise VclustError(f"{vm.name} {vm.reason.rstrip('.')}.")
@@ -63,6 +62,20 @@ class Rewinder:
         if self._is_between:
             self._is_between = False
             await self._vm.leave_off(VmState.KILLED, "was left off by a rewind that failed")
+
+    async def _wake(self) -> None:
+        vm, snapshot = self._vm, self._snapshot
+        guest, _ = vm.present()
+        await guest.qemu.execute("cont")
+        async with guest.booting(vm.starter.deadline(), guest.spec.boot_timeout):
+            if snapshot.has_agent:
+                guest.session.expect(snapshot.work.channels)
+                await guest.watch(guest.greet())
+                if guest.spec.all(Share) or not guest.session.can_keep_commands:
+                    await guest.configure(is_restored=True)
+                else:  # nothing else has changed, and an emulated guest saves much time
+                    await guest.session.set_clock(reseeds=True)
+        await vm.go_on(guest, snapshot.has_agent, snapshot.state)
 
 
 def _send(path: Path, stream: socket.socket) -> None:

@@ -1,22 +1,23 @@
 """Takes one VM through the steps of a snapshot."""
 
-import asyncio
-import socket
-from functools import partial
-from pathlib import Path
+import errno
+import os
+import shutil
 
 from ....checkpoints.work import RankWork
 from ....images.blobs import Progress
 from ....model.errors import UsageError
 from ....system.loop import uninterrupted
 from ....vm.devices import Drive, VolumeDisk
+from ....vm.qemu.process import QemuFailed
 from ...rank import Node
 from ..rank import VmRank
 from ..saving import disks
 from ..saving.whole import OffVmSaver, WholeVmSaver
 from .snapshot import VmSnapshot
 
-_CHUNK = 1 << 20
+_HAS_FILE_URI = (8, 2)
+_FULL = 1 << 20  # free bytes
 
 
 def taker_for(node: Node, rank: int, vm: VmRank, progress: Progress) -> "AnyTaker":
@@ -66,18 +67,14 @@ class Taker(WholeVmSaver):
 
     async def capture(self) -> None:
         path = self.snapshot.stream = self.snapshot.new_file()
-        async with self._guest.qemu.migrating(without_memory=False) as stream:
-            stream.settimeout(self._stall_seconds)
-            await uninterrupted(asyncio.to_thread(partial(self._receive, stream, path)))
+        has_file_uri = self._vm.starter.qemu.release >= _HAS_FILE_URI
+        try:
+            await self._guest.qemu.save_to(path, has_file_uri, self._stall_seconds)
+        except QemuFailed:
+            if shutil.disk_usage(path).free < _FULL:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
+            raise
         await self.snapshot.copy_disks(self._resources.storage)
-
-    def _receive(self, stream: socket.socket, path: Path) -> None:
-        view = memoryview(bytearray(_CHUNK))
-        with path.open("wb") as file:
-            while size := stream.recv_into(view):
-                if self._progress.abandoned.is_set():
-                    raise InterruptedError
-                self._progress.bytes += file.write(view[:size])
 
 
 AnyTaker = Taker | OffTaker
