@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def gdb_listener(node: Node, rank: int, spec: VmSpec) -> Iterator[tuple[list[str], list[int]]]:
+def debug_servers(node: Node, rank: int, spec: VmSpec) -> Iterator[tuple[list[str], list[int]]]:
     """The arguments and the descriptors that give each of the VM's QEMUs its servers.
 
     Those are the user's monitor, and gdb's server if the spec asks for it.

@@ -60,7 +60,7 @@ class VmResources:
             self.map_memory(memory, is_written=False)
         await self.storage.fill(copies)
         self._boot = self.storage.boot
-        self.fds += (*(layer.fd for layer in self.storage.layers), *self.storage.gdb[1])
+        self.fds += (*(layer.fd for layer in self.storage.layers), *self.storage.servers[1])
         self._backends = [self._open_backend(device) for device in self.spec.devices]
 
     def map_memory(self, fd: int, is_written: bool) -> None:
@@ -69,7 +69,7 @@ class VmResources:
 
     def command_line(self, qemu: Qemu, name: str) -> list[str]:
         spec = replace(self.spec, boot=self._boot)
-        argv = command_line(qemu, spec, name, self._backends, self._ram) + self.storage.gdb[0]
+        argv = command_line(qemu, spec, name, self._backends, self._ram) + self.storage.servers[0]
         return [*argv, "-incoming", "defer"] if self._is_incoming else argv
 
     def guard(self) -> AbstractContextManager[Callable[[], None] | None]:

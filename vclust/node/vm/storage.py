@@ -27,7 +27,7 @@ from ...vm.host_check import relocated
 from ...vm.spec import Boot, LayeredBoot, SavedVm, VmSpec
 from ...vm.warm import WarmImage
 from ..rank import Node
-from .debugging import gdb_listener
+from .debugging import debug_servers
 
 _SWITCH_MTU = 1500
 
@@ -50,7 +50,7 @@ class VmStorage:
         self.firmware_variables = Path()  # its own copy
         self.blank_disks: dict[int, Path] = {}  # by their indexes
         self.data_directories: list[str] = []  # of the host's, for hostfs
-        self.gdb: tuple[list[str], list[int]] = [], []  # QEMU's arguments and descriptors
+        self.servers: tuple[list[str], list[int]] = [], []  # for gdb and the monitor
         self.is_torn = False  # a rewind has put only a part of it back
 
     async def open(
@@ -78,7 +78,7 @@ class VmStorage:
             path = self.blank_disks[disk.index] = self._unnamed_file()
             self._unwritten.append(partial(_write_blank_disk, disk, path))
         if self.rank != BLANK:
-            self.gdb = self._held.enter_context(gdb_listener(self._node, self.rank, self.spec))
+            self.servers = self._held.enter_context(debug_servers(self._node, self.rank, self.spec))
 
     async def fill(self, beside: Sequence[Callable[[], None]] = ()) -> None:
         """Write what its disks start with, and do that other work meanwhile."""
