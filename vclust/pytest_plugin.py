@@ -1,18 +1,18 @@
 """The pytest plugin: options for `vclust.fixture`, and the report of a test that has failed.
 
-pytest loads it in every project, so it imports nothing else of vclust.
+pytest loads it in every project. So it imports nothing else of vclust, and suits any pytest.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any
 
 import pytest
 
-# By the name of each of a test's clusters: what gives the titles and the texts of its report.
-REPORTS = pytest.StashKey[dict[str, Callable[[], list[tuple[str, str]]]]]()
+# An attribute of a test: for each of its clusters, a function that gives titles and texts.
+REPORTS = "_vclust_reports"
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: "pytest.Parser") -> None:
     group = parser.getgroup("vclust")
     group.addoption(
         "--vclust-backend",
@@ -27,7 +27,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.hookimpl(hookwrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+def pytest_runtest_makereport(item: "pytest.Item") -> Generator[None, Any, None]:
     report = (yield).get_result()
-    for sections in item.stash.get(REPORTS, {}).values() if report.failed else ():
+    for sections in getattr(item, REPORTS, {}).values() if report.failed else ():
         report.sections += sections()

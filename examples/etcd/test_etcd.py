@@ -1,4 +1,5 @@
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,8 @@ def colour(vm):
 
 
 def leader(vms):
-    for _ in range(100):
+    deadline = time.monotonic() + 120
+    while time.monotonic() < deadline:
         for vm in vms:
             (answer,) = json.loads(vm.wait_until_succeeds("etcdctl endpoint status -w json"))
             if answer["Status"].get("leader") == answer["Status"]["header"]["member_id"]:

@@ -180,7 +180,7 @@ class Cluster(Controls):
         given = keywords(options, Surroundings) | {"pty": pty}
         spec = command_of(argv_of(words_of(command)), given)
         service = Service(name, spec, tuple(several(tags)), init, bool(core_dumps), settle)
-        return Services(*self._client).start(service, self._ranks(vms))
+        return Services(*self._client).start(service, self._ranks(vms), vms is None)
 
     def services(
         self,

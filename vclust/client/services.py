@@ -32,7 +32,7 @@ def _by_rank(services: list[ServiceInfo]) -> list[ServiceInfo]:
 
 
 class Services(LauncherClient):
-    def start(self, service: Service, ranks: Sequence[int]) -> list[ServiceInfo]:
+    def start(self, service: Service, ranks: Sequence[int], is_for_all: bool) -> list[ServiceInfo]:
         """Start a service. If it fails in some VMs, it goes on in the others."""
         name, tags = check_name(service.name), list(dict.fromkeys(map(check_tag, service.tags)))
         if len(tags) > MAX_TAGS:
@@ -41,7 +41,11 @@ class Services(LauncherClient):
         check_text(service.init)
         check_surroundings(service.command._replace(timeout=service.settle or None))
         service = replace(service, command=with_caller(service.command), tags=tuple(tags))
-        answers = self._ask_ranks(calls.StartService([*ranks], service))
+        answers = self._ask_ranks(calls.StartService([*ranks], service, is_for_all))
+        if not answers:
+            raise UsageError(f"{name} cannot start, as every VM is off or paused.")
+        if skipped := sorted({*ranks} - {it.rank for it in answers}):
+            self._reporter.notice(f"{fold(skipped)}: skipped, as off or paused")
         faults: dict[str, list[int]] = {}
         for answer in answers:
             faults.setdefault(answer.fault, []).append(answer.rank)

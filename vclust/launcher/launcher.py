@@ -177,12 +177,14 @@ class Launcher:
     async def show_changes(self, reports: Sequence[Reported]) -> None:
         """Return once the job's record and its events have those changes of its VMs."""
         await self.vm_states.catch_up(reports)
-        self._unpublished.append(published := asyncio.Event())
-        self._changed.set()
-        await within(_PUBLISHING_SECONDS, published)
+        if not self._life.ending:
+            self._unpublished.append(published := asyncio.Event())
+            self._changed.set()
+            await within(_PUBLISHING_SECONDS, published)
 
     def note_snapshots(self, count: int) -> None:
-        self._life.can_rewind = bool(count)
+        self._life.note_snapshots(count)
+        self._changed.set()
 
     def task_server(self) -> "TaskServer":
         if not self.tasks:
@@ -213,7 +215,7 @@ class Launcher:
                     self.net.faults = self.plan.faults
                     if self.conductor:
                         self.plan = replace(self.plan, echoes_services=self.conductor.is_work)
-                        await self.conductor.begin([vm.state for vm in self.plan.saved])
+                        await self.conductor.begin(self.plan.ranks_off)
                         ending.push_async_callback(self.conductor.close)
                     self._deadlines.note_news()
                     introduced = partial(server.open_port, self._directory, allocation.ports)
@@ -247,6 +249,7 @@ class Launcher:
             await self._deadlines.enforce()
             await self._publish()
         if self._life.ending:  # it may have come during the last publication
+            self.vm_states.note_ending()
             await self._publish()
 
     async def _publish(self) -> None:

@@ -12,7 +12,7 @@ from ..model.report import Reporter
 from ..model.stack.project import Project
 from ..model.stack.roster import Member, Roster
 from ..model.stack.startup import Phase, Startup
-from ..model.states import State, VmState
+from ..model.states import State
 from ..model.text import readable
 from ..protocol.calls import StopServices
 from ..protocol.events import ServiceChanged
@@ -38,7 +38,6 @@ class Conductor:
         ).labels()
         self._latest: dict[int, ServiceChanged] = {}
         self._has_restarted: set[int] = set()
-        self._held_back: list[int] = []  # ranks that were released before any agent could hear it
         self._has_last_word = False
         self.is_work = is_work
         self._output: ServiceOutput | None = None
@@ -55,20 +54,16 @@ class Conductor:
         first = [it for it in awaited if phases[it] is not Phase.WAITING] or awaited
         return f"waiting for {name_some([self._labels[it] for it in first])}" if first else ""
 
-    async def begin(self, saved: list[VmState]) -> None:
-        """`saved` has the VMs' states, if they are from a checkpoint."""
+    async def begin(self, ranks_off: list[int]) -> None:
         await asyncio.to_thread(self._directory.echoes_services.write, self.is_work, False)
         if self.is_work:
             self._output = ServiceOutput(self._directory.spool, self._labels)
-        for rank, state in enumerate(saved):
-            if state.is_off:
-                change = ServiceChanged(rank, Phase.STOPPED, is_earlier=True)
-                self._held_back = self.hear(change, may_end_job=not state.is_on_purpose)
+        self._startup.excuse(ranks_off)
 
-    def hear(self, change: ServiceChanged, may_end_job: bool = True) -> list[int]:
+    def hear(self, change: ServiceChanged) -> list[int]:
         """Return the ranks whose services may start now."""
         rank, startup, earlier = change.rank, self._startup, self._latest.get(change.rank)
-        self._latest[rank] = change
+        self._latest[rank], was_ready = change, startup.is_ready
         starting = startup.change(
             rank, change.phase, change.status, change.is_earlier, change.is_lasting
         )
@@ -80,9 +75,8 @@ class Conductor:
             return []
         if not change.is_earlier:
             self._report(change, earlier)
-        if may_end_job:
+        if not (change.is_earlier and was_ready):  # in a rewind, the others have yet to go back
             self._end_if_done(change)
-        starting, self._held_back = [*self._held_back, *starting], []
         return starting
 
     async def stop(self, agents: Agents, on_wait: Callable[[], Awaitable[None]]) -> None:

@@ -45,12 +45,15 @@ class VmStates:
         else:
             self._log.stall(crash.rank, crash.reason, crash.last_words)
 
+    def note_ending(self) -> None:
+        self._heard.set()
+
     async def catch_up(self, reports: Sequence[Reported]) -> None:
         """Wait for the changes that a call's answer has overtaken."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_LATE_SECONDS):
                 for report in reports:
-                    while self._counts.get(report.rank, 0) < report.count:
+                    while self._counts.get(report.rank, 0) < report.count and not self._life.ending:
                         self._heard.clear()
                         await self._heard.wait()
 

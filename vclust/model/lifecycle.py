@@ -72,7 +72,7 @@ class Lifecycle:
         self._booted: set[int] = set()
         self.gone: set[int] = set()  # they have powered off by themselves, or failed
         self._faults: dict[int, str] = {}
-        self.can_rewind = False  # it has a snapshot, and so a future without any VM that runs
+        self._can_rewind = False  # it has a snapshot, and so a future without any VM that runs
         self.unusual: dict[int, VmState] = {}
         self.pending = False
         self.ready = False  # its VMs are
@@ -115,7 +115,14 @@ class Lifecycle:
             return
         if state is VmState.FAILED or not self.ready:
             self._faults[rank] = f"{vm_name(rank)} {reason}"
-        if not self.ready or (len(self.gone) == self._vm_count and not self.can_rewind):
+        self._end_if_gone()
+
+    def note_snapshots(self, count: int) -> None:
+        self._can_rewind = bool(count)
+        self._end_if_gone()
+
+    def _end_if_gone(self) -> None:
+        if not self.ready or (len(self.gone) == self._vm_count and not self._can_rewind):
             powered_off = Ending(EndCause.POWERED_OFF, None, "its last VM powered off")
             self.end(failed([*self._faults.values()][-1]) if self._faults else powered_off)
 

@@ -77,7 +77,7 @@ class Shaper:
             lane = self._lane(old.sender, old.port) or _Lane(old.sender, old.port, UNTOUCHED)
             has_survived = lane.treatment.loss == old.treatment.loss
             self._admit(lane, held.frame, held.ports, held.arrived, has_survived)
-        self._release()
+        self._release(more_room=MAX_HELD)
 
     def restart_draws(self) -> None:
         self._draws.keep_only(())
@@ -154,7 +154,7 @@ class Shaper:
         link = lane.port.network, lane.sender, lane.port.sender, is_for_group(frame)
         return self._draws.draw(fault, link)
 
-    def _release(self) -> None:
+    def _release(self, more_room: int = 0) -> None:
         """Send all that is due, unless its QEMU, or one that it was meant for, has gone."""
         batches: dict[tuple[Port, int], list[bytes]] = defaultdict(list)
         now = self._loop.time()
@@ -170,7 +170,7 @@ class Shaper:
             for port in ports:
                 batches[port, lane.sender].append(frame)
         for (port, sender), frames in batches.items():
-            port.send(sender, frames)
+            port.send(sender, frames, more_room)
         self._set_timer()
 
     def _set_timer(self) -> None:

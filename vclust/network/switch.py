@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .shaper import Shaper
 
 _MAX_QUEUED = 1 << 20
+_MOST_READ, _LEAST_READ = 1 << 17, 1 << 11
 _MAX_ADDRESSES = 1 << 17
 _SENDER_MARK, _ERA_MARK = 1 << 31, 1 << 30
 _length_at = struct.Struct(">I").unpack_from
@@ -68,16 +69,18 @@ class Port:
     def mark_era(self) -> None:
         self._outbox.write((_ERA_MARK | self._switch.era).to_bytes(LENGTH))
 
-    def send(self, sender: int, runs: list[bytes]) -> None:
-        if self._outbox.pending < _MAX_QUEUED:  # else dropped, as any full switch does
+    def send(self, sender: int, runs: list[bytes], more_room: int = 0) -> None:
+        if self._outbox.pending < _MAX_QUEUED + more_room:  # else dropped, as any full switch does
             if self.is_trunk:
                 runs.insert(0, (_SENDER_MARK | sender).to_bytes(LENGTH))
             self._outbox.write(data := b"".join(runs))
             self.bytes_out += len(data)
 
     def _receive(self) -> None:
+        # Under faults, a flood is work for each frame and each port, while all others wait.
+        share = len(self._switch.ports) if self._switch.shaper else 1
         try:
-            data = os.read(self._fd, 1 << 17)
+            data = os.read(self._fd, max(_MOST_READ // share, _LEAST_READ))
         except BlockingIOError:
             return
         except OSError:

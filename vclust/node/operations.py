@@ -49,7 +49,10 @@ class Operations:
         node, ranks = self._node, {number: self._ranks[number] for number in call.ranks}
         match call:
             case calls.StartService(service=service):
-                starts = (services.start(node, *pair, service) for pair in ranks.items())
+                taken = [
+                    it for it in ranks.items() if not (call.is_for_all and it[1].reason_to_skip)
+                ]
+                starts = (services.start(node, *pair, service) for pair in taken)
                 return await each(starts, len(ranks))
             case calls.ListServices(names=names, tags=tags):
                 return [it.describe() for it in services.find(ranks.values(), names, tags)]

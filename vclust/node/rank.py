@@ -136,9 +136,7 @@ class Rank(ABC):
     @property
     def reason_to_skip(self) -> str:
         """Why a command for all VMs leaves it out, if it does."""
-        if self.state is VmState.PAUSED:
-            return "is paused"
-        return self._gone if self.state.is_on_purpose else ""
+        return ""
 
     def adapt(self, command: Command) -> Command:
         """The command with the environment that it gets in this rank."""

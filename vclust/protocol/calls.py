@@ -113,6 +113,7 @@ class ServiceStart(Message, frozen=True):
 
 class StartService(RankCall[ServiceStart], frozen=True):
     service: Service
+    is_for_all: bool = False  # and so not for VMs that are off or paused on purpose
 
 
 class ListServices(RankCall[ServiceInfo], frozen=True):

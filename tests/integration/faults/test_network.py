@@ -78,6 +78,9 @@ def test_faults_hold_until_they_are_healed_and_captures_can_be_read(vms):
     completing = "_VCLUST_COMPLETE=bash_complete COMP_WORDS='vclust net loss vm0,t' COMP_CWORD=3"
     assert vms.sh(f"{completing} vclust").out == "plain,vm0,tiny\n"
 
+    vms.write("notes", "mine")
+    assert "is no capture" in vms.sh("vclust net capture notes", 2).err
+    assert (vms.home / "notes").read_text() == "mine"
     capture = vms.start("exec vclust net capture - >all.pcap")
     assert b"capturing" in capture.stderr.readline()
     vms.sh("vclust net heal && vclust run -w vm0 -- ping -c1 -W30 vm1")

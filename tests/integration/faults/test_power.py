@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.support.guests import offline
-from tests.support.user import eventually, processes
+from tests.support.user import eventually, find, processes
 
 slow = pytest.mark.slow
 PANIC = "sh -c 'echo c >/proc/sysrq-trigger'"
@@ -43,7 +43,10 @@ def test_a_power_cut_keeps_what_was_synced_and_a_vm_comes_back_as_itself(vms):
     waiting.stdout.readline()
     vms.sh("vclust vm clock vm1 -1h")
     assert (skew(vms, "vm0"), skew(vms, "vm1")) == (0, -60)
-    run(vms, "vm1", "echo old >/data/file; sync; echo new >>/data/file; touch /memory")
+    script = "[ ! -e /memory ] || sleep 999; cat /data/file"
+    run(vms, "vm1", "mount -o remount,commit=600 /data; touch /memory")
+    tasks = [vms.sh(f"vclust task submit -w vm1 -- sh -c '{script}'").out.strip() for _ in "ab"]
+    run(vms, "vm1", "echo old >/data/file; sync; echo new >>/data/file")
     vms.sh("vclust vm kill vm1 && vclust vm kill vm1")
     assert (states(vms), len(processes("qemu-system"))) == (["running", "killed"], 1)
     assert b"the VM was killed" in waiting.communicate(timeout=30)[1]
@@ -52,15 +55,18 @@ def test_a_power_cut_keeps_what_was_synced_and_a_vm_comes_back_as_itself(vms):
     assert (plain.out, plain.err) == ("vm0: vm0\n", "vclust: vm1: skipped, as it was killed\n")
     assert "was killed" in vms.sh("vclust run -w vm1 -- true", 125).err
     assert "vclust vm start vm1" in vms.sh("vclust vm pause vm1", 125).err
-    task = vms.sh("vclust task submit -w vm1 -- cat /data/file").out.strip()
+    assert "vm1: skipped" in vms.sh("vclust service start --settle .1 idle -- sleep 999").err
+    vms.sh("vclust vm pause 'vm*' && vclust vm resume 'vm*'")
 
     vms.sh("vclust vm start vm1")
     assert run(vms, "vm1", f"{FACTS}; [ ! -e /memory ]") == before
     assert skew(vms, "vm1") == -60
-    assert vms.sh(f"vclust task wait {task} && vclust task output {task}").out == "old\n"
+    assert vms.sh(f"vclust task wait && vclust task output {','.join(tasks)}").out == "old\n" * 2
 
-    run(vms, "vm1", "echo new >>/data/file")
+    vms.sh("vclust task submit -w vm1 -- sleep 999")
     vms.sh("vclust vm shutdown vm1 && vclust vm kill vm0")
+    eventually(lambda: vms.json("vclust task list --json")[-1]["state"] == "pending")
+    vms.sh("vclust task cancel --all")
     assert states(vms) == ["killed", "shut-down"]
     assert "every VM is off" in vms.sh("vclust run -- true", 125).err
     events = vms.sh("vclust logs").out
@@ -128,11 +134,38 @@ def test_a_service_comes_back_with_its_vm_and_the_job_outlives_both(owner):
     assert [it["state"] for it in owner.json("vclust service list --json")] == ["waiting"]
     owner.sh("vclust vm start db")
     eventually(lambda: runs() == ["began", "began"])
-    owner.sh("vclust vm shutdown db && vclust vm start db")
+    stopping = owner.start("exec vclust vm shutdown db")
+    eventually(lambda: "is shutting down" in owner.sh("vclust logs").out)
+    owner.sh("vclust vm start db")
+    assert stopping.wait(30) == 0
     eventually(lambda: runs() == ["began", "began", "stopped", "began"])
     assert owner.job(job)["state"] == "running"
-    owner.sh("vclust vm pause db && vclust cancel")
+    owner.sh("vclust vm monitor db stop && vclust cancel")
     assert "drives may lack" not in owner.job(job)["reason"]
+
+
+@slow
+def test_a_killed_vms_service_is_still_awaited_after_a_checkpoint(owner):
+    owner.compose(STACK.replace("volumes: {", "  job: {<<: *base, command: 'true'}\nvolumes: {"))
+    owner.sh("vclust batch -f shop")
+    owner.sh("vclust vm kill db && vclust ckpt ck && vclust batch -r ck")
+    listed = owner.json("vclust service list --json")
+    assert [(it["name"], it["state"]) for it in listed] == [("db", "waiting"), ("job", "ended")]
+    owner.sh("vclust vm start db")
+    eventually(lambda: owner.json("vclust service list --json")[0]["state"] == "running")
+    owner.sh("vclust snapshot take one && vclust service stop db && vclust rewind one")
+    assert owner.json("vclust service list --json")[0]["state"] == "running"
+    owner.sh("vclust cancel")
+
+
+@slow
+def test_verbs_wait_for_a_checkpoint(vms):
+    offline(vms).detach("tiny:2")
+    saving = vms.start("exec vclust ckpt --continue ck")
+    eventually(lambda: find(vms.home, "files-*/.*"))
+    vms.sh("vclust vm kill vm1")
+    assert saving.wait(60) == 0
+    vms.sh("vclust cancel")
 
 
 @slow

@@ -50,6 +50,7 @@ def test_handles(cluster):
     with app.kill(), pytest.raises(vclust.CommandFailed, match="did not run: vm1 was killed"):
         app.fail("true")
     app.succeed("echo from an earlier test >/dev/console")
+    cluster.snapshot("own")
     cluster.submit("sleep 999")
 
 def test_that_fails(cluster):
@@ -63,7 +64,7 @@ def test_that_fails(cluster):
 
 def test_from_the_same_state(cluster):
     assert cluster["app"].succeed(FETCH) == "clean\\n"
-    assert cluster.net.faults() == []
+    assert (cluster.net.faults(), [it.name for it in cluster.snapshots()]) == ([], ["pytest"])
 """
 PLAIN = """
 import sys
@@ -133,7 +134,7 @@ def test_each_worker_of_xdist_has_a_cluster_and_volumes_of_its_own(owner):
 def test_an_ended_cluster_starts_anew_and_one_that_cannot_start_says_why(vms):
     offline(vms).write("test_ended.py", ENDED)
     report = vms.sh(f"{PYTEST} test_ended.py", 1).out
-    assert "2 passed, 2 errors" in report
+    assert "2 passed, 1 warning, 2 errors" in report
     assert report.count("\nthe cluster `missing` has failed to start: there is no") == 2
 
 

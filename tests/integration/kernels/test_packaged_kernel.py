@@ -128,10 +128,32 @@ def test_a_dump_that_is_interrupted_leaves_no_file_and_the_vm_runs_on(bare, numb
 
 def test_a_disk_with_its_own_boot_loader_takes_all_but_kernel_arguments(bare):
     assert "boot loader" in bare.sh("vclust alloc quick --append x", 2).err
-    bare.python(
-        "import vclust\n"
-        "with vclust.allocate('quick', gdb=True, on_panic='pause'):\n"
-        "    import subprocess\n"
-        "    subprocess.run('vclust vm dump vm0 core 2>said', shell=True, check=True)"
+    said = bare.python(
+        "import logging, sys, vclust\n"
+        "logging.basicConfig(stream=sys.stdout)\n"
+        "with vclust.allocate('quick', gdb=True, on_panic='pause') as cluster:\n"
+        "    cluster[0].dump('core')\n"
+        "    print(cluster[0].monitor('info status'), cluster.top(0.1)[0].state)"
     )
-    assert "only physical addresses" in (bare.home / "said").read_text()
+    assert "only physical addresses" in said
+    assert said.endswith("VM status: running\n running\n")
+
+
+@pytest.mark.slow
+def test_a_panic_in_the_first_boot_is_held_for_a_dump(vms):
+    started = offline(vms).sh("vclust alloc -d tiny --on-panic pause --append rdinit=/nothing")
+    assert "vm0 crashed, as its kernel panicked" in started.err
+    assert [vm["state"] for vm in vms.job(started.out)["vms"]] == ["panicked"]
+    vms.sh("vclust vm dump vm0 core && vclust cancel")
+    assert b"Kernel panic - not syncing" in (vms.home / "core").read_bytes()
+
+
+@pytest.mark.slow
+def test_a_boot_that_is_held_does_not_time_out_and_gdb_finds_each_new_qemu(vms):
+    offline(vms).sh("vclust run --new tiny --gdb -- true")
+    lines = gdb_lines(vms.sh("vclust alloc -d tiny --gdb --boot-timeout 30").err)
+    vms.sh("vclust reset vm0 && vclust vm monitor vm0 stop && sleep 32 && vclust vm resume vm0")
+    (sync,) = addresses(vms, "ksys_sync")
+    vms.sh("vclust snapshot take one && vclust vm kill vm0 && vclust rewind one")
+    assert f"Breakpoint 1, {sync}" in stop_at(vms, lines["vm0"], f"*{sync}", "vm0", "sync")[0]
+    vms.sh("vclust cancel")

@@ -66,9 +66,9 @@ def test_a_job_only_moves_forward_and_the_first_cause_of_its_end_stands(sequence
 def test_no_vm_ends_a_job_on_purpose_by_going_back_or_while_there_is_a_snapshot(changes):
     for has_snapshot in (False, True):
         life = Lifecycle(2, 0)
-        life.can_rewind = has_snapshot
         for rank in range(2):
             life.vm_changed(rank, VmState.RUNNING)
+        life.note_snapshots(has_snapshot)
         for rank, state, is_earlier in changes:
             ending = life.ending
             life.vm_changed(rank, state, "", is_earlier)

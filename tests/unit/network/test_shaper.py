@@ -33,7 +33,7 @@ class Port:
     def is_plugged_since(self, moment):
         return self.plugged_at <= moment
 
-    def send(self, sender, frames):
+    def send(self, sender, frames, more_room=0):
         for frame in frames:
             number = int.from_bytes(frame[18:22])
             assert number not in self.got

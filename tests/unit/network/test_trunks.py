@@ -72,6 +72,20 @@ def hosts():
         yield made
 
 
+def test_healing_delivers_a_small_senders_frames_behind_a_large_ones(hosts):
+    hosts.set_faults(NetFault("delay", senders=(0, 2), delay=60))
+    large = (60_000).to_bytes(4) + frame(1, 0)[4:].ljust(60_000)
+    hosts.vms[1].send(broadcast(1))
+    for _ in range(30):
+        hosts.vms[0].sendall(large)
+        for _ in range(3):
+            hosts.carry()
+    hosts.vms[2].send(frame(1, 2))
+    assert hosts.carry()[1] == b""
+    hosts.switches[0].shaper.set_faults(())
+    assert b"".join(hosts.carry()[1] for _ in range(100)) == 30 * large + frame(1, 2)
+
+
 def test_a_frame_is_from_its_ports_rank_whatever_its_address(hosts):
     hosts.set_faults(NetFault("partition", ((0,), (2,))))
     hosts.vms[0].send(broadcast(1))

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -59,6 +60,7 @@ class _KeptCluster:
         self._definition, self._setup, self._options = definition, setup, options
         self._held = ExitStack()
         self._cluster: Cluster | None = None
+        self._snapshots: set[str] = set()  # those that no test has taken
         self._failure = ""  # of its start, which is not tried again for each test
 
     def for_test(self, request: "pytest.FixtureRequest", owner: "pytest.Collector") -> Cluster:
@@ -68,8 +70,11 @@ class _KeptCluster:
         if self._failure:
             pytest.fail(self._failure, pytrace=False)
         if self._cluster:
-            with suppress(VclustError):  # an earlier test has ended the job, so it starts anew
+            try:
                 return self._rewound(self._cluster, request)
+            except VclustError as error:  # as after a test that has ended the job
+                text = f"the cluster `{request.fixturename}` starts anew, as it cannot be rewound"
+                warnings.warn(f"{text}: {error}", stacklevel=1)
             with suppress(VclustError):
                 self._release()
         owner.addfinalizer(self._release)
@@ -88,10 +93,13 @@ class _KeptCluster:
         if self._setup:
             self._setup(cluster)
         cluster.snapshot(_SNAPSHOT)
+        self._snapshots = {it.name for it in cluster.snapshots()}
         return cluster
 
     def _rewound(self, cluster: Cluster, request: "pytest.FixtureRequest") -> Cluster:
         cluster.rewind(_SNAPSHOT, cancel_tasks=True)
+        for name in {it.name for it in cluster.snapshots()} - self._snapshots:
+            cluster.delete_snapshot(name)
         _report_on(cluster, request)
         return cluster
 
@@ -119,7 +127,7 @@ def _report_on(cluster: Cluster, request: "pytest.FixtureRequest") -> None:
     from ...pytest_plugin import REPORTS
 
     name, directory = str(request.fixturename), JobDirectory.of(cluster._job)
-    reports = request.node.stash.setdefault(REPORTS, {})
+    reports = vars(request.node).setdefault(REPORTS, {})
     reports[name] = partial(failure_report, directory, name, _SNAPSHOT)
 
 

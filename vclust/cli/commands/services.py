@@ -91,7 +91,9 @@ def start(
         )
     command = command_of(words, given)
     services, ranks = _open(targets)
-    started = services.start(Service(service_name, command, tags, init, core_dumps, settle), ranks)
+    started = services.start(
+        Service(service_name, command, tags, init, core_dumps, settle), ranks, not targets
+    )
     if as_json:
         print_json(started)
 

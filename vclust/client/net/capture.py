@@ -108,6 +108,11 @@ def _created(path: str) -> Iterator[BinaryIO]:
             fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
             file = held.enter_context(open(fd, "wb", buffering=0))
             if stat.S_ISREG(os.fstat(fd).st_mode):
+                with open(path, "rb") as earlier:
+                    if earlier.read(len(pcap.HEADER)) not in (b"", pcap.HEADER):
+                        raise UsageError(
+                            f"{path} exists, and is no capture of vclust's.", "Choose another name."
+                        )
                 os.fchmod(fd, 0o600)
                 file.truncate()
         yield file

@@ -21,8 +21,8 @@ class Inspector(LauncherClient):
         """Write the VM's memory and registers to a new file, which gdb and crash open."""
         from ...vm.dumps.kernel_core import HEADER_ROOM, complete
 
-        if not os.fspath(file):
-            raise UsageError("the dump's file has no name.")
+        if os.fspath(file) in ("", "-"):
+            raise UsageError("a dump needs the name of a file, and cannot go to stdout.")
         path = Path(os.path.abspath(file))
         _check_absent(path)
         draft = path.with_name(f".vclust-dump-{os.urandom(8).hex()}")

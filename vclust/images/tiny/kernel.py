@@ -86,6 +86,7 @@ def _obtain_built(
         return record
 
     key = digest([(it, _stamp(it)) for it in (tree.image, *modules)], _PACKAGE)
+    cache.find(_PACKAGE)  # which counts as a use, so that many builds do not crowd it out
     return cache.obtain(key, build, reporter)
 
 

@@ -35,8 +35,9 @@ async def answer(launcher: "Launcher", call: PowerCalls, reporter: Reporter) -> 
             last = set(launcher.plan.ranks_with_drives(launcher.placement))
             for group in filter(None, ({*ranks} - last, {*ranks} & last)):
                 await _switch(launcher, SwitchPower(sorted(group), call.verb), reporter)
-        case SwitchPower():
-            await _switch(launcher, call, reporter)
+        case SwitchPower(ranks, verb):
+            fitting = [it for it in ranks if _fits(verb, launcher.vm_states.of(it))]
+            await _switch(launcher, SwitchPower(fitting or ranks, verb), reporter)
     return []
 
 
@@ -47,12 +48,18 @@ async def mend_for_end(launcher: "Launcher") -> None:
         with ignored(VclustError):
             await launcher.net.put_back(())
         with ignored(VclustError):
-            await launcher.links.ask(SwitchPower(paused, Verb.RESUME), "", Reporter())
+            await launcher.links.ask(SwitchPower(vms, Verb.RESUME), "", Reporter())
 
-    ranks = range(launcher.job.vm_count)
-    paused = [it for it in ranks if launcher.vm_states.of(it) is VmState.PAUSED]
-    if paused or launcher.net.faults:  # a host that is late does the same by itself
+    vms = [rank for rank, slot in enumerate(launcher.placement.slots) if slot.is_vm]
+    if launcher.conductor:  # else each host does the same by itself, as one that is late does
         await asyncio.wait([asyncio.create_task(mend())], timeout=_MENDING_SECONDS)
+
+
+def _fits(verb: Verb, state: VmState) -> bool:
+    """Of several VMs, those that a verb does not fit are left as they are."""
+    if verb is Verb.START:
+        return state is not VmState.PAUSED
+    return verb is Verb.KILL or not state.is_off
 
 
 async def _switch(launcher: "Launcher", call: SwitchPower, reporter: Reporter) -> None:

@@ -87,9 +87,11 @@ class Snapshots:
     async def _delete(self, name: str, reporter: Reporter) -> None:
         call = messages.DropSnapshot(self._ranks, self._find(name).number)
         del self._kept[name]
-        self._launcher.note_snapshots(len(self._kept))
         await self._launcher.record(f"snapshot {name} was deleted")
-        await self._launcher.links.ask(call, "deleting", reporter)
+        try:
+            await self._launcher.links.ask(call, "deleting", reporter)
+        finally:
+            self._launcher.note_snapshots(len(self._kept))
 
     async def _rewind(self, name: str, cancels_tasks: bool, reporter: Reporter) -> None:
         launcher, ranks, snapshot = self._launcher, self._ranks, self._find(name)

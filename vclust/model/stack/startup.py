@@ -55,6 +55,10 @@ class Startup:
         settled = Phase.UP, Phase.COMPLETED, Phase.STOPPED
         return [r for r, it in self.phases.items() if it not in settled and r not in self._excused]
 
+    def excuse(self, ranks: list[int]) -> None:
+        """The stack is ready without those, whose VMs were off at its checkpoint."""
+        self._excused.update(ranks)
+
     def change(
         self,
         rank: int,

@@ -48,6 +48,7 @@ class Channel:
         self._repeated = 0  # bytes of input that it had before a checkpoint, and that come again
         self.fed = 0  # bytes of input, from the command's start
         self.result: Result | None = None
+        self.verdict: Result | None = None  # in the place of its own result, whatever that is
         self.is_job_ending = self.finished = False
 
     def attach(self, guest: Peer, number: int, grace: float, is_same_caller: bool = False) -> None:
@@ -129,7 +130,7 @@ class Channel:
     def finish(self, result: Result, is_panic: bool = False) -> None:
         """Give the result, once. `is_panic`: the guest's kernel panicked while it ran."""
         if not self.finished:
-            self.finished = True
+            self.finished, result = True, self.verdict or result
             if self.is_job_ending and result.status and not result.reason:
                 result = result._replace(reason="the command has ended with its job")
             self.result = result

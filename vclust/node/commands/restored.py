@@ -26,7 +26,7 @@ def take_up_services(
 
 
 def take_up(node: Node, number: int, rank: Rank) -> None:
-    work, files = node.plan.work_of(number), Path(node.plan.saved[number].memory_file).parent
+    work, files = node.plan.work_of(number), Path(*node.plan.saved[number].spec.source or ())
     take_up_services(node, number, rank, work, files)
     for key, channel in work.channels.items():
         if key.startswith(SCRIPT_KEY) and key != node.plan.script_key and not channel.result:

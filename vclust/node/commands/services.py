@@ -160,6 +160,8 @@ class RunningService:
 async def start(node: Node, number: int, rank: Rank, request: Service) -> ServiceStart:
     """Start a service. An ended one is listed until another takes its name or its room."""
     services, name = rank.services, request.name
+    if reason := rank.reason_to_skip:
+        return ServiceStart(number, f"cannot start, as the VM {reason}")
     if name in services and not services[name].result:
         if services[name].is_started_again(request):
             return ServiceStart(number, "", services[name].describe())

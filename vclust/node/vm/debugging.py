@@ -53,7 +53,8 @@ async def carry_out(
         case DumpMemory():
             from .inspection.dump import write_dump
 
-            await write_dump(guest.qemu, node.placement.host(rank), call, send_update)
+            with vm.reserved():
+                await write_dump(guest.qemu, node.placement.host(rank), call, send_update)
             return None
     assert_never(call)
 

@@ -5,8 +5,8 @@ import os
 import resource
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Coroutine, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -33,6 +33,7 @@ from ..rank import Node
 from .resources import VmResources
 
 T = TypeVar("T")
+_TICK_SECONDS = 0.5
 _DOUBT_SECONDS = 5  # for the rest of an oops, and for a guest that has only quoted one
 
 
@@ -206,17 +207,22 @@ class Guest:
         raise VclustError(event)
 
     @asynccontextmanager
-    async def booting(self, deadline: float, seconds: float) -> AsyncIterator[None]:
-        """Add a deadline, and the end of the console to any failure of the guest."""
+    async def booting(
+        self, deadline: float, seconds: float, spared: tuple[type[VclustError], ...] = ()
+    ) -> AsyncIterator[None]:
+        """Add a deadline, and the end of the console to any failure that is not `spared`."""
         try:
-            async with asyncio.timeout_at(deadline):
-                yield
+            async with asyncio.timeout_at(deadline) as timeout:
+                with self._allowing_for_gdb(timeout):
+                    yield
             return
         except (QemuFailed, Refusal):
             raise
         except TimeoutError:
             fault = f"{self.awaited} within {seconds:g} s (see --boot-timeout)."
         except VclustError as error:
+            if isinstance(error, spared):
+                raise
             fault = str(error)
         self.qemu.drain()
         if self.console.tail.strip():
@@ -230,6 +236,22 @@ class Guest:
         self.session.close()
         await self.qemu.stop()
         self.resources.close()
+
+    @contextmanager
+    def _allowing_for_gdb(self, timeout: asyncio.Timeout) -> Iterator[None]:
+        """The time at a breakpoint does not count."""
+
+        async def put_off() -> None:
+            while self.spec.debugging.gdb and not timeout.expired():
+                if self.qemu.is_stopped:
+                    timeout.reschedule((timeout.when() or 0) + _TICK_SECONDS)
+                await asyncio.sleep(_TICK_SECONDS)
+
+        task = asyncio.create_task(put_off())
+        try:
+            yield
+        finally:
+            task.cancel()
 
     def _hear(self, data: bytes) -> None:
         if self._last_words.hear(data):

@@ -3,6 +3,7 @@
 import asyncio
 from functools import partial
 
+from ...guest.command import Result
 from ...model.errors import UsageError, VclustError
 from ...model.states import VmState
 from ...protocol.vm_calls import Verb
@@ -17,13 +18,15 @@ _KILLED, _SHUT_DOWN = "was killed", "was shut down"
 
 async def switch(vm: VmRank, verb: Verb, grace: float) -> None:
     """The long waits are outside the VM's turn, so that a kill can cut them short."""
+    if verb in (Verb.START, Verb.SHUT_DOWN) and vm.shutdown:
+        await asyncio.shield(vm.shutdown)
     async with vm.turn:
-        vm.check_unreserved()
+        await vm.await_unreserved()
         match verb:
             case Verb.KILL:
                 await _turn_off(vm, VmState.KILLED, _KILLED)
             case Verb.SHUT_DOWN:
-                faults = await _begin_shutdown(vm, grace)
+                faults = vm.shutdown = await _begin_shutdown(vm, grace)
             case Verb.START:
                 await _begin_start(vm)
             case Verb.PAUSE:
@@ -41,7 +44,7 @@ async def switch(vm: VmRank, verb: Verb, grace: float) -> None:
 async def skew_clock(vm: VmRank, offset: float) -> None:
     """A VM that is off or paused gets the time when it runs again."""
     async with vm.turn:
-        vm.check_unreserved()
+        await vm.await_unreserved()
         session = None
         if not vm.state.is_off:
             _check_untroubled(vm)
@@ -69,11 +72,12 @@ async def _begin_shutdown(vm: VmRank, grace: float) -> "asyncio.Future[str]":
         faults.set_result("")
         return faults
     await _resume(vm)
-    _check_untroubled(vm)
     guest, session = vm.running()
     await vm.end_life()
     if session:
         session.leaving = True  # new commands wait, and learn how this has ended
+        for task in (it for it in session.commands if it.is_task):
+            task.verdict = Result.lost(_SHUT_DOWN)  # so that it runs again
     vm.report(vm.state, "is shutting down")
     life = vm.begin_life(partial(_shut_down, vm, guest, session, grace, faults))
 
@@ -124,21 +128,21 @@ async def _await_boot(vm: VmRank) -> None:
 
 
 async def _pause(vm: VmRank) -> None:
+    _check_untroubled(vm)
+    await _in_time(vm, vm.running()[0], "stop")  # in any case, as gdb may have let it go
     if vm.state is not VmState.PAUSED:
-        _check_untroubled(vm)
-        await _in_time(vm, vm.running()[0], "stop")
         vm.report(VmState.PAUSED, "was paused")
 
 
 async def _resume(vm: VmRank) -> None:
     guest, session = vm.running(is_up=False)
-    if vm.state is VmState.PAUSED:
+    _check_untroubled(vm)
+    if vm.is_held:
         await _in_time(vm, guest, "cont")
-        vm.report(VmState.RUNNING, "was resumed")
+        if vm.state is VmState.PAUSED:
+            vm.report(VmState.RUNNING, "was resumed")
         if session:
             await session.set_clock()
-    else:
-        _check_untroubled(vm)
 
 
 async def _in_time(vm: VmRank, guest: Guest, command: str) -> None:

@@ -41,6 +41,7 @@ class VmRank(Rank):
         self._last_stall: Stall | None = None
         self._is_settled = True  # it holds no data that its drives lack
         self._is_to_pause = False  # as soon as it is ready
+        self.shutdown: asyncio.Future[str] | None = None  # its last, with what went wrong
         self.drive_fault = ""  # once it has stopped: why they may lack some
 
     def adapt(self, command: Command) -> Command:
@@ -61,6 +62,25 @@ class VmRank(Rank):
         if self.starter.guest:
             self.starter.guest.qemu.type(data)
 
+    @property
+    def is_shutting_down(self) -> bool:
+        return bool(self.shutdown and not self.shutdown.done())
+
+    @property
+    def reason_to_skip(self) -> str:
+        if self.state is VmState.PAUSED:
+            return "is paused"
+        if self.state.is_on_purpose:
+            return self._gone
+        return "is shutting down" if self.is_shutting_down else ""
+
+    @property
+    def is_held(self) -> bool:
+        """Whether its user has stopped its CPUs: by a pause, in gdb, or through its monitor."""
+        if self._gone or self.trouble or not (guest := self.starter.guest) or guest.is_closed:
+            return False
+        return self.state is VmState.PAUSED or guest.qemu.is_stopped
+
     def present(self) -> tuple[Guest, Session | None]:
         """Its last guest, and any session, once it has started."""
         assert self.starter.guest
@@ -69,6 +89,8 @@ class VmRank(Rank):
     def running(self, is_up: bool = True) -> tuple[Guest, Session | None]:
         """Its guest, and any session. Raise if it is off, or if it boots and must be up."""
         self.check_unreserved()
+        if is_up and self.is_shutting_down:
+            raise VclustError(f"{self.name} is shutting down.")
         guest, is_idle = self.starter.guest, self._unable or self.trouble
         is_booting = not is_idle and (not self._session or self._session.leaving)
         if self._gone or not guest or guest.is_closed or (is_up and is_booting):
@@ -76,15 +98,19 @@ class VmRank(Rank):
             raise VclustError(f"{self.name} {self._gone or 'is booting'}.", hint)
         return guest, self._session
 
+    async def await_unreserved(self) -> None:
+        while not self._unreserved.is_set():
+            await self._unreserved.wait()
+
     def check_unreserved(self) -> None:
         if not self._unreserved.is_set():
             raise VclustError(
-                f"{self.name} is being saved or rewound.", "Try again when that is done."
+                f"{self.name} is being saved, dumped or rewound.", "Try again when that is done."
             )
 
     @contextmanager
     def reserved(self) -> Iterator[None]:
-        """Keep the VM for one client, who saves or rewinds it."""
+        """Keep the VM for one client, who saves, dumps or rewinds it."""
         self.check_unreserved()
         self._unreserved.clear()
         try:
@@ -122,9 +148,9 @@ class VmRank(Rank):
     async def leave_off(self, state: VmState, reason: str, is_earlier: bool = False) -> None:
         """After `interrupt`: end its QEMU, and refuse commands."""
         self._gone, self._is_settled = reason, True
+        self.report(state, reason, is_earlier=is_earlier)  # first, so that tasks wait for it
         self._refuse_waiting(reason)
         await self._power_down()
-        self.report(state, reason, is_earlier=is_earlier)
 
     async def power_on(self) -> None:
         """A life on the disks that it has."""
@@ -168,10 +194,14 @@ class VmRank(Rank):
             from .saving.restore import restore
 
             await restore(node, self._rank, self)
-        else:
+            return
+        try:
             has_agent = await starter.start()
-            guest, _ = self.present()
-            await self.follow(guest, partial(self._serve, guest, has_agent))
+        except Stalled as held:  # by --on-panic pause
+            step = partial(self._stay_down, self.present()[0], held.stall)
+        else:
+            step = partial(self._serve, self.present()[0], has_agent)
+        await self.follow(self.present()[0], step)
 
     async def _serve(self, guest: Guest, has_agent: bool = True) -> None:
         if not has_agent:
@@ -212,7 +242,8 @@ class VmRank(Rank):
             self._node.tell(VmCrashed(self._rank, stall.reason, stall.oops, is_fatal=True))
         self._stall(stall)
         self._lose_commands(stall.reason)
-        self.report(stall.state, stall.reason, stall.oops)
+        # A first boot that is held is as far as the VM gets, so the job does not wait for more.
+        self.report(stall.state, stall.reason, stall.oops, is_earlier=not self._has_run)
         if policy == "reboot":
             await guest.reset()
         await guest.watch(guest.greet())
@@ -235,15 +266,9 @@ class VmRank(Rank):
     async def _boot(self, guest: Guest) -> None:
         """Follow a boot after the first. It may power off or halt instead of coming up."""
         deadline, guest.awaited = self.starter.deadline(), "its agent did not answer"
-        ending: VclustError | None = None
-        async with guest.booting(deadline, guest.spec.boot_timeout):
-            try:
-                if has_agent := await guest.spec.boot.find_agent(guest, deadline):
-                    await self._finish_again(guest, deadline)
-            except (PoweredOff, Stalled) as error:
-                ending = error
-        if ending:
-            raise ending
+        async with guest.booting(deadline, guest.spec.boot_timeout, (PoweredOff, Stalled)):
+            if has_agent := await guest.spec.boot.find_agent(guest, deadline):
+                await self._finish_again(guest, deadline)
         await self._serve(guest, has_agent)
 
     async def _finish_again(self, guest: Guest, deadline: float) -> None:
@@ -254,8 +279,8 @@ class VmRank(Rank):
             self._node.tell(Notice(f"{self.name}: {refusal}"))
 
     async def unpause_for_end(self) -> None:
-        """Let a paused VM stop its services and write its drives."""
-        if self.state is VmState.PAUSED and not self._gone:
+        """Let a VM that is held still stop its services and write its drives."""
+        if self.is_held:
             with ignored(VclustError):
                 await self.present()[0].qemu.execute("cont")
 
@@ -275,7 +300,7 @@ class VmRank(Rank):
     async def _power_down(self) -> None:
         self._serial.end(Result.lost(self._gone))
         if (guest := self.starter.guest) and guest.resources.unmerged:
-            await self._unreserved.wait()  # what it has written during a checkpoint is merged first
+            await self.await_unreserved()  # what it has written during a checkpoint is merged first
         await self.starter.close_guest()
 
     async def _release(self) -> None:

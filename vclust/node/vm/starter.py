@@ -19,7 +19,7 @@ from ...vm.qemu.binary import Qemu
 from ...vm.spec import SavedVm, VmSpec
 from ...vm.warm import WarmImage
 from ..rank import Node
-from .guest import Guest, Identity, NoDriver
+from .guest import Guest, Identity, NoDriver, Stalled
 from .resources import VmResources
 from .storage import VmStorage
 from .warm_images import WarmImages
@@ -56,7 +56,10 @@ class Starter:
         return asyncio.get_running_loop().time() + self.spec.boot_timeout
 
     async def start(self) -> bool:
-        """Boot it, with the first kind of share that works. Return whether it has an agent."""
+        """Boot it, with the first kind of share that works. Return whether it has an agent.
+
+        Raise Stalled if it has panicked, and is to stay so.
+        """
         size, boot, cpus = self.spec.size, self.spec.boot, self._slot.cpus
         if cpus <= size.emulator_cores:
             raise UsageError(f"`emulator-cores` leaves none of its {cpus} CPUs.")
@@ -138,25 +141,34 @@ class Starter:
         """Clone it if that works, and else boot it cold."""
         loop, deadline, seconds = asyncio.get_running_loop(), self.deadline(), spec.boot_timeout
         spec = laid_out(spec, self.qemu, self._node.least_cards)
+        held = (Stalled,) if spec.debugging.on_panic == "pause" else ()
         if spec.warm and not spec.can_be_cloned:
             self._warm_images.explain_cold_boot(spec)
-        await self._warm_images.get(self.qemu, spec, self.console, self._slot)
+        await self._warm_image(spec)
         left = deadline - loop.time()
         async with self._node.starting:  # waiting for a turn does not count
             deadline = loop.time() + left
-            warm_image = await self._warm_images.get(self.qemu, spec, self.console, self._slot)
+            warm_image = await self._warm_image(spec)
             if warm_image and await self._clone(spec, warm_image, deadline):
                 return True
             await self._open_storage(spec)
             guest = await self.new_guest()
-            async with guest.booting(deadline, seconds):
+            async with guest.booting(deadline, seconds, held):
                 await guest.qemu.boot()
                 has_agent = await guest.spec.boot.first_answer(guest, deadline)
         # Without the turn, since the user's data may wait for other VMs.
-        async with guest.booting(deadline, seconds):
+        async with guest.booting(deadline, seconds, held):
             if has_agent:
                 await guest.spec.boot.finish(guest, deadline)
         return has_agent
+
+    async def _warm_image(self, spec: VmSpec) -> WarmImage | None:
+        try:
+            return await self._warm_images.get(self.qemu, spec, self.console, self._slot)
+        except VclustError:
+            if spec.debugging.on_panic == "pause":  # it is to panic again, in a VM that stays
+                return None
+            raise
 
     async def _clone(self, spec: VmSpec, warm_image: WarmImage, deadline: float) -> bool:
         await self._open_storage(spec, warm_image)

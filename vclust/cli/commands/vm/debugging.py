@@ -5,12 +5,12 @@ import click
 from ....client.vm.debugging import Inspector
 from ....jobs.vm_sets import parse_target
 from ... import options
-from ...job_selection import ready_job
+from ...job_selection import complete_vm, ready_job
 from ...output.messages import TerminalReporter
 
 
 @click.command()
-@click.argument("vm")
+@click.argument("vm", shell_complete=complete_vm)
 @click.argument("file", type=click.Path(readable=False))
 @options.selection
 def dump(vm: str, file: str) -> None:
@@ -24,7 +24,7 @@ def dump(vm: str, file: str) -> None:
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
-@click.argument("vm")
+@click.argument("vm", shell_complete=complete_vm)
 @click.argument("words", metavar="COMMAND...", nargs=-1, required=True)
 @options.selection
 def monitor(vm: str, words: tuple[str, ...]) -> None:

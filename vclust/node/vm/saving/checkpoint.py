@@ -1,22 +1,20 @@
 """Takes one VM through the steps of a checkpoint, which `node/messages.py` describes."""
 
 import asyncio
-import io
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from ....checkpoints import packing
-from ....checkpoints.work import KeptService, RankWork
+from ....checkpoints.work import RankWork
 from ....images import blobs
 from ....model.errors import UsageError, VclustError
+from ....model.states import VmState
 from ....system.debug_log import ignored
 from ....system.files import sync
 from ....system.loop import uninterrupted
 from ....vm import drives
-from ....vm.boot.hostfs import HostfsBoot
 from ....vm.devices import Drive
 from ....vm.qemu import cpu_features
 from ....vm.spec import VmSpec
@@ -65,7 +63,9 @@ class OffCheckpointSaver(OffVmSaver):
 
     async def write(self) -> WrittenVm:
         saved = await self._files.keep_disks(await self._files.keep_unchanging(is_off=True))
-        return WrittenVm(replace(saved, state=self._state), RankWork())
+        kept = [(it.keep(), it.read_log()) for it in self._vm.services.values()]
+        services = [await asyncio.to_thread(self._files.keep_service, *pair) for pair in kept]
+        return WrittenVm(replace(saved, state=self._state), RankWork(services=(*services,)))
 
     def retire(self) -> None:
         self._vm.retire()
@@ -93,7 +93,8 @@ class CheckpointSaver(WholeVmSaver):
     async def prepare(self) -> None:
         guest, session = self._guest, self._session
         await uninterrupted(disks.merge(guest))
-        if session and session.can_keep_commands:
+        may_run = self._state is not VmState.PAUSED  # for longer than it must
+        if session and session.can_keep_commands and may_run:
             estimate = partial(estimate_zeros, guest.qemu.pid, guest.spec.size.memory << 20)
             zeros = await self._in_thread(estimate)
             zeroing = session.internal_command("zero-free-memory", str(zeros))
@@ -101,7 +102,7 @@ class CheckpointSaver(WholeVmSaver):
         await self._make_savable()
         self._memory = self._new_copy()
         self._keeping = asyncio.create_task(self._files.keep_unchanging())
-        if self._goes_on and not self._unmounting:
+        if self._goes_on and may_run and not self._unmounting:
             self._is_paused = True
             await self._memory.copy_ahead(guest.spec.size.memory)
         if session and session.can_keep_commands and (places := used_files.places(guest.spec)):
@@ -162,16 +163,9 @@ class CheckpointSaver(WholeVmSaver):
         for path in filter(Path.is_file, map(Path, self._outputs)):
             with ignored(OSError):  # a restore then finds it short, and runs its task again
                 sync(path)
-        services = tuple(self._write_service(*pair) for pair in self._services)
+        services = tuple(self._files.keep_service(*pair) for pair in self._services)
         files = used_files.described(self._guest.spec, self._used, self._progress)
         return replace(self._work, services=services, files=files)
-
-    def _write_service(self, service: KeptService, log: bytes) -> KeptService:
-        request = service.request
-        if not isinstance(self._guest.spec.boot, HostfsBoot):  # the guest has never seen them
-            request = replace(request, command=request.command._replace(caller_env=None))
-        name = packing.pack(io.BytesIO(log).read, self._directory, self._progress)
-        return replace(service, request=request, log=name)
 
     async def _versioned_machine(self) -> str:
         """Its machine type with a version, which later QEMUs keep as it is."""

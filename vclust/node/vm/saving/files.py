@@ -1,6 +1,7 @@
-"""Puts a VM's disks, and the files that it boots from, in a checkpoint."""
+"""Puts a VM's disks, the files that it boots from, and its services' logs in a checkpoint."""
 
 import asyncio
+import io
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -8,9 +9,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ....checkpoints import packing, store
+from ....checkpoints.work import KeptService
 from ....images import blobs
 from ....system.loop import uninterrupted
 from ....vm.boot.disk import DiskBoot
+from ....vm.boot.hostfs import HostfsBoot
 from ....vm.boot.initramfs import InitramfsBoot
 from ....vm.devices import BlankDisk, Share
 from ....vm.spec import LayeredBoot, SavedVm, VmSpec
@@ -62,6 +65,14 @@ class FileKeeper:
             overlay=await self._pack(storage.overlay) if storage.overlay.name else "",
             clock_offset=starter.identity.clock_offset,
         )
+
+    def keep_service(self, service: KeptService, log: bytes) -> KeptService:
+        """Write a service's log. This blocks."""
+        request = service.request
+        if not isinstance(self._storage.spec.boot, HostfsBoot):  # the guest has never seen them
+            request = replace(request, command=request.command._replace(caller_env=None))
+        name = packing.pack(io.BytesIO(log).read, self._directory, self._progress)
+        return replace(service, request=request, log=name)
 
     async def _pack(self, disk: Path) -> str:
         return await _in_thread(partial(packing.pack_file, disk, self._directory, self._progress))

@@ -35,6 +35,7 @@ async def restore(node: Node, rank: int, vm: VmRank) -> None:
     if not guest:
         if vm.own_service:
             vm.own_service.forget()
+        restored.take_up(node, rank, vm)
         await vm.leave_off(saved.state, "was off when its cluster was saved", is_earlier=True)
         return
     # None runs before all can: it would wait in vain for a peer, or work for a failed restore.
