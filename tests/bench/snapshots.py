@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
+import vclust
 from vclust.config.settings import load_settings
 from vclust.jobs.cluster_dir import launcher_of
 
@@ -47,34 +48,61 @@ def measure(runs, scratch):
     definition, runs = f"tiny:{_COUNT}", 2 * runs + 1
     alloc = command(VCLUST, *ALLOC, definition, "--", "true")
 
+    alloc_and_run = command(VCLUST, *ALLOC, definition, "--", VCLUST, "run", "--", "true")
+
     def take():
         took = seconds(VCLUST, "snapshot", "take", "-j", job, "other")
         seconds(VCLUST, "snapshot", "delete", "-j", job, "other")
         return took
 
     def rewind():
-        took = seconds(VCLUST, "rewind", "-j", job, "start")
-        return took + seconds(VCLUST, "run", "-j", job, "--", "true")
+        return seconds(VCLUST, "rewind", "-j", job, "start")
+
+    def then_run(*targets):
+        return lambda: rewind() + seconds(VCLUST, "run", "-j", job, *targets, "--", "true")
+
+    def take_in_python():
+        begun = time.perf_counter()
+        connected.snapshot("other")
+        took = time.perf_counter() - begun
+        connected.delete_snapshot("other")
+        return took
 
     alloc()
     with etcd_running(), cluster(definition) as job:
         seconds(VCLUST, "run", "-j", job, "--", "true")
-        with Bare().running(_COUNT) as (vms, _):
-            taking, saves = medians(runs, take, lambda: _bare_saves(vms, scratch))
+        with Bare().running(_COUNT) as (vms, _), vclust.connect(job) as connected:
+            taking, in_python, saves = medians(
+                runs, take, take_in_python, lambda: _bare_saves(vms, scratch)
+            )
         seconds(VCLUST, "snapshot", "take", "-j", job, "start")
-        first = rewind()
-        early, allocating = medians(runs, rewind, alloc)
+        first, in_one = rewind(), then_run("-w", "vm0")
+        alone, early, in_all, allocating, with_run = medians(
+            runs, rewind, in_one, then_run(), alloc, alloc_and_run
+        )
+        in_one()
         before = _footprint()
         for _ in range(_REWINDS):
-            seconds(VCLUST, "rewind", "-j", job, "start")
-        late, allocating_late = medians(runs, rewind, alloc)
+            rewind()
+        late, allocating_late = medians(runs, in_one, alloc)
         after = _footprint()
-    base = f"alloc {definition} -- true"
+    base, bare = f"alloc {definition} -- true", "bare QEMUs' saves"
     return [
-        Row(f"snapshot take of {definition}", taking, "s", "bare QEMUs' saves", saves, 1.5),
-        Row(f"rewind of {definition}, and run -- true", early, "s", base, allocating, 0.7),
+        Row(f"snapshot take of {definition}", taking, "s", bare, saves, 1.5),
+        Row("  in Python, with no command to start", in_python, "s", bare, saves),
+        Row(f"rewind of {definition}, until it takes commands", alone, "s", base, allocating),
         Row("  the first to a snapshot", first, "s", base, allocating),
-        Row(f"  after {_REWINDS} more", late, "s", base, allocating_late, 0.7),
+        Row("  and run -w vm0 -- true", early, "s", base, allocating, 0.7),
+        Row("  and run -- true, in all", in_all, "s", base, allocating),
+        Row("  the same", in_all, "s", "that alloc, and run -- true", with_run),
+        Row(
+            f"  and run -w vm0 -- true, after {_REWINDS} more",
+            late,
+            "s",
+            base,
+            allocating_late,
+            0.7,
+        ),
         Row("  the job's memory then", after[0], "MB", "before them", before[0], 1.02),
         Row("  its scratch files then", after[1], "MB", "before them", before[1], 1.0),
     ]

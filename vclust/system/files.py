@@ -45,7 +45,8 @@ def sync(path: Path) -> None:
 
 def copy_sparse(source: Path | str, target: Path | str) -> None:
     """Give the target the source's content, and its holes."""
-    with open(source, "rb") as original, open(target, "wb") as copy:
+    open(target, "wb").close()  # apart, as ext4 writes a file out at the close after a truncation
+    with open(source, "rb") as original, open(target, "r+b") as copy:
         copy_data(original.fileno(), copy.fileno())
 
 

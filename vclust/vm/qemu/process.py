@@ -133,11 +133,11 @@ class QemuProcess:
         return bytes(state)
 
     async def save_to(self, path: Path, has_file_uri: bool, stall_seconds: float) -> None:
-        """Have QEMU itself write a paused VM's state to that file, and flush its disks."""
+        """Have QEMU itself write a paused VM's state to that empty file, and flush its disks."""
         await self.throttle(False)
         await self._expect_migration(without_memory=False)
         if not has_file_uri:  # later QEMUs take no file as a descriptor
-            with path.open("wb") as file:
+            with path.open("r+b") as file:  # after a truncation, ext4 would write it out at once
                 await self._hand_over(file.fileno())
         await self.execute("migrate", uri=f"file:{path}" if has_file_uri else "fd:state")
         ending, size = asyncio.create_task(self._migration_end()), 0
