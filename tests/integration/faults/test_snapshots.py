@@ -1,5 +1,8 @@
 """`snapshot` and `rewind`."""
 
+import os
+import tempfile
+
 import pytest
 
 from tests.support import current_qemu
@@ -148,6 +151,19 @@ def test_a_virtiofs_mount_may_be_in_use(vms):
     vms.sh("vclust rewind one && vclust vm kill vm0 && vclust vm start vm0 && vclust rewind one")
     assert run(vms, "vm0", "[ ! -e /mark ]; cat /proc/$(pidof sleep)/cwd/file") == ["host"]
     vms.sh("vclust cancel")
+
+
+@slow
+@pytest.mark.parametrize("kind", ["in memory", "QEMU 10"])
+def test_other_hosts_rewind_alike(vms, kind):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
+        os.chown(memory, vms.account.uid, vms.account.gid)
+        env = {"VCLUST_LOCAL_DIR": memory} if kind == "in memory" else current_qemu.environment()
+        again = f"vclust rewind one && {say(2)}"
+        vms.write("job", f"{CONVERSATION}{say(40)}; vclust snapshot take one; {again}; {again}")
+        said = offline(vms).sh("vclust alloc tiny:2 -- sh -e job", env=env, timeout=280).out
+        vms.stop_etcd()
+    assert said.split() == ["40", "42", "42"]
 
 
 def test_what_cannot_go_back_is_refused_by_name(bare):

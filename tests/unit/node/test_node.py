@@ -2,9 +2,11 @@
 
 import asyncio
 import itertools
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from tests.support.specs import disk_spec
 from vclust.config.settings import Settings
@@ -14,11 +16,13 @@ from vclust.model.stack.roster import Member, Roster
 from vclust.model.states import VmState
 from vclust.node.vm.rank import VmRank
 from vclust.node.vm.saving.checkpoint import CheckpointSaver
+from vclust.node.vm.snapshots import taking
 from vclust.node.vm.starter import Starter
 from vclust.node.vm.storage import VmStorage
 from vclust.vm.boot.cloud_init import UserData
 from vclust.vm.console import Console
 from vclust.vm.qemu.binary import Qemu
+from vclust.vm.spec import Size
 
 QEMU = Qemu("qemu", "7.2", "q35", "tcg", True, True)
 
@@ -77,6 +81,15 @@ def test_a_ranks_own_user_data_is_there_to_be_searched_for_mounts(node, spec, tm
     asyncio.run(storage.open())
     storage.close()
     assert storage.spec.user_data.content == script
+
+
+def test_a_snapshot_in_memory_leaves_the_vms_their_own(spec, tmp_path, monkeypatch):
+    (tmp_path / "disk").write_bytes(b"x" * (3 << 20))
+    storage = SimpleNamespace(spec=replace(spec, size=Size(1, 256)), own_files=[tmp_path / "disk"])
+    monkeypatch.setattr(taking, "available_memory", lambda _: 1000)
+    taking.check_room(Path("/dev/shm"), [storage])
+    with pytest.raises(VclustError, match="needs 1030 MiB to spare, and 1000 MiB are available"):
+        taking.check_room(Path("/dev/shm"), [storage] * 2)
 
 
 def test_of_two_checkpoints_that_begin_at_one_moment_the_second_is_refused(node, spec):

@@ -14,7 +14,7 @@ from ...control import ControlServer
 from ...steps import AT_ONCE, each, reserve_all, writing
 from ..rank import VmRank
 from .rewinding import Rewinder
-from .taking import AnyTaker, taker_for
+from .taking import AnyTaker, check_room, taker_for
 
 
 class SnapshotSteps:
@@ -77,6 +77,8 @@ class SnapshotSteps:
     async def _hold(self, ranks: list[int]) -> list[list[str]]:
         self._progress = progress = Progress()
         self._takers = takers = [taker_for(self._node, it, self._vm(it), progress) for it in ranks]
+        storages = [self._vm(it).starter.storage for it in ranks]
+        check_room(scratch.directory(self._node.settings), storages)
         lost = await each((it.check() for it in takers), len(takers))
         await reserve_all(self._begun, [it.reserved() for it in takers])
         await each((it.prepare() for it in takers), len(takers))

@@ -3,17 +3,23 @@
 import errno
 import os
 import shutil
+from collections.abc import Sequence
+from pathlib import Path
 
 from ....checkpoints.work import RankWork
 from ....images.blobs import Progress
 from ....model.errors import UsageError
+from ....model.units import format_size
+from ....system.files import is_in_memory
 from ....system.loop import uninterrupted
+from ....system.resources import available_memory
 from ....vm.devices import Drive, VolumeDisk
 from ....vm.qemu.process import QemuFailed
 from ...rank import Node
 from ..rank import VmRank
 from ..saving import disks
 from ..saving.whole import OffVmSaver, WholeVmSaver
+from ..storage import VmStorage
 from .snapshot import VmSnapshot
 
 _HAS_FILE_URI = (8, 2)
@@ -28,6 +34,22 @@ def taker_for(node: Node, rank: int, vm: VmRank, progress: Progress) -> "AnyTake
                 "A --disk, or a Compose file's volume, goes back with a snapshot.",
             )
     return OffTaker(node, rank, vm) if vm.state.is_off else Taker(node, rank, vm, progress)
+
+
+def check_room(place: Path, storages: Sequence[VmStorage]) -> None:
+    """A snapshot in memory must leave the VMs room to fill theirs, or one would be killed."""
+    if not is_in_memory(place):
+        return
+    volumes = (Path(disk.path) for it in storages for disk in it.spec.all(VolumeDisk))
+    files = *volumes, *(path for it in storages for path in it.own_files)
+    needed = sum(2 * it.spec.size.memory for it in storages)
+    needed += sum(512 * path.stat().st_blocks for path in files) >> 20
+    if (available := available_memory(0)) < needed:
+        raise UsageError(
+            f"{place} is in memory, where a snapshot needs {format_size(needed)} to spare, and "
+            f"{format_size(available)} are available.",
+            "Set `local-dir` in config.yaml to a disk, or give the job more memory.",
+        )
 
 
 def _work_of(vm: VmRank) -> RankWork:
