@@ -2,6 +2,7 @@ services:
   etcd:
     image: etcd
     deploy: {replicas: 3}
+    stop_grace_period: 1s
     command: >
       sh -c 'exec etcd --name vm$$VCLUST_RANK --data-dir /data
       --listen-peer-urls http://0.0.0.0:2380 --initial-advertise-peer-urls http://vm$$VCLUST_RANK:2380

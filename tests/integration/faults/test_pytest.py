@@ -109,7 +109,8 @@ def test_a_stack_boots_once_and_a_failure_shows_what_that_test_did(owner):
     assert "CommandFailed: in vm1, `exit 7` failed: status 7" in report
     sections = dict(re.findall(r"(?ms)^-+ vclust cluster: (.*?) -+\n(.*?)(?=^[-=]{3})", report))
     timeline = sections["events and faults"].splitlines()
-    assert ["partition" in timeline[1], timeline[-1][20:]] == [True, "vm0 was killed"]
+    events = [line[20:] for line in timeline if "vm" in line]  # after each one's time
+    assert events == ["network fault 1: partition vm0 | vm1", "vm0 was killed"]
     assert sections["console of vm1 (app)"] == "last words\n"
     assert "url:/state" in sections["service db in vm0"]
     assert (owner.home / "boots").read_text() == "boot\n"

@@ -39,7 +39,7 @@ def test_the_manual_names_all_that_is_public():
     for name in vclust.__all__:
         assert name in manual
         assert getattr(vclust, name)
-    for name in (*vars(vclust.Cluster), *vars(vclust.Jobs)):
+    for name in (*dir(vclust.Cluster), *dir(vclust.Jobs)):
         assert name.startswith("_") or f"`{name}" in manual
     with pytest.raises(AttributeError):
         vclust.Settings  # noqa: B018

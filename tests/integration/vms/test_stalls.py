@@ -56,6 +56,7 @@ def test_a_task_that_comes_just_after_a_panic_is_not_blamed_for_it(vms):
     vms.sh("vclust cancel")
 
 
+@pytest.mark.slow
 def test_a_guest_that_stays_down_after_a_panic_shows_so_until_it_is_reset(vms):
     offline(vms).detach("tiny")
     vms.sh("vclust run -- sh -c 'echo Kernel panic - not syncing: a quote >/dev/console; sleep 6'")
@@ -66,9 +67,10 @@ def test_a_guest_that_stays_down_after_a_panic_shows_so_until_it_is_reset(vms):
     vms.sh("vclust reset vm0 && vclust run -- true && vclust cancel")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("state", "cause"),
-    [("halted", "halt -f"), pytest.param("stopped", WATCHDOG, marks=pytest.mark.slow)],
+    [("halted", "halt -f"), ("stopped", WATCHDOG)],
     ids=["halted", "stopped"],
 )
 def test_the_tasks_of_a_vm_that_stops_move_and_ckpt_refuses_it_at_once(vms, state, cause):
@@ -84,6 +86,7 @@ def test_the_tasks_of_a_vm_that_stops_move_and_ckpt_refuses_it_at_once(vms, stat
     vms.sh("vclust reset vm0 && vclust run -- true && vclust cancel")
 
 
+@pytest.mark.slow
 def test_a_frozen_vm_holds_up_no_other_and_no_signal_and_loses_its_tasks(vms):
     offline(vms).detach("tiny:2")
     kept, signalled = (

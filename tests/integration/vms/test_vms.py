@@ -142,6 +142,7 @@ def test_a_kernel_without_its_modules_says_what_it_lacks(first_use, user, start)
         assert "the kernel needs its driver, by default virtio_net" in error
 
 
+@pytest.mark.slow
 def test_a_guest_that_hangs_is_given_up_at_the_boot_timeout(imaged):
     wrap_qemu(imaged, '"$@" ${4:+-append "console=ttyS0 rdinit=/bin/cat"}')
     result = imaged.sh("vclust alloc --detach tiny --boot-timeout 15", 125)
