@@ -45,6 +45,12 @@ class VmState(StrEnum):
         return self in (VmState.OFF, VmState.FAILED, VmState.KILLED, VmState.SHUT_DOWN)
 
     @property
+    def cause(self) -> str:
+        """What has happened to a VM that is off."""
+        causes = {"off": "powered off", "killed": "was killed", "shut-down": "was shut down"}
+        return causes.get(self, self.value)
+
+    @property
     def is_on_purpose(self) -> bool:
         """Whether it does not run because its user has said so."""
         return self in (VmState.KILLED, VmState.SHUT_DOWN, VmState.PAUSED)

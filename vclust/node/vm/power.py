@@ -13,7 +13,7 @@ from .rank import VmRank
 from .shutdown import power_off
 
 _ANSWER_SECONDS = 30
-_KILLED, _SHUT_DOWN = "was killed", "was shut down"
+_SHUT_DOWN = VmState.SHUT_DOWN.cause
 
 
 async def switch(vm: VmRank, verb: Verb, grace: float) -> None:
@@ -24,7 +24,7 @@ async def switch(vm: VmRank, verb: Verb, grace: float) -> None:
         await vm.await_unreserved()
         match verb:
             case Verb.KILL:
-                await _turn_off(vm, VmState.KILLED, _KILLED)
+                await _turn_off(vm, VmState.KILLED)
             case Verb.SHUT_DOWN:
                 faults = vm.shutdown = await _begin_shutdown(vm, grace)
             case Verb.START:
@@ -57,18 +57,18 @@ async def skew_clock(vm: VmRank, offset: float) -> None:
                 raise VclustError(f"{vm.name} gave no answer for {_ANSWER_SECONDS} s.")
 
 
-async def _turn_off(vm: VmRank, state: VmState, reason: str) -> None:
+async def _turn_off(vm: VmRank, state: VmState) -> None:
     """QEMU writes out what the guest has sent to its disks. What is in the guest's memory goes."""
     if vm.state not in (VmState.KILLED, VmState.SHUT_DOWN):
-        await vm.interrupt(reason)
-        await vm.leave_off(state, reason)
+        await vm.interrupt(state.cause)
+        await vm.leave_off(state, state.cause)
 
 
 async def _begin_shutdown(vm: VmRank, grace: float) -> "asyncio.Future[str]":
     """The future has what goes wrong, or nothing."""
     faults: asyncio.Future[str] = asyncio.get_running_loop().create_future()
     if vm.state.is_off or vm.state is VmState.HALTED:
-        await _turn_off(vm, VmState.SHUT_DOWN, _SHUT_DOWN)
+        await _turn_off(vm, VmState.SHUT_DOWN)
         faults.set_result("")
         return faults
     await _resume(vm)

@@ -36,7 +36,9 @@ async def restore(node: Node, rank: int, vm: VmRank) -> None:
         if vm.own_service:
             vm.own_service.forget()
         restored.take_up(node, rank, vm)
-        await vm.leave_off(saved.state, "was off when its cluster was saved", is_earlier=True)
+        await vm.leave_off(
+            saved.state, f"{saved.state.cause} before its cluster was saved", is_earlier=True
+        )
         return
     # None runs before all can: it would wait in vain for a peer, or work for a failed restore.
     node.tell(Loaded(rank))

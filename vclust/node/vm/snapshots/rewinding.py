@@ -50,7 +50,9 @@ class Rewinder:
         take_up_services(self._node, self.rank, vm, snapshot.work)
         self._is_between = False
         if snapshot.state.is_off:
-            await vm.leave_off(snapshot.state, "was off in the snapshot", is_earlier=True)
+            await vm.leave_off(
+                snapshot.state, f"{snapshot.state.cause} before the snapshot", is_earlier=True
+            )
             return
         vm.begin_life(self._wake)
         await vm.await_change(count)
