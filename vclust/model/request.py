@@ -101,9 +101,14 @@ def check_kernel_arguments(text: str, on_panic: OnPanic) -> None:
 
 
 def check_job_name(name: str) -> None:
+    check_name(name, "a valid job name")
+
+
+def check_name(name: str, what: str) -> None:
+    """The rule for what users call a job or a snapshot."""
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", name):
         raise UsageError(
-            f"{quoted(name)} is not a valid job name.",
+            f"{quoted(name)} is not {what}.",
             "Use up to 64 letters, digits, '_', '.' and '-', and do not begin with '.' or '-'.",
         )
 

@@ -40,6 +40,11 @@ async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
     return task.result()
 
 
+async def in_thread(work: Callable[[], T]) -> T:
+    """Do the work in a thread, and wait for its end even if the caller is cancelled."""
+    return await uninterrupted(asyncio.to_thread(work))
+
+
 async def side_by_side(work: Sequence[Callable[[], object]]) -> None:
     """Do each in a thread, to its end. A failure is raised once all have ended."""
 

@@ -26,7 +26,7 @@ from ...protocol.envelope import Result
 from ...system.debug_log import ignored
 from ...system.directories import host_name
 from ...system.files import await_shared, sync
-from ...system.loop import uninterrupted
+from ...system.loop import in_thread, uninterrupted
 from ...system.privacy import make_private
 from ...tasks import saving
 from ...vm.boot.hostfs import HostfsBoot
@@ -82,7 +82,7 @@ class CheckpointWriter:
         else:
             await uninterrupted(self._end())
         finally:
-            await uninterrupted(asyncio.to_thread(held.close))
+            await in_thread(held.close)
 
     async def write(self, batch: BatchWork, goes_on: bool) -> int:
         """Write the checkpoint, and return its size in bytes."""
@@ -108,7 +108,7 @@ class CheckpointWriter:
             with os_errors_as(VclustError, f"cannot write {files.parent}"):
                 return store.commit(files, plan.request, vms, self._with_files(work))
 
-        size = await uninterrupted(asyncio.to_thread(commit))
+        size = await in_thread(commit)
         self._reporter.progress(None)
         if goes_on and any(vm.spec.all(Drive) and not vm.state.is_off for vm in vms):
             self._reporter.notice("it can be restored only until a persistent drive is written to")

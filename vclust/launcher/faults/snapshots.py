@@ -1,7 +1,6 @@
 """A cluster's snapshots. Each step of taking one, or of a rewind, is done on all hosts at once."""
 
 import itertools
-import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ...jobs.vm_sets import fold
 from ...model.errors import UsageError, VclustError, nearest
 from ...model.report import Reporter
+from ...model.request import check_name
 from ...model.task import UNFINISHED
 from ...model.text import quoted
 from ...model.units import format_bytes
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from ..launcher import Launcher
 
 MAX_SNAPSHOTS = 64
-_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"
 
 
 class _Snapshot(NamedTuple):
@@ -144,11 +143,7 @@ class Snapshots:
             reporter.notice(f"the files in {name_some(places)} {verdict}")
 
     def _check_new(self, name: str) -> None:
-        if not re.fullmatch(_NAME, name):
-            raise UsageError(
-                f"{quoted(name)} is not a snapshot's name.",
-                "Use up to 64 letters, digits, '_', '.' and '-', and do not begin with '.' or '-'.",
-            )
+        check_name(name, "a snapshot's name")
         if name in self._kept:
             raise UsageError(
                 f"there is a snapshot {name} already.",

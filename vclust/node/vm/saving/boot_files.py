@@ -12,7 +12,7 @@ from ....config.settings import Settings
 from ....images.blobs import Held, Progress, seal
 from ....system.debug_log import ignored
 from ....system.files import path_for_children
-from ....system.loop import uninterrupted
+from ....system.loop import in_thread
 from ....vm import scratch
 from ....vm.spec import Boot
 
@@ -45,7 +45,7 @@ class BootFiles:
             return self._names[path]
 
         async with self._turn:
-            return await uninterrupted(asyncio.to_thread(work))
+            return await in_thread(work)
 
     async def unpacked(self, boot: Boot) -> Boot:
         """The boot method with paths that QEMU can read."""

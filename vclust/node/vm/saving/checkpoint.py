@@ -13,7 +13,7 @@ from ....model.errors import UsageError, VclustError
 from ....model.states import VmState
 from ....system.debug_log import ignored
 from ....system.files import sync
-from ....system.loop import uninterrupted
+from ....system.loop import in_thread, uninterrupted
 from ....vm import drives
 from ....vm.devices import Drive
 from ....vm.qemu import cpu_features
@@ -96,7 +96,7 @@ class CheckpointSaver(WholeVmSaver):
         may_run = self._state is not VmState.PAUSED  # for longer than it must
         if session and session.can_keep_commands and may_run:
             estimate = partial(estimate_zeros, guest.qemu.pid, guest.spec.size.memory << 20)
-            zeros = await self._in_thread(estimate)
+            zeros = await in_thread(estimate)
             zeroing = session.internal_command("zero-free-memory", str(zeros))
             await self._in_time(zeroing.error_text(), "clear its free memory")  # it may fail
         await self._make_savable()
@@ -130,9 +130,9 @@ class CheckpointSaver(WholeVmSaver):
         if self._goes_on:
             await uninterrupted(disks.freeze(self._guest, self._node.settings))
         await self._memory.finish()
-        self._used = await self._in_thread(partial(used_files.present, spec, self._listing))
+        self._used = await in_thread(partial(used_files.present, spec, self._listing))
         stamp = partial(drives.stamp, progress=self._progress)
-        self._stamps = [await self._in_thread(partial(stamp, it)) for it in spec.all(Drive)]
+        self._stamps = [await in_thread(partial(stamp, it)) for it in spec.all(Drive)]
 
     async def write(self) -> WrittenVm:
         assert self._memory
@@ -145,10 +145,10 @@ class CheckpointSaver(WholeVmSaver):
             has_agent=bool(self._session),
             drive_stamps=tuple(self._stamps),
             cpu_features=tuple(await cpu_features.present(self._guest.qemu, self._vm.starter.spec)),
-            memory_file=await self._in_thread(self._memory.seal),
+            memory_file=await in_thread(self._memory.seal),
             state=self._state,
         )
-        return WrittenVm(saved, await self._in_thread(self._write_work))
+        return WrittenVm(saved, await in_thread(self._write_work))
 
     def retire(self) -> None:
         self._is_paused, self._is_woken, self._session = False, False, None

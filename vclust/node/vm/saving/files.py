@@ -2,7 +2,6 @@
 
 import asyncio
 import io
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from msgspec.structs import replace
 from ....checkpoints import packing, store
 from ....checkpoints.work import KeptService
 from ....images import blobs
-from ....system.loop import uninterrupted
+from ....system.loop import in_thread
 from ....vm.boot.disk import DiskBoot
 from ....vm.boot.hostfs import HostfsBoot
 from ....vm.boot.initramfs import InitramfsBoot
@@ -42,11 +41,11 @@ class FileKeeper:
                 keep, is_cached = self._node.boot_files.keep, path in boot.cached_files
                 names[path] = await keep(path, held, is_cached, directory, progress)
             else:
-                names[path] = await _in_thread(partial(held.keep, directory, progress, near))
+                names[path] = await in_thread(partial(held.keep, directory, progress, near))
         spec = replace(spec, boot=boot.with_files(names.__getitem__))
         if isinstance(boot, LayeredBoot):
             keeps = (partial(it.keep, directory, progress, near) for it in storage.layers)
-            spec = spec.with_boot(layers=tuple([await _in_thread(keep) for keep in keeps]))
+            spec = spec.with_boot(layers=tuple([await in_thread(keep) for keep in keeps]))
         return spec
 
     async def keep_disks(self, spec: VmSpec) -> SavedVm:
@@ -75,8 +74,4 @@ class FileKeeper:
         return replace(service, request=request, log=name)
 
     async def _pack(self, disk: Path) -> str:
-        return await _in_thread(partial(packing.pack_file, disk, self._directory, self._progress))
-
-
-async def _in_thread(work: Callable[[], str]) -> str:
-    return await uninterrupted(asyncio.to_thread(work))
+        return await in_thread(partial(packing.pack_file, disk, self._directory, self._progress))

@@ -9,7 +9,7 @@ from pathlib import Path
 from ....model.errors import UsageError, VclustError
 from ....protocol.calls import SavedDisk
 from ....system.debug_log import ignored
-from ....system.loop import uninterrupted
+from ....system.loop import in_thread, uninterrupted
 from ....vm.boot.container import ContainerBoot
 from ....vm.boot.hostfs import HostfsBoot
 from ....vm.devices import RootDisk
@@ -43,7 +43,7 @@ class ImageSaver(VmSaver):
             async with self._frozen():
                 await uninterrupted(self._switch_to(overlay, name))
             keeps = (partial(it.keep, directory, self._progress, near) for it in storage.layers)
-            layers = [await self._in_thread(keep) for keep in keeps]
+            layers = [await in_thread(keep) for keep in keeps]
         config = boot.config if isinstance(boot, ContainerBoot) else None
         return SavedDisk(layers, boot.disk_size, boot.image, bool(self._session), config)
 

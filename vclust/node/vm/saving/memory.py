@@ -13,7 +13,7 @@ from pathlib import Path
 from ....checkpoints.packing import CHUNK, Packer
 from ....images.blobs import Progress
 from ....system.debug_log import ignored
-from ....system.loop import uninterrupted
+from ....system.loop import in_thread
 from ....vm.qemu.process import QemuProcess
 
 # The stream is throttled when this much is left. Linux keeps its table of pages at the end of the
@@ -78,7 +78,7 @@ class MemoryCopy:
             await asyncio.wait([self._copying])
         if self._copying and not self._copying.cancelled():
             self._copying.exception()  # which is of no interest now
-        await uninterrupted(asyncio.to_thread(self._tidy))
+        await in_thread(self._tidy)
 
     def _tidy(self) -> None:
         self._thread.shutdown()

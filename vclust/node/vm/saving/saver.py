@@ -1,14 +1,13 @@
 """What saving a VM as an image and saving it in a checkpoint have in common."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from typing import TypeVar
 
 from ....guest import faults
 from ....images import blobs
 from ....model.definition import vm_name
 from ....model.errors import VclustError
-from ....system.loop import uninterrupted
 from ....vm.virtiofsd import TO_INSTALL
 from ...commands.channel import InternalCommand
 from ...rank import Node
@@ -57,7 +56,3 @@ class VmSaver:
             is_busy = status == faults.BUSY or error_text.endswith("is busy")
             hint = f"End what uses it, and try again. {TO_INSTALL}" if is_busy else ""
             raise refusal(f"{self._name}: {error_text}.", hint)
-
-    async def _in_thread(self, work: Callable[[], T]) -> T:
-        """Do the work in a thread, which stops soon after the client has gone."""
-        return await uninterrupted(asyncio.to_thread(work))

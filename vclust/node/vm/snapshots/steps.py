@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 from ....images.blobs import Progress
 from ....model.errors import VclustError
@@ -27,16 +28,19 @@ class SnapshotSteps:
         self._takers: list[AnyTaker] = []
         self._rewinders: list[Rewinder] = []
 
+    @property
+    def _scratch(self) -> Path:
+        return scratch.directory(self._node.settings)
+
     async def carry_out(self, step: messages.SnapshotSteps, send: SendUpdate) -> Sequence[object]:
         takers, rewinders, count = self._takers, self._rewinders, len(step.ranks)
-        place = str(scratch.directory(self._node.settings))
         match step:
             case messages.HoldForSnapshot():
                 return await self._hold(step.ranks)
             case messages.CaptureSnapshot() if takers:
                 await each((it.pause() for it in takers), count)
                 work = each((it.capture() for it in takers), AT_ONCE)
-                await writing(work, place, self._progress, send)
+                await writing(work, str(self._scratch), self._progress, send)
             case messages.KeepSnapshot(number=number) if takers:
                 kept = self._server.snapshots[number] = {it.rank: it.snapshot for it in takers}
                 self._takers = []
@@ -54,7 +58,7 @@ class SnapshotSteps:
                 if self._server.network:
                     await self._server.network.begin_era(era)
                 work = each((it.load() for it in rewinders), count)
-                await writing(work, place, Progress(), send)
+                await writing(work, str(self._scratch), Progress(), send)
             case messages.RunRewound() if rewinders:
                 await each((it.run() for it in rewinders), count)
                 await self.undo()
@@ -78,7 +82,7 @@ class SnapshotSteps:
         self._progress = progress = Progress()
         self._takers = takers = [taker_for(self._node, it, self._vm(it), progress) for it in ranks]
         storages = [self._vm(it).starter.storage for it in ranks]
-        check_room(scratch.directory(self._node.settings), storages)
+        check_room(self._scratch, storages)
         lost = await each((it.check() for it in takers), len(takers))
         await reserve_all(self._begun, [it.reserved() for it in takers])
         await each((it.prepare() for it in takers), len(takers))
