@@ -10,6 +10,7 @@ import selectors
 import socket
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -42,8 +43,9 @@ class _PunctualSelector(selectors.EpollSelector):
 class Forwarder:
     """The main loop's handle on the network's thread, which ends with the process."""
 
-    def __init__(self, networks: Iterable[int] = (0,)) -> None:
+    def __init__(self, networks: Iterable[int] = (0,), host: str = "") -> None:
         """It has a switch for each network with one of those numbers."""
+        self._host = host
         self._loop = asyncio.SelectorEventLoop(_PunctualSelector())
         self._loop.set_exception_handler(lambda _, facts: debug("the network's loop: %r", facts))
         self._switches = {number: Switch(self._loop, number) for number in networks}
@@ -127,11 +129,12 @@ class Forwarder:
         self._loop.call_soon_threadsafe(in_background, work)
         return int(listener.getsockname()[1])
 
-    async def link(self, job_dir: Path, peers: Sequence[Endpoint]) -> None:
-        """Open a trunk for each network to each of those hosts."""
+    async def link(self, job_dir: Path, endpoints: Sequence[Endpoint]) -> None:
+        """Open a trunk for each network to each host that comes before this one."""
         from ..protocol import tls
         from .trunks import link
 
+        peers = [*takewhile(lambda it: it.host != self._host, endpoints)]
         work = link([*self._switches.values()], tls.context(job_dir, server=False), peers)
         await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
 

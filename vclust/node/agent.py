@@ -190,7 +190,7 @@ class _Agent:
             if text := await anext(self._lines, None):
                 if self._remote and self._network:
                     endpoints = envelope.read(text, Introductions).endpoints
-                    await self._remote.link(self._network, endpoints)
+                    await self._network.link(Path(self._order.job.job_dir), endpoints)
                 tell(events.Linked(self._host))
                 self._is_linked = True
             async for text in self._lines:
@@ -253,9 +253,9 @@ class _Agent:
         return clients, control
 
     def _start_vms(self, node: Node, ranks: list[int], held: AsyncExitStack) -> None:
-        from ..network.forwarder import Forwarder
         from ..network.nat import with_nat
         from ..vm.host_check import for_this_host, savable
+        from .network import start_switches
         from .vm.rank import VmRank
         from .vm.starter import Starter
         from .vm.warm_images import WarmImages
@@ -267,9 +267,7 @@ class _Agent:
             if node.plan.request.ckpt:
                 spec = savable(node.settings, qemu, spec)
             found[wanted] = qemu, with_nat(node.settings, spec, reporter)
-        used = {link.number for member in node.roster.members for link in member.links}
-        self._network = Forwarder(used - set(range(len(node.networks))))
-        self._network.set_faults(node.plan.faults)
+        self._network = start_switches(node, self._host)
         warm_images = WarmImages(node)
         held.push_async_callback(warm_images.close)
         for rank, wanted in planned.items():

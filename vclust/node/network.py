@@ -7,14 +7,19 @@ from ..config.site_networks import RESOURCES_FILE
 from ..model.errors import UsageError, VclustError
 from ..network.forwarder import Forwarder
 from ..protocol.net_calls import HostNetCalls, SetNetwork
-from ..protocol.peer import SendUpdate
 from ..system.debug_log import ignored
 from .rank import Node
 
 
-async def carry_out(
-    node: Node, network: Forwarder | None, call: HostNetCalls, send_update: SendUpdate
-) -> list[object]:
+def start_switches(node: Node, host: str) -> Forwarder:
+    """Start a switch for each of the cluster's networks that is not the site's."""
+    used = {link.number for member in node.roster.members for link in member.links}
+    network = Forwarder(used - set(range(len(node.networks))), host)
+    network.set_faults(node.plan.faults)
+    return network
+
+
+async def carry_out(node: Node, network: Forwarder | None, call: HostNetCalls) -> list[object]:
     if not network:
         return []
     if not isinstance(call, SetNetwork):

@@ -79,7 +79,7 @@ class Operations:
             case MeasureUsage():
                 return await usage.measure(node, self._server.network, ranks)
             case _ if isinstance(call, HostNetCalls):
-                return await network.carry_out(node, self._server.network, call, send_update)
+                return await network.carry_out(node, self._server.network, call)
             case _ if isinstance(call, InspectionCalls):
                 looks = (
                     debugging.carry_out(node, it, self._vm(it), call, send_update) for it in ranks

@@ -100,11 +100,6 @@ class RemoteSetup:
         )
         return Listening(endpoint, tuple(self._cores), self._must_share, len(self.networks))
 
-    async def link(self, network: "Forwarder", endpoints: list[Endpoint]) -> None:
-        """Join the switches of all earlier hosts. Later ones join this."""
-        if network.has_switch:
-            await network.link(self._job_dir, endpoints[: self._index])
-
     async def flush(self, seconds: float) -> None:
         """Give clients on other hosts that long to take what is on its way."""
         if self._relays:
