@@ -52,10 +52,35 @@ def create(cores: int, in_vm: bool) -> str:
     return path
 
 
+class Visit:
+    """A block in which this process is in that cgroup of v2, so that a child starts there."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __enter__(self) -> None:
+        if self._path:
+            self._home = ROOT + read("/proc/self/cgroup").rpartition("0::")[2].rstrip("\n")
+            write(f"{self._path}/cgroup.procs", "0")
+
+    def __exit__(self, *_: object) -> None:
+        for home in (self._home, ROOT) if self._path else ():
+            with suppress(OSError):  # a command may have removed it meanwhile
+                write(f"{home}/cgroup.procs", "0")
+                break
+
+
+def _with_inner(path: str) -> list[str]:
+    """A cgroup and all within it, the innermost first. Its links count those directly within."""
+    try:
+        has_inner = os.stat(path).st_nlink > 2
+    except OSError:
+        return []
+    return [inner for inner, _, _ in os.walk(path, topdown=False)] if has_inner else [path]
+
+
 def members(path: str) -> list[int]:
-    return [
-        int(pid) for inner, _, _ in os.walk(path) for pid in read(f"{inner}/cgroup.procs").split()
-    ]
+    return [int(pid) for it in _with_inner(path) for pid in read(f"{it}/cgroup.procs").split()]
 
 
 def cpu_seconds(path: str) -> float:
@@ -65,6 +90,6 @@ def cpu_seconds(path: str) -> float:
 
 
 def remove(path: str) -> None:
-    for inner, _, _ in os.walk(path, topdown=False):
+    for inner in _with_inner(path):
         with suppress(OSError):
             os.rmdir(inner)

@@ -1,4 +1,4 @@
-"""The guest's text files, with as few imports as will do."""
+"""The guest's text files. An emulated clone would take 15 ms to translate the code of `open`."""
 
 import os
 
@@ -8,21 +8,29 @@ _BEGIN, _END = "# vclust: begin\n", "# vclust: end\n"
 def read(path: str) -> str:
     """A file's text, or nothing if the file is not there."""
     try:
-        with open(path, "rb") as file:
-            return os.fsdecode(file.read())
+        fd = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
         return ""
+    try:
+        data = b""
+        while more := os.read(fd, 1 << 16):
+            data += more
+        return os.fsdecode(data)
+    finally:
+        os.close(fd)
 
 
-def write(path: str, text: str, mode: int = 0o644) -> None:
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
-        file.write(os.fsencode(text))
+def write(path: str, text: str, mode: int = 0o644, how: int = os.O_TRUNC) -> None:
+    fd, data = os.open(path, os.O_WRONLY | os.O_CREAT | how, mode), os.fsencode(text)
+    try:
+        while data:
+            data = data[os.write(fd, data) :]
+    finally:
+        os.close(fd)
 
 
 def append(path: str, lines: str) -> None:
-    lines = _missing_newline(read(path)) + lines
-    with open(path, "ab") as file:
-        file.write(os.fsencode(lines))
+    write(path, _missing_newline(read(path)) + lines, how=os.O_APPEND)
 
 
 def write_block(path: str, text: str, first: bool = False, after: str = "") -> None:

@@ -104,7 +104,7 @@ class Process:
                 if not command.is_merged:
                     self._outputs[Kind.STDERR] = keep(*os.pipe())
             stdio = theirs[0], theirs[1], theirs[-1]
-            if not in_vm and not self._cgroup and (pid := spawn_plainly(command, stdio)):
+            if pid := spawn_plainly(command, stdio, in_vm, self._cgroup):
                 return pid
             self._report = keep(*os.pipe())
             return spawn(command, stdio, theirs[-1], in_vm, self._cgroup)

@@ -6,18 +6,23 @@ import os
 import pwd
 import resource
 import signal
+import sys
 import termios
 from contextlib import suppress
 from typing import NoReturn
 
-from . import builtin
+from . import builtin, cgroups
 from .command import Command
 from .files import read, write
+from .first_mounts import FirstMounts
 from .programs import GUEST_PATH
 from .setup import mounts, root
 
 Stdio = tuple[int, int, int]
 _RLIMIT_LOCKS = 10  # which Python lacks
+_IS_INIT = os.getpid() == 1  # the agent is
+_first_mounts = FirstMounts(_IS_INIT)
+_signal = sys.modules["_signal"]  # `signal` without its enums, which cost a fork 5 ms in emulation
 
 # Those that the agent handles or ignores, or that its ancestors may have left ignored.
 _SIGNALS = (
@@ -40,23 +45,30 @@ class _Refusal(Exception):
         self.status = status
 
 
-def spawn_plainly(command: Command, stdio: Stdio) -> int:
-    """Start a plain command on a host, without a fork. Return 0 if it needs `spawn`."""
+def spawn_plainly(command: Command, stdio: Stdio, in_vm: bool, cgroup: str) -> int:
+    """Start a command without a fork, which costs thrice as much. Return 0 if it needs `spawn`.
+
+    The agent waits until the program is loaded. So in a VM, whose disks and mounts may hang while
+    the agent must answer, this is only for when it has none.
+    """
     name = command.argv[0]
-    if command.terminal or command.user or not command.caller_cwd:
+    if command.terminal or command.user or command.limits or command.groups or command.is_main:
+        return 0
+    if name.startswith(builtin.PREFIX) or (not _first_mounts.are_all() if in_vm else cgroup):
         return 0
     try:
-        os.chdir(command.caller_cwd)
-        env = _settle(command, dict(command.caller_env or {}))
-        return os.posix_spawn(
-            next(path for path in _candidates(name, env) if os.access(path, os.X_OK)),
-            command.argv,
-            env,
-            file_actions=[(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(stdio)],
-            setsid=True,
-            setsigmask=(),
-            setsigdef=_SIGNALS,
-        )
+        env = _settle(command, _enter_vm(command) if in_vm else _enter_host(command))
+        program = next(path for path in _candidates(name, env) if os.access(path, os.X_OK))
+        with cgroups.Visit(cgroup):
+            return os.posix_spawn(
+                program,
+                command.argv,
+                env,
+                file_actions=[(os.POSIX_SPAWN_DUP2, fd, place) for place, fd in enumerate(stdio)],
+                setsid=True,
+                setsigmask=(),
+                setsigdef=_SIGNALS,
+            )
     except (OSError, ValueError, StopIteration, _Refusal):
         return 0
     finally:
@@ -65,13 +77,13 @@ def spawn_plainly(command: Command, stdio: Stdio) -> int:
 
 def spawn(command: Command, stdio: Stdio, report: int, in_vm: bool, cgroup: str) -> int:
     """Start a command, and return its pid. A child that cannot exec writes why to `report`."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    mask = _signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     try:
         pid = os.fork()
         if not pid:
             _become(command, stdio, report, in_vm, cgroup)
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return pid
 
 
@@ -86,8 +98,8 @@ def _become(command: Command, stdio: Stdio, report: int, in_vm: bool, cgroup: st
         if command.terminal:
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
         for number in _SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+            _signal.signal(number, _signal.SIG_DFL)
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
         env = _settle(command, _enter_vm(command) if in_vm else _enter_host(command))
         if not command.argv[0].startswith(builtin.PREFIX):
             _execute(command.argv, env)
@@ -133,10 +145,10 @@ def _enter_vm(command: Command) -> dict[str, str]:
     account, group = _identity(command.user or "0")
     if not command.argv[0].startswith(builtin.PREFIX):
         mounts.refresh()
-    # The agent's own score makes it the last choice of the out-of-memory killer.
-    with suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
-        score.write(b"0")
-    if command.is_main and os.getppid() == 1:
+    if not _IS_INIT:  # else the out-of-memory killer spares the agent without a score
+        with suppress(OSError):
+            write("/proc/self/oom_score_adj", "0")
+    elif command.is_main:
         root.lend_streams_to_init()
     for name, soft, hard in command.limits or ():
         _set_limit(name, soft, hard)

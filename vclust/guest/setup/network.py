@@ -20,6 +20,7 @@ _SIOCSIFNETMASK = 0x891C
 _SIOCSIFMTU = 0x8922
 _SIOCSIFNAME = 0x8923
 _SIOCSIFHWADDR = 0x8924
+_SIOCGIFHWADDR = 0x8927
 _UP_BROADCAST_MULTICAST = 0x1003
 _UP_THROUGH_GATEWAY = 0x3
 
@@ -48,12 +49,16 @@ def blank_cards() -> dict[str, str]:
     return {name: present for name, present in cards.items() if present in blank}
 
 
-def _interface(rank: int, card: int) -> tuple[bytes, bool]:
+def _interface(control: int, rank: int, card: int) -> tuple[bytes, bool]:
     """A card's name, and whether it has the rank's hardware address yet."""
-    own, blank = (mac(number, card).hex(":") for number in (rank, BLANK))
+    own, blank = mac(rank, card), mac(BLANK, card)
+    with suppress(OSError):  # its usual name saves a clone the search
+        answer = fcntl.ioctl(control, _SIOCGIFHWADDR, struct.pack("16s24s", b"eth%d" % card, b""))
+        if answer[18:24] == blank:
+            return b"eth%d" % card, False
     for name, present in _cards().items():
-        if present in (own, blank):
-            return os.fsencode(name), present == own
+        if present in (own.hex(":"), blank.hex(":")):
+            return os.fsencode(name), present == own.hex(":")
     raise OSError(errno.ENODEV, "no such device")
 
 
@@ -90,7 +95,7 @@ def join(
     own, netmask = mac(rank, card), (2**32 - 2 ** (32 - place[1])).to_bytes(4)
     control = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
     try:
-        name, is_own = _interface(rank, card)
+        name, is_own = _interface(control.fileno(), rank, card)
         steps = [(_SIOCSIFMTU, struct.pack("i", mtu))]
         if not is_restored:
             name = _rename(control.fileno(), name, b"eth%d" % card)

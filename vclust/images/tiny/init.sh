@@ -3,7 +3,9 @@
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev
-mount -t cgroup2 cgroup2 /sys/fs/cgroup
+# Without that option, which is from Linux 6.0, each task waits 15 ms to enter its cgroup.
+mount -t cgroup2 -o favordynmods cgroup2 /sys/fs/cgroup 2>/dev/null ||
+    mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mkdir -m 1777 /dev/pts /dev/shm
 mount -t devpts devpts /dev/pts
 ln -s /proc/self/fd /dev/fd
@@ -14,7 +16,6 @@ ip link set lo up
 
 # IPv6 would have every VM announce itself to all the others as it starts.
 [ ! -d /proc/sys/net/ipv6 ] || echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6
-echo -1000 >/proc/self/oom_score_adj
 ulimit -n 65536 # the agent has pipes to every command
 
 for module in /.vclust/modules/*.ko; do
