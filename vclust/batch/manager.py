@@ -90,6 +90,11 @@ class BatchManager(ABC):
         if request.resource_set is not None and not self.has_site_networks:
             raise UsageError("--resource-set needs a site that has vclust's Slurm plugin.")
 
+    @contextmanager
+    def expecting(self, request: Request) -> Iterator[None]:
+        """The block in which a request is checked and allocated. What is slow may start now."""
+        yield
+
     @abstractmethod
     def allocate(self, request: Request, reporter: Reporter) -> "Allocation":
         """Start a job whose launcher is in this process."""

@@ -8,8 +8,6 @@ import tty
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
-import click
-
 from ..client.run.execution import Execution
 from ..guest.command import LOST, Command, Result
 from ..jobs.record import Job
@@ -17,7 +15,7 @@ from ..jobs.vm_sets import fold
 from ..model.text import printable
 from ..system import signals
 from ..system.debug_log import ignored
-from .output.messages import say
+from .output.messages import end_line, say
 from .output.streams import Plain
 
 _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
@@ -147,4 +145,4 @@ def join_terminal(job: Job, rank: int, argv: list[str], what: str) -> int:
     try:
         return join(job, rank, Command(argv, {}, terminal=terminal_size()))
     finally:
-        click.echo(err=True)
+        end_line()

@@ -1,132 +1,30 @@
 """The `vclust` command, and the one place where errors become messages and exit statuses."""
 
-import importlib
 import os
 import re
 import signal
 import sys
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
-import click
-
-from .. import __version__
-from ..model.errors import UsageError, VclustError, nearest
+from ..model.errors import VclustError
 from ..model.report import describe
-from ..model.text import quoted
 from ..system import limits, signals
 from ..system.debug_log import ignored
+from ..system.garbage import put_off_collection
 from ..system.signals import Interrupted
-from . import options
+from . import plain_run
 from .output.messages import say
-from .parsing import ForProgram
-
-if TYPE_CHECKING:
-    from click.shell_completion import CompletionItem
-
-COMPLETION_VARIABLE = "_VCLUST_COMPLETE"  # the scripts of `completion` set it
-# The module and the summary of each command, so that --help imports none of them.
-COMMANDS = {
-    "alloc": ("allocate", "Start a cluster, and run a command or a shell beside it."),
-    "batch": ("allocate", "Start a cluster in the background, with output to a file."),
-    "run": ("run", "Run a command in the VMs."),
-    "ps": ("jobs", "List your jobs."),
-    "show": ("jobs", "Describe a job and its VMs."),
-    "wait": ("jobs", "Wait for a job to end, and exit with its status."),
-    "cancel": ("jobs", "End jobs, and release all that they hold."),
-    "logs": ("logs", "Print or follow a job's events, consoles, services and output."),
-    "ssh": ("ssh", "Log in to a VM, or run a command there, through ssh."),
-    "scp": ("ssh", "Copy files through ssh."),
-    "cp": ("access", "Copy files and trees to or from VMs, with no sshd."),
-    "nc": ("access", "Connect stdin and stdout to a port of a VM."),
-    "forward": ("forward", "Bring ports of VMs to this host, with no sshd."),
-    "console": ("access", "Join a VM's serial console, or print its log."),
-    "reset": ("checkpoints", "Reset VMs, as their reset button would."),
-    "save": ("checkpoints", "Save a VM's disk as an image."),
-    "ckpt": ("checkpoints", "Save a whole cluster, memory included, as a checkpoint."),
-    "net": ("net", "Partition, delay, drop, throttle and capture the VMs' traffic."),
-    "vm": ("vm.power", "Kill, start and pause VMs, skew their clocks, and look inside."),
-    "snapshot": ("vm.snapshots", "Record a whole cluster, to rewind to."),
-    "rewind": ("vm.snapshots", "Take the whole cluster back to a snapshot."),
-    "top": ("vm.top", "Show what each VM uses."),
-    "template": ("templates", "List and describe templates."),
-    "image": ("images", "Import, list, export, resize and delete images."),
-    "volume": ("volumes", "List and delete the named volumes of Compose files."),
-    "task": ("task.manage", "Queue commands in a cluster, and follow them."),
-    "service": ("services", "Start, list and stop long-running commands."),
-    "attach": ("services", "Join a service or a running task."),
-    "key": ("keys", "Share keys among a job's scripts, and meet at barriers."),
-    "doctor": ("doctor", "Check this host or the compute nodes, and say what to fix."),
-    "gc": ("gc", "Clear what crashes have left, and trim the caches."),
-    "admin": ("admin", "Set up a site, as root."),
-    "completion": ("reference", "Print a script for a shell's completion."),
-    "manpages": ("reference", "Write the man pages."),
-}
-
-
-def _finish(command: click.Command, is_completing: bool) -> None:
-    """Give a command and its subcommands -v. File arguments are paths only for completion."""
-    for inner in getattr(command, "commands", {}).values():
-        _finish(inner, is_completing)
-    has_verbose = any(param.name == "verbose" for param in command.params)
-    if not has_verbose and not isinstance(command, click.Group | ForProgram):
-        options.verbose(command)
-    for param in command.params if is_completing else ():
-        if param.metavar in ("FILE", "DIR", "SOURCE... TARGET"):
-            param.type = click.Path()
-
-
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            if ctx.resilient_parsing:
-                return None
-            raise UsageError(
-                f"there is no command {quoted(cmd_name)}.", nearest(cmd_name, COMMANDS)
-            )
-        module = importlib.import_module(f"{__package__}.commands.{COMMANDS[cmd_name][0]}")
-        command: click.Command = getattr(module, cmd_name)
-        _finish(command, ctx.resilient_parsing)
-        return command
-
-    def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
-        from click.shell_completion import CompletionItem
-
-        names = (name for name in COMMANDS if name.startswith(incomplete))
-        commands = [CompletionItem(name, help=COMMANDS[name][1]) for name in names]
-        return commands + click.Command.shell_complete(self, ctx, incomplete)
-
-    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
-
-
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__, "--version", message="vclust %(version)s")
-@options.verbose
-def vclust() -> None:
-    """A private cluster of real VMs for the life of one job.
-
-    \b
-      vclust alloc tiny:4 -- vclust run -- uname -a
-      vclust run --new tiny:2 --mount "$PWD:/src" -- ls /src
-    """
 
 
 def _dispatch(arguments: list[str]) -> int:
-    if instruction := os.environ.get(COMPLETION_VARIABLE):
-        from click.shell_completion import shell_complete
+    if plain := plain_run.recognise(arguments):
+        return plain_run.carry_out(plain)
+    from .group import dispatch
 
-        return shell_complete(vclust, {}, "vclust", COMPLETION_VARIABLE, instruction)
-    with vclust.make_context("vclust", arguments or ["--help"]) as context:
-        return int(vclust.invoke(context) or 0)
+    return dispatch(arguments)
 
 
 def _explain(error: BaseException) -> int:
-    if isinstance(error, click.exceptions.Exit):
-        return error.exit_code
     if isinstance(error, KeyboardInterrupt):
         return 128 + (error.number if isinstance(error, Interrupted) else signal.SIGINT)
     if isinstance(error, BrokenPipeError):
@@ -137,10 +35,6 @@ def _explain(error: BaseException) -> int:
         import traceback
 
         say("".join(traceback.format_exception(error)).rstrip())
-    if isinstance(error, click.UsageError):
-        path = error.ctx.command_path if error.ctx else "vclust"
-        say(f"{error.format_message()} See `{path} --help`.")
-        return 2
     if isinstance(error, VclustError | OSError):
         say(limits.named(describe(error)))
     elif (explained := limits.named(f"{error!r}.")) != f"{error!r}.":
@@ -159,6 +53,7 @@ def _fill_closed_streams() -> None:
 
 
 def main() -> NoReturn:
+    put_off_collection()
     _fill_closed_streams()
     try:
         signals.set_up()

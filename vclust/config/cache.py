@@ -11,7 +11,6 @@ from ..model.errors import VclustError
 from ..system.codec import convert
 from ..system.debug_log import ignored
 from ..system.directories import make_directory
-from ..system.files import digest
 from ..system.records import read_record, write_record
 from .files import read_text
 
@@ -40,8 +39,9 @@ def read_cached(
 ) -> T | None:
     """Return what `parse` makes of a file, or None if there is no such file.
 
-    Importing the parser and the validator would double the time that `vclust run` takes.
+    Importing the parser and the validator would double the time that `vclust run` takes. The
+    key is the text itself, which saves the import of hashlib.
     """
     if (text := read_text(path)) is None:
         return None
-    return cached(cache, digest(__version__, text.hex()), lambda: parse(path, text), kind)
+    return cached(cache, f"{__version__} {text.hex()}", lambda: parse(path, text), kind)

@@ -1,3 +1,7 @@
-from .agent import main
+from ..system.garbage import put_off_collection
+
+put_off_collection()
+
+from .agent import main  # noqa: E402
 
 main()

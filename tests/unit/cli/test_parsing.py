@@ -1,12 +1,15 @@
 """Which words of a command line are vclust's, and which it passes on."""
 
 import pytest
+from hypothesis import example, given, strategies as st
 
+from vclust.cli import options
 from vclust.cli.commands.allocate import alloc
 from vclust.cli.commands.reference import pages
 from vclust.cli.commands.run import run
 from vclust.cli.commands.ssh import ssh
-from vclust.cli.main import vclust
+from vclust.cli.group import vclust
+from vclust.cli.plain_run import recognise
 
 
 def parse(command, line):
@@ -57,3 +60,23 @@ def test_no_two_parameters_of_a_command_have_one_name():
     for page in pages():
         names = [param.name for param in page.command.params]
         assert len(names) == len(set(names)), page.command_path
+
+
+@given(st.lists(st.sampled_from(["-j", "-w", "--", "7", "vm0", "", "-b", "-v", "-j7", "--new"])))
+@example(["-w", "vm0", "-j", "7", "-w", "-j", "-j", "", "--", "--", "-w"])
+def test_a_run_that_is_recognised_without_click_is_read_as_click_reads_it(words):
+    plain = recognise(["run", *words])
+    if plain:
+        context = run.make_context("run", list(words), **vclust.context_settings)
+        found = options.given(context.params)
+        assert (context.meta["job_id"], context.meta["job_name"]) == (plain.job_id, None)
+        assert found == options.given({"targets": plain.targets, "command": plain.argv})
+
+
+def test_the_usual_forms_of_run_are_recognised():
+    assert recognise(["run", "--", "true"]) == (None, (), ["true"])
+    assert recognise(["run", "-j", "7", "-w", "vm0", "--", "ls", "-l"]) == (
+        "7",
+        ("vm0",),
+        ["ls", "-l"],
+    )

@@ -27,11 +27,11 @@ from ...privileged.messages import Admitted
 from ...protocol.hosts import Hosts, LauncherHost
 from ...system import codec, sockets, spawn
 from ...system.debug_log import ignored
-from ...system.processes import CLUSTER_MARK, unmarked_environment
 from .. import outputs
 from ..allocation import Allocation, Observer, new_job, start_launcher
 from ..manager import Handover
 from ..status_publisher import RETRY_SECONDS
+from .head_start import start_node_agent
 from .manager import LocalManager
 from .placement import demand_of, memory_limit
 from .registrar import Application
@@ -76,11 +76,14 @@ class LocalAllocation(Allocation):
                 server = PrivateServer(settings)
                 meanwhile.callback(server.release)
                 server.request()
-            cluster = ClusterDirectory.create(settings.local(LAUNCHERS))
+            early = manager.early_agents[0] if manager.early_agents else None
+            cluster = ClusterDirectory.create(settings.local(LAUNCHERS), early and early.cluster)
             undo.callback(cluster.close)
             undo.callback(cluster.clear, settings.grace_period, manager.unregister)
             listener = undo.enter_context(sockets.listen(cluster.path / LAUNCHER_SOCKET))
             self = cls(manager, cluster, listener, placement, demand)
+            if early:
+                self._node = manager.early_agents.pop().process
             if not handover and not manager.registrar.confines:
                 undo.enter_context(self._node_agent())
             self._register(request, not handover)
@@ -169,10 +172,8 @@ class LocalAllocation(Allocation):
     def _node_agent(self) -> spawn.Child:
         """Start the node agent, unless it runs already."""
         if not self._node:
-            preload = ["vms"] if any(slot.is_vm for slot in self.placement.slots) else []
-            env = unmarked_environment() | self._settings.absolute_paths()
-            env[CLUSTER_MARK] = self.cluster_dir.name
-            self._node = spawn.start_piped([*spawn.module("vclust.node"), *preload], env)
+            has_vms = any(slot.is_vm for slot in self.placement.slots)
+            self._node = start_node_agent(self._settings, self.cluster_dir.name, has_vms)
         return self._node
 
     def _register(self, request: Request, as_launcher: bool) -> None:

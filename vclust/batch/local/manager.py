@@ -1,7 +1,8 @@
 """Starts, finds and ends the jobs that run on this machine."""
 
 import signal
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,6 +30,7 @@ from ..manager import BatchManager, Handover, with_heartbeat
 
 if TYPE_CHECKING:
     from .allocation import LocalAllocation
+    from .head_start import EarlyAgent
     from .registrar import Registrar
 
 _GONE = Observation(launcher=Liveness.GONE)
@@ -45,6 +47,7 @@ class LocalManager(BatchManager):
         # A site counts its ids by itself.
         jobs = settings.job_dir / ("site-jobs" if self._is_site else "jobs")
         self.store = NumberedStore(jobs / host_name())
+        self.early_agents: list[EarlyAgent] = []
 
     @cached_property
     def registrar(self) -> "Registrar":
@@ -67,6 +70,19 @@ class LocalManager(BatchManager):
             raise UnknownOption(request.scheduler_args[0])
         super().check(request)
         self._place(request)
+
+    @contextmanager
+    def expecting(self, request: Request) -> Iterator[None]:
+        from .head_start import head_start
+
+        if (
+            self._is_site or self.settings.batch.setup_helper
+        ):  # the agent must start in the job's cgroup
+            yield
+            return
+        has_vms = request.definition.partition(":")[0] != "host"  # a guess, for what it loads
+        with head_start(self.settings, has_vms) as self.early_agents:
+            yield
 
     def allocate(self, request: Request, reporter: Reporter) -> "LocalAllocation":
         return self._create(request, None, reporter)

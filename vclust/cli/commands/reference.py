@@ -10,7 +10,7 @@ import click
 from click.shell_completion import get_completion_class
 
 from ... import __version__
-from ..main import COMPLETION_VARIABLE, vclust
+from ..group import COMPLETION_VARIABLE, vclust
 
 
 def pages(context: click.Context | None = None) -> Iterator[click.Context]:

@@ -6,17 +6,14 @@ import click
 
 from ...client.run.execution import with_caller
 from ...guest.command import Command
-from ...jobs.record import Job
-from ...jobs.vm_sets import chosen_ranks, is_by_number, ranks_in
 from ...model.definition import parse_parts
 from ...model.errors import UsageError
 from .. import options
-from ..foreground import explain, run_attached, terminal_size
-from ..job_selection import chosen_job
+from ..foreground import terminal_size
 from ..options import surroundings, targets_option
 from ..output.messages import TerminalReporter, say
-from ..output.streams import Labelled, Plain
 from ..parsing import ForScheduler
+from ..running import check_early, run_in_job, run_in_ready
 
 if TYPE_CHECKING:
     from ...model.request import Request
@@ -82,9 +79,7 @@ def run(
     for param in run.params:
         if param.name in options.given(rest):
             raise UsageError(f"{param.opts[-1]} describes a new cluster, so it needs --new.")
-    jobs, job = chosen_job()
-    _check_early(targets, job.vm_count, spec, folded)
-    return _run(jobs.await_ready(job, TerminalReporter()), targets, spec, folded, None)
+    return run_in_job(job_id, name, targets, spec, folded)
 
 
 def _with_image(request: "Request", spec: Command) -> "tuple[Request, Command]":
@@ -96,45 +91,16 @@ def _with_image(request: "Request", spec: Command) -> "tuple[Request, Command]":
     return request, spec._replace(argv=spec.argv or [*own])
 
 
-def _check_early(targets: tuple[str, ...], vm_count: int, spec: Command, folded: bool) -> None:
-    """Refuse what is wrong before a wait for the job, whose VMs get their names only then."""
-    if all(map(is_by_number, targets)):
-        ranks = {rank for text in targets for rank in ranks_in(text, vm_count)}
-        _check(len(ranks) or vm_count, spec, folded)
-
-
-def _check(count: int, spec: Command, folded: bool) -> None:
-    if spec.terminal and count > 1:
-        raise UsageError(f"--pty needs one VM, not {count}.", "Choose it with -w, as in -w vm0.")
-    if spec.terminal and folded:
-        raise UsageError("--pty shows output as it comes, and -b at the end.", "Give one of them.")
-
-
 def _run_in_new(request: "Request", targets: tuple[str, ...], spec: Command, folded: bool) -> int:
     from ...client.allocation.attached import allocate
     from ...model.lifecycle import finished
 
-    _check_early(targets, sum(n for _, n in parse_parts(request.definition)), spec, folded)
+    check_early(targets, sum(n for _, n in parse_parts(request.definition)), spec, folded)
     status = 0
     with allocate(request, TerminalReporter()) as launcher:
         if launcher.await_ready():
-            status = _run(launcher.job, targets, spec, folded, launcher.grace)
+            status = run_in_ready(launcher.job, targets, spec, folded, launcher.grace)
             launcher.on_end(finished(status))
     if launcher.job.reason:
         say(launcher.job.end_message)
     return status or launcher.job.exit_status or 0
-
-
-def _run(
-    job: Job, targets: tuple[str, ...], spec: Command, folded: bool, timeout: float | None
-) -> int:
-    ranks = chosen_ranks(targets, job)
-    _check(len(ranks), spec, folded)
-    output = Plain() if len(ranks) == 1 else Labelled()
-    if folded:
-        from ..output.grouped import Folded
-
-        output = Folded()
-    results = run_attached(job, ranks, spec, output, timeout, is_for_all=not targets)
-    explain(results)
-    return max(result.status for result in results.values())

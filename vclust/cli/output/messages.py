@@ -22,6 +22,10 @@ def say(text: str) -> None:
     _write("vclust: " + printable(text, keep="\n\t") + "\n")
 
 
+def end_line() -> None:
+    _write("\n")
+
+
 class TerminalReporter(Reporter):
     """Prints notices. On a terminal, a slow step shows on one line that is then wiped."""
 

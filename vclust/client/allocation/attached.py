@@ -4,17 +4,18 @@ import signal
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING
 
-from ...checkpoints.work import BatchWork
-from ...launcher.host_commands import HostCommand
-from ...launcher.launcher import Launcher
 from ...model import lifecycle
 from ...model.errors import UsageError
 from ...model.report import Reporter
 from ...model.request import Request
 from ...system.debug_log import ignored
 from ...system.signals import Interrupted
-from .prepare import prepare, succession_of
+from .backend import backend_of
+
+if TYPE_CHECKING:
+    from ...launcher.launcher import Launcher
 
 
 @contextmanager
@@ -23,17 +24,25 @@ def allocate(
     reporter: Reporter,
     command: Sequence[str] | None = None,
     forwards: bool = False,
-) -> Iterator[Launcher]:
+) -> "Iterator[Launcher]":
     """Start a cluster that ends with the block, or with `command`; an empty one is a shell.
 
     If it `forwards`, the ports of a Compose file are on this host before the command starts.
     """
-    _, manager, request, plan, _ = prepared = prepare(request, reporter, may_nest=command is None)
-    with succession_of(prepared, False, reporter) as claims:
-        allocation = manager.allocate(request, reporter)
-        if claims:
-            with ignored(UsageError):  # the claim then lapses by itself
-                claims.name_job(allocation.directory.path)
+    backend = backend_of(request)
+    with backend.manager.expecting(request):  # first, so that it starts while the rest loads
+        from ...checkpoints.work import BatchWork
+        from ...launcher.host_commands import HostCommand
+        from ...launcher.launcher import Launcher
+        from .prepare import prepare, succession_of
+
+        prepared = prepare(backend, request, reporter, may_nest=command is None)
+        _, manager, request, plan, _ = prepared
+        with succession_of(prepared, False, reporter) as claims:
+            allocation = manager.allocate(request, reporter)
+            if claims:
+                with ignored(UsageError):  # the claim then lapses by itself
+                    claims.name_job(allocation.directory.path)
     commands = [] if command is None else [HostCommand(command)]
     work = BatchWork(is_heir=bool(claims and claims.is_heir))
     launcher = Launcher(allocation, plan, commands, True, reporter, work)

@@ -20,6 +20,7 @@ from ...model.request import Request
 from ...system import spawn
 from ...system.files import write_atomically
 from ...system.processes import CLUSTER_MARK
+from .backend import backend_of
 from .batch_scripts import Batch, header_of, read_script
 from .prepare import prepare, succession_of
 
@@ -29,7 +30,8 @@ if TYPE_CHECKING:
 
 def allocate_detached(request: Request, reporter: Reporter) -> Job:
     """Start a job with no command, and return when every VM is ready."""
-    jobs, manager, request, plan, _ = prepared = prepare(request, reporter, may_nest=False)
+    prepared = prepare(backend_of(request), request, reporter, may_nest=False)
+    jobs, manager, request, plan, _ = prepared
     with succession_of(prepared, False, reporter) as claims:
 
         def write(directory: JobDirectory) -> None:
@@ -56,7 +58,7 @@ def submit(request: Request, batch: Batch, reporter: Reporter) -> Job:
     # Of each, only the comments before its first command count.
     headers = b"\n".join(header_of(script) for script in (host_script, guest_script) if script)
     request = replace(request, ckpt=request.ckpt and os.path.abspath(request.ckpt))
-    prepared = prepare(request, reporter, may_nest=True, script=headers)
+    prepared = prepare(backend_of(request), request, reporter, may_nest=True, script=headers)
     if prepared.manager.runs_here and "VCLUST_RANK" in os.environ and CLUSTER_MARK in os.environ:
         raise UsageError(
             "a job submitted from a host rank would end with it.", "Submit it from outside."

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from ...batch.backends import backend_for_allocation
 from ...batch.manager import BatchManager
-from ...config.settings import Settings, load_settings
+from ...config.settings import Settings
 from ...model.errors import UsageError
 from ...model.report import Reporter
 from ...model.request import Request
@@ -18,6 +17,7 @@ from ...system import limits
 from ...vm.spec import SavedVm, VmSpec
 from ...vm.templates.catalogue import Catalogue
 from ..jobs import Jobs
+from .backend import Backend
 
 if TYPE_CHECKING:
     from ...checkpoints.store import Checkpoint
@@ -33,11 +33,15 @@ class Prepared(NamedTuple):
 
 
 def prepare(
-    request: Request, reporter: Reporter, may_nest: bool, script: bytes | None = None
+    backend: Backend,
+    request: Request,
+    reporter: Reporter,
+    may_nest: bool,
+    script: bytes | None = None,
 ) -> Prepared:
     """Check a request and plan its job. A batch job's `script` may hold scheduler options."""
     with reporter.working():
-        return _prepare(request, reporter, may_nest, script)
+        return _prepare(backend, request, reporter, may_nest, script)
 
 
 def succession_of(
@@ -52,12 +56,9 @@ def succession_of(
 
 
 def _prepare(
-    request: Request, reporter: Reporter, may_nest: bool, script: bytes | None
+    backend: Backend, request: Request, reporter: Reporter, may_nest: bool, script: bytes | None
 ) -> Prepared:
-    settings = load_settings()
-    if request.boot_timeout:  # etcd's start follows it too
-        settings = replace(settings, boot_timeout=request.boot_timeout)
-    manager = backend_for_allocation(settings, request.backend)
+    settings, manager = backend
     jobs = Jobs(settings, manager)
     if outer := None if may_nest else jobs.enclosing():
         raise UsageError(
