@@ -26,12 +26,17 @@ from vclust.vm.templates.catalogue import Catalogue
 
 
 class BareVm:
-    def __init__(self, qemu, spec, image=None, is_incoming=False):
+    def __init__(self, qemu, spec, image=None, is_incoming=False, memory=None):
+        """With the descriptor `memory`, it boots on that file, and its process 1 is a shell."""
         self.ends, theirs = zip(*(socket.socketpair() for _ in range(4)), strict=True)
         fds = monitor, console, agent, network = [end.fileno() for end in theirs]
         backends = [str(agent), f"socket,fd={network}", "", "", spec.boot.modules]
         ram = ram_in_file(image.memory, is_written=False) if image else ""
+        if memory:
+            ram, fds = ram_in_file(memory, is_written=True), [*fds, memory]
         argv = with_control(command_line(qemu, spec, "bare", backends, ram), monitor, console)
+        if memory:
+            argv[argv.index("-append") + 1] += " rdinit=/bin/sh"
         is_incoming |= bool(image)
         argv = [*argv, "-incoming", "defer"] if is_incoming else [a for a in argv if a != "-S"]
         self.qemu = subprocess.Popen(
@@ -41,7 +46,7 @@ class BareVm:
             end.close()
         for end in self.ends:
             end.settimeout(120)
-        self.monitor, _, self.agent, _ = self.ends
+        self.monitor, self.console, self.agent, _ = self.ends
         self.replies = self.monitor.makefile("rb")
         self.decoder = wire.Decoder(wire.MAX_REPLY)
 
@@ -65,8 +70,8 @@ class BareVm:
                 assert self.qemu.poll() is None
         self.ask("cont")
 
-    def migrate(self, command, file):
-        states = {"x-ignore-shared": False, "events": True}.items()
+    def migrate(self, command, file, without_memory=False):
+        states = {"x-ignore-shared": without_memory, "events": True}.items()
         wanted = [{"capability": name, "state": state} for name, state in states]
         self.ask("migrate-set-capabilities", capabilities=wanted)
         self.ask("migrate-set-parameters", **{"max-bandwidth": 1 << 40})
@@ -88,6 +93,12 @@ class BareVm:
 
     def greet(self):
         self.exchange(wire.SYNC_HEADER + bytes(wire.NONCE_SIZE), Kind.HELLO)
+
+    def await_console(self, text):
+        seen = b""
+        while text not in seen:
+            assert (more := self.console.recv(4096))
+            seen += more
 
     def run_true(self):
         start = wire.encode({"window": 4096, "command": Command(["true"], {})._asdict()})
@@ -115,6 +126,28 @@ class Bare:
         with closing(BareVm(self.qemu, self.spec)) as vm:
             vm.greet()
             return time.perf_counter() - begun
+
+    @contextmanager
+    def shell_image(self, path):
+        """Give a function for the seconds until a clone with only a shell answers a command."""
+        with path.open("w+b") as memory, path.with_suffix(".state").open("w+b") as state:
+            memory.truncate(self.spec.size.memory << 20)
+            with closing(BareVm(self.qemu, self.spec, memory=memory.fileno())) as vm:
+                vm.await_console(b"# ")
+                vm.ask("qmp_capabilities")
+                vm.ask("stop")
+                vm.migrate("migrate", state, without_memory=True)
+            image = warm.WarmImage(memory.fileno(), path.with_suffix(".state").read_bytes(), None)
+
+            def clone():
+                begun = time.perf_counter()
+                with closing(BareVm(self.qemu, self.spec, image)) as vm:
+                    vm.resume(image.state)
+                    vm.console.sendall(b"echo $((6 * 7))\n")
+                    vm.await_console(b"42")
+                    return time.perf_counter() - begun
+
+            yield clone
 
     @contextmanager
     def running(self, count):

@@ -97,8 +97,8 @@ def with_etcd(measure):
 
 
 @contextmanager
-def cluster(definition):
-    job = subprocess.check_output([VCLUST, *ALLOC, "--detach", definition], text=True).strip()
+def cluster(*request):
+    job = subprocess.check_output([VCLUST, *ALLOC, "--detach", *request], text=True).strip()
     try:
         yield job
     finally:
@@ -120,12 +120,19 @@ def one_vm(runs, scratch):
     warm = command(VCLUST, *NEW, "tiny", "--", "true")
     cold = command(VCLUST, *NEW, "tiny", "--cold", "--", "true")
     warm()
-    stopped, running, slow, base = medians(
-        runs, without_etcd(warm), with_etcd(warm), without_etcd(cold), bare.cold_boot
-    )
+    with bare.shell_image(scratch.parent / "memory") as clone_with_shell:
+        stopped, running, slow, base, floor = medians(
+            2 * runs + 1,
+            without_etcd(warm),
+            with_etcd(warm),
+            without_etcd(cold),
+            bare.cold_boot,
+            clone_with_shell,
+        )
     return [
-        Row("run --new tiny -- true, etcd running", running, "s", name, base, 0.4),
-        Row("  etcd not running", stopped, "s", name, base, 0.4),
+        Row("run --new tiny -- true, etcd running", running, "s", "with --cold", slow, 0.12),
+        Row("  the same", running, "s", "a bare clone's shell", floor),
+        Row("  etcd not running", stopped, "s", "with --cold", slow, 0.12),
         Row("  with --cold, etcd not running", slow, "s", name, base, 1.35),
     ]
 
@@ -144,7 +151,7 @@ def many_vms(runs, scratch):
             pss = sum(p.memory_full_info().pss for p in [launcher, *launcher.children(True)])
         (largest,) = medians(runs // 2 + 1, command(VCLUST, *NEW, "tiny:64", "--", "true"))
     return [
-        Row("run --new tiny:16 -- true, etcd running", work, "s", "16 bare clones", base, 1.4),
+        Row("run --new tiny:16 -- true, etcd running", work, "s", "16 bare clones", base, 1.15),
         Row("  PSS a VM, with launcher and node agent", pss / 16e6, "MB", at_most=60),
         Row("run --new tiny:64 -- true, etcd running", largest),
     ]
@@ -167,7 +174,7 @@ def host_ranks(runs, scratch):
     return [
         Row("alloc host -- true, etcd running", running, "s", name, imports, 3),
         Row("  etcd not running", stopped, "s", name, imports, 3),
-        Row("run -- true on host", run_one, "s", "python -c pass", python, 8),
+        Row("run -- true on host", run_one, "s", "python -c pass", python, 5),
         Row("--help", usage, "s", "python -c pass", python, 8),
         Row("run -- true on host:64", run_many, "s", "the same on host:1", run_one, 4),
     ]
@@ -210,4 +217,33 @@ def throughput(runs, scratch):
     ]
 
 
-GROUPS = {"vm": one_vm, "vms": many_vms, "host": host_ranks, "throughput": throughput}
+def copying(runs, scratch):
+    (data := scratch.parent / "copied").write_bytes(os.urandom(200_000_000))
+    (mount := scratch.parent / "mount").mkdir()
+    with cluster("tiny", "--mem-per-cpu=1G", f"--mount={mount}:/mnt") as job:
+        run = VCLUST, "run", "-j", job, "--"
+
+        def copy_in():
+            seconds(*run, "rm", "-f", "/tmp/data", "/mnt/a", "/mnt/b")
+            return seconds(VCLUST, "cp", "-j", job, data, "vm0:/tmp/data")
+
+        work, in_blocks, by_cp = medians(
+            runs,
+            copy_in,
+            command(*run, "dd", "if=/tmp/data", "of=/mnt/a", "bs=1M", "status=none"),
+            command(*run, "cp", "/tmp/data", "/mnt/b"),
+        )
+    seconds("cmp", data, mount / "a")
+    return [
+        Row("cp of 200 MB into tiny", work, "s", "dd bs=1M to a mount", in_blocks, 2),
+        Row("  the same", work, "s", "the guest's cp to a mount", by_cp, 2),
+    ]
+
+
+GROUPS = {
+    "vm": one_vm,
+    "vms": many_vms,
+    "host": host_ranks,
+    "throughput": throughput,
+    "cp": copying,
+}

@@ -63,6 +63,17 @@ def _times(lab, mode, runs):
     ]
 
 
+def _sixty_hosts(runs):
+    imports = "import asyncio, ssl"
+    with closing(Driver([f"n{index}" for index in range(60)], False)) as lab:
+        work = _timed(lab, "vclust alloc -N60 host:60 -- vclust run -- true")
+        work()
+        base = _timed(lab, f"salloc -N60 srun /opt/vclust/bin/python -c '{imports}'")
+        work, base = medians(runs, work, base)
+    name = "alloc -N60 host:60 -- vclust run -- true"
+    return Row(name, work, "s", f"salloc srun {imports}", base, 1.6)
+
+
 def _requests(metrics):
     return sum(map(int, re.findall(r"^grpc_server_started_total\S* (\d+)$", metrics, re.M)))
 
@@ -114,5 +125,6 @@ def measure(runs, scratch):
             rows += _times(lab, mode, runs)
         with closing(Driver([f"n{index}" for index in range(24)], plugin)) as lab:
             rows += _growth(lab, mode)
+    rows.append(_sixty_hosts(runs))
     many, few = medians(21, _placing(10_000), _placing(1000))
     return [*rows, Row("placing and storing 10,000 ranks", many, "ms", "1,000 ranks", few, 12)]

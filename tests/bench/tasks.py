@@ -8,7 +8,7 @@ import psutil
 from vclust.config.settings import load_settings
 from vclust.jobs.cluster_dir import launcher_of
 
-from .rows import VCLUST, Row, cluster, medians, peak_memory, seconds
+from .rows import VCLUST, Row, cluster, command, medians, peak_memory, seconds
 
 SMALL, LARGE, IN_GUESTS = 10_000, 100_000, 1000
 
@@ -31,6 +31,18 @@ def _sweep(definition, lines):
         memory = sum(peak_memory(it) for it in [launcher, *ours] if it.name() != "etcd") / 1e6
     assert log.read_text().count('"outcome":"exited","status":0,') == lines.read_text().count("\n")
     return taken, memory
+
+
+def _in_one_tiny(runs, scratch):
+    lines = _lines(scratch, 500)
+    with cluster("tiny") as job:
+        seconds(VCLUST, "cp", "-j", job, lines, "vm0:/tmp/lines")
+        work, base = medians(
+            runs,
+            command(VCLUST, "task", "submit", "-j", job, "--from", lines, "--wait"),
+            command(VCLUST, "run", "-j", job, "--", "sh", "-c", "xargs -n1 sh -c </tmp/lines"),
+        )
+    return Row("500 tasks in one tiny", work, "s", "xargs -n1 sh -c there", base, 3)
 
 
 def measure(runs, scratch):
@@ -65,4 +77,5 @@ def measure(runs, scratch):
         Row(f"  a task of {LARGE:,}", each, "ms", f"of {SMALL:,}", base, at_most=1.2),
         Row("  peak memory of launcher and agents then", max(memories), "MB", at_most=200),
         Row(f"{IN_GUESTS:,} tasks in tiny:{cores}", IN_GUESTS / in_guests, "a second"),
+        _in_one_tiny(runs, scratch),
     ]

@@ -16,6 +16,8 @@ _SMALL = 16 << 10
 # All links of a process run on one thread (the switch uses only `Outbox`),
 # and a frame is valid only during its callback.
 _inbox = memoryview(bytearray(CHUNK + HEADER.size))
+_PAGE = 4096
+_later_pages = [_inbox[start : start + _PAGE] for start in range(_PAGE, CHUNK, _PAGE)]
 
 
 def widen(fd: int) -> None:
@@ -33,6 +35,14 @@ def widen(fd: int) -> None:
             connection.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, MAX_WINDOW)
         finally:
             connection.detach()
+
+
+def _fill_inbox(fd: int) -> int:
+    """A guest's virtio port fills at most one page of each buffer, so bulk data gets many."""
+    if (size := os.readv(fd, [_inbox])) == _PAGE:
+        with suppress(OSError):  # the next read meets it again
+            size += os.readv(fd, _later_pages)
+    return size
 
 
 class Outbox:
@@ -143,7 +153,7 @@ class Link:
         if self.closed:
             return False
         try:
-            size = os.readv(self._fd, [_inbox])
+            size = _fill_inbox(self._fd)
         except BlockingIOError:
             return False
         except OSError:

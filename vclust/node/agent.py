@@ -55,6 +55,10 @@ if TYPE_CHECKING:
     from .vm.rank import VmRank
 
 _LATER_ORDER: Any = LaterOrder
+_PRELOADED = {
+    "vms": ("node.vm.rank", "node.network", "images.tiny.build"),
+    "remote": ("node.remote_setup",),
+}
 
 
 class _Agent:
@@ -295,9 +299,8 @@ def main() -> None:
     for name, _, variable in (argument.partition("=") for argument in sys.argv[1:]):
         if name == "announce":
             tell(events.Started(os.environ.get(variable, "")))
-    for argument, module in (("vms", "vm.rank"), ("remote", "remote_setup")):
-        if argument in sys.argv[1:]:
-            __import__(f"vclust.node.{module}")
+    for module in (it for argument in sys.argv[1:] for it in _PRELOADED.get(argument, ())):
+        __import__(f"vclust.{module}")
     allow_many_files()
     spawn.adopt_orphans()
     # The launcher is waiting, and the interpreter has nothing left to tidy.

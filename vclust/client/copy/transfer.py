@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import IO, Literal
 
 from ...guest.command import LOST, Command
-from ...guest.wire import Kind, Payload
+from ...guest.wire import CHUNK, Kind, Payload
 from ...jobs.record import Job
 from ...jobs.vm_sets import fold
 from ...model.errors import UsageError, VclustError
@@ -50,7 +50,7 @@ class Copier:
             return None if os.path.basename(entry.name).startswith(prefix) else entry
 
         def pack(stream: IO[bytes]) -> None:
-            with tarfile.open(fileobj=stream, mode="w|", format=tarfile.GNU_FORMAT) as archive:
+            with tarfile.open(None, "w|", stream, CHUNK, format=tarfile.GNU_FORMAT) as archive:
                 for source, name in zip(sources, names, strict=True):
                     for part in [name] if name != "." else sorted(os.listdir(source)):
                         path = source if name != "." else os.path.join(source, part)
