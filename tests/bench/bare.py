@@ -97,7 +97,8 @@ class BareVm:
     def await_console(self, text):
         seen = b""
         while text not in seen:
-            assert (more := self.console.recv(4096))
+            more = self.console.recv(4096)
+            assert more
             seen += more
 
     def run_true(self):

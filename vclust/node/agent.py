@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -301,6 +301,8 @@ def main() -> None:
             tell(events.Started(os.environ.get(variable, "")))
     for module in (it for argument in sys.argv[1:] for it in _PRELOADED.get(argument, ())):
         __import__(f"vclust.{module}")
+    with suppress(ValueError):  # msgspec studies a type at its first use
+        codec.convert({}, Order)
     allow_many_files()
     spawn.adopt_orphans()
     # The launcher is waiting, and the interpreter has nothing left to tidy.

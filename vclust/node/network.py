@@ -2,8 +2,6 @@
 
 import asyncio
 
-from ..config.networks import sets_without_networks
-from ..config.site_networks import RESOURCES_FILE
 from ..model.errors import UsageError, VclustError
 from ..network.forwarder import Forwarder
 from ..protocol.net_calls import HostNetCalls, SetNetwork
@@ -33,6 +31,9 @@ async def carry_out(node: Node, network: Forwarder | None, call: HostNetCalls) -
 
 def needs_own_switch(what: str) -> UsageError:
     """The error for a job that is on a site's network, which names a resource set that is not."""
+    from ..config.networks import sets_without_networks
+    from ..config.site_networks import RESOURCES_FILE
+
     names = []
     with ignored(VclustError, OSError):
         names = sets_without_networks()
