@@ -53,6 +53,16 @@ class Visit(NamedTuple):
     fix: str = ""  # if it is the scheduler that is in the way
 
 
+class HeadStart:
+    """What a backend starts for a job, so that it runs while the client loads the rest."""
+
+    def note_checked(self) -> None:
+        """The request has passed its checks. Until then, nothing may be left by a refusal."""
+
+    def close(self) -> None:
+        """End whatever the allocation has not taken."""
+
+
 def with_heartbeat(job: Job, registered: Job | None) -> Job:
     """Reconcile a job with etcd's copy of it, if there is one."""
     is_silent = registered and registered.state is State.STALE
@@ -90,10 +100,9 @@ class BatchManager(ABC):
         if request.resource_set is not None and not self.has_site_networks:
             raise UsageError("--resource-set needs a site that has vclust's Slurm plugin.")
 
-    @contextmanager
-    def expecting(self, request: Request) -> Iterator[None]:
-        """The block in which a request is checked and allocated. What is slow may start now."""
-        yield
+    def expect(self, request: Request) -> HeadStart:
+        """Hear that `allocate` comes next, unless the request is refused."""
+        return HeadStart()
 
     @abstractmethod
     def allocate(self, request: Request, reporter: Reporter) -> "Allocation":

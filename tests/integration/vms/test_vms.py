@@ -65,6 +65,27 @@ def test_commands_run_as_root_or_the_chosen_user(vms):
     vms.sh(f"vclust cancel {job}")
 
 
+def test_a_command_starts_alike_with_and_without_a_fork_of_the_agent(vms):
+    """The agent forks once the guest has mounted anything."""
+    vms.write(
+        "look",
+        """grep -E '^(Sig[BI]|Uid|Gid|Groups|Umask)' /proc/self/status; ls /proc/self/fd
+        env | grep -v 'JOB_ID\\|TASK_ID\\|VCLUST_COMMAND' | sort
+        cat /proc/self/oom_score_adj /proc/1/cgroup; cut -d- -f1 /proc/self/cgroup
+        [ "$(cut -d' ' -f6 /proc/$$/stat)" = $$ ] && echo leads its session""",
+    )
+    job = vms.detach("tiny")
+    vms.sh("vclust cp look vm0:/look")
+    task = "vclust task submit --wait --cwd /tmp -o out -- sh /look >/dev/null && cat out; rm out"
+    looks = f"vclust run -- sh /look; {task}; vclust run -- nothing 2>&1; echo $?"
+    before = vms.sh(looks).out
+    vms.sh("vclust run -- mount -t tmpfs none /mnt")
+    assert vms.sh(looks).out == before
+    assert "0::/\n0::/vclust/vclust\nleads its session" in before
+    assert before.endswith("nothing: command not found\n127\n")
+    vms.sh(f"vclust cancel {job}")
+
+
 def test_cpus_and_memory_are_as_asked(imaged):
     script = "nproc; grep MemTotal /proc/meminfo"
     words = imaged.sh(

@@ -76,14 +76,13 @@ class LocalAllocation(Allocation):
                 server = PrivateServer(settings)
                 meanwhile.callback(server.release)
                 server.request()
-            early = manager.early_agents[0] if manager.early_agents else None
-            cluster = ClusterDirectory.create(settings.local(LAUNCHERS), early and early.cluster)
+            name = early.cluster if (early := manager.head_start) else None
+            cluster = ClusterDirectory.create(settings.local(LAUNCHERS), name)
             undo.callback(cluster.close)
             undo.callback(cluster.clear, settings.grace_period, manager.unregister)
             listener = undo.enter_context(sockets.listen(cluster.path / LAUNCHER_SOCKET))
             self = cls(manager, cluster, listener, placement, demand)
-            if early:
-                self._node = manager.early_agents.pop().process
+            self._node = early.take_agent() if early else None
             if not handover and not manager.registrar.confines:
                 undo.enter_context(self._node_agent())
             self._register(request, not handover)

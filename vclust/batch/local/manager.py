@@ -1,8 +1,7 @@
 """Starts, finds and ends the jobs that run on this machine."""
 
 import signal
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,11 +25,11 @@ from ...model.states import State
 from ...system.debug_log import ignored
 from ...system.directories import host_name, user_name
 from ...system.files import remove_tree
-from ..manager import BatchManager, Handover, with_heartbeat
+from ..manager import BatchManager, Handover, HeadStart, with_heartbeat
 
 if TYPE_CHECKING:
     from .allocation import LocalAllocation
-    from .head_start import EarlyAgent
+    from .head_start import LocalHeadStart
     from .registrar import Registrar
 
 _GONE = Observation(launcher=Liveness.GONE)
@@ -47,7 +46,7 @@ class LocalManager(BatchManager):
         # A site counts its ids by itself.
         jobs = settings.job_dir / ("site-jobs" if self._is_site else "jobs")
         self.store = NumberedStore(jobs / host_name())
-        self.early_agents: list[EarlyAgent] = []
+        self.head_start: LocalHeadStart | None = None
 
     @cached_property
     def registrar(self) -> "Registrar":
@@ -71,18 +70,14 @@ class LocalManager(BatchManager):
         super().check(request)
         self._place(request)
 
-    @contextmanager
-    def expecting(self, request: Request) -> Iterator[None]:
-        from .head_start import head_start
+    def expect(self, request: Request) -> HeadStart:
+        from .head_start import LocalHeadStart
 
-        if (
-            self._is_site or self.settings.batch.setup_helper
-        ):  # the agent must start in the job's cgroup
-            yield
-            return
+        if self._is_site or self.settings.batch.setup_helper:  # the agent starts in a cgroup
+            return HeadStart()
         has_vms = request.definition.partition(":")[0] != "host"  # a guess, for what it loads
-        with head_start(self.settings, has_vms) as self.early_agents:
-            yield
+        self.head_start = LocalHeadStart(self.settings, has_vms)
+        return self.head_start
 
     def allocate(self, request: Request, reporter: Reporter) -> "LocalAllocation":
         return self._create(request, None, reporter)

@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from ...model import lifecycle
@@ -30,14 +30,17 @@ def allocate(
     If it `forwards`, the ports of a Compose file are on this host before the command starts.
     """
     backend = backend_of(request)
-    with backend.manager.expecting(request):  # first, so that it starts while the rest loads
-        from ...checkpoints.work import BatchWork
-        from ...launcher.host_commands import HostCommand
-        from ...launcher.launcher import Launcher
+    # Loading takes most of a start, so each import comes after what can run beside it.
+    with closing(backend.manager.expect(request)) as head_start:
         from .prepare import prepare, succession_of
 
         prepared = prepare(backend, request, reporter, may_nest=command is None)
         _, manager, request, plan, _ = prepared
+        head_start.note_checked()
+        from ...checkpoints.work import BatchWork
+        from ...launcher.host_commands import HostCommand
+        from ...launcher.launcher import Launcher
+
         with succession_of(prepared, False, reporter) as claims:
             allocation = manager.allocate(request, reporter)
             if claims:
