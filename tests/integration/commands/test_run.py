@@ -234,9 +234,17 @@ def test_run_and_help_load_nothing_heavy(user):
     for arguments in ("run -- true", "--help"):
         imports = user.sh(f"vclust {arguments}", env={"PYTHONPROFILEIMPORTTIME": "1"}).err
         loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
-        assert "click" in loaded
+        assert "vclust.cli.main" in loaded
+        assert ("click" in loaded) == (arguments == "--help")
         assert not loaded & {"grpc", "etcd3", "yaml", "jsonschema", "asyncio", "psutil"}
     user.sh(f"vclust cancel {job}")
+
+
+def test_a_node_agent_loads_nothing_heavy_ahead_of_its_order(user):
+    imports = user.sh("true | python -X importtime -m vclust.node vms remote").err
+    loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "vclust.node.vm.rank" in loaded
+    assert not loaded & {"grpc", "yaml", "jsonschema", "click", "psutil"}
 
 
 def test_core_set_gives_each_rank_its_own_core(user):

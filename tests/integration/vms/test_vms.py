@@ -69,7 +69,8 @@ def test_a_command_starts_alike_with_and_without_a_fork_of_the_agent(vms):
     """The agent forks once the guest has mounted anything."""
     vms.write(
         "look",
-        """grep -E '^(Sig[BI]|Uid|Gid|Groups|Umask)' /proc/self/status; ls /proc/self/fd
+        """grep -E '^(SigBlk|Uid|Gid|Groups|Umask)' /proc/self/status; ls /proc/self/fd
+        sed -n 's/^SigIgn:.*\\(.......\\)$/\\1/p' /proc/self/status # less libc's own two
         env | grep -v 'JOB_ID\\|TASK_ID\\|VCLUST_COMMAND' | sort
         cat /proc/self/oom_score_adj /proc/1/cgroup; cut -d- -f1 /proc/self/cgroup
         [ "$(cut -d' ' -f6 /proc/$$/stat)" = $$ ] && echo leads its session""",

@@ -18,13 +18,15 @@ def start_node_agent(settings: Settings, cluster: str, has_vms: bool) -> spawn.C
 
 class LocalHeadStart(HeadStart):
     def __init__(self, settings: Settings, has_vms: bool) -> None:
-        self._server = PrivateServer(settings)
+        self._settings = settings
+        self._server: PrivateServer | None = None
         self.cluster = str(uuid4())
         self._agent: spawn.Child | None = None
         with ignored(OSError):  # the allocation tries again, and reports that
             self._agent = start_node_agent(settings, self.cluster, has_vms)
 
     def note_checked(self) -> None:
+        self._server = PrivateServer(self._settings)
         self._server.request()
 
     def take_agent(self) -> spawn.Child | None:
@@ -32,7 +34,8 @@ class LocalHeadStart(HeadStart):
         return agent
 
     def close(self) -> None:
-        self._server.release()
+        if self._server:
+            self._server.release()
         if unused := self.take_agent():
             with unused:
                 unused.kill()
