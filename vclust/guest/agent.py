@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from . import faults, wire
+from . import faults, first_mounts, wire
 from .command import NOT_STARTED, Command, Result
 from .inode_limit import InodeLimit
 from .link import Link
@@ -213,10 +213,10 @@ class Agent:
             self._loop.stop()
         elif not self._stopped:
             self._stopped = True
-            if self._is_init:
-                mounts.sync_all_but_root()
-            else:
+            if not self._is_init:
                 os.sync()
+            elif not first_mounts.are_all():
+                mounts.sync_all_but_root()
             self._link.send(Kind.STOPPED)
 
 

@@ -11,17 +11,14 @@ import termios
 from contextlib import suppress
 from typing import NoReturn
 
-from . import builtin, cgroups
+from . import builtin, cgroups, first_mounts
 from .command import Command
 from .files import read, write
-from .first_mounts import FirstMounts
 from .programs import GUEST_PATH
 from .setup import mounts, root
 
 Stdio = tuple[int, int, int]
 _RLIMIT_LOCKS = 10  # which Python lacks
-_IS_INIT = os.getpid() == 1  # the agent is
-_first_mounts = FirstMounts(_IS_INIT)
 _signal = sys.modules["_signal"]  # `signal` without its enums, which cost a fork 5 ms in emulation
 
 # Those that the agent handles or ignores, or that its ancestors may have left ignored.
@@ -54,7 +51,7 @@ def spawn_plainly(command: Command, stdio: Stdio, in_vm: bool, cgroup: str) -> i
     name = command.argv[0]
     if command.terminal or command.user or command.limits or command.groups or command.is_main:
         return 0
-    if name.startswith(builtin.PREFIX) or (not _first_mounts.are_all() if in_vm else cgroup):
+    if name.startswith(builtin.PREFIX) or (not first_mounts.are_all() if in_vm else cgroup):
         return 0
     try:
         env = _settle(command, _enter_vm(command) if in_vm else _enter_host(command))
@@ -145,7 +142,7 @@ def _enter_vm(command: Command) -> dict[str, str]:
     account, group = _identity(command.user or "0")
     if not command.argv[0].startswith(builtin.PREFIX):
         mounts.refresh()
-    if not _IS_INIT:  # else the out-of-memory killer spares the agent without a score
+    if not first_mounts.IS_INIT:  # else the out-of-memory killer spares the agent without a score
         with suppress(OSError):
             write("/proc/self/oom_score_adj", "0")
     elif command.is_main:
