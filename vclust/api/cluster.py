@@ -34,7 +34,7 @@ from .arguments import (
     text_of,
     words_of,
 )
-from .forwarding import forwarded
+from .forwarding import displayed, forwarded
 from .futures import TaskFuture, Watcher
 from .notices import REPORTER
 from .results import RunResult
@@ -146,6 +146,18 @@ class Cluster(Controls):
     ) -> AbstractContextManager[list[ForwardedPort]]:
         """Forward each `[LOCAL:]VM:PORT`, by default the Compose file's, during a `with` block."""
         return forwarded(self._job, ports, allow, public, address)
+
+    def display(
+        self,
+        vm: VmLike = 0,
+        *,
+        port: int | None = None,
+        allow: str | Iterable[str] = (),
+        public: bool = False,
+        address: str | None = None,
+    ) -> AbstractContextManager[ForwardedPort]:
+        """Give a VM's screen to VNC viewers on a port of this host, during a `with` block."""
+        return displayed(self._job, one_rank(vm, self._job), port, allow, public, address)
 
     def reset(self, vms: Vms | None = None) -> None:
         """Reset VMs, by default all, and return at once. `run` waits until they are up again."""

@@ -1,4 +1,4 @@
-"""Forwarded ports, for `Cluster.forward`."""
+"""Forwarded ports, for `Cluster.forward` and `Cluster.display`."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,9 +16,32 @@ def forwarded(
 ) -> Iterator[list[ForwardedPort]]:
     from ..client.forward.forwarder import forwarding
 
-    for text in (*ports, *(users := several(allow))):
+    access = parse_access(address, _texts(several(allow)), bool(public))
+    with forwarding(
+        job, chosen_ports(job, _texts(ports), access, REPORTER), access, REPORTER
+    ) as used:
+        yield used
+
+
+@contextmanager
+def displayed(
+    job: Job,
+    rank: int,
+    port: int | None,
+    allow: str | Iterable[str],
+    public: bool,
+    address: str | None,
+) -> Iterator[ForwardedPort]:
+    from ..client.forward.forwarder import forwarding
+    from ..client.forward.screens import screen_port
+
+    access = parse_access(address, _texts(several(allow)), bool(public))
+    with forwarding(job, [screen_port(job, rank, port, access)], access, REPORTER) as (used,):
+        yield used
+
+
+def _texts(given: Sequence[str]) -> Sequence[str]:
+    for text in given:
         if not isinstance(text, str):
             raise UsageError(f"expected text, such as 'vm0:8888' or a user's name, not {text!r}.")
-    access = parse_access(address, users, bool(public))
-    with forwarding(job, chosen_ports(job, ports, access, REPORTER), access, REPORTER) as used:
-        yield used
+    return given

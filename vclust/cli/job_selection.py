@@ -5,6 +5,7 @@ import click
 from ..client.jobs import Jobs
 from ..jobs.record import Job
 from ..model.errors import UsageError
+from ..model.states import State
 from . import options
 from .output.messages import TerminalReporter
 
@@ -38,3 +39,10 @@ def chosen_job(word: str | None = None) -> tuple[Jobs, Job]:
 def ready_job() -> tuple[Jobs, Job]:
     jobs, job = chosen_job()
     return jobs, jobs.await_ready(job, TerminalReporter())
+
+
+def reachable(jobs: Jobs, job: Job) -> Job:
+    """The job as soon as its node agents answer, while its VMs may still boot."""
+    if job.state is State.STARTING and jobs.is_reachable(job):
+        return job
+    return jobs.await_ready(job, TerminalReporter())

@@ -4,6 +4,7 @@ from ..guest.command import Command, Result
 from .envelope import Message
 
 COPY_MARK = "VCLUST_COPY"  # a variable of the commands with which `cp` works
+DISPLAY = "vclust:display"  # as a command, its streams lead to the VNC server of the VM's QEMU
 
 
 class RunCommand(Message, frozen=True):

@@ -4,9 +4,10 @@ Checkpoints and queued jobs store these structures, so fields are only ever adde
 """
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -33,13 +34,17 @@ from .devices import (
     SpareRoot,
     VolumeDisk,
 )
+from .topology import Topology
 
 D = TypeVar("D", bound=Device)
 Boot = InitramfsBoot | ContainerBoot | HostfsBoot | DiskBoot | CloudInitBoot
 LayeredBoot = DiskBoot | ContainerBoot  # its root is an overlay on an image's layers
+Display = Literal["", "vnc", "none"]  # empty: VNC, if it has a video card
 
 # Known only on the VM's host. All other variables are replaced before a job is submitted.
 RANK, CLUSTER_DIR = "%{vm_rank}", "%{clusterdir}"
+_SHAPES = re.compile(r"--?(smp|numa|cpu|m|mem-path|M|machine|readconfig)$|.*-x86_64-cpu\b")
+_PLAIN_MACHINE = re.compile(r"((pc|q35)[^,]*)?(,(?!smp|memory-backend)[^,]*)*")
 
 
 class Size(Struct, frozen=True):
@@ -48,7 +53,9 @@ class Size(Struct, frozen=True):
     cpus: int = 0
     memory: int = 0  # MiB
     emulator_cores: int = 0  # for QEMU's own threads, besides `cpus`
-    bind_vcpus: bool = False
+    bind_vcpus: bool = False  # also on cores that it shares
+    is_unbound: bool = False  # also on cores of its own
+    topology: Topology | None = None  # with none, QEMU chooses
 
 
 class QemuChoices(Struct, frozen=True):
@@ -58,6 +65,17 @@ class QemuChoices(Struct, frozen=True):
     machine: str = ""
     cpu_model: str = ""
     custom_args: tuple[str, ...] = ()
+
+    @property
+    def has_own_shape(self) -> bool:
+        """Whether they may choose CPUs or memory, and so could be at odds with a topology."""
+        is_plain = _PLAIN_MACHINE.fullmatch(self.machine)
+        return not is_plain or any(map(_SHAPES.match, self.custom_args))
+
+    @property
+    def has_own_memory(self) -> bool:
+        """Whether they give the guest NUMA nodes, with the memory for those."""
+        return any(re.match(r"(type=)?node,.*\bmemdev=", word) for word in self.custom_args)
 
 
 class VmSpec(Struct, frozen=True):
@@ -71,6 +89,8 @@ class VmSpec(Struct, frozen=True):
     boot_timeout: float = 60
     kernel_source: Use | None = None  # an imported tiny, on which a container or hostfs boots
     debugging: Debugging = Debugging()
+    insists_on_warm: bool = False  # its template says `warm: true`
+    display: Display = ""
 
     def all(self, kind: type[D]) -> list[D]:
         """Its devices of that kind."""
@@ -87,6 +107,19 @@ class VmSpec(Struct, frozen=True):
     @property
     def uses_virtiofs(self) -> bool:
         return any(share.kind == "virtiofs" for share in self.all(Share))
+
+    @property
+    def has_one_memory(self) -> bool:
+        """Whether its memory is the one block `ram`, which can be mapped from a file."""
+        return (
+            not (self.size.topology and self.size.topology.nodes) and not self.qemu.has_own_memory
+        )
+
+    @property
+    def memory_blocks(self) -> list[int]:
+        """The MiB of each block of its memory, as far as vclust knows them."""
+        nodes = self.size.topology.nodes if self.size.topology else ()
+        return [node.size for node in nodes] or [self.size.memory]
 
     @property
     def user_data(self) -> UserData:

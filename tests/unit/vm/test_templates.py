@@ -107,7 +107,7 @@ def test_the_command_line_wins_over_a_templates_size(load):
         ("inherits: debain", "t: inherits: there is no template 'debain'. Did you mean 'debian'"),
         ("cpus: 2", "has no `image`"),
         ("image: /shared/disk", "t: image: '/shared/disk' is not the name of an image"),
-        ("image: debian, remote-display: spice", ":1: t: remote-display:"),
+        ("image: debian, remote-display: rdp", ":1: t: remote-display: 'rdp' is unknown"),
         ("image: debian, pci-devices: [x]", "t: pci-devices: vclust has no such key"),
         ("image: debian, persistent-drives: [{/d: {backup: x}}]", "no key 'backup'"),
         ("image: debian, disk-model: floppy", "disk-model: 'floppy' is unknown"),

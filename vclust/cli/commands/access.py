@@ -8,10 +8,9 @@ import click
 from ...guest.command import CONSOLE
 from ...jobs.vm_sets import parse_target, parse_targets
 from ...model.errors import UsageError
-from ...model.states import State
 from .. import options
 from ..foreground import join, join_terminal
-from ..job_selection import chosen_job, ready_job
+from ..job_selection import chosen_job, reachable, ready_job
 from ..output.log_files import print_text
 from ..output.messages import TerminalReporter
 
@@ -73,6 +72,4 @@ def console(vm: str, log: bool) -> int:
     if log:
         print_text(jobs.console_logs(job, rank))
         return 0
-    if job.state is not State.STARTING or not jobs.is_reachable(job):
-        job = jobs.await_ready(job, TerminalReporter())
-    return join_terminal(job, rank, [CONSOLE], f"the console of {vm}")
+    return join_terminal(reachable(jobs, job), rank, [CONSOLE], f"the console of {vm}")

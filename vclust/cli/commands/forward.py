@@ -11,6 +11,20 @@ from ..job_selection import ready_job
 from ..output.messages import TerminalReporter
 from ..output.tables import print_json, print_table
 
+access_options = options.group(
+    click.option(
+        "--allow",
+        "users",
+        metavar="USER",
+        multiple=True,
+        help="Serve this user too. May be repeated.",
+    ),
+    click.option("--public", is_flag=True, help="Serve everyone who can reach the port."),
+    click.option(
+        "--address", metavar="IP", help="Listen here; other than loopback needs --public."
+    ),
+)
+
 
 def _complete(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
     from ...client.forward.completion import port_words
@@ -20,11 +34,7 @@ def _complete(ctx: click.Context, param: click.Parameter, begun: str) -> list[st
 
 @click.command()
 @click.argument("ports", nargs=-1, metavar="[[LOCAL:]VM:PORT...]", shell_complete=_complete)
-@click.option(
-    "--allow", "users", metavar="USER", multiple=True, help="Serve this user too. May be repeated."
-)
-@click.option("--public", is_flag=True, help="Serve everyone who can reach the port.")
-@click.option("--address", metavar="IP", help="Listen here; other than loopback needs --public.")
+@access_options
 @options.as_json
 @options.selection
 def forward(

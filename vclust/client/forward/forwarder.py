@@ -20,8 +20,9 @@ from ...system import signals
 from ...system.debug_log import ignored
 from .listeners import Listener, listen
 from .peers import Peers
-from .ports import Access, ForwardedPort, Wanted
+from .ports import SCREEN, Access, ForwardedPort, Wanted
 from .relays import Connection, Flow, Relay
+from .screens import Viewer
 
 _MAX_FLOWS = 512  # of one UDP socket; the least recent makes way
 _MAX_NOTICES = 100
@@ -68,7 +69,7 @@ class _Forwarder:
         self._peers = peers
         self._reporter = reporter
         self._relays: dict[int, Relay] = {}
-        self._connections: set[Connection] = set()
+        self._connections: set[Connection | Viewer] = set()
         self._told: set[str] = set()
         self.stopping = asyncio.Event()
 
@@ -98,13 +99,18 @@ class _Forwarder:
             set_abortive(client, True)
             if not self._admits(listener.port, client):
                 return
-            connection = Connection(self._relay(listener.rank), listener.port, client)
+            connection = self._connect(listener, client)
             self._connections.add(connection)
             try:
                 await connection.closed.wait()
             finally:
                 self._connections.remove(connection)
                 connection.close()
+
+    def _connect(self, listener: Listener, client: socket.socket) -> Connection | Viewer:
+        if listener.port.vm_port == SCREEN:
+            return Viewer(self._job, listener.rank, client, self._tell)
+        return Connection(self._relay(listener.rank), listener.port, client)
 
     def _admits(self, port: ForwardedPort, client: socket.socket) -> bool:
         # The rest is for the relays, and for a launcher or a program in the same process.

@@ -19,6 +19,7 @@ from ...model.report import Reporter
 from ...model.text import quoted
 
 LOCALHOST = "localhost"  # as an address to listen on: 127.0.0.1 and ::1
+SCREEN = 0  # as a VM's port: its screen
 _FORM = re.compile(r"(?:([0-9]{1,9}):)?([^:/]+):([0-9]{1,9})(?:/(tcp|udp))?", re.IGNORECASE)
 
 
@@ -29,7 +30,7 @@ class ForwardedPort(Struct, frozen=True):
     port: int
     vm: str
     name: str  # the VM's, as it was asked for, or else its service's
-    vm_port: int
+    vm_port: int  # 0 for its screen
     protocol: str  # tcp or udp
 
     @property
@@ -44,6 +45,8 @@ class ForwardedPort(Struct, frozen=True):
     @property
     def remote(self) -> str:
         """As in `web:80` or `dns:53/udp`."""
+        if self.vm_port == SCREEN:
+            return f"{self.name}'s screen"
         return f"{self.name}:{self.vm_port}{'/udp' if self.protocol == 'udp' else ''}"
 
 

@@ -80,9 +80,7 @@ class Relay:
             try:
                 argv = ["vclust:relay", *guest_addresses(job, rank, is_for_owner)]
                 command = Command(argv, {}, caller_cwd="/")
-                execution = Execution(
-                    _latest_start(job), [rank], command, streams.fileno(), deliver
-                )
+                execution = Execution(latest_start(job), [rank], command, streams.fileno(), deliver)
                 result = execution.wait()[rank]
                 fault = f"the VM {result.reason}" if result.outcome == LOST else result.reason
                 if result.outcome == EXITED and result.status:
@@ -94,7 +92,7 @@ class Relay:
                 streams.shutdown(socket.SHUT_RDWR)
 
 
-def _latest_start(job: Job) -> Job:
+def latest_start(job: Job) -> Job:
     """A job that has been requeued is a new cluster, with a directory of its own."""
     record = JobDirectory.of(job).read()
     if job.is_scheduled and not (record and record.state is State.RUNNING):

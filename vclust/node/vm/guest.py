@@ -5,7 +5,7 @@ import os
 import resource
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -75,6 +75,7 @@ class Guest:
         identity: Identity,
         console: Console,
         cpus: Sequence[int] = (),
+        nodes: Collection[int] = (),
     ) -> None:
         self._node = node
         self.identity = identity
@@ -90,7 +91,7 @@ class Guest:
         argv = resources.command_line(program, name)
         with resources.guard() as confine:
             self.qemu = QemuProcess(
-                node.children, argv, console, self._on_event, resources.fds, cpus, confine
+                node.children, argv, console, self._on_event, resources.fds, cpus, confine, nodes
             )
         self.session = Session(resources.agent.detach(), node.plan.grace, self._on_event)
         self.session.is_stopped = lambda: self.qemu.is_stopped

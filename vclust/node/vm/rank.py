@@ -11,6 +11,7 @@ from ...model.errors import VclustError
 from ...model.states import VmState
 from ...protocol.envelope import Notice, Working
 from ...protocol.events import VmCrashed, tell
+from ...protocol.streams import DISPLAY
 from ...system.debug_log import ignored
 from ...vm.boot.cloud_init import CloudInitBoot
 from ...vm.boot.method import Refusal, Reset
@@ -20,7 +21,6 @@ from ..commands.channel import Channel
 from ..commands.joinable import SerialConsole
 from ..commands.session import Session
 from ..rank import Node, Rank, is_vclusts
-from .cpu_binding import bind_threads
 from .guest import Guest, PoweredOff, Stalled
 from .starter import Starter
 
@@ -53,6 +53,10 @@ class VmRank(Rank):
     def open(self, channel: Channel) -> None:
         if channel.command.argv[0] == CONSOLE and not self._gone:
             self._serial.admit(channel)
+        elif channel.command.argv[0] == DISPLAY and channel.has_client:
+            from .inspection.screen import show_screen
+
+            show_screen(self, channel)
         elif self.state is VmState.PAUSED and channel.has_client and not channel.command.key:
             channel.finish(Result.lost("is paused"))
         else:
@@ -170,7 +174,7 @@ class VmRank(Rank):
 
     async def follow(self, guest: Guest, step: Callable[[], Awaitable[None]]) -> None:
         """Begin with that step, and return when the guest has powered off."""
-        await bind_threads(guest, self._slot.cores)
+        await self.starter.binding.bind_threads(guest.qemu)
         self._is_settled = not guest.spec.all(Drive)
         while True:
             try:

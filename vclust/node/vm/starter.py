@@ -14,11 +14,13 @@ from ...vm.boot.initramfs import InitramfsBoot
 from ...vm.boot.method import Refusal
 from ...vm.console import Console
 from ...vm.devices import Share
+from ...vm.display import display_refusal
 from ...vm.layout import laid_out
 from ...vm.qemu.binary import Qemu
 from ...vm.spec import SavedVm, VmSpec
 from ...vm.warm import WarmImage
 from ..rank import Node
+from .cpu_binding import CpuBinding
 from .guest import Guest, Identity, NoDriver, Stalled
 from .resources import VmResources
 from .storage import VmStorage
@@ -31,6 +33,7 @@ class Starter:
     """Holds a rank's storage, and the last guest that it has started on it."""
 
     storage: VmStorage  # once it has started
+    binding: CpuBinding  # the same
 
     def __init__(
         self,
@@ -65,6 +68,8 @@ class Starter:
             raise UsageError(f"`emulator-cores` leaves none of its {cpus} CPUs.")
         size = replace(size, cpus=cpus - size.emulator_cores, memory=self._slot.memory)
         spec = replace(self.spec, size=size)
+        self.binding = CpuBinding(size, self._slot.cores, self._node.has_own_cores)
+        spec = self.binding.shaped(spec, self.qemu)
         if not spec.all(Share):
             return await self._start_as(spec)
         from ...vm.virtiofsd import share_choices
@@ -110,7 +115,9 @@ class Starter:
     async def open_saved(self, saved: SavedVm) -> None:
         """No network is added: it has the cards that it was saved with."""
         self.identity = Identity(saved.machine_id, saved.clock_offset)
-        await self._open_storage(laid_out(self.spec, self.qemu, 0, False), saved)
+        self.binding = CpuBinding(self.spec.size, self._slot.cores, self._node.has_own_cores)
+        spec = self.binding.placed(self.spec, self.qemu)
+        await self._open_storage(laid_out(spec, self.qemu, 0, False), saved)
 
     async def new_guest(self, memory: int | None = None, is_incoming: bool = False) -> Guest:
         """Start a paused QEMU on its storage, in the place of any that runs."""
@@ -119,7 +126,10 @@ class Starter:
         with resources.closed_on_failure():
             await resources.attach(memory, is_incoming)
             name, cores = f"vclust-{node.job.id}-{vm_name(self._rank)}", self._slot.cores
-            self.guest = Guest(node, self.qemu, resources, name, self.identity, self.console, cores)
+            nodes = self.binding.preferred_nodes(self.spec)
+            self.guest = Guest(
+                node, self.qemu, resources, name, self.identity, self.console, cores, nodes
+            )
         return self.guest
 
     async def close_guest(self) -> None:
@@ -141,8 +151,10 @@ class Starter:
         """Clone it if that works, and else boot it cold."""
         loop, deadline, seconds = asyncio.get_running_loop(), self.deadline(), spec.boot_timeout
         spec = laid_out(spec, self.qemu, self._node.least_cards)
+        if spec.display == "vnc" and (refusal := display_refusal(self.qemu, spec)):
+            raise refusal
         held = (Stalled,) if spec.debugging.on_panic == "pause" else ()
-        if spec.warm and not spec.can_be_cloned:
+        if spec.warm and not (spec.can_be_cloned and spec.has_one_memory):
             self._warm_images.explain_cold_boot(spec)
         await self._warm_image(spec)
         left = deadline - loop.time()

@@ -16,6 +16,7 @@ from ...system.files import acquire, disk_usage, is_in_memory
 from ...system.resources import available_memory
 from ...vm import scratch, warm
 from ...vm.console import Console
+from ...vm.huge_pages import may_map_memory
 from ...vm.qemu.binary import Qemu
 from ...vm.qemu.process import QemuFailed
 from ...vm.spec import VmSpec
@@ -44,7 +45,7 @@ class WarmImages:
         self, qemu: Qemu, spec: VmSpec, console: Console, slot: Slot
     ) -> warm.WarmImage | None:
         """The spec's warm image, or None to boot cold. Raise if the guest itself does not boot."""
-        is_wanted = self._limit and spec.warm and spec.can_be_cloned
+        is_wanted = self._limit and spec.warm and spec.can_be_cloned and may_map_memory(spec)
         if not is_wanted or spec in self._rejected:
             return None
         if spec not in self._tasks:
@@ -60,7 +61,10 @@ class WarmImages:
             )
             if not all(device.can_be_saved for device in spec.devices):
                 why = "its mounts need virtiofs, which starts warm from QEMU 8.2 and virtiofsd 1.11"
-            self._node.tell(Notice(f"{spec.name} boots cold: {why}"))
+            if not spec.has_one_memory:
+                why = "it has several NUMA nodes"
+            if spec.has_one_memory or spec.insists_on_warm:
+                self._node.tell(Notice(f"{spec.name} boots cold: {why}"))
 
     def reject(self, spec: VmSpec, cause: Exception) -> None:
         """Note that a clone failed. Unless another worked, the next cluster builds anew."""

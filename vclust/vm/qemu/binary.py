@@ -31,6 +31,7 @@ class Qemu(Struct, frozen=True):
     has_user_network: bool = True  # it is built with slirp
     has_video: bool = True
     machines: tuple[str, ...] = ()  # all the types that it has
+    has_vnc: bool = False
 
     @property
     def release(self) -> tuple[int, ...]:
@@ -102,4 +103,14 @@ def _probe(path: str) -> Qemu:
         has_user_network="user" in ask("-netdev", "help").split(),
         has_video='"VGA"' in devices and has_video_rom,
         machines=tuple(machines),
+        has_vnc=starts_with(path, "-vnc", "none"),
     )
+
+
+def starts_with(program: str, *options: str) -> bool:
+    """Whether that QEMU starts with those options, and no machine."""
+    plain = "-nodefaults", "-no-user-config", "-machine", "none", "-display", "none"
+    with ignored(VclustError):
+        spawn.run([program, *plain, "-monitor", "stdio", *options], feed=b"quit\n")
+        return True
+    return False

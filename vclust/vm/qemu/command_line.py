@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from itertools import chain
 
+from ..display import display_arguments
 from ..spec import VmSpec
 from .binary import Qemu
 from .options import Options
+from .sizing import cpu_arguments, memory_arguments
 
 
 def command_line(
     qemu: Qemu, spec: VmSpec, name: str, backends: Sequence[str], ram: str = ""
 ) -> list[str]:
     """The arguments for a spec that is laid out, with a backend for each of its devices."""
-    options = [("-name", name), *_machine(qemu, spec, ram), ("-display", "none")]
+    options = [("-name", name), *_machine(qemu, spec, ram), *display_arguments(qemu, spec)]
     options += spec.boot.arguments(qemu.accelerator == "tcg")
     for device, backend in zip(spec.devices, backends, strict=True):
         options += device.arguments(backend)
@@ -53,16 +55,14 @@ def _with_custom_args(argv: list[str], own: int, custom: Sequence[str]) -> list[
 
 
 def _machine(qemu: Qemu, spec: VmSpec, ram: str) -> Options:
-    is_emulated, size = qemu.accelerator == "tcg", spec.size
+    is_emulated = qemu.accelerator == "tcg"
     kind, *users = (spec.qemu.machine or qemu.machine).split(",")
-    own = ["memory-backend=ram", "smm=off", "usb=off", "vmport=off"]
+    own = ["memory-backend=ram"] if spec.has_one_memory else []
+    own += ["smm=off", "usb=off", "vmport=off"]
     if "q35" in kind:
         own += ["sata=off", "smbus=off"]
     yield "-machine", ",".join([kind, *own, *spec.boot.machine_properties, *users])
     # The default cache of translated code is 1 GiB for each VM.
     yield "-accel", f"tcg,tb-size={128 if spec.boot.has_init else 32}" if is_emulated else "kvm"
-    yield "-cpu", spec.qemu.cpu_model or ("max,la57=off" if is_emulated else "host")
-    yield "-smp", str(size.cpus)
-    yield "-m", f"{size.memory}M"
-    ram = ram or ("memfd,share=on" if spec.uses_virtiofs else "ram")
-    yield "-object", f"memory-backend-{ram},id=ram,size={size.memory}M"
+    yield from cpu_arguments(spec, is_emulated)
+    yield from memory_arguments(spec, ram)

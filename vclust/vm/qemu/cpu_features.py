@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 from ...model.errors import UsageError
 from ..spec import QemuChoices, VmSpec
+from ..topology import Topology
 from .process import QemuFailed, QemuProcess
 
-_known: dict[tuple[str, QemuChoices], asyncio.Task[dict[str, bool]]] = {}
+_known: dict[tuple[str, QemuChoices, Topology | None], asyncio.Task[dict[str, bool]]] = {}
 
 
 async def present(qemu: QemuProcess, spec: VmSpec) -> list[str]:
-    """The features that the VM's CPU has. Of a host's VMs of one template, the first is asked."""
+    """The features that the VM's CPU has. Of a host's VMs of one kind, the first is asked."""
     return sorted(name for name, is_there in (await _features(qemu, spec)).items() if is_there)
 
 
@@ -27,7 +28,7 @@ async def check(qemu: QemuProcess, needed: Sequence[str], spec: VmSpec) -> None:
 
 
 async def _features(qemu: QemuProcess, spec: VmSpec) -> dict[str, bool]:
-    if (kind := (spec.name, spec.qemu)) not in _known:
+    if (kind := (spec.name, spec.qemu, spec.size.topology)) not in _known:
         _known[kind] = asyncio.create_task(_ask(qemu))
     try:
         return await asyncio.shield(_known[kind])

@@ -5,9 +5,10 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from enum import Enum, auto
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from qemu.qmp import QMPClient, QMPError
 
 from ...guest.link import widen
 from ...model.errors import VclustError
-from ...system import spawn
+from ...system import numa, spawn
 from ...system.children import Children
 from ...system.debug_log import ignored
 from ..console import Console
@@ -42,8 +43,16 @@ class VmEvent(Enum):
     DIED = auto()  # the console shows a panic or a halt
 
 
+def _call_each(*steps: Callable[[], None] | None) -> None:
+    for step in filter(None, steps):
+        step()
+
+
 class QemuProcess:
-    """A QEMU, which starts paused, with its monitor and its console. It inherits `fds`."""
+    """A QEMU, which starts paused, with its monitor and its console. It inherits `fds`.
+
+    It runs on the host's `cpus`, and prefers the memory of its `nodes`.
+    """
 
     def __init__(
         self,
@@ -54,6 +63,7 @@ class QemuProcess:
         fds: Sequence[int] = (),
         cpus: Sequence[int] = (),
         confine: Callable[[], None] | None = None,
+        nodes: Collection[int] = (),
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._children = children
@@ -64,6 +74,7 @@ class QemuProcess:
         self._migrated: asyncio.Future[str] = self._loop.create_future()
         self._expected: list[tuple[str, dict[str, object], asyncio.Future[Any]]] = []
         self._error_output = b""
+        self._handing_over = asyncio.Lock()
         self.stopped_by = ""
         self.is_stopped = False  # since it first ran: by a fault, a pause or a debugger
         ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
@@ -74,8 +85,7 @@ class QemuProcess:
                 stderr=stderr,
                 fds=[monitor, serial, *fds],
                 parent_death=spawn.KILL,
-                cpus=cpus,
-                confine=confine,
+                confine=partial(_call_each, numa.settler(cpus, nodes), confine),
             )
         finally:
             for end in theirs:
@@ -190,6 +200,16 @@ class QemuProcess:
         with ignored(OSError):
             self._serial.send(data)
 
+    @property
+    def is_connected(self) -> bool:
+        """Whether it can take commands yet."""
+        return bool(self._listener)
+
+    async def add_viewer(self, fd: int) -> None:
+        """Have its VNC server serve that connection."""
+        await self._hand_over(fd, name := f"viewer{fd}")
+        await self.execute("add_client", protocol="vnc", fdname=name)
+
     def cpu_seconds(self) -> float:
         import psutil
 
@@ -302,10 +322,11 @@ class QemuProcess:
         wanted = [{"capability": name, "state": state} for name, state in states.items()]
         await self.execute("migrate-set-capabilities", capabilities=wanted)
 
-    async def _hand_over(self, fd: int) -> None:
-        with ignored(QMPError, OSError):  # then the next command fails, and says why
-            self._qmp.send_fd_scm(fd)
-        await self.execute("getfd", fdname="state")
+    async def _hand_over(self, fd: int, name: str = "state") -> None:
+        async with self._handing_over:  # QEMU keeps only the last that it was sent
+            with ignored(QMPError, OSError):  # then the next command fails, and says why
+                self._qmp.send_fd_scm(fd)
+            await self.execute("getfd", fdname=name)
 
     async def _migration_stream(self, without_memory: bool) -> socket.socket:
         await self._expect_migration(without_memory)

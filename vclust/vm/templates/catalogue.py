@@ -24,7 +24,7 @@ class Catalogue:
         self.images = Images(settings)
         self.templates = Templates(settings.cache_dir, self.images.names)
 
-    def size(self, request: Request, has_site_networks: bool = False) -> Request:
+    def size(self, request: Request, has_resource_sets: bool = False) -> Request:
         """The request, with the templates that it names."""
         names = dict.fromkeys(name for name, _ in parse_parts(request.definition))
         found = [self._reader(name, request) for name in names]
@@ -38,8 +38,11 @@ class Catalogue:
                 raise UsageError(f"the templates' resource-sets differ: {', '.join(sets)}.")
             ((chosen, reader),) = sets.items()
             with reader.blaming("resource-set"):
-                if not has_site_networks:
-                    raise UsageError("any but `default` needs a site with vclust's Slurm plugin.")
+                if not has_resource_sets:
+                    raise UsageError(
+                        "any but `default` needs a site with vclust's Slurm plugin or its setup "
+                        "helper."
+                    )
             request = replace(request, resource_set=chosen)
         return request
 

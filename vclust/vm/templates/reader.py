@@ -27,6 +27,7 @@ from ..devices import (
     AnyDevice,
     BlankDisk,
     Card,
+    Controller,
     Drive,
     ModulesDisk,
     NatCard,
@@ -37,7 +38,7 @@ from ..devices import (
     Video,
 )
 from ..layout import disk_devices
-from ..spec import Boot, QemuChoices, Size, VmSpec, checked_mount, is_late
+from ..spec import Boot, Display, QemuChoices, Size, VmSpec, checked_mount, is_late
 from .values import TemplateValues, expand
 
 _WITH_DISK = Template("", is_vm=True, memory=1024, least_memory=128, overhead=192)
@@ -50,6 +51,8 @@ _NEED_A_DISK = (
     *("disk-model", "disk-cache"),
 )
 _SHARE_KINDS: dict[str, ShareKind] = {"virtio-9p": "9p", "virtio-fs": "virtiofs"}
+# pcocc knows only `spice`. Its viewer, remote-viewer, speaks VNC too.
+_DISPLAYS: dict[str, Display] = {"": "", "vnc": "vnc", "spice": "vnc", "none": "none"}
 
 
 class TemplateReader(TemplateValues):
@@ -61,9 +64,6 @@ class TemplateReader(TemplateValues):
         super().__init__(values)
         self._settings = settings
         self._name = name
-        self._refuse(
-            ["remote-display"], "vclust opens no display.", "Use `vclust console`, or ssh."
-        )
         if self._is_on("placeholder"):
             self._refuse(["placeholder"], "this template is only to be inherited from.")
         if "image" not in values and name != "host":
@@ -98,20 +98,24 @@ class TemplateReader(TemplateValues):
         seconds = self._settings.boot_timeout
         devices: list[AnyDevice] = [AgentPort()]
         devices += (Card(nic_model, it) for it in range(len(self._get("networks", ())) or 1))
-        tiny = None
+        tiny, display = None, _DISPLAYS[self._get("remote-display", "")]
         if revision and self._has_disk:
             boot: Boot = self._disk_boot(revision, kernel, shares, request)
             devices += (*self._disk_devices(boot, nic_model), Video())
+            if display == "vnc":  # with a mouse, the guest's pointer would drift from the viewer's
+                devices.append(Controller("virtio-tablet-pci"))
             seconds *= _DISK_TIMEOUT_FACTOR
         else:
             tiny = self._tiny(kernel, request)
             boot = self._initramfs_boot(tiny, kernel, nic_model)
             devices += self._spare_devices(nic_model) if not tiny or tiny.modules else ()
+            devices += [Video()] if display == "vnc" else []
         disks = (BlankDisk("virtio", "unsafe", *pair) for pair in enumerate(request.disks))
         source, kernel_source = (it.use if it else None for it in (revision, tiny))
         spec = VmSpec(self._name, boot, (*devices, *shares, *disks), size, qemu, source)
         debugging = Debugging(request.on_panic, " ".join(request.append), request.gdb)
         spec = replace(spec, kernel_source=kernel_source, debugging=debugging)
+        spec = replace(spec, insists_on_warm=self._is_on("warm"), display=display)
         is_warm = not request.cold and self._is_warm(spec)
         return replace(spec, warm=is_warm, boot_timeout=request.boot_timeout or seconds)
 
@@ -130,7 +134,8 @@ class TemplateReader(TemplateValues):
                 raise UsageError(
                     f"that leaves none of the VM's {cpus} CPUs.", "Raise -c or `cpus`."
                 )
-        return Size(emulator_cores=spare, bind_vcpus=self._is_on("bind-vcpus"))
+        is_bound, is_unbound = self._is_on("bind-vcpus"), not self._is_on("bind-vcpus", True)
+        return Size(emulator_cores=spare, bind_vcpus=is_bound, is_unbound=is_unbound)
 
     def _shares(self, request: Request) -> list[Share]:
         mounts, kinds = [], set()

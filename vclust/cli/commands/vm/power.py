@@ -12,6 +12,7 @@ from ... import options
 from ...job_selection import ready_job, vms_argument
 from ...output.messages import TerminalReporter
 from . import debugging
+from .display import display
 
 _HELP = {
     Verb.KILL: """Cut the power of VMS. Their disks keep what was synced.
@@ -28,7 +29,7 @@ _HELP = {
 }
 
 
-@click.group(no_args_is_help=False, commands=debugging.COMMANDS)
+@click.group(no_args_is_help=False, commands=[*debugging.COMMANDS, display])
 def vm() -> None:
     """Kill, start and pause VMs, skew their clocks, and look inside."""
 

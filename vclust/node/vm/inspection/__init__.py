@@ -1,1 +1,1 @@
-"""What a node agent does for `--gdb`, `vm dump` and `vm monitor`. It is loaded on first use."""
+"""What a node agent does for `--gdb` and `vm dump|monitor|display`. It is loaded on first use."""

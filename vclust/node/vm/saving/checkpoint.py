@@ -95,8 +95,8 @@ class CheckpointSaver(WholeVmSaver):
         await uninterrupted(disks.merge(guest))
         may_run = self._state is not VmState.PAUSED  # for longer than it must
         if session and session.can_keep_commands and may_run:
-            estimate = partial(estimate_zeros, guest.qemu.pid, guest.spec.size.memory << 20)
-            zeros = await in_thread(estimate)
+            sizes = [size << 20 for size in guest.spec.memory_blocks]
+            zeros = await in_thread(partial(estimate_zeros, guest.qemu.pid, sizes))
             zeroing = session.internal_command("zero-free-memory", str(zeros))
             await self._in_time(zeroing.error_text(), "clear its free memory")  # it may fail
         await self._make_savable()

@@ -7,6 +7,7 @@ written since the start, once the VM is paused.
 import asyncio
 import os
 import socket
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -23,18 +24,20 @@ _PAGE = 4096
 _SAMPLES = 1021  # a prime, so that they keep in step with nothing
 
 
-def estimate_zeros(pid: int, size: int) -> int:
-    """How many of the `size` bytes of a QEMU's guest are zero, from a sample of its pages."""
+def estimate_zeros(pid: int, sizes: Iterable[int]) -> int:
+    """How many bytes are zero in a QEMU's blocks of memory of these sizes, from a sample."""
     import psutil
 
+    unseen, zeros = list(sizes), 0
     with ignored(OSError, psutil.Error), open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
         for region in psutil.Process(pid).memory_maps(grouped=False):
-            if region.size == size and region.perms.startswith("rw-"):
-                start, step = int(region.addr.partition("-")[0], 16), size // _SAMPLES
+            if region.size in unseen and region.perms.startswith("rw-"):
+                start, step = int(region.addr.partition("-")[0], 16), region.size // _SAMPLES
                 places = range(start, start + step * _SAMPLES, step)
                 pages = (os.pread(memory.fileno(), _PAGE, at - at % _PAGE) for at in places)
-                return step * sum(page == bytes(_PAGE) for page in pages)
-    return size
+                zeros += step * sum(page == bytes(_PAGE) for page in pages)
+                unseen.remove(region.size)
+    return zeros + sum(unseen)
 
 
 class MemoryCopy:

@@ -1,0 +1,80 @@
+"""VMs on a host with two nodes of two cores, each with two threads."""
+
+import pytest
+
+from tests.support.numa_host import NODE_SIZE, numa_host, two_nodes
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3000)]
+THREADED = "max,la57=off,vendor=GenuineIntel", two_nodes("-smp", "8,sockets=2,cores=2,threads=2")
+ALL = [*range(8)]
+SHAPE = """sh -c 'cd /sys/devices/system
+    echo $(cat cpu/cpu*/topology/physical_package_id)
+    echo $(cat cpu/cpu*/topology/thread_siblings_list)
+    echo $(cat node/node*/cpulist)
+    echo $(cat node/node*/distance)'"""
+IN_CPUSET = """cd /sys/fs/cgroup; echo +cpuset >cgroup.subtree_control; mkdir second
+    echo 1 >second/cpuset.mems; echo $$ >second/cgroup.procs; cd - >/dev/null"""
+
+
+def policies(seen):
+    return [block[:2] for block in seen["memory"]]
+
+
+def test_only_a_vm_with_cores_of_its_own_is_bound(vms):
+    with numa_host(vms, *THREADED) as host:
+        host.templates("""
+            free: {inherits: bare, bind-vcpus: false}
+            helped: {inherits: bare, emulator-cores: 1}
+            own: {inherits: bare, custom-args: [-smp, '2,sockets=2']}
+            large: {inherits: bare, memory: 1100, custom-args: [-overcommit, mem-lock=on]}
+        """)
+
+        def look(arguments, *sizes, before=""):
+            host.sh(f"vclust alloc -d {arguments}", before)
+            seen = host.look(*sizes)
+            host.sh("vclust cancel")
+            return seen
+
+        shared = look("bare -c3", 128)
+        assert shared["virtual"] == [ALL] * 3 and policies(shared) == [["default", 128]]
+        free = look("free -c2 --exclusive", 128)
+        assert free["virtual"] == [ALL[:4]] * 2 and policies(free) == [["default", 128]]
+
+        uneven = look("bare -c3 --exclusive", 84, 44)
+        assert uneven["virtual"] == [[0, 1], [2, 3], [4, 5]]
+        assert policies(uneven) == [["prefer:0", 84], ["prefer:1", 44]]
+        helped = look("helped -c3 --exclusive --core-set 1-3", 128)
+        assert (helped["own"], helped["virtual"]) == ([2, 3], [[4, 5], [6, 7]])
+        assert helped["memory"] == [["prefer:1", 128, [1]]]
+        own = look("own -c2 --exclusive --core-set 1,2", 128)
+        assert own["virtual"] == [[2, 3], [4, 5]] and policies(own) == [["interleave:0-1", 128]]
+
+        forbidden = look("bare -c3 --exclusive", 128, before=IN_CPUSET)
+        assert forbidden["virtual"] == uneven["virtual"]
+        assert forbidden["memory"] == [["default", 128, [1]]]
+        assert NODE_SIZE < 1100
+        large = look("large --exclusive", 1100, before="ulimit -l unlimited")
+        assert large["memory"] == [["prefer:0", 1100, [0, 1]]]
+
+
+def test_a_guest_sees_its_threads_and_nodes_and_keeps_them_on_another_host(vms):
+    shape = ["0 0 1", "0-1 0-1 2", "0-1 2", "10 21 21 10"]
+    with numa_host(vms, *THREADED) as host:
+        # A core of node 0, and half a core of node 1.
+        host.sh("taskset -c 2,3,5 vclust alloc -d bound -c3")
+        assert host.sh(f"vclust run -- {SHAPE}").out.splitlines() == shape
+        bound = host.look(170, 86)
+        assert bound["virtual"] == [[2], [3], [5]]
+        assert bound["memory"] == [["prefer:0", 170, [0]], ["prefer:1", 86, [1]]]
+        host.sh("vclust run -- sh -c 'echo kept >/file'; vclust ckpt saved")
+        host.sh("vclust alloc -d -r saved --exclusive --core-set 0,2,3")
+        moved = host.look(170, 86)
+        assert moved["virtual"] == [[0, 1], [4, 5], [6, 7]]
+        assert policies(moved) == [["prefer:0", 170], ["prefer:1", 86]]
+        host.sh("vclust cancel")
+    vms.detach("-r work/saved")
+    vms.sh("vclust snapshot take then; vclust run -- rm /file; vclust rewind then")
+    assert vms.sh("vclust run -- cat /file").out == "kept\n"
+    assert "no 64-bit Linux" not in vms.sh("vclust vm dump vm0 core").err
+    assert vms.sh(f"vclust reset vm0; vclust run -- {SHAPE}").out.splitlines() == shape
+    vms.sh("vclust cancel")
