@@ -81,7 +81,9 @@ def numa_host(user, cpu_model, arguments):
     user.write("work/config/vclust/config.yaml", _CONFIG)
     user.write("work/config/vclust/templates.yaml", _TEMPLATES)
     user.write("work/bare.raw", boot_sector_disk())
-    job = user.sh("cd work; vclust alloc -d --boot-timeout 300 outer", timeout=400).out.strip()
+    job = user.sh(
+        "cd work; vclust alloc -d --cold --boot-timeout 300 outer", timeout=400
+    ).out.strip()
     try:
         host = NumaHost(user, job)
         host.sh("mkdir /tmp/inner; vclust image import bare.raw bare")

@@ -9,6 +9,7 @@ from .debug_log import ignored
 from .topology import read_numbers
 
 _SYSTEM = Path("/sys/devices/system")
+_STATUS = Path("/proc/self/status")
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _SET_MEMPOLICY, _MPOL_PREFERRED, _MPOL_INTERLEAVE = 238, 1, 3  # VMs need x86-64
 
@@ -23,7 +24,7 @@ def usable_nodes() -> dict[int, int]:
     """The MiB of each node that has memory which this process's cpuset allows."""
     sizes = {}
     with ignored(OSError):
-        status = Path("/proc/self/status").read_text(errors="replace")
+        status = _STATUS.read_text(errors="replace")
         allowed = re.search(r"^Mems_allowed:\s*(\S+)", status, re.MULTILINE)
         mask = int(allowed[1].replace(",", ""), 16) if allowed else -1
         for node in read_numbers(_SYSTEM / "node/has_memory"):

@@ -10,10 +10,9 @@ from .spec import VmSpec
 LARGE = 4096  # MiB. doc/internals/vms.md has the measurement
 
 
-def may_map_memory(spec: VmSpec) -> bool:
-    """Whether the VM may start from a file that has its memory."""
-    if not spec.has_one_memory:
-        return False
+def prefers_quick_start(spec: VmSpec) -> bool:
+    """Whether the VM is better off as a clone, and with its memory mapped after a rewind."""
+    if spec.size.memory < LARGE or spec.insists_on_warm:
+        return True
     # With virtiofs, memory is shared, and of the same kind however the VM starts.
-    is_cheap = spec.size.memory < LARGE or spec.uses_virtiofs
-    return is_cheap or spec.insists_on_warm or not offers_huge_pages()
+    return spec.has_one_memory and (spec.uses_virtiofs or not offers_huge_pages())

@@ -5,7 +5,8 @@ Checkpoints and queued jobs store these structures, so fields are only ever adde
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import repeat
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -160,6 +161,13 @@ class VmSpec(Struct, frozen=True):
         kept = (it for it in self.devices if not isinstance(it, VolumeDisk) or it.owner == rank)
         return replace(self, devices=tuple(kept))
 
+    def with_host_nodes(self, chosen: Iterable[int | None]) -> "VmSpec":
+        """The spec with one of the host's NUMA nodes, or none, for each of its own."""
+        if not (topology := self.size.topology):
+            return self
+        nodes = (replace(it, host_node=n) for it, n in zip(topology.nodes, chosen, strict=False))
+        return replace(self, size=replace(self.size, topology=replace(topology, nodes=(*nodes,))))
+
     def with_mac_of(self, rank: int) -> "VmSpec":
         return self.with_each(Card, lambda card: replace(card, mac_rank=rank))
 
@@ -171,6 +179,7 @@ class VmSpec(Struct, frozen=True):
     def blank(self) -> "VmSpec":
         """The spec of the VM that is booted for a warm image: it has nothing of a job's."""
         spec = replace(self, devices=tuple(it for it in self.devices if not it.is_late))
+        spec = spec.with_host_nodes(repeat(None))
         if isinstance(self.boot, InitramfsBoot):
             spec = replace(spec, boot=self.boot.plain())
             spec = spec.with_each(SpareRoot, lambda disk: replace(disk, content=""))

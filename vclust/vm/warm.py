@@ -39,7 +39,11 @@ _MEMORY, _STATE, _DISK, _RECORD = "memory", "state", "disk", "snapshot.json"
 
 
 class WarmImage(NamedTuple):
-    """An open warm image. Clones map its memory privately."""
+    """An open warm image. Clones map its memory privately.
+
+    QEMU before 8.1 maps only whole files. So for a guest with several NUMA nodes, `memory` is
+    QEMU's stream of the whole VM, which each clone loads, and `state` is empty.
+    """
 
     memory: int  # a descriptor
     state: bytes
@@ -106,7 +110,7 @@ class Entry:
         memory = os.open(self._directory / _MEMORY, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             # On tmpfs a clone fills the holes that it touches, and would die if there were no room.
-            if is_in_memory(self._directory):
+            if size and is_in_memory(self._directory):
                 os.posix_fallocate(memory, 0, size)
             os.ftruncate(memory, size)
         except OSError:

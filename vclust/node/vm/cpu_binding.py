@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, cached_property
-from itertools import cycle, islice
+from itertools import cycle, islice, repeat
 
 from msgspec.structs import replace
 
@@ -43,12 +43,10 @@ class CpuBinding:
         """The spec with this host's nodes for those of its guest, whichever host shaped that."""
         if not (shape := spec.size.topology) or not shape.nodes:
             return spec
-        chosen: Sequence[int | None] = [None] * len(shape.nodes)
-        if self._has_choice_of_nodes and _can_bind(qemu.path, min(self._memory.sizes)):
-            chosen = host_nodes(shape, [*islice(cycle(self._guests_places), len(shape.cpus))])
-        nodes = (replace(it, host_node=node) for it, node in zip(shape.nodes, chosen, strict=True))
-        shape = replace(shape, nodes=tuple(nodes))
-        return replace(spec, size=replace(spec.size, topology=shape))
+        if not self._has_choice_of_nodes or not _can_bind(qemu.path, min(self._memory.sizes)):
+            return spec.with_host_nodes(repeat(None))
+        places = [*islice(cycle(self._guests_places), len(shape.cpus))]
+        return spec.with_host_nodes(host_nodes(shape, places))
 
     def preferred_nodes(self, spec: VmSpec) -> set[int]:
         """The host's nodes for all of a guest's memory, unless it has nodes of its own."""

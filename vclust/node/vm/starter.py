@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ...model.definition import vm_name
 from ...model.errors import UsageError, VclustError
 from ...network.forwarder import Forwarder
-from ...system.files import digest
+from ...system.files import digest, path_for_children
 from ...vm.boot.disk import DiskBoot
 from ...vm.boot.initramfs import InitramfsBoot
 from ...vm.boot.method import Refusal
@@ -102,10 +102,10 @@ class Starter:
         """Start a QEMU on the disks that it has. It is ready if its session `has_greeted`."""
         async with self._node.starting:
             blank = self._blank
-            guest = await self.new_guest(blank.memory if blank else None, bool(blank))
+            guest = await (self._new_clone(blank) if blank else self.new_guest())
             async with guest.booting(self.deadline(), self.spec.boot_timeout):
                 if blank:
-                    await guest.qemu.resume(blank.state)
+                    await _run_clone(guest, blank)
                     await guest.watch(guest.greet())
                     await guest.configure(is_clone=True)
                 else:
@@ -154,7 +154,7 @@ class Starter:
         if spec.display == "vnc" and (refusal := display_refusal(self.qemu, spec)):
             raise refusal
         held = (Stalled,) if spec.debugging.on_panic == "pause" else ()
-        if spec.warm and not (spec.can_be_cloned and spec.has_one_memory):
+        if spec.warm and not spec.can_be_cloned:
             self._warm_images.explain_cold_boot(spec)
         await self._warm_image(spec)
         left = deadline - loop.time()
@@ -182,16 +182,19 @@ class Starter:
                 return None
             raise
 
+    async def _new_clone(self, image: WarmImage) -> Guest:
+        return await self.new_guest(image.memory if self.spec.has_one_memory else None, True)
+
     async def _clone(self, spec: VmSpec, warm_image: WarmImage, deadline: float) -> bool:
         await self._open_storage(spec, warm_image)
-        guest = await self.new_guest(warm_image.memory, is_incoming=True)
+        guest = await self._new_clone(warm_image)
         # A clone that hangs leaves time for a cold boot, if that could be enough for one.
         spare = (deadline - asyncio.get_running_loop().time()) / 2
         if spare < _COLD_BOOT_SECONDS or spec in self._warm_images.proven:
             spare = 0
         try:
             async with guest.booting(deadline - spare, spec.boot_timeout - spare):
-                await guest.qemu.resume(warm_image.state)
+                await _run_clone(guest, warm_image)
                 await guest.watch(guest.greet())
                 self._warm_images.proven.add(spec)
                 await guest.configure(is_clone=True)
@@ -203,3 +206,11 @@ class Starter:
         if isinstance(spec.boot, InitramfsBoot):  # whose warm image has not touched any disk
             self._blank = warm_image
         return True
+
+
+async def _run_clone(guest: Guest, image: WarmImage) -> None:
+    if guest.spec.has_one_memory:
+        await guest.qemu.resume(image.state)
+    else:
+        await guest.qemu.load_file(path_for_children(image.memory))
+        await guest.qemu.execute("cont")

@@ -12,11 +12,11 @@ from ...model.placement import Slot
 from ...model.text import printable
 from ...protocol.envelope import Notice, Working
 from ...system.debug_log import debug
-from ...system.files import acquire, disk_usage, is_in_memory
+from ...system.files import acquire, disk_usage, is_in_memory, path_for_children
 from ...system.resources import available_memory
 from ...vm import scratch, warm
 from ...vm.console import Console
-from ...vm.huge_pages import may_map_memory
+from ...vm.huge_pages import prefers_quick_start
 from ...vm.qemu.binary import Qemu
 from ...vm.qemu.process import QemuFailed
 from ...vm.spec import VmSpec
@@ -45,7 +45,7 @@ class WarmImages:
         self, qemu: Qemu, spec: VmSpec, console: Console, slot: Slot
     ) -> warm.WarmImage | None:
         """The spec's warm image, or None to boot cold. Raise if the guest itself does not boot."""
-        is_wanted = self._limit and spec.warm and spec.can_be_cloned and may_map_memory(spec)
+        is_wanted = self._limit and spec.warm and spec.can_be_cloned and prefers_quick_start(spec)
         if not is_wanted or spec in self._rejected:
             return None
         if spec not in self._tasks:
@@ -61,10 +61,7 @@ class WarmImages:
             )
             if not all(device.can_be_saved for device in spec.devices):
                 why = "its mounts need virtiofs, which starts warm from QEMU 8.2 and virtiofsd 1.11"
-            if not spec.has_one_memory:
-                why = "it has several NUMA nodes"
-            if spec.has_one_memory or spec.insists_on_warm:
-                self._node.tell(Notice(f"{spec.name} boots cold: {why}"))
+            self._node.tell(Notice(f"{spec.name} boots cold: {why}"))
 
     def reject(self, spec: VmSpec, cause: Exception) -> None:
         """Note that a clone failed. Unless another worked, the next cluster builds anew."""
@@ -153,12 +150,13 @@ class WarmImages:
     ) -> None:
         spec = spec.blank()
         storage = VmStorage(self._node, spec, BLANK)
-        memory = entry.begin(spec.size.memory << 20)
+        memory = entry.begin(spec.size.memory << 20 if spec.has_one_memory else 0)
         try:
             await storage.open(overlay=entry.disk)
             resources = VmResources(self._node, storage, None)
             with resources.closed_on_failure():
-                resources.map_memory(memory, is_written=True)
+                if spec.has_one_memory:
+                    resources.map_memory(memory, is_written=True)
                 await resources.attach()
                 guest = Guest(self._node, qemu, resources, "warm", Identity(), console)
             try:
@@ -169,7 +167,7 @@ class WarmImages:
                     await _check_kernel(guest)
                     if spec.boot.has_init:  # else each clone is the first to be configured
                         await spec.boot.finish(guest, deadline)
-                    state = await guest.qemu.save()
+                    state = await _save(guest, qemu, memory)
             finally:
                 await guest.close()
             try:
@@ -186,6 +184,15 @@ class WarmImages:
             text = f"a warm image of {size >> 20} MiB will not be kept; raise warm-cache-size"
             self._node.tell(Notice(text))
         self._trim()
+
+
+async def _save(guest: Guest, qemu: Qemu, memory: int) -> bytes:
+    """Return the state that the `memory` file lacks. With several nodes, that gets all of it."""
+    if guest.spec.has_one_memory:
+        return await guest.qemu.save()
+    await guest.qemu.execute("stop")
+    await guest.qemu.save_to(path_for_children(memory), qemu.has_file_uri, guest.spec.boot_timeout)
+    return b""
 
 
 async def _check_kernel(guest: Guest) -> None:

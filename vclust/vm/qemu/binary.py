@@ -37,6 +37,11 @@ class Qemu(Struct, frozen=True):
     def release(self) -> tuple[int, ...]:
         return tuple(map(int, re.findall(r"\d+", self.version)[:2]))
 
+    @property
+    def has_file_uri(self) -> bool:
+        """Whether it can migrate to a file by its name."""
+        return self.release >= (8, 2)
+
 
 def kvm_obstacle() -> str | None:
     """Why KVM cannot work here, if so. /dev/kvm can open on a CPU that cannot run a guest."""

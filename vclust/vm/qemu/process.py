@@ -133,6 +133,15 @@ class QemuProcess:
             finally:
                 stream.shutdown(socket.SHUT_WR)  # which also ends the thread
 
+    async def load_file(self, path: Path) -> None:
+        """`load` what `save_to` has written."""
+
+        def send(stream: socket.socket) -> None:
+            with path.open("rb") as file:
+                stream.sendfile(file)
+
+        await self.load(send)
+
     async def save(self) -> bytes:
         """Pause for good, and return the state of all but the memory."""
         await self.execute("stop")

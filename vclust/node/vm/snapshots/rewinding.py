@@ -1,9 +1,5 @@
 """Takes one VM through the steps of a rewind. The rank is reserved all the while."""
 
-import socket
-from functools import partial
-from pathlib import Path
-
 from ....model.errors import VclustError
 from ....model.service import rewind_mark
 from ....model.states import VmState
@@ -42,7 +38,7 @@ class Rewinder:
             if not snapshot.state.is_off:
                 memory = await snapshot.mapped_memory(starter.spec)
                 guest = await starter.new_guest(memory, is_incoming=True)
-                await guest.qemu.load(partial(_send, snapshot.stream))
+                await guest.qemu.load_file(snapshot.stream)
 
     async def run(self) -> None:
         """Return once it takes commands, or is off as it was."""
@@ -78,8 +74,3 @@ class Rewinder:
                 else:  # nothing else has changed, and an emulated guest saves much time
                     await guest.session.set_clock(reseeds=True)
         await vm.go_on(guest, snapshot.has_agent, snapshot.state)
-
-
-def _send(path: Path, stream: socket.socket) -> None:
-    with path.open("rb") as file:
-        stream.sendfile(file)

@@ -13,7 +13,7 @@ from ....system.files import copy_sparse, is_in_memory, sync
 from ....system.loop import side_by_side
 from ....vm import scratch
 from ....vm.devices import VolumeDisk
-from ....vm.huge_pages import may_map_memory
+from ....vm.huge_pages import prefers_quick_start
 from ....vm.qemu.state_stream import split
 from ....vm.spec import VmSpec
 from ...rank import Node
@@ -47,8 +47,8 @@ class VmSnapshot:
         """A file for a new QEMU to map before it loads the stream, if it can use one."""
         place = scratch.directory(self._node.settings)
         # virtiofsd must share the memory. A file in memory would grow by each hole that is read.
-        can_map = may_map_memory(spec) and not spec.uses_virtiofs and not is_in_memory(place)
-        if self._memory is None and can_map:
+        can_map = spec.has_one_memory and not spec.uses_virtiofs and not is_in_memory(place)
+        if self._memory is None and can_map and prefers_quick_start(spec):
             with ignored(OSError):  # the disk is full, and the whole stream will do
                 await side_by_side([partial(self._split, spec.size.memory << 20)])
         return self._memory

@@ -22,7 +22,6 @@ from ..saving.whole import OffVmSaver, WholeVmSaver
 from ..storage import VmStorage
 from .snapshot import VmSnapshot
 
-_HAS_FILE_URI = (8, 2)
 _FULL = 1 << 20  # free bytes
 
 
@@ -89,7 +88,7 @@ class Taker(WholeVmSaver):
 
     async def capture(self) -> None:
         path = self.snapshot.stream = self.snapshot.new_file()
-        has_file_uri = self._vm.starter.qemu.release >= _HAS_FILE_URI
+        has_file_uri = self._vm.starter.qemu.has_file_uri
         try:
             await self._guest.qemu.save_to(path, has_file_uri, self._stall_seconds)
         except QemuFailed:
