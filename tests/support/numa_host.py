@@ -13,6 +13,7 @@ _ENVIRONMENT = (
     "XDG_CONFIG_HOME=$PWD/config XDG_STATE_HOME=/tmp/inner/state XDG_DATA_HOME=/tmp/inner/data"
 )
 _CONFIG = "nat: false\nboot-timeout: 900\netcd-idle-time: 900\n"
+_CALM_ETCD = '#!/bin/sh\nexec etcd "$@" --heartbeat-interval=1000 --election-timeout=5000'
 _TEMPLATES = """
 bare: {image: bare, cloud-init: no, memory: 128}
 bound: {inherits: tiny, bind-vcpus: true}
@@ -63,10 +64,13 @@ class NumaHost:
     def templates(self, text):
         self._user.write("work/config/vclust/templates.d/more.yaml", text)
 
-    def look(self, *sizes):
-        """Where the one VM runs, and the policy, size and nodes of its blocks of these MiB."""
-        script = f"SIZES = {sizes}\n{_LOOK}"
-        return json.loads(self.sh("python -", feed=script.encode()).out)
+    def look(self, *sizes, alloc="", before=""):
+        """Where the one VM runs, and the policy, size and nodes of its blocks of these MiB.
+
+        With arguments for `alloc`, that is a new VM.
+        """
+        script = f"vclust alloc {alloc} -- python -" if alloc else "python -"
+        return json.loads(self.sh(script, before, feed=f"SIZES = {sizes}{_LOOK}".encode()).out)
 
 
 @contextmanager
@@ -77,8 +81,9 @@ def numa_host(user, cpu_model, arguments):
     user.sh("sed -i 1s/sh/bash/ qemu")
     outer = {"inherits": "hostfs", "cpus": 8, "memory": 2 * NODE_SIZE, "cpu-model": cpu_model}
     templates(user, json.dumps({"outer": outer | {"custom-args": arguments}}))
+    etcd = user.write("work/etcd", _CALM_ETCD, 0o755)
     user.write("work/config/vclust/batch.yaml", "type: local\n")
-    user.write("work/config/vclust/config.yaml", _CONFIG)
+    user.write("work/config/vclust/config.yaml", f"{_CONFIG}etcd: {etcd}")
     user.write("work/config/vclust/templates.yaml", _TEMPLATES)
     user.write("work/bare.raw", boot_sector_disk())
     job = user.sh(

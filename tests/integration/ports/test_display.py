@@ -23,7 +23,7 @@ def until(condition):
         assert time.monotonic() < deadline
         time.sleep(0.02)
 """
-GREY, RED = 0xA8A8A8, 0xA80000  # of VGA's text
+GREY, RED = 0xA8A8A8, 0xAA0000  # of the BIOS's text, and of Linux's console
 
 
 def test_a_vm_with_a_disk_and_no_agent_shows_its_screen_and_takes_keys(bare):
@@ -88,20 +88,20 @@ def test_a_clone_of_tiny_has_a_screen_if_its_template_asks_also_after_a_restore(
     templates(offline(vms), "shown: {inherits: tiny, remote-display: vnc}")
     vms.detach("shown,tiny")
     assert "tiny has no video card" in vms.sh("vclust vm display vm1", 2).err
-    said = vms.python(rf"""{PRELUDE}
+    vms.python(rf"""{PRELUDE}
 with cluster.display("vm0", port=0) as screen:
     viewer = Viewer(screen.port)
     until(viewer.colours)
     assert {RED} not in viewer.colours()
     cluster[0].succeed(r"printf '\033[41m\033[2J' >/dev/tty1")
     until(lambda: {RED} in viewer.colours())
-    cluster[0].succeed("setsid head -1 </dev/tty1 >/typed 2>&1 &")
-    viewer.type("hello\n")
-    print(cluster[0].wait_until_succeeds("grep . /typed").strip())
+    cluster.start_service("shell", "exec sh <>/dev/tty1 >&0 2>&0", "vm0")
+    cluster[0].wait_until_succeeds("ls -l /proc/*/fd/2 | grep tty1")
+    viewer.type("touch /typed\n")
+    cluster[0].wait_until_succeeds("test -e /typed")
     cluster.checkpoint("saved")
     viewer.await_end()
 with vclust.restore("saved") as cluster, cluster.display(port=0) as screen:
     viewer = Viewer(screen.port)
     until(lambda: {RED} in viewer.colours())
 """)
-    assert said.splitlines()[0] == "hello"

@@ -33,7 +33,7 @@ def test_a_job_that_the_earlier_release_left_in_the_queue_starts(plain):
     (plain.home / "earlier").chmod(0o755)
     old = "cd earlier; /opt/vclust/bin/python -m vclust"  # whose script runs what is installed
     # It cannot download its kernel here, and takes today's under its own key.
-    plain.sh("cd .cache/vclust/kernels; [ -e package ] || cp -a package-2 package")
+    plain.sh("cd .cache/vclust/kernels; [ -e package ] || cp -a package-3 package")
     job = plain.out(f"{old} batch -H -o ~/old.out tiny,host -- vclust run -- echo up")
     assert plain.job(job)["reason"] == "JobHeldUser"
     plain.sh(f"scontrol release {job}; vclust wait {job} || ! cat old.out")

@@ -29,31 +29,25 @@ def test_only_a_vm_with_cores_of_its_own_is_bound(vms):
             large: {inherits: bare, memory: 1100, custom-args: [-overcommit, mem-lock=on]}
         """)
 
-        def look(arguments, *sizes, before=""):
-            host.sh(f"vclust alloc -d {arguments}", before)
-            seen = host.look(*sizes)
-            host.sh("vclust cancel")
-            return seen
-
-        shared = look("bare -c3", 128)
+        shared = host.look(128, alloc="bare -c3")
         assert shared["virtual"] == [ALL] * 3 and policies(shared) == [["default", 128]]
-        free = look("free -c2 --exclusive", 128)
+        free = host.look(128, alloc="free -c2 --exclusive")
         assert free["virtual"] == [ALL[:4]] * 2 and policies(free) == [["default", 128]]
 
-        uneven = look("bare -c3 --exclusive", 84, 44)
+        uneven = host.look(84, 44, alloc="bare -c3 --exclusive")
         assert uneven["virtual"] == [[0, 1], [2, 3], [4, 5]]
         assert policies(uneven) == [["prefer:0", 84], ["prefer:1", 44]]
-        helped = look("helped -c3 --exclusive --core-set 1-3", 128)
+        helped = host.look(128, alloc="helped -c3 --exclusive --core-set 1-3")
         assert (helped["own"], helped["virtual"]) == ([2, 3], [[4, 5], [6, 7]])
         assert helped["memory"] == [["prefer:1", 128, [1]]]
-        own = look("own -c2 --exclusive --core-set 1,2", 128)
+        own = host.look(128, alloc="own -c2 --exclusive --core-set 1,2")
         assert own["virtual"] == [[2, 3], [4, 5]] and policies(own) == [["interleave:0-1", 128]]
 
-        forbidden = look("bare -c3 --exclusive", 128, before=IN_CPUSET)
+        forbidden = host.look(128, alloc="bare -c3 --exclusive", before=IN_CPUSET)
         assert forbidden["virtual"] == uneven["virtual"]
         assert forbidden["memory"] == [["default", 128, [1]]]
         assert NODE_SIZE < 1100
-        large = look("large --exclusive", 1100, before="ulimit -l unlimited")
+        large = host.look(1100, alloc="large --exclusive", before="ulimit -l unlimited")
         assert large["memory"] == [["prefer:0", 1100, [0, 1]]]
 
 
@@ -78,3 +72,18 @@ def test_a_guest_sees_its_threads_and_nodes_and_keeps_them_on_another_host(vms):
     assert "no 64-bit Linux" not in vms.sh("vclust vm dump vm0 core").err
     assert vms.sh(f"vclust reset vm0; vclust run -- {SHAPE}").out.splitlines() == shape
     vms.sh("vclust cancel")
+
+
+def test_under_kvm_a_guest_has_uneven_sockets_with_a_gap_between_them(vms):
+    with numa_host(vms, "max,la57=off", two_nodes("-smp", "8,sockets=2")) as host:
+        host.as_root("modprobe kvm-amd; chmod 666 /dev/kvm")
+        host.sh("vclust alloc -d tiny -c3 --exclusive --core-set 3-5 --cold")
+        assert "kvm support: enabled" in host.sh("vclust vm monitor vm0 info kvm").out
+        seen = host.sh(f"vclust run -- {SHAPE}").out.splitlines()
+        assert seen == ["0 1 1", "0 1 2", "0 1-2", "10 21 21 10"]
+        assert host.look(84, 172) == {
+            "own": [3, 4, 5],
+            "virtual": [[3], [4], [5]],
+            "memory": [["prefer:0", 84, [0]], ["prefer:1", 172, [1]]],
+        }
+        host.sh("vclust cancel")

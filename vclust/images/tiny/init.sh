@@ -33,6 +33,9 @@ modules=/lib/modules/$(uname -r)
 mkdir -p "$modules"
 [ ! -b /dev/vdb ] || mount -t ext4 -o ro /dev/vdb "$modules"
 [ ! -f /proc/sys/kernel/modprobe ] || echo /.vclust/bin/modprobe >/proc/sys/kernel/modprobe
+for card in /sys/bus/pci/devices/*/boot_vga; do # only with `remote-display`
+    [ ! -e "$card" ] || modprobe -q bochs || modprobe -q bochs_drm
+done
 if nat=$(grep -slx 52:54:00:12:34:56 /sys/class/net/*/address); then
     nat=${nat%/address}
     ip link set "${nat##*/}" name nat0

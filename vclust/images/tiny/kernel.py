@@ -16,7 +16,7 @@ _DRIVERS = (
     *("virtio_pci", "virtio_console", "virtio_net", "virtio_blk", "9pnet_virtio", "9p"),
     *("virtiofs", "crc32c_generic", "ext4", "overlay"),
 )
-_PACKAGE = "package-2"  # the key of the distribution's kernel. The number is that of its contents
+_PACKAGE = "package-3"  # the key of the distribution's kernel. The number is that of its contents
 _MODULES = Path("/lib/modules")
 
 

@@ -22,6 +22,7 @@ _HARDWARE = re.compile(
             (block|md|nvme|target|vdpa|vfio|vhost|virtio|infiniband/(core|sw|ulp))/
           | (char|net)/[^/]+$ | net/(bonding|ipvlan|netdevsim|ppp|team|vxlan|wireguard)/
           | scsi/(sd_mod|sr_mod|sg|virtio_scsi|scsi_debug|iscsi_tcp)\.
+          | gpu/drm/(tiny|bochs)/bochs | input/evdev\.
         )
     )""",
     re.VERBOSE,

@@ -102,14 +102,14 @@ class TemplateReader(TemplateValues):
         if revision and self._has_disk:
             boot: Boot = self._disk_boot(revision, kernel, shares, request)
             devices += (*self._disk_devices(boot, nic_model), Video())
-            if display == "vnc":  # with a mouse, the guest's pointer would drift from the viewer's
-                devices.append(Controller("virtio-tablet-pci"))
             seconds *= _DISK_TIMEOUT_FACTOR
         else:
             tiny = self._tiny(kernel, request)
             boot = self._initramfs_boot(tiny, kernel, nic_model)
             devices += self._spare_devices(nic_model) if not tiny or tiny.modules else ()
             devices += [Video()] if display == "vnc" else []
+        if display == "vnc":  # with a mouse, the guest's pointer would drift from the viewer's
+            devices.append(Controller("virtio-tablet-pci"))
         disks = (BlankDisk("virtio", "unsafe", *pair) for pair in enumerate(request.disks))
         source, kernel_source = (it.use if it else None for it in (revision, tiny))
         spec = VmSpec(self._name, boot, (*devices, *shares, *disks), size, qemu, source)
