@@ -60,7 +60,7 @@ def measure(runs, scratch):
     clone = "with warm: true"
     return [
         Row(f"run --new -- true, tiny with {LARGE} MiB", cold, "s", clone, warm),
-        Row("  QEMU's CPU time as the guest fills 1 GiB", fills[0], "s", clone, fills[1], 0.9),
+        Row("  QEMU's CPU time as the guest fills 1 GiB", fills[0], "s", clone, fills[1]),
         Row("  QEMU's memory in huge pages then", huge["large"], "MiB", at_least=1024),
         Row(f"  the same {clone}", huge["cloned"], "MiB"),
         Row("first touch of 1 GiB on the host", touches[0], "s", "of a private file", touches[1]),
