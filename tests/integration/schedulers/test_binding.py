@@ -1,0 +1,25 @@
+"""Under Slurm, a VM is pinned unless other clusters may have the same CPUs."""
+
+import pytest
+
+from tests.support.guests import boot_sector_disk
+
+# The CPUs that each of the VM's two virtual ones may run on.
+LOOK = """
+for thread in $(vclust vm monitor vm0 info cpus | grep -o 'thread_id=[0-9]*' | cut -d= -f2); do
+    srun --overlap -n1 taskset -cp $thread | cut -d' ' -f6
+done
+"""
+
+
+@pytest.mark.slow
+def test_only_a_cluster_with_an_allocation_of_its_own_is_pinned(plain):
+    plain.write("look", LOOK)
+    plain.python(f"open('disk', 'wb').write({boot_sector_disk()[:512]}.ljust(1 << 20, bytes(1)))")
+    plain.write("pair.yaml", "pair: {image: pair, cloud-init: no, memory: 128, cpus: 2}")
+    plain.sh("mkdir -p .config/vclust/templates.d; mv pair.yaml $_; vclust image import disk pair")
+    first, second = plain.out("vclust alloc pair -- sh look").split()
+    assert int(first) != int(second)
+    first, second = plain.out("salloc -Q -c2 --mem=1G vclust alloc pair -- sh look").split()
+    assert first == second and not first.isdigit()
+    plain.sh("rm look disk .config/vclust/templates.d/pair.yaml; vclust image delete pair")
