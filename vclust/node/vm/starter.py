@@ -8,17 +8,19 @@ from msgspec.structs import replace
 from ...model.definition import vm_name
 from ...model.errors import UsageError, VclustError
 from ...network.forwarder import Forwarder
-from ...system.files import digest
+from ...system.files import digest, path_for_children
 from ...vm.boot.disk import DiskBoot
 from ...vm.boot.initramfs import InitramfsBoot
 from ...vm.boot.method import Refusal
 from ...vm.console import Console
 from ...vm.devices import Share
+from ...vm.display import display_refusal
 from ...vm.layout import laid_out
 from ...vm.qemu.binary import Qemu
 from ...vm.spec import SavedVm, VmSpec
 from ...vm.warm import WarmImage
 from ..rank import Node
+from .cpu_binding import CpuBinding
 from .guest import Guest, Identity, NoDriver, Stalled
 from .resources import VmResources
 from .storage import VmStorage
@@ -31,6 +33,7 @@ class Starter:
     """Holds a rank's storage, and the last guest that it has started on it."""
 
     storage: VmStorage  # once it has started
+    binding: CpuBinding  # the same
 
     def __init__(
         self,
@@ -65,6 +68,8 @@ class Starter:
             raise UsageError(f"`emulator-cores` leaves none of its {cpus} CPUs.")
         size = replace(size, cpus=cpus - size.emulator_cores, memory=self._slot.memory)
         spec = replace(self.spec, size=size)
+        self.binding = CpuBinding(size, self._slot.cores, self._node.has_own_cores)
+        spec = self.binding.shaped(spec, self.qemu)
         if not spec.all(Share):
             return await self._start_as(spec)
         from ...vm.virtiofsd import share_choices
@@ -97,10 +102,10 @@ class Starter:
         """Start a QEMU on the disks that it has. It is ready if its session `has_greeted`."""
         async with self._node.starting:
             blank = self._blank
-            guest = await self.new_guest(blank.memory if blank else None, bool(blank))
+            guest = await (self._new_clone(blank) if blank else self.new_guest())
             async with guest.booting(self.deadline(), self.spec.boot_timeout):
                 if blank:
-                    await guest.qemu.resume(blank.state)
+                    await _run_clone(guest, blank)
                     await guest.watch(guest.greet())
                     await guest.configure(is_clone=True)
                 else:
@@ -110,7 +115,9 @@ class Starter:
     async def open_saved(self, saved: SavedVm) -> None:
         """No network is added: it has the cards that it was saved with."""
         self.identity = Identity(saved.machine_id, saved.clock_offset)
-        await self._open_storage(laid_out(self.spec, self.qemu, 0, False), saved)
+        self.binding = CpuBinding(self.spec.size, self._slot.cores, self._node.has_own_cores)
+        spec = self.binding.placed(self.spec, self.qemu)
+        await self._open_storage(laid_out(spec, self.qemu, 0, False), saved)
 
     async def new_guest(self, memory: int | None = None, is_incoming: bool = False) -> Guest:
         """Start a paused QEMU on its storage, in the place of any that runs."""
@@ -119,7 +126,10 @@ class Starter:
         with resources.closed_on_failure():
             await resources.attach(memory, is_incoming)
             name, cores = f"vclust-{node.job.id}-{vm_name(self._rank)}", self._slot.cores
-            self.guest = Guest(node, self.qemu, resources, name, self.identity, self.console, cores)
+            nodes = self.binding.preferred_nodes(self.spec)
+            self.guest = Guest(
+                node, self.qemu, resources, name, self.identity, self.console, cores, nodes
+            )
         return self.guest
 
     async def close_guest(self) -> None:
@@ -141,6 +151,8 @@ class Starter:
         """Clone it if that works, and else boot it cold."""
         loop, deadline, seconds = asyncio.get_running_loop(), self.deadline(), spec.boot_timeout
         spec = laid_out(spec, self.qemu, self._node.least_cards)
+        if spec.display == "vnc" and (refusal := display_refusal(self.qemu, spec)):
+            raise refusal
         held = (Stalled,) if spec.debugging.on_panic == "pause" else ()
         if spec.warm and not spec.can_be_cloned:
             self._warm_images.explain_cold_boot(spec)
@@ -170,16 +182,19 @@ class Starter:
                 return None
             raise
 
+    async def _new_clone(self, image: WarmImage) -> Guest:
+        return await self.new_guest(image.memory if self.spec.has_one_memory else None, True)
+
     async def _clone(self, spec: VmSpec, warm_image: WarmImage, deadline: float) -> bool:
         await self._open_storage(spec, warm_image)
-        guest = await self.new_guest(warm_image.memory, is_incoming=True)
+        guest = await self._new_clone(warm_image)
         # A clone that hangs leaves time for a cold boot, if that could be enough for one.
         spare = (deadline - asyncio.get_running_loop().time()) / 2
         if spare < _COLD_BOOT_SECONDS or spec in self._warm_images.proven:
             spare = 0
         try:
             async with guest.booting(deadline - spare, spec.boot_timeout - spare):
-                await guest.qemu.resume(warm_image.state)
+                await _run_clone(guest, warm_image)
                 await guest.watch(guest.greet())
                 self._warm_images.proven.add(spec)
                 await guest.configure(is_clone=True)
@@ -191,3 +206,11 @@ class Starter:
         if isinstance(spec.boot, InitramfsBoot):  # whose warm image has not touched any disk
             self._blank = warm_image
         return True
+
+
+async def _run_clone(guest: Guest, image: WarmImage) -> None:
+    if guest.spec.has_one_memory:
+        await guest.qemu.resume(image.state)
+    else:
+        await guest.qemu.load_file(path_for_children(image.memory))
+        await guest.qemu.execute("cont")

@@ -31,10 +31,16 @@ class Qemu(Struct, frozen=True):
     has_user_network: bool = True  # it is built with slirp
     has_video: bool = True
     machines: tuple[str, ...] = ()  # all the types that it has
+    has_vnc: bool = False
 
     @property
     def release(self) -> tuple[int, ...]:
         return tuple(map(int, re.findall(r"\d+", self.version)[:2]))
+
+    @property
+    def has_file_uri(self) -> bool:
+        """Whether it can migrate to a file by its name."""
+        return self.release >= (8, 2)
 
 
 def kvm_obstacle() -> str | None:
@@ -102,4 +108,14 @@ def _probe(path: str) -> Qemu:
         has_user_network="user" in ask("-netdev", "help").split(),
         has_video='"VGA"' in devices and has_video_rom,
         machines=tuple(machines),
+        has_vnc=starts_with(path, "-vnc", "none"),
     )
+
+
+def starts_with(program: str, *options: str) -> bool:
+    """Whether that QEMU starts with those options, and no machine."""
+    plain = "-nodefaults", "-no-user-config", "-machine", "none", "-display", "none"
+    with ignored(VclustError):
+        spawn.run([program, *plain, "-monitor", "stdio", *options], feed=b"quit\n")
+        return True
+    return False
