@@ -1,4 +1,4 @@
-/* Runs the setup helper: with no shell, no environment, and a deadline. */
+/* Runs the setup helper: with no shell, nothing of the job's environment, and a deadline. */
 #define _GNU_SOURCE
 #include "vclust.h"
 
@@ -57,9 +57,19 @@ static void close_the_rest(void)
         close(fd);
 }
 
+/* Of slurmstepd's own variables, those that the helper needs to ask Slurm about this node. */
+static void keep_variables(char *kept[2])
+{
+    size_t count = 0;
+
+    for (char **entry = environ; entry && *entry && count < 2; entry++)
+        if (strncmp(*entry, "SLURM_CONF=", 11) == 0 || strncmp(*entry, "SLURMD_NODENAME=", 16) == 0)
+            kept[count++] = *entry;
+}
+
 static _Noreturn void become_helper(const char *const argv[], int input, int output, pid_t parent)
 {
-    char *const environment[] = {NULL};
+    char *environment[3] = {NULL};
     sigset_t none;
 
     /* Above 2 first, in case slurmstepd has closed one of those. */
@@ -73,6 +83,7 @@ static _Noreturn void become_helper(const char *const argv[], int input, int out
         _exit(126);
     close_the_rest();
     lift_limits();
+    keep_variables(environment);
     execve(argv[0], (char *const *)argv, environment);
     _exit(127);
 }

@@ -65,6 +65,7 @@ class BatchManager(ABC):
     name: str
     runs_here = False  # all ranks are on the host that asks for them
     has_site_networks = False
+    has_resource_sets = False  # a helper gives jobs the site's networks or its PCI devices
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -87,8 +88,16 @@ class BatchManager(ABC):
 
     def check(self, request: Request) -> None:
         """Raise UsageError if the request cannot be met. Nothing is started."""
-        if request.resource_set is not None and not self.has_site_networks:
-            raise UsageError("--resource-set needs a site that has vclust's Slurm plugin.")
+        if self.has_resource_sets:
+            from . import pci_devices
+
+            pci_devices.check(request)
+        elif request.resource_set is not None:
+            raise UsageError(
+                "--resource-set needs a site that has vclust's Slurm plugin, or its setup helper.",
+                f"The backend {self.name} has neither here, and only root can give a job networks "
+                "in the kernel or PCI devices.",
+            )
 
     @abstractmethod
     def allocate(self, request: Request, reporter: Reporter) -> "Allocation":

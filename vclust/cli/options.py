@@ -255,7 +255,7 @@ allocation = group(
         help="Where to run: local, slurm or drmaa.",
         shell_complete=complete_backend,
     ),
-    click.option("--resource-set", metavar="NAME", help="The site's networks to use, under Slurm."),
+    click.option("--resource-set", metavar="NAME", help="The site's networks and PCI devices."),
     click.option("-n", "--ntasks", hidden=True, expose_value=False, callback=parsed(_refuse_count)),
 )
 

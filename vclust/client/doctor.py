@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..admin.doctor import etcd, machine, reach, site
+from ..admin.doctor import etcd, machine, pci, reach, site
 from ..batch.backends import backend_for_allocation
 from ..batch.manager import Visit
 from ..config.settings import Settings, load_settings
@@ -51,6 +51,7 @@ def check_host(backend: str | None, token: str | None = None) -> Iterator[Findin
     mtus: dict[str, int] = {}
     if holds_vms:
         yield from site.check_networks(settings.batch, mtus)
+        yield from pci.check_devices(settings.batch)
     if token is not None and mtus:
         yield Finding(_MTUS, OK, codec.encode(mtus).decode())
 

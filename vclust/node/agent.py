@@ -255,6 +255,7 @@ class _Agent:
     def _start_vms(self, node: Node, ranks: list[int], held: AsyncExitStack) -> None:
         from ..network.nat import with_nat
         from ..vm.host_check import for_this_host, savable
+        from ..vm.layout import with_host_devices
         from .network import start_switches
         from .vm.rank import VmRank
         from .vm.starter import Starter
@@ -270,8 +271,12 @@ class _Agent:
         self._network = start_switches(node, self._host)
         warm_images = WarmImages(node)
         held.push_async_callback(warm_images.close)
+        lender = self._remote or self._order.hosts
+        lent = iter(() if isinstance(lender, ScheduledHosts) else lender.devices)
         for rank, wanted in planned.items():
-            starter = Starter(node, rank, *found[wanted], warm_images, self._network)
+            qemu, spec = found[wanted]
+            spec = with_host_devices(spec, qemu, next(lent, []))
+            starter = Starter(node, rank, qemu, spec, warm_images, self._network)
             self._ranks[rank] = self._vms[rank] = vm = VmRank(node, rank, starter)
             if wanted.all(Drive):
                 self._with_drives[rank] = vm

@@ -16,7 +16,7 @@ from ..jobs.directory import JobDirectory
 from ..model.errors import VclustError
 from ..model.placement import Endpoint, Placement
 from ..network.interfaces import address_on
-from ..privileged.messages import Handover, HostNetwork
+from ..privileged.messages import Handover, HostNetwork, Lent
 from ..protocol import tls
 from ..protocol.envelope import Notice
 from ..protocol.events import Listening, tell
@@ -59,6 +59,7 @@ class RemoteSetup:
         self._has_own_etcd = not hosts.has_helper
         self._relays: set[asyncio.Task[None]] = set()
         self.networks: list[HostNetwork] = []  # the site's; with none, vclust's own switch serves
+        self.devices: Lent = []
 
     def settle(self, cluster: str) -> tuple[Path, Placement]:
         """Return this host's directory, and the placement with this host's cores."""
@@ -135,6 +136,7 @@ class RemoteSetup:
                 "It must be built for each Slurm release: ask an admin to run `vclust admin init`.",
             )
         self.networks, self._has_own_etcd = handover.networks, handover.is_etcd_full
+        self.devices = handover.devices
         if self.networks and self._has_faults:
             from .network import needs_own_switch
 

@@ -14,7 +14,7 @@ from .caller import user_of
 _LEFT_OUT = ("rejected", "time_limit", "vm_count", "may_wait", "enter", "password", "result")
 
 
-def granted(uid: str | None, request: Struct | None, **outcome: str | None) -> None:
+def granted(uid: str | None, request: Struct | None, **outcome: object) -> None:
     """Log a request. None holds a secret, and JSON keeps a user's text within its own field."""
     fields = {"job": None} | to_builtins(request or {}) | outcome
     given = ((key, value) for key, value in fields.items() if value and key not in _LEFT_OUT)

@@ -6,7 +6,7 @@ import re
 import shutil
 import socket
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,15 +33,18 @@ class Underlay(NamedTuple):
     mtu: int  # that is left for guests
 
 
-def _run(program: str, *arguments: str, lines: Iterable[str] = ()) -> str:
+def run(
+    program: str, *arguments: str, lines: Iterable[str] = (), env: Mapping[str, str] = {}
+) -> str:
     """Run a program with some lines as its input, and return its output."""
-    feed, env = "".join(f"{line}\n" for line in lines).encode(), {"PATH": _PATH}
+    feed, env = "".join(f"{line}\n" for line in lines).encode(), {**env, "PATH": _PATH}
     try:
         done = subprocess.run(
             [program, *arguments], input=feed, capture_output=True, timeout=_SECONDS, env=env
         )
     except FileNotFoundError:
-        raise VclustError(f"there is no `{program}`.", "Install iproute2 and nftables.") from None
+        hint = "Install iproute2 and nftables." if program in ("ip", "bridge", "nft") else ""
+        raise VclustError(f"there is no `{program}`.", hint) from None
     except subprocess.TimeoutExpired:
         raise VclustError(f"{program} did not finish within {_SECONDS} s.") from None
     if done.returncode:
@@ -51,11 +54,11 @@ def _run(program: str, *arguments: str, lines: Iterable[str] = ()) -> str:
 
 
 def _show(kind: str) -> Any:
-    return json.loads(_run("ip", "-json", "-details", kind, "show") or "[]")
+    return json.loads(run("ip", "-json", "-details", kind, "show") or "[]")
 
 
 def _batch(program: str, lines: Iterable[str]) -> None:
-    _run(program, "-batch", "-", lines=lines)
+    run(program, "-batch", "-", lines=lines)
 
 
 def mac(rank: int, card: int) -> str:
@@ -121,7 +124,7 @@ def _filter(network_id: int, port: int, peers: Sequence[str]) -> None:
         f"udp dport {port} {family} saddr {{ {', '.join(peers)} }} accept",
         f"udp dport {port} @th,96,24 {network_id} drop",  # those bits are VXLAN's id
     ]
-    _run("nft", "--file", "-", lines=[*rules, "}", "}"])
+    run("nft", "--file", "-", lines=[*rules, "}", "}"])
 
 
 def make(
@@ -174,4 +177,4 @@ def remove(network_ids: Sequence[int]) -> None:
     if network_ids and has_nft():  # adding a table makes sure that it exists
         lines = [f"{verb} table inet {_stem(n)}" for n in network_ids for verb in ("add", "delete")]
         with suppress(VclustError):  # a kernel that refuses this has refused the filter too
-            _run("nft", "--file", "-", lines=lines)
+            run("nft", "--file", "-", lines=lines)

@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from functools import partial
+from resource import RLIMIT_MEMLOCK, prlimit
 from socket import gethostname
 
 from ..config.site import SiteSettings
@@ -12,12 +13,13 @@ from ..model import cores
 from ..model.cores import WAITING, Claim, Demand
 from ..model.errors import Denied, UsageError, VclustError
 from ..system import topology
-from . import markers
+from . import markers, pci
 from .caller import Caller
 from .cgroups import Origin, Unkillable, origin_of
 from .markers import CGROUP_PREFIX, Marker, locked_marker
-from .messages import Admitted, Create, Delete, Init, Initialised, Resume
+from .messages import Admitted, Create, Delete, Init, Initialised, Lent, Resume
 from .requests import job_of
+from .trust import Trust, load_resources
 from .users import connect, password_for
 
 MAX_JOBS = 1000  # of one user on one host
@@ -101,11 +103,18 @@ class Helper:
         choose = partial(cores.choose, job.id, machine, demand, neighbours=self._claims)
         claim = self._registry.register(job, choose, demand.considers)
         shares = self._confine(marker, request, claim, origin, request.enter)
-        return Admitted(job.id, claim.kind == WAITING, shares, password)
+        lent = self._lend(marker, request, claim)
+        return Admitted(job.id, claim.kind == WAITING, shares, password, lent)
 
     def _resume(self, marker: Marker, job_id: str, origin: Origin) -> Admitted:
         job, request = marker.notes.job, marker.notes.request
-        if not job or not request or job.id != job_id or marker.status.has_ended:
+        if (
+            not job
+            or not request
+            or job.id != job_id
+            or marker.status.has_ended
+            or marker.notes.is_over
+        ):
             raise UsageError(f"job {job_id} is not registered on this host any more.")
         if marker.notes.origin and marker.notes.launcher != self._caller.process:
             raise Denied(f"job {job.id} has a launcher already.")
@@ -113,7 +122,19 @@ class Helper:
         choose = partial(cores.choose, job.id, topology.cores(origin.cpus), _demand(request))
         claim = self._registry.reserve(job, choose)
         shares = self._confine(marker, request, claim, origin, enter=True)
-        return Admitted(job.id, claim.kind == WAITING, shares)
+        lent = self._lend(marker, request, claim)
+        return Admitted(job.id, claim.kind == WAITING, shares, devices=lent)
+
+    def _lend(self, marker: Marker, request: Create, claim: Claim) -> Lent:
+        """A job gets its PCI devices with its cores, and its launcher the right to lock memory."""
+        if (demand := request.devices) and claim.kind != WAITING:
+            if not marker.notes.devices:
+                pools = load_resources(Trust(), demand.resource_set).devices
+                marker.save(devices=pci.lend(marker, self._caller.uid, pools, demand.vms[0]))
+            if marker.notes.origin and not marker.notes.memlock and self._caller.process.alive:
+                marker.save(memlock=prlimit(self._caller.process.pid, RLIMIT_MEMLOCK))
+                pci.allow_locking(self._caller.process.pid, demand.memory)
+        return marker.notes.devices
 
     def _confine(
         self, marker: Marker, request: Create, claim: Claim, origin: Origin, enter: bool
@@ -159,7 +180,10 @@ class Helper:
         if cgroups := marker.cgroups:
             spared = [self._caller.process, *self._caller.sudo] if spare_caller else []
             cgroups.remove(spared, timeout)
-        marker.save(launcher=None, origin=None)  # should etcd be away, a sweep does the rest
+        if marker.notes.memlock and (launcher := marker.notes.launcher) and launcher.alive:
+            prlimit(launcher.pid, RLIMIT_MEMLOCK, marker.notes.memlock)
+        marker.save(launcher=None, origin=None, is_over=True)  # a sweep can do the rest
+        pci.take_back()
         if marker.notes.job:
             self._registry.release(marker.notes.job, marker.status, keep_record=keep_record)
         marker.remove()
@@ -167,6 +191,7 @@ class Helper:
     def _sweep(self) -> list[str]:
         """Release jobs whose launcher is dead. One that is starting has a live one, or the lock."""
         swept = []
+        pci.take_back()
         for orphan in filter(_is_orphan, markers.peek_all()):
             with suppress(TimeoutError, Unkillable), locked_marker(orphan.name, 0) as marker:
                 if (job := marker.notes.job) and _is_orphan(marker):

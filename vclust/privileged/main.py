@@ -24,13 +24,16 @@ _IGNORED = ("HUP", "INT", "QUIT", "TERM", "TSTP", "TTIN", "TTOU", "USR1", "USR2"
 def _serve(arguments: list[str]) -> object:
     """Carry out a request, and return its answer."""
     sudo_uid = os.environ.get("SUDO_UID")
+    from_slurm = {
+        it: os.environ[it] for it in ("SLURM_CONF", "SLURMD_NODENAME") if it in os.environ
+    }
     become_independent()
     verb, trust = arguments[0] if arguments else "", Trust()
     trust.check_code()
     if verb in ("step-create", "step-delete") and sudo_uid is None:
         from . import slurm
 
-        slurm.serve(trust, verb, arguments[1:], read_request())
+        slurm.serve(trust, verb, arguments[1:], read_request(), from_slurm)
         return {}
     if len(arguments) != 1 or verb not in VERBS:
         raise UsageError(f"usage: vclust-setup {' | '.join(VERBS)}, with a JSON request on stdin.")
@@ -43,7 +46,7 @@ def _serve(arguments: list[str]) -> object:
     if verb == "create":
         request = convert(fields, Resume) if "job" in fields else convert(fields, Create)
         admitted = helper.create(request)
-        audit.granted(sudo_uid, request, job=admitted.id)
+        audit.granted(sudo_uid, request, job=admitted.id, lent=admitted.devices)
         return admitted
     if verb == "delete":
         helper.delete(deletion := convert(fields, Delete))

@@ -19,14 +19,14 @@ from ..model.errors import VclustError
 from ..system import codec
 from ..system.handles import Handle
 from .cgroups import JobCgroups, Origin
-from .messages import Create
+from .messages import Create, Lent
 
 MARKERS = Path("/run/vclust/jobs")
 CGROUP_PREFIX = "vclust-"
 
 
 class Notes(Struct, frozen=True):
-    """What a marker says of a local job, or of a Slurm step."""
+    """What a marker says of a local job, of a Slurm step, or of an IOMMU group that is lent."""
 
     uid: int | None = None  # None while the marker is new
     job: Identity | None = None
@@ -36,7 +36,12 @@ class Notes(Struct, frozen=True):
     step: str | None = None  # its name in etcd
     network_ids: tuple[int, ...] = ()
     crowd: int = 0  # how many hosts of the step log in to etcd together
-    is_over: bool = False  # the step has ended, and only etcd has yet to hear
+    is_over: bool = False  # it has ended, and only what it held has yet to be released
+    devices: Lent = []
+    memlock: tuple[int, int] | None = None  # the launcher's limits before it had devices
+    borrower: str = ""  # the path of the marker of the job that has the group
+    drivers: dict[str, tuple[str, str]] = {}  # each device's earlier driver and driver_override
+    writer: Handle | None = None  # the last process that was to change one of them
 
 
 class _Outcome(Struct):
@@ -48,7 +53,7 @@ class Marker:
 
     def __init__(self, path: Path, fd: int) -> None:
         self.name = path.name  # a local job's is its cluster
-        self._path = path
+        self.path = path
         self._fd = fd
         self._load()
 
@@ -63,11 +68,11 @@ class Marker:
             size = os.fstat(self._fd).st_size
             if os.pwrite(self._fd, line, size) != len(line):
                 os.ftruncate(self._fd, size)
-                raise VclustError(f"there is no room in {self._path.parent}.")
+                raise VclustError(f"there is no room in {self.path.parent}.")
             self._load()
 
     def remove(self) -> None:
-        self._path.unlink(missing_ok=True)
+        self.path.unlink(missing_ok=True)
         self.notes = Notes()
 
     def _load(self) -> None:

@@ -8,6 +8,8 @@ from msgspec import Struct
 from ..keystore.values import Result
 from ..model.errors import Cause, UsageError
 
+Lent = list[list[list[str]]]  # for each VM of a host, the addresses in each of its IOMMU groups
+
 
 class Init(Struct, omit_defaults=True):
     """Sweep this host, and tell the caller their password."""
@@ -15,7 +17,15 @@ class Init(Struct, omit_defaults=True):
     rejected: bool = False
 
 
-class NewJob(Struct):
+class DeviceDemand(Struct):
+    """Asks for the PCI devices of a resource set."""
+
+    resource_set: str
+    vms: list[int]  # on each host
+    memory: int  # MiB of the largest
+
+
+class NewJob(Struct, omit_defaults=True):
     cluster: str
     name: str | None
     definition: str
@@ -32,6 +42,7 @@ class Create(NewJob):
     may_wait: bool
     memory: int | None
     enter: bool
+    devices: DeviceDemand | None = None
 
 
 class CreateStep(NewJob):
@@ -40,6 +51,7 @@ class CreateStep(NewJob):
     counts: str
     resource_set: str | None
     password: bool
+    devices: DeviceDemand | None = None
 
 
 class Resume(Struct):
@@ -68,6 +80,7 @@ class Admitted(Struct, omit_defaults=True):
     waiting: bool
     shares: list[tuple[int, ...]]  # each rank's CPUs; one entry if they all have the same
     password: str | None = None
+    devices: Lent = []
 
 
 class Malformed(UsageError):
@@ -97,3 +110,4 @@ class Handover(Struct, omit_defaults=True):
     networks: list[HostNetwork]
     password: str | None = None
     is_etcd_full: bool = False  # so the job has neither the site's etcd nor its networks
+    devices: Lent = []

@@ -8,7 +8,7 @@ no process is moved. Hosts that have nothing to tell etcd do not load gRPC.
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import accumulate, chain, pairwise, starmap
@@ -16,21 +16,19 @@ from pathlib import Path
 from socket import gethostname
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..config.files import SITE_DIR
 from ..config.site import SiteSettings
-from ..config.site_networks import NETWORKS_FILE, RESOURCES_FILE, Network, read_networks
-from ..config.strict import parse_strictly
+from ..config.site_networks import Network
 from ..keystore.faults import EtcdFull
 from ..keystore.values import Identity, encode
 from ..model.errors import Denied, UsageError, VclustError
 from ..model.host_counts import MAX_RANKS, parse_counts
 from ..system.codec import convert
-from . import audit, devices
+from . import audit, devices, pci
 from .caller import user_of
 from .markers import Marker, locked_marker, peek_all
-from .messages import CreateStep, Handover, HostNetwork
+from .messages import CreateStep, DeviceDemand, Handover, HostNetwork, Lent
 from .requests import job_of, parse_request
-from .trust import Trust, load_site
+from .trust import Trust, load_resources, load_site
 
 if TYPE_CHECKING:
     from ..keystore.steps import Step
@@ -52,6 +50,7 @@ class StepHost(NamedTuple):
     uid: int
     host_index: int
     host_count: int
+    env: Mapping[str, str]  # for Slurm's commands
 
 
 class StageFailed(VclustError):
@@ -68,7 +67,9 @@ def _stage(name: str) -> Iterator[None]:
         raise StageFailed(f"at the stage {name}: {error}") from None
 
 
-def serve(trust: Trust, verb: str, arguments: list[str], request: bytes) -> None:
+def serve(
+    trust: Trust, verb: str, arguments: list[str], request: bytes, env: Mapping[str, str]
+) -> None:
     count = 4 if verb == "step-create" else 1
     pattern = r"[0-9]{1,10}\.[0-9]{1,10}" + r" [0-9]{1,10}" * (count - 1)
     if len(arguments) != count or not re.fullmatch(pattern, " ".join(arguments)):
@@ -77,7 +78,8 @@ def serve(trust: Trust, verb: str, arguments: list[str], request: bytes) -> None
         StepHelper(trust, _RELEASE_SECONDS).delete(arguments[0], _LOCK_SECONDS)
         audit.granted(None, None)
     else:
-        StepHelper(trust).create(StepHost(arguments[0], *map(int, arguments[1:])), request)
+        uid, index, hosts = map(int, arguments[1:])
+        StepHelper(trust).create(StepHost(arguments[0], uid, index, hosts, env), request)
 
 
 class StepHelper:
@@ -119,7 +121,8 @@ class StepHelper:
             known_as = f"{job_id}@{self._site.slurm_cluster}"
             job = job_of(request, known_as, user_of(who.uid), sum(counts))
         with _stage("configuration"):
-            networks = self._networks(request.resource_set)
+            name = request.resource_set
+            networks = [] if name is None else load_resources(self._trust, name).networks
         with locked_marker(who.marker, _LOCK_SECONDS, MARKERS) as marker:
             if marker.notes.uid is not None:
                 raise UsageError("the step has been set up already.")
@@ -127,6 +130,9 @@ class StepHelper:
             step = f"{who.marker}@{self._site.slurm_cluster}.{job.cluster}"
             self._crowd = who.host_count if networks else 0
             marker.save(uid=who.uid, crowd=self._crowd)
+            if request.devices:
+                with _stage("devices"):
+                    handover.devices = self._lend(marker, who, request.devices)
             try:
                 if who.host_index == 0 or networks:
                     with _stage("etcd"):
@@ -142,7 +148,8 @@ class StepHelper:
                 handover.is_etcd_full = True
             with _stage("handover"):
                 _hand_over(who, handover)
-        audit.granted(str(who.uid), request, job=job.id, unreleased=self._try_to_finish_ended())
+        fault = self._try_to_finish_ended()
+        audit.granted(str(who.uid), request, job=job.id, lent=handover.devices, unreleased=fault)
 
     def delete(self, name: str, timeout: float) -> None:
         """Undo a step, first on this host. Its marker stays until etcd has heard."""
@@ -150,18 +157,26 @@ class StepHelper:
             self._crowd = max(self._crowd, marker.notes.crowd)
             _handover(name).unlink(missing_ok=True)
             marker.save(is_over=True)  # so that a later step finishes what this cannot
+            has_devices = marker.path in pci.take_back()
             devices.remove(marker.notes.network_ids)
             marker.save(network_ids=())
             if marker.notes.step:
                 self._step(marker.notes.step).leave(marker.notes.job)
-            marker.remove()
+            if not has_devices:  # else the epilog tries again
+                marker.remove()
 
-    def _networks(self, resource_set: str | None) -> list[Network]:
-        if resource_set is None:
-            return []
-        for path in (NETWORKS_FILE, RESOURCES_FILE):
-            self._trust.check(path)
-        return read_networks(resource_set, parse_strictly, SITE_DIR)
+    def _lend(self, marker: Marker, who: StepHost, demand: DeviceDemand) -> Lent:
+        from . import gres
+
+        self._trust.check_code()
+        listed = load_resources(self._trust, demand.resource_set).devices
+        given = gres.ask_slurm(who.marker.partition(".")[0], who.env)
+        count = demand.vms[who.host_index % len(demand.vms)]
+        pools = {kind: gres.allocated(kind, pool, given, count) for kind, pool in listed.items()}
+        pci.take_back()
+        lent = pci.lend(marker, who.uid, pools, count)
+        pci.allow_locking(os.getppid(), demand.memory)  # which is the task, before its exec
+        return lent
 
     def _register(self, marker: Marker, step: str, job: Identity | None) -> None:
         """Note the step in etcd, and its job. First release what a restart has left there."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..config.files import SITE_DIR, read_text
 from ..config.site import BatchFile, SiteSettings, check_setting, check_together
+from ..config.site_networks import NETWORKS_FILE, RESOURCES_FILE, Resources, read_resources
 from ..model.errors import Denied, UsageError
 from ..system.package import PACKAGE, shipped
 
@@ -99,6 +100,14 @@ def load_site(trust: Trust) -> SiteSettings:
         raise UsageError(f"{BATCH_FILE} names no etcd.", "Run: vclust admin init")
     check_site(trust, site)
     return site
+
+
+def load_resources(trust: Trust, resource_set: str) -> Resources:
+    from ..config.strict import parse_strictly
+
+    for path in (NETWORKS_FILE, RESOURCES_FILE):
+        trust.check(path)
+    return read_resources(resource_set, parse_strictly, SITE_DIR)
 
 
 def check_site(trust: Trust, site: SiteSettings) -> None:

@@ -13,6 +13,8 @@ class LauncherHost(Message, frozen=True):
 
     host: str
     cluster_dir: str
+    # For each VM in turn, the addresses in each IOMMU group that the site's helper has lent it.
+    devices: list[list[list[str]]] = field(default_factory=list)
 
 
 class ScheduledHosts(Message, frozen=True):

@@ -102,6 +102,28 @@ class Video(Device, frozen=True, tag="video"):
         yield self._on_pci("VGA,vgamem_mb=4")
 
 
+class HostDevice(Device, frozen=True, tag="host-device"):
+    """An IOMMU group of the host's PCI devices, which a site has lent. Each is one function."""
+
+    addresses: tuple[str, ...]  # on the host; at most 8
+    index: int
+    has_port: bool  # drivers of PCI Express devices expect to find them behind one
+
+    @property
+    def can_be_saved(self) -> bool:
+        return False
+
+    def arguments(self, backend: str) -> Options:
+        place = f"addr={self.slot:#x}" if self.slot else ""
+        if self.has_port:
+            port = f"lent{self.index}"
+            yield self._on_pci(f"pcie-root-port,id={port},chassis={200 + self.index},hotplug=off")
+            place = f"bus={port},addr=0"
+        for function, address in enumerate(self.addresses):
+            where = f",{place}.{function},multifunction=on" if place else ""
+            yield "-device", f"vfio-pci,host={address}{where}"
+
+
 class _Disk(Device, frozen=True):
     model: str  # virtio, virtio-scsi or ide
     cache: str
@@ -235,6 +257,6 @@ class Share(Device, frozen=True, tag="share"):
             yield self._on_pci(f"virtio-9p-pci,fsdev={name},mount_tag={tag}")
 
 
-AnyDevice = (AgentPort | Card | NatCard | Controller | Video | Share) | (
+AnyDevice = (AgentPort | Card | NatCard | Controller | Video | Share | HostDevice) | (
     RootDisk | SpareRoot | Drive | VolumeDisk | BlankDisk | CloudInitDisk | ModulesDisk
 )

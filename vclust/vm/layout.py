@@ -20,6 +20,7 @@ from .devices import (
     CloudInitDisk,
     Controller,
     Drive,
+    HostDevice,
     NatCard,
     RootDisk,
     Share,
@@ -39,6 +40,7 @@ _ADDS_DEVICES = re.compile(
 )
 _TAKES_SLOT = re.compile(r"--?(device|drive|virtfs)$")
 _CHOOSES_VIDEO = re.compile(r"(?i)(^| )--?(vga|device \S*(vga|qxl|display|ramfb|virtio-gpu))")
+_FUNCTIONS = 8  # in one slot
 _LAST_SLOT = 0x1E  # q35 has its chipset in the next
 
 
@@ -54,6 +56,16 @@ def disk_devices(
     if isinstance(boot, CloudInitBoot):
         yield from (CloudInitDisk("seed"), CloudInitDisk("runtime"))
     yield Controller("virtio-rng-pci")
+
+
+def with_host_devices(spec: VmSpec, qemu: Qemu, groups: Sequence[Sequence[str]]) -> VmSpec:
+    """The spec with some IOMMU groups of the host's. No warm image can have those."""
+    if not groups:
+        return spec
+    has_ports = "q35" in (spec.qemu.machine or qemu.machine).partition(",")[0]
+    parts = (tuple(it[n : n + _FUNCTIONS]) for it in groups for n in range(0, len(it), _FUNCTIONS))
+    lent = (HostDevice(part, index, has_ports) for index, part in enumerate(parts))
+    return replace(spec, devices=(*spec.devices, *lent), warm=False)
 
 
 def can_have_late_devices(spec: VmSpec, qemu: Qemu) -> bool:

@@ -7,7 +7,7 @@ from hypothesis import given, strategies as st
 
 from vclust.config.document import parse_document
 from vclust.config.site import BatchFile, check_setting, check_together
-from vclust.config.site_networks import read_networks
+from vclust.config.site_networks import read_resources
 from vclust.config.strict import parse_strictly
 from vclust.model.errors import UsageError
 from vclust.system.package import shipped
@@ -55,6 +55,6 @@ def test_both_readers_give_the_same_networks(directory, networks, resources, res
     (directory / "resources.yaml").write_bytes(resources)
 
     def read(parse):
-        return read_networks(resource_set, parse, directory)
+        return read_resources(resource_set, parse, directory)
 
     assert outcome(read, parse_strictly) == outcome(read, parse_document)

@@ -23,7 +23,7 @@ from ...model.placement import Placement
 from ...model.report import describe
 from ...model.request import Request
 from ...model.states import State
-from ...privileged.messages import Admitted
+from ...privileged.messages import Admitted, Lent
 from ...protocol.hosts import Hosts, LauncherHost
 from ...system import codec, sockets, spawn
 from ...system.debug_log import ignored
@@ -57,6 +57,7 @@ class LocalAllocation(Allocation):
         self._registrar = manager.registrar
         self._demand = demand
         self._node: spawn.Child | None = None
+        self._devices: Lent = []
         self._reserving = threading.Lock()
         self._is_settled = True  # it has its cores, and this process is in its cgroup
 
@@ -150,7 +151,7 @@ class LocalAllocation(Allocation):
             self._publisher.watch(self._await_turn)
 
     def launch(self) -> tuple[spawn.Child, Hosts]:
-        return self._node_agent(), LauncherHost(self.job.host, str(self.cluster_dir))
+        return self._node_agent(), LauncherHost(self.job.host, str(self.cluster_dir), self._devices)
 
     def release(self, job: Job) -> None:
         with self._reserving:  # so that nothing is reserved after the release
@@ -181,6 +182,10 @@ class LocalAllocation(Allocation):
         job = replace(job, has_own_etcd=self._manager.is_fallback)
         limit, highest = memory_limit(request, self.placement), int(ids[-1]) if ids else 0
         application = Application(job, self._demand, limit, highest, self._take_id)
+        if self._manager.has_resource_sets:
+            from ..pci_devices import demand_for
+
+            application = application._replace(devices=demand_for(request, self.placement))
         try:
             admission = self._registrar.register(application, as_launcher)
             self._take_cores(admission)
@@ -207,6 +212,7 @@ class LocalAllocation(Allocation):
         return bool(directory)
 
     def _take_cores(self, admission: Admitted) -> None:
+        self._devices = admission.devices
         cores = islice(cycle(admission.shares), self.placement.vm_count)
         self.placement = self.placement.with_cores(cores)
         self.directory.write_placement(self.placement)

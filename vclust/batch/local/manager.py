@@ -42,6 +42,7 @@ class LocalManager(BatchManager):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._is_site = bool(settings.batch.endpoints)
+        self.has_resource_sets = bool(settings.batch.setup_helper)
         # A site counts its ids by itself.
         jobs = settings.job_dir / ("site-jobs" if self._is_site else "jobs")
         self.store = NumberedStore(jobs / host_name())
@@ -66,6 +67,14 @@ class LocalManager(BatchManager):
         if request.scheduler_args:
             raise UnknownOption(request.scheduler_args[0])
         super().check(request)
+        if request.resource_set is not None:
+            from ...config.networks import load_networks
+
+            if load_networks(request.resource_set):
+                raise UsageError(
+                    f"the resource set {request.resource_set} has networks across hosts, which "
+                    "need a site that has vclust's Slurm plugin."
+                )
         self._place(request)
 
     def allocate(self, request: Request, reporter: Reporter) -> "LocalAllocation":
@@ -178,7 +187,9 @@ class LocalManager(BatchManager):
         try:
             return LocalAllocation.create(self, request, self._place(request), handover)
         except EtcdFull:
-            if not self._is_site:
+            from ..pci_devices import pools_for
+
+            if not self._is_site or (self.has_resource_sets and pools_for(request)):
                 raise
         reporter.notice(
             "the site's etcd is full, so this job uses your private one: other users do not see "

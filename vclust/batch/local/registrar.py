@@ -16,7 +16,7 @@ from ...model import cores
 from ...model.cores import WAITING, Busy, Claim, Core, Demand
 from ...model.errors import Denied, Unreachable, VclustError
 from ...model.states import State
-from ...privileged.messages import Admitted, Create, Delete, Resume
+from ...privileged.messages import Admitted, Create, Delete, DeviceDemand, Resume
 from ...system import resources, topology
 from ...system.debug_log import ignored
 from ...system.directories import host_name, user_name
@@ -36,6 +36,7 @@ class Application(NamedTuple):
     highest_id: int  # among the job directories
     # Told the job, with its id, as soon as that is known. False asks for another id.
     on_id: Callable[[Job], bool]
+    devices: DeviceDemand | None = None
 
 
 class Registrar(ABC):
@@ -105,6 +106,7 @@ class HelperRegistrar(Registrar):
             may_wait=demand.may_wait,
             memory=application.memory,
             enter=as_launcher,
+            devices=application.devices,
         )
         answer = sudo.create(self._settings.batch, request)
         if answer.password:

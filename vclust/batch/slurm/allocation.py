@@ -21,6 +21,7 @@ from ...protocol.hosts import Hosts, ScheduledHosts
 from ...system import spawn
 from ...system.debug_log import ignored
 from ..allocation import Observer
+from ..pci_devices import demand_for
 from ..scheduled.allocation import ScheduledAllocation
 from ..scheduled.placement import is_packed
 from ..scheduled.submission import Restart
@@ -101,9 +102,13 @@ class SlurmAllocation(ScheduledAllocation):
     def launch(self) -> tuple[spawn.Child, Hosts]:
         for_helper = None
         resource_set = (self._request.resource_set or "") if self._has_vms else None
-        if has_helper := self._has_helper(resource_set):
+        has_plugin = self._settings.batch.spank_plugin
+        devices = demand_for(self._request, self.placement) if has_plugin else None
+        if has_helper := bool(devices) or self._has_helper(resource_set):
             needs_password = self._access.lacks_password()
-            for_helper = step.helper_request(self.job, self.placement, resource_set, needs_password)
+            for_helper = step.helper_request(
+                self.job, self.placement, resource_set, needs_password, devices
+            )
         hosts, gpus_each = self.placement.hosts, self._holding.gpus_per_task
         shares = {host: self._shares[host] for host in hosts}
         options = [f"--nodelist={','.join(hosts)}"] if len(hosts) < len(self._shares) else []

@@ -9,11 +9,12 @@ from ...model.errors import UsageError
 from ...model.placement import Placement
 from ...model.request import Request
 from ...model.scheduler_options import number_of, parse_options
+from ..pci_devices import pools_for
 from ..scheduled.packing import UNLIMITED
 from ..scheduled.placement import Share, first_hosts, hosts_in, in_blocks, is_packed, place
 from ..scheduled.submission import Cancelled
 from . import environment
-from .holding import Holding, shares_of
+from .holding import Holding, gres_counts, shares_of
 from .jobs import SlurmJobs
 
 
@@ -57,9 +58,26 @@ def fit(manager: SlurmJobs, request: Request, env: environment.Variables, job: J
     if is_packed(request) or not is_overcommitted:
         # Slurm's counts can be more than a host holds, as when it has raised the CPUs of a task.
         with suppress(*([UsageError] if is_overcommitted else [])):
-            gpus = holding.gpus_per_task
-            hosts = hosts_in(request, list(used.values()), tasks, gpus, most or UNLIMITED)
+            rooms, gpus = list(used.values()), holding.gpus_per_task
+            if manager.has_resource_sets and (equipped := _equipped(request, holding, used)):
+                rooms, gpus = equipped, 1
+            hosts = hosts_in(request, rooms, tasks, gpus, most or UNLIMITED)
     return Fit(holding, shares, place(request, used, hosts), has_spare_tasks, most)
+
+
+def _equipped(request: Request, holding: Holding, shares: dict[str, Share]) -> list[Share]:
+    """The shares, with as many `gpus` as the VMs that each has PCI devices for.
+
+    Empty if those do not decide the placement. Each host's helper refuses a job that has too few.
+    """
+    if not (pools := pools_for(request)) or not all(it.is_vm for it in request.catalogue):
+        return []
+    held = [(gres_counts(holding, kind), pool.count) for kind, pool in pools.items()]
+    equipped = [
+        share._replace(gpus=min(counts.get(host, 0) // each for counts, each in held))
+        for host, share in shares.items()
+    ]
+    return equipped if sum(it.gpus for it in equipped) >= len(request.templates()) else []
 
 
 def _stated_most(manager: SlurmJobs, request: Request) -> int:

@@ -74,6 +74,17 @@ def shares_of(holding: Holding, env: Mapping[str, str]) -> dict[str, Share]:
     return {host: shares[host] for host in (*order, *shares) if host in shares}
 
 
+def gres_counts(holding: Holding, name: str) -> dict[str, int]:
+    """How many of a GRES the job has on each host. Empty where nodes are private."""
+    lines = re.findall(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(.*)", holding.text, re.M)
+    pattern = rf"(?:^|,){name}(?::[^:,(]+)?:([0-9]+)\("
+    return {
+        host: sum(map(int, re.findall(pattern, gres)))
+        for hosts, gres in lines
+        for host in parse_hosts(hosts)
+    }
+
+
 def _from_totals(
     holding: Holding, hosts: list[str], cpus: list[int], tasks: list[int]
 ) -> dict[str, Share]:

@@ -33,7 +33,8 @@ if TYPE_CHECKING:
 class SlurmManager(SlurmJobs):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._has_plugin = self.has_site_networks = settings.batch.spank_plugin
+        self._has_plugin = settings.batch.spank_plugin
+        self.has_site_networks = self.has_resource_sets = self._has_plugin
 
     def refine(self, request: Request, script: bytes) -> Request:
         from .request.arguments import refine

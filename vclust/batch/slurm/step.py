@@ -8,7 +8,7 @@ from ...model import lifecycle
 from ...model.lifecycle import EndCause, Ending, failed
 from ...model.placement import Placement
 from ...model.text import printable
-from ...privileged.messages import CreateStep
+from ...privileged.messages import CreateStep, DeviceDemand
 from ...system import codec, spawn
 from .commands import step_name
 from .host_lists import format_counts
@@ -55,7 +55,13 @@ def command_line(
     ]
 
 
-def helper_request(job: Job, placement: Placement, resource_set: str | None, password: bool) -> str:
+def helper_request(
+    job: Job,
+    placement: Placement,
+    resource_set: str | None,
+    password: bool,
+    devices: DeviceDemand | None = None,
+) -> str:
     """What the plugin passes to the setup helper. It shows in `ps`, so it holds no secret."""
     request = CreateStep(
         cluster=job.cluster,
@@ -65,6 +71,7 @@ def helper_request(job: Job, placement: Placement, resource_set: str | None, pas
         counts=format_counts(dealt_counts(placement)),
         resource_set=resource_set,
         password=password,
+        devices=devices,
     )
     return codec.encode(request).decode()
 

@@ -19,6 +19,7 @@ from ...system.debug_log import ignored
 from ...system.files import remove_tree
 from .. import outputs
 from ..manager import Handover
+from ..pci_devices import pools_for
 from ..scheduled import submission
 from . import environment
 from .allocation import SlurmAllocation
@@ -41,7 +42,7 @@ def allocate(manager: SlurmJobs, request: Request, reporter: Reporter) -> SlurmA
     # With several clusters, salloc says which it has chosen only once the job is granted.
     first, *others = arguments.clusters or [manager.here]
     is_known = not others and first != "all"
-    argv = _argv(manager, arguments)
+    argv = _argv(manager, request, arguments)
     salloc = Salloc(argv, manager.slurm(first) if is_known else None)
     job: Job | None = None
 
@@ -82,7 +83,7 @@ def submit(manager: SlurmJobs, request: Request, handover: Handover, reporter: R
         arguments = _for_sbatch(request, handover, manager.settings.batch.batch_args, directory)
         wanted = arguments.carry_warning(manager.configuration_of(manager.here))
         restart = _for_restarts(manager, arguments, directory) if request.ckpt else None
-        argv = _argv(manager, arguments)
+        argv = _argv(manager, request, arguments)
         if restart:
             restart.argv = arguments.argv_again()
         job = manager.placed_in(manager.here, replace(job, name=arguments.job_name)).noting(
@@ -174,10 +175,13 @@ def _take_outputs(restart: submission.Restart, is_first: bool) -> None:
             os.ftruncate(fd, 0)
 
 
-def _argv(manager: SlurmJobs, arguments: Arguments) -> list[str]:
+def _argv(manager: SlurmJobs, request: Request, arguments: Arguments) -> list[str]:
     """The command, for the settings of the first cluster that may take the job."""
     named = (name for name in arguments.clusters if name != "all")
-    return arguments.argv(manager.configuration_of(next(named, manager.here)))
+    slurm = manager.configuration_of(next(named, manager.here))
+    if manager.has_resource_sets and (pools := pools_for(request)):
+        arguments.ask_for_devices(slurm, pools)
+    return arguments.argv(slurm)
 
 
 def _for_sbatch(

@@ -83,7 +83,7 @@ def _prepare(
         request, saved = manager.refine(request, script or b""), restored.vms
     else:
         catalogue = Catalogue(settings)
-        request = manager.refine(catalogue.size(request, manager.has_site_networks), script or b"")
+        request = manager.refine(catalogue.size(request, manager.has_resource_sets), script or b"")
     request.templates()
     manager.check(request)
     limits.check_threads(_threads(request, manager))

@@ -1,6 +1,7 @@
 """All that one QEMU needs on its host: its devices' backends, and their side processes."""
 
 import os
+import resource
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
@@ -125,6 +126,11 @@ class VmResources:
                 if mount.host:
                     return checked_mount(mount).host
                 return str(make_directory(self._node.cluster_dir / "empty"))
+            case devices.HostDevice():
+                # The helper has raised the hard limit. Slurm then sets the soft one.
+                most = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+                resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
+                return ""
             case devices.NatCard() | devices.Controller() | devices.Video():
                 return ""
         assert_never(device)

@@ -6,11 +6,12 @@ SBATCH_* or SALLOC_* variables, the command line.
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from msgspec.structs import replace
 
+from ....config.site_networks import Pool
 from ....model.errors import UsageError
 from ....model.report import blamed_on
 from ....model.request import Request
@@ -20,7 +21,7 @@ from ...scheduled.placement import memory_for
 from .. import commands, environment
 from ..configuration import Configuration
 from ..host_lists import parse_hosts
-from . import memory, unequal, warning
+from . import gres, memory, unequal, warning
 
 _MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
 _RIVALS = (_MEMORY, ("requeue", "no-requeue"), ("exclusive", "oversubscribe"))
@@ -158,8 +159,18 @@ class Arguments:
     def value(self, name: str) -> str | None:
         return value_of(self.options, name) or self._variable(name)
 
+    def ask_for_devices(self, slurm: Configuration, pools: Mapping[str, Pool]) -> None:
+        """Before `argv`: add the GRES for the VMs, on the fewest hosts that Slurm would grant."""
+        given, choices = self.options, list(gres.choices(self._request, pools, self.value))
+        for choice in choices:
+            self.options = _overridden(given, choice)
+            if choice is not choices[-1]:  # of the last, the real request will say what is wrong
+                self.argv(slurm)
+                if self.try_out(self._chosen):
+                    return
+
     def argv(self, slurm: Configuration) -> list[str]:
-        self._limits = {"": slurm.memory_per_cpu}
+        self._limits, self._task_cpus = {"": slurm.memory_per_cpu}, self._request.most_cpus
         self.is_sized = slurm.counts_memory and self._may_choose_memory()
         if packed := self._packed():
             self._chosen, self._task_cpus = packed, 1

@@ -13,7 +13,8 @@ from ....model.text import quoted
 from ....protocol.envelope import Notice
 from ....system.loop import in_background, uninterrupted
 from ....vm.boot.hostfs import HostfsBoot
-from ....vm.devices import Share
+from ....vm.devices import HostDevice, Share
+from ....vm.spec import VmSpec
 from ....vm.virtiofsd import TO_INSTALL
 from ...commands.channel import InternalCommand
 from ...commands.session import Session
@@ -41,6 +42,7 @@ class WholeVmSaver(VmSaver):
     async def check(self) -> list[str]:
         """Check that it can be saved, without disturbing it. Return the commands that are lost."""
         spec, session = self._guest.spec, self._session
+        _refuse_host_devices(self._name, spec)
         if self._vm.trouble:
             raise UsageError(
                 f"{self._name} {self._vm.trouble}.", "Reset or kill it, and try again."
@@ -151,6 +153,14 @@ class WholeVmSaver(VmSaver):
             self._fail(error)
 
 
+def _refuse_host_devices(name: str, spec: VmSpec) -> None:
+    if lent := [address for device in spec.all(HostDevice) for address in device.addresses]:
+        raise UsageError(
+            f"{name} has its host's PCI device {', '.join(lent)}, whose state cannot be saved.",
+            "`vclust save` can keep its disk as an image.",
+        )
+
+
 def _title(command: Command) -> str:
     """How to name a command to the user, or nothing if it has no result to lose."""
     if command.argv[0].startswith("vclust:") or HEALTHCHECK_MARK in command.env:
@@ -174,6 +184,7 @@ class OffVmSaver:
         self.error_text = ""
 
     async def check(self) -> list[str]:
+        _refuse_host_devices(self._vm.name, self._vm.starter.spec)
         if self._vm.starter.storage.is_torn:
             raise UsageError(
                 f"a rewind has left {self._vm.name}'s disks half done.", "Rewind again."
