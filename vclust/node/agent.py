@@ -236,6 +236,9 @@ class _Agent:
             networks=self._remote.networks if self._remote else (),
             variables=hosts.variables if hosts else {},
             gpus_per_rank=hosts.gpus_per_rank if hosts else None,
+            has_own_cores=(
+                self._remote.has_own_cores if self._remote else self._plan.request.exclusive
+            ),
             all_loaded=self._all_loaded,
         )
         here = placement.ranks_on(self._host)

@@ -64,6 +64,7 @@ class Node:
     networks: "Sequence[HostNetwork]"  # with none, VMs are on the switch
     variables: Mapping[str, str]  # from the scheduler, for every command
     gpus_per_rank: int | None = None  # 0: the host's ranks share them. None: no scheduler gives any
+    has_own_cores: bool = False  # no two ranks share a CPU, and no other job is given one
     all_loaded: asyncio.Event = field(default_factory=asyncio.Event)  # a checkpoint's VMs are
 
     @cached_property

@@ -57,6 +57,7 @@ class RemoteSetup:
             raise VclustError(f"{self.host or host_name()} is not one of the cluster's hosts.")
         self._index = self._placement.hosts.index(self.host)
         self._has_own_etcd = not hosts.has_helper
+        self.has_own_cores = False
         self._relays: set[asyncio.Task[None]] = set()
         self.networks: list[HostNetwork] = []  # the site's; with none, vclust's own switch serves
         self.devices: Lent = []
@@ -125,7 +126,9 @@ class RemoteSetup:
             granted = allowed
         else:  # other jobs have some of these, and nothing says which
             return [allowed] * len(sizes), False
-        return deal(topology.cores(allowed), granted, sizes)
+        shares, must_share = deal(topology.cores(allowed), granted, sizes)
+        self.has_own_cores = not must_share and not self._hosts.may_share_cpus
+        return shares, must_share
 
     def _take_handover(self) -> None:
         path = os.environ.get(HANDOVER_VARIABLE)

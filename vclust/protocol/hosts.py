@@ -26,6 +26,7 @@ class ScheduledHosts(Message, frozen=True):
     # By host: which CPUs are the job's if the scheduler says so, and else how many.
     cpus: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     slots: Mapping[str, int] = field(default_factory=dict)
+    may_share_cpus: bool = False  # with other jobs, or with other clusters of this job
     gpus_per_rank: int = 0  # without it, a host's ranks share its GPUs
     ports: PortRange | None = None  # to listen on
     # The scheduler's signals reach every process, and are meant for the ranks' commands.

@@ -131,6 +131,7 @@ class SlurmAllocation(ScheduledAllocation):
             has_helper,
             cpus={} if self._configuration.hides_nodes else cpus,
             slots={host: len(numbers) for host, numbers in cpus.items()},
+            may_share_cpus=self.job.scheduler.is_borrowed or self._holding.is_oversubscribed,
             gpus_per_rank=gpus_each,
             ports=self.ports,
             signals_warn=True,

@@ -30,6 +30,11 @@ class Holding(NamedTuple):
         """Whether the job has its hosts, and Slurm is not ending it."""
         return self.state in _LIVE
 
+    @property
+    def is_oversubscribed(self) -> bool:
+        """Whether Slurm may give its CPUs to other jobs too."""
+        return _field(self.text, "OverSubscribe") == "YES"
+
 
 def _field(text: str, name: str) -> str:
     found = re.search(rf"(?:^| ){name}=(\S+)", text, re.M)
