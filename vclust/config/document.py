@@ -89,7 +89,7 @@ class _Reader:
         return values
 
     def _value(self, node: yaml.Node, schema: Any, field: str) -> object:
-        if "properties" in schema:
+        if "properties" in schema or schema.get("additionalProperties"):
             if not isinstance(node, yaml.MappingNode):
                 raise UsageError("it takes indented `setting: value` lines.")
             return self.mapping(node, schema, f"{field}.")
