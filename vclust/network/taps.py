@@ -1,27 +1,49 @@
 """Opens the tap devices that the setup helper has made for this user, and counts their traffic."""
 
-import fcntl
 import os
-import struct
 
 from ..model.errors import VclustError, os_errors_as
+from .tap_pair import MULTI_QUEUE, WITH_HEADERS, attach
 
-_TUNSETIFF = 0x400454CA
-# With no virtio header, a guest sees the same card as on a socket, so one warm image serves both.
-_TAP_WITHOUT_HEADERS = 0x1002
+VHOST = "/dev/vhost-net"
 # A tap outlasts its QEMUs. These are its counters when the latest got it.
 _at_opening: dict[str, tuple[int, int]] = {}
 
 
-def open_tap(name: str) -> int:
+def has_vhost() -> bool:
+    """Whether this user can have the kernel move a card's frames. Opening it loads the module."""
+    try:
+        os.close(open_vhost())
+    except VclustError:
+        return False
+    return True
+
+
+def open_vhost() -> int:
+    with os_errors_as(VclustError, f"cannot open {VHOST}"):
+        return os.open(VHOST, os.O_RDWR)
+
+
+def open_tap(name: str, has_offloads: bool) -> int:
+    """Without offloads it has no virtio headers, and a guest sees the same card as on a socket."""
+    fd = _attached(name, WITH_HEADERS if has_offloads else 0)
+    _at_opening[name] = _counters().get(name, (0, 0)) if name in _at_opening else (0, 0)
+    return fd
+
+
+def open_spare_tap(name: str) -> int:
+    """The tap that leads nowhere. Any number of warm images can boot on it at once."""
+    return _attached(name, WITH_HEADERS | MULTI_QUEUE)
+
+
+def _attached(name: str, flags: int) -> int:
     with os_errors_as(VclustError, "cannot open /dev/net/tun", "Ask an admin to give it mode 666."):
         fd = os.open("/dev/net/tun", os.O_RDWR)
     try:
-        fcntl.ioctl(fd, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TAP_WITHOUT_HEADERS))
+        attach(fd, name, flags)
     except OSError as error:
         os.close(fd)
         raise VclustError(f"cannot attach to the tap {name}: {error.strerror}.") from None
-    _at_opening[name] = _counters().get(name, (0, 0)) if name in _at_opening else (0, 0)
     return fd
 
 

@@ -258,9 +258,9 @@ class _Agent:
     def _start_vms(self, node: Node, ranks: list[int], held: AsyncExitStack) -> None:
         from ..network.nat import with_nat
         from ..vm.host_check import for_this_host, savable
-        from ..vm.layout import with_host_devices
         from .network import start_switches
         from .vm.rank import VmRank
+        from .vm.site_devices import with_site_devices
         from .vm.starter import Starter
         from .vm.warm_images import WarmImages
 
@@ -278,7 +278,7 @@ class _Agent:
         lent = iter(() if isinstance(lender, ScheduledHosts) else lender.devices)
         for rank, wanted in planned.items():
             qemu, spec = found[wanted]
-            spec = with_host_devices(spec, qemu, next(lent, []))
+            spec = with_site_devices(node, rank, spec, qemu, next(lent, []))
             starter = Starter(node, rank, qemu, spec, warm_images, self._network)
             self._ranks[rank] = self._vms[rank] = vm = VmRank(node, rank, starter)
             if wanted.all(Drive):

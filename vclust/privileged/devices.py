@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from ..model.errors import VclustError
 from ..model.text import printable
+from .messages import HostNetwork
 
 _PATH = "/usr/sbin:/sbin:/usr/bin:/bin"
 _OVERHEAD = {"inet": 50, "inet6": 70}
@@ -135,12 +136,13 @@ def make(
     uid: int,
     ranks: Sequence[int],
     peers: Sequence[tuple[str, Sequence[int]]],  # each other host's address and ranks
-) -> list[str]:
-    """Make the devices, and name the taps. `card` is the network's place among a guest's cards."""
-    bridge, tunnel = _stem(network_id) + "b", _stem(network_id) + "x"
+) -> HostNetwork:
+    """Make the devices. `card` is the network's place among a guest's cards."""
+    bridge, tunnel, spare = (_stem(network_id) + letter for letter in "bxw")
     taps = [f"{_stem(network_id)}t{index}" for index in range(len(ranks))]
     lines = [f"link add {bridge} type bridge mcast_snooping 0"]
     lines += [f"tuntap add {tap} mode tap user {uid}" for tap in taps]
+    lines.append(f"tuntap add {spare} mode tap user {uid} multi_queue")
     if peers:
         _filter(network_id, port, [address for address, _ in peers])
         lines.append(
@@ -165,7 +167,7 @@ def make(
             lines.append(f"fdb add {mac(rank, card)} dev {tunnel} dst {address}")
             lines.append(f"fdb add {mac(rank, card)} dev {tunnel} master static")
     _batch("bridge", lines)
-    return taps
+    return HostNetwork(taps, underlay.mtu, spare)
 
 
 def remove(network_ids: Sequence[int]) -> None:

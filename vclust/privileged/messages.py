@@ -102,6 +102,7 @@ class Refusal(Struct, omit_defaults=True):
 class HostNetwork(Struct):
     taps: list[str]  # one for each rank of this host
     mtu: int
+    spare_tap: str  # leads nowhere, for the boot of a warm image
 
 
 class Handover(Struct, omit_defaults=True):

@@ -225,8 +225,7 @@ class StepHelper:
             peers = list(zip(addresses, ranks, strict=True))
             here = peers.pop(who.host_index)[1]
             underlay = underlays[card]._replace(mtu=network.mtu or most)
-            taps = devices.make(ids[card], card, underlay, network.port, who.uid, here, peers)
-            made.append(HostNetwork(taps, underlay.mtu))
+            made.append(devices.make(ids[card], card, underlay, network.port, who.uid, here, peers))
         return made
 
     def _step(self, name: str) -> "Step":

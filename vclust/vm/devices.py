@@ -50,10 +50,10 @@ class AgentPort(Device, frozen=True, tag="agent-port"):
 class _Nic(Device, frozen=True):
     model: str
 
-    def _nic(self, name: str, netdev: str, address: str) -> Options:
+    def _nic(self, name: str, netdev: str, address: str, more: str = "") -> Options:
         model = "virtio-net-pci" if self.model == "virtio-net" else self.model
         yield "-netdev", f"{netdev},id={name}"
-        yield self._on_pci(f"{model},netdev={name},romfile=,mac={address}")
+        yield self._on_pci(f"{model},netdev={name},romfile=,mac={address}{more}")
 
 
 class Card(_Nic, frozen=True, tag="card"):
@@ -61,9 +61,17 @@ class Card(_Nic, frozen=True, tag="card"):
 
     network: int = 0  # its place among the VM's cards. The roster says which network that is
     mac_rank: int = BLANK  # a clone starts with its warm image's address, and then changes it
+    # A guest can tell these, so they show in the arguments, of which a warm image's key is made.
+    has_offloads: bool = False  # then its backend must be a tap
+    uses_vhost: bool = False
+    without: tuple[str, ...] = ()  # features that it is not offered
 
     def arguments(self, backend: str) -> Options:
-        return self._nic(f"net{self.network}", backend, mac(self.mac_rank, self.network).hex(":"))
+        netdev = f"{backend},vhost=on" if self.uses_vhost else backend
+        features = [",csum=on"] if self.has_offloads else []
+        features += (f",{name}=off" for name in self.without)
+        address = mac(self.mac_rank, self.network).hex(":")
+        return self._nic(f"net{self.network}", netdev, address, "".join(features))
 
 
 class NatCard(_Nic, frozen=True, tag="nat-card"):

@@ -28,6 +28,8 @@ def test_full_packets_cross_hosts_and_two_users_clusters_stay_apart(either):
     mine, theirs = (lab.finish(start).stdout for start in starts)
     mtu = int(in_vm(lab, mine, 0, "cat /sys/class/net/eth0/mtu"))
     assert mtu == (1450 if lab.has_plugin else 1500)
+    offloads = in_vm(lab, mine, 0, "cut -c1,12 /sys/class/net/eth0/device/features")
+    assert offloads == ("11" if lab.has_plugin else "00")  # of checksums, and TCP's segmentation
     fragments = 'grep ^Ip: /proc/net/snmp | tail -1 | cut -d" " -f20'
     pings = f"for n in 0 1 2; do ping -c1 -W20 -s {mtu - 28} vm$n >/dev/null || exit; done"
     assert (
@@ -42,7 +44,7 @@ def test_full_packets_cross_hosts_and_two_users_clusters_stay_apart(either):
     in_vm(lab, mine, 0, "ip route add default dev eth0; ping -c1 -W1 10.77.0.2", status=1)
     for user in ("alice", "bob"):
         assert all(len(lab.processes(host, "qemu-system", users=[user])) == 1 for host in lab.nodes)
-    assert len(lab.devices(lab.nodes[0])) == 6 * lab.has_plugin
+    assert len(lab.devices(lab.nodes[0])) == 8 * lab.has_plugin
     lab.sh(f"vclust cancel {mine}")
     lab.sh(f"vclust cancel {theirs}", user="bob")
 

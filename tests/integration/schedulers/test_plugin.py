@@ -232,7 +232,7 @@ def test_a_killed_slurmstepd_is_reported_by_its_host_and_the_epilog_clears_up(si
         f"vclust alloc -N2 {VXLAN} host,tiny -- sh -c 'sleep 1; echo up; exec sleep 100'"
     )
     client.stdout.readline()
-    assert len(site.devices("b")) == 3
+    assert len(site.devices("b")) == 4
     site.processes("b", "slurmstepd", users=["root", "alice"])[0].kill()
     assert "the node agent on b has gone" in site.finish(client, 125).stderr
 

@@ -11,6 +11,7 @@ from ...config.networks import load_networks
 from ...config.site_networks import RESOURCES_FILE, Network
 from ...model.errors import UsageError, VclustError
 from ...model.findings import FAILURE, OK, WARNING, Finding, examine
+from ...network.taps import VHOST, has_vhost
 from ...privileged.devices import check_filter, find_underlay, has_nft
 from ...privileged.messages import Malformed
 from ...privileged.requests import VERBS
@@ -61,6 +62,9 @@ def check_networks(site: BatchSettings, mtus: dict[str, int]) -> Iterator[Findin
     """Check the site's networks, and note in `mtus` the largest MTU that each can have here."""
 
     def each() -> Iterator[Finding]:
+        if load_networks(None):
+            how = "through vhost-net" if has_vhost() else f"in QEMU, as {VHOST} does not open"
+            yield Finding("vhost", OK, f"on the site's networks, frames pass {how}")
         for network in load_networks(None):
             check = partial(_network, site, network, mtus)
             yield from examine("mtu", check, "Bring its interface up.")

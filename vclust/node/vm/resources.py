@@ -14,7 +14,8 @@ from ...model.definition import vm_name
 from ...model.request import Mount
 from ...network.forwarder import Forwarder
 from ...network.nat import passt_command
-from ...network.taps import open_tap
+from ...network.offloads import open_adapter
+from ...network.taps import open_spare_tap, open_tap, open_vhost
 from ...system import spawn
 from ...system.directories import make_directory
 from ...system.files import copy_data
@@ -30,6 +31,8 @@ from .storage import VmStorage
 if TYPE_CHECKING:
     from .shares.seccomp import Policy
 
+_ADAPTER_HUBS = 100  # the first one's number
+
 
 class VmResources:
     """One QEMU's resources, on one exit stack."""
@@ -40,6 +43,7 @@ class VmResources:
         self._held = ExitStack()
         self._passed = self._held.enter_context(ExitStack())  # needed only until QEMU has them
         self._ram = ""
+        self._adapters: list[str] = []  # QEMU's arguments for them
         self._is_incoming = False
         self.storage = storage
         self.rank, self.spec, self.links = storage.rank, storage.spec, storage.links
@@ -71,6 +75,7 @@ class VmResources:
     def command_line(self, qemu: Qemu, name: str) -> list[str]:
         spec = replace(self.spec, boot=self._boot)
         argv = command_line(qemu, spec, name, self._backends, self._ram) + self.storage.servers[0]
+        argv += self._adapters
         return [*argv, "-incoming", "defer"] if self._is_incoming else argv
 
     def guard(self) -> AbstractContextManager[Callable[[], None] | None]:
@@ -100,6 +105,8 @@ class VmResources:
             case devices.AgentPort():
                 self.agent, fd = self._socket_pair()
                 return str(fd)
+            case devices.Card(has_offloads=True):
+                return self._open_with_offloads(device)
             case devices.Card(network=network):
                 return self._open_network(network)
             case devices.NatCard(kind="passt"):
@@ -139,10 +146,31 @@ class VmResources:
         """A tap of the site's, else a switch. A card that is on no network leads nowhere."""
         if not self._network or card >= len(self.links):
             return f"hubport,hubid={card}" if card else f"socket,fd={self._socket_pair()[1]}"
-        if (number := self.links[card][0].number) < len(self._node.networks):
-            index = self._node.placement.index_on_host(self.rank)
-            return f"tap,fd={self._pass(open_tap(self._node.networks[number].taps[index]))}"
+        if tap := self._tap_of(card):
+            return f"tap,fd={self._pass(open_tap(tap, has_offloads=False))}"
+        number = self.links[card][0].number
         return f"socket,fd={self._pass(self._network.connect(self.rank, number))}"
+
+    def _open_with_offloads(self, card: devices.Card) -> str:
+        if not self._network:
+            fd = self._pass(open_spare_tap(self._node.networks[0].spare_tap))
+        elif tap := self._tap_of(card.network):
+            fd = self._pass(open_tap(tap, has_offloads=True))
+        else:  # it was saved on a tap. A hub in QEMU joins the adapter's far end to the switch
+            fd, far_end = map(self._pass, open_adapter())
+            hub = _ADAPTER_HUBS + card.network
+            for end, netdev in enumerate((f"tap,fd={far_end}", self._open_network(card.network))):
+                name = f"adapter{card.network}-{end}"
+                self._adapters += ("-netdev", f"{netdev},id={name}")
+                self._adapters += ("-netdev", f"hubport,hubid={hub},netdev={name},id={name}-port")
+        return f"tap,fd={fd}" + (f",vhostfd={self._pass(open_vhost())}" if card.uses_vhost else "")
+
+    def _tap_of(self, card: int) -> str | None:
+        """The tap of a card that is on one of the site's networks."""
+        networks = self._node.networks
+        if card < len(self.links) and (number := self.links[card][0].number) < len(networks):
+            return networks[number].taps[self._node.placement.index_on_host(self.rank)]
+        return None
 
     def _start_virtiofsd(self, mount: Mount) -> int:
         """Return QEMU's end of the connection."""
