@@ -38,7 +38,7 @@ def gres_in(text: str, node: str) -> str:
 
 def allocated(kind: str, pool: Pool, gres: str, vm_count: int) -> Pool:
     """The job's part of a pool. A device's index in Slurm is its place in the site's list."""
-    indexes = RangeSet(",".join(re.findall(rf"(?:^|,){kind}:[^(]*\(IDX:([0-9,-]+)\)", gres)))
+    indexes = RangeSet.fromlist(re.findall(rf"(?:^|,){kind}:[^(]*\(IDX:([0-9,-]+)\)", gres))
     own = tuple(it for index, it in enumerate(pool.addresses) if index in indexes)
     if len(own) < (needed := vm_count * pool.count):
         raise Denied(

@@ -7,6 +7,7 @@ from ..model.errors import UsageError, VclustError
 
 DEVICES = Path("/sys/bus/pci/devices")
 GROUPS = Path("/sys/kernel/iommu_groups")
+NODES = Path("/dev/vfio")  # one for each group that VFIO has
 VFIO = "vfio-pci"
 _BRIDGE = "0x0604"  # the class of those that stay the host's, as VFIO allows
 
@@ -23,23 +24,21 @@ def members(group: str) -> list[str]:
 
 
 def group_of(address: str) -> str:
-    """Here and below, the message of a UsageError goes on from the device's address."""
     if not any(GROUPS.glob("*")):
         hint = "An admin must turn it on in the firmware, and on Intel boot with intel_iommu=on."
         raise VclustError("this host has no IOMMU, which a VM needs for a PCI device.", hint)
     group = (DEVICES / address / "iommu_group").resolve().name
     if address not in members(group):
-        raise UsageError("is not a device behind this host's IOMMU.")
+        raise UsageError(f"{address} is not a device behind this host's IOMMU.")
     return group
 
 
-def check_companions(group: str, pool: Pool) -> None:
-    """Refuse a group with a device that is another job's, or that the host has not given up."""
-    for other in sorted({*members(group)} - {*pool.addresses, *pool.companions}):
+def check_companions(address: str, pool: Pool) -> None:
+    """Refuse a device whose group has one that is another job's, or that the host has not given up."""
+    for other in sorted({*members(group_of(address))} - {*pool.addresses, *pool.companions}):
+        shares = f"{address} shares its IOMMU group with {other}"
         if other in pool.withheld:
-            raise UsageError(f"shares its IOMMU group with {other}, which is not the job's.")
+            raise UsageError(f"{shares}, which is not the job's.")
         if driver := driver_of(other):
-            raise UsageError(
-                f"shares its IOMMU group with {other}, which the host uses ({driver}).",
-                "An admin can list that in `companions`.",
-            )
+            hint = "An admin can list that in `companions`."
+            raise UsageError(f"{shares}, which the host uses ({driver}).", hint)

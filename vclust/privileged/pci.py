@@ -15,12 +15,11 @@ from ..config.site_networks import Pool
 from ..model.errors import UsageError, VclustError, os_errors_as
 from ..system.handles import Handle
 from . import audit, devices, iommu
-from .iommu import DEVICES, VFIO, driver_of
+from .iommu import DEVICES, NODES, VFIO, driver_of
 from .markers import Marker, locked_marker, peek, peek_all
 from .messages import Lent
 
 LOANS = Path("/run/vclust/pci")
-_NODES = Path("/dev/vfio")
 _DRIVERS = DEVICES.parent / "drivers"
 _SECONDS = 20  # for a driver, and for another helper
 _SPARE_MEMORY = 1024  # MiB that a QEMU may lock beyond its guest's memory
@@ -74,17 +73,21 @@ def _reserve(borrower: Marker, kind: str, pool: Pool, count: int) -> list[str]:
         try:
             group = iommu.group_of(address)
             with locked_marker(group, _SECONDS, LOANS) as loan:
+                if _is_due(loan):
+                    raise UsageError(f"{address} is not back from its last job yet.")
                 if loan.notes.borrower:
-                    raise UsageError("is not back yet." if _is_due(loan) else "is lent out.")
-                iommu.check_companions(group, pool)
+                    continue
+                iommu.check_companions(address, pool)
                 with _alone_with(group):
                     drivers = {it: (driver_of(it), _override(it)) for it in iommu.members(group)}
                 loan.save(borrower=str(borrower.path), drivers=drivers)
             groups.append(group)
         except UsageError as error:
-            obstacles += f" {address} {error}"
+            obstacles += f" {error}"
     if len(groups) < count:
-        raise UsageError(f"{len(groups)} of the {count} `{kind}` devices are free.{obstacles}")
+        raise UsageError(
+            f"{len(groups)} of the {count} `{kind}` devices needed are free.{obstacles}"
+        )
     return groups
 
 
@@ -129,15 +132,15 @@ def _override(address: str) -> str:
 
 
 def _give_node(group: str, uid: int) -> None:
-    os.chown(_NODES / group, uid, 0)
-    os.chmod(_NODES / group, 0o600)  # which also voids any ACL that its last owner has set
+    os.chown(NODES / group, uid, 0)
+    os.chmod(NODES / group, 0o600)  # which also voids any ACL that its last owner has set
 
 
 @contextmanager
 def _alone_with(group: str) -> Iterator[None]:
     """Hold a group open, if VFIO has it. That fails while anyone has it or one of its devices."""
-    with os_errors_as(UsageError, f"cannot be had, as {_NODES / group} does not open"):
-        node = (_NODES / group).open("rb") if (_NODES / group).exists() else nullcontext()
+    with os_errors_as(UsageError, f"cannot open {NODES / group}"):
+        node = (NODES / group).open("rb") if (NODES / group).exists() else nullcontext()
     with node:
         yield
 

@@ -1,6 +1,7 @@
 """A host with an IOMMU, PCI devices, KVM and vhost-net: a hostfs guest of this machine's."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,8 @@ from tests.support.user import eventually
 DISKS = ("0000:01:00.0", "0000:02:00.0")  # NVMe, each alone in its IOMMU group
 PAIR = ("0000:00:10.0", "0000:00:10.1")  # QEMU's `edu`, which has no driver, twice in one group
 CROWDED, NEIGHBOUR = "0000:00:11.0", "0000:00:11.1"  # an `edu`, and an NVMe disk in its group
+LENT = "vfio-pci vfio-pci {}:600"  # a device's state, with the user who has it
+READ_DISK = "modprobe nvme; until [ -b /dev/nvme0n1 ]; do sleep 0.1; done; head -n1 /dev/nvme0n1"
 _HERE = Path(__file__).parent
 _PATH = "/opt/vclust/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _DEVICES = [
@@ -65,14 +68,17 @@ class IommuHost:
 
     def start(self, user, script):
         """Return once the script has printed `ready`. It is to end with its stdin."""
+        return self.start_together([(user, script)])[0]
+
+    def start_together(self, scripts):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        process = subprocess.Popen(self.command(user, script), cwd="/", **pipes)
-        said = []
-        while (line := process.stdout.readline()) != "ready\n":
-            assert line, f"{script} has ended: {said}"
-            said.append(line.strip())
-        process.said = said
-        return process
+        processes = [subprocess.Popen(self.command(*it), cwd="/", **pipes) for it in scripts]
+        for process in processes:
+            process.said = []  # its lines before `ready`
+            while (line := process.stdout.readline()) != "ready\n":
+                assert line, f"{process.args[-1]} has ended: {process.said}"
+                process.said.append(line.strip())
+        return processes
 
     def script(self, name, *arguments):
         words = " ".join(map(str, arguments))
@@ -80,9 +86,9 @@ class IommuHost:
             "root", f"cat >/run/{name}; sh /run/{name} {words}", feed=(_HERE / name).read_text()
         )
 
-    def list_devices(self, **sets):
+    def list_devices(self, others=(), **sets):
         """Write resources.yaml, with a set for each keyword and its kinds of device."""
-        text = json.dumps({name: {"devices": kinds} for name, kinds in sets.items()})
+        text = json.dumps(dict(others) | {name: {"devices": it} for name, it in sets.items()})
         self.sh("root", "umask 022; cat >/etc/vclust/resources.yaml", feed=text)
 
     def state(self):
@@ -110,6 +116,7 @@ class IommuHost:
 
     def _configure(self):
         (shared := self._directory / "shared").mkdir()
+        shutil.copy(_HERE / "hold_device.py", shared)
         for name, source in (("vclust", software.INSTALLATION), ("cache", software.CACHE)):
             unused = [f"--exclude={it}" for it in ("pip", "_pytest", "pygments", "setuptools")]
             subprocess.run(

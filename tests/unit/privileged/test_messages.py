@@ -10,11 +10,12 @@ from vclust.config.site import SiteSettings
 from vclust.keystore.values import Result
 from vclust.model.errors import Denied, Unreachable, UsageError, VclustError
 from vclust.privileged.markers import locked_marker, peek
-from vclust.privileged.messages import Create, CreateStep, Delete, Init, Resume
+from vclust.privileged.messages import Create, CreateStep, Delete, DeviceDemand, Init, Resume
 from vclust.privileged.requests import parse_request
 from vclust.system import codec
 
 UUID = "0" * 8 + "-0000" * 3 + "-" + "0" * 12
+DEVICES = DeviceDemand("gpu", [2, 0], 256)
 CREATE = Create(UUID, None, "host", None, 1, 1, (0,), False, False, None, True)
 
 
@@ -30,6 +31,8 @@ CREATE = Create(UUID, None, "host", None, 1, 1, (0,), False, False, None, True)
         ("delete", Delete(UUID, "7", force=True)),
         ("delete", Delete(UUID, result=Result("failed", 3, "", 1_700_000_000))),
         ("step-create", CreateStep(UUID, "name", "tiny:2", 60, "1(x2)", None, False)),
+        ("step-create", CreateStep(UUID, None, "tiny", 60, "1", "", False, DEVICES)),
+        ("create", Create(UUID, None, "tiny", None, 1, 1, None, False, False, None, True, DEVICES)),
     ],
 )
 def test_each_request_passes_the_schema_and_arrives_as_it_was_sent(verb, sent):

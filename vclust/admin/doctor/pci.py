@@ -7,7 +7,6 @@ from functools import partial
 from ...config.batch import BatchSettings
 from ...config.networks import load_sets
 from ...config.site_networks import RESOURCES_FILE, Pool
-from ...model.errors import UsageError
 from ...model.findings import OK, WARNING, Finding, examine
 from ...privileged import iommu
 
@@ -37,17 +36,21 @@ def _pool(site: BatchSettings, title: str, pool: Pool) -> Iterator[Finding]:
         yield Finding("devices", OK, f"{title}: {len(groups)} can be lent, {pool.count} to a VM")
 
 
+def _is_lent(group: str) -> bool:
+    """Then all of its devices are VFIO's, listed or not."""
+    try:
+        return (iommu.NODES / group).stat().st_uid != 0
+    except OSError:
+        return False
+
+
 def _device(
     site: BatchSettings, address: str, pool: Pool, groups: dict[str, str]
 ) -> Iterator[Finding]:
     """`groups` has the first listed device of each IOMMU group so far."""
-    try:
-        group = iommu.group_of(address)
-        # One that is lent has all of its members on VFIO.
-        if not all(iommu.driver_of(it) == iommu.VFIO for it in iommu.members(group)):
-            iommu.check_companions(group, pool)
-    except UsageError as error:
-        raise UsageError(f"{address} {error.message}", error.hint) from None
+    group = iommu.group_of(address)
+    if not _is_lent(group):
+        iommu.check_companions(address, pool)
     if (first := groups.setdefault(group, address)) != address:
         outcome = "a job needs both to get either" if site.spank_plugin else "they count as one"
         detail = f"{first} and {address} are in one IOMMU group, so {outcome}"
