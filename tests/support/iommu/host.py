@@ -116,7 +116,8 @@ class IommuHost:
 
     def _configure(self):
         (shared := self._directory / "shared").mkdir()
-        shutil.copy(_HERE / "hold_device.py", shared)
+        for name in ("hold_device.py", "crash_lender.py"):
+            shutil.copy(_HERE / name, shared)
         for name, source in (("vclust", software.INSTALLATION), ("cache", software.CACHE)):
             unused = [f"--exclude={it}" for it in ("pip", "_pytest", "pygments", "setuptools")]
             subprocess.run(

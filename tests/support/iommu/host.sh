@@ -7,7 +7,7 @@ mkdir -p /opt/vclust /etc/vclust /run/home
 mount -t tmpfs -o mode=755 vclust /opt/vclust
 tar -xf "$1/vclust.tar" -C /opt/vclust --no-same-owner --no-same-permissions
 sed -i '1s|^#!.*|#!/opt/vclust/bin/python|' /opt/vclust/bin/vclust*
-install -m 644 "$1/hold_device.py" /run
+install -m 644 "$1"/*.py /run
 for user in alice:61001 bob:61002; do
     name=${user%:*} uid=${user#*:}
     echo "$name:x:$uid:$uid::/run/home/$name:/bin/sh" >>/etc/passwd

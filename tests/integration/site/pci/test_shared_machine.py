@@ -151,16 +151,15 @@ def test_a_device_that_is_still_open_stays_out_of_use_until_it_is_closed(host):
     job.communicate()
 
 
-def test_a_helper_that_is_killed_after_any_change_is_followed_by_one_that_finishes(host, trap):
-    steps = ["driver_override", "unbind", "bind", "reset", "unbind", "driver_override", "bind"]
-    for count in range(1, len(steps) + 1):
-        trap(count, "kill -KILL $PPID")
-        cluster = str(uuid.uuid4())
-        script = f"{create('disk', cluster)}; {ask('delete', cluster=cluster)}"
-        assert host.sh("alice", script, None).returncode != 0
-        assert host.out("root", "cat /run/writes").split() == steps[:count]
-        host.sh("bob", ask("init"))
-        assert host.state() == host.at_rest, steps[:count]
+def test_the_next_helper_finishes_for_one_that_was_killed(host, trap):
+    trap(2, "kill -KILL $PPID")
+    assert host.sh("alice", create("disk"), None).returncode != 0
+    assert host.state()[DISKS[0]] == "vfio-pci"  # its override, and no driver
+    host.sh("bob", ask("init"))
+    assert host.state() == host.at_rest
+    said = host.out("root", f"timeout 600 /opt/vclust/bin/python /run/crash_lender.py {DISKS[0]}")
+    writes = ["driver_override", "unbind", "bind", "reset", "unbind", "driver_override", "bind"]
+    assert said.splitlines() == [f"{n} {it} nvme (null)" for n, it in enumerate(writes, 1)]
 
 
 def test_a_driver_that_does_not_answer_holds_up_neither_the_helper_nor_other_devices(host, trap):
