@@ -1,5 +1,6 @@
 """The PCI devices that a request's resource set gives to each of its VMs."""
 
+import re
 from collections import Counter
 
 from ..config.files import read_text
@@ -16,7 +17,8 @@ def pools_for(request: Request) -> dict[str, Pool]:
     """By their kind. Only for a site whose helper can lend them."""
     if not any(template.is_vm for template in request.catalogue):
         return {}
-    if b"devices" not in (read_text(RESOURCES_FILE) or b""):  # parsing it would slow each start
+    # Most sites have none, and parsing the file would slow each start.
+    if not re.search(rb"^[^#\n]*devices", read_text(RESOURCES_FILE) or b"", re.MULTILINE):
         return {}
     from ..config.networks import load_resources
 

@@ -108,13 +108,8 @@ class Helper:
 
     def _resume(self, marker: Marker, job_id: str, origin: Origin) -> Admitted:
         job, request = marker.notes.job, marker.notes.request
-        if (
-            not job
-            or not request
-            or job.id != job_id
-            or marker.status.has_ended
-            or marker.notes.is_over
-        ):
+        has_ended = marker.status.has_ended or marker.notes.is_over
+        if not job or not request or job.id != job_id or has_ended:
             raise UsageError(f"job {job_id} is not registered on this host any more.")
         if marker.notes.origin and marker.notes.launcher != self._caller.process:
             raise Denied(f"job {job.id} has a launcher already.")
