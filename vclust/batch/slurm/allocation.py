@@ -112,7 +112,7 @@ class SlurmAllocation(ScheduledAllocation):
         hosts, gpus_each = self.placement.hosts, self._holding.gpus_per_task
         shares = {host: self._shares[host] for host in hosts}
         options = [f"--nodelist={','.join(hosts)}"] if len(hosts) < len(self._shares) else []
-        if gpus_each:
+        if gpus_each or (devices and self._holding.gpus_per_job):
             options.append(step.ALL_GPUS)
         argv = step.command_line(self.job, self.placement, options, self._has_vms, for_helper)
         env = environment.for_step(self._env) | self._settings.absolute_paths()

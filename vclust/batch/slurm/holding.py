@@ -26,6 +26,11 @@ class Holding(NamedTuple):
     is_preempted: bool = False
 
     @property
+    def gpus_per_job(self) -> int:
+        """From --gpus, with which its hosts can have different numbers of them."""
+        return _gpus_in(_field(self.text, "TresPerJob"))
+
+    @property
     def is_live(self) -> bool:
         """Whether the job has its hosts, and Slurm is not ending it."""
         return self.state in _LIVE
