@@ -6,13 +6,14 @@ import re
 import shutil
 import socket
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..model.errors import VclustError
 from ..model.text import printable
+from .messages import HostNetwork
 
 _PATH = "/usr/sbin:/sbin:/usr/bin:/bin"
 _OVERHEAD = {"inet": 50, "inet6": 70}
@@ -33,15 +34,18 @@ class Underlay(NamedTuple):
     mtu: int  # that is left for guests
 
 
-def _run(program: str, *arguments: str, lines: Iterable[str] = ()) -> str:
+def run(
+    program: str, *arguments: str, lines: Iterable[str] = (), env: Mapping[str, str] = {}
+) -> str:
     """Run a program with some lines as its input, and return its output."""
-    feed, env = "".join(f"{line}\n" for line in lines).encode(), {"PATH": _PATH}
+    feed, env = "".join(f"{line}\n" for line in lines).encode(), {**env, "PATH": _PATH}
     try:
         done = subprocess.run(
             [program, *arguments], input=feed, capture_output=True, timeout=_SECONDS, env=env
         )
     except FileNotFoundError:
-        raise VclustError(f"there is no `{program}`.", "Install iproute2 and nftables.") from None
+        hint = "Install iproute2 and nftables." if program in ("ip", "bridge", "nft") else ""
+        raise VclustError(f"there is no `{program}`.", hint) from None
     except subprocess.TimeoutExpired:
         raise VclustError(f"{program} did not finish within {_SECONDS} s.") from None
     if done.returncode:
@@ -51,11 +55,11 @@ def _run(program: str, *arguments: str, lines: Iterable[str] = ()) -> str:
 
 
 def _show(kind: str) -> Any:
-    return json.loads(_run("ip", "-json", "-details", kind, "show") or "[]")
+    return json.loads(run("ip", "-json", "-details", kind, "show") or "[]")
 
 
 def _batch(program: str, lines: Iterable[str]) -> None:
-    _run(program, "-batch", "-", lines=lines)
+    run(program, "-batch", "-", lines=lines)
 
 
 def mac(rank: int, card: int) -> str:
@@ -121,7 +125,7 @@ def _filter(network_id: int, port: int, peers: Sequence[str]) -> None:
         f"udp dport {port} {family} saddr {{ {', '.join(peers)} }} accept",
         f"udp dport {port} @th,96,24 {network_id} drop",  # those bits are VXLAN's id
     ]
-    _run("nft", "--file", "-", lines=[*rules, "}", "}"])
+    run("nft", "--file", "-", lines=[*rules, "}", "}"])
 
 
 def make(
@@ -132,12 +136,13 @@ def make(
     uid: int,
     ranks: Sequence[int],
     peers: Sequence[tuple[str, Sequence[int]]],  # each other host's address and ranks
-) -> list[str]:
-    """Make the devices, and name the taps. `card` is the network's place among a guest's cards."""
-    bridge, tunnel = _stem(network_id) + "b", _stem(network_id) + "x"
+) -> HostNetwork:
+    """Make the devices. `card` is the network's place among a guest's cards."""
+    bridge, tunnel, spare = (_stem(network_id) + letter for letter in "bxw")
     taps = [f"{_stem(network_id)}t{index}" for index in range(len(ranks))]
     lines = [f"link add {bridge} type bridge mcast_snooping 0"]
     lines += [f"tuntap add {tap} mode tap user {uid}" for tap in taps]
+    lines.append(f"tuntap add {spare} mode tap user {uid} multi_queue")
     if peers:
         _filter(network_id, port, [address for address, _ in peers])
         lines.append(
@@ -162,7 +167,7 @@ def make(
             lines.append(f"fdb add {mac(rank, card)} dev {tunnel} dst {address}")
             lines.append(f"fdb add {mac(rank, card)} dev {tunnel} master static")
     _batch("bridge", lines)
-    return taps
+    return HostNetwork(taps, underlay.mtu, spare)
 
 
 def remove(network_ids: Sequence[int]) -> None:
@@ -174,4 +179,4 @@ def remove(network_ids: Sequence[int]) -> None:
     if network_ids and has_nft():  # adding a table makes sure that it exists
         lines = [f"{verb} table inet {_stem(n)}" for n in network_ids for verb in ("add", "delete")]
         with suppress(VclustError):  # a kernel that refuses this has refused the filter too
-            _run("nft", "--file", "-", lines=lines)
+            run("nft", "--file", "-", lines=lines)

@@ -50,10 +50,10 @@ class AgentPort(Device, frozen=True, tag="agent-port"):
 class _Nic(Device, frozen=True):
     model: str
 
-    def _nic(self, name: str, netdev: str, address: str) -> Options:
+    def _nic(self, name: str, netdev: str, address: str, more: str = "") -> Options:
         model = "virtio-net-pci" if self.model == "virtio-net" else self.model
         yield "-netdev", f"{netdev},id={name}"
-        yield self._on_pci(f"{model},netdev={name},romfile=,mac={address}")
+        yield self._on_pci(f"{model},netdev={name},romfile=,mac={address}{more}")
 
 
 class Card(_Nic, frozen=True, tag="card"):
@@ -61,9 +61,17 @@ class Card(_Nic, frozen=True, tag="card"):
 
     network: int = 0  # its place among the VM's cards. The roster says which network that is
     mac_rank: int = BLANK  # a clone starts with its warm image's address, and then changes it
+    # A guest can tell these, so they show in the arguments, of which a warm image's key is made.
+    has_offloads: bool = False  # then its backend must be a tap
+    uses_vhost: bool = False
+    without: tuple[str, ...] = ()  # features that it is not offered
 
     def arguments(self, backend: str) -> Options:
-        return self._nic(f"net{self.network}", backend, mac(self.mac_rank, self.network).hex(":"))
+        netdev = f"{backend},vhost=on" if self.uses_vhost else backend
+        features = [",csum=on"] if self.has_offloads else []
+        features += (f",{name}=off" for name in self.without)
+        address = mac(self.mac_rank, self.network).hex(":")
+        return self._nic(f"net{self.network}", netdev, address, "".join(features))
 
 
 class NatCard(_Nic, frozen=True, tag="nat-card"):
@@ -100,6 +108,28 @@ class Video(Device, frozen=True, tag="video"):
 
     def arguments(self, backend: str) -> Options:
         yield self._on_pci("VGA,vgamem_mb=4")
+
+
+class HostDevice(Device, frozen=True, tag="host-device"):
+    """An IOMMU group of the host's PCI devices, which a site has lent. Each is one function."""
+
+    addresses: tuple[str, ...]  # on the host; at most 8
+    index: int
+    has_port: bool  # drivers of PCI Express devices expect to find them behind one
+
+    @property
+    def can_be_saved(self) -> bool:
+        return False
+
+    def arguments(self, backend: str) -> Options:
+        place = f"addr={self.slot:#x}" if self.slot else ""
+        if self.has_port:
+            port = f"lent{self.index}"
+            yield self._on_pci(f"pcie-root-port,id={port},chassis={200 + self.index},hotplug=off")
+            place = f"bus={port},addr=0"
+        for function, address in enumerate(self.addresses):
+            where = f",{place}.{function},multifunction=on" if place else ""
+            yield "-device", f"vfio-pci,host={address}{where}"
 
 
 class _Disk(Device, frozen=True):
@@ -235,6 +265,6 @@ class Share(Device, frozen=True, tag="share"):
             yield self._on_pci(f"virtio-9p-pci,fsdev={name},mount_tag={tag}")
 
 
-AnyDevice = (AgentPort | Card | NatCard | Controller | Video | Share) | (
+AnyDevice = (AgentPort | Card | NatCard | Controller | Video | Share | HostDevice) | (
     RootDisk | SpareRoot | Drive | VolumeDisk | BlankDisk | CloudInitDisk | ModulesDisk
 )

@@ -26,6 +26,11 @@ class Holding(NamedTuple):
     is_preempted: bool = False
 
     @property
+    def gpus_per_job(self) -> int:
+        """From --gpus, with which its hosts can have different numbers of them."""
+        return _gpus_in(_field(self.text, "TresPerJob"))
+
+    @property
     def is_live(self) -> bool:
         """Whether the job has its hosts, and Slurm is not ending it."""
         return self.state in _LIVE
@@ -77,6 +82,17 @@ def shares_of(holding: Holding, env: Mapping[str, str]) -> dict[str, Share]:
         cpus = parse_counts(env["SLURM_JOB_CPUS_PER_NODE"])
         return _from_totals(holding, order, cpus, task_counts(env))
     return {host: shares[host] for host in (*order, *shares) if host in shares}
+
+
+def gres_counts(holding: Holding, name: str) -> dict[str, int]:
+    """How many of a GRES the job has on each host. Empty where nodes are private."""
+    lines = re.findall(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(.*)", holding.text, re.M)
+    pattern = rf"(?:^|,){name}(?::[^:,(]+)?:([0-9]+)\("
+    return {
+        host: sum(map(int, re.findall(pattern, gres)))
+        for hosts, gres in lines
+        for host in parse_hosts(hosts)
+    }
 
 
 def _from_totals(
