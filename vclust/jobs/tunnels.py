@@ -6,12 +6,24 @@ import signal
 import socket
 import ssl
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 from ..model.placement import Endpoint
 from ..protocol import tls
+
+Pending = Future[socket.socket | str]
+_FILES_FOR_A_HOST = 6  # three, and as many for all else
+
+
+def has_files_for(host_count: int) -> bool:
+    return _FILES_FOR_A_HOST * host_count <= resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+
+
+def out_of_reach(endpoint: Endpoint, error: Exception) -> str:
+    return f"is on {endpoint.host}, which cannot be reached ({error})"
 
 
 def open_tunnels(
@@ -20,19 +32,27 @@ def open_tunnels(
     """Return for each endpoint a plain socket, or why the host cannot be reached."""
     context = tls.context(job_dir, server=False)
     least, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if (needed := 6 * len(endpoints)) > least:  # three each, and as many for all else
+    if (needed := _FILES_FOR_A_HOST * len(endpoints)) > least:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, most), most))
-    results = [Future[socket.socket | str]() for _ in endpoints]
 
-    async def carry_all() -> None:
+    async def carry_all(results: Sequence[Pending]) -> None:
         turn = asyncio.Semaphore(tls.CONNECTS_AT_ONCE)
         pairs = zip(endpoints, results, strict=True)
         await asyncio.gather(*(_carry(context, turn, purpose, *pair) for pair in pairs))
 
+    return on_own_thread(len(endpoints), carry_all)
+
+
+def on_own_thread(
+    count: int, carry: Callable[[Sequence[Pending]], Coroutine[Any, Any, None]]
+) -> list[socket.socket | str]:
+    """Run `carry` to its end, and return as soon as it has set that many results."""
+    results = [Pending() for _ in range(count)]
+
     def run() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            asyncio.run(carry_all())
+            asyncio.run(carry(results))
         except (OSError, RuntimeError) as error:  # it has no descriptor or thread to spare
             for result in (it for it in results if not it.done()):
                 result.set_exception(error)
@@ -46,7 +66,7 @@ def open_tunnels(
         raise
 
 
-def _close(result: "Future[socket.socket | str]") -> None:
+def _close(result: Pending) -> None:
     if not result.exception() and isinstance(tunnel := result.result(), socket.socket):
         tunnel.close()
 
@@ -56,14 +76,14 @@ async def _carry(
     turn: asyncio.Semaphore,
     purpose: bytes,
     endpoint: Endpoint,
-    result: "Future[socket.socket | str]",
+    result: Pending,
 ) -> None:
     try:
         async with turn:
             far = await tls.connect(context, endpoint.address, endpoint.port, purpose)
         ours, theirs = socket.socketpair()
     except (OSError, UnicodeError) as error:
-        result.set_result(f"is on {endpoint.host}, which cannot be reached ({error})")
+        result.set_result(out_of_reach(endpoint, error))
         return
     result.set_result(theirs)
     await tls.relay(far, ours)

@@ -1,6 +1,7 @@
 """The process that runs a job's node agents: its stdin carries orders, and its stdout events."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -22,11 +23,10 @@ from ..node.plan import Plan
 from ..protocol import events
 from ..protocol.envelope import Message, Notice, line
 from ..protocol.hosts import ScheduledHosts
-from ..protocol.listening import open_files_limit
 from ..system import spawn
 from ..system.debug_log import debug
 from ..system.loop import in_background, lines_of, read_pipe, within
-from .links import Links
+from .links import Links, most_own_links
 
 _STOP_MARGIN = 12  # beyond the grace periods: for a guest's last answer, and QEMU's exit
 _GREETING_SECONDS = 2
@@ -58,9 +58,10 @@ class Agents:
         self._unloaded = set(range(len(plan.saved))) - set(plan.ranks_off)
         self._term_count = 0  # of agents that wait to hear what their TERM has meant
         self._unwatched: list[str] | None = None  # until they are introduced
-        self._withheld: list[events.Event] = []
+        self._withheld: deque[events.Event] = deque()
         with_drives = plan.ranks_with_drives(allocation.placement)
         self._drive_faults: dict[int, str | None] = dict.fromkeys(with_drives)  # None: still open
+        self._with_open_drives = set(with_drives)
         self._spoke, self._drives_closed, self._exited = (asyncio.Event() for _ in range(3))
 
     async def launch(self) -> None:
@@ -145,6 +146,8 @@ class Agents:
             if not await within(self._margin, self._exited):
                 self._child.kill()
                 await within(5, self._exited)
+        if self.are_introduced:
+            await self.links.close()
 
     @property
     def _have_order(self) -> bool:
@@ -192,7 +195,7 @@ class Agents:
             case events.Linked(host):
                 self._unlinked.discard(host)
                 while self._withheld and not self._unlinked:
-                    self._on_event(self._withheld.pop(0))
+                    self._on_event(self._withheld.popleft())
                 self._run_if_loaded()
             case events.Loaded(rank):
                 self._unloaded.discard(rank)
@@ -201,7 +204,8 @@ class Agents:
                 self._withheld.append(event)
             case events.DrivesClosed(rank, fault):
                 self._drive_faults[rank] = fault
-                if None not in self._drive_faults.values():
+                self._with_open_drives.discard(rank)
+                if not self._with_open_drives:
                     self._drives_closed.set()
             case events.Failed():
                 self._drives_closed.set()
@@ -246,7 +250,7 @@ class Agents:
         self._order(Introductions(endpoints))
         self.links = Links(endpoints, allocation.placement, allocation.directory.path)
         self._unwatched = list(self._hosts)
-        self.watch(open_files_limit() // 2)  # the job's commands inherit it, so it is raised later
+        self.watch(most_own_links())  # the job's commands inherit the limit, so it is raised later
 
 
 def _is_up(event: events.VmChanged | events.ServiceChanged) -> bool:

@@ -6,7 +6,7 @@ from math import inf
 
 from ..batch.allocation import Allocation
 from ..model import lifecycle
-from ..model.lifecycle import Ending, Lifecycle
+from ..model.lifecycle import Lifecycle
 from .agents import Agents, name_some
 from .job_log import JobLog
 
@@ -26,7 +26,12 @@ class Deadlines:
 
     @property
     def seconds_left(self) -> float:
-        return min((at for at, _ in self._each()), default=inf) - time.monotonic()
+        return min(self.time_limit, self._end_of_silence) - time.monotonic() if self.begun else inf
+
+    @property
+    def _end_of_silence(self) -> float:
+        is_awaited = self.agents and not self._life.ready
+        return self._last_news + self._silence_seconds if is_awaited else inf
 
     def begin(self) -> None:
         self.begun = self._last_news = time.monotonic()
@@ -36,9 +41,12 @@ class Deadlines:
 
     async def enforce(self) -> None:
         await self._allow_for_slow_hosts()
-        for deadline, ending in self._each():
-            if deadline <= time.monotonic():
-                self._life.end(ending)
+        if self.begun and self.time_limit <= time.monotonic():
+            self._life.end(lifecycle.TIMED_OUT)
+        if self.agents and self._end_of_silence <= time.monotonic():
+            seconds, hosts = self._silence_seconds, name_some(self.agents.silent)
+            reason = f"the node agent on {hosts} said nothing for {seconds:g} s."
+            self._life.end(lifecycle.failed(reason))
 
     async def _allow_for_slow_hosts(self) -> None:
         """Go on waiting for node agents while their hosts boot, or run a scheduler's prolog."""
@@ -48,13 +56,3 @@ class Deadlines:
             self._log.progress(f"waiting for the scheduler to prepare {name_some(agents.silent)}")
             if await asyncio.to_thread(self._allocation.is_preparing_hosts, now - self.begun):
                 self.note_news()
-
-    def _each(self) -> list[tuple[float, Ending]]:
-        if not self.begun:
-            return []
-        deadlines = [(self.time_limit, lifecycle.TIMED_OUT)]
-        if self.agents and not self._life.ready:
-            seconds, hosts = self._silence_seconds, name_some(self.agents.silent)
-            silent = lifecycle.failed(f"the node agent on {hosts} said nothing for {seconds:g} s.")
-            deadlines.append((self._last_news + seconds, silent))
-        return deadlines

@@ -2,6 +2,8 @@
 
 It also shows that an agent has gone when the scheduler does not, as after a killed slurmstepd.
 Only a refused connection proves that. Silence gets a notice, and ends nothing.
+
+Links take at most half of the launcher's open files. Carriers hold those to any further hosts.
 """
 
 import asyncio
@@ -22,6 +24,7 @@ from ..node.messages import EndAgent, TaskEnded, TaskInventory
 from ..protocol import events, tls
 from ..protocol.calls import News, RankCall
 from ..protocol.envelope import Notice, Result, Working
+from ..protocol.listening import open_files_limit
 from ..protocol.peer import Peer, Stream
 from ..system import sockets
 from ..system.debug_log import ignored
@@ -29,10 +32,15 @@ from ..system.directories import host_name
 from ..system.loop import in_background
 
 if TYPE_CHECKING:
+    from ..protocol.carriers.pool import CarrierPool
     from ..tasks.hosts import Host
 
 _PAUSE_SECONDS = 2  # in which the scheduler can give a better account
 _MAX_ERRORS = 10
+
+
+def most_own_links() -> int:
+    return open_files_limit() // 2
 
 
 class _AgentPeer(Peer):
@@ -53,6 +61,8 @@ class Links:
         self._connecting = {host: asyncio.Lock() for host in self._endpoints}
         self._turn = asyncio.Semaphore(tls.CONNECTS_AT_ONCE)
         self._task_hosts: dict[str, Host] = {}
+        self._own: set[str] = set()  # the hosts whose links are this process's own connections
+        self._carriers: CarrierPool | None = None
 
     def carry_tasks(self, hosts: "dict[str, Host]") -> None:
         self._task_hosts = hosts
@@ -114,6 +124,10 @@ class Links:
         with ignored(OSError):  # most have gone already
             (await self._peer(host)).note(EndAgent())
 
+    async def close(self) -> None:
+        if self._carriers:
+            await self._carriers.close()
+
     async def _peer(self, host: str) -> Peer:
         """Connect if need be. Raise OSError."""
         async with self._connecting[host]:
@@ -130,6 +144,12 @@ class Links:
             return await asyncio.open_unix_connection(sock=near)
         if not endpoint.port:
             raise ConnectionRefusedError("its node agent has ended")
+        if endpoint.host not in self._own and len(self._own) >= most_own_links():
+            from ..protocol.carriers.pool import CarrierPool
+
+            self._carriers = self._carriers or CarrierPool(self._job_dir)
+            return await self._carriers.connect(endpoint, tls.Purpose.CALLS)
+        self._own.add(endpoint.host)
         async with self._turn:
             context = await asyncio.shield(self._tls)
             return await tls.connect(context, endpoint.address, endpoint.port, tls.Purpose.CALLS)

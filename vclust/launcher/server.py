@@ -21,6 +21,7 @@ from ..system.debug_log import ignored
 from ..system.directories import host_name
 from ..system.loop import within
 from .faults import power
+from .links import most_own_links
 
 if TYPE_CHECKING:
     from ..tasks.client_session import ClientSession
@@ -108,7 +109,8 @@ class Server:
 
     async def _serve(self, stream: Stream) -> None:
         try:
-            room = open_files_limit() - _OWN_FILES - _PAST_THE_LIMIT - self._host_count
+            links = min(self._host_count, most_own_links())
+            room = open_files_limit() - _OWN_FILES - _PAST_THE_LIMIT - links
             if self._client_count >= max(room, 4):
                 await _Unadmitted(stream, self).serve()
                 return

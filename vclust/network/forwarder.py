@@ -10,7 +10,6 @@ import selectors
 import socket
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -24,7 +23,9 @@ from .switch import Switch
 
 if TYPE_CHECKING:
     from .capture import CaptureBuffer
+    from .layout import Layout
     from .shaper import Shaper
+    from .trunks import Trunks
 
 T = TypeVar("T")
 _SELECT_LIMIT = 1024  # on the numbers of descriptors
@@ -43,13 +44,13 @@ class _PunctualSelector(selectors.EpollSelector):
 class Forwarder:
     """The main loop's handle on the network's thread, which ends with the process."""
 
-    def __init__(self, networks: Iterable[int] = (0,), host: str = "") -> None:
+    def __init__(self, networks: Iterable[int] = (0,)) -> None:
         """It has a switch for each network with one of those numbers."""
-        self._host = host
         self._loop = asyncio.SelectorEventLoop(_PunctualSelector())
         self._loop.set_exception_handler(lambda _, facts: debug("the network's loop: %r", facts))
         self._switches = {number: Switch(self._loop, number) for number in networks}
         self._shaper: Shaper | None = None  # from the first fault on
+        self._trunks: Trunks | None = None  # if a network spans hosts
         self._captures: dict[int, CaptureBuffer] = {}
         self._version = self._restarts = 0
         threading.Thread(target=self._loop.run_forever, name="network", daemon=True).start()
@@ -57,6 +58,24 @@ class Forwarder:
     @property
     def has_switch(self) -> bool:
         return bool(self._switches)
+
+    def span(
+        self, host: str, layouts: "Mapping[int, Layout]", on_fault: Callable[[str], None]
+    ) -> None:
+        """Have the networks with those layouts reach other hosts. Call it before `connect`.
+
+        `on_fault` is called on the caller's loop, with a notice for the user.
+        """
+        from .trunks import Trunks
+
+        caller = asyncio.get_running_loop()
+
+        def tell(text: str) -> None:
+            caller.call_soon_threadsafe(on_fault, text)
+
+        self._trunks = Trunks(host, tell)
+        for number, layout in layouts.items():
+            self._trunks.add(self._switches[number], layout)
 
     def connect(self, rank: int, network: int = 0) -> int:
         """A descriptor for a QEMU, which takes the place of any earlier one on the rank's port."""
@@ -120,22 +139,24 @@ class Forwarder:
         return await self._on_loop(count)
 
     def listen(self, job_dir: Path, ports: PortRange | None) -> int:
-        """Accept other hosts' trunks, with the job's certificates. Return the TCP port."""
+        """Accept other hosts' trunks, with the job's certificates. Return the TCP port, or 0."""
+        if not self._trunks:
+            return 0
         from ..protocol import tls
-        from .trunks import accept
 
         listener, context = tls.listen(ports), tls.context(job_dir, server=True)
-        work = tls.accept_all(listener, context, lambda far, _: accept(self._switches, far))
+        work = tls.accept_all(listener, context, self._trunks.accept)
         self._loop.call_soon_threadsafe(in_background, work)
         return int(listener.getsockname()[1])
 
     async def link(self, job_dir: Path, endpoints: Sequence[Endpoint]) -> None:
-        """Open a trunk for each network to each host that comes before this one."""
+        """Learn where the other hosts are, and open this one's part of each network's tree."""
+        if not self._trunks:
+            return
         from ..protocol import tls
-        from .trunks import link
 
-        peers = [*takewhile(lambda it: it.host != self._host, endpoints)]
-        work = link([*self._switches.values()], tls.context(job_dir, server=False), peers)
+        context = tls.context(job_dir, server=False)
+        work = self._trunks.link(context, {it.host: it for it in endpoints})
         await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
 
     async def _on_loop(self, function: Callable[[], T]) -> T:

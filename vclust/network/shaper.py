@@ -10,13 +10,13 @@ import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ..model.net.fault import NetFault
 from .draws import Draws
 from .frames import frames_in, is_for_group, resolves_address
 from .rules import UNTOUCHED, Rules, Treatment
-from .switch import Port
+from .switch import Inlet, Outlet, Port
 
 MAX_HELD_IN_LANE = 16 << 20
 MAX_HELD = 64 << 20
@@ -45,7 +45,7 @@ class _Held(NamedTuple):
     arrived: float
     lane: _Lane
     frame: bytes
-    ports: Sequence[Port]  # that it goes to
+    ports: Sequence[Outlet]  # that it goes to
 
 
 class Shaper:
@@ -87,10 +87,10 @@ class Shaper:
         self._lanes, self._queue, self.held = {}, [], 0
         self.restart_draws()
 
-    def intercept(self, origin: Port, run: bytes, ports: list[Port]) -> list[Port]:
+    def intercept(self, origin: Inlet, run: bytes, ports: Sequence[Outlet]) -> Sequence[Outlet]:
         """Take the run for the ports to which a fault applies. Return the others."""
         sender, now = origin.sender, self._loop.time()
-        if not origin.is_trunk and (card := self._lane(sender, origin)):
+        if not origin.is_trunk and (card := self._lane(sender, cast(Port, origin))):
             for frame in frames_in(run):
                 self._admit(card, frame, ports, now)
             ports = []
@@ -99,11 +99,13 @@ class Shaper:
         self._set_timer()
         return ports
 
-    def _enter_links(self, sender: int, run: bytes, ports: Sequence[Port], at: float) -> list[Port]:
+    def _enter_links(
+        self, sender: int, run: bytes, ports: Sequence[Outlet], at: float
+    ) -> list[Outlet]:
         """Return the ports whose links have no fault, and the trunks."""
         untouched = []
         for port in ports:
-            if port.is_trunk or not (link := self._lane(sender, port)):
+            if port.is_trunk or not (link := self._lane(sender, cast(Port, port))):
                 untouched.append(port)
             elif not link.treatment.is_severed:
                 for frame in frames_in(run):
@@ -123,7 +125,7 @@ class Shaper:
         return self._lanes[key]
 
     def _admit(
-        self, lane: _Lane, frame: bytes, ports: Sequence[Port], at: float, is_spared: bool = False
+        self, lane: _Lane, frame: bytes, ports: Sequence[Outlet], at: float, is_spared: bool = False
     ) -> None:
         """Hold the frame, or drop it. One that `is_spared` has passed the lane's loss already."""
         is_cut, is_severed, loss, rate, delay = lane.treatment
@@ -156,7 +158,7 @@ class Shaper:
 
     def _release(self, more_room: int = 0) -> None:
         """Send all that is due, unless its QEMU, or one that it was meant for, has gone."""
-        batches: dict[tuple[Port, int], list[bytes]] = defaultdict(list)
+        batches: dict[tuple[Outlet, int], list[bytes]] = defaultdict(list)
         now = self._loop.time()
         while self._queue and self._queue[0].due <= now:
             due, _, arrived, lane, frame, ports = heapq.heappop(self._queue)

@@ -1,20 +1,14 @@
 """A private network of a cluster's VMs, on one host: a learning Ethernet switch.
 
 Each port is a socket pair with one QEMU, so there is no address that another cluster could join.
-A trunk is a port to another host's switch. All hosts are joined directly, so no frame passes from
-one trunk to another, and none can loop.
-
-In the place of a frame's length, a trunk can carry a mark, which holds for the frames after it. One
-kind gives the rank that has sent them, and the other the era in which it has. A rewind begins a new
-era, and frames of any other are dropped. A guest that sends a mark is unplugged.
+If the network has VMs on other hosts, its `Mesh` leads to those.
 """
 
 import os
 import struct
 import time
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from ..guest.link import Outbox
 from ..guest.loop import Reactor
@@ -22,25 +16,89 @@ from .frames import ETHERNET_HEADER, LENGTH, MAX_FRAME
 
 if TYPE_CHECKING:
     from .capture import CaptureBuffer
+    from .mesh import Mesh
     from .shaper import Shaper
 
-_MAX_QUEUED = 1 << 20
+MAX_QUEUED = 1 << 20
 _MOST_READ, _LEAST_READ = 1 << 17, 1 << 11
 _MAX_ADDRESSES = 1 << 17
-_SENDER_MARK, _ERA_MARK = 1 << 31, 1 << 30
+_ARP = 0x0806
 _length_at = struct.Struct(">I").unpack_from
-_head_at = struct.Struct(">I6s6s").unpack_from  # the length, the destination and the source
+_head_at = struct.Struct(">I6s6sH").unpack_from  # the length, destination, source and type
 
 
-class Port:
-    """A rank's place on a network, which outlasts its QEMU. With no rank, it is a trunk."""
+class Outlet(Protocol):
+    """Where a switch can send frames: a port, or a way to other hosts."""
 
-    def __init__(self, switch: "Switch", reactor: Reactor, rank: int | None) -> None:
+    is_trunk: bool
+
+    def is_plugged_since(self, moment: float) -> bool: ...
+    def send(self, sender: int, runs: list[bytes], more_room: int = 0) -> None: ...
+
+
+class Inlet:
+    """A stream of frames into a switch."""
+
+    is_trunk = False
+
+    def __init__(self, switch: "Switch", sender: int) -> None:
+        self.sender = sender  # the rank of the frames that come in now
+        self._switch = switch
+        self._held, self._era = b"", switch.era
+
+    def feed(self, data: bytes) -> bool:
+        """Forward the whole frames so far. Return False if the stream is not one of frames.
+
+        Frames in a row that have the same length and header are routed as one run.
+        """
+        data = self._held + data
+        batches: dict[Outlet, list[bytes]] = {}
+        switch, start, last = self._switch, 0, len(data)
+        while last - start >= LENGTH:
+            (size,) = _length_at(data, start)
+            if size > MAX_FRAME:
+                if batches:
+                    self._send(batches)
+                if not self._take_mark(size):
+                    return False
+                start += LENGTH
+                continue
+            if (end := start + LENGTH + size) > last:
+                break
+            if size >= ETHERNET_HEADER and self._era == switch.era:
+                _, destination, source, kind = head = _head_at(data, start)
+                while end + LENGTH + size <= last and kind != _ARP and _head_at(data, end) == head:
+                    end += LENGTH + size
+                run = data[start:end]
+                outlets = switch.route(self, destination, source, run if kind == _ARP else b"")
+                if switch.captures:
+                    switch.capture(self, run)
+                if switch.shaper:
+                    outlets = switch.shaper.intercept(self, run, outlets)
+                for outlet in outlets:
+                    batches.setdefault(outlet, []).append(run)
+            start = end
+        self._held = data[start:]
+        self._send(batches)
+        return True
+
+    def _send(self, batches: dict[Outlet, list[bytes]]) -> None:
+        for outlet, runs in batches.items():
+            outlet.send(self.sender, runs)
+        batches.clear()
+
+    def _take_mark(self, mark: int) -> bool:
+        """Only trunks carry marks."""
+        return False
+
+
+class Port(Inlet):
+    """A rank's place on a network, which outlasts its QEMU."""
+
+    def __init__(self, switch: "Switch", reactor: Reactor, rank: int) -> None:
+        super().__init__(switch, rank)
         self.rank = rank
         self.network = switch.network
-        self.is_trunk = rank is None
-        self.sender = rank or 0  # of the frames that come in now
-        self._switch = switch
         self._reactor = reactor
 
     def plug(self, fd: int) -> None:
@@ -52,8 +110,6 @@ class Port:
         self._switch.ports.add(self)
         os.set_blocking(fd, False)
         self._reactor.add_reader(fd, self._receive)
-        if self.is_trunk:
-            self.mark_era()
 
     def unplug(self) -> None:
         if self in self._switch.ports:
@@ -66,13 +122,8 @@ class Port:
         """Whether it still has the connection that it had then."""
         return self in self._switch.ports and self._plugged_at <= moment
 
-    def mark_era(self) -> None:
-        self._outbox.write((_ERA_MARK | self._switch.era).to_bytes(LENGTH))
-
     def send(self, sender: int, runs: list[bytes], more_room: int = 0) -> None:
-        if self._outbox.pending < _MAX_QUEUED + more_room:  # else dropped, as any full switch does
-            if self.is_trunk:
-                runs.insert(0, (_SENDER_MARK | sender).to_bytes(LENGTH))
+        if self._outbox.pending < MAX_QUEUED + more_room:  # else dropped, as any full switch does
             self._outbox.write(data := b"".join(runs))
             self.bytes_out += len(data)
 
@@ -86,99 +137,70 @@ class Port:
         except OSError:
             data = b""
         self.bytes_in += len(data)
-        if not data or not self._forward(self._held + data):
+        if not data or not self.feed(data):
             self.unplug()
-
-    def _forward(self, data: bytes) -> bool:
-        """Frames in a row that have the same length and addresses are routed as one run."""
-        batches: dict[Port, list[bytes]] = defaultdict(list)
-        switch, start, last = self._switch, 0, len(data)
-        while last - start >= LENGTH:
-            (size,) = _length_at(data, start)
-            if size > MAX_FRAME:
-                if not self._take_mark(size):
-                    return False
-                start += LENGTH
-                continue
-            if (end := start + LENGTH + size) > last:
-                break
-            if size >= ETHERNET_HEADER and self._era == switch.era:
-                head = _head_at(data, start)
-                while end + LENGTH + size <= last and _head_at(data, end) == head:
-                    end += LENGTH + size
-                run, ports = data[start:end], switch.route(self, head[1], head[2])
-                if switch.captures:
-                    switch.capture(self, run)
-                if switch.shaper:
-                    ports = switch.shaper.intercept(self, run, ports)
-                for port in ports:
-                    batches[port].append(run)
-            start = end
-        self._held = data[start:]
-        for port, runs in batches.items():
-            port.send(self.sender, runs)
-        return True
-
-    def _take_mark(self, mark: int) -> bool:
-        if not self.is_trunk or mark < _ERA_MARK:
-            return False
-        if mark & _SENDER_MARK:
-            self.sender = mark ^ _SENDER_MARK
-        else:
-            self._era = mark ^ _ERA_MARK
-        return True
 
 
 class Switch:
     def __init__(self, reactor: Reactor, network: int = 0) -> None:
         self.network = network  # its number in the cluster
         self._reactor = reactor
-        self._learnt: dict[bytes, Port] = {}
-        self._far_ranks: dict[bytes, int] = {}  # of the addresses that were learnt on trunks
+        self._learnt: dict[bytes, int] = {}  # the rank that has last sent from each address
         self.of_rank: dict[int, Port] = {}
         self.ports: set[Port] = set()  # those that are plugged in
         self.era = 0
+        self.mesh: Mesh | None = None
         self.shaper: Shaper | None = None  # while there are faults
         self.captures: Sequence[CaptureBuffer] = ()
 
-    def plug(self, fd: int, rank: int | None = None) -> Port:
-        """Put that connection on the rank's port, or on a new trunk."""
-        port = Port(self, self._reactor, rank)
-        if rank is not None:
-            port = self.of_rank.setdefault(rank, port)
-        port.plug(fd)
-        return port
+    def plug(self, fd: int, rank: int) -> None:
+        """Put that connection on the rank's port."""
+        self.of_rank.setdefault(rank, Port(self, self._reactor, rank)).plug(fd)
 
     def begin_era(self, number: int) -> None:
         """Unplug every rank, and tell the other hosts that what follows is of that era."""
         self.era = number
-        self._forget_addresses()
+        self._learnt.clear()
         for port in self.of_rank.values():
             port.unplug()
-        for trunk in self.ports:
-            trunk.mark_era()
+        if self.mesh:
+            self.mesh.begin_era()
 
-    def route(self, origin: Port, destination: bytes, source: bytes) -> list[Port]:
+    def route(
+        self, origin: Inlet, destination: bytes, source: bytes, arp: bytes
+    ) -> Sequence[Outlet]:
+        """Where frames with those addresses go. `arp` is the frame, if it is of that kind."""
         if len(self._learnt) >= _MAX_ADDRESSES:
-            self._forget_addresses()
+            self._learnt.clear()
         if not source[0] & 1:  # a group address is nobody's
-            self._learnt[source] = origin
-            if origin.is_trunk:
-                self._far_ranks[source] = origin.sender
-        known = self._learnt.get(destination)
-        if known and known in self.ports:
-            return [] if known is origin or (known.is_trunk and origin.is_trunk) else [known]
-        return [p for p in self.ports if p is not origin and not (p.is_trunk and origin.is_trunk)]
+            self._learnt[source] = origin.sender
+        rank, mesh = self._rank_at(destination), self.mesh
+        if not mesh:
+            return self._ports_for(rank, origin)
+        if arp:
+            mesh.arp.hear(origin.sender, arp)
+        if origin.is_trunk:
+            ways, is_for_here = mesh.ways_on(origin)
+        elif arp and destination[0] & 1:
+            ways, is_for_here = mesh.ways_to(mesh.arp.rank_to_ask(origin.sender, arp)), True
+        else:
+            ways, is_for_here = mesh.ways_to(rank), True
+        if not is_for_here or (rank is not None and mesh.is_far(rank)):
+            return ways
+        return [*self._ports_for(rank, origin), *ways]
 
-    def capture(self, origin: Port, run: bytes) -> None:
+    def capture(self, origin: Inlet, run: bytes) -> None:
         """Only the sender's host captures a frame, so that none is captured twice."""
         if not origin.is_trunk:
-            receiver, destination = None, run[4:10]
-            if known := self._learnt.get(destination):
-                receiver = self._far_ranks[destination] if known.is_trunk else known.rank
             for capture in self.captures:
-                capture.offer(self.network, origin.sender, receiver, run)
+                capture.offer(self.network, origin.sender, self._rank_at(run[4:10]), run)
 
-    def _forget_addresses(self) -> None:
-        self._learnt.clear()
-        self._far_ranks.clear()
+    def _rank_at(self, address: bytes) -> int | None:
+        if (rank := self._learnt.get(address)) is None and self.mesh:
+            return self.mesh.layout.rank_of_mac.get(address)
+        return rank
+
+    def _ports_for(self, rank: int | None, origin: Inlet) -> list[Port]:
+        if rank is not None and (port := self.of_rank.get(rank)) and port in self.ports:
+            return [] if port is origin else [port]
+        return [port for port in self.ports if port is not origin]

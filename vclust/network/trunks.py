@@ -1,59 +1,167 @@
-"""The trunks between hosts' switches: a TLS connection for each network and pair of hosts.
+"""Makes the trunks between one host's switches and other hosts': TLS connections, one a network.
 
-Its first byte is the network's number.
+The host that opens one names the network and itself. The other sends a byte that says whether it
+has room for it.
 """
 
 import asyncio
 import encodings.idna  # noqa: F401
-import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 from ..model.errors import VclustError
 from ..model.placement import Endpoint
 from ..protocol import tls
+from ..protocol.listening import open_files_limit
 from ..protocol.peer import Stream
-from ..system.debug_log import ignored
+from ..system.debug_log import debug
 from ..system.loop import in_background
+from .layout import Layout
+from .mesh import Mesh
 from .switch import Switch
 
-_LINK_SECONDS = 30
-_RETRY_SECONDS = 1
+_OPEN_SECONDS = 30
+_RETRY_SECONDS, _DETOUR_SECONDS = 1, 30  # before the next try: in the tree, and beside it
+_MAX_NOTICES = 3
+_TAKEN, _FULL = b"y", b"n"
 
 
-async def accept(switches: Mapping[int, Switch], stream: Stream) -> None:
-    number = await asyncio.wait_for(stream[0].read(1), _LINK_SECONDS)
-    if number and number[0] in switches:
-        await _carry_frames(switches[number[0]], stream)
+class Trunks:
+    """Beside the trees, it keeps to a quarter of the limit on open files."""
+
+    def __init__(self, host: str, on_fault: Callable[[str], None]) -> None:
+        self._host = host
+        self._on_fault = on_fault
+        self._meshes: dict[int, Mesh] = {}
+        self._is_linked = asyncio.Event()
+        self._turn = asyncio.Semaphore(tls.CONNECTS_AT_ONCE)
+        self._unreached: set[str] = set()  # of which the user has been told
+        self.room = open_files_limit() // 4
+
+    def add(self, switch: Switch, layout: Layout) -> None:
+        """Lead from that switch to the others of its network, if this host is on it."""
+        if (number := layout.number_of_host.get(self._host)) is not None:
+            want = partial(self._want, switch.network)
+            self._meshes[switch.network] = Mesh(switch, layout, number, want)
+
+    async def link(self, context: tls.Context, endpoints: Mapping[str, Endpoint]) -> None:
+        """Open the trees' trunks, which tries each host's port once. Raise VclustError."""
+        self._context, self._endpoints = context, endpoints
+
+        async def open_branch(network: int, host: int) -> None:
+            if stream := await self._open(network, host):
+                in_background(_carry(self._meshes[network], host, stream))
+
+        branches = [(it, host) for it, mesh in self._meshes.items() for host in _to_try(mesh)]
+        await asyncio.gather(*(open_branch(*branch) for branch in branches))
+        self._is_linked.set()
+
+    async def accept(self, stream: Stream, greeting: bytes) -> None:
+        """Serve a trunk that another host has opened, until it ends."""
+        network, host = map(int, greeting.split()[1:])
+        mesh = self._meshes[network]
+        cost = int(host not in mesh.neighbours)
+        if cost > self.room:
+            stream[1].write(_FULL)
+            stream[1].close()
+            return
+        stream[1].write(_TAKEN)
+        self.room -= cost
+        try:
+            await _carry(mesh, host, stream)
+        finally:
+            self.room += cost
+
+    def _want(self, network: int, host: int) -> None:
+        in_background(self._provide(network, host))
+
+    async def _provide(self, network: int, host: int) -> None:
+        """Open a trunk for frames that wait, and serve it until it ends."""
+        await self._is_linked.wait()
+        mesh = self._meshes[network]
+        cost = int(host not in mesh.neighbours)
+        if not mesh.is_joined(host) and not await self._try(network, host, cost):
+            mesh.give_up(host)
+            await asyncio.sleep(_DETOUR_SECONDS if cost else _RETRY_SECONDS)
+        mesh.ask_again(host)
+
+    async def _try(self, network: int, host: int, cost: int) -> bool:
+        """Return False at once if there is to be no trunk, and else True when it has ended."""
+        if cost > self.room:
+            return False
+        mesh = self._meshes[network]
+        self.room -= cost
+        try:
+            if stream := await self._open(network, host):
+                await _carry(mesh, host, stream)
+            return bool(stream)
+        except VclustError as error:
+            name = mesh.layout.hosts[host]
+            if name not in self._unreached and len(self._unreached) < _MAX_NOTICES:
+                self._unreached.add(name)
+                fate = "go through other hosts, which is slower" if cost else "are lost meanwhile"
+                self._on_fault(f"on {self._host}, {error.message} Its frames {fate}")
+            return False
+        finally:
+            self.room += cost
+
+    async def _open(self, network: int, host: int) -> Stream | None:
+        """Return None if that host has no room."""
+        mesh = self._meshes[network]
+        peer = self._endpoints[mesh.layout.hosts[host]]
+        address, port = peer.trunk_address or peer.address, peer.trunk_port
+        greeting = tls.Purpose.TRUNK % (network, mesh.host)
+        try:
+            async with self._turn:
+                stream = await tls.connect(self._context, address, port, greeting, _OPEN_SECONDS)
+        except (OSError, UnicodeError) as error:
+            raise VclustError(
+                f"the private network cannot reach {peer.host} ({error}).",
+                "The job's hosts must take TCP connections from one another, at the ports of "
+                "`port-range` in config.yaml if that is set.",
+            ) from None
+        try:
+            if await asyncio.wait_for(stream[0].read(1), _OPEN_SECONDS) == _TAKEN:
+                return stream
+        except OSError as error:
+            debug("%s has not taken a trunk: %r", peer.host, error)
+        stream[1].close()
+        return None
 
 
-async def _carry_frames(switch: Switch, stream: Stream) -> None:
-    """Make the connection a port of the switch, until it ends."""
-    ours, theirs = socket.socketpair()
-    switch.plug(theirs.detach())
-    await tls.relay(stream, ours)
+def _to_try(mesh: Mesh) -> Iterable[int]:
+    """Each host's port is tried by its parent, and the root's by its first child."""
+    children = mesh.layout.children(mesh.host)
+    return [0, *children] if mesh.host == 1 else children
 
 
-async def link(switches: Sequence[Switch], context: tls.Context, peers: Sequence[Endpoint]) -> None:
-    """Connect to each peer, and from then on again whenever that connection ends."""
+class _Receiver(asyncio.Protocol):
+    """Hands a connection's bytes to the switch as they come, with no task or buffer between."""
 
-    async def keep(switch: Switch, peer: Endpoint, stream: Stream) -> None:
-        await _carry_frames(switch, stream)
-        while True:
-            await asyncio.sleep(_RETRY_SECONDS)
-            with ignored(VclustError, OSError):
-                await _carry_frames(switch, await _reach(context, switch, peer))
+    def __init__(self, transport: asyncio.WriteTransport, feed: Callable[[bytes], bool]) -> None:
+        self._transport, self._feed = transport, feed
+        self.ended = asyncio.Event()
 
-    trunks = [(switch, peer) for switch in switches for peer in peers]
-    streams = await asyncio.gather(*(_reach(context, *trunk) for trunk in trunks))
-    for trunk, stream in zip(trunks, streams, strict=True):
-        in_background(keep(*trunk, stream))
+    def data_received(self, data: bytes) -> None:
+        if not self._feed(data):
+            self._transport.abort()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.ended.set()
 
 
-async def _reach(context: tls.Context, switch: Switch, peer: Endpoint) -> Stream:
-    address, port = peer.trunk_address or peer.address, peer.trunk_port
+async def _carry(mesh: Mesh, host: int, stream: Stream) -> None:
+    """Make the connection a part of the mesh, until it ends."""
+    reader, transport = stream[0], stream[1].transport
+    if reader.exception() or transport.is_closing():
+        return
+    reader.feed_eof()
+    early = await reader.read()  # what it has already, so this does not wait
+    end = mesh.join(host, transport)
     try:
-        stream = await tls.connect(context, address, port, tls.Purpose.TRUNK, _LINK_SECONDS)
-    except OSError as error:
-        raise VclustError(f"the private network cannot reach {peer.host} ({error}).") from None
-    stream[1].write(bytes([switch.network]))
-    return stream
+        transport.set_protocol(receiver := _Receiver(transport, end.feed))
+        receiver.data_received(early)
+        await receiver.ended.wait()
+    finally:
+        mesh.leave(end)
+        transport.abort()

@@ -84,7 +84,8 @@ class ClientServer:
         self._clients: set[_Client] = set()  # those with a command
         limit = open_files_limit()
         taken = sum((_A_VM if it.is_vm else _A_HOST_RANK) + _A_TASK * it.cpus for it in slots)
-        free = limit - _OWN - _A_HOST * host_count - taken - 3 * _PAST_THE_LIMIT
+        taken += min(_A_HOST * host_count, limit // 2)  # trunks, and the parts of MPI tasks
+        free = limit - _OWN - taken - 3 * _PAST_THE_LIMIT
         self._most = max(free, limit // 8) // _A_CLIENT
 
     async def listen(self, listener: socket.socket) -> None:

@@ -6,6 +6,7 @@ from ..config.networks import sets_without_networks
 from ..config.site_networks import RESOURCES_FILE
 from ..model.errors import UsageError, VclustError
 from ..network.forwarder import Forwarder
+from ..protocol.envelope import Notice
 from ..protocol.net_calls import HostNetCalls, SetNetwork
 from ..system.debug_log import ignored
 from .rank import Node
@@ -14,7 +15,12 @@ from .rank import Node
 def start_switches(node: Node, host: str) -> Forwarder:
     """Start a switch for each of the cluster's networks that is not the site's."""
     used = {link.number for member in node.roster.members for link in member.links}
-    network = Forwarder(used - set(range(len(node.networks))), host)
+    network = Forwarder(numbers := used - set(range(len(node.networks))))
+    if numbers and node.placement.host_count > 1:
+        from ..network.layout import Layout
+
+        layouts = {number: Layout(node.roster, node.placement, number) for number in numbers}
+        network.span(host, layouts, lambda text: node.tell(Notice(text)))
     network.set_faults(node.plan.faults)
     return network
 

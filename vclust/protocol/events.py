@@ -32,7 +32,7 @@ class Listening(Message, frozen=True):
 
 
 class Linked(Message, frozen=True):
-    """The agent's switch has joined those of the other hosts."""
+    """The agent's switches have their place in the trees that join all hosts."""
 
     host: str
 

@@ -29,7 +29,7 @@ class Purpose:
 
     CALLS = b"calls\n"  # the RPC
     STREAMS = b"streams\n"  # commands, in frames
-    TRUNK = b"trunk\n"  # Ethernet frames between two switches
+    TRUNK = b"trunk %d %d\n"  # Ethernet frames: of that network, from that host
 
 
 def context(directory: Path, server: bool) -> ssl.SSLContext:

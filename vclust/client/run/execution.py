@@ -15,7 +15,7 @@ from ...guest.command import SKIPPED, Command, Result
 from ...guest.link import widen
 from ...guest.wire import NUMBER, Kind, Payload
 from ...jobs.record import Job
-from ...jobs.routes import open_routes
+from ...jobs.routes import LOST_WITH_AGENT, open_routes
 from ...model.errors import UsageError, VclustError
 from ...protocol import envelope
 from ...protocol.streams import CommandEnded, RunCommand
@@ -31,7 +31,6 @@ Sink = Callable[[int, Kind, Payload], None]
 # What the node agent may have to hold for one client, however many ranks there are.
 _ALL_WINDOWS = 16 << 20
 _MIN_WINDOW = 16 << 10
-_LOST_WITH_AGENT = Result.lost("was lost, with its node agent")
 
 
 def with_caller(command: Command) -> Command:
@@ -78,7 +77,7 @@ class Execution:
                 self._lose(here, Result.lost(connection))
                 continue
             widen(connection.fileno())
-            self._hosts[connection] = here
+            self._hosts.setdefault(connection, []).extend(here)  # hosts may share one
             self._socket_of |= dict.fromkeys(here, connection)
             self._send(Kind.RUN, here[0], self._request(here))
         self._watchdog = Watchdog(list(self._hosts), self._command.timeout)
@@ -121,7 +120,7 @@ class Execution:
                 self._watchdog.hear(connection)
                 if not (size := _receive(connection, buffer)):
                     poll.unregister(fd)
-                    self._lose(self._hosts[connection], _LOST_WITH_AGENT)
+                    self._lose(self._hosts[connection], LOST_WITH_AGENT)
                 for kind, rank, payload in decoder.feed(buffer[:size]):
                     self._on_frame(kind, rank, payload)
 
