@@ -25,6 +25,8 @@ from . import (
     stacks,
     switch,
     tasks,
+    throughput,
+    wide,
 )
 
 GROUPS = rows.GROUPS | {
@@ -37,6 +39,8 @@ GROUPS = rows.GROUPS | {
     "checkpoints": checkpoints.measure,
     "snapshots": snapshots.measure,
     "switch": switch.measure,
+    "throughput": throughput.measure,
+    "wide": wide.measure,
     "registry": registry.measure,
     "slurm": slurm.measure,
     "tasks": tasks.measure,

@@ -1,5 +1,6 @@
 """Rows for the switch: its rate with no fault in force, and the faults as guests measure them."""
 
+import fcntl
 import json
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ import shutil
 import socket
 import statistics
 import subprocess
+import termios
 import time
 import types
 from contextlib import contextmanager
@@ -15,11 +17,13 @@ from pathlib import Path
 
 import vclust
 from tests.support.accounts import CHECKOUT
+from tests.support.user import eventually
 from vclust.network.forwarder import Forwarder
 
 from .rows import Row, medians
 
 BEFORE_FAULTS = "b456b20"
+FULL_FRAMES = [1514] * 64
 _SECONDS = 0.5
 
 
@@ -43,32 +47,59 @@ def _frame(destination, source, size):
     return size.to_bytes(4) + addresses.ljust(size, b".")
 
 
-def _pump(ends, sizes, results):
+def _pump(ends, number, sizes, counts, is_over):
     """In a process of its own, as QEMUs are: send frames of those sizes, and await them all."""
-    sender, receiver = ends
-    receiver.sendall(hello := _frame(0, 1, 60))
-    sender.recv(len(hello), socket.MSG_WAITALL)
-    batch, count = b"".join(_frame(1, 0, size) for size in sizes), 0
-    room, begun = bytearray(len(batch)), time.perf_counter()
-    while (elapsed := time.perf_counter() - begun) < _SECONDS:
+    (sender, receiver), near, far = ends, 2 * number, 2 * number + 1
+    sender.sendall(_frame(near, near, 60))  # which teaches the switch, and goes nowhere
+    _await_taken(sender)
+    receiver.sendall(hello := _frame(near, far, 60))
+    assert sender.recv(len(hello), socket.MSG_WAITALL) == hello
+    batch = b"".join(_frame(far, near, size) for size in sizes)
+    room = bytearray(len(batch))
+    while not is_over.value:
         sender.sendall(batch)
         receiver.recv_into(room, len(room), socket.MSG_WAITALL)
-        count += len(sizes)
+        counts[number] += len(sizes)
     assert room == batch
-    results.send(count / elapsed / 1000)
 
 
-def _rate(forwarder, sizes):
-    def measured():
-        ends = [socket.socket(fileno=forwarder.connect(rank)) for rank in range(2)]
-        processes = multiprocessing.get_context("fork")
-        ours, theirs = processes.Pipe()
-        (pump := processes.Process(target=_pump, args=(ends, sizes, theirs))).start()
-        for end in (*ends, theirs):
+def _await_taken(end):
+    while any(fcntl.ioctl(end, termios.TIOCOUTQ, bytes(4))):
+        os.sched_yield()
+
+
+@contextmanager
+def pumping(fds, sizes):
+    """Keep those ports busy in pairs, and close them. Yield each pair's count of frames so far."""
+    ends, processes = [socket.socket(fileno=it) for it in fds], multiprocessing.get_context("fork")
+    pairs = list(zip(ends[::2], ends[1::2], strict=True))
+    counts, is_over = processes.RawArray("q", len(pairs)), processes.RawValue("b")
+    pumps = [
+        processes.Process(target=_pump, args=(pair, number, sizes, counts, is_over), daemon=True)
+        for number, pair in enumerate(pairs)
+    ]
+    for pump in pumps:
+        pump.start()
+    try:
+        eventually(lambda: all(counts))
+        yield counts
+    finally:
+        is_over.value = True
+        for pump in pumps:
+            pump.join(30)
+        for end in ends:
             end.close()
-        rate = ours.recv()
-        pump.join()
-        return rate
+    assert [pump.exitcode for pump in pumps] == [0] * len(pumps)
+
+
+def rate_of(forwarder, sizes, pairs=1):
+    """A measure of thousands of frames a second, for all pairs together."""
+
+    def measured():
+        with pumping(map(forwarder.connect, range(2 * pairs)), sizes) as counts:
+            before, begun = sum(counts), time.perf_counter()
+            time.sleep(_SECONDS)
+            return (sum(counts) - before) / (time.perf_counter() - begun) / 1000
 
     return measured
 
@@ -76,17 +107,17 @@ def _rate(forwarder, sizes):
 def without_faults(runs, scratch):
     now, before, rows = Forwarder(), _earlier_forwarder()(), []
     for work, sizes in {
-        "switch with no fault in force, full frames": [1514] * 64,
+        "switch with no fault in force, full frames": FULL_FRAMES,
         "  frames of mixed sizes": [66, 1514, 590, 98] * 32,
         "  one frame at a time": [98],
     }.items():
-        rate, base = medians(3 * runs, _rate(now, sizes), _rate(before, sizes))
+        rate, base = medians(3 * runs, rate_of(now, sizes), rate_of(before, sizes))
         rows.append(Row(work, rate, "kframes/s", "before it had faults", base, at_least=0.95))
     return rows
 
 
 @contextmanager
-def _offline():
+def offline():
     (settings := Path(os.environ["XDG_CONFIG_HOME"], "vclust/config.yaml")).write_text("nat: false")
     try:
         yield
@@ -94,17 +125,22 @@ def _offline():
         settings.unlink()
 
 
-def _install_iperf3(cluster, scratch):
-    """Copy this host's iperf3 into the guests, with its libraries. Return the command for it."""
+def bundle_iperf3(bundle):
+    """Put this host's iperf3 there, with its libraries. Return its command in /tmp/iperf3."""
     program = shutil.which("iperf3")
     libraries = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", program], text=True))
-    (bundle := Path(scratch, "iperf3")).mkdir()
+    bundle.mkdir()
     for path in (program, *libraries):
         shutil.copy(path, bundle)
-    cluster.copy_to(bundle, "/tmp/iperf3")
-    shutil.rmtree(bundle)
     loader = next(name for name in map(os.path.basename, libraries) if name.startswith("ld-"))
     return f"/tmp/iperf3/{loader} --library-path /tmp/iperf3 /tmp/iperf3/iperf3"
+
+
+def _install_iperf3(cluster, scratch):
+    iperf3 = bundle_iperf3(bundle := Path(scratch, "iperf3"))
+    cluster.copy_to(bundle, "/tmp/iperf3")
+    shutil.rmtree(bundle)
+    return iperf3
 
 
 def _output(cluster, command, vm="vm0"):
@@ -132,7 +168,7 @@ def _throughput(cluster, iperf3):
 def faults_as_measured(runs, scratch):
     """Each figure is followed by its distance from what was asked."""
     found = []
-    with _offline(), vclust.allocate("tiny:2", backend="local") as cluster:
+    with offline(), vclust.allocate("tiny:2", backend="local") as cluster:
         iperf3 = _install_iperf3(cluster, scratch)
         cluster.start_service("iperf3", f"{iperf3} -s", "vm1")
         for asked in (10, 100):

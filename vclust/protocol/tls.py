@@ -36,6 +36,8 @@ def context(directory: Path, server: bool) -> ssl.SSLContext:
     result = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     result.minimum_version = ssl.TLSVersion.TLSv1_3
     result.verify_mode = ssl.CERT_REQUIRED
+    if server:  # no session is ever resumed, and its tickets are slow to make
+        result.num_tickets = 0
     result.load_verify_locations(directory / AUTHORITY)
     result.load_cert_chain(directory / MEMBER)
     return result

@@ -12,7 +12,9 @@ from vclust.system import spawn
 
 count, files, *command = sys.argv[1:]
 # In the place of srun. It starts first, so that the limit does not hold for it.
-hosts = spawn.start_piped(spawn.module("tests.support.wide.hosts"), os.environ, stderr=None, cwd=None)
+hosts = spawn.start_piped(
+    spawn.module("tests.support.wide.hosts"), os.environ, stderr=None, cwd=None
+)
 
 
 def place(request, host, promised):

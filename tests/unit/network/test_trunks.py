@@ -8,10 +8,13 @@ from contextlib import ExitStack, suppress
 import pytest
 from hypothesis import given, settings, strategies as st
 
+from tests.support.ethernet import ARP_REQUEST, arp, layout_of
+from tests.support.switches import Wire
 from vclust.client.net import pcap
 from vclust.model.net.fault import NetFault
 from vclust.network.capture import CaptureBuffer
 from vclust.network.forwarder import Forwarder
+from vclust.network.mesh import Mesh
 from vclust.network.shaper import Shaper
 from vclust.network.switch import Switch
 from vclust.protocol.net_calls import Captured, CaptureOrder, SetNetwork
@@ -38,11 +41,15 @@ class Hosts(ExitStack):
         self.callback(self.loop.close)
         self.switches = [Switch(self.loop), Switch(self.loop)]
         self.callback(lambda: [port.unplug() for it in self.switches for port in [*it.ports]])
+        for host, switch in enumerate(self.switches):
+            Mesh(switch, layout_of("aabb"), host, lambda _: None)
         self.connect()
         self.vms = [self.plug(rank // 2, rank) for rank in range(4)]
 
     def connect(self):
-        self.trunk = [self.plug(host, None) for host in range(2)]
+        self.trunk = there, back = Wire(), Wire()
+        back.end = self.switches[0].mesh.join(1, there)
+        there.end = self.switches[1].mesh.join(0, back)
 
     def plug(self, host, rank):
         ours, theirs = socket.socketpair()
@@ -55,8 +62,8 @@ class Hosts(ExitStack):
     def carry(self):
         """Return what each rank has got."""
         self.turn()
-        for near, far in (self.trunk, self.trunk[::-1]):
-            far.sendall(drained(near))
+        for wire in self.trunk:
+            wire.carry()
         self.turn()
         return list(map(drained, self.vms))
 
@@ -94,6 +101,13 @@ def test_a_frame_is_from_its_ports_rank_whatever_its_address(hosts):
     assert hosts.carry() == [broadcast(0), b"", broadcast(0), broadcast(0)]
 
 
+def test_arp_for_a_placed_address_does_not_pass_a_partition(hosts):
+    hosts.set_faults(NetFault("partition", ((0,), (2, 3))))
+    for rank in (0, 1):
+        hosts.vms[rank].send(arp(ARP_REQUEST, rank, 2))
+    assert hosts.carry()[2] == arp(ARP_REQUEST, 1, 2)
+
+
 def test_a_guest_that_sends_a_trunks_mark_is_unplugged(hosts):
     hosts.vms[0].send((1 << 31 | 1).to_bytes(4) + broadcast(1))
     assert hosts.carry() == [b""] * 4
@@ -115,8 +129,8 @@ def test_no_frame_of_an_earlier_era_arrives(hosts, order):
     for _ in ("on the same trunk", "on a new one"):
         hosts.vms[3].send(broadcast(3))
         assert hosts.carry() == [broadcast(3)] * 3 + [b""]
-        for end in hosts.trunk:
-            end.close()
+        for wire, switch in zip(hosts.trunk, hosts.switches[::-1], strict=True):
+            switch.mesh.leave(wire.end)
         hosts.connect()
 
 
