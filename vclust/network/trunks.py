@@ -80,30 +80,38 @@ class Trunks:
         await self._is_linked.wait()
         mesh = self._meshes[network]
         cost = int(host not in mesh.neighbours)
-        if not mesh.is_joined(host) and not await self._try(network, host, cost):
+        for is_last in (False, True):  # a busy host can miss the deadline of one handshake
+            try:
+                if mesh.is_joined(host) or await self._open_and_carry(network, host, cost):
+                    break
+            except VclustError as error:
+                if is_last:
+                    self._report(mesh, host, error)
             mesh.give_up(host)
+        else:
             await asyncio.sleep(_DETOUR_SECONDS if cost else _RETRY_SECONDS)
         mesh.ask_again(host)
 
-    async def _try(self, network: int, host: int, cost: int) -> bool:
-        """Return False at once if there is to be no trunk, and else True when it has ended."""
+    async def _open_and_carry(self, network: int, host: int, cost: int) -> bool:
+        """Return False at once if either host has no room, and else True when it has ended."""
         if cost > self.room:
             return False
-        mesh = self._meshes[network]
         self.room -= cost
         try:
             if stream := await self._open(network, host):
-                await _carry(mesh, host, stream)
+                await _carry(self._meshes[network], host, stream)
             return bool(stream)
-        except VclustError as error:
-            name = mesh.layout.hosts[host]
-            if name not in self._unreached and len(self._unreached) < _MAX_NOTICES:
-                self._unreached.add(name)
-                fate = "go through other hosts, which is slower" if cost else "are lost meanwhile"
-                self._on_fault(f"on {self._host}, {error.message} Its frames {fate}")
-            return False
         finally:
             self.room += cost
+
+    def _report(self, mesh: Mesh, host: int, error: VclustError) -> None:
+        name = mesh.layout.hosts[host]
+        if name not in self._unreached and len(self._unreached) < _MAX_NOTICES:
+            self._unreached.add(name)
+            fate = (
+                "are lost" if host in mesh.neighbours else "take a slower way through other hosts"
+            )
+            self._on_fault(f"on {self._host}, {error.message} Meanwhile its frames {fate}")
 
     async def _open(self, network: int, host: int) -> Stream | None:
         """Return None if that host has no room."""

@@ -10,9 +10,7 @@ from tests.support.user import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
-SHARE_WARM_IMAGES = (
-    "mkdir -pm700 ~/warm /tmp/vclust-$UID && ln -s ~/warm /tmp/vclust-$UID/warm"  # to boot only one
-)
+WARM = "/opt/lab/disks/warm"  # all nodes share it, so that only one VM has to boot
 
 
 @contextmanager
@@ -20,8 +18,9 @@ def tiny_on(count):
     """A lab of that many nodes, whose one job has a VM on each."""
     with lab_with(nodes=[f"n{it}" for it in range(count)]) as lab:
         introduce_nodes(lab)
+        lab.as_root(f"chmod 711 $(dirname {WARM}); install -d -o alice -m 700 {WARM}")
         for node in lab.nodes:
-            lab.sh(SHARE_WARM_IMAGES, host=node)
+            lab.sh(f"mkdir -pm700 /tmp/vclust-$UID && ln -s {WARM} /tmp/vclust-$UID", host=node)
         lab.write(".config/vclust/config.yaml", "nat: false\nboot-timeout: 600\n")
         patiently(lab, "vclust alloc tiny -- true")
         lab.await_nodes()
@@ -78,7 +77,7 @@ def test_broadcasts_and_moved_addresses_cross_the_tree_and_a_blocked_port_is_nam
 
     def who_has(address):
         """The rank that vm2 reaches there."""
-        entry = run("vm2", f"ping -c1 -W60 {address} >/dev/null && ip neighbour show {address}")
+        entry = run("vm2", f"ping -c1 -W60 {address} >/dev/null && ip neigh show {address}")
         return int(re.search(r"lladdr \S+:(\w+) ", entry)[1], 16) - 1
 
     with tiny_on(11) as (lab, hosts):
