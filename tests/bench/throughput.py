@@ -26,16 +26,17 @@ if "vclust.node" in sys.orig_argv:
     ends = socket.socketpair()
     Forwarder.connect = lambda self, rank, network=0: ends[rank].detach()
 """
-# With this one, its switch has more ports, which it sends to a socket beside that file.
+# With this one, its network's thread has another switch, whose ports it sends to a socket beside that file.
 _LEND_PORTS = f"""
 import os, socket, sys
 if "vclust.node" in sys.orig_argv:
-    from vclust.network.forwarder import Forwarder
+    from vclust.network.forwarder import Forwarder, Switch
 
     def connect(self, rank, network=0, real=Forwarder.connect):
+        self._switches[1] = Switch(self._loop, 1)
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out:
             out.connect(os.path.dirname(__file__) + "/ports")
-            socket.send_fds(out, [b"."], [real(self, 100 + it) for it in range({2 * PAIRS})])
+            socket.send_fds(out, [b"."], [real(self, it, 1) for it in range({2 * PAIRS})])
         return real(self, rank, network)
 
     Forwarder.connect = connect

@@ -23,8 +23,9 @@ MAX_QUEUED = 1 << 20
 _MOST_READ, _LEAST_READ = 1 << 17, 1 << 11
 _MAX_ADDRESSES = 1 << 17
 _ARP = 0x0806
+_HEAD = LENGTH + ETHERNET_HEADER
 _length_at = struct.Struct(">I").unpack_from
-_head_at = struct.Struct(">I6s6sH").unpack_from  # the length, destination, source and type
+_fields_of = struct.Struct(">4x6s6sH").unpack  # a head's destination, source and type
 
 
 class Outlet(Protocol):
@@ -46,12 +47,12 @@ class Inlet:
         self._switch = switch
         self._held, self._era = b"", switch.era
 
-    def feed(self, data: bytes) -> bool:
+    def feed(self, more: bytes | memoryview) -> bool:
         """Forward the whole frames so far. Return False if the stream is not one of frames.
 
         Frames in a row that have the same length and header are routed as one run.
         """
-        data = self._held + data
+        data = self._held + more
         batches: dict[Outlet, list[bytes]] = {}
         switch, start, last = self._switch, 0, len(data)
         while last - start >= LENGTH:
@@ -66,9 +67,10 @@ class Inlet:
             if (end := start + LENGTH + size) > last:
                 break
             if size >= ETHERNET_HEADER and self._era == switch.era:
-                _, destination, source, kind = head = _head_at(data, start)
-                while end + LENGTH + size <= last and kind != _ARP and _head_at(data, end) == head:
-                    end += LENGTH + size
+                destination, source, kind = _fields_of(head := data[start : start + _HEAD])
+                step = end - start
+                while kind != _ARP and data.startswith(head, end) and end + step <= last:
+                    end += step
                 run = data[start:end]
                 outlets = switch.route(self, destination, source, run if kind == _ARP else b"")
                 if switch.captures:

@@ -17,12 +17,13 @@ from ..protocol.peer import Stream
 from ..system.debug_log import debug
 from ..system.loop import in_background
 from .layout import Layout
-from .mesh import Mesh
+from .mesh import Mesh, TrunkEnd
 from .switch import Switch
 
 _OPEN_SECONDS = 30
 _RETRY_SECONDS, _DETOUR_SECONDS = 1, 30  # before the next try: in the tree, and beside it
 _MAX_NOTICES = 3
+_CHUNK = 128 << 10
 _TAKEN, _FULL = b"y", b"n"
 
 
@@ -36,6 +37,7 @@ class Trunks:
         self._is_linked = asyncio.Event()
         self._turn = asyncio.Semaphore(tls.CONNECTS_AT_ONCE)
         self._unreached: set[str] = set()  # of which the user has been told
+        self._inbox = memoryview(bytearray(_CHUNK))  # which all trunks read into
         self.room = open_files_limit() // 4
 
     def add(self, switch: Switch, layout: Layout) -> None:
@@ -50,7 +52,7 @@ class Trunks:
 
         async def open_branch(network: int, host: int) -> None:
             if stream := await self._open(network, host):
-                in_background(_carry(self._meshes[network], host, stream))
+                in_background(_carry(self._meshes[network], host, stream, self._inbox))
 
         branches = [(it, host) for it, mesh in self._meshes.items() for host in _to_try(mesh)]
         await asyncio.gather(*(open_branch(*branch) for branch in branches))
@@ -68,7 +70,7 @@ class Trunks:
         stream[1].write(_TAKEN)
         self.room -= cost
         try:
-            await _carry(mesh, host, stream)
+            await _carry(mesh, host, stream, self._inbox)
         finally:
             self.room += cost
 
@@ -99,7 +101,7 @@ class Trunks:
         self.room -= cost
         try:
             if stream := await self._open(network, host):
-                await _carry(self._meshes[network], host, stream)
+                await _carry(self._meshes[network], host, stream, self._inbox)
             return bool(stream)
         finally:
             self.room += cost
@@ -143,22 +145,25 @@ def _to_try(mesh: Mesh) -> Iterable[int]:
     return [0, *children] if mesh.host == 1 else children
 
 
-class _Receiver(asyncio.Protocol):
-    """Hands a connection's bytes to the switch as they come, with no task or buffer between."""
+class _Receiver(asyncio.BufferedProtocol):
+    """Hands a connection's bytes to the switch as they come, with no task between."""
 
-    def __init__(self, transport: asyncio.WriteTransport, feed: Callable[[bytes], bool]) -> None:
-        self._transport, self._feed = transport, feed
+    def __init__(self, transport: asyncio.WriteTransport, end: TrunkEnd, inbox: memoryview) -> None:
+        self._transport, self._end, self._inbox = transport, end, inbox
         self.ended = asyncio.Event()
 
-    def data_received(self, data: bytes) -> None:
-        if not self._feed(data):
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._inbox
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if not self._end.feed(self._inbox[:nbytes]):
             self._transport.abort()
 
     def connection_lost(self, error: Exception | None) -> None:
         self.ended.set()
 
 
-async def _carry(mesh: Mesh, host: int, stream: Stream) -> None:
+async def _carry(mesh: Mesh, host: int, stream: Stream, inbox: memoryview) -> None:
     """Make the connection a part of the mesh, until it ends."""
     reader, transport = stream[0], stream[1].transport
     if reader.exception() or transport.is_closing():
@@ -167,9 +172,9 @@ async def _carry(mesh: Mesh, host: int, stream: Stream) -> None:
     early = await reader.read()  # what it has already, so this does not wait
     end = mesh.join(host, transport)
     try:
-        transport.set_protocol(receiver := _Receiver(transport, end.feed))
-        receiver.data_received(early)
-        await receiver.ended.wait()
+        transport.set_protocol(receiver := _Receiver(transport, end, inbox))
+        if end.feed(early):
+            await receiver.ended.wait()
     finally:
         mesh.leave(end)
         transport.abort()
