@@ -26,7 +26,7 @@ if "vclust.node" in sys.orig_argv:
     ends = socket.socketpair()
     Forwarder.connect = lambda self, rank, network=0: ends[rank].detach()
 """
-# With this one, its network's thread has another switch, whose ports it sends to a socket beside that file.
+# With this one, it has a second switch, whose ports it sends to a socket beside that file.
 _LEND_PORTS = f"""
 import os, socket, sys
 if "vclust.node" in sys.orig_argv:
