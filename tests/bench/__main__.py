@@ -17,6 +17,7 @@ from . import (
     building,
     checkpoints,
     guests,
+    iperf,
     own_software,
     registry,
     rows,
@@ -25,7 +26,6 @@ from . import (
     stacks,
     switch,
     tasks,
-    throughput,
     wide,
 )
 
@@ -39,7 +39,7 @@ GROUPS = rows.GROUPS | {
     "checkpoints": checkpoints.measure,
     "snapshots": snapshots.measure,
     "switch": switch.measure,
-    "throughput": throughput.measure,
+    "iperf": iperf.measure,
     "wide": wide.measure,
     "registry": registry.measure,
     "slurm": slurm.measure,

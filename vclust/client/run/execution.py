@@ -108,12 +108,16 @@ class Execution:
         return {rank: self.results[rank] for rank in self._ranks}
 
     def _follow(self) -> None:
-        poll, buffer = select.poll(), memoryview(bytearray(wire.CHUNK))
         if not self._has_started:
             self.start()
+        with select.epoll() as poll:  # whose waits do not grow with the number of hosts
+            self._read_results(poll)
+
+    def _read_results(self, poll: "select.epoll") -> None:
+        buffer = memoryview(bytearray(wire.CHUNK))
         hosts = {c.fileno(): (c, wire.Decoder(wire.MAX_REPLY)) for c in self._hosts}
         for fd in hosts:
-            poll.register(fd, select.POLLIN)
+            poll.register(fd, select.EPOLLIN)
         while len(self.results) < len(self._ranks):
             for fd in self._await_readable(poll):
                 connection, decoder = hosts[fd]
@@ -127,11 +131,11 @@ class Execution:
     def _request(self, ranks: Sequence[int]) -> bytes:
         return codec.encode(RunCommand(list(ranks), self._window, self._command, self.is_for_all))
 
-    def _await_readable(self, poll: "select.poll") -> list[int]:
+    def _await_readable(self, poll: "select.epoll") -> list[int]:
         seconds = self._watchdog.interval
         if len(self._hosts) == 1 and not seconds:  # the read can do the waiting
             return [connection.fileno() for connection in self._hosts]
-        if ready := poll.poll(seconds and 1000 * seconds):
+        if ready := poll.poll(seconds):
             return [fd for fd, _ in ready]
         for connection, result in self._watchdog.look(list(self._hosts)).items():
             self._lose(self._hosts[connection], result)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import socket
 import sys
 from pathlib import Path
@@ -45,6 +46,8 @@ async def _serve(job_dir: Path) -> None:
 
 
 if __name__ == "__main__":
+    # A scheduler signals all of a job's processes, and its parent may need it after that.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     allow_many_files()
     asyncio.new_event_loop().run_until_complete(_serve(Path(sys.argv[1])))
     os._exit(0)
