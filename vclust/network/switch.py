@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .shaper import Shaper
 
 MAX_QUEUED = 1 << 20
-_MOST_READ, _LEAST_READ = 1 << 17, 1 << 11
+MOST_READ, _LEAST_READ = 1 << 17, 1 << 11
 _MAX_ADDRESSES = 1 << 17
 _ARP = 0x0806
 _HEAD = LENGTH + ETHERNET_HEADER
@@ -46,6 +46,13 @@ class Inlet:
         self.sender = sender  # the rank of the frames that come in now
         self._switch = switch
         self._held, self._era = b"", switch.era
+
+    @property
+    def read_size(self) -> int:
+        """Under faults, a flood is work for each frame and each port, while all others wait."""
+        if not self._switch.shaper:
+            return MOST_READ
+        return max(MOST_READ // (len(self._switch.ports) or 1), _LEAST_READ)
 
     def feed(self, more: bytes | memoryview) -> bool:
         """Forward the whole frames so far. Return False if the stream is not one of frames.
@@ -130,10 +137,8 @@ class Port(Inlet):
             self.bytes_out += len(data)
 
     def _receive(self) -> None:
-        # Under faults, a flood is work for each frame and each port, while all others wait.
-        share = len(self._switch.ports) if self._switch.shaper else 1
         try:
-            data = os.read(self._fd, max(_MOST_READ // share, _LEAST_READ))
+            data = os.read(self._fd, self.read_size)
         except BlockingIOError:
             return
         except OSError:

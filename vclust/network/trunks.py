@@ -18,12 +18,11 @@ from ..system.debug_log import debug
 from ..system.loop import in_background
 from .layout import Layout
 from .mesh import Mesh, TrunkEnd
-from .switch import Switch
+from .switch import MOST_READ, Switch
 
 _OPEN_SECONDS = 30
 _RETRY_SECONDS, _DETOUR_SECONDS = 1, 30  # before the next try: in the tree, and beside it
 _MAX_NOTICES = 3
-_CHUNK = 128 << 10
 _TAKEN, _FULL = b"y", b"n"
 
 
@@ -37,7 +36,7 @@ class Trunks:
         self._is_linked = asyncio.Event()
         self._turn = asyncio.Semaphore(tls.CONNECTS_AT_ONCE)
         self._unreached: set[str] = set()  # of which the user has been told
-        self._inbox = memoryview(bytearray(_CHUNK))  # which all trunks read into
+        self._inbox = memoryview(bytearray(MOST_READ))  # which all trunks read into
         self.room = open_files_limit() // 4
 
     def add(self, switch: Switch, layout: Layout) -> None:
@@ -110,9 +109,7 @@ class Trunks:
         name = mesh.layout.hosts[host]
         if name not in self._unreached and len(self._unreached) < _MAX_NOTICES:
             self._unreached.add(name)
-            fate = (
-                "are lost" if host in mesh.neighbours else "take a slower way through other hosts"
-            )
+            fate = "are lost" if host in mesh.neighbours else "take a detour through other hosts"
             self._on_fault(f"on {self._host}, {error.message} Meanwhile its frames {fate}")
 
     async def _open(self, network: int, host: int) -> Stream | None:
@@ -153,7 +150,7 @@ class _Receiver(asyncio.BufferedProtocol):
         self.ended = asyncio.Event()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._inbox
+        return self._inbox[: self._end.read_size]
 
     def buffer_updated(self, nbytes: int) -> None:
         if not self._end.feed(self._inbox[:nbytes]):
