@@ -17,6 +17,7 @@ from . import (
     building,
     checkpoints,
     guests,
+    iperf,
     own_software,
     registry,
     rows,
@@ -25,6 +26,7 @@ from . import (
     stacks,
     switch,
     tasks,
+    wide,
 )
 
 GROUPS = rows.GROUPS | {
@@ -37,6 +39,8 @@ GROUPS = rows.GROUPS | {
     "checkpoints": checkpoints.measure,
     "snapshots": snapshots.measure,
     "switch": switch.measure,
+    "iperf": iperf.measure,
+    "wide": wide.measure,
     "registry": registry.measure,
     "slurm": slurm.measure,
     "tasks": tasks.measure,

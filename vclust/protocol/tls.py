@@ -29,13 +29,15 @@ class Purpose:
 
     CALLS = b"calls\n"  # the RPC
     STREAMS = b"streams\n"  # commands, in frames
-    TRUNK = b"trunk\n"  # Ethernet frames between two switches
+    TRUNK = b"trunk %d %d\n"  # Ethernet frames: of that network, from that host
 
 
 def context(directory: Path, server: bool) -> ssl.SSLContext:
     result = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     result.minimum_version = ssl.TLSVersion.TLSv1_3
     result.verify_mode = ssl.CERT_REQUIRED
+    if server:  # no session is ever resumed, and its tickets are slow to make
+        result.num_tickets = 0
     result.load_verify_locations(directory / AUTHORITY)
     result.load_cert_chain(directory / MEMBER)
     return result

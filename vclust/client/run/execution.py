@@ -15,7 +15,7 @@ from ...guest.command import SKIPPED, Command, Result
 from ...guest.link import widen
 from ...guest.wire import NUMBER, Kind, Payload
 from ...jobs.record import Job
-from ...jobs.routes import open_routes
+from ...jobs.routes import LOST_WITH_AGENT, open_routes
 from ...model.errors import UsageError, VclustError
 from ...protocol import envelope
 from ...protocol.streams import CommandEnded, RunCommand
@@ -31,7 +31,6 @@ Sink = Callable[[int, Kind, Payload], None]
 # What the node agent may have to hold for one client, however many ranks there are.
 _ALL_WINDOWS = 16 << 20
 _MIN_WINDOW = 16 << 10
-_LOST_WITH_AGENT = Result.lost("was lost, with its node agent")
 
 
 def with_caller(command: Command) -> Command:
@@ -78,7 +77,7 @@ class Execution:
                 self._lose(here, Result.lost(connection))
                 continue
             widen(connection.fileno())
-            self._hosts[connection] = here
+            self._hosts.setdefault(connection, []).extend(here)  # hosts may share one
             self._socket_of |= dict.fromkeys(here, connection)
             self._send(Kind.RUN, here[0], self._request(here))
         self._watchdog = Watchdog(list(self._hosts), self._command.timeout)
@@ -109,30 +108,34 @@ class Execution:
         return {rank: self.results[rank] for rank in self._ranks}
 
     def _follow(self) -> None:
-        poll, buffer = select.poll(), memoryview(bytearray(wire.CHUNK))
         if not self._has_started:
             self.start()
+        with select.epoll() as poll:  # whose waits do not grow with the number of hosts
+            self._read_results(poll)
+
+    def _read_results(self, poll: "select.epoll") -> None:
+        buffer = memoryview(bytearray(wire.CHUNK))
         hosts = {c.fileno(): (c, wire.Decoder(wire.MAX_REPLY)) for c in self._hosts}
         for fd in hosts:
-            poll.register(fd, select.POLLIN)
+            poll.register(fd, select.EPOLLIN)
         while len(self.results) < len(self._ranks):
             for fd in self._await_readable(poll):
                 connection, decoder = hosts[fd]
                 self._watchdog.hear(connection)
                 if not (size := _receive(connection, buffer)):
                     poll.unregister(fd)
-                    self._lose(self._hosts[connection], _LOST_WITH_AGENT)
+                    self._lose(self._hosts[connection], LOST_WITH_AGENT)
                 for kind, rank, payload in decoder.feed(buffer[:size]):
                     self._on_frame(kind, rank, payload)
 
     def _request(self, ranks: Sequence[int]) -> bytes:
         return codec.encode(RunCommand(list(ranks), self._window, self._command, self.is_for_all))
 
-    def _await_readable(self, poll: "select.poll") -> list[int]:
+    def _await_readable(self, poll: "select.epoll") -> list[int]:
         seconds = self._watchdog.interval
         if len(self._hosts) == 1 and not seconds:  # the read can do the waiting
             return [connection.fileno() for connection in self._hosts]
-        if ready := poll.poll(seconds and 1000 * seconds):
+        if ready := poll.poll(seconds):
             return [fd for fd, _ in ready]
         for connection, result in self._watchdog.look(list(self._hosts)).items():
             self._lose(self._hosts[connection], result)
