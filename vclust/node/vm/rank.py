@@ -309,4 +309,7 @@ class VmRank(Rank):
 
     async def _release(self) -> None:
         self._serial.end(Result.lost(self._gone))
+        guest, spec = self.starter.guest, self.starter.spec
+        if guest and not spec.all(Drive) and not spec.qemu.custom_args:
+            guest.qemu.kill()  # it has no file to finish, and is gone 20 ms sooner
         await self.starter.close()
