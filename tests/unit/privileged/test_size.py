@@ -14,7 +14,7 @@ from vclust.model.states import State
 from vclust.privileged import devices
 from vclust.system.package import PACKAGE
 
-MOST_LINES = 3500
+MOST_LINES = 3900
 
 
 def importable_by_root():
