@@ -121,16 +121,19 @@ def one_vm(runs, scratch):
     cold = command(VCLUST, *NEW, "tiny", "--cold", "--", "true")
     warm()
     with bare.shell_image(scratch.parent / "memory") as clone_with_shell:
-        stopped, running, slow, base, floor = medians(
+        stopped, running, slow, slow_running, base, floor = medians(
             2 * runs + 1,
             without_etcd(warm),
             with_etcd(warm),
             without_etcd(cold),
+            with_etcd(cold),
             bare.cold_boot,
             clone_with_shell,
         )
     return [
-        Row("run --new tiny -- true, etcd running", running, "s", "with --cold", slow, 0.12),
+        Row(
+            "run --new tiny -- true, etcd running", running, "s", "with --cold", slow_running, 0.12
+        ),
         Row("  the same", running, "s", "a bare clone's shell", floor),
         Row("  etcd not running", stopped, "s", "with --cold", slow, 0.12),
         Row("  with --cold, etcd not running", slow, "s", name, base, 1.35),

@@ -33,16 +33,16 @@ def _sweep(definition, lines):
     return taken, memory
 
 
-def _in_one_tiny(runs, scratch):
+def _in_one_tiny(runs, scratch, name, *options):
     lines = _lines(scratch, 500)
-    with cluster("tiny") as job:
+    with cluster("tiny", *options) as job:
         seconds(VCLUST, "cp", "-j", job, lines, "vm0:/tmp/lines")
         work, base = medians(
             runs,
             command(VCLUST, "task", "submit", "-j", job, "--from", lines, "--wait"),
             command(VCLUST, "run", "-j", job, "--", "sh", "-c", "xargs -n1 sh -c </tmp/lines"),
         )
-    return Row("500 tasks in one tiny", work, "s", "xargs -n1 sh -c there", base, 3)
+    return Row(name, work, "s", "xargs -n1 sh -c there", base, 3)
 
 
 def measure(runs, scratch):
@@ -77,5 +77,6 @@ def measure(runs, scratch):
         Row(f"  a task of {LARGE:,}", each, "ms", f"of {SMALL:,}", base, at_most=1.2),
         Row("  peak memory of launcher and agents then", max(memories), "MB", at_most=200),
         Row(f"{IN_GUESTS:,} tasks in tiny:{cores}", IN_GUESTS / in_guests, "a second"),
-        _in_one_tiny(runs, scratch),
+        _in_one_tiny(runs, scratch, "500 tasks in one tiny"),
+        _in_one_tiny(runs, scratch, "  with a mount", f"--mount={scratch}:/mnt"),
     ]

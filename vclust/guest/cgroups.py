@@ -60,6 +60,8 @@ class Visit:
 
     def __enter__(self) -> None:
         if self._path:
+            if "frozen 1" in read(f"{self._path}/cgroup.events"):  # as its parent is
+                raise OSError("the agent would freeze there")
             self._home = ROOT + read("/proc/self/cgroup").rpartition("0::")[2].rstrip("\n")
             write(f"{self._path}/cgroup.procs", "0")
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.user import TWO_CPUS, processes, wrap_qemu
+from tests.support.user import TWO_CPUS, eventually, processes, wrap_qemu
 from vclust.vm.qemu.binary import kvm_obstacle
 
 
@@ -85,6 +85,15 @@ def test_a_command_starts_alike_with_and_without_a_fork_of_the_agent(vms):
     assert "0::/\n0::/vclust/vclust\nleads its session" in before
     assert before.endswith("nothing: command not found\n127\n")
     vms.sh(f"vclust cancel {job}")
+
+
+def test_a_task_in_a_frozen_cgroup_does_not_freeze_the_agent(vms):
+    job = vms.detach("tiny")
+    vms.sh("vclust task submit --wait -- true")
+    freeze = "vclust run -- sh -c 'echo {} >/sys/fs/cgroup/vclust/cgroup.freeze'".format
+    vms.sh(f"{freeze(1)} && vclust task submit -- true")
+    eventually(lambda: vms.sh("vclust run -- ls /sys/fs/cgroup/vclust").out.count("vclust-"))
+    vms.sh(f"{freeze(0)} && vclust task wait && vclust cancel {job}")
 
 
 def test_cpus_and_memory_are_as_asked(imaged):
