@@ -34,7 +34,7 @@ def group_of(address: str) -> str:
 
 
 def check_companions(address: str, pool: Pool) -> None:
-    """Refuse a device whose group has one that is another job's, or that the host has not given up."""
+    """Refuse a group with a device that is another job's, or that the host has not given up."""
     for other in sorted({*members(group_of(address))} - {*pool.addresses, *pool.companions}):
         shares = f"{address} shares its IOMMU group with {other}"
         if other in pool.withheld:

@@ -60,8 +60,12 @@ def take_back() -> set[Path]:
 
 
 def _is_due(loan: Marker) -> bool:
+    """Whether its job is over. A dead launcher shows that even if no helper has run since."""
+    if not loan.notes.borrower:
+        return False
     path = Path(loan.notes.borrower)
-    return bool(path.name) and (not (job := peek(path.name, path.parent)) or job.notes.is_over)
+    job = peek(path.name, path.parent)
+    return not job or job.notes.is_over or not (job.notes.launcher and job.notes.launcher.alive)
 
 
 def _reserve(borrower: Marker, kind: str, pool: Pool, count: int) -> list[str]:

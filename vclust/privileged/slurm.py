@@ -23,6 +23,7 @@ from ..keystore.values import Identity, encode
 from ..model.errors import Denied, UsageError, VclustError
 from ..model.host_counts import MAX_RANKS, parse_counts
 from ..system.codec import convert
+from ..system.handles import Handle
 from . import audit, devices, pci
 from .caller import user_of
 from .markers import Marker, locked_marker, peek_all
@@ -174,8 +175,9 @@ class StepHelper:
         count = demand.vms[who.host_index % len(demand.vms)]
         pools = {kind: gres.allocated(kind, pool, given, count) for kind, pool in listed.items()}
         pci.take_back()
+        marker.save(launcher=Handle.of(os.getppid()))  # the task, which becomes the node agent
         lent = pci.lend(marker, who.uid, pools, count)
-        pci.allow_locking(os.getppid(), demand.memory)  # which is the task, before its exec
+        pci.allow_locking(os.getppid(), demand.memory)
         return lent
 
     def _register(self, marker: Marker, step: str, job: Identity | None) -> None:

@@ -13,11 +13,12 @@ from pathlib import Path
 from vclust.config.site_networks import Pool
 from vclust.privileged import iommu, pci
 from vclust.privileged.markers import locked_marker
+from vclust.system.handles import Handle
 
 
 def lend_and_take_back(address):
     with locked_marker("job", 0, Path("/run/crashes/jobs")) as job:
-        job.save(uid=61001)
+        job.save(launcher=Handle.of(os.getpid()))
         pci.lend(job, 61001, {"disk": Pool((address,))}, 1)
         job.remove()
     pci.take_back()
@@ -33,7 +34,6 @@ def main(address):
         if os.waitpid(child, 0)[1] != signal.SIGKILL:
             return
         made = Path("/run/writes").read_text().split()
-        Path("/run/crashes/jobs/job").unlink(missing_ok=True)
         while pci.take_back():  # the last `tee` may not have exited yet
             pass
         override = (iommu.DEVICES / address / "driver_override").read_text().strip()

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from tests.support.lab import software
 from tests.support.lab.cluster import USERS, LabError
-from tests.support.user import eventually
 
 DISKS = ("0000:01:00.0", "0000:02:00.0")  # NVMe, each alone in its IOMMU group
 PAIR = ("0000:00:10.0", "0000:00:10.1")  # QEMU's `edu`, which has no driver, twice in one group
@@ -107,8 +106,10 @@ class IommuHost:
         group = self.out("root", f"readlink /sys/bus/pci/devices/{address}/iommu_group")
         return f"/dev/vfio/{Path(group).name}"
 
-    def await_state(self, wanted):
-        eventually(lambda: self.state() == wanted, 300)
+    def await_returns(self):
+        """Wait until no device is lent. Asking from outside would slow the guest too much."""
+        wait = 'while set -- /run/vclust/pci/*; [ -e "$1" ]; do sleep 1; done'
+        self.sh("root", f"timeout 300 sh -c '{wait}'")
 
     def disk(self, index):
         """The file behind one of the NVMe disks."""

@@ -28,5 +28,5 @@ def host(site_host):
     """Fails a test that leaves a device otherwise than it found it."""
     site_host.at_rest = site_host.state()
     yield site_host
-    site_host.await_state(site_host.at_rest)
-    assert site_host.out("root", "ls /run/vclust/pci 2>/dev/null || :") == ""
+    site_host.await_returns()
+    assert site_host.state() == site_host.at_rest

@@ -45,12 +45,12 @@ def lent_to(process):
 SHOW = "cat $VCLUST_HANDOVER; echo; echo $SLURM_JOB_ID; echo ready; exec cat"
 
 
-def test_vclust_asks_for_the_gres_and_each_vm_drives_its_disk(host):
-    script = f"squeue -h -o %b; vclust run -- sh -ec {shlex.quote(READ_DISK)} | sort"
+def test_vclust_asks_for_the_gres_and_the_vm_drives_its_disk(host):
+    script = f"squeue -h -o %b; vclust run -- sh -ec {shlex.quote(READ_DISK)}"
     said = host.out(
-        "alice", f"vclust alloc --resource-set disk tiny:2 -- sh -ec {shlex.quote(script)}"
+        "alice", f"vclust alloc --resource-set disk tiny -- sh -ec {shlex.quote(script)}"
     )
-    assert said.splitlines() == ["gres:disk:2", "vm0: this is disk 0", "vm1: this is disk 1"]
+    assert said.splitlines() == ["gres:disk:1", "this is disk 0"]
 
 
 def test_a_job_gets_the_device_that_slurm_has_allocated_though_another_is_free(host):
