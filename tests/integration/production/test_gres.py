@@ -1,7 +1,10 @@
 """The GRES that vclust asks for a resource set's devices. These hosts have no IOMMU."""
 
+import shlex
+
 import pytest
 
+from tests.support.iommu.steps import step
 from tests.support.lab.fixtures import lab_with
 
 pytestmark = pytest.mark.slow
@@ -54,6 +57,26 @@ def test_in_an_allocation_vms_go_where_the_devices_are(lab):
     lab.finish(holder)
     error = lab.sh(f"salloc {options} --gres=gpu:1 {cluster}", 125).stderr
     assert "need 2 `gpu` devices, and Slurm has given the job 1" in error
+
+
+def test_a_job_gets_no_more_than_its_gres_whatever_it_says(lab):
+    def refusal(options, variables="", vms=1):
+        return lab.sh(f"{variables} {step('one', f'-w a {options}', vms=vms)}", 1).stderr
+
+    assert NO_IOMMU in refusal("--gres=gpu:2", vms=2)
+    assert "need 2 `gpu` devices, and Slurm has given the job 1" in refusal("--gres=gpu:1", vms=2)
+    variables = "SLURM_JOB_GPUS=0 SLURM_STEP_GPUS=0 SLURMD_NODENAME=b"
+    assert "has given the job 0" in refusal("", variables)
+    line = "\n     Nodes=a CPU_IDs=0 Mem=512 GRES=gpu:2(IDX:0-1)\n"
+    assert "has given the job 0" in refusal(f"--job-name={shlex.quote(line)}")
+    block = f"\n   JOB_GRES=gpu:2{line}"
+    assert "is there twice" in refusal(f"--job-name={shlex.quote(block)}")
+
+
+def test_each_task_of_an_array_has_its_own_gres(lab):
+    options = "--wait --array=0-1 -w a --gres=gpu:1 -o task%a"
+    lab.sh(f"sbatch {options} --wrap={shlex.quote(step('one', ''))}", 1)
+    assert lab.out("cat task0 task1; rm task?").count(NO_IOMMU) == 2
 
 
 def test_a_backend_without_a_helper_refuses_the_set(lab):

@@ -2,12 +2,12 @@
 
 import json
 import shlex
-import uuid
 
 import pytest
 
 from tests.support.conversation import CONVERSATION, OFFLOADS, TRANSFER, say
 from tests.support.iommu.host import DISKS, LENT, READ_DISK
+from tests.support.iommu.steps import step
 
 # The second disk is always VFIO's, and the node of its group is the file of its GRES.
 PREPARE = f"""
@@ -30,14 +30,6 @@ def site_host(iommu_host):
     return iommu_host
 
 
-def step(options, script="true", vms=1, cluster=None):
-    """A step that asks the helper for devices, as the node agents' does."""
-    request = {"cluster": cluster or str(uuid.uuid4()), "name": None, "definition": "tiny"}
-    request |= {"time_limit": None, "counts": str(vms), "resource_set": "disk", "password": False}
-    request["devices"] = {"resource_set": "disk", "vms": [vms], "memory": 256}
-    return f"srun {options} --vm={shlex.quote(json.dumps(request))} sh -ec {shlex.quote(script)}"
-
-
 def lent_to(process):
     return json.loads(process.said[0])["devices"]
 
@@ -55,39 +47,15 @@ def test_vclust_asks_for_the_gres_and_the_vm_drives_its_disk(host):
 
 def test_a_job_gets_the_device_that_slurm_has_allocated_though_another_is_free(host):
     other = host.start("alice", "srun --gres=disk:1 sh -c 'echo ready; exec cat'")
-    job = host.start("bob", step("--gres=disk:1", f": <>{host.node_of(DISKS[1])}; {SHOW}"))
+    job = host.start("bob", step("disk", "--gres=disk:1", f": <>{host.node_of(DISKS[1])}; {SHOW}"))
     assert lent_to(job) == [[[DISKS[1]]]]
     assert [host.state()[it] for it in DISKS] == ["nvme", LENT.format("bob")]
     for process in (job, other):
         process.communicate()
 
 
-def test_a_job_gets_no_more_than_its_gres_whatever_it_says(host):
-    error = host.sh("bob", step("--gres=disk:1", vms=2), 1).stderr
-    assert "need 2 `disk` devices, and Slurm has given the job 1" in error
-    variables = "SLURM_JOB_GRES=disk:2 SLURM_STEP_GRES=disk:2 SLURM_JOB_GPUS=0,1"
-    assert "has given the job 0" in host.sh("bob", f"{variables} {step('')}", 1).stderr
-    line = "\n     Nodes=n1 CPU_IDs=0 Mem=512 GRES=disk:2(IDX:0-1)\n"
-    for text, said in ((line, "given the job 0"), (f"\n   JOB_GRES=disk:2{line}", "there twice")):
-        assert said in host.sh("bob", step(f"--job-name={shlex.quote(text)}"), 1).stderr
-    assert host.state() == host.at_rest
-
-
-def test_tasks_of_an_array_get_a_device_each(host):
-    task = "cat $VCLUST_HANDOVER >task$SLURM_ARRAY_TASK_ID; cat go$SLURM_ARRAY_TASK_ID"
-    script = step("", task, cluster="NEW").replace("NEW", "'$(cat /proc/sys/kernel/random/uuid)'")
-    submit = f"sbatch -Q --array=0-1 --gres=disk:1 --wrap={shlex.quote(script)}"
-    wait = "until [ -s task0 -a -s task1 ]; do grep error slurm-*.out && exit 1; sleep 1; done"
-    said = host.out(
-        "alice", f"mkfifo go0 go1; {submit}; {wait}; cat task0; echo; cat task1; : >go0; : >go1"
-    )
-    assert sorted(json.loads(it)["devices"] for it in said.splitlines()) == [
-        [[[it]]] for it in DISKS
-    ]
-
-
 def test_the_epilog_returns_the_device_of_a_killed_slurmstepd(host):
-    job = host.start("alice", step("--gres=disk:1", f"echo $PPID; {SHOW}"))
+    job = host.start("alice", step("disk", "--gres=disk:1", f"echo $PPID; {SHOW}"))
     assert host.state()[DISKS[0]] == LENT.format("alice")
     host.sh("root", f"kill -KILL {job.said[0]}")
     job.communicate()
