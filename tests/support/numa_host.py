@@ -14,10 +14,7 @@ _ENVIRONMENT = (
 )
 _CONFIG = "nat: false\nboot-timeout: 900\netcd-idle-time: 900\n"
 _CALM_ETCD = '#!/bin/sh\nexec etcd "$@" --heartbeat-interval=1000 --election-timeout=5000'
-_TEMPLATES = """
-bare: {image: bare, cloud-init: no, memory: 128}
-bound: {inherits: tiny, bind-vcpus: true}
-"""
+_TEMPLATES = "bare: {image: bare, cloud-init: no, memory: 128}"
 # For each QEMU: the CPUs of its main thread and of each virtual CPU, and its guest's memory.
 _LOOK = r"""
 import json, os, re, subprocess, psutil

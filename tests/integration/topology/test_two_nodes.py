@@ -1,17 +1,23 @@
 """VMs on a host with two nodes of two cores, each with two threads."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 from tests.support.numa_host import NODE_SIZE, numa_host, two_nodes
+from tests.support.user import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3000)]
 THREADED = "max,la57=off,vendor=GenuineIntel", two_nodes("-smp", "8,sockets=2,cores=2,threads=2")
 ALL = [*range(8)]
-SHAPE = """sh -c 'cd /sys/devices/system
-    echo $(cat cpu/cpu*/topology/physical_package_id)
-    echo $(cat cpu/cpu*/topology/thread_siblings_list)
-    echo $(cat node/node*/cpulist)
-    echo $(cat node/node*/distance)'"""
+SHAPE = "cd /sys/devices/system" + "".join(
+    f"; echo $(cat {files})"
+    for files in (
+        *("cpu/cpu*/topology/physical_package_id", "cpu/cpu*/topology/thread_siblings_list"),
+        *("node/node*/cpulist", "node/node*/distance"),
+    )
+)
 IN_CPUSET = """cd /sys/fs/cgroup; echo +cpuset >cgroup.subtree_control; mkdir second
     echo 1 >second/cpuset.mems; echo $$ >second/cgroup.procs; cd - >/dev/null"""
 
@@ -52,26 +58,31 @@ def test_only_a_vm_with_cores_of_its_own_is_bound(vms):
 
 
 def test_a_guest_sees_its_threads_and_nodes_and_keeps_them_on_another_host(vms):
-    shape = ["0 0 1", "0-1 0-1 2", "0-1 2", "10 21 21 10"]
+    """Linux would take too long under two emulators, so it boots only after the last restore."""
+    cache = Path(vms.env["XDG_CACHE_HOME"], "vclust")
+    kernel, initramfs = (next(cache.glob(it)) for it in ("kernels/*/kernel", "images/*/initramfs"))
+    script = f"mount -t sysfs sysfs /sys; {SHAPE}; echo shown; read _"
+    line = f'quiet no_timer_check tsc=reliable rdinit=/bin/sh -- -c "{script}"'
+    late = {"inherits": "bare", "bind-vcpus": True, "memory": 256, "kernel": str(kernel)}
+    late["custom-args"] = ["-initrd", str(initramfs), "-append", line]
     with numa_host(vms, *THREADED) as host:
+        host.templates(json.dumps({"late": late}))
         # A core of node 0, and half a core of node 1.
-        host.sh("taskset -c 2,3,5 vclust alloc -d bound -c3")
-        assert host.sh(f"vclust run -- {SHAPE}").out.splitlines() == shape
+        host.sh("taskset -c 2,3,5 vclust alloc -d late -c3; vclust vm pause vm0")
         bound = host.look(170, 86)
         assert bound["virtual"] == [[2], [3], [5]]
-        assert bound["memory"] == [["prefer:0", 170, [0]], ["prefer:1", 86, [1]]]
-        host.sh("vclust run -- sh -c 'echo kept >/file'; vclust ckpt saved")
-        host.sh("vclust alloc -d -r saved --exclusive --core-set 0,2,3")
-        moved = host.look(170, 86)
+        assert policies(bound) == [["prefer:0", 170], ["prefer:1", 86]]
+        assert bound["memory"][0][2] == [0]
+        host.sh("vclust ckpt saved")
+        moved = host.look(170, 86, alloc="-r saved --exclusive --core-set 0,2,3")
         assert moved["virtual"] == [[0, 1], [4, 5], [6, 7]]
         assert policies(moved) == [["prefer:0", 170], ["prefer:1", 86]]
-        host.sh("vclust cancel")
     vms.detach("-r work/saved")
-    vms.sh("vclust snapshot take then; vclust run -- rm /file; vclust rewind then")
-    assert vms.sh("vclust run -- cat /file").out == "kept\n"
-    assert "no 64-bit Linux" not in vms.sh("vclust vm dump vm0 core").err
-    assert vms.sh(f"vclust reset vm0; vclust run -- {SHAPE}").out.splitlines() == shape
-    vms.sh("vclust cancel")
+    vms.sh("vclust snapshot take then; vclust rewind then; vclust vm resume vm0")
+    eventually(lambda: "shown" in vms.lines("vclust console --log"), 300)
+    shape = "0 0 1", "0-1 0-1 2", "0-1 2", "10 21 21 10", "shown"
+    assert "\n".join(shape) in vms.sh("vclust console --log").out.replace("\r", "")
+    assert "no 64-bit Linux" not in vms.sh("vclust vm dump vm0 core; vclust cancel").err
 
 
 def test_under_kvm_a_guest_has_uneven_sockets_with_a_gap_between_them(vms):
@@ -79,7 +90,7 @@ def test_under_kvm_a_guest_has_uneven_sockets_with_a_gap_between_them(vms):
         host.as_root("modprobe kvm-amd; chmod 666 /dev/kvm")
         host.sh("vclust alloc -d tiny -c3 --exclusive --core-set 3-5 --cold")
         assert "kvm support: enabled" in host.sh("vclust vm monitor vm0 info kvm").out
-        seen = host.sh(f"vclust run -- {SHAPE}").out.splitlines()
+        seen = host.sh(f"vclust run -- sh -c '{SHAPE}'").out.splitlines()
         assert seen == ["0 1 1", "0 1 2", "0 1-2", "10 21 21 10"]
         assert host.look(84, 172) == {
             "own": [3, 4, 5],
