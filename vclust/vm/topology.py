@@ -94,7 +94,9 @@ def mirrored(places: Sequence[Place], memory: int, host: HostMemory, is_emulated
     )
     exact = Topology(sockets, nodes)
     # An emulated CPU gets no interrupts if an address below its own is unused.
-    if exact.apic_ids[-1] < (len(places) if is_emulated else _MOST_APIC_IDS):
+    # Under KVM, only the gaps that -smp itself leaves are known to work.
+    is_even = len(places) == len(sockets) * exact.most_cores * exact.most_threads
+    if exact.apic_ids[-1] < (_MOST_APIC_IDS if is_even and not is_emulated else len(places)):
         return exact
     return Topology(_without_gaps(sockets), nodes)
 

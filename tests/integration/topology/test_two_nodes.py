@@ -83,18 +83,3 @@ def test_a_guest_sees_its_threads_and_nodes_and_keeps_them_on_another_host(vms):
     shape = "0 0 1", "0-1 0-1 2", "0-1 2", "10 21 21 10", "shown"
     assert "\n".join(shape) in vms.sh("vclust console --log").out.replace("\r", "")
     assert "no 64-bit Linux" not in vms.sh("vclust vm dump vm0 core; vclust cancel").err
-
-
-def test_under_kvm_a_guest_has_uneven_sockets_with_a_gap_between_them(vms):
-    with numa_host(vms, "max,la57=off", two_nodes("-smp", "8,sockets=2")) as host:
-        host.as_root("modprobe kvm-amd; chmod 666 /dev/kvm")
-        host.sh("vclust alloc -d tiny -c3 --exclusive --core-set 3-5 --cold")
-        assert "kvm support: enabled" in host.sh("vclust vm monitor vm0 info kvm").out
-        seen = host.sh(f"vclust run -- sh -c '{SHAPE}'").out.splitlines()
-        assert seen == ["0 1 1", "0 1 2", "0 1-2", "10 21 21 10"]
-        assert host.look(84, 172) == {
-            "own": [3, 4, 5],
-            "virtual": [[3], [4], [5]],
-            "memory": [["prefer:0", 84, [0]], ["prefer:1", 172, [1]]],
-        }
-        host.sh("vclust cancel")
