@@ -67,10 +67,14 @@ class Topology(Struct, frozen=True):
         return max(max(socket.threads) for socket in self.sockets)
 
     @property
-    def apic_ids(self) -> list[int]:
-        """The CPUs' addresses, which leave room for a power of two of threads and of cores."""
+    def last_possible(self) -> Cpu:
+        """QEMU has room for equal sockets of equal cores, whether or not those CPUs are there."""
+        return Cpu(len(self.sockets) - 1, self.most_cores - 1, self.most_threads - 1)
+
+    def apic_id(self, cpu: Cpu) -> int:
+        """A CPU's address, which leaves room for a power of two of threads and of cores."""
         cores, threads = (1 << (it - 1).bit_length() for it in (self.most_cores, self.most_threads))
-        return [(cpu.socket * cores + cpu.core) * threads + cpu.thread for cpu in self.cpus]
+        return (cpu.socket * cores + cpu.core) * threads + cpu.thread
 
 
 class HostMemory(NamedTuple):
@@ -96,7 +100,9 @@ def mirrored(places: Sequence[Place], memory: int, host: HostMemory, is_emulated
     # An emulated CPU gets no interrupts if an address below its own is unused.
     # Under KVM, only the gaps that -smp itself leaves are known to work.
     is_even = len(places) == len(sockets) * exact.most_cores * exact.most_threads
-    if exact.apic_ids[-1] < (_MOST_APIC_IDS if is_even and not is_emulated else len(places)):
+    has_gaps = exact.apic_id(exact.cpus[-1]) >= len(places)
+    fits = exact.apic_id(exact.last_possible) < _MOST_APIC_IDS
+    if fits and (not has_gaps or (is_even and not is_emulated)):
         return exact
     return Topology(_without_gaps(sockets), nodes)
 

@@ -38,7 +38,7 @@ def test_only_a_vm_with_cores_of_its_own_is_bound(vms):
         shared = host.look(128, alloc="bare -c3")
         assert shared["virtual"] == [ALL] * 3 and policies(shared) == [["default", 128]]
         free = host.look(128, alloc="free -c2 --exclusive")
-        assert free["virtual"] == [ALL[:4]] * 2 and policies(free) == [["default", 128]]
+        assert free["virtual"] == [ALL[:4]] * 2 and policies(free) == [["prefer:0", 128]]
 
         uneven = host.look(84, 44, alloc="bare -c3 --exclusive")
         assert uneven["virtual"] == [[0, 1], [2, 3], [4, 5]]

@@ -46,7 +46,7 @@ def random_grant(rng, cores=(1, 2, 3, 6)):
 def test_a_guest_is_never_told_of_sharing_that_its_host_lacks(is_emulated):
     rng = random.Random(1)
     for _ in range(150):
-        places, host = random_grant(rng, (1, 2, 3, 6, 36))
+        places, host = random_grant(rng, (1, 2, 3, 6, 36, 64))
         found = mirrored(places, memory := rng.randrange(16384, 99999), host, is_emulated)
         pairs = list(zip(found.cpus, places, strict=True))
         groups = Counter(it.node for it in places), Counter(it.core for it in places)
@@ -56,7 +56,8 @@ def test_a_guest_is_never_told_of_sharing_that_its_host_lacks(is_emulated):
             seen = a.socket == b.socket, a[:2] == b[:2]
             real = at[:2] == to[:2], at.core == to.core
             assert seen == real if is_exact else seen[0] <= real[0] and seen[1] <= real[1]
-        assert found.apic_ids[-1] < (len(places) if is_emulated else 255)
+        assert found.apic_id(found.last_possible) < 255
+        assert not is_emulated or found.apic_id(found.cpus[-1]) < len(places)
         if len({it.node for it in places}) > 1:
             assert sum(it.size for it in found.nodes) == memory
             assert not any(it.size % 2 for it in found.nodes[:-1])
@@ -73,6 +74,13 @@ def test_memory_goes_by_cpus_unless_a_node_is_too_small(memory, room, sizes):
     found = mirrored(places, memory, host_memory(room, 8192), False)
     assert [node.size for node in found.nodes] == sizes
     assert [socket.node for socket in found.sockets] == [0, 0, 0, len(sizes) // 2]
+
+
+@pytest.mark.parametrize(("count", "cores", "sockets"), [(130, 64, 65), (192, 48, 2)])
+def test_absent_cpus_count_against_qemus_limit(count, cores, sockets):
+    places = [Place(0, it // 2 // cores, it // 2, (it,)) for it in range(count)]
+    found = mirrored(places, 4096, host_memory(8192), False)
+    assert (len(found.sockets), found.most_threads, len(found.cpus)) == (sockets, 2, count)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -132,6 +140,11 @@ def test_a_node_without_memory_joins_the_nearest_and_a_qemu_may_lack_binding(odd
     ]
     assert shaped(3).sockets == (Socket((1,), 0), Socket((1,), 1), Socket((1,), 1))
     assert shaped(7) is None
+
+
+def test_a_vm_that_is_not_pinned_prefers_the_one_node_of_its_cpus(odd_host):
+    assert CpuBinding(TINY.size, (1, 2), False).preferred_nodes(TINY) == {2}
+    assert CpuBinding(TINY.size, range(6), False).preferred_nodes(TINY) == set()
 
 
 def test_a_templates_own_cpus_and_memory_are_left_alone(odd_host):

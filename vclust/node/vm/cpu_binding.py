@@ -50,9 +50,13 @@ class CpuBinding:
 
     def preferred_nodes(self, spec: VmSpec) -> set[int]:
         """The host's nodes for all of a guest's memory, unless it has nodes of its own."""
-        if not spec.has_one_memory or not self._has_choice_of_nodes:
+        if not spec.has_one_memory or len(self._memory.sizes) < 2:
             return set()
-        return {place.node for place in self._guests_places[: self._size.cpus]}
+        if self._is_pinned:
+            return {place.node for place in self._guests_places[: self._size.cpus]}
+        # Threads that move between nodes are best served by the kernel's default: the local one.
+        nodes = {place.node for place in self._guests_places}
+        return nodes if len(nodes) == 1 else set()
 
     async def bind_threads(self, qemu: QemuProcess) -> None:
         """Give QEMU's own threads the first `emulator-cores`, and its virtual CPUs the rest."""
