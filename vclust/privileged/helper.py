@@ -126,7 +126,8 @@ class Helper:
             if not marker.notes.devices:
                 pools = load_resources(Trust(), demand.resource_set).devices
                 marker.save(devices=pci.lend(marker, self._caller.uid, pools, demand.vms[0]))
-            if marker.notes.origin and not marker.notes.memlock and self._caller.process.alive:
+            is_due = marker.notes.devices and marker.notes.origin and not marker.notes.memlock
+            if is_due and self._caller.process.alive:
                 marker.save(memlock=prlimit(self._caller.process.pid, RLIMIT_MEMLOCK))
                 pci.allow_locking(self._caller.process.pid, demand.memory)
         return marker.notes.devices

@@ -10,6 +10,7 @@ GROUPS = Path("/sys/kernel/iommu_groups")
 NODES = Path("/dev/vfio")  # one for each group that VFIO has
 VFIO = "vfio-pci"
 _BRIDGE = "0x0604"  # the class of those that stay the host's, as VFIO allows
+_GPU = "0x03"
 
 
 def driver_of(address: str) -> str:
@@ -42,3 +43,11 @@ def check_companions(address: str, pool: Pool) -> None:
         if driver := driver_of(other):
             hint = "An admin can list that in `companions`."
             raise UsageError(f"{shares}, which the host uses ({driver}).", hint)
+
+
+def check_for_slurm(address: str) -> None:
+    """A GPU's driver numbers its files anew when it gets one back, and Slurm goes by those."""
+    is_gpu = (DEVICES / address / "class").read_text().startswith(_GPU)
+    if is_gpu and (driver := driver_of(address)) not in ("", VFIO):
+        hint = f"An admin must keep it on {VFIO}, with its node in {NODES} as the GRES's `File`."
+        raise UsageError(f"{address} has the driver {driver}, so any job may be using it.", hint)

@@ -8,6 +8,7 @@ import os
 import resource
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
+from itertools import product
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 
@@ -40,19 +41,21 @@ def lend(borrower: Marker, uid: int, pools: Mapping[str, Pool], vm_count: int) -
 
 def allow_locking(pid: int, memory: int) -> None:
     """Let a process's QEMUs lock that many MiB each. VFIO locks all of a guest's memory."""
-    least, limits = (memory + _SPARE_MEMORY) << 20, resource.prlimit(pid, resource.RLIMIT_MEMLOCK)
+    most = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    least = min(memory << 20, most) + (_SPARE_MEMORY << 20)
+    limits = resource.prlimit(pid, resource.RLIMIT_MEMLOCK)
     soft, hard = (least if 0 <= limit < least else limit for limit in limits)
     resource.prlimit(pid, resource.RLIMIT_MEMLOCK, (soft, hard))
 
 
 def take_back() -> set[Path]:
     """Return each group whose job is over, if it can be. Name the jobs of those that cannot."""
-    left = set()
-    for found in filter(_is_due, peek_all(LOANS)):
+    left, due = set(), [*filter(_is_due, peek_all(LOANS))]
+    for step, found in product((_revoke, _restore), due):  # resets may outlast this helper
         try:
             with locked_marker(found.name, _SECONDS, LOANS) as loan:
                 if _is_due(loan):
-                    _restore(loan)
+                    step(loan)
         except (VclustError, OSError) as error:
             left.add(Path(found.notes.borrower))
             audit.refused(None, f"IOMMU group {found.name} stays out of use: {error}")
@@ -82,6 +85,8 @@ def _reserve(borrower: Marker, kind: str, pool: Pool, count: int) -> list[str]:
                 if loan.notes.borrower:
                     continue
                 iommu.check_companions(address, pool)
+                if pool.withheld:
+                    iommu.check_for_slurm(address)
                 with _alone_with(group):
                     drivers = {it: (driver_of(it), _override(it)) for it in iommu.members(group)}
                 loan.save(borrower=str(borrower.path), drivers=drivers)
@@ -110,12 +115,16 @@ def _grant(group: str, uid: int) -> list[str]:
         return list(loan.notes.drivers)
 
 
+def _revoke(loan: Marker) -> None:
+    with suppress(FileNotFoundError):
+        _give_node(loan.name, 0)
+
+
 def _restore(loan: Marker) -> None:
     """Undo as much of `_grant` as has been done, and as is not undone yet."""
     if loan.notes.writer and loan.notes.writer.alive:
         raise VclustError("a driver is still busy with it.")
-    with suppress(FileNotFoundError):
-        _give_node(loan.name, 0)
+    _revoke(loan)
     present = [it for it in iommu.members(loan.name) if it in loan.notes.drivers]
     with _alone_with(loan.name):  # else unbinding would wait for as long as the user likes
         for address in present:

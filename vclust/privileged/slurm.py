@@ -176,8 +176,8 @@ class StepHelper:
         pools = {kind: gres.allocated(kind, pool, given, count) for kind, pool in listed.items()}
         pci.take_back()
         marker.save(launcher=Handle.of(os.getppid()))  # the task, which becomes the node agent
-        lent = pci.lend(marker, who.uid, pools, count)
-        pci.allow_locking(os.getppid(), demand.memory)
+        if lent := pci.lend(marker, who.uid, pools, count):
+            pci.allow_locking(os.getppid(), demand.memory)
         return lent
 
     def _register(self, marker: Marker, step: str, job: Identity | None) -> None:

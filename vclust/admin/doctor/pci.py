@@ -51,6 +51,8 @@ def _device(
     group = iommu.group_of(address)
     if not _is_lent(group):
         iommu.check_companions(address, pool)
+    if site.spank_plugin:
+        iommu.check_for_slurm(address)
     if (first := groups.setdefault(group, address)) != address:
         outcome = "a job needs both to get either" if site.spank_plugin else "they count as one"
         detail = f"{first} and {address} are in one IOMMU group, so {outcome}"

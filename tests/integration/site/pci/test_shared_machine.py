@@ -127,6 +127,12 @@ def test_two_users_get_different_devices_and_cannot_free_each_others(host):
     jobs[0].communicate()
 
 
+def test_a_request_for_no_device_gets_no_locked_memory(host):
+    cluster = str(uuid.uuid4())
+    lines = create("disk", cluster, vms=[0]), "ulimit -l", ask("delete", cluster=cluster)
+    assert host.out("alice", "; ".join(lines)).splitlines()[1] == "8192"
+
+
 def test_of_users_who_ask_at_once_no_two_get_the_same_device(host):
     scripts = [(user, f"{create('disk')} || :; echo ready; cat") for user in ("alice", "bob") * 2]
     jobs = host.start_together(scripts)
