@@ -33,10 +33,10 @@ print(json.dumps({"own": own, "virtual": virtual, "memory": sorted(memory)}))
 """
 
 
-def two_nodes(*more):
-    """QEMU's arguments for CPUs 0-3 on node 0, and 4-7 on node 1, which is 21 away."""
+def two_nodes(*more, cpus_of_each=("0-3", "4-7")):
+    """QEMU's arguments for node 0, and for node 1, which is 21 away."""
     arguments = [*more]
-    for node, cpus in enumerate(("0-3", "4-7")):
+    for node, cpus in enumerate(cpus_of_each):
         arguments += ["-object", f"memory-backend-ram,id=m{node},size={NODE_SIZE}M"]
         arguments += ["-numa", f"node,cpus={cpus},memdev=m{node}"]
     return [*arguments, "-numa", "dist,src=0,dst=1,val=21"]

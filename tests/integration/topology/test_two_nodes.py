@@ -83,3 +83,19 @@ def test_a_guest_sees_its_threads_and_nodes_and_keeps_them_on_another_host(vms):
     shape = "0 0 1", "0-1 0-1 2", "0-1 2", "10 21 21 10", "shown"
     assert "\n".join(shape) in vms.sh("vclust console --log").out.replace("\r", "")
     assert "no 64-bit Linux" not in vms.sh("vclust vm dump vm0 core; vclust cancel").err
+
+
+def test_under_kvm_a_guest_boots_on_two_sockets_and_is_cloned(vms):
+    with numa_host(
+        vms, "max,la57=off", two_nodes("-smp", "2,sockets=2", cpus_of_each="01")
+    ) as host:
+        host.as_root("modprobe kvm-amd; chmod 666 /dev/kvm")
+        host.sh("vclust alloc -d tiny -c2 --mem-per-cpu 128M --exclusive")
+        assert "kvm support: enabled" in host.sh("vclust vm monitor vm0 info kvm").out
+        seen = host.sh(f"vclust run -- sh -c '{SHAPE}'").out.splitlines()
+        assert seen == ["0 1", "0 1", "0 1", "10 21 21 10"]
+        bound = host.look(128)
+        assert bound["virtual"] == [[0], [1]]
+        assert bound["memory"] == [["prefer:0", 128, [0]], ["prefer:1", 128, [1]]]
+        assert "-incoming" in host.as_root("cat /proc/$(pgrep qemu-system)/cmdline").out
+        host.sh("vclust cancel")
