@@ -20,11 +20,16 @@ PAIRS = 8
 DIRECT = "two QEMUs joined directly"
 # Each is a sitecustomize.py for a node agent. With the first, two QEMUs share one socket pair.
 _JOIN_DIRECTLY = """
-import socket, sys
+import os, socket, sys
 if "vclust.node" in sys.orig_argv:
     from vclust.network.forwarder import Forwarder
     ends = socket.socketpair()
-    Forwarder.connect = lambda self, rank, network=0: ends[rank].detach()
+
+    def connect(self, rank, network=0):
+        open(f"{os.path.dirname(__file__)}/joined-{rank}", "w").close()
+        return ends[rank].detach()
+
+    Forwarder.connect = connect
 """
 # With this one, it has a second switch, whose ports it sends to a socket beside that file.
 _LEND_PORTS = f"""
@@ -61,13 +66,16 @@ def _job(sh, arguments, hook=None):
 
 
 def _write_hook(directory, text):
-    directory.mkdir(0o755)
+    directory.mkdir()
+    directory.chmod(0o777)  # the lab's user leaves marks there
     (directory / "sitecustomize.py").write_text(text)
 
 
 def _iperf3(sh, bundle, iperf3, arguments, hook=None):
     def measure():
         with _job(sh, f"{arguments} tiny:2", hook) as job:
+            if hook:  # which fails if the QEMUs are on the switch after all
+                sh(f"rm {hook}/joined-0 {hook}/joined-1")
             sh(f"vclust cp -j {job} {bundle} 'vm[0-1]:/tmp/iperf3'")
             sh(f"vclust service start -j {job} -w vm1 iperf3 -- {iperf3} -s")
             listening = "until grep -qs ':1451 ' /proc/net/tcp /proc/net/tcp6; do sleep 0.1; done"

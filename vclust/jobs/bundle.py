@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..guest import wire
+from ..guest.command import Result
 from ..guest.wire import Kind
 from ..model.placement import Endpoint
 from ..protocol.carriers.pool import CarrierPool
@@ -67,12 +68,14 @@ async def _to_client(far: Stream, unfinished: set[int], client: asyncio.StreamWr
         if not client.is_closing():
             client.write(wire.frame(kind, rank, payload))
 
-    decoder = wire.Decoder(wire.MAX_REPLY)
-    with ignored(wire.ProtocolError):
+    decoder, loss = wire.Decoder(wire.MAX_REPLY), LOST_WITH_AGENT
+    try:
         while data := await far[0].read(wire.CHUNK):
             for kind, rank, payload in decoder.feed(memoryview(data)):
                 send(kind, rank, bytes(payload))
                 if kind is Kind.RESULT:
                     unfinished.discard(rank)
+    except (OSError, wire.ProtocolError) as error:
+        loss = Result.lost(f"is out of reach, as {error}")
     for rank in unfinished:
-        send(Kind.RESULT, rank, codec.encode(CommandEnded(LOST_WITH_AGENT)))
+        send(Kind.RESULT, rank, codec.encode(CommandEnded(loss)))

@@ -247,7 +247,7 @@ class Agents:
         except VclustError as error:
             self._hear(events.Failed(str(error)))
             return
-        self._order(Introductions(endpoints))
+        self._order(Introductions([it for it in endpoints if it.trunk_port]))
         self.links = Links(endpoints, allocation.placement, allocation.directory.path)
         self._unwatched = list(self._hosts)
         self.watch(most_own_links())  # the job's commands inherit the limit, so it is raised later

@@ -30,7 +30,7 @@ class Order(Message, frozen=True):
 class Introductions(Message, frozen=True):
     """The second line, once every agent is listening."""
 
-    endpoints: list[Endpoint]
+    endpoints: list[Endpoint]  # only those that take trunks, since every host gets this line
 
 
 class StopRanks(Message, frozen=True):

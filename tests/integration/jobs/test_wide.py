@@ -21,6 +21,9 @@ mkfifo in out; exec 3<>in; echo ready >&3
 vclust run -- cat <in >out & exec 4<out; head -$1 <&4 >/dev/null
 kill -TERM $!; wait $! || echo status $?
 vclust run -- vanish $(($1 - 1)) 2>&1 || echo status $?
+echo ready >&3; vclust run -- cat <in >out 2>errors & exec 4<out; head -$1 <&4 >/dev/null
+python -c "import psutil; psutil.Process($!).children()[0].kill()"
+kill -TERM $!; wait $! || :
 yes true | head -$1 >tasks; vclust task submit -W --from tasks >/dev/null
 """
 
@@ -61,4 +64,5 @@ def test_input_signals_losses_and_tasks_pass_through_several_carriers(user):
     assert f"vm{hosts - 1}: " in said[2]
     assert "lost, with its node agent" in said[2]
     assert said[3] == "status 125"
+    assert "that carried its connection has ended" in (user.home / "errors").read_text()
     assert json.loads((user.home / "counts.json").read_text())["notes"] == 2 * hosts

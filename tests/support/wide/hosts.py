@@ -147,8 +147,14 @@ class Host:
             await self.trunks.accept(stream, greeting)
 
 
+async def orders():
+    async for text in lines_of(await read_pipe(sys.stdin.buffer)):
+        counts["orders"] += 1
+        yield text
+
+
 async def live():
-    lines = lines_of(await read_pipe(sys.stdin.buffer))
+    lines = orders()
     order = envelope.read(await anext(lines), messages.Order)
     placement, job_dir = Placement.from_runs(order.placement), Path(order.job.job_dir)
     server, client = (tls.context(job_dir, server=it) for it in (True, False))
@@ -157,7 +163,7 @@ async def live():
         hosts.append(Host(rank, placement, layout, server))
         tell(events.Listening(hosts[-1].endpoint, (slot.cores,)))
     introduced = envelope.read(await anext(lines), messages.Introductions).endpoints
-    counts["orders"], endpoints = 2, {it.host: it for it in introduced}
+    endpoints = {it.host: it for it in introduced}
     for host in hosts:
         await host.trunks.link(client, endpoints)
         tell(events.Linked(host.name))
@@ -166,7 +172,7 @@ async def live():
         tell(events.VmChanged(rank, VmState.RUNNING, count=1))
         await asyncio.sleep(0.001)  # guests are ready one by one, and each wakes the launcher
     async for _ in lines:
-        counts["orders"] += 1
+        pass
     Path("counts.json").write_text(json.dumps(counts))
     os._exit(0)
 

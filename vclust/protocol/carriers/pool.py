@@ -14,6 +14,7 @@ from ..peer import Stream
 from .packets import Destination, Kind, received, send
 
 _OWN_FILES = 32  # of a carrier
+_ENDED = "the process here that carried its connection has ended"
 _Answer = tuple[Kind, bytes]
 
 
@@ -118,4 +119,6 @@ class _Carrier:
         self.has_ended = True
         self._writer.close()
         while self._connections:
-            self._connections.popitem()[1].hear(Kind.FAILED, b"vclust's carrier process has ended")
+            it = self._connections.popitem()[1]
+            it.reader.set_exception(OSError(_ENDED))
+            it.hear(Kind.FAILED, _ENDED.encode())
