@@ -33,10 +33,12 @@ from vclust.node import control, messages
 from vclust.node.clients import ClientServer
 from vclust.protocol import envelope, events, tls
 from vclust.protocol.peer import Peer
-from vclust.system.loop import in_background, lines_of, read_pipe
+from vclust.system.loop import in_background, lines_of, read_pipe, within
 from vclust.system.resources import allow_many_files
 
 counts = Counter()
+# All hosts share one thread, where a thousand handshakes at once would miss their deadlines.
+pings_at_once = asyncio.Semaphore(32)
 
 
 def tell(event):
@@ -51,7 +53,7 @@ class Guest(Inlet):
 
     def __init__(self, switch, rank):
         super().__init__(switch, rank)
-        self._pings = []
+        self._answered = asyncio.Event()
         switch.of_rank[rank] = self
         switch.ports.add(self)
 
@@ -65,9 +67,7 @@ class Guest(Inlet):
                 channel.attach(_Cat(channel), 0, 1)
                 return
             case ["ping"]:
-                self._pings.append(channel)
-                following = (self.sender + 1) % len(self._switch.mesh.layout.hosts)
-                self.feed(arp(ARP_REQUEST, self.sender, following))
+                in_background(self._ping(channel))
                 return
             case ["vanish", rank] if int(rank) == self.sender:
                 with socket.socket(fileno=os.dup(channel._client._fd)) as connection:
@@ -78,6 +78,14 @@ class Guest(Inlet):
             case ["hostname"]:
                 channel.from_guest(Kind.STDOUT, b"n%d\n" % self.sender)
         channel.finish(Result(EXITED, 0))
+
+    async def _ping(self, channel):
+        async with pings_at_once:
+            self._answered.clear()
+            following = (self.sender + 1) % len(self._switch.mesh.layout.hosts)
+            self.feed(arp(ARP_REQUEST, self.sender, following))
+            is_answered = await within(60, self._answered)
+        channel.finish(Result(EXITED, 0 if is_answered else 1))
 
     def send(self, sender, runs, more_room=0):
         own, answer = self.sender, partial(asyncio.get_running_loop().call_soon, self.feed)
@@ -90,7 +98,7 @@ class Guest(Inlet):
             elif frame == packet(sender, own, b"ping"):
                 answer(packet(own, sender, b"pong"))
             elif frame == packet(sender, own, b"pong"):
-                self._pings.pop().finish(Result(EXITED, 0))
+                self._answered.set()
 
 
 class _Cat:
