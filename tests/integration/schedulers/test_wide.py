@@ -81,6 +81,7 @@ def test_broadcasts_and_moved_addresses_cross_the_tree_and_a_blocked_port_is_nam
         return int(re.search(r"lladdr \S+:(\w+) ", entry)[1], 16) - 1
 
     with tiny_on(11) as (lab, hosts):
+        assert not any(it["net_sent_bytes"] for it in lab.json("vclust top --json"))
         run("vm[0-10]", "echo 0 >/proc/sys/net/ipv6/conf/eth0/disable_ipv6")
         received = "cat /sys/class/net/eth0/statistics/rx_packets"
         eventually(lambda: int(run("vm10", received)) >= 30, 60)
