@@ -33,10 +33,12 @@ from vclust.node import control, messages
 from vclust.node.clients import ClientServer
 from vclust.protocol import envelope, events, tls
 from vclust.protocol.peer import Peer
-from vclust.system.loop import in_background, lines_of, read_pipe
+from vclust.system.loop import in_background, lines_of, read_pipe, within
 from vclust.system.resources import allow_many_files
 
 counts = Counter()
+# All hosts share one thread, where a thousand handshakes at once would miss their deadlines.
+pings_at_once = asyncio.Semaphore(32)
 
 
 def tell(event):
@@ -51,7 +53,7 @@ class Guest(Inlet):
 
     def __init__(self, switch, rank):
         super().__init__(switch, rank)
-        self._pings = []
+        self._answered = asyncio.Event()
         switch.of_rank[rank] = self
         switch.ports.add(self)
 
@@ -65,9 +67,7 @@ class Guest(Inlet):
                 channel.attach(_Cat(channel), 0, 1)
                 return
             case ["ping"]:
-                self._pings.append(channel)
-                following = (self.sender + 1) % len(self._switch.mesh.layout.hosts)
-                self.feed(arp(ARP_REQUEST, self.sender, following))
+                in_background(self._ping(channel))
                 return
             case ["vanish", rank] if int(rank) == self.sender:
                 with socket.socket(fileno=os.dup(channel._client._fd)) as connection:
@@ -78,6 +78,14 @@ class Guest(Inlet):
             case ["hostname"]:
                 channel.from_guest(Kind.STDOUT, b"n%d\n" % self.sender)
         channel.finish(Result(EXITED, 0))
+
+    async def _ping(self, channel):
+        async with pings_at_once:
+            self._answered.clear()
+            following = (self.sender + 1) % len(self._switch.mesh.layout.hosts)
+            self.feed(arp(ARP_REQUEST, self.sender, following))
+            is_answered = await within(60, self._answered)
+        channel.finish(Result(EXITED, 0 if is_answered else 1))
 
     def send(self, sender, runs, more_room=0):
         own, answer = self.sender, partial(asyncio.get_running_loop().call_soon, self.feed)
@@ -90,7 +98,7 @@ class Guest(Inlet):
             elif frame == packet(sender, own, b"ping"):
                 answer(packet(own, sender, b"pong"))
             elif frame == packet(sender, own, b"pong"):
-                self._pings.pop().finish(Result(EXITED, 0))
+                self._answered.set()
 
 
 class _Cat:
@@ -147,8 +155,14 @@ class Host:
             await self.trunks.accept(stream, greeting)
 
 
+async def orders():
+    async for text in lines_of(await read_pipe(sys.stdin.buffer)):
+        counts["orders"] += 1
+        yield text
+
+
 async def live():
-    lines = lines_of(await read_pipe(sys.stdin.buffer))
+    lines = orders()
     order = envelope.read(await anext(lines), messages.Order)
     placement, job_dir = Placement.from_runs(order.placement), Path(order.job.job_dir)
     server, client = (tls.context(job_dir, server=it) for it in (True, False))
@@ -157,7 +171,7 @@ async def live():
         hosts.append(Host(rank, placement, layout, server))
         tell(events.Listening(hosts[-1].endpoint, (slot.cores,)))
     introduced = envelope.read(await anext(lines), messages.Introductions).endpoints
-    counts["orders"], endpoints = 2, {it.host: it for it in introduced}
+    endpoints = {it.host: it for it in introduced}
     for host in hosts:
         await host.trunks.link(client, endpoints)
         tell(events.Linked(host.name))
@@ -166,7 +180,7 @@ async def live():
         tell(events.VmChanged(rank, VmState.RUNNING, count=1))
         await asyncio.sleep(0.001)  # guests are ready one by one, and each wakes the launcher
     async for _ in lines:
-        counts["orders"] += 1
+        pass
     Path("counts.json").write_text(json.dumps(counts))
     os._exit(0)
 
