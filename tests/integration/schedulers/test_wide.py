@@ -75,6 +75,13 @@ def test_broadcasts_and_moved_addresses_cross_the_tree_and_a_blocked_port_is_nam
     def run(vms, script, status=0):
         return lab.out(f"vclust run -w {vms} -- sh -c '{script}'", status=status)
 
+    def has_all_chatter_arrived():
+        vms = lab.json("vclust top --json")
+        sent = [it["net_sent_bytes"] for it in vms]
+        return all(sent) and [it["net_received_bytes"] for it in vms] == [
+            sum(sent) - own for own in sent
+        ]
+
     def who_has(address):
         """The rank that vm2 reaches there."""
         entry = run("vm2", f"ping -c1 -W60 {address} >/dev/null && ip neigh show {address}")
@@ -83,8 +90,7 @@ def test_broadcasts_and_moved_addresses_cross_the_tree_and_a_blocked_port_is_nam
     with tiny_on(11) as (lab, hosts):
         assert not any(it["net_sent_bytes"] for it in lab.json("vclust top --json"))
         run("vm[0-10]", "echo 0 >/proc/sys/net/ipv6/conf/eth0/disable_ipv6")
-        received = "cat /sys/class/net/eth0/statistics/rx_packets"
-        eventually(lambda: int(run("vm10", received)) >= 30, 60)
+        eventually(has_all_chatter_arrived, 120)
         assert trunk_count(lab, hosts) == len(hosts)
 
         for rank in (9, 10):
