@@ -71,10 +71,10 @@ class NumaHost:
 
 
 @contextmanager
-def numa_host(user, cpu_model, arguments):
+def numa_host(user, cpu_model, arguments, threads="single"):
     with_9p(user)
-    # One thread runs all CPUs, which on a busy machine would otherwise spin for each other.
-    wrap_qemu(user, before='set -- "${@/tb-size=32/tb-size=512,thread=single}"')
+    # With a thread each, CPUs that outnumber the machine's would spin for each other.
+    wrap_qemu(user, before=f'set -- "${{@/tb-size=32/tb-size=512,thread={threads}}}"')
     user.sh("sed -i 1s/sh/bash/ qemu")
     outer = {"inherits": "hostfs", "cpus": 8, "memory": 2 * NODE_SIZE, "cpu-model": cpu_model}
     templates(user, json.dumps({"outer": outer | {"custom-args": arguments}}))

@@ -86,9 +86,10 @@ def test_a_guest_sees_its_threads_and_nodes_and_keeps_them_on_another_host(vms):
 
 
 def test_under_kvm_a_guest_boots_on_two_sockets_and_is_cloned(vms):
-    with numa_host(
-        vms, "max,la57=off", two_nodes("-smp", "2,sockets=2", cpus_of_each="01")
-    ) as host:
+    """support/real/qemu.sh says why the host's CPU lacks those features."""
+    model = "max," + ",".join(f"{it}=off" for it in ("la57", "xsave", "avx", "avx2", "cx16", "pku"))
+    shape = two_nodes("-smp", "2,sockets=2", cpus_of_each="01")
+    with numa_host(vms, model, shape, threads="multi") as host:
         host.as_root("modprobe kvm-amd; chmod 666 /dev/kvm")
         host.sh("vclust alloc -d tiny -c2 --mem-per-cpu 128M --exclusive")
         assert "kvm support: enabled" in host.sh("vclust vm monitor vm0 info kvm").out

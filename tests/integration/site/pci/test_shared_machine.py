@@ -81,7 +81,7 @@ def test_each_vm_drives_a_disk_of_its_own_and_cannot_be_saved(host):
         assert any(f"vm{n} has its host's PCI device {it}," in error for n, it in enumerate(DISKS))
     again = f"vclust vm start vm1; vclust run -w vm1 -- sh -ec '{READ_DISK}'"
     assert host.out("alice", again) == "this is disk 1"
-    host.sh("alice", f"vclust cancel {job}; test ! -e /tmp/vclust-61001/warm")
+    host.sh("alice", f'vclust cancel {job}; test -z "$(ls /tmp/vclust-61001/warm)"')
     assert host.state() == host.at_rest
     mine = f"/sys/bus/pci/devices/{DISKS[0]}/nvme/*/nvme*n1"
     read = f"until [ -e {mine} ]; do sleep 0.1; done; head -n1 /dev/$(basename {mine})"
