@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from ..guest.link import Outbox
 from ..guest.loop import Reactor
+from ..guest.setup.network import BLANK, mac
 from .frames import ETHERNET_HEADER, LENGTH, MAX_FRAME
 
 if TYPE_CHECKING:
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
 MAX_QUEUED = 1 << 20
 MOST_READ, _LEAST_READ = 1 << 17, 1 << 11
 _MAX_ADDRESSES = 1 << 17
-_ARP = 0x0806
+_ARP, _RARP = 0x0806, 0x8035
+_BLANK = mac(BLANK)[-2:]
 _HEAD = LENGTH + ETHERNET_HEADER
 _length_at = struct.Struct(">I").unpack_from
 _fields_of = struct.Struct(">4x6s6sH").unpack  # a head's destination, source and type
@@ -75,6 +77,9 @@ class Inlet:
                 break
             if size >= ETHERNET_HEADER and self._era == switch.era:
                 destination, source, kind = _fields_of(head := data[start : start + _HEAD])
+                if kind == _RARP and source.endswith(_BLANK):  # QEMU announces each clone so
+                    start = end
+                    continue
                 step = end - start
                 while kind != _ARP and data.startswith(head, end) and end + step <= last:
                     end += step

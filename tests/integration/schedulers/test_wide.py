@@ -77,7 +77,9 @@ def test_broadcasts_and_moved_addresses_cross_the_tree_and_a_blocked_port_is_nam
 
     def has_all_chatter_arrived():
         vms = lab.json("vclust top --json")
-        sent = [it["net_sent_bytes"] for it in vms]
+        sent = [
+            it["net_sent_bytes"] - old["net_sent_bytes"] for it, old in zip(vms, fresh, strict=True)
+        ]
         return all(sent) and [it["net_received_bytes"] for it in vms] == [
             sum(sent) - own for own in sent
         ]
@@ -88,7 +90,8 @@ def test_broadcasts_and_moved_addresses_cross_the_tree_and_a_blocked_port_is_nam
         return int(re.search(r"lladdr \S+:(\w+) ", entry)[1], 16) - 1
 
     with tiny_on(11) as (lab, hosts):
-        assert not any(it["net_sent_bytes"] for it in lab.json("vclust top --json"))
+        fresh = lab.json("vclust top --json")
+        assert not any(it["net_received_bytes"] for it in fresh)
         run("vm[0-10]", "echo 0 >/proc/sys/net/ipv6/conf/eth0/disable_ipv6")
         eventually(has_all_chatter_arrived, 120)
         assert trunk_count(lab, hosts) == len(hosts)

@@ -14,7 +14,7 @@ from tests.support.ethernet import (
     solicitation,
 )
 from tests.support.switches import Guest, Hosts
-from vclust.guest.setup.network import mac
+from vclust.guest.setup.network import BLANK, mac
 from vclust.model.placement import Placement, Slot
 from vclust.model.stack.roster import Link, Member, Roster
 from vclust.network import mesh
@@ -38,6 +38,12 @@ def all_but(rank):
 @pytest.fixture
 def hosts():
     return spread(COUNT)
+
+
+def test_a_clones_announcement_of_its_blank_address_goes_nowhere():
+    hosts = Hosts(["a", "a", "b"])
+    assert hosts.send(0, ethernet(EVERYONE, mac(BLANK), 0x8035, b"")) == set()
+    assert hosts.send(0, ethernet(EVERYONE, mac(0), 0x8035, b"")) == {1, 2}
 
 
 def test_the_chatter_of_every_guest_reaches_each_other_once_through_a_tree():

@@ -318,8 +318,8 @@ class QemuProcess:
     async def _incoming(self, without_memory: bool) -> AsyncIterator[socket.socket]:
         """The stream to write a VM's state to."""
         await self.connect()
-        if without_memory:  # or each clone would broadcast its blank address to all hosts
-            await self.execute("migrate-set-parameters", **{"announce-rounds": 0})
+        if without_memory:  # later rounds would go to all hosts. With none, a reset crashes QEMU
+            await self.execute("migrate-set-parameters", **{"announce-rounds": 1})
         with await self._migration_stream(without_memory) as stream:
             await self.execute("migrate-incoming", uri="fd:state")
             with ignored(OSError):  # QEMU has given up, and says why
