@@ -111,7 +111,8 @@ async def three_ports():
     for rank in range(3):
         ours, theirs = socket.socketpair()
         theirs.setblocking(False)
-        ends.append((switch.plug(ours.detach(), rank), theirs))
+        switch.plug(ours.detach(), rank)
+        ends.append((switch.of_rank[rank], theirs))
     return asyncio.get_running_loop(), *zip(*ends, strict=True)
 
 

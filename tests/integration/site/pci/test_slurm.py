@@ -57,7 +57,7 @@ def test_a_job_gets_the_device_that_slurm_has_allocated_though_another_is_free(h
 def test_the_epilog_returns_the_device_of_a_killed_slurmstepd(host):
     job = host.start("alice", step("disk", "--gres=disk:1", f"echo $PPID; {SHOW}"))
     assert host.state()[DISKS[0]] == LENT.format("alice")
-    host.sh("root", f"kill -KILL {job.said[0]}")
+    host.sh("root", f"kill -KILL {job.said[0]}; scancel {job.said[-1]}")  # srun would wait on
     job.communicate()
 
 
