@@ -4,6 +4,7 @@ import json
 import signal
 import socket
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 from ...config.settings import Settings
@@ -47,7 +48,8 @@ class PrivateServer:
     def _start_supervisor(self, path: Path) -> socket.socket | None:
         times = self._settings.etcd_idle_time, self._start_seconds
         arguments = [find_etcd(self._settings), *map(str, times)]
-        with sockets.listen(path) as listener:
+        with sockets.listen(path) as listener, ExitStack() as undo:
+            undo.callback(path.unlink)
             hold = sockets.connect(path)
             command = spawn.light_module("vclust.keystore.server.supervisor")
             # It inherits the mask, so that a TERM waits until it can remove its socket.
@@ -62,6 +64,7 @@ class PrivateServer:
                 )
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            undo.pop_all()
         spawn.reap_later(supervisor)
         return hold
 
