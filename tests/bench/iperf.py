@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tests.support.lab.driver import Driver
 from tests.support.lab.software import prepare
+from tests.support.user import eventually
 from vclust.network.forwarder import Forwarder
 
 from .rows import VCLUST, Row, command, medians
@@ -101,7 +102,10 @@ def on_two_hosts(runs):
         lab.sh("mkdir -p .config/vclust && echo 'nat: false' >.config/vclust/config.yaml")
         _write_hook(lab.home / "direct", _JOIN_DIRECTLY)
         tools = lab.out, "iperf3-files", bundle_iperf3(lab.home / "iperf3-files")
-        direct = _iperf3(*tools, "-N1", "/home/alice/direct")
+        # Both nodes begin with the machine's first CPU. This leaves b's VM the second.
+        blocker = lab.out("sbatch --parsable -w b --mem=1M -o /dev/null --wrap 'sleep 1d'")
+        eventually(lambda: lab.slurm(blocker, "State") == "RUNNING")
+        direct = _iperf3(*tools, "-N1 --nodelist=a", "/home/alice/direct")
         rate, base = medians(runs, _iperf3(*tools, "-N2"), direct)
     return [Row("  on two hosts", rate, "Mbit/s", DIRECT, base, at_least=0.6)]
 

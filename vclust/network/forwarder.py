@@ -8,7 +8,6 @@ import asyncio
 import select
 import selectors
 import socket
-import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -29,7 +28,6 @@ if TYPE_CHECKING:
     from .trunks import Trunks
 
 T = TypeVar("T")
-_TURN_SECONDS = 0.0002
 _SELECT_LIMIT = 1024  # on the numbers of descriptors
 
 
@@ -55,8 +53,6 @@ class Forwarder:
         self._trunks: Trunks | None = None  # if a network spans hosts
         self._captures: dict[int, CaptureBuffer] = {}
         self._version = self._restarts = 0
-        # While frames flow, the main loop waits that long for the GIL after each system call.
-        sys.setswitchinterval(_TURN_SECONDS)
         threading.Thread(target=self._loop.run_forever, name="network", daemon=True).start()
 
     @property
