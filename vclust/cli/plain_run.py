@@ -3,6 +3,7 @@
 Loading click would take a third of its time. Every other form of `run` goes through click.
 """
 
+import sys
 from typing import NamedTuple
 
 
@@ -24,7 +25,18 @@ def recognise(arguments: list[str]) -> PlainRun | None:
     return PlainRun(dict(given).get("-j"), targets, arguments[end + 1 :])
 
 
+def _load_msgspec_alone() -> None:
+    """It needs no typing_extensions, but loads one that it finds, in an eighth of `run`'s time."""
+    if (name := "typing_extensions") not in sys.modules:
+        sys.modules[name] = None  # type: ignore[assignment]
+        try:
+            import msgspec  # noqa: F401
+        finally:
+            del sys.modules[name]
+
+
 def carry_out(plain: PlainRun) -> int:
+    _load_msgspec_alone()
     from ..client.run.execution import with_caller
     from ..guest.command import Command
     from .running import run_in_job

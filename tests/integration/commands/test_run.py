@@ -235,7 +235,7 @@ def test_run_and_help_load_nothing_heavy(user):
         imports = user.sh(f"vclust {arguments}", env={"PYTHONPROFILEIMPORTTIME": "1"}).err
         loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
         assert "vclust.cli.main" in loaded
-        assert ("click" in loaded) == (arguments == "--help")
+        assert ("click" in loaded) == ("inspect" in loaded) == (arguments == "--help")
         assert not loaded & {"grpc", "etcd3", "yaml", "jsonschema", "asyncio", "psutil"}
     user.sh(f"vclust cancel {job}")
 
