@@ -8,7 +8,7 @@ from contextlib import closing
 
 from tests.support.lab.driver import Driver
 from tests.support.lab.software import prepare
-from vclust.batch.scheduled.placement import Share, place
+from vclust.batch.scheduled.placement import Share, in_blocks, place
 from vclust.model.placement import Placement, Run
 from vclust.model.request import Request
 from vclust.system.codec import decode, encode
@@ -110,7 +110,7 @@ def _placing(ranks):
     def measure():
         gc.collect()  # or one size pays for the garbage of the other
         begun = time.perf_counter()
-        placement = place(Request(f"tiny:{ranks}"), shares, [2] * len(shares))
+        placement = place(Request(f"tiny:{ranks}"), shares, in_blocks([2] * len(shares)))
         Placement.from_runs(decode(encode(placement.runs()), list[Run]))
         return 1000 * (time.perf_counter() - begun)
 

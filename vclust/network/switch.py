@@ -64,6 +64,7 @@ class Inlet:
         data = self._held + more
         batches: dict[Outlet, list[bytes]] = {}
         switch, start, last = self._switch, 0, len(data)
+        routed = None  # the last header, for which `ways` holds
         while last - start >= LENGTH:
             (size,) = _length_at(data, start)
             if size > MAX_FRAME:
@@ -71,12 +72,12 @@ class Inlet:
                     self._send(batches)
                 if not self._take_mark(size):
                     return False
-                start += LENGTH
+                start, routed = start + LENGTH, None
                 continue
             if (end := start + LENGTH + size) > last:
                 break
             if size >= ETHERNET_HEADER and self._era == switch.era:
-                destination, source, kind = _fields_of(head := data[start : start + _HEAD])
+                destination, source, kind = header = _fields_of(head := data[start : start + _HEAD])
                 if kind == _RARP and source.endswith(_BLANK):  # QEMU announces each clone so
                     start = end
                     continue
@@ -84,12 +85,12 @@ class Inlet:
                 while kind != _ARP and data.startswith(head, end) and end + step <= last:
                     end += step
                 run = data[start:end]
-                outlets = switch.route(self, destination, source, run if kind == _ARP else b"")
+                if header != routed or kind == _ARP:
+                    ways = switch.route(self, destination, source, run if kind == _ARP else b"")
+                    routed = header
                 if switch.captures:
                     switch.capture(self, run)
-                if switch.shaper:
-                    outlets = switch.shaper.intercept(self, run, outlets)
-                for outlet in outlets:
+                for outlet in switch.shaper.intercept(self, run, ways) if switch.shaper else ways:
                     batches.setdefault(outlet, []).append(run)
             start = end
         self._held = data[start:]
