@@ -98,11 +98,9 @@ def mirrored(places: Sequence[Place], memory: int, host: HostMemory, is_emulated
     )
     exact = Topology(sockets, nodes)
     # An emulated CPU gets no interrupts if an address below its own is unused.
-    # Under KVM, only the gaps that -smp itself leaves are known to work.
-    is_even = len(places) == len(sockets) * exact.most_cores * exact.most_threads
     has_gaps = exact.apic_id(exact.cpus[-1]) >= len(places)
     fits = exact.apic_id(exact.last_possible) < _MOST_APIC_IDS
-    if fits and (not has_gaps or (is_even and not is_emulated)):
+    if fits and not (has_gaps and is_emulated):
         return exact
     return Topology(_without_gaps(sockets), nodes)
 

@@ -85,18 +85,18 @@ def test_a_guest_sees_its_threads_and_nodes_and_keeps_them_on_another_host(vms):
     assert "no 64-bit Linux" not in vms.sh("vclust vm dump vm0 core; vclust cancel").err
 
 
-def test_under_kvm_a_guest_boots_on_two_sockets_and_is_cloned(vms):
+def test_under_kvm_a_guest_boots_on_uneven_sockets_and_is_cloned(vms):
     """support/real/qemu.sh says why the host's CPU lacks those features."""
     model = "max," + ",".join(f"{it}=off" for it in ("la57", "xsave", "avx", "avx2", "cx16", "pku"))
-    shape = two_nodes("-smp", "2,sockets=2", cpus_of_each="01")
+    shape = two_nodes("-smp", "4,sockets=2,cores=2", cpus_of_each=("0-1", "2-3"))
     with numa_host(vms, model, shape, threads="multi") as host:
         host.as_root("modprobe kvm-amd; chmod 666 /dev/kvm")
-        host.sh("vclust alloc -d tiny -c2 --mem-per-cpu 128M --exclusive")
+        host.sh("vclust alloc -d tiny -c3 --mem-per-cpu 96M --exclusive --core-set 1-3")
         assert "kvm support: enabled" in host.sh("vclust vm monitor vm0 info kvm").out
         seen = host.sh(f"vclust run -- sh -c '{SHAPE}'").out.splitlines()
-        assert seen == ["0 1", "0 1", "0 1", "10 21 21 10"]
-        bound = host.look(128)
-        assert bound["virtual"] == [[0], [1]]
-        assert bound["memory"] == [["prefer:0", 128, [0]], ["prefer:1", 128, [1]]]
+        assert seen == ["0 1 1", "0 1 2", "0 1-2", "10 21 21 10"]
+        bound = host.look(96, 192)
+        assert bound["virtual"] == [[1], [2], [3]]
+        assert bound["memory"] == [["prefer:0", 96, [0]], ["prefer:1", 192, [1]]]
         assert "-incoming" in host.as_root("cat /proc/$(pgrep qemu-system)/cmdline").out
         host.sh("vclust cancel")

@@ -3,7 +3,6 @@
 import json
 import random
 import subprocess
-from collections import Counter
 from itertools import chain, combinations
 
 import pytest
@@ -49,9 +48,7 @@ def test_a_guest_is_never_told_of_sharing_that_its_host_lacks(is_emulated):
         places, host = random_grant(rng, (1, 2, 3, 6, 36, 64))
         found = mirrored(places, memory := rng.randrange(16384, 99999), host, is_emulated)
         pairs = list(zip(found.cpus, places, strict=True))
-        groups = Counter(it.node for it in places), Counter(it.core for it in places)
-        is_even = all(len({*it.values()}) == 1 for it in groups)
-        is_exact = is_even and not is_emulated and len(places) <= 64
+        is_exact = not is_emulated and len(places) <= 32
         for (a, at), (b, to) in combinations(rng.sample(pairs, min(len(pairs), 24)), 2):
             seen = a.socket == b.socket, a[:2] == b[:2]
             real = at[:2] == to[:2], at.core == to.core
@@ -73,7 +70,7 @@ def test_memory_goes_by_cpus_unless_a_node_is_too_small(memory, room, sizes):
     places = [Place(core // 3, core // 3, core, (core,)) for core in range(4)]
     found = mirrored(places, memory, host_memory(room, 8192), False)
     assert [node.size for node in found.nodes] == sizes
-    assert [socket.node for socket in found.sockets] == [0, 0, 0, len(sizes) // 2]
+    assert [socket.node for socket in found.sockets] == [0, len(sizes) // 2]
 
 
 @pytest.mark.parametrize(("count", "cores", "sockets"), [(130, 64, 65), (192, 48, 2)])
@@ -133,12 +130,12 @@ def shaped(cpus, **choices):
 
 def test_a_node_without_memory_joins_the_nearest_and_a_qemu_may_lack_binding(odd_host):
     found = shaped(6)
-    assert found.sockets == (Socket((2,), 0), Socket((2,), 1), Socket((2,), 1))
+    assert found.sockets == (Socket((2,), 0), Socket((2, 2), 1))
     assert [(it.size, it.distances, it.host_node) for it in found.nodes] == [
         (200, (10, 32), None),
         (400, (32, 10), None),
     ]
-    assert shaped(3).sockets == (Socket((1,), 0), Socket((1,), 1), Socket((1,), 1))
+    assert shaped(3).sockets == (Socket((1,), 0), Socket((1, 1), 1))
     assert shaped(7) is None
 
 
