@@ -1,28 +1,36 @@
 """The PCI devices that a request's resource set gives to each of its VMs."""
 
-import re
 from collections import Counter
 
+from .. import __version__
+from ..config.cache import cached
 from ..config.files import read_text
 from ..config.site_networks import RESOURCES_FILE, Pool
 from ..model.errors import UsageError
 from ..model.placement import Placement
 from ..model.request import Request
 from ..privileged.messages import DeviceDemand
+from ..system.directories import xdg
 
 _OTHER_SET = "Choose a set without devices, with --resource-set."
 
 
 def pools_for(request: Request) -> dict[str, Pool]:
     """By their kind. Only for a site whose helper can lend them."""
-    if not any(template.is_vm for template in request.catalogue):
+    if not any(it.is_vm for it in request.catalogue) or not (text := read_text(RESOURCES_FILE)):
         return {}
-    # Most sites have none, and parsing the file would slow each start.
-    if not re.search(rb"^[^#\n]*devices", read_text(RESOURCES_FILE) or b"", re.MULTILINE):
-        return {}
-    from ..config.networks import load_resources
+    name, cache = request.resource_set or "", xdg("XDG_CACHE_HOME", ".cache") / "site-devices.json"
+    key = f"{__version__} {text.hex()} {name}"
+    return cached(cache, key, lambda: _read_pools(name), dict[str, Pool])
 
-    return load_resources(request.resource_set or "").devices
+
+def _read_pools(name: str) -> dict[str, Pool]:
+    """At a site that lists no device, a set's name matters only for its networks."""
+    from ..config.networks import load_resources, load_sets
+
+    directory = RESOURCES_FILE.parent
+    has_any = any(it.devices for it in load_sets(directory).values())
+    return load_resources(name, directory).devices if has_any else {}
 
 
 def check(request: Request) -> None:

@@ -2,10 +2,12 @@
 
 import pytest
 
+from vclust.batch import pci_devices
 from vclust.config.document import parse_document
 from vclust.config.site_networks import Pool, read_resources
 from vclust.config.strict import parse_strictly
 from vclust.model.errors import UsageError
+from vclust.model.request import Request
 
 
 @pytest.fixture(params=[parse_document, parse_strictly])
@@ -40,3 +42,19 @@ def test_addresses_stay_text_and_get_their_domain(read):
 def test_a_faulty_list_is_refused(read, devices, said):
     with pytest.raises(UsageError, match=said):
         read(devices)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_request_finds_its_devices_however_the_list_is_saved(tmp_path, monkeypatch, encoding):
+    def pools(name):
+        return pci_devices.pools_for(Request("tiny", resource_set=name))
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(pci_devices, "RESOURCES_FILE", path := tmp_path / "resources.yaml")
+    path.write_text("plain: {}\r\n", encoding)
+    assert pools("set") == {}
+    path.write_text("plain: {}\r\nset: {devices: {gpu: {addresses: 10:00.0}}}\r\n", encoding)
+    assert pools("set") == pools("set") == {"gpu": Pool(("0000:10:00.0",))}
+    assert pools("plain") == {}
+    with pytest.raises(UsageError, match="no resource set"):
+        pools("other")
