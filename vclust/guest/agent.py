@@ -33,7 +33,7 @@ class Agent:
         self._inode_limit = InodeLimit(self._loop)
         self._grace = grace
         self._in_vm = in_vm
-        self._is_init = in_vm and os.getpid() == 1
+        self._is_init = in_vm and first_mounts.IS_INIT
         self._processes: set[Process] = set()
         self._channels: dict[int, Process] = {}  # those that have a client, or await one
         self._caller_env: dict[str, str] | None = None
@@ -226,7 +226,7 @@ def main() -> None:
         from . import libc  # which a host rank has no time for
 
         libc.read_accounts_from_files()
-        if os.getpid() != 1:
+        if not first_mounts.IS_INIT:
             libc.adopt_orphans()
         Agent(os.open(sys.argv[2], os.O_RDWR), 0, in_vm=True).run()
     else:
