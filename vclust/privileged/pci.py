@@ -6,6 +6,7 @@ only while it has none. So whatever a crash or a stubborn process leaves, nobody
 
 import os
 import resource
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import product
@@ -23,6 +24,7 @@ from .messages import Lent
 LOANS = Path("/run/vclust/pci")
 _DRIVERS = DEVICES.parent / "drivers"
 _SECONDS = 20  # for a driver, and for another helper
+_WRITER_SECONDS = 3
 _SPARE_MEMORY = 1024  # MiB that a QEMU may lock beyond its guest's memory
 
 
@@ -122,8 +124,10 @@ def _revoke(loan: Marker) -> None:
 
 def _restore(loan: Marker) -> None:
     """Undo as much of `_grant` as has been done, and as is not undone yet."""
-    if loan.notes.writer and loan.notes.writer.alive:
-        raise VclustError("a driver is still busy with it.")
+    if writer := loan.notes.writer:  # which a killed helper may just have started
+        writer.wait(time.monotonic() + _WRITER_SECONDS)
+        if writer.alive:
+            raise VclustError("a driver is still busy with it.")
     _revoke(loan)
     present = [it for it in iommu.members(loan.name) if it in loan.notes.drivers]
     with _alone_with(loan.name):  # else unbinding would wait for as long as the user likes

@@ -158,9 +158,11 @@ class StepHelper:
             self._crowd = max(self._crowd, marker.notes.crowd)
             _handover(name).unlink(missing_ok=True)
             marker.save(is_over=True)  # so that a later step finishes what this cannot
-            has_devices = marker.path in pci.take_back()
-            devices.remove(marker.notes.network_ids)
-            marker.save(network_ids=())
+            try:
+                devices.remove(marker.notes.network_ids)
+                marker.save(network_ids=())
+            finally:  # second, since resets can take all of this helper's time
+                has_devices = marker.path in pci.take_back()
             if marker.notes.step:
                 self._step(marker.notes.step).leave(marker.notes.job)
             if not has_devices:  # else the epilog tries again
