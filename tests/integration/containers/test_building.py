@@ -122,7 +122,8 @@ def test_the_tree_and_the_configuration_are_those_that_buildah_makes(builder, tm
 
     script = f"""set -e
         b="unshare --net buildah --root $PWD/store --runroot $PWD/run --storage-driver vfs"
-        $b tag $($b pull -q oci:{builder.home}/base) base
+        cp -r {builder.home}/base layout # buildah takes its path for a name, which not all are
+        $b tag $($b pull -q oci:layout) base
         $b bud -q --isolation chroot --pull-never --format docker --identity-label=false \
             --ulimit nofile=1024:1024 --ulimit nproc=1024:1024 {arguments} \
             -t theirs {builder.home}/src
