@@ -71,6 +71,12 @@ class Topology(Struct, frozen=True):
         """QEMU has room for equal sockets of equal cores, whether or not those CPUs are there."""
         return Cpu(len(self.sockets) - 1, self.most_cores - 1, self.most_threads - 1)
 
+    @property
+    def has_gaps(self) -> bool:
+        """An emulated CPU gets no interrupts if an address below its own is unused."""
+        cpus = self.cpus
+        return self.apic_id(cpus[-1]) >= len(cpus)
+
     def apic_id(self, cpu: Cpu) -> int:
         """A CPU's address, which leaves room for a power of two of threads and of cores."""
         cores, threads = (1 << (it - 1).bit_length() for it in (self.most_cores, self.most_threads))
@@ -97,19 +103,17 @@ def mirrored(places: Sequence[Place], memory: int, host: HostMemory, is_emulated
         for (node, _), group in groupby(places, key=lambda place: (place.node, place.socket))
     )
     exact = Topology(sockets, nodes)
-    # An emulated CPU gets no interrupts if an address below its own is unused.
-    has_gaps = exact.apic_id(exact.cpus[-1]) >= len(places)
     fits = exact.apic_id(exact.last_possible) < _MOST_APIC_IDS
-    if fits and not (has_gaps and is_emulated):
+    if fits and not (exact.has_gaps and is_emulated):
         return exact
-    return Topology(_without_gaps(sockets), nodes)
+    return Topology(without_gaps(sockets), nodes)
 
 
 def _run_lengths(values: Iterable[Hashable]) -> tuple[int, ...]:
     return tuple(len(list(run)) for _, run in groupby(values))
 
 
-def _without_gaps(sockets: Sequence[Socket]) -> tuple[Socket, ...]:
+def without_gaps(sockets: Sequence[Socket]) -> tuple[Socket, ...]:
     """Split cores and sockets until all are equal, and of sizes that are powers of two."""
     threads = gcd(256, *(count for socket in sockets for count in socket.threads))
     cores = gcd(256, *(sum(socket.threads) // threads for socket in sockets))

@@ -139,6 +139,14 @@ def test_a_node_without_memory_joins_the_nearest_and_a_qemu_may_lack_binding(odd
     assert shaped(7) is None
 
 
+def test_a_vm_that_kvm_has_shaped_loses_its_gaps_only_on_a_host_that_emulates(odd_host):
+    spec = replace(TINY, size=Size(3, 600, topology=shaped(3)))
+    binding = CpuBinding(spec.size, range(6), True)
+    assert binding.placed(spec, NO_BINDING) == spec
+    found = binding.placed(spec, replace(NO_BINDING, accelerator="tcg")).size.topology
+    assert found.sockets == (Socket((1,), 0), Socket((1,), 1), Socket((1,), 1))
+
+
 def test_a_vm_that_is_not_pinned_prefers_the_one_node_of_its_cpus(odd_host):
     assert CpuBinding(TINY.size, (1, 2), False).preferred_nodes(TINY) == {2}
     assert CpuBinding(TINY.size, range(6), False).preferred_nodes(TINY) == set()

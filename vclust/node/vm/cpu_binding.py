@@ -16,7 +16,7 @@ from ...vm.qemu.binary import Qemu, starts_with
 from ...vm.qemu.process import QemuProcess
 from ...vm.qemu.sizing import preferring
 from ...vm.spec import Size, VmSpec
-from ...vm.topology import HostMemory, Place, host_nodes, mirrored
+from ...vm.topology import HostMemory, Place, host_nodes, mirrored, without_gaps
 
 
 class CpuBinding:
@@ -41,7 +41,11 @@ class CpuBinding:
 
     def placed(self, spec: VmSpec, qemu: Qemu) -> VmSpec:
         """The spec with this host's nodes for those of its guest, whichever host shaped that."""
-        if not (shape := spec.size.topology) or not shape.nodes:
+        shape = spec.size.topology
+        if shape and shape.has_gaps and qemu.accelerator == "tcg":  # saved under KVM, while off
+            shape = replace(shape, sockets=without_gaps(shape.sockets))
+            spec = replace(spec, size=replace(spec.size, topology=shape))
+        if not shape or not shape.nodes:
             return spec
         if not self._has_choice_of_nodes or not _can_bind(qemu.path, min(self._memory.sizes)):
             return spec.with_host_nodes(repeat(None))
