@@ -48,7 +48,7 @@ def test_a_guest_is_never_told_of_sharing_that_its_host_lacks(is_emulated):
         places, host = random_grant(rng, (1, 2, 3, 6, 36, 64))
         found = mirrored(places, memory := rng.randrange(16384, 99999), host, is_emulated)
         pairs = list(zip(found.cpus, places, strict=True))
-        is_exact = not is_emulated and len(places) <= 32
+        is_exact = not is_emulated and len(places) <= 64
         for (a, at), (b, to) in combinations(rng.sample(pairs, min(len(pairs), 24)), 2):
             seen = a.socket == b.socket, a[:2] == b[:2]
             real = at[:2] == to[:2], at.core == to.core
