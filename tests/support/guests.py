@@ -11,6 +11,9 @@ case $* in
 *'-netdev user'*) echo "network backend 'user' is not compiled into this binary" >&2; exit 1
 esac
 """
+# A QEMU whose CPUs can be pinned one by one, as under KVM, however old it is. It is safe only for a
+# guest that does not rewrite its own code.
+THREAD_FOR_EACH_CPU = '#!/bin/bash\nexec qemu-system-x86_64 "${@/,thread=single/}"\n'
 # The start of a command on a host that denies them. The limit is that of its own namespace.
 # Where /proc/sys is read-only, as in `bootstrap debian13`, that namespace mounts a /proc for it.
 _OWN_PROC = "unshare -pf --mount-proc" if os.statvfs("/proc/sys").f_flag & os.ST_RDONLY else ""

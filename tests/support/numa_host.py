@@ -4,7 +4,8 @@ import json
 import shlex
 from contextlib import contextmanager
 
-from .guests import boot_sector_disk, templates, with_9p
+from . import current_qemu
+from .guests import THREAD_FOR_EACH_CPU, boot_sector_disk, templates, with_9p
 from .user import wrap_qemu
 
 NODE_SIZE = 1024  # MiB
@@ -73,14 +74,17 @@ class NumaHost:
 @contextmanager
 def numa_host(user, cpu_model, arguments, threads="single"):
     with_9p(user)
+    if threads == "multi":
+        user.env |= current_qemu.environment()
     # With a thread each, CPUs that outnumber the machine's would spin for each other.
     wrap_qemu(user, before=f'set -- "${{@/tb-size=32/tb-size=512,thread={threads}}}"')
     user.sh("sed -i 1s/sh/bash/ qemu")
     outer = {"inherits": "hostfs", "cpus": 8, "memory": 2 * NODE_SIZE, "cpu-model": cpu_model}
     templates(user, json.dumps({"outer": outer | {"custom-args": arguments}}))
     etcd = user.write("work/etcd", _CALM_ETCD, 0o755)
+    qemu = user.write("work/qemu", THREAD_FOR_EACH_CPU, 0o755)
     user.write("work/config/vclust/batch.yaml", "type: local\n")
-    user.write("work/config/vclust/config.yaml", f"{_CONFIG}etcd: {etcd}")
+    user.write("work/config/vclust/config.yaml", f"{_CONFIG}etcd: {etcd}\nqemu: {qemu}")
     user.write("work/config/vclust/templates.yaml", _TEMPLATES)
     user.write("work/bare.raw", boot_sector_disk())
     job = user.sh(

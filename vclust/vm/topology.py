@@ -10,6 +10,7 @@ from math import gcd
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 _HUGE_PAGE = 2  # MiB
 _LEAST_NODE = 32  # MiB
@@ -71,11 +72,11 @@ class Topology(Struct, frozen=True):
         """QEMU has room for equal sockets of equal cores, whether or not those CPUs are there."""
         return Cpu(len(self.sockets) - 1, self.most_cores - 1, self.most_threads - 1)
 
-    @property
-    def has_gaps(self) -> bool:
+    def for_emulation(self) -> "Topology":
         """An emulated CPU gets no interrupts if an address below its own is unused."""
         cpus = self.cpus
-        return self.apic_id(cpus[-1]) >= len(cpus)
+        has_gaps = self.apic_id(cpus[-1]) >= len(cpus)
+        return replace(self, sockets=_without_gaps(self.sockets)) if has_gaps else self
 
     def apic_id(self, cpu: Cpu) -> int:
         """A CPU's address, which leaves room for a power of two of threads and of cores."""
@@ -90,7 +91,7 @@ class HostMemory(NamedTuple):
     distances: Mapping[int, Mapping[int, int]]
 
 
-def mirrored(places: Sequence[Place], memory: int, host: HostMemory, is_emulated: bool) -> Topology:
+def mirrored(places: Sequence[Place], memory: int, host: HostMemory) -> Topology:
     """The topology of a guest with `memory` MiB, and a CPU in each of the sorted places.
 
     A socket with several nodes becomes several sockets, since QEMU gives each socket one cache.
@@ -103,17 +104,16 @@ def mirrored(places: Sequence[Place], memory: int, host: HostMemory, is_emulated
         for (node, _), group in groupby(places, key=lambda place: (place.node, place.socket))
     )
     exact = Topology(sockets, nodes)
-    fits = exact.apic_id(exact.last_possible) < _MOST_APIC_IDS
-    if fits and not (exact.has_gaps and is_emulated):
+    if exact.apic_id(exact.last_possible) < _MOST_APIC_IDS:
         return exact
-    return Topology(without_gaps(sockets), nodes)
+    return Topology(_without_gaps(sockets), nodes)
 
 
 def _run_lengths(values: Iterable[Hashable]) -> tuple[int, ...]:
     return tuple(len(list(run)) for _, run in groupby(values))
 
 
-def without_gaps(sockets: Sequence[Socket]) -> tuple[Socket, ...]:
+def _without_gaps(sockets: Sequence[Socket]) -> tuple[Socket, ...]:
     """Split cores and sockets until all are equal, and of sizes that are powers of two."""
     threads = gcd(256, *(count for socket in sockets for count in socket.threads))
     cores = gcd(256, *(sum(socket.threads) // threads for socket in sockets))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.guests import boot_sector_disk
+from tests.support.guests import THREAD_FOR_EACH_CPU, boot_sector_disk
 
 # The CPUs that each of the VM's two virtual ones may run on.
 LOOK = """
@@ -15,11 +15,14 @@ done
 @pytest.mark.slow
 def test_only_a_cluster_with_an_allocation_of_its_own_is_pinned(plain):
     plain.write("look", LOOK)
+    plain.write("qemu", THREAD_FOR_EACH_CPU)
+    threaded = "chmod +x qemu; VCLUST_QEMU=$PWD/qemu"
     plain.python(f"open('disk', 'wb').write({boot_sector_disk()[:512]}.ljust(1 << 20, bytes(1)))")
     plain.write("pair.yaml", "pair: {image: pair, cloud-init: no, memory: 128, cpus: 2}")
     plain.sh("mkdir -p .config/vclust/templates.d; mv pair.yaml $_; vclust image import disk pair")
-    first, second = plain.out("vclust alloc pair -- sh look").split()
+    first, second = plain.out(f"{threaded} vclust alloc pair -- sh look").split()
     assert int(first) != int(second)
-    first, second = plain.out("salloc -Q -c2 --mem=1G vclust alloc pair -- sh look").split()
+    within = f"{threaded} salloc -Q -c2 --mem=1G"
+    first, second = plain.out(f"{within} vclust alloc pair -- sh look").split()
     assert first == second and not first.isdigit()
-    plain.sh("rm look disk .config/vclust/templates.d/pair.yaml; vclust image delete pair")
+    plain.sh("rm look disk qemu .config/vclust/templates.d/pair.yaml; vclust image delete pair")

@@ -20,15 +20,6 @@ SHAPE = "cd /sys/devices/system" + "".join(
 )
 IN_CPUSET = """cd /sys/fs/cgroup; echo +cpuset >cgroup.subtree_control; mkdir second
     echo 1 >second/cpuset.mems; echo $$ >second/cgroup.procs; cd - >/dev/null"""
-# Linux patches its scheduler when its first VM starts and when its last ends. A busy CPU of
-# QEMU 7.2 can then keep the patch's breakpoint for ever. So this makes a VM while all are idle,
-# and keeps it.
-KEEP_A_VM = """import fcntl, os, signal
-fcntl.ioctl(os.open("/dev/kvm", os.O_RDWR), 0xAE01)
-if not os.fork():
-    os.setsid()
-    os.closerange(0, 3)
-    signal.pause()"""
 
 
 def policies(seen):
@@ -99,7 +90,7 @@ def test_under_kvm_a_guest_boots_on_uneven_sockets_and_is_cloned(vms):
     model = "max," + ",".join(f"{it}=off" for it in ("la57", "xsave", "avx", "avx2", "cx16", "pku"))
     shape = two_nodes("-smp", "4,sockets=2,cores=2", cpus_of_each=("0-1", "2-3"))
     with numa_host(vms, model, shape, threads="multi") as host:
-        host.as_root("modprobe kvm-amd; chmod 666 /dev/kvm; python -", feed=KEEP_A_VM.encode())
+        host.as_root("modprobe kvm-amd; chmod 666 /dev/kvm")
         host.sh("vclust alloc -d tiny -c3 --mem-per-cpu 96M --exclusive --core-set 1-3")
         assert "kvm support: enabled" in host.sh("vclust vm monitor vm0 info kvm").out
         seen = host.sh(f"vclust run -- sh -c '{SHAPE}'").out.splitlines()

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.support.guests import offline, templates
-from tests.support.user import eventually, processes
+from tests.support.user import TWO_CPUS, eventually, processes
 
 PANIC = "echo c >/proc/sysrq-trigger"
 WATCHDOG = "printf '\\17' | dd of=/dev/port bs=1 seek=1091"
@@ -119,3 +119,18 @@ def test_a_signal_ends_a_command_that_waits_for_its_vm_to_boot(vms):
     vms.sh("timeout --preserve-status 2 vclust run -- touch /ran", 143, timeout=30)
     qemu.resume()
     vms.sh("vclust run -- test ! -e /ran && vclust cancel")
+
+
+@pytest.mark.slow
+def test_a_kernel_can_rewrite_the_code_that_its_other_cpu_runs(vms):
+    """Each change of that setting patches the scheduler, which the pipeline keeps busy."""
+    script = """
+        taskset 2 sh -c 'dd if=/dev/zero bs=1 | dd of=/dev/null bs=1' >/dev/null 2>&1 &
+        taskset -p 1 $$ >/dev/null
+        for n in $(seq 1000); do echo $((n % 2)) >/proc/sys/kernel/sched_schedstats || exit; done
+        kill $!; echo $n
+    """
+    done = offline(vms).sh(
+        f"vclust run --new tiny {TWO_CPUS} -- sh -s", feed=script.encode(), timeout=280
+    )
+    assert done.out == "1000\n"

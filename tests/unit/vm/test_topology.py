@@ -46,7 +46,8 @@ def test_a_guest_is_never_told_of_sharing_that_its_host_lacks(is_emulated):
     rng = random.Random(1)
     for _ in range(150):
         places, host = random_grant(rng, (1, 2, 3, 6, 36, 64))
-        found = mirrored(places, memory := rng.randrange(16384, 99999), host, is_emulated)
+        found = mirrored(places, memory := rng.randrange(16384, 99999), host)
+        found = found.for_emulation() if is_emulated else found
         pairs = list(zip(found.cpus, places, strict=True))
         is_exact = not is_emulated and len(places) <= 64
         for (a, at), (b, to) in combinations(rng.sample(pairs, min(len(pairs), 24)), 2):
@@ -68,7 +69,7 @@ def test_a_guest_is_never_told_of_sharing_that_its_host_lacks(is_emulated):
 )
 def test_memory_goes_by_cpus_unless_a_node_is_too_small(memory, room, sizes):
     places = [Place(core // 3, core // 3, core, (core,)) for core in range(4)]
-    found = mirrored(places, memory, host_memory(room, 8192), False)
+    found = mirrored(places, memory, host_memory(room, 8192))
     assert [node.size for node in found.nodes] == sizes
     assert [socket.node for socket in found.sockets] == [0, len(sizes) // 2]
 
@@ -76,14 +77,14 @@ def test_memory_goes_by_cpus_unless_a_node_is_too_small(memory, room, sizes):
 @pytest.mark.parametrize(("count", "cores", "sockets"), [(130, 64, 65), (192, 48, 2)])
 def test_absent_cpus_count_against_qemus_limit(count, cores, sockets):
     places = [Place(0, it // 2 // cores, it // 2, (it,)) for it in range(count)]
-    found = mirrored(places, 4096, host_memory(8192), False)
+    found = mirrored(places, 4096, host_memory(8192))
     assert (len(found.sockets), found.most_threads, len(found.cpus)) == (sockets, 2, count)
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_qemu_puts_each_cpu_where_the_topology_has_it(seed):
     places, host = random_grant(random.Random(seed))
-    found = mirrored(places, 2048, host, False)
+    found = mirrored(places, 2048, host)
     found = replace(found, nodes=tuple(replace(it, host_node=None) for it in found.nodes))
     spec = replace(TINY, size=Size(len(places), 2048, topology=found))
     argv = ["qemu-system-x86_64", "-nodefaults", "-S", "-display", "none", "-qmp", "stdio"]

@@ -56,6 +56,18 @@ def mounts(count):
     return tuple(Mount(f"/{n}", f"/{n}", n % 2 == 0) for n in range(count))
 
 
+@pytest.mark.parametrize(("version", "is_serial"), [("6.2", True), ("8.0.5", True), ("8.1", False)])
+def test_an_old_qemu_emulates_several_cpus_in_one_thread(qemu, tiny, version, is_serial):
+    def has_one_thread(spec, accelerator="tcg"):
+        argv = arguments(replace(qemu, version=version, accelerator=accelerator), spec)
+        return "thread=single" in argv[argv.index("-accel") + 1]
+
+    pair = replace(tiny, size=Size(2, 256))
+    own = replace(tiny, qemu=QemuChoices(custom_args=("-smp", "2")))
+    assert has_one_thread(pair) == has_one_thread(own) == is_serial
+    assert not has_one_thread(tiny) and not has_one_thread(pair, "kvm")
+
+
 def test_the_warm_key_covers_all_that_could_make_a_warm_image_wrong(qemu, tiny, monkeypatch):
     def key(spec=tiny, qemu=qemu, networks=1):
         return warm.warm_key(qemu, laid_out(spec, qemu, networks))

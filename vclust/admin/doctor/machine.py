@@ -53,6 +53,9 @@ def _qemu(settings: Settings) -> Iterator[Finding]:
     qemu = find_qemu(settings)
     yield Finding("qemu", OK, f"{qemu.path}, version {qemu.version.split()[3]}")
     yield _mounts(settings, qemu)
+    if qemu.accelerator == "tcg" and not qemu.can_emulate_in_parallel:
+        fix = "Use KVM, or set VCLUST_QEMU to QEMU 8.1 or newer."
+        yield Finding("qemu", WARNING, "it emulates all of a VM's CPUs in one thread", fix)
     if not qemu.has_video:
         fix = "Install seabios (RHEL family: seavgabios-bin)."
         yield Finding("qemu", WARNING, "it has no VGA card, which some boot loaders want", fix)

@@ -16,7 +16,7 @@ from ...vm.qemu.binary import Qemu, starts_with
 from ...vm.qemu.process import QemuProcess
 from ...vm.qemu.sizing import preferring
 from ...vm.spec import Size, VmSpec
-from ...vm.topology import HostMemory, Place, host_nodes, mirrored, without_gaps
+from ...vm.topology import HostMemory, Place, host_nodes, mirrored
 
 
 class CpuBinding:
@@ -34,7 +34,7 @@ class CpuBinding:
             return spec
         if len(places := self._guests_places[: size.cpus]) < size.cpus:
             return spec
-        found = mirrored(places, size.memory, self._memory, is_emulated)
+        found = mirrored(places, size.memory, self._memory)
         if found.most_threads > 1:
             found = replace(found, cpu_options=_showing_threads(spec, is_emulated))
         return self.placed(replace(spec, size=replace(size, topology=found)), qemu)
@@ -42,8 +42,8 @@ class CpuBinding:
     def placed(self, spec: VmSpec, qemu: Qemu) -> VmSpec:
         """The spec with this host's nodes for those of its guest, whichever host shaped that."""
         shape = spec.size.topology
-        if shape and shape.has_gaps and qemu.accelerator == "tcg":  # saved under KVM, while off
-            shape = replace(shape, sockets=without_gaps(shape.sockets))
+        if shape and qemu.accelerator == "tcg":  # also one that was saved under KVM, while off
+            shape = shape.for_emulation()
             spec = replace(spec, size=replace(spec.size, topology=shape))
         if not shape or not shape.nodes:
             return spec
@@ -72,7 +72,7 @@ class CpuBinding:
             with suppress(ProcessLookupError):
                 os.sched_setaffinity(int(thread), [cpu for place in own for cpu in place.cpus])
         vcpus = sorted(await qemu.execute("query-cpus-fast"), key=lambda it: it["cpu-index"])
-        # `custom-args` may have added some, or have one thread run them all.
+        # `custom-args` may have added some, and one thread may emulate them all.
         is_pinned = size.bind_vcpus or (self._is_pinned and len(vcpus) <= len(rest))
         wanted = defaultdict[int, set[int]](set)
         for vcpu, place in zip(vcpus, cycle(rest)):

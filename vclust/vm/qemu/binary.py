@@ -42,6 +42,15 @@ class Qemu(Struct, frozen=True):
         """Whether it can migrate to a file by its name."""
         return self.release >= (8, 2)
 
+    @property
+    def can_emulate_in_parallel(self) -> bool:
+        """Whether each emulated CPU may have a thread of its own.
+
+        Before 8.1, a thread can keep its translation of code that another has just rewritten.
+        Linux rewrites itself as it boots and loads modules, and then hangs without a word.
+        """
+        return self.release >= (8, 1)
+
 
 def kvm_obstacle() -> str | None:
     """Why KVM cannot work here, if so. /dev/kvm can open on a CPU that cannot run a guest."""

@@ -62,7 +62,15 @@ def _machine(qemu: Qemu, spec: VmSpec, ram: str) -> Options:
     if "q35" in kind:
         own += ["sata=off", "smbus=off"]
     yield "-machine", ",".join([kind, *own, *spec.boot.machine_properties, *users])
-    # The default cache of translated code is 1 GiB for each VM.
-    yield "-accel", f"tcg,tb-size={128 if spec.boot.has_init else 32}" if is_emulated else "kvm"
+    yield "-accel", _emulator(qemu, spec) if is_emulated else "kvm"
     yield from cpu_arguments(spec, is_emulated)
     yield from memory_arguments(spec, ram)
+
+
+def _emulator(qemu: Qemu, spec: VmSpec) -> str:
+    # The default cache of translated code is 1 GiB for each VM.
+    emulator = f"tcg,tb-size={128 if spec.boot.has_init else 32}"
+    may_have_several_cpus = spec.size.cpus > 1 or spec.qemu.has_own_shape
+    if may_have_several_cpus and not qemu.can_emulate_in_parallel:
+        return f"{emulator},thread=single"
+    return emulator
