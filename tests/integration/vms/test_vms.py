@@ -1,6 +1,7 @@
 """Real guests: their identity, network, mounts, kernels and image."""
 
 import json
+import re
 
 import pytest
 
@@ -179,6 +180,14 @@ def test_a_guest_that_hangs_is_given_up_at_the_boot_timeout(imaged):
     result = imaged.sh("vclust alloc --detach tiny --boot-timeout 15", 125)
     assert "did not answer within 15 s (see --boot-timeout). Its console ends with" in result.err
     assert result.out == ""
+
+
+@pytest.mark.slow
+def test_a_guest_that_hangs_in_silence_is_reported_with_its_cpu_time(imaged):
+    wrap_qemu(imaged, '"$@" ${4:+-append "console=none rdinit=/bin/cat"}')
+    error = imaged.sh("vclust alloc --detach tiny --boot-timeout 8", 125).err
+    found = re.search(r"Its console is empty. QEMU has had (\S+) s of CPU time.", error)
+    assert found and 0 < float(found[1]) < 16, error
 
 
 @pytest.mark.slow

@@ -228,7 +228,7 @@ class Guest:
         self.qemu.drain()
         if self.console.tail.strip():
             raise VclustError(f"{fault} {CONSOLE_FOLLOWS}{spawn.excerpt(self.console.tail, 25)}")
-        raise VclustError(f"{fault} Its console is empty.")
+        raise VclustError(f"{fault} Its console is empty. {self.qemu.describe_work()}")
 
     async def close(self) -> None:
         self.is_closed = True
