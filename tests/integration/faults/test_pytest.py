@@ -145,6 +145,7 @@ def test_the_guide_prints_the_example():
         assert (CHECKOUT / "examples/etcd" / name).read_text() in guide
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_the_example_breaks_a_real_etcd(vms):
     shutil.copytree(CHECKOUT / "examples/etcd", vms.home / "etcd")

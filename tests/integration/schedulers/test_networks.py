@@ -18,10 +18,13 @@ def in_vm(lab, job, rank, script, user="alice", **options):
 
 
 @pytest.mark.parametrize(
-    "either", [pytest.param("plain", marks=pytest.mark.slow), "site"], indirect=True
+    ("either", "count"),
+    [("site", 2), *(pytest.param(it, 3, marks=pytest.mark.slow) for it in ("plain", "site"))],
+    indirect=["either"],
 )
-def test_full_packets_cross_hosts_and_two_users_clusters_stay_apart(either):
-    lab, size = either, f"-N3 {TWO_CPUS} -m cyclic --ntasks-per-node=1 tiny:3"
+def test_full_packets_cross_hosts_and_two_users_clusters_stay_apart(either, count):
+    lab, hosts = either, either.nodes[:count]
+    size = f"-N{count} -w {','.join(hosts)} {TWO_CPUS} -m cyclic --ntasks-per-node=1 tiny:{count}"
     if lab.has_plugin:
         size = f"--resource-set vxlan {size}"
     starts = [lab.start(f"vclust alloc -d {size}", user) for user in ("alice", "bob")]
@@ -31,10 +34,11 @@ def test_full_packets_cross_hosts_and_two_users_clusters_stay_apart(either):
     offloads = in_vm(lab, mine, 0, "cut -c1,12 /sys/class/net/eth0/device/features")
     assert offloads == ("11" if lab.has_plugin else "00")  # of checksums, and TCP's segmentation
     fragments = 'grep ^Ip: /proc/net/snmp | tail -1 | cut -d" " -f20'
-    pings = f"for n in 0 1 2; do ping -c1 -W20 -s {mtu - 28} vm$n >/dev/null || exit; done"
+    ping = f"ping -c1 -W20 -s {mtu - 28} vm$n >/dev/null"
+    pings = f"for n in $(seq 0 {count - 1}); do {ping} || exit; done"
     assert (
         re.findall(r": (\d+)", lab.out(f"vclust run -j {mine} -- sh -c '{pings}; {fragments}'"))
-        == ["0"] * 3
+        == ["0"] * count
     )
     # Only bob's vm1 has this address, and both users' vm0 have a route to it.
     in_vm(lab, theirs, 1, "ip address add 10.200.9.9/16 dev eth0", "bob")
@@ -43,7 +47,7 @@ def test_full_packets_cross_hosts_and_two_users_clusters_stay_apart(either):
     in_vm(lab, mine, 1, "ping -c1 -W1 10.200.9.9", status=1)
     in_vm(lab, mine, 0, "ip route add default dev eth0; ping -c1 -W1 10.77.0.2", status=1)
     for user in ("alice", "bob"):
-        assert all(len(lab.processes(host, "qemu-system", users=[user])) == 1 for host in lab.nodes)
+        assert all(len(lab.processes(host, "qemu-system", users=[user])) == 1 for host in hosts)
     assert len(lab.devices(lab.nodes[0])) == 8 * lab.has_plugin
     lab.sh(f"vclust cancel {mine}")
     lab.sh(f"vclust cancel {theirs}", user="bob")
