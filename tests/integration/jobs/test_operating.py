@@ -3,8 +3,10 @@
 import os
 import subprocess
 
+import pytest
+
 from tests.support.terminal import Terminal
-from tests.support.user import eventually, processes
+from tests.support.user import eventually, processes, wrap_qemu
 from vclust.cli.commands.reference import pages
 
 
@@ -30,6 +32,13 @@ def test_doctor_passes_a_sound_host_and_gives_each_failure_its_fix(user):
     assert "Did you mean 'grace-period'" in faults(user, 1)["settings"]
     user.configure("")
     assert "needs Slurm" in user.sh("vclust doctor --backend local --nodes", 2).err
+
+
+@pytest.mark.parametrize(("version", "warns"), [("8.0.5", True), ("8.1.0", False)])
+def test_doctor_warns_of_a_qemu_that_emulates_in_one_thread(user, version, warns):
+    wrap_qemu(user, before=f'[ "$1" != -version ] || exec echo QEMU emulator version {version}')
+    user.configure("accelerator: tcg\n")
+    assert ("in one thread" in user.sh("vclust doctor --backend local").out) == warns
 
 
 def _open(user):

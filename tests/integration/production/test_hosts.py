@@ -45,7 +45,10 @@ def test_an_interface_that_a_host_lacks_is_named_with_those_that_it_has(producti
 
 @pytest.mark.slow
 def test_doctor_passes_the_site_and_names_what_would_stop_a_job(production):
-    assert faults(production, "", 0).keys() <= {("kvm", "warning"), ("scratch", "warning")}
+    found = faults(production, "", 0)
+    if old_emulator := found.pop(("qemu", "warning"), None):
+        assert "in one thread" in old_emulator["detail"]
+    assert found.keys() <= {("kvm", "warning"), ("scratch", "warning")}
     with configured(production, "port-range: 40000-40100\ninterface: hsn0\n"):
         found = faults(production, "b", 1)
     assert "port-range" in found["ports", "failure"]["fix"]

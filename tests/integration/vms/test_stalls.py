@@ -128,7 +128,7 @@ def test_a_kernel_can_rewrite_the_code_that_its_other_cpu_runs(vms):
         taskset 2 sh -c 'dd if=/dev/zero bs=1 | dd of=/dev/null bs=1' >/dev/null 2>&1 &
         taskset -p 1 $$ >/dev/null
         for n in $(seq 1000); do echo $((n % 2)) >/proc/sys/kernel/sched_schedstats || exit; done
-        kill $!; echo $n
+        pidof dd >/dev/null && kill $! && echo $n
     """
     done = offline(vms).sh(
         f"vclust run --new tiny {TWO_CPUS} -- sh -s", feed=script.encode(), timeout=280

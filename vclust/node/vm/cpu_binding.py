@@ -35,7 +35,7 @@ class CpuBinding:
         if len(places := self._guests_places[: size.cpus]) < size.cpus:
             return spec
         found = mirrored(places, size.memory, self._memory)
-        if found.most_threads > 1:
+        if (found.for_emulation() if is_emulated else found).most_threads > 1:
             found = replace(found, cpu_options=_showing_threads(spec, is_emulated))
         return self.placed(replace(spec, size=replace(size, topology=found)), qemu)
 

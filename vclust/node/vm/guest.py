@@ -228,7 +228,9 @@ class Guest:
         self.qemu.drain()
         if self.console.tail.strip():
             raise VclustError(f"{fault} {CONSOLE_FOLLOWS}{spawn.excerpt(self.console.tail, 25)}")
-        raise VclustError(f"{fault} Its console is empty. {self.qemu.describe_work()}")
+        # That tells a guest that spins from one that a busy host has starved.
+        work = f"QEMU has had {self.qemu.cpu_seconds():.1f} s of CPU time."
+        raise VclustError(f"{fault} Its console is empty. {work}")
 
     async def close(self) -> None:
         self.is_closed = True

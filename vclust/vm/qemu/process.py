@@ -104,16 +104,6 @@ class QemuProcess:
         errors = b"".join(line for line in said if _UNPLUGGED not in line)
         return f"QEMU {spawn.describe_exit(self.exited.result())}{spawn.excerpt(errors)}"
 
-    def describe_work(self) -> str:
-        """A sentence that tells a guest that spins from one that a busy host has starved."""
-        import psutil
-
-        with ignored(psutil.Error):
-            if not self.exited.done():
-                seconds = sum(psutil.Process(self.pid).cpu_times()[:2])
-                return f"QEMU has had {seconds:.1f} s of CPU time."
-        return "QEMU has exited."
-
     def drain(self) -> None:
         """Take in what the console and QEMU have already said."""
         for stream in (self._serial, self._stderr):
