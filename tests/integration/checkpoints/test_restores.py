@@ -1,5 +1,7 @@
 """A restore takes the checkpoint as it is when its job starts, on a CPU that can run it."""
 
+import pytest
+
 from tests.support.guests import offline
 from tests.support.user import eventually, wrap_qemu
 
@@ -8,6 +10,7 @@ from .test_checkpoints import generations
 COUNT = "vclust run -- sh -c 'n=$(cat /n); echo $n; echo $((n + 1)) >/n' && vclust ckpt ck"
 
 
+@pytest.mark.slow
 def test_chained_restores_each_go_on_from_the_last_and_leave_one_generation(vms):
     offline(vms).sh(
         """vclust alloc tiny -- sh -c "vclust run -- sh -c 'echo 0 >/n'; vclust ckpt ck" """

@@ -177,6 +177,7 @@ def test_a_link_out_of_the_root_never_reaches_the_host(user):
     assert list(target.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_path_is_imported_once_and_again_when_it_has_changed(owner):
     write_image(owner.mkdir(owner.home / "other") / "app", small_system(), [entry("version", b"9")])
     run = "vclust run --image {} -- cat /version"

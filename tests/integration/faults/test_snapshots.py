@@ -81,6 +81,7 @@ def test_memory_disks_connections_services_and_faults_go_back_any_number_of_time
     vms.sh("vclust cancel")
 
 
+@pytest.mark.slow
 def test_a_volume_and_its_service_go_back_and_a_mount_does_not(owner):
     owner.compose(STACK)
     owner.write("shared/file", "")

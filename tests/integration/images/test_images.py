@@ -114,6 +114,7 @@ def test_a_running_vm_keeps_its_deleted_image_and_many_saves_are_merged(bare):
     assert stored(bare) == []
 
 
+@pytest.mark.slow
 def test_an_image_without_cloud_init_boots_with_its_console(bare):
     templates(bare, "t: {image: bare, mount-points: {m: {path: /usr/share, type: virtio-fs}}}")
     started = bare.sh("vclust alloc -d t")

@@ -109,6 +109,7 @@ def test_munge_needs_no_password_and_no_sudo():
         assert not list(lab.home.rglob("passwords"))
 
 
+@pytest.mark.slow
 def test_a_failed_set_up_names_host_and_stage(site):
     for path, text, stage in (
         (

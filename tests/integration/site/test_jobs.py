@@ -123,6 +123,7 @@ def test_root_ends_a_job_whose_launcher_does_not_answer(lab):
     lab.sh("alice", f"vclust wait {job}", 125)
 
 
+@pytest.mark.slow
 def test_exclusive_jobs_wait_their_turn(lab):
     everything = f"--exclusive -c{len(CORES)} host"
     holder = lab.detach("alice", everything)
@@ -221,6 +222,7 @@ def test_init_sweeps_orphans_and_leaves_the_living(lab):
     lab.sh("alice", "vclust ps")
 
 
+@pytest.mark.slow
 def test_init_never_sweeps_a_job_that_is_starting(lab):
     sweeper = lab.start("root", f"until [ -e /tmp/enough ]; do {HELPER} init </dev/null; done")
     for _ in range(3):

@@ -24,7 +24,7 @@ def test_expired_and_invalidated_tokens_are_renewed_for_watches_and_writes(lab):
     assert lab.inside("watch_with_an_old_token") == ["1", "2"]
 
 
-@pytest.mark.parametrize("signal", ["SIGKILL", "SIGSTOP"])
+@pytest.mark.parametrize("signal", ["SIGKILL", pytest.param("SIGSTOP", marks=pytest.mark.slow)])
 def test_writes_and_watches_fail_over_from_any_member(lab, signal):
     lab.inside("failover", signal)
 

@@ -160,7 +160,7 @@ def test_kernel_boots_the_users_own_with_the_modules_beside_it(first_use, user):
     assert output.startswith(f"Linux VERSION {release}")
 
 
-@pytest.mark.parametrize("start", ["", "--cold"])
+@pytest.mark.parametrize("start", ["", pytest.param("--cold", marks=pytest.mark.slow)])
 def test_a_kernel_without_its_modules_says_what_it_lacks(first_use, user, start):
     directory, release = cached_kernel(user)
     user.write("boot/vmlinux", (directory / "kernel").read_bytes())
