@@ -42,6 +42,7 @@ class JobInfo:
     time_limit: int | None  # seconds
     exit_status: int | None
     reason: str
+    cause: str | None
     backend: str
     tasks: Mapping[str, int] = field(hash=False)  # how many are in each state
     usage: Mapping[str, float] = field(hash=False)

@@ -11,8 +11,8 @@ from ..config.settings import Settings
 from ..jobs.directory import JobDirectory
 from ..jobs.record import Job
 from ..keystore import keys
+from ..keystore.faults import EtcdAway
 from ..keystore.server.private import PrivateServer
-from ..model.errors import Unreachable
 from ..system.directories import user_name
 from ..system.files import digest, refresh, write_atomically
 from ..system.privacy import make_private
@@ -43,7 +43,7 @@ class EtcdAccess:
         if job and hosts and hosts[0].etcd_port:
             members: Members = JobEndpoint(hosts[0].address, hosts[0].etcd_port, Path(job.job_dir))
         elif is_scheduled and not self._site.spank_plugin:
-            raise Unreachable("the job's etcd has not started yet.")
+            raise EtcdAway("the job's etcd has not started yet.")
         elif self.is_site and not (job and job.has_own_etcd):
             members = site_members(self._site)
             login = None if self._site.auth_type == "none" else self._login
@@ -107,5 +107,5 @@ class EtcdAccess:
         if self._site.spank_plugin:  # there is no sudo, and the helper hands it to a node agent
             if rejected:
                 self._file.unlink(missing_ok=True)
-            raise Unreachable("you have no etcd password yet; your next job brings one.")
+            raise EtcdAway("you have no etcd password yet; your next job brings one.")
         return sudo.init(self._site, rejected).password or ""

@@ -4,7 +4,7 @@ import os
 import subprocess
 
 from ..config.site import SiteSettings
-from ..keystore.faults import EtcdFull
+from ..keystore.faults import EtcdAway, EtcdFull
 from ..model.errors import Cause, UsageError, VclustError, os_errors_as
 from ..privileged import messages
 from ..privileged.messages import Admitted, Create, Delete, Init, Initialised, Refusal, Resume
@@ -38,7 +38,8 @@ def call_helper(site: SiteSettings, verb: str, request: object) -> bytes:
         output, errors = child.communicate(codec.encode(request), _HELPER_SECONDS)
     except subprocess.TimeoutExpired:
         spawn.reap_later(child)  # it is root's, and has a deadline of its own
-        raise VclustError(f"the setup helper did not finish within {_HELPER_SECONDS} s.") from None
+        message = f"the setup helper did not finish within {_HELPER_SECONDS} s."
+        raise VclustError(message, cause=Cause.HELPER) from None
     except KeyboardInterrupt:
         child.communicate(timeout=_HELPER_SECONDS)  # what it makes can be undone only afterwards
         raise
@@ -49,16 +50,18 @@ def call_helper(site: SiteSettings, verb: str, request: object) -> bytes:
     except ValueError:
         how = spawn.describe_exit(child.returncode) + spawn.excerpt(errors)
         if not 0 <= child.returncode < 128:  # sudo has let it run
-            raise VclustError(f"the setup helper {how}") from None
+            raise VclustError(f"the setup helper {how}", cause=Cause.HELPER) from None
         raise VclustError(
             f"`{' '.join(argv)}` {how}\n"
-            "Ask an admin to run `vclust admin init`, and whether you may use vclust here."
+            "Ask an admin to run `vclust admin init`, and whether you may use vclust here.",
+            cause=Cause.HELPER,
         ) from None
     if refusal.is_malformed:
         raise messages.Malformed(refusal.error)
     if refusal.is_full:
         raise EtcdFull(refusal.error)
-    if refusal.cause:
-        raise error_for(refusal.cause, refusal.message, refusal.hint)
-    cause = Cause.USAGE if child.returncode == UsageError.status else Cause.FAILED
-    raise error_for(Cause.UNREACHABLE if refusal.unreachable else cause, refusal.error)
+    if refusal.kind:
+        raise error_for(refusal.kind, refusal.message, refusal.hint, refusal.cause)
+    if refusal.unreachable:
+        raise EtcdAway(refusal.error)
+    raise (UsageError if child.returncode == UsageError.status else VclustError)(refusal.error)

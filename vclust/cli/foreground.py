@@ -12,9 +12,11 @@ from ..client.run.execution import Execution
 from ..guest.command import LOST, Command, Result
 from ..jobs.record import Job
 from ..jobs.vm_sets import fold
+from ..model.errors import Cause
 from ..model.text import printable
 from ..system import signals
 from ..system.debug_log import ignored
+from .output.failures import say_failure
 from .output.messages import end_line, say
 from .output.streams import Plain
 
@@ -128,7 +130,8 @@ def explain(results: dict[int, Result]) -> None:
         if note:
             notes.setdefault(printable(note), []).append(rank)
     for note, ranks in notes.items():
-        say(f"{fold(ranks)}: {note}")
+        is_lost = results[ranks[0]].outcome == LOST
+        say_failure(f"{fold(ranks)}: {note}", Cause.VM_LOST if is_lost else Cause.OTHER)
 
 
 def join(job: Job, rank: int, command: Command) -> int:

@@ -6,13 +6,14 @@ import signal
 import sys
 from typing import NoReturn
 
-from ..model.errors import VclustError
+from ..model.errors import Cause, VclustError, cause_of
 from ..model.report import describe
 from ..system import limits, signals
 from ..system.debug_log import ignored
 from ..system.garbage import put_off_collection
 from ..system.signals import Interrupted
 from . import plain_run
+from .output.failures import say_failure
 from .output.messages import say
 
 
@@ -36,12 +37,12 @@ def _explain(error: BaseException) -> int:
 
         say("".join(traceback.format_exception(error)).rstrip())
     if isinstance(error, VclustError | OSError):
-        say(limits.named(describe(error)))
+        say_failure(limits.named(describe(error)), cause_of(error))
     elif (explained := limits.named(f"{error!r}.")) != f"{error!r}.":
-        say(explained)
+        say_failure(explained, Cause.OTHER)
     else:
         advice = "" if verbose else " Run it again with -v for details."
-        say(f"internal error: {error!r}.{advice}")
+        say_failure(f"internal error: {error!r}.{advice}", Cause.BUG)
     return error.status if isinstance(error, VclustError) else 125
 
 

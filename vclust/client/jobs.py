@@ -40,6 +40,7 @@ _PUBLIC_FIELDS = (
     "time_limit",
     "exit_status",
     "reason",
+    "cause",
     "backend",
     "tasks",
     "usage",
@@ -49,7 +50,8 @@ _PUBLIC_FIELDS = (
 
 def summary(job: Job) -> dict[str, Any]:
     """The job as `--json` shows it."""
-    return {name: getattr(job, name) for name in _PUBLIC_FIELDS} | {"state": job.state.value}
+    plain = {"state": job.state.value, "cause": job.cause and job.cause.value}
+    return {name: getattr(job, name) for name in _PUBLIC_FIELDS} | plain
 
 
 def _only(jobs: list[Job]) -> Job:
@@ -168,7 +170,7 @@ class Jobs:
     def await_ready(self, job: Job, reporter: Reporter) -> Job:
         """Return the job once it takes commands. Raise if it has ended."""
         if (job := self.await_start(job, reporter)).state.ended:
-            raise UsageError(job.end_message)
+            raise UsageError(job.end_message, cause=job.cause)
         return job
 
     def await_start(self, job: Job, reporter: Reporter) -> Job:
@@ -178,7 +180,7 @@ class Jobs:
             with reporter.working():
                 job = self._managers[job.backend].await_start(job, reporter)
             if job.state.ended and not job.started_at:
-                raise VclustError(job.end_message)
+                raise VclustError(job.end_message, cause=job.cause)
         return job
 
     def is_reachable(self, job: Job) -> bool:

@@ -38,7 +38,7 @@ class LauncherClient:
             return result
         except Unreachable as error:
             if not isinstance(error, Busy) and self.has_ended():
-                raise UsageError(self.job.end_message) from None
+                raise UsageError(self.job.end_message, cause=self.job.cause) from None
             raise
 
     def has_ended(self, at_once: bool = False) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import Path
 
-from ..model.errors import Busy, Unreachable
+from ..model.errors import Busy, Cause, Unreachable
 from ..model.report import Reporter
 from ..protocol import calls
 from ..protocol.blocking import Connection
@@ -38,9 +38,12 @@ def connect(job: Job, silence: float | None = SILENCE_SECONDS) -> Connection:
                 raise Unreachable(
                     f"{name} {far}.",
                     "Its host must take TCP connections from this one. Or run this command there.",
+                    Cause.LAUNCHER,
                 )
             return Connection(far, name, silence)
-    raise Unreachable(f"job {job.label} is ending, and takes no more commands.")
+    raise Unreachable(
+        f"job {job.label} is ending, and takes no more commands.", cause=Cause.JOB_ENDING
+    )
 
 
 def answers(job: Job) -> bool:

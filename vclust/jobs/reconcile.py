@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ..model.errors import Cause
 from ..model.lifecycle import UNFINISHED_STATUS
 from ..model.states import State
 from .record import Job
@@ -27,6 +28,7 @@ class SchedulerView(NamedTuple):
     reason: str = ""  # why it waits, or why it has ended
     ended_at: float | None = None
     is_requeued: bool = False  # the record is that of an earlier start
+    cause: Cause = Cause.LAUNCHER  # if it has ended, with no result from its launcher
 
 
 class ExitReport(NamedTuple):
@@ -66,7 +68,7 @@ def reconcile(record: Job, seen: Observation) -> Job:
 
 def _with_scheduler(job: Job, view: SchedulerView) -> Job:
     if view.is_requeued:
-        job = replace(job, state=State.PENDING, reason="", vm_states={})
+        job = replace(job, state=State.PENDING, reason="", cause=None, vm_states={})
         job = replace(job, started_at=None, ended_at=None, exit_status=None)
     if job.state.ended:
         return job
@@ -75,12 +77,12 @@ def _with_scheduler(job: Job, view: SchedulerView) -> Job:
         case state if state.ended and state is not State.CANCELLED and is_stranded:
             job = replace(job, state=State.CHECKPOINTED, exit_status=UNFINISHED_STATUS)
             reason = "its launcher ended before it had requeued it. Go on with: vclust batch -r DIR"
-            return replace(job, reason=reason, ended_at=view.ended_at)
+            return replace(job, reason=reason, cause=Cause.LAUNCHER, ended_at=view.ended_at)
         case state if state.ended:  # only a launcher can report success
             state = State.LOST if state is State.COMPLETED else state
             status = 143 if state in (State.CANCELLED, State.TIMEOUT) else 125
             job = replace(job, state=state, exit_status=status, reason=view.reason)
-            return replace(job, ended_at=view.ended_at)
+            return replace(job, cause=view.cause, ended_at=view.ended_at)
         case State.SUSPENDED | State.ENDING:
             return replace(job, state=view.state, reason="")
         case State.PENDING if job.state is State.PENDING:

@@ -1,11 +1,14 @@
 """The record of one job."""
 
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ..model.errors import Cause, VclustError, cause_of
+from ..model.report import describe
 from ..model.states import State, VmState
 
 RETENTION_SECONDS = 7 * 86400
@@ -58,6 +61,7 @@ class Job(Struct, frozen=True):
     ended_at: float | None = None
     exit_status: int | None = None
     reason: str = ""
+    cause: Cause | None = None  # of its end
     # Only the VMs that are not as the job's state implies, by rank as a string.
     vm_states: Mapping[str, str] = {}
     backend: str = "local"
@@ -130,10 +134,17 @@ class Job(Struct, frozen=True):
 
     def as_lost(self, when: float | None) -> "Job":
         reason = "its launcher was killed, or its host went down"
-        return replace(self, state=State.LOST, exit_status=125, ended_at=when, reason=reason)
+        job = self.as_failed(reason, Cause.LAUNCHER)
+        return replace(job, state=State.LOST, ended_at=when)
 
-    def as_failed(self, reason: str) -> "Job":
-        return replace(self, state=State.FAILED, exit_status=125, reason=reason)
+    def as_failed(self, reason: str, cause: Cause) -> "Job":
+        return replace(self, state=State.FAILED, exit_status=125, reason=reason, cause=cause)
+
+    def as_failed_by(self, error: BaseException) -> "Job":
+        """A copy that has ended now, by that error."""
+        reason = describe(error) if isinstance(error, VclustError | OSError) else str(error)
+        return replace(self.as_failed(reason, cause_of(error)), ended_at=time.time())
 
     def as_cancelled(self, reason: str = "it was cancelled") -> "Job":
-        return replace(self, state=State.CANCELLED, exit_status=143, reason=reason)
+        job = self.as_failed(reason, Cause.CANCELLED)
+        return replace(job, state=State.CANCELLED, exit_status=143)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..guest.command import Result
-from ..model.errors import VclustError
+from ..model.errors import Cause, VclustError
 from ..model.placement import Endpoint
 from ..protocol.certificates import MEMBER
 from ..system import sockets
@@ -19,7 +19,9 @@ LOST_WITH_AGENT = Result.lost("was lost, with its node agent")
 
 
 def open_routes(job: Job, ranks: Sequence[int]) -> list[Route]:
-    ending = VclustError(f"job {job.label} is ending, and takes no more commands.")
+    ending = VclustError(
+        f"job {job.label} is ending, and takes no more commands.", cause=Cause.JOB_ENDING
+    )
     directory, wanted = JobDirectory.of(job), dict[Endpoint, list[int]]()
     endpoints, placement = directory.endpoints.read(), directory.read_placement()
     if not endpoints:

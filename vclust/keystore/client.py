@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..model.errors import Unreachable, VclustError
+from ..model.errors import VclustError
 from ..system.debug_log import debug, ignored
 from . import keys
 from .connection import Connection, Login, Members
 from .endpoints import PrivateEndpoint
-from .faults import Refused
+from .faults import EtcdAway, Refused
 from .operations import Condition, Operation, get, put, rpc, unchanged
 from .store import Store
 
@@ -53,7 +53,7 @@ class UserConnection(Connection):
 
     def _check(self) -> None:
         if self._is_interrupted:
-            raise Unreachable("the call to etcd was interrupted.")
+            raise EtcdAway("the call to etcd was interrupted.")
 
 
 class Client(Store):
@@ -90,7 +90,7 @@ class Client(Store):
             )
         except Refused as error:
             if unanswered != self.connection.unanswered:
-                raise Unreachable(f"a write may or may not have reached etcd: {error}") from None
+                raise EtcdAway(f"a write may or may not have reached etcd: {error}") from None
             raise
         found = max((entry.revision for entry in reply.entries), default=0)
         latest = reply.revision if reply.succeeded else found

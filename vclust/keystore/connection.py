@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ..config.site import SiteSettings
-from ..model.errors import Denied, Unreachable, UsageError, os_errors_as
+from ..model.errors import Denied, UsageError, os_errors_as
 from ..model.text import printable
-from .faults import EtcdFull, Refused, Rejected
+from .faults import EtcdAway, EtcdFull, Refused, Rejected
 from .operations import grpc, rpc
 
 CHANNEL_OPTIONS: tuple[tuple[str, int | str], ...] = (
@@ -156,7 +156,7 @@ class Connection:
                 raise Refused(f"etcd at {self.endpoint} refused a request: {detail}.")
         listing = "".join(f"\n  {name}: {fault}" for name, fault in faults.items())
         listing = f":{listing}" if faults else "."
-        raise Unreachable(f"cannot reach etcd within {self.timeout:g} s{listing}")
+        raise EtcdAway(f"cannot reach etcd within {self.timeout:g} s{listing}")
 
     def close(self) -> None:
         if self._channel:

@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..model.errors import Unreachable
 from ..protocol.certificates import AUTHORITY, MEMBER, MEMBER_NAME
 from .connection import CHANNEL_OPTIONS, Members
+from .faults import EtcdAway
 from .operations import grpc
 from .server.private import PrivateServer
 
@@ -40,6 +40,6 @@ class JobEndpoint(Members):
         try:
             authority, member = ((job_dir / name).read_bytes() for name in (AUTHORITY, MEMBER))
         except FileNotFoundError:
-            raise Unreachable("the job's etcd has ended with its cluster.") from None
+            raise EtcdAway("the job's etcd has ended with its cluster.") from None
         name = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
         super().__init__((name,), grpc.ssl_channel_credentials(authority, member, member))

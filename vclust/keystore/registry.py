@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from ..model.cores import EXCLUSIVE, SHARED, WAITING, Claim
-from ..model.errors import Denied, UsageError, VclustError
+from ..model.errors import Cause, Denied, UsageError, VclustError
 from . import keys, values
 from .faults import Refused
 from .keys import CLUSTERS, COMPACTION, COUNTER, ENDED, JOBS, OFFSET
@@ -36,6 +36,8 @@ Chooser = Callable[[Sequence[Claim]], Claim]
 
 class NameTaken(UsageError):
     """Another job of the same user on the same host has the name."""
+
+    own_cause = Cause.NAME_TAKEN
 
 
 class _Offset(Struct):

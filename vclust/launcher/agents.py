@@ -245,7 +245,7 @@ class Agents:
             await asyncio.to_thread(self._write_roster, greetings[0].site_networks)
             await self._on_introduced(endpoints)
         except VclustError as error:
-            self._hear(events.Failed(str(error)))
+            self._hear(events.Failed(str(error), error.cause))
             return
         self._order(Introductions([it for it in endpoints if it.trunk_port]))
         self.links = Links(endpoints, allocation.placement, allocation.directory.path)

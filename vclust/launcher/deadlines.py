@@ -6,6 +6,7 @@ from math import inf
 
 from ..batch.allocation import Allocation
 from ..model import lifecycle
+from ..model.errors import Cause
 from ..model.lifecycle import Lifecycle
 from .agents import Agents, name_some
 from .job_log import JobLog
@@ -46,7 +47,7 @@ class Deadlines:
         if self.agents and self._end_of_silence <= time.monotonic():
             seconds, hosts = self._silence_seconds, name_some(self.agents.silent)
             reason = f"the node agent on {hosts} said nothing for {seconds:g} s."
-            self._life.end(lifecycle.failed(reason))
+            self._life.end(lifecycle.failed(reason, Cause.NODE_AGENT))
 
     async def _allow_for_slow_hosts(self) -> None:
         """Go on waiting for node agents while their hosts boot, or run a scheduler's prolog."""

@@ -13,7 +13,7 @@ from ..jobs.record import Job
 from ..keystore import keys
 from ..keystore.client import Client
 from ..keystore.scope import Scope
-from ..model.errors import Unreachable, UsageError
+from ..model.errors import Cause, Unreachable, UsageError
 from ..model.text import quoted
 from ..protocol import key_calls as calls
 from ..protocol.key_calls import KeyInfo
@@ -95,7 +95,9 @@ class KeyServer:
             async with asyncio.timeout_at(deadline and deadline + _ANSWER_SECONDS):
                 return await self._get(key)
         except TimeoutError:
-            raise Unreachable(f"etcd did not say in time whether {quoted(key)} exists.") from None
+            raise Unreachable(
+                f"etcd did not say in time whether {quoted(key)} exists.", cause=Cause.ETCD
+            ) from None
 
     async def _put(self, call: calls.PutKey) -> int | None:
         written, arguments = None, (call.key, call.value, call.ttl, call.if_revision)
@@ -130,7 +132,7 @@ class KeyServer:
         def run() -> T:
             job = self._job
             if self._is_closed:
-                raise Unreachable(f"job {job.label} is ending.")
+                raise Unreachable(f"job {job.label} is ending.", cause=Cause.JOB_ENDING)
             self._client = self._client or self._open_store()
             return work(Scope(self._client, keys.private(job.user, job.cluster) + "keys/"))
 

@@ -16,7 +16,7 @@ from ..checkpoints.work import BatchWork
 from ..jobs.directory import RECORD
 from ..jobs.record import Job
 from ..model import lifecycle
-from ..model.errors import Unreachable, VclustError
+from ..model.errors import Cause, Unreachable, VclustError, cause_of
 from ..model.lifecycle import Ending, Lifecycle
 from ..model.placement import Placement
 from ..model.report import Reporter, describe
@@ -150,7 +150,7 @@ class Launcher:
     def links(self) -> Links:
         """The way to the ranks of a running cluster."""
         if not self._agents or not self._life.ready:
-            raise Unreachable(f"job {self.job.label} is not running.")
+            raise Unreachable(f"job {self.job.label} is not running.", cause=Cause.JOB_ENDING)
         return self._agents.links
 
     @property
@@ -245,7 +245,7 @@ class Launcher:
             self._changed.clear()
             for path in (self._allocation.cluster_dir, self._directory.path / RECORD):
                 if await asyncio.to_thread(is_gone, path):  # nobody could reach the job, or end it
-                    self._life.end(lifecycle.failed(f"{path} was removed."))
+                    self._life.end(lifecycle.failed(f"{path} was removed.", Cause.OTHER))
             await self._deadlines.enforce()
             await self._publish()
         if self._life.ending:  # it may have come during the last publication
@@ -348,9 +348,9 @@ class Launcher:
     def _fail(self, error: BaseException) -> None:
         debug("the launcher fails: %r", error)
         if isinstance(error, VclustError | OSError):
-            self._life.end(lifecycle.failed(describe(error)))
+            self._life.end(lifecycle.failed(describe(error), cause_of(error)))
         else:
-            self._life.end(lifecycle.failed(f"its launcher failed: {error!r}"))
+            self._life.end(lifecycle.failed(f"its launcher failed: {error!r}", Cause.BUG))
 
     def _on_bug(self, error: BaseException | None) -> None:
         """End the job after an unexpected error, which could leave clients waiting for ever."""
@@ -404,8 +404,8 @@ class Launcher:
                 self._running.send_signal(number)
             case events.TimeIsUp():
                 self._life.end(lifecycle.TIMED_OUT)
-            case events.Failed(reason):
-                self.on_end(lifecycle.failed(reason))  # after any cause that has been posted
+            case events.Failed(reason, cause):
+                self.on_end(lifecycle.failed(reason, cause))  # after any cause that has been posted
 
     def _show_boots(self) -> None:
         if not self._life.ready:

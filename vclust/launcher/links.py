@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from ..jobs.cluster_dir import CONTROL_SOCKET
 from ..jobs.vm_sets import fold
-from ..model.errors import Unreachable, UsageError, VclustError
+from ..model.errors import Cause, Unreachable, UsageError, VclustError
 from ..model.placement import Endpoint, Placement
 from ..model.report import Reporter
 from ..model.units import format_bytes
@@ -88,9 +88,9 @@ class Links:
                 )
             except OSError as error:
                 where = f"is on {host}, which cannot be reached ({error})"
-                return VclustError(f"{fold(ranks[host])} {where}.")
+                return VclustError(f"{fold(ranks[host])} {where}.", cause=Cause.HOST)
             except Unreachable as error:
-                return VclustError(f"{fold(ranks[host])}: {error}")
+                return VclustError(f"{fold(ranks[host])}: {error}", cause=Cause.NODE_AGENT)
             except VclustError as error:
                 return error
 
@@ -98,7 +98,8 @@ class Links:
         answers = await asyncio.gather(*map(ask_one, ranks))
         if errors := [answer for answer in answers if isinstance(answer, VclustError)]:
             kind = UsageError if all(isinstance(it, UsageError) for it in errors) else VclustError
-            raise kind("\n".join(list(dict.fromkeys(map(str, errors)))[:_MAX_ERRORS]))
+            texts = list(dict.fromkeys(map(str, errors)))[:_MAX_ERRORS]
+            raise kind("\n".join(texts), cause=errors[0].cause)
         return [result for answer in answers if isinstance(answer, list) for result in answer]
 
     async def watch(self, host: str, tell: Callable[[Notice | events.Failed], None]) -> None:

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from ..batch.allocation import Allocation
 from ..jobs.record import Job
-from ..model.errors import VclustError
-from ..model.lifecycle import EndCause, Lifecycle
+from ..model.errors import Cause, VclustError
+from ..model.lifecycle import Lifecycle
 from ..model.states import State
 from ..system import limits
 from ..system.debug_log import ignored
@@ -18,15 +18,18 @@ def ended(
 ) -> Job:
     """Unfinished tasks, and drives that may lack data, make it a failure."""
     state, status, reason = life.result()
-    job = replace(job, state=state, exit_status=status, reason=limits.named(reason))
-    job, ending = replace(job, ended_at=time.time()), life.ending
+    ending = life.ending
     assert ending
+    job = replace(job, state=state, exit_status=status, reason=limits.named(reason))
+    job = replace(job, cause=ending.cause, ended_at=time.time())
     with ignored(VclustError):  # nothing may keep the job from its release
         job = job if job.state is State.CHECKPOINTED else allocation.revise(job, ending)
-    is_done = job.state is State.COMPLETED and ending.cause is not EndCause.CHECKPOINTED
+    is_done = job.state is State.COMPLETED and ending.cause is not Cause.CHECKPOINTED
     if is_done and has_tasks_left:
-        job = replace(job.as_failed("it ended before its tasks had"), exit_status=1)
+        job = job.as_failed("it ended before its tasks had", Cause.UNFINISHED_TASKS)
+        job = replace(job, exit_status=1)
     if drive_fault:
         reason = "; ".join(filter(None, (job.reason.rstrip("."), drive_fault)))
-        job = replace(job.as_failed(reason), exit_status=job.exit_status or VclustError.status)
+        status = job.exit_status or VclustError.status
+        job = replace(job.as_failed(reason, Cause.DRIVES), exit_status=status)
     return job

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from ..jobs.directory import JobDirectory
 from ..model import lifecycle
-from ..model.errors import VclustError
-from ..model.lifecycle import EndCause, Ending, Lifecycle
+from ..model.errors import Cause, VclustError
+from ..model.lifecycle import Ending, Lifecycle
 from ..model.report import Reporter
 from ..model.stack.project import Project
 from ..model.stack.roster import Member, Roster
@@ -71,7 +71,7 @@ class Conductor:
         if failure := startup.failure:
             cause = self._latest[failure.rank]
             reason = self._account(cause, failure.consequence)
-            self._life.end(Ending(EndCause.FAILED, State.FAILED, reason, cause.status or 1))
+            self._life.end(Ending(Cause.SERVICE, State.FAILED, reason, cause.status or 1))
             return []
         if not change.is_earlier:
             self._report(change, earlier)
@@ -81,7 +81,7 @@ class Conductor:
 
     async def stop(self, agents: Agents, on_wait: Callable[[], Awaitable[None]]) -> None:
         """Stop each service before those that it depends on."""
-        is_saved = self._life.ending and self._life.ending.cause is EndCause.CHECKPOINTED
+        is_saved = self._life.ending and self._life.ending.cause is Cause.CHECKPOINTED
         for group in self._startup.stop_order() if agents.are_introduced and not is_saved else ():
             if ranks := [it for it in group if not self._startup.phases[it].is_over]:
                 await self._stop(agents.links, ranks, on_wait)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from ..batch.allocation import Allocation
 from ..model import lifecycle
 from ..model.definition import vm_name
+from ..model.errors import Cause
 from ..model.lifecycle import Lifecycle
 from ..model.states import VmState
 from ..protocol.events import VmChanged, VmCrashed
@@ -29,7 +30,7 @@ class VmStates:
         rank, state, reason = change.rank, change.state, self._placed(change.rank, change.reason)
         self._counts[rank] = change.count
         self._heard.set()
-        self._life.vm_changed(rank, state, reason, change.is_earlier)
+        self._life.vm_changed(rank, state, reason, change.is_earlier, change.cause)
         if state is VmState.FAILED and not self._life.ending and not change.is_earlier:
             self._log.notice(f"{vm_name(rank)} {reason}")
         elif state.is_stalled:
@@ -41,7 +42,7 @@ class VmStates:
         if crash.is_fatal:
             self._log.last_words(crash.rank, crash.last_words)
             reason = self._placed(crash.rank, crash.reason)
-            self._life.end(lifecycle.failed(f"{vm_name(crash.rank)} {reason}"))
+            self._life.end(lifecycle.failed(f"{vm_name(crash.rank)} {reason}", Cause.GUEST))
         else:
             self._log.stall(crash.rank, crash.reason, crash.last_words)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from .errors import UsageError
+from .errors import Cause, UsageError
 
 SHARED, EXCLUSIVE, WAITING = "shared", "exclusive", "waiting"
 
@@ -49,6 +49,8 @@ class Claim(NamedTuple):
 
 class Busy(UsageError):
     """Other jobs hold the cores, and this one may not wait."""
+
+    own_cause = Cause.CORES_TAKEN
 
 
 def candidates(machine: Sequence[Core], demand: Demand) -> list[int]:

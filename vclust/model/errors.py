@@ -1,12 +1,13 @@
 """Every error that vclust reports."""
 
+import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 
 
-class Cause(StrEnum):
-    """The kind of an error, by which another process raises it again."""
+class ErrorKind(StrEnum):
+    """The class of an error, by which another process raises it again."""
 
     FAILED = "failed"
     USAGE = "usage"
@@ -16,48 +17,99 @@ class Cause(StrEnum):
     DENIED = "denied"
 
 
+class Cause(StrEnum):
+    """What has ended a job, or has made a call fail. Programs decide on this, never on a text."""
+
+    FINISHED = "finished"
+    CHECKPOINTED = "checkpointed"
+    POWERED_OFF = "powered-off"
+    CANCELLED = "cancelled"
+    SIGNALLED = "signalled"
+    TIMED_OUT = "timed-out"
+    SCHEDULER = "scheduler"  # any other decision of its, such as preemption
+    SCHEDULER_AWAY = "scheduler-away"
+    HOST = "host"
+    HELPER = "helper"
+    CLIENT = "client"
+    LAUNCHER = "launcher"
+    NODE_AGENT = "node-agent"
+    NODE_AGENT_TERMINATED = "node-agent-terminated"
+    QEMU = "qemu"
+    GUEST = "guest"
+    SERVICE = "service"
+    ETCD = "etcd"
+    REGISTRY = "registry"
+    NO_SPACE = "no-space"
+    NAME_TAKEN = "name-taken"
+    CORES_TAKEN = "cores-taken"
+    UNFINISHED_TASKS = "unfinished-tasks"
+    DRIVES = "drives"
+    JOB_ENDING = "job-ending"
+    VM_LOST = "vm-lost"
+    BUG = "bug"
+    OTHER = "other"
+
+
 class VclustError(Exception):
     """vclust itself failed. The message says what went wrong, and the hint what to do next."""
 
     status = 125
-    cause = Cause.FAILED
+    kind = ErrorKind.FAILED
+    own_cause: Cause | None = None
 
-    def __init__(self, message: str = "", hint: str = "") -> None:
+    def __init__(self, message: str = "", hint: str = "", cause: Cause | None = None) -> None:
         super().__init__(f"{message} {hint}" if hint else message)
         self.message = message
         self.hint = hint
+        self.own_cause = cause or self.own_cause
+
+    @property
+    def cause(self) -> Cause:
+        """Its own, or else that of the error in whose place it was raised."""
+        is_inherited = isinstance(self.__context__, VclustError | OSError)
+        return self.own_cause or (cause_of(self.__context__) if is_inherited else Cause.OTHER)
 
 
 class UsageError(VclustError):
     """The request or the configuration is wrong; nothing was started."""
 
     status = 2
-    cause = Cause.USAGE
+    kind = ErrorKind.USAGE
 
 
 class Finished(VclustError):
     """No failure: there is nothing more to do, as after a dry run."""
 
     status = 0
-    cause = Cause.FINISHED
+    kind = ErrorKind.FINISHED
 
 
 class Unreachable(VclustError):
     """A service did not answer. That says nothing about any job."""
 
-    cause = Cause.UNREACHABLE
+    kind = ErrorKind.UNREACHABLE
+
+
+class SchedulerAway(Unreachable):
+    own_cause = Cause.SCHEDULER_AWAY
 
 
 class Busy(Unreachable):
     """It has as many clients as it can take."""
 
-    cause = Cause.BUSY
+    kind = ErrorKind.BUSY
 
 
 class Denied(VclustError):
     """A service answered, and refused. Trying again will not help."""
 
-    cause = Cause.DENIED
+    kind = ErrorKind.DENIED
+
+
+def cause_of(error: BaseException | None) -> Cause:
+    if isinstance(error, OSError):
+        return Cause.NO_SPACE if error.errno in (errno.ENOSPC, errno.EDQUOT) else Cause.OTHER
+    return error.cause if isinstance(error, VclustError) else Cause.BUG
 
 
 @contextmanager

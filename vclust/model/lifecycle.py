@@ -1,34 +1,17 @@
 """When a job is ready, when it ends, and with what result. The first cause of an end stands."""
 
-from enum import StrEnum, auto
 from signal import Signals
 from typing import NamedTuple
 
 from .definition import vm_name
+from .errors import Cause
 from .states import State, VmState
-
-
-class EndCause(StrEnum):
-    """The kind of a job's end. Code decides on this, and the reason is for the user."""
-
-    FINISHED = auto()  # its commands have ended
-    CHECKPOINTED = auto()
-    POWERED_OFF = auto()
-    CANCELLED = auto()
-    SIGNALLED = auto()
-    TIMED_OUT = auto()
-    SCHEDULER = auto()  # any other decision of a scheduler, such as preemption
-    HOST_FAILED = auto()
-    SETUP_FAILED = auto()  # root's part, on one host
-    AGENT_EXITED = auto()
-    AGENT_TERMINATED = auto()  # by SIGTERM
-    FAILED = auto()
 
 
 class Ending(NamedTuple):
     """Why a job ends, and what its result will be."""
 
-    cause: EndCause
+    cause: Cause
     state: State | None  # None: completed or failed, by the status
     reason: str
     status: int | None = None  # None: that of the job's commands
@@ -36,30 +19,30 @@ class Ending(NamedTuple):
 
 
 UNFINISHED_STATUS = 75  # EX_TEMPFAIL
-CANCELLED = Ending(EndCause.CANCELLED, State.CANCELLED, "it was cancelled")
-TIMED_OUT = Ending(EndCause.TIMED_OUT, State.TIMEOUT, "it reached its time limit")
-CHECKPOINTED = Ending(EndCause.CHECKPOINTED, None, "it was saved as a checkpoint", 0)
+CANCELLED = Ending(Cause.CANCELLED, State.CANCELLED, "it was cancelled")
+TIMED_OUT = Ending(Cause.TIMED_OUT, State.TIMEOUT, "it reached its time limit")
+CHECKPOINTED = Ending(Cause.CHECKPOINTED, None, "it was saved as a checkpoint", 0)
 
 
 def saved_unfinished(reason: str) -> Ending:
-    return Ending(EndCause.CHECKPOINTED, State.CHECKPOINTED, reason, UNFINISHED_STATUS)
+    return Ending(Cause.CHECKPOINTED, State.CHECKPOINTED, reason, UNFINISHED_STATUS)
 
 
-def imposed(reason: str, state: State = State.CANCELLED) -> Ending:
-    return Ending(EndCause.SCHEDULER, state, reason)
+def imposed(reason: str, state: State = State.CANCELLED, cause: Cause = Cause.SCHEDULER) -> Ending:
+    return Ending(cause, state, reason)
 
 
 def signalled(number: int) -> Ending:
     reason = f"it received {Signals(number).name}"
-    return Ending(EndCause.SIGNALLED, State.CANCELLED, reason, 128 + number)
+    return Ending(Cause.SIGNALLED, State.CANCELLED, reason, 128 + number)
 
 
-def failed(reason: str, cause: EndCause = EndCause.FAILED, host: str = "") -> Ending:
+def failed(reason: str, cause: Cause, host: str = "") -> Ending:
     return Ending(cause, State.FAILED, reason, 125, host)
 
 
 def finished(status: int | None = None) -> Ending:
-    return Ending(EndCause.FINISHED, None, "", status)
+    return Ending(Cause.FINISHED, None, "", status)
 
 
 class Lifecycle:
@@ -71,7 +54,7 @@ class Lifecycle:
         self._statuses: list[int] = []
         self._booted: set[int] = set()
         self.gone: set[int] = set()  # they have powered off by themselves, or failed
-        self._faults: dict[int, str] = {}
+        self._faults: dict[int, Ending] = {}
         self._can_rewind = False  # it has a snapshot, and so a future without any VM that runs
         self.unusual: dict[int, VmState] = {}
         self.pending = False
@@ -95,7 +78,12 @@ class Lifecycle:
         self.ending = self.ending or ending
 
     def vm_changed(
-        self, rank: int, state: VmState, reason: str = "", is_earlier: bool = False
+        self,
+        rank: int,
+        state: VmState,
+        reason: str = "",
+        is_earlier: bool = False,
+        cause: Cause = Cause.GUEST,
     ) -> None:
         """A state that `is_earlier` is that of a checkpoint or a snapshot, and ends nothing."""
         if self.ending:
@@ -114,7 +102,7 @@ class Lifecycle:
         if is_earlier:
             return
         if state is VmState.FAILED or not self.ready:
-            self._faults[rank] = f"{vm_name(rank)} {reason}"
+            self._faults[rank] = failed(f"{vm_name(rank)} {reason}", cause)
         self._end_if_gone()
 
     def note_snapshots(self, count: int) -> None:
@@ -123,8 +111,8 @@ class Lifecycle:
 
     def _end_if_gone(self) -> None:
         if not self.ready or (len(self.gone) == self._vm_count and not self._can_rewind):
-            powered_off = Ending(EndCause.POWERED_OFF, None, "its last VM powered off")
-            self.end(failed([*self._faults.values()][-1]) if self._faults else powered_off)
+            powered_off = Ending(Cause.POWERED_OFF, None, "its last VM powered off")
+            self.end([*self._faults.values()][-1] if self._faults else powered_off)
 
     def command_ended(self, status: int) -> None:
         self._statuses.append(status)

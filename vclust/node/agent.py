@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from ..config.settings import load_settings
 from ..jobs.cluster_dir import CONTROL_SOCKET, NODE_SOCKET
 from ..jobs.directory import JobDirectory
-from ..model.errors import VclustError
+from ..model.errors import VclustError, cause_of
 from ..model.placement import Endpoint, Placement
 from ..model.report import describe
 from ..protocol import calls, envelope, events
@@ -200,7 +200,7 @@ class _Agent:
             async for text in self._lines:
                 self._obey(codec.decode(text, _LATER_ORDER))
         except (VclustError, OSError) as error:
-            tell(events.Failed(f"on {self._host}, {describe(error)}"))
+            tell(events.Failed(f"on {self._host}, {describe(error)}", cause_of(error)))
 
     async def _open(self, held: AsyncExitStack) -> events.Listening:
         """Start the ranks, and take connections."""

@@ -13,7 +13,7 @@ from ..config.settings import Settings
 from ..guest.command import ATTACH, CONSOLE, NOT_STARTED, Command, Result
 from ..guest.wire import NUMBER, Kind
 from ..jobs.record import Job
-from ..model.errors import VclustError
+from ..model.errors import Cause, VclustError, cause_of
 from ..model.placement import Placement
 from ..model.stack.hosts import HostsFiles
 from ..model.stack.project import StackService
@@ -222,27 +222,33 @@ class Rank(ABC):
             await self._changed.wait()
 
     def report(
-        self, state: VmState, reason: str = "", last_words: str = "", is_earlier: bool = False
+        self,
+        state: VmState,
+        reason: str = "",
+        last_words: str = "",
+        is_earlier: bool = False,
+        cause: Cause = Cause.GUEST,
     ) -> None:
         self.state, self.reason, self.change_count = state, reason, self.change_count + 1
         self._changed.set()
-        facts = state, reason, last_words, self.change_count, is_earlier
+        facts = state, reason, last_words, self.change_count, is_earlier, cause
         self._node.tell(VmChanged(self._rank, *facts))
 
     async def _live(self, work: Callable[[], Awaitable[None]]) -> None:
-        state, reason = VmState.FAILED, ""
+        state, reason, cause = VmState.FAILED, "", Cause.GUEST
         try:
             await work()
             state, reason = VmState.OFF, "powered off"
         except (VclustError, OSError) as error:
             reason = f"{'failed' if self._has_run else 'failed to start'}: {error}"
+            cause = cause_of(error)
         except Exception as error:  # a bug must end the rank, not leave the job waiting for it
-            reason = f"failed: internal error: {error!r}"
+            reason, cause = f"failed: internal error: {error!r}", Cause.BUG
         if self._gone and self.state.is_off:  # `work` has said why
             return
         self._gone = reason.partition("\n")[0].rstrip(":")
         self._lose_commands(self._gone)
-        self.report(state, reason)
+        self.report(state, reason, cause=cause)
         await self._power_down()
 
     def _ready(self, session: Session, state: VmState = VmState.RUNNING) -> None:

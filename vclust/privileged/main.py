@@ -59,8 +59,8 @@ def _serve(arguments: list[str]) -> object:
 
 def _refusal(error: VclustError) -> Refusal:
     whole, message, hint = (printable(it, "\n") for it in (str(error), error.message, error.hint))
-    is_away, *kinds = (isinstance(error, kind) for kind in (Unreachable, Malformed, EtcdFull))
-    return Refusal(whole, is_away, error.cause, message, hint, *kinds)
+    is_away, is_bad, is_full = (isinstance(error, it) for it in (Unreachable, Malformed, EtcdFull))
+    return Refusal(whole, is_away, error.kind, message, hint, is_bad, is_full, error.cause)
 
 
 def main() -> NoReturn:

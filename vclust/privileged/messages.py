@@ -6,7 +6,7 @@ schemas/setup-request.schema.json is the check on requests, and describes their 
 from msgspec import Struct
 
 from ..keystore.values import Result
-from ..model.errors import Cause, UsageError
+from ..model.errors import Cause, ErrorKind, UsageError
 
 Lent = list[list[list[str]]]  # for each VM of a host, the addresses in each of its IOMMU groups
 
@@ -92,11 +92,12 @@ class Refusal(Struct, omit_defaults=True):
 
     error: str  # the message and the hint together
     unreachable: bool
-    cause: Cause | None = None
+    kind: ErrorKind | None = None
     message: str = ""
     hint: str = ""
     is_malformed: bool = False  # all was well until the request met its schema
     is_full: bool = False  # etcd is
+    cause: Cause = Cause.OTHER
 
 
 class HostNetwork(Struct):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from ..model.errors import Unreachable, VclustError
+from ..model.errors import Cause, Unreachable, VclustError
 from ..system.debug_log import debug, ignored
 from . import envelope
 from .envelope import Call, Message, Result, Update
@@ -22,16 +22,20 @@ class Disconnected(Unreachable):
 class Connection:
     """It owns its socket, and raises Unreachable if that ends or falls silent.
 
-    `peer` names the other end in errors, as in "the launcher of job 7".
+    `peer` names the other end in errors, as in "the launcher of job 7", and `cause` is theirs.
     """
 
     def __init__(
-        self, link: socket.socket, peer: str, silence: float | None = envelope.SILENCE_SECONDS
+        self,
+        link: socket.socket,
+        peer: str,
+        silence: float | None = envelope.SILENCE_SECONDS,
+        cause: Cause = Cause.LAUNCHER,
     ) -> None:
         link.settimeout(silence)
         self._link = link
         self._lines = link.makefile("rb")
-        self._peer = peer
+        self._peer, self._cause = peer, cause
         self._numbers = itertools.count(1)
         self._open = 0
         self._sending = threading.Lock()
@@ -105,8 +109,9 @@ class Connection:
                 text = self._lines.readline()
         except TimeoutError:
             seconds = self._link.gettimeout()
-            raise Unreachable(f"{self._peer} has said nothing for {seconds:g} s.") from None
+            message = f"{self._peer} has said nothing for {seconds:g} s."
+            raise Unreachable(message, cause=self._cause) from None
         if not text.endswith(b"\n"):
-            raise Disconnected(f"the connection to {self._peer} was lost.")
+            raise Disconnected(f"the connection to {self._peer} was lost.", cause=self._cause)
         self.heard_at = time.monotonic()
         return envelope.parse(text)

@@ -9,7 +9,17 @@ from typing import Any, Generic, TypeVar, cast, get_args, get_origin
 
 from msgspec import Struct
 
-from ..model.errors import Busy, Cause, Denied, Finished, Unreachable, UsageError, VclustError
+from ..model.errors import (
+    Busy,
+    Cause,
+    Denied,
+    ErrorKind,
+    Finished,
+    Unreachable,
+    UsageError,
+    VclustError,
+    cause_of,
+)
 from ..model.report import describe
 from ..system import codec
 
@@ -65,19 +75,20 @@ class Reply(Message, frozen=True):
 
 class Failure(Message, frozen=True):
     id: int  # 0 refuses the whole connection
-    cause: Cause
+    kind: ErrorKind
     message: str
     hint: str = ""
+    cause: Cause = Cause.OTHER
 
     @classmethod
     def of(cls, number: int, error: BaseException) -> "Failure":
         if isinstance(error, VclustError):
-            return cls(number, error.cause, error.message, error.hint)
+            return cls(number, error.kind, error.message, error.hint, error.cause)
         text = describe(error) if isinstance(error, OSError) else f"internal error: {error!r}"
-        return cls(number, Cause.FAILED, text)
+        return cls(number, ErrorKind.FAILED, text, cause=cause_of(error))
 
     def error(self) -> VclustError:
-        return error_for(self.cause, self.message, self.hint)
+        return error_for(self.kind, self.message, self.hint, self.cause)
 
 
 class Note(Message, frozen=True):
@@ -133,6 +144,6 @@ def _answers(kind: Any) -> tuple[Any, ...]:
     return arguments if origin is Call else get_args(origin.__orig_bases__[0][arguments])
 
 
-def error_for(cause: Cause, message: str, hint: str = "") -> VclustError:
-    kinds = (VclustError, UsageError, Finished, Unreachable, Busy, Denied)
-    return next(kind for kind in kinds if kind.cause is cause)(message, hint)
+def error_for(kind: ErrorKind, message: str, hint: str, cause: Cause) -> VclustError:
+    classes = (VclustError, UsageError, Finished, Unreachable, Busy, Denied)
+    return next(it for it in classes if it.kind is kind)(message, hint, cause)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from ..model.errors import Cause
 from ..model.placement import Endpoint
 from ..model.stack.startup import Phase
 from ..model.states import VmState
@@ -57,6 +58,7 @@ class VmChanged(Message, frozen=True):
     last_words: str = ""  # from the console of a stalled guest
     count: int = 0  # of the rank's changes so far
     is_earlier: bool = False  # it was so in the checkpoint or the snapshot
+    cause: Cause = Cause.GUEST  # if it has failed
 
 
 class VmCrashed(Message, frozen=True):
@@ -104,6 +106,7 @@ class Failed(Message, frozen=True):
     """An agent has ended, or cannot start."""
 
     reason: str
+    cause: Cause = Cause.NODE_AGENT
 
 
 class Piece(Message, frozen=True):

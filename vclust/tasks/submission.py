@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Sequence
 
 from ..jobs.directory import JobDirectory
 from ..jobs.record import Job
-from ..model.errors import Unreachable, UsageError, VclustError
+from ..model.errors import Cause, Unreachable, UsageError, VclustError
 from ..model.placement import Placement
 from ..model.report import blamed_on
 from ..model.task import MAX_ID, MAX_TASKS, Options, TaskState, fold_ids
@@ -56,7 +56,7 @@ class Submissions:
     async def submit(self, request: SubmitTasks) -> Accepted | LogHeld:
         async with self.turn:
             if self._queue.is_closed:
-                raise Unreachable(f"job {self._job.label} is ending.")
+                raise Unreachable(f"job {self._job.label} is ending.", cause=Cause.JOB_ENDING)
             path, commands = request.log or self.default_log, request.commands
             options = request.options
             here = options.command.caller_cwd

@@ -21,7 +21,7 @@ manager, held = open_backend(load_settings(), "slurm"), []
 def release():
     while held:
         allocation = held.pop()
-        allocation.release(allocation.job.as_failed("it was only placed"))
+        allocation.release(allocation.job.as_cancelled("it was only placed"))
     for _ in range(600):
         if not subprocess.check_output(["squeue", "--noheader"]):
             return

@@ -57,7 +57,7 @@ def failure(call, *arguments):
     try:
         call(*arguments)
     except VclustError as error:
-        return f"{error.cause.title()}: {error}"
+        return f"{error.kind.title()}: {error}"
     return None
 
 

@@ -1,7 +1,10 @@
+import errno
+
 import pytest
 from hypothesis import given, strategies as st
 
 from vclust.model import lifecycle
+from vclust.model.errors import Cause, UsageError, VclustError
 from vclust.model.lifecycle import Lifecycle
 from vclust.model.placement import Placement, Run, Slot
 from vclust.model.states import State, VmState
@@ -36,7 +39,7 @@ endings = [
     lifecycle.CANCELLED,
     lifecycle.TIMED_OUT,
     lifecycle.signalled(2),
-    lifecycle.failed("x"),
+    lifecycle.failed("x", Cause.OTHER),
 ]
 events = st.lists(
     st.tuples(st.just("vm_changed"), st.integers(0, 1), st.sampled_from(VmState))
@@ -94,3 +97,18 @@ def test_vms_end_a_job_by_not_starting_or_by_all_being_gone(changes, result):
     for change in changes.split():
         life.vm_changed(int(change[0]), VmState(change[1:]))
     assert (life.ending and life.result()[:2]) == result
+
+
+def test_an_error_that_is_raised_in_the_place_of_another_has_its_cause():
+    def cause_after(first, **own):
+        with pytest.raises(VclustError) as caught:
+            try:
+                raise first
+            except Exception:
+                raise UsageError("it failed.", **own) from None
+        return caught.value.cause
+
+    assert cause_after(OSError(errno.EDQUOT, "")) is Cause.NO_SPACE
+    assert cause_after(VclustError(cause=Cause.ETCD)) is Cause.ETCD
+    assert cause_after(VclustError(cause=Cause.ETCD), cause=Cause.HELPER) is Cause.HELPER
+    assert cause_after(ValueError()) is cause_after(FileNotFoundError()) is Cause.OTHER

@@ -7,8 +7,9 @@ import pytest
 
 from vclust.batch import sudo
 from vclust.config.site import SiteSettings
+from vclust.keystore.faults import EtcdAway
 from vclust.keystore.values import Result
-from vclust.model.errors import Denied, Unreachable, UsageError, VclustError
+from vclust.model.errors import Denied, UsageError, VclustError
 from vclust.privileged.markers import locked_marker, peek
 from vclust.privileged.messages import Create, CreateStep, Delete, DeviceDemand, Init, Resume
 from vclust.privileged.requests import parse_request
@@ -44,9 +45,9 @@ def test_each_request_passes_the_schema_and_arrives_as_it_was_sent(verb, sent):
     [
         ({"unreachable": False}, 2, UsageError, ""),
         ({"unreachable": False}, 125, VclustError, ""),
-        ({"unreachable": True}, 125, Unreachable, ""),
+        ({"unreachable": True}, 125, EtcdAway, ""),
         (
-            {"unreachable": False, "cause": "denied", "message": "no.", "hint": "Ask."},
+            {"unreachable": False, "kind": "denied", "message": "no.", "hint": "Ask."},
             125,
             Denied,
             "Ask.",

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 from hypothesis import given, strategies as st
 
-from vclust.model.errors import Cause, Unreachable, VclustError
+from vclust.model.errors import Cause, ErrorKind, Unreachable, VclustError
 from vclust.protocol import peer as peer_module
 from vclust.protocol.blocking import Connection
 from vclust.protocol.envelope import Call, Message, error_for
@@ -24,7 +24,7 @@ class Echo(Call[dict[str, str], str], frozen=True):
 
 
 class Fail(Call[None, None], frozen=True):
-    cause: Cause
+    kind: ErrorKind
 
 
 class Hang(Call[None, str], frozen=True):
@@ -52,8 +52,8 @@ class Server(Peer):
                 for name in values:
                     send_update(name)
                 return values
-            case Fail(cause):
-                raise error_for(cause, "it failed.", "Do this.")
+            case Fail(kind):
+                raise error_for(kind, "it failed.", "Do this.", Cause.ETCD)
             case Hang():
                 try:
                     send_update("begun")
@@ -107,12 +107,13 @@ def test_lines_are_found_however_the_stream_is_cut(lines, size):
     assert asyncio.run(read()) == lines
 
 
-@pytest.mark.parametrize("cause", Cause)
-def test_an_error_keeps_its_cause_and_hint_and_the_connection(cause):
+@pytest.mark.parametrize("kind", ErrorKind)
+def test_an_error_keeps_its_kind_cause_and_hint_and_the_connection(kind):
     def talk(connection, _):
         with pytest.raises(VclustError) as caught:
-            connection.call(Fail(cause))
-        assert (caught.value.cause, caught.value.hint) == (cause, "Do this.")
+            connection.call(Fail(kind))
+        assert (caught.value.kind, caught.value.hint) == (kind, "Do this.")
+        assert caught.value.cause is Cause.ETCD
         assert connection.call(Echo({})) == {}
 
     converse(talk)

@@ -10,7 +10,7 @@ import socket
 from contextlib import suppress
 from typing import NamedTuple
 
-from ...model.errors import Denied, Unreachable, UsageError, VclustError
+from ...model.errors import Denied, SchedulerAway, UsageError, VclustError
 from ...model.text import printable
 from ...protocol import envelope
 from ...protocol.envelope import Call
@@ -86,7 +86,7 @@ class _Session:
             text = _sentence(str(error).partition(": ")[2].strip() or repr(error))
             silent = (errors.DrmCommunicationException, errors.NoActiveSessionException)
             if isinstance(error, (*silent, errors.TryLaterException)):
-                raise Unreachable(f"cannot reach the scheduler: {text}") from None
+                raise SchedulerAway(f"cannot reach the scheduler: {text}") from None
             raise Denied(f"the scheduler refused: {text}") from None
 
     def close(self) -> None:

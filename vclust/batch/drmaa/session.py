@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from glob import glob
 
 from ...config.grid import GridSettings
-from ...model.errors import Denied, Unreachable
+from ...model.errors import Cause, Denied, SchedulerAway, Unreachable
 from ...protocol.blocking import Connection, Disconnected
 from ...protocol.envelope import Call, Result
 from ...system import spawn
@@ -56,7 +56,9 @@ class Session:
                     cwd="/",
                     session=True,
                 )
-            self._connection = Connection(ours, "the scheduler", _CALL_SECONDS)
+            self._connection = Connection(
+                ours, "the scheduler", _CALL_SECONDS, Cause.SCHEDULER_AWAY
+            )
             held.callback(spawn.end, self._helper, _CLOSE_SECONDS)
             held.callback(self._connection.close)
             self._held = held.pop_all()
@@ -95,13 +97,13 @@ class Session:
                 how = spawn.describe_exit(self._helper.wait())
                 self._output.seek(0)
                 how += spawn.excerpt(self._output.read())
-                raise Unreachable(f"the process that speaks DRMAA {how}") from None
+                raise SchedulerAway(f"the process that speaks DRMAA {how}") from None
             except Unreachable:
                 if self._connection.heard_at >= begun:
                     raise
                 self._helper.kill()
                 silent = f"the scheduler did not answer within {_CALL_SECONDS} s."
-                raise Unreachable(silent) from None
+                raise SchedulerAway(silent) from None
             undo.pop_all()
         return result
 

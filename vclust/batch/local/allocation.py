@@ -2,7 +2,6 @@
 
 import socket
 import threading
-import time
 from contextlib import ExitStack
 from itertools import cycle, islice
 from pathlib import Path
@@ -18,7 +17,7 @@ from ...jobs.record import LAUNCHERS, Job
 from ...keystore.server.private import PrivateServer
 from ...model import lifecycle
 from ...model.cores import Demand
-from ...model.errors import Unreachable, UsageError, VclustError
+from ...model.errors import Unreachable, UsageError, VclustError, cause_of
 from ...model.placement import Placement
 from ...model.report import describe
 from ...model.request import Request
@@ -108,7 +107,7 @@ class LocalAllocation(Allocation):
                 self._node_agent()
         except (VclustError, OSError) as error:  # nobody may be reading stderr
             with ignored(VclustError):  # a sweep releases the rest, and keeps this result
-                directory.write(replace(job.as_failed(describe(error)), ended_at=time.time()))
+                directory.write(job.as_failed_by(error))
             raise
         return self
 
@@ -128,7 +127,7 @@ class LocalAllocation(Allocation):
                     self.directory.outputs.write(paths)
                 start_launcher(self._settings, arguments, files, fds)
         except Exception as error:
-            self.release(replace(self.job.as_failed(str(error)), ended_at=time.time()))
+            self.release(self.job.as_failed_by(error))
             raise
         except KeyboardInterrupt:
             self._let_go()
@@ -199,7 +198,7 @@ class LocalAllocation(Allocation):
             # Unless it was refused, a site has a record of it, which would say that it was lost.
             if self._registrar.confines and not isinstance(error, UsageError | Unreachable):
                 with ignored(VclustError):
-                    self._registrar.release(job.cluster, job.as_failed(describe(error)))
+                    self._registrar.release(job.cluster, job.as_failed_by(error))
             raise
         self._manager.store.forget_expired(ids)
 
@@ -238,7 +237,7 @@ class LocalAllocation(Allocation):
                 has_waited = True
             except (VclustError, OSError) as error:
                 if not has_waited or not isinstance(error, Unreachable):
-                    self._observer.on_end(lifecycle.failed(str(error)))
+                    self._observer.on_end(lifecycle.failed(describe(error), cause_of(error)))
                     return
                 stopped.wait(RETRY_SECONDS)  # an outage costs no job its place
 

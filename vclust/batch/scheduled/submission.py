@@ -1,6 +1,5 @@
 """The steps of starting a job that are the same under every scheduler."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -149,7 +148,7 @@ def adopting(store: LinkedStore, job: Job) -> Iterator[None]:
 
 def record_failure(job: Job, error: BaseException) -> None:
     """Record the end of a job that never had a launcher."""
-    job = replace(job.as_failed(str(error)), ended_at=time.time())
+    job = job.as_failed_by(error)
     if isinstance(error, KeyboardInterrupt | Cancelled):
         job = job.as_cancelled()
     with ignored(VclustError):

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from ...jobs.record import Job
 from ...model import lifecycle
-from ...model.errors import Unreachable, VclustError
-from ...model.lifecycle import EndCause, Ending
+from ...model.errors import Cause, Unreachable, VclustError
+from ...model.lifecycle import Ending
 from ...model.request import Request
 from ...model.states import State
 from ...protocol.hosts import Hosts, ScheduledHosts
@@ -38,7 +38,7 @@ _LIMIT_MARGIN = 5  # beyond the grace period
 _KILL_SECONDS = 15  # from the line that a step is cancelled to those about its agents
 _IMPOSED = (State.CANCELLED, State.TIMEOUT)
 # What srun says of an agent, or of its set-up, that Slurm has signalled.
-_MUTE = (EndCause.AGENT_TERMINATED, EndCause.AGENT_EXITED)
+_MUTE = (Cause.NODE_AGENT_TERMINATED, Cause.NODE_AGENT)
 
 
 class SlurmAllocation(ScheduledAllocation):
@@ -157,7 +157,7 @@ class SlurmAllocation(ScheduledAllocation):
     def on_output(self, line: str) -> None:
         if not (verdict := step.diagnose(line, self.placement.hosts)):
             return
-        if verdict.cause is EndCause.CANCELLED:  # Slurm says so of any TERM, also of a warning
+        if verdict.cause is Cause.CANCELLED:  # Slurm says so of any TERM, also of a warning
             self._signalled_at = time.monotonic()
             threading.Thread(target=self._is_live, args=(self._observer,), daemon=True).start()
         elif not self._verdict:
@@ -220,28 +220,31 @@ class SlurmAllocation(ScheduledAllocation):
                 self._slurm.cancel("--signal=CONT", ours)
 
     def abandon(self, child: spawn.Child) -> None:
-        self._verdict = self._verdict or lifecycle.failed("")  # what srun says now is our doing
+        # What srun says now is our doing.
+        self._verdict = self._verdict or lifecycle.failed("", Cause.OTHER)
         child.terminate()
 
     def revise(self, job: Job, ending: Ending) -> Job:
         if self._explanation and ending is self._verdict:
-            job = replace(job, reason=self._explanation.reason)
+            job = replace(job, reason=self._explanation.reason, cause=self._explanation.cause)
         # Slurm signals a job's processes before its reason arrives.
         told, has_failed = self._verdict, job.state is State.FAILED
         # A script that exits on Slurm's TERM has not finished, whatever its status.
         is_unexplained = self._is_terminated or ending == lifecycle.signalled(signal.SIGTERM)
-        if is_unexplained or (has_failed and ending.cause is not EndCause.FINISHED):
+        if is_unexplained or (has_failed and ending.cause is not Cause.FINISHED):
             shown = self._slurms_ending
             is_exact = told and told.state in _IMPOSED  # more so than "cancelled"
-            if shown and not (shown.cause is EndCause.CANCELLED and is_exact):
+            if shown and not (shown.cause is Cause.CANCELLED and is_exact):
                 told = shown
-            if told and told.cause is EndCause.HOST_FAILED:
-                return job.as_failed(told.reason)
-        self._was_asked_to_end = ending.cause is EndCause.CANCELLED and not told
+            if told and told.cause is Cause.HOST:
+                return job.as_failed(told.reason, told.cause)
+        self._was_asked_to_end = ending.cause is Cause.CANCELLED and not told
         if not told or told.state not in _IMPOSED:
             return job
         status = 143 if job.exit_status in (0, 125) else job.exit_status
-        return replace(job, state=told.state, reason=told.reason, exit_status=status)
+        return replace(
+            job, state=told.state, reason=told.reason, cause=told.cause, exit_status=status
+        )
 
     def release(self, job: Job) -> None:
         with ExitStack() as steps:  # in reverse order, and each even if the one before fails
@@ -263,7 +266,7 @@ class SlurmAllocation(ScheduledAllocation):
             self.release(restarts.as_waiting(job))
         finally:
             cause = self._slurms_ending and self._slurms_ending.cause
-            is_ended = self._verdict in step.EVICTIONS or cause is EndCause.HOST_FAILED
+            is_ended = self._verdict in step.EVICTIONS or cause is Cause.HOST
             restarts.start_again(self._manager, job, self._restart, is_ended)
 
     @property
@@ -311,7 +314,7 @@ class SlurmAllocation(ScheduledAllocation):
         """The job's end as slurmctld shows it. If that is away, a TERM has ended the job."""
         with ignored(Unreachable):
             if down := self._slurm.down_among(self.placement.hosts):
-                return lifecycle.failed(f"its host {down[0]} failed.", EndCause.HOST_FAILED)
+                return lifecycle.failed(f"its host {down[0]} failed.", Cause.HOST)
             holding = self._slurm.holding(self._env["SLURM_JOB_ID"])
             if holding and holding.state in ENDINGS:
                 return ENDINGS[holding.state]

@@ -8,7 +8,14 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from ...jobs.record import Job
-from ...model.errors import Denied, Unreachable, UsageError, VclustError, os_errors_as
+from ...model.errors import (
+    Denied,
+    SchedulerAway,
+    Unreachable,
+    UsageError,
+    VclustError,
+    os_errors_as,
+)
 from ...system import spawn
 from ...system.debug_log import ignored
 from .holding import Holding, parse_holding
@@ -71,7 +78,7 @@ def said(errors: str) -> str:
 
 def refusal(program: str, errors: str) -> VclustError:
     if NO_ANSWER.search(errors):
-        return Unreachable(f"cannot reach Slurm{said(errors)}")
+        return SchedulerAway(f"cannot reach Slurm{said(errors)}")
     return UsageError(f"{program} refused the job{said(errors)}")
 
 
@@ -88,7 +95,7 @@ class Slurm:
         if "Invalid job id specified" in errors or _NO_STEP.match(output):
             return ""
         if status or NO_ANSWER.search(errors) or ("error" in errors and not output):
-            raise Unreachable(f"{program} got no answer from Slurm{said(errors or output)}")
+            raise SchedulerAway(f"{program} got no answer from Slurm{said(errors or output)}")
         return output
 
     def queue(self, job_id: str | None = None) -> list[Row]:
@@ -129,14 +136,14 @@ class Slurm:
     def cancel(self, *arguments: str) -> None:
         status, _, errors = call(["scancel", *self._cluster, *arguments])
         if status and not re.search("already completing|Invalid job id", errors):
-            raise Unreachable(f"scancel failed{said(errors)}")
+            raise SchedulerAway(f"scancel failed{said(errors)}")
 
     def requeue(self, job_id: str, only_if_running: bool) -> None:
         """Raise Denied if the job may not be requeued."""
         words = ["requeue", *(["Incomplete"] if only_if_running else []), job_id]
         status, output, errors = call(["scontrol", *self._cluster, *words])
         if NO_ANSWER.search(errors):
-            raise Unreachable(f"cannot reach Slurm{said(errors)}")
+            raise SchedulerAway(f"cannot reach Slurm{said(errors)}")
         if status:
             raise Denied(f"scontrol requeue failed{said(errors or output)}")
 

@@ -106,7 +106,7 @@ class SlurmJobs(ScheduledManager):
         if job and job.scheduler.submission == array.job_dir:
             return job
         task = replace(array, id=job_id, state=State.PENDING).noting(is_array=False)
-        return replace(task, exit_status=None, ended_at=None, reason="")
+        return replace(task, exit_status=None, ended_at=None, reason="", cause=None)
 
     def _reread(self, job: Job) -> Job:
         notes = job.scheduler  # a batch job gets another directory each time that it starts

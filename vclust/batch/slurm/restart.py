@@ -25,7 +25,7 @@ _IMPOSED = ("TIMEOUT", "NODE_FAIL", "PREEMPTED")
 
 def as_waiting(job: Job) -> Job:
     """The record of an ended start for as long as the next one is awaited."""
-    job = replace(job, state=State.PENDING, exit_status=None, reason="", vm_states={})
+    job = replace(job, state=State.PENDING, exit_status=None, reason="", cause=None, vm_states={})
     return job.noting(is_restarting=True)
 
 

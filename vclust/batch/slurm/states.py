@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from ...jobs.reconcile import SchedulerView
 from ...jobs.record import Job
+from ...model.errors import Cause
 from ...model.lifecycle import CANCELLED, TIMED_OUT, imposed
 from ...model.states import State
 from .commands import Row
@@ -17,16 +18,17 @@ _LIVE = {
     **dict.fromkeys(("SUSPENDED", "STOPPED"), State.SUSPENDED),
     **dict.fromkeys(("COMPLETING", "STAGE_OUT"), State.ENDING),
 }
+_NO_RESULT = "Slurm ended it, and its launcher left no result"
 ENDINGS = {
-    "COMPLETED": imposed("Slurm ended it, and its launcher left no result", State.LOST),
-    "FAILED": imposed("Slurm ended it, and its launcher left no result", State.FAILED),
+    "COMPLETED": imposed(_NO_RESULT, State.LOST, Cause.LAUNCHER),
+    "FAILED": imposed(_NO_RESULT, State.FAILED, Cause.LAUNCHER),
     "CANCELLED": CANCELLED,
     "PREEMPTED": imposed("it was preempted"),
     "TIMEOUT": TIMED_OUT,
     "DEADLINE": imposed("it could not finish by its deadline", State.TIMEOUT),
     "BOOT_FAIL": imposed("one of its hosts did not boot", State.FAILED),
     "LAUNCH_FAILED": imposed("Slurm could not start it", State.FAILED),
-    "NODE_FAIL": imposed("one of its hosts failed", State.FAILED),
+    "NODE_FAIL": imposed("one of its hosts failed", State.FAILED, Cause.HOST),
     "OUT_OF_MEMORY": imposed("it ran out of memory", State.FAILED),
 }
 
@@ -52,7 +54,7 @@ def view_of(row: Row | None, job: Job) -> SchedulerView | None:
         return None
     if not row and "_" in job.id and job.job_dir == notes.submission:
         reason = "it was cancelled before it began, or its array has no such task"
-        return SchedulerView(State.CANCELLED, reason)
+        return SchedulerView(State.CANCELLED, reason, cause=Cause.CANCELLED)
     if not row:
         return SchedulerView(State.LOST, "Slurm has forgotten it, and it left no result")
     is_again = bool(notes.submission) and (row.restarts > notes.restarts or row.state in _WAITING)
@@ -67,7 +69,7 @@ def view_of(row: Row | None, job: Job) -> SchedulerView | None:
             "could not write it: check -o, -e and --chdir. Else see that file; its hosts must "
             f"share vclust and {job.job_dir}, which `job-dir` in config.yaml moves"
         )
-    return SchedulerView(ending.state or State.LOST, reason, row.ended_at, is_again)
+    return SchedulerView(ending.state or State.LOST, reason, row.ended_at, is_again, ending.cause)
 
 
 def is_left_over(job: Job, row: Row, before: float) -> bool:
@@ -96,6 +98,7 @@ def whole_array(array: Job, tasks: Sequence[Job]) -> Job:
         array,
         state=task.state,
         exit_status=task.exit_status,
+        cause=task.cause,
         reason=task.reason and f"task {task.id}: {task.reason}",
         ended_at=None if live else max(task.ended_at or 0 for task in tasks) or None,
     )

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from ...jobs.record import Job
 from ...model import lifecycle
-from ...model.lifecycle import EndCause, Ending, failed
+from ...model.errors import Cause
+from ...model.lifecycle import Ending, failed
 from ...model.placement import Placement
 from ...model.text import printable
 from ...privileged.messages import CreateStep, DeviceDemand
@@ -95,29 +96,31 @@ def diagnose(line: str, hosts: Sequence[str]) -> Ending | None:
 
     if found := re.search(r"vclust set-up failed on node ([0-9]{1,9}) (.*)", line):
         reason = f"set-up failed on {host(found[1])}, {printable(found[2])}"
-        return failed(reason, EndCause.SETUP_FAILED, host(found[1]))
+        return failed(reason, Cause.HELPER, host(found[1]))
     if "unrecognized option '--vm" in line:
         return failed(
             "batch.yaml says that Slurm has vclust's plugin, and srun here has not loaded it. It "
-            "must be built for each Slurm release: ask an admin to run `vclust admin init`."
+            "must be built for each Slurm release: ask an admin to run `vclust admin init`.",
+            Cause.HELPER,
         )
     if found := re.search(r"Node failure on (\S+)|Node (\S+) failed", line):
-        return failed(f"its host {found[1] or found[2]} failed.", EndCause.HOST_FAILED)
+        return failed(f"its host {found[1] or found[2]} failed.", Cause.HOST)
     if found := re.search(r"io error with slurmstepd on node ([0-9]{1,9})", line):
         reason = f"its host {host(found[1])} failed, or slurmstepd there did."
-        return failed(reason, EndCause.HOST_FAILED)
+        return failed(reason, Cause.HOST)
     # srun then cancels the step itself. A plugin's failure has a better line of its own.
     if found := re.search(r"Task launch for \S+ failed on node (\S+): (?!.*(?i:plugin))(.*)", line):
-        return failed(f"Slurm could not start the node agent on {found[1]}: {printable(found[2])}.")
+        reason = f"Slurm could not start the node agent on {found[1]}: {printable(found[2])}."
+        return failed(reason, Cause.SCHEDULER)
     if found := re.search(r"srun: error: (\S+): tasks? \S+: (.*)", line):
         agent = f"the node agent on {found[1]}"
         if found[2] in ("Terminated", "Exited with exit code 143"):
-            return failed(f"{agent} got SIGTERM.", EndCause.AGENT_TERMINATED, found[1])
-        return failed(f"{agent} ended: {printable(found[2])}.", EndCause.AGENT_EXITED, found[1])
+            return failed(f"{agent} got SIGTERM.", Cause.NODE_AGENT_TERMINATED, found[1])
+        return failed(f"{agent} ended: {printable(found[2])}.", Cause.NODE_AGENT, found[1])
     return next((end for sign, end in _BY_SLURM.items() if re.search(sign, line)), None)
 
 
 def explains(later: Ending, first: Ending) -> bool:
     """Whether `later` is why an agent has exited. Its output may reach srun after its exit."""
     causes = (first.cause, later.cause)
-    return causes == (EndCause.AGENT_EXITED, EndCause.SETUP_FAILED) and first.host == later.host
+    return causes == (Cause.NODE_AGENT, Cause.HELPER) and first.host == later.host

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ...jobs.directory import JobDirectory
 from ...jobs.record import Job
-from ...model.errors import Unreachable, UsageError, VclustError
+from ...model.errors import Cause, Unreachable, UsageError, VclustError
 from ...model.lifecycle import UNFINISHED_STATUS
 from ...model.report import Reporter
 from ...model.request import Request
@@ -149,7 +149,9 @@ def _close(last: Job) -> None:
         last = replace(last, state=State.CHECKPOINTED, exit_status=UNFINISHED_STATUS)
         JobDirectory.of(last).write_outcome(replace(last, reason="it was requeued to go on"))
     elif last.state is not State.PENDING:  # Slurm has killed its launcher, as in a suspended job
-        requeued = replace(last.as_lost(time.time()), reason="it was requeued")
+        requeued = replace(
+            last.as_lost(time.time()), reason="it was requeued", cause=Cause.SCHEDULER
+        )
         JobDirectory.of(last).write_outcome(requeued)
     elif last.scheduler.first_id:  # it only stood for this job in the queue
         remove_tree(Path(last.job_dir))

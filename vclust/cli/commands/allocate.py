@@ -10,6 +10,7 @@ from ...model.errors import UsageError, VclustError, os_errors_as
 from ...model.request import DEFAULT_RESTARTS
 from ...model.units import parse_time_limit
 from .. import options
+from ..output.failures import say_end
 from ..output.messages import TerminalReporter
 from ..parsing import ForScheduler
 
@@ -86,7 +87,7 @@ def alloc(
     with allocate(request, reporter, command if command or has_shell else None, True) as launcher:
         launcher.released.wait()
     if (job := launcher.job).reason:
-        reporter.notice(job.end_message)
+        say_end(job)
     return job.exit_status or 0
 
 

@@ -11,6 +11,7 @@ from ...model.states import State
 from ...model.units import format_duration, format_size
 from .. import options
 from ..job_selection import chosen_job, one_job
+from ..output.failures import say_end
 from ..output.messages import TerminalReporter, say
 from ..output.tables import format_moment, print_facts, print_json, print_table
 
@@ -108,7 +109,7 @@ def await_end(jobs: Jobs, job: Job, timeout: float | None = None, as_json: bool 
     if as_json:
         print_json(summary(job))
     elif job.reason:
-        say(job.end_message)
+        say_end(job)
     if job.holding_message:
         say(job.holding_message)
     return job.exit_status or 0

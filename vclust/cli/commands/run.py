@@ -11,7 +11,8 @@ from ...model.errors import UsageError
 from .. import options
 from ..foreground import terminal_size
 from ..options import surroundings, targets_option
-from ..output.messages import TerminalReporter, say
+from ..output.failures import say_end
+from ..output.messages import TerminalReporter
 from ..parsing import ForScheduler
 from ..running import check_early, run_in_job, run_in_ready
 
@@ -102,5 +103,5 @@ def _run_in_new(request: "Request", targets: tuple[str, ...], spec: Command, fol
             status = run_in_ready(launcher.job, targets, spec, folded, launcher.grace)
             launcher.on_end(finished(status))
     if launcher.job.reason:
-        say(launcher.job.end_message)
+        say_end(launcher.job)
     return status or launcher.job.exit_status or 0

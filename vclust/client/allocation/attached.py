@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from ...model import lifecycle
-from ...model.errors import UsageError
+from ...model.errors import Cause, UsageError
 from ...model.report import Reporter
 from ...model.request import Request
 from ...system.debug_log import ignored
@@ -54,7 +54,7 @@ def allocate(
         from ..forward import forwarding_published
 
         launcher.on_ready = lambda job: ports.enter_context(forwarding_published(job, reporter))
-    ending = lifecycle.failed("its client failed")
+    ending = lifecycle.failed("its client failed", Cause.CLIENT)
     thread = threading.Thread(target=launcher.run, daemon=True)
     try:
         thread.start()

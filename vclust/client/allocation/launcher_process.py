@@ -18,7 +18,7 @@ from typing import NoReturn
 from ...jobs.launcher_link import report
 from ...jobs.record import Job
 from ...model import lifecycle
-from ...model.errors import VclustError
+from ...model.errors import Cause, VclustError
 from ...model.lifecycle import Ending
 from ...model.report import Reporter
 from ...model.request import Request
@@ -33,7 +33,7 @@ from ..jobs import Jobs
 from .batch_scripts import Batch
 
 _CALL_ID = 1  # of the one call
-_GONE = lifecycle.failed("its client has gone")
+_GONE = lifecycle.failed("its client has gone", Cause.CLIENT)
 
 
 class Ready(Message, frozen=True):
@@ -94,7 +94,7 @@ def submitted(request: Request, batch: Batch | None, reporter: Reporter) -> Job:
 @contextmanager
 def held(request: Request, reporter: Reporter) -> Iterator[Job]:
     """The ready job. It is released when this process, and no fork of it, leaves the block."""
-    owner, ending = Handle.of(os.getpid()), lifecycle.failed("its client failed")
+    owner, ending = Handle.of(os.getpid()), lifecycle.failed("its client failed", Cause.CLIENT)
     assert owner
     ready, ended = Future[Job](), Future[None]()
 
@@ -138,7 +138,8 @@ def _start() -> tuple[Connection, spawn.Child]:
 
 
 def _death_of(launcher: spawn.Child) -> VclustError:
-    return VclustError(limits.named(f"the launcher {spawn.describe_exit(launcher.wait())}."))
+    message = f"the launcher {spawn.describe_exit(launcher.wait())}."
+    return VclustError(limits.named(message), cause=Cause.LAUNCHER)
 
 
 def _release(
@@ -229,11 +230,11 @@ def _hold(
     with allocate(call.request, Forwarder(update)) as launcher:
         ends.append(launcher.on_end)
         if not launcher.await_ready():
-            raise VclustError(launcher.job.end_message)
+            raise VclustError(launcher.job.end_message, cause=launcher.job.cause)
         update(Ready(launcher.job))
         launcher.released.wait()
         if launcher.drive_fault:
-            raise VclustError(launcher.job.end_message)
+            raise VclustError(launcher.job.end_message, cause=launcher.job.cause)
 
 
 def _answer(error: Exception) -> Message:
@@ -242,7 +243,7 @@ def _answer(error: Exception) -> Message:
         return envelope.Reply(_CALL_ID, FileError(error.errno, text, filename))
     failure = envelope.Failure.of(_CALL_ID, error)
     if (text := limits.named(str(failure.error()))) != str(failure.error()):
-        return envelope.Failure(_CALL_ID, failure.cause, text)
+        return envelope.Failure(_CALL_ID, failure.kind, text, cause=failure.cause)
     return failure
 
 

@@ -6,7 +6,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from ...model.errors import UsageError
+from ...model.errors import Cause, UsageError
 from ...model.report import Reporter
 from ...model.text import printable
 from ...model.units import format_bytes
@@ -60,7 +60,7 @@ def pull(reference: Reference, directory: Path, reporter: Reporter) -> None:
         cause = _cause(said) or f"skopeo {spawn.describe_exit(child.returncode)}"
         hint = next((it for signs, it in _HINTS.items() if re.search(signs, cause)), "")
         hint = hint.format(registry=reference.registry)
-        raise UsageError(f"cannot pull {reference}: {cause}.", hint)
+        raise UsageError(f"cannot pull {reference}: {cause}.", hint, Cause.REGISTRY)
 
 
 def _environment(directory: Path) -> dict[str, str]:
@@ -79,7 +79,10 @@ def _follow(child: spawn.Child, reference: Reference, directory: Path, reporter:
             return child.communicate(timeout=1)[1]
         earlier, size = size, disk_usage(directory)
         idle = idle + 1 if size == earlier else 0
-    raise UsageError(f"cannot pull {reference}: nothing has arrived for {_STALL_SECONDS} s.")
+    raise UsageError(
+        f"cannot pull {reference}: nothing has arrived for {_STALL_SECONDS} s.",
+        cause=Cause.REGISTRY,
+    )
 
 
 def _cause(said: bytes) -> str:

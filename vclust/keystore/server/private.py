@@ -8,10 +8,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ...config.settings import Settings
-from ...model.errors import Unreachable
 from ...system import sockets, spawn
 from ...system.debug_log import ignored
 from ...system.files import locked
+from ..faults import EtcdAway
 from .process import LEAST_START_SECONDS, STARTING
 from .supervisor import CLIENT_SOCKET, START_LOCK, START_SECONDS, SUPERVISOR_SOCKET
 
@@ -92,7 +92,7 @@ class PrivateServer:
             if fault:
                 break
         fault = fault or "its supervisor exited at once."
-        raise Unreachable(f"cannot start etcd in {self._directory}: {fault}")
+        raise EtcdAway(f"cannot start etcd in {self._directory}: {fault}")
 
     def release(self) -> None:
         if self._hold:

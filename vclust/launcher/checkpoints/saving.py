@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from ...batch.allocation import Allocation
 from ...jobs.record import Job
 from ...model import lifecycle
-from ...model.errors import VclustError
-from ...model.lifecycle import EndCause, Ending
+from ...model.errors import Cause, VclustError
+from ...model.lifecycle import Ending
 from ...model.report import Reporter
 from ...model.states import State
 from ...model.units import format_bytes
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from .autosave import Autosaver
 
 _CAUSE_SECONDS = 5
-_HOST_CAUSES = (EndCause.HOST_FAILED, EndCause.AGENT_EXITED)
+_HOST_CAUSES = (Cause.HOST, Cause.NODE_AGENT)
 
 
 class Saving:
@@ -124,9 +124,9 @@ class Saving:
         """The result of a job, with what has become of its work; and whether to start it again."""
         if not self._autosaver or job.state is State.COMPLETED:
             return job, False
-        is_saved, has_lost_host = ending.cause is EndCause.CHECKPOINTED, self._has_lost_host
-        has_finished = ending.cause is EndCause.FINISHED and not has_lost_host
-        is_over = has_finished or ending.cause is EndCause.CANCELLED
+        is_saved, has_lost_host = ending.cause is Cause.CHECKPOINTED, self._has_lost_host
+        has_finished = ending.cause is Cause.FINISHED and not has_lost_host
+        is_over = has_finished or ending.cause is Cause.CANCELLED
         is_cut_short = not is_over and (has_lost_host or bool(self._autosaver.eviction))
         goes_on = self._has_saved_to_go_on if is_saved else is_cut_short
         if goes_on and self._is_cancelled:

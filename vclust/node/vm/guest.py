@@ -15,7 +15,7 @@ from ...guest.setup.machine import Machine
 from ...guest.setup.network import BLANK
 from ...guest.setup.root import Root
 from ...guest.wire import ProtocolError
-from ...model.errors import VclustError
+from ...model.errors import Cause, VclustError
 from ...model.states import VmState
 from ...model.text import CONSOLE_FOLLOWS
 from ...network.nat import resolver
@@ -38,13 +38,15 @@ _DOUBT_SECONDS = 5  # for the rest of an oops, and for a guest that has only quo
 
 
 class Stalled(VclustError):
+    own_cause = Cause.GUEST
+
     def __init__(self, stall: Stall) -> None:
         super().__init__(f"it {stall.reason}.")
         self.stall = stall
 
 
 class PoweredOff(VclustError):
-    pass
+    own_cause = Cause.GUEST
 
 
 class NoDriver(Refusal):

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ...config.settings import Settings
 from ...guest.command import Command
-from ...model.errors import VclustError
+from ...model.errors import Cause, VclustError
 from ...model.report import Reporter
 from ..qemu.options import Options
 
@@ -28,6 +28,8 @@ _BURST_SECONDS = 1
 class Reset(VclustError):
     """The guest has rebooted. With a `stall`, a panic has caused that."""
 
+    own_cause = Cause.GUEST
+
     def __init__(self, stall: "Stall | None") -> None:
         super().__init__(f"it {stall.reason if stall else 'crashed or rebooted'}.")
         self.stall = stall
@@ -35,6 +37,8 @@ class Reset(VclustError):
 
 class Refusal(VclustError):
     """The guest has booted, and says why it cannot be set up."""
+
+    own_cause = Cause.GUEST
 
 
 class BootingGuest(Protocol):

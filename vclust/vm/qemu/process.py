@@ -15,7 +15,7 @@ from typing import Any
 from qemu.qmp import QMPClient, QMPError
 
 from ...guest.link import widen
-from ...model.errors import VclustError
+from ...model.errors import Cause, VclustError
 from ...system import numa, spawn
 from ...system.children import Children
 from ...system.debug_log import ignored
@@ -32,6 +32,8 @@ _UNLIMITED = 1 << 40
 
 class QemuFailed(VclustError):
     """QEMU exited or refused a command, as opposed to a guest that does not boot."""
+
+    own_cause = Cause.QEMU
 
 
 class VmEvent(Enum):

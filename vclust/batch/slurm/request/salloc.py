@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from ....model.errors import Unreachable, VclustError
+from ....model.errors import SchedulerAway, Unreachable, VclustError
 from ....model.report import Reporter
 from ....system import spawn
 from ....system.debug_log import ignored
@@ -95,7 +95,7 @@ class Salloc:
             with ignored(Unreachable):
                 return slurm.cancel(self.job_id)
             time.sleep(2)
-        raise Unreachable(
+        raise SchedulerAway(
             f"Slurm does not answer, so job {self.job_id} keeps its nodes.",
             f"Once it does, run: scancel {self.job_id}",
         )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ....jobs.directory import JobDirectory
-from ....model.errors import Finished, Unreachable
+from ....model.errors import Finished, SchedulerAway, Unreachable
 from ....model.report import Reporter
 from ....system import spawn
 from ....system.debug_log import ignored
@@ -66,7 +66,7 @@ def _search(script: Path, errors: str, words: Sequence[str]) -> str:
                 if script.parent.name in row.command and is_new:
                     return row.id.partition("_")[0]
         if time.monotonic() + pause > deadline:
-            raise Unreachable(
+            raise SchedulerAway(
                 f"sbatch got no answer, and the job did not appear within {_SEARCH_SECONDS} s.",
                 f"Look at squeue before you submit it again. sbatch said{commands.said(errors)}",
             )

@@ -12,6 +12,7 @@ from ....model.task import Choice, TaskState, Words, fold_ids, options_of, spans
 from ... import options
 from ...job_selection import chosen_job
 from ...options import surroundings, targets_option
+from ...output.failures import say_end
 from ...output.messages import TerminalReporter, say
 from ...output.tables import print_json
 
@@ -112,7 +113,7 @@ def await_tasks(tasks: Tasks, choice: Choice, seconds: float | None, as_json: bo
         return 124
     has_all_succeeded = counts[TaskState.SUCCEEDED] == sum(counts.values())
     if tasks.job.state.ended and not has_all_succeeded:
-        say(tasks.job.end_message)
+        say_end(tasks.job)
     if not as_json:
         advice = " See: vclust task list --failed" if counts[TaskState.FAILED] else ""
         say(f"{summary(counts)}.{advice}")
