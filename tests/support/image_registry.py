@@ -27,6 +27,12 @@ class _Handler(SimpleHTTPRequestHandler):
         else:
             super().do_GET()
 
+    def copyfile(self, source, target):
+        """A long blob stops after its first MiB while `flows` is clear."""
+        if target.write(source.read(1 << 20)) == 1 << 20:
+            self.server.flows.wait()
+        super().copyfile(source, target)
+
     def do_CONNECT(self):
         self.server.tunnels.append(self.path)
         self.send_error(403)
@@ -58,6 +64,8 @@ def running(directory):
     (storage := directory / "storage").mkdir(parents=True)
     blobs = ThreadingHTTPServer(("127.0.0.2", 0), partial(_Handler, directory=storage))
     blobs.seen, blobs.tunnels, blobs.failures = [], [], 0
+    blobs.flows = threading.Event()
+    blobs.flows.set()
     reserved = socket.socket()  # it does not listen, so the registry can, and no other test
     reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     reserved.bind(("127.0.0.1", 0))
@@ -85,5 +93,6 @@ def running(directory):
                 eventually(listens)
             yield registry
         finally:
+            blobs.flows.set()
             server.kill()
             blobs.shutdown()

@@ -1,10 +1,35 @@
 """A command on a real pseudo-terminal."""
 
+import ctypes
+import locale
 import os
 import select
 import shlex
 import termios
 import time
+
+from hypothesis import strategies as st
+
+WIPE = "\r\x1b[K"
+
+
+def texts(most=120):
+    """With wide letters, marks that take no room, and control characters."""
+    letters = "ab /é漢字ｗ한\u1112\u1161\u11ab😀\u0301\u0e31\u200d\x1b\n\t\udcff"
+    pieces = st.text(st.sampled_from(letters), max_size=6)
+    return st.builds(lambda it, times: (it * times)[:most], pieces, st.integers(1, 30))
+
+
+def columns(text):
+    """How many a terminal gives that text, by libc."""
+    earlier = locale.setlocale(locale.LC_CTYPE)
+    locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
+    try:
+        width = ctypes.CDLL(None).wcswidth(ctypes.c_wchar_p(text), ctypes.c_size_t(len(text)))
+    finally:
+        locale.setlocale(locale.LC_CTYPE, earlier)
+    assert width >= 0, text
+    return width
 
 
 class Terminal:
@@ -50,6 +75,14 @@ class Terminal:
             self._unread += data
             self.seen += data
         self._unread = self._unread.partition(text)[2]
+
+    def screen(self):
+        """The lines that are left of all that was seen, as the terminal would show them."""
+        return [line.rpartition(WIPE)[2] for line in self.seen.split("\r\n")]
+
+    def frames(self):
+        """All that was drawn, and then wiped."""
+        return [it for line in self.seen.split("\r\n") for it in line.split(WIPE)[:-1] if it]
 
     def status(self):
         return self.process.wait(60)

@@ -31,9 +31,9 @@ class Machines(LauncherClient):
         if name == "tiny":
             raise UsageError("tiny is built in.", "Save it under another name.")
         repository, vm = Images(self._jobs.settings).own, vm_name(rank)
-        near = [str(path) for it in repository.names() for path in repository.revisions_of(it)]
+        near = [path for it in repository.names() for path in repository.revisions_of(it)]
         with repository.staging() as staged:
-            (disk,) = self._ask_ranks(calls.SaveDisk([rank], str(staged), near))
+            disk = self.copy_disk(rank, staged, near)
             if not disk.was_frozen:
                 self._reporter.notice(f"{vm} has no agent, so its disk is saved as after a crash")
             layers = disk.layers
@@ -43,13 +43,19 @@ class Machines(LauncherClient):
             content = Content(disk.size, (*layers,), container=disk.container)
             return repository.publish(staged, name or disk.image, note, content)
 
+    def copy_disk(self, rank: int, directory: Path, near: Sequence[Path]) -> calls.SavedDisk:
+        """Put a VM's layers in the directory, as links to those in `near` where they are equal."""
+        (disk,) = self._ask_ranks(calls.SaveDisk([rank], str(directory), [*map(str, near)]))
+        return disk
+
     def _merge(self, layers: list[Path]) -> str:
         whole, disk = layers[0].with_name("whole"), disks.chain(list(map(str, layers)))
         qemu_img = disks.find_qemu_img(self._jobs.settings)
-        disks.convert(qemu_img, disk, whole, "qcow2", "merging its layers", self._reporter)
-        for layer in layers:
-            layer.unlink(missing_ok=True)
-        return blobs.seal(whole, "qcow2")
+        with self._reporter.working():
+            disks.convert(qemu_img, disk, whole, "qcow2", "merging its layers", self._reporter)
+            for layer in layers:
+                layer.unlink(missing_ok=True)
+            return blobs.seal_disk(whole, "its disk", self._reporter)
 
 
 class Checkpoints(LauncherClient):

@@ -3,6 +3,7 @@
 import os
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ..config.settings import load_settings
@@ -142,20 +143,21 @@ class ImageStore:
             )
 
     def _write(self, revision: Revision | None, path: Path, kind: str, suffix: str) -> None:
+        pack = partial(bundle.pack, path, revision.label if revision else "tiny", self._reporter)
         if not revision:
             from ..images.tiny.build import obtain_tiny
 
-            bundle.pack(path, None, **obtain_tiny(self._settings, "", self._reporter)._asdict())
+            pack(None, **obtain_tiny(self._settings, "", self._reporter)._asdict())
         elif not revision.layers:
             kernel, initramfs, modules = revision.kernel, revision.initramfs, revision.modules
-            bundle.pack(path, kernel=kernel, initramfs=initramfs, modules=modules)
+            pack(None, kernel=kernel, initramfs=initramfs, modules=modules)
         elif kind or not revision.container:
             self._convert(revision, path, kind or _KINDS.get(suffix, "qcow2"))
         else:
             disk = path.with_suffix(".qcow2")
             try:
                 self._convert(revision, disk, "qcow2")
-                bundle.pack(path, revision.container, disk=str(disk))
+                pack(revision.container, disk=str(disk))
             finally:
                 disk.unlink(missing_ok=True)
 

@@ -13,8 +13,8 @@ from ..images.repository import Content, Images, Repository, Revision, check_nam
 from ..model.container import ROOT_SIZE, ContainerConfig
 from ..model.definition import BUILT_IN, HOSTFS
 from ..model.errors import UsageError, VclustError, os_errors_as
+from ..model.measure import Measure
 from ..model.report import Reporter
-from ..model.units import format_bytes
 from ..system.files import digest, locked, remove_tree
 from ..vm import drive_locks
 
@@ -143,14 +143,16 @@ class Importer:
     def _container(self, path: str, source: Source, name: str, staged: Path) -> Content:
         from ..images.containers.sources import Conversion
 
-        def report(size: int) -> None:
-            self._reporter.progress(f"importing {name}: {format_bytes(size)}")
+        def report(measure: Measure) -> None:
+            self._reporter.measure(measure._replace(what=f"{measure.what} {name}"))
 
         config = Conversion(staged / "new", report).run(path, source.tag, source.text)
-        return Content(ROOT_SIZE, (blobs.seal(staged / "new", "qcow2"),), container=config)
+        layer = blobs.seal_disk(staged / "new", name, self._reporter)
+        return Content(ROOT_SIZE, (layer,), container=config)
 
     def _bundle(self, source: Source, name: str, staged: Path) -> Content:
-        content = bundle.unpack(source.path, staged)
+        meter = self._reporter.meter(f"importing {name}", os.path.getsize(source.path))
+        content = bundle.unpack(source.path, staged, meter)
         if content.container and name == "tiny":
             raise _not_tiny()
         for disk in filter(None, (*content.layers, content.modules)):
@@ -178,7 +180,7 @@ class Importer:
         if kind == "qcow2":
             disks.check_whole(qemu_img, path)
         disks.convert(qemu_img, disk, staged / "new", "qcow2", f"importing {name}", self._reporter)
-        return Content(size, (blobs.seal(staged / "new", "qcow2"),))
+        return Content(size, (blobs.seal_disk(staged / "new", name, self._reporter),))
 
 
 def _is_container(path: str) -> bool:

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from ..model.measure import Measure, Meter, MeteredFile
+from ..model.report import Reporter
 from ..system.debug_log import ignored
 from ..system.files import sync
 
@@ -20,12 +22,24 @@ class Progress:
 
     def __init__(self) -> None:
         self.bytes = 0
+        self.total: int | None = None
         self.abandoned = threading.Event()
 
+    def skip(self, count: int) -> None:
+        """Note that so many bytes of the total need no copying."""
+        self.total = self.total and self.total - count
 
-def checksum(path: Path | str) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    def measure(self) -> Measure:
+        return Measure("", self.bytes, self.total)
+
+
+def checksum(path: Path | str, meter: Meter | None = None) -> str:
+    found = hashlib.sha256()
+    with open(path, "rb", buffering=0) as file:
+        read = MeteredFile(file, meter).read if meter else file.read
+        while data := read(_CHUNK):
+            found.update(data)
+    return found.hexdigest()
 
 
 def seal(path: Path, suffix: str, sha256: str = "") -> str:
@@ -33,6 +47,12 @@ def seal(path: Path, suffix: str, sha256: str = "") -> str:
     sync(path)
     path.chmod(0o400)
     return path.replace(path.with_name(f"{sha256 or checksum(path)}.{suffix}")).name
+
+
+def seal_disk(path: Path, name: str, reporter: Reporter) -> str:
+    """As `seal`, for the new qcow2 file of that image, which may be large."""
+    sha256 = checksum(path, reporter.meter(f"storing {name}", path.stat().st_size))
+    return seal(path, "qcow2", sha256)
 
 
 def receive(read: Callable[[int], bytes], directory: Path, suffix: str, progress: Progress) -> str:
@@ -66,6 +86,10 @@ class Held:
         self._is_blob = bool(self._name)
         self._suffix = suffix or "bin"
 
+    @property
+    def size(self) -> int:
+        return os.fstat(self.fd).st_size
+
     def close(self) -> None:
         os.close(self.fd)
 
@@ -88,7 +112,9 @@ class Held:
         except FileExistsError:
             return self._name
         try:
-            if not target.exists():
+            if target.exists():
+                progress.skip(self.size)
+            else:
                 suffix = self._name.partition(".")[2]
                 with open(self.alias, "rb") as file:
                     if receive(file.read, directory, suffix, progress) != self._name:

@@ -14,6 +14,8 @@ from msgspec import Struct, to_builtins
 
 from ..model.container import ROOT_SIZE, ContainerConfig
 from ..model.errors import UsageError
+from ..model.measure import Meter, MeteredFile
+from ..model.report import Reporter
 from ..system import codec
 from ..system.debug_log import ignored
 from ..system.records import FORMAT
@@ -42,19 +44,26 @@ def is_bundle(path: str) -> bool:
     return False
 
 
-def pack(target: Path, container: ContainerConfig | None = None, **sources: str) -> None:
+def pack(
+    target: Path, label: str, reporter: Reporter, container: ContainerConfig | None, **sources: str
+) -> None:
     """`sources` has the path of each of its files."""
     sources = {name: path for name, path in sources.items() if path}
-    sums = {name: blobs.checksum(path) for name, path in sources.items()}
+    total = sum(map(os.path.getsize, sources.values()))
+    meter = reporter.meter(f"checking {label}", total)
+    sums = {name: blobs.checksum(path, meter) for name, path in sources.items()}
+    meter.begin(f"writing {label}", total)
     record = json.dumps(to_builtins(_Record(FORMAT, container=container, **sums))).encode()
     with tarfile.open(target, "w", format=tarfile.GNU_FORMAT) as archive:
         archive.addfile(_entry(_RECORD, len(record)), io.BytesIO(record))
         for name, source in sources.items():
             with open(source, "rb") as file:
-                archive.addfile(_entry(name, os.fstat(file.fileno()).st_size), file)
+                archive.addfile(
+                    _entry(name, os.fstat(file.fileno()).st_size), MeteredFile(file, meter)
+                )
 
 
-def unpack(path: str, directory: Path) -> Content:
+def unpack(path: str, directory: Path, meter: Meter) -> Content:
     """Put its files in the directory."""
     try:
         with tarfile.open(path, "r:") as archive:
@@ -63,7 +72,7 @@ def unpack(path: str, directory: Path) -> Content:
                 raise UsageError(f"{path} was written by a later vclust.", "Upgrade to read it.")
 
             def receive(name: str) -> str:
-                read, suffix = _open(archive, name).read, _SUFFIXES[name]
+                read, suffix = MeteredFile(_open(archive, name), meter).read, _SUFFIXES[name]
                 found = blobs.receive(read, directory, suffix, blobs.Progress())
                 if found != f"{getattr(record, name)}.{suffix}":
                     raise ValueError(name)

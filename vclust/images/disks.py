@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ..config.settings import Settings
 from ..model.errors import UsageError, VclustError, os_errors_as
+from ..model.measure import Measure
 from ..model.report import Reporter
 from ..system import spawn
 
@@ -110,28 +111,33 @@ def check_whole(qemu_img: str, path: str) -> None:
     with spawn.start(argv, parent_death=spawn.KILL) as child:
         if child.wait() not in (0, _ONLY_LEAKS):
             raise UsageError(f"{path} is damaged or cut short, says `qemu-img check`.")
-    extents = json.loads(spawn.run([qemu_img, "map", "--output=json", chain([path])], timeout=3600))
-    end = max(
-        (it["offset"] + it["length"] for it in extents if it["data"] and "offset" in it), default=0
-    )
+    extents = _data_extents(qemu_img, chain([path]))
+    end = max((it["offset"] + it["length"] for it in extents if "offset" in it), default=0)
     if os.path.isfile(path) and end > os.path.getsize(path):
         raise UsageError(f"{path} is damaged or cut short: it lacks the end of its data.")
+
+
+def _data_extents(qemu_img: str, disk: str) -> list[dict[str, int]]:
+    extents = json.loads(spawn.run([qemu_img, "map", "--output=json", disk], timeout=3600))
+    return [it for it in extents if it["data"]]
 
 
 def convert(
     qemu_img: str, disk: str, target: Path, kind: str, doing: str, reporter: Reporter
 ) -> None:
     """Copy a disk into one file. There is no deadline, since the time grows with the disk."""
+    # qemu-img's percentage is of the data that it has to read, without the disk's holes.
+    total = sum(it["length"] for it in _data_extents(qemu_img, disk) if not it["zero"])
     argv = [qemu_img, "convert", "-p", "-O", kind, disk, str(target.absolute())]
     child = spawn.start(argv, stdout=spawn.PIPE, stderr=spawn.MERGED, parent_death=spawn.KILL)
     said = b""
-    with child, reporter.working():
+    with child:
         try:
             assert child.stdout
             while piece := os.read(child.stdout.fileno(), 4096):
                 said = (said + piece)[-4096:]
-                for done in re.findall(rb"\((\d+)\.\d+/100%\)", piece)[-1:]:
-                    reporter.progress(f"{doing}: {int(done)}%")
+                for percent in re.findall(rb"\((\d+\.\d+)/100%\)", piece)[-1:]:
+                    reporter.measure(Measure(doing, round(total * float(percent) / 100), total))
             child.wait()
         finally:
             child.kill()

@@ -74,6 +74,8 @@ def report(news: calls.News, reporter: Reporter) -> None:
     match news:
         case Notice(text):
             reporter.notice(text)
+        case Working(measure=measure) if measure:
+            reporter.measure(measure)
         case Working(text):
             reporter.progress(text or None)
 

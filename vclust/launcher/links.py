@@ -17,9 +17,9 @@ from msgspec.structs import replace
 from ..jobs.cluster_dir import CONTROL_SOCKET
 from ..jobs.vm_sets import fold
 from ..model.errors import Cause, Unreachable, UsageError, VclustError
+from ..model.measure import Measure, combined
 from ..model.placement import Endpoint, Placement
 from ..model.report import Reporter
-from ..model.units import format_bytes
 from ..node.messages import EndAgent, TaskEnded, TaskInventory
 from ..protocol import events, tls
 from ..protocol.calls import News, RankCall
@@ -74,13 +74,17 @@ class Links:
         ranks: dict[str, list[int]] = {}
         for rank in call.ranks:
             ranks.setdefault(self._placement.host(rank), []).append(rank)
-        written = dict.fromkeys(ranks, 0)
+        written: dict[str, Measure] = {}
 
         async def ask_one(host: str) -> list[Result] | VclustError:
             def on_update(news: News) -> None:
-                if isinstance(news, Working) and news.written:
-                    written[host] = news.written
-                    reporter.progress(f"{doing}: {format_bytes(sum(written.values()))}")
+                if isinstance(news, Working) and news.measure:
+                    written[host] = news.measure
+                    if (
+                        len(written) == len(ranks)
+                        and (whole := combined(doing, written.values())).done
+                    ):
+                        reporter.measure(whole)
 
             try:
                 return await (await self._peer(host)).call(

@@ -4,16 +4,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .errors import UsageError, VclustError
+from .measure import Measure, Meter
 
 
 class Reporter:
     """Ignores everything. Methods may be called from any thread."""
+
+    shows_measures = False  # if not, a measure that costs something is not worth taking
 
     def notice(self, text: str) -> None:
         """Something that the user should read."""
 
     def progress(self, text: str | None) -> None:
         """What is being waited for now, or None when nothing is."""
+
+    def measure(self, measure: Measure) -> None:
+        """How far the work has come. It holds until other progress is reported."""
+        self.progress(str(measure))
+
+    def meter(self, what: str, total: int | None = None) -> Meter:
+        """Begin work of that many bytes."""
+        return Meter(self.measure).begin(what, total)
 
     @contextmanager
     def working(self, text: str | None = None) -> Iterator[None]:

@@ -32,8 +32,10 @@ async def writing(
     """Report how much `work` has written. If this is cancelled, its threads stop too."""
     task = asyncio.create_task(work)
     try:
-        while not (await asyncio.wait([task], timeout=_PROGRESS_SECONDS))[0]:
-            send_update(Working(written=progress.bytes))
+        send_update(Working(measure=progress.measure()))
+        while not task.done():
+            await asyncio.wait([task], timeout=_PROGRESS_SECONDS)
+            send_update(Working(measure=progress.measure()))
         return task.result()
     except OSError as error:
         raise VclustError(f"cannot write {directory}: {error.strerror or error}.") from None

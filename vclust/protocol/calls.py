@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..guest.command import Command
 from ..model.container import ContainerConfig
+from ..model.measure import Measure
 from ..model.report import Reporter
 from .envelope import Call, Message, Notice, Result, Working
 
@@ -22,6 +23,9 @@ class Forwarder(Reporter):
 
     def progress(self, text: str | None) -> None:
         self._send(Working(text or ""))
+
+    def measure(self, measure: Measure) -> None:
+        self._send(Working(measure=measure))
 
 
 class EndJob(Message, frozen=True):

@@ -20,6 +20,7 @@ from ..model.errors import (
     VclustError,
     cause_of,
 )
+from ..model.measure import Measure
 from ..model.report import describe
 from ..system import codec
 
@@ -49,7 +50,7 @@ class Working(Message, frozen=True):
     """An update or an event that says what is being waited for."""
 
     text: str = ""
-    written: int = 0  # bytes
+    measure: Measure | None = None  # in place of a text. A node agent's has no `what`
 
 
 class Request(Message, frozen=True):

@@ -1,9 +1,13 @@
 """`image pull` and `docker://`, from a real registry."""
 
+import os
+import re
+
 import pytest
 
 from tests.support import image_registry
-from tests.support.containers import entry, small_system, write_image
+from tests.support.containers import Layout, entry, layer, small_system, write_image
+from tests.support.terminal import Terminal
 
 
 @pytest.fixture
@@ -43,6 +47,23 @@ def test_a_pull_takes_stored_credentials_follows_redirects_and_retries(owner, re
     assert "igest" in owner.sh(f"vclust image pull {reference} damaged", 2).err
     assert [it["name"] for it in owner.json("vclust image list --json")] == ["app-1.0"]
     assert list(owner.home.rglob(".staging/*")) == []
+
+
+def test_a_slow_pull_shows_how_much_of_this_platforms_image_has_come(owner, registry, tmp_path):
+    layout = Layout(tmp_path / "large")
+    sizes = {"arm64": 2, "amd64": 6}
+    layers = {name: [layer([entry("f", os.urandom(size << 20))])] for name, size in sizes.items()}
+    layout.tag(layout.index(**{it: layout.manifest(layers[it], it) for it in sizes}))
+    registry.push(f"oci:{layout.path}", "large", "--all")
+    registry.log_in(owner)
+    registry.blobs.flows.clear()
+    with Terminal(owner, f"exec vclust image pull {registry.address}/large") as terminal:
+        terminal.expect("] 1 MiB of 6 MiB, ")
+        registry.blobs.flows.set()
+        terminal.expect("large@1\r\n")
+        assert (terminal.status(), terminal.screen()) == (0, ["large@1", ""])
+    held = r"pulling large: \[#-{11}\] 1 MiB of 6 MiB, [\d.]+ [KM]iB/s, \d+:\d\d left"
+    assert any(re.fullmatch(held, frame) for frame in terminal.frames()), terminal.frames()
 
 
 def test_a_short_name_means_docker_hub_through_the_proxy_or_a_mirror(owner, registry):

@@ -9,7 +9,7 @@ import click
 from ...client.images import ImageRevision, ImageStore
 from ...model.units import format_bytes, parse_size
 from .. import options
-from ..output.messages import TerminalReporter
+from ..output.messages import QuietReporter, TerminalReporter, show_line
 from ..output.tables import print_facts, print_json, print_table
 
 _site = click.option("--site", is_flag=True, help="In the site's repository, as its admin.")
@@ -101,8 +101,8 @@ def build(
     known = ((key, value if sign else os.environ.get(key)) for key, sign, value in pairs)
     args = tuple((key, value) for key, value in known if value is not None)
     wanted = Build(directory, file or "", "", target, args, no_cache, pull)
-    reporter = TerminalReporter()
-    how = Options(cpus, memory, (lambda line: None) if quiet else reporter.show)
+    reporter = QuietReporter() if quiet else TerminalReporter()
+    how = Options(cpus, memory, (lambda line: None) if quiet else show_line)
     click.echo(build_image(wanted, name, reporter, how).label)
 
 

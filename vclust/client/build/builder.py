@@ -28,6 +28,7 @@ from .context import Context
 from .inputs import Inputs
 from .options import Options
 from .plan import AUTOMATIC, Planner
+from .progress import StepCounter
 from .steps import Files, Source, Stage, described
 
 STDIN = "-"
@@ -61,8 +62,9 @@ def build_image(
         proxies = [f"{key}={value}" for key, value in build.args if re.fullmatch(_PROXIES, key)]
         try:
             with own.staging() as work, _kept_alive(work):
+                counter = StepCounter(reporter, name, sum(len(it.steps) for it in stages))
                 runner = Runner(
-                    settings, inputs, work, reporter, options, not build.no_cache, proxies
+                    settings, inputs, work, counter, options, not build.no_cache, proxies
                 )
                 layers = runner.run(stages)
                 if len(layers) > MAX_LAYERS:
@@ -167,7 +169,9 @@ def _merged(layers: list[Path], work: Path, settings: Settings, reporter: Report
     if not (found := cache_of_steps.get(key, work)):
         qemu_img, disk = disks.find_qemu_img(settings), disks.chain([*map(str, layers)])
         disks.convert(qemu_img, disk, work / "whole", "qcow2", "merging its layers", reporter)
-        cache_of_steps.put(key, found := [work / blobs.seal(work / "whole", "qcow2")])
+        cache_of_steps.put(
+            key, found := [work / blobs.seal_disk(work / "whole", "its disk", reporter)]
+        )
     return found
 
 

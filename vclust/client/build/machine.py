@@ -21,12 +21,11 @@ from ...model.report import Reporter
 from ...model.request import Disk, Request
 from ...model.text import printable
 from ...model.units import format_size
-from ...protocol.calls import SaveDisk
 from ...system import resources
 from ...vm.qemu.binary import kvm_obstacle
 from ..allocation.launcher_process import held
+from ..checkpoints import Machines
 from ..jobs import Jobs
-from ..launcher_calls import LauncherClient
 from ..run.execution import Execution
 from .options import DEFAULT_CPUS, DEFAULT_MEMORY, Options, StepFailed
 from .steps import Stage
@@ -63,7 +62,7 @@ class Machine:
         )
         self._held = ExitStack()
         self._job = self._held.enter_context(held(request, reporter))
-        self._launcher = LauncherClient(Jobs(), self._job, reporter)
+        self._machines = Machines(Jobs(), self._job, reporter)
 
     def close(self) -> None:
         self._held.close()
@@ -98,7 +97,7 @@ class Machine:
 
     def save(self, directory: Path, near: list[Path]) -> list[Path]:
         """Make a layer of what has been written, in that directory."""
-        (disk,) = self._launcher.ask(SaveDisk([0], str(directory), [*map(str, near)]))
+        disk = self._machines.copy_disk(0, directory, near)
         self.layers = [directory / name for name in disk.layers]
         return self.layers
 

@@ -12,12 +12,13 @@ from ...images import blobs
 from ...images.build_cache import BuildCache
 from ...images.repository import Images, Revision, reading
 from ...model.errors import VclustError
-from ...model.report import Reporter, blamed_on
+from ...model.report import blamed_on
 from ...model.text import printable
 from ...system.debug_log import ignored
 from ...system.files import digest
 from .inputs import Inputs
 from .options import Options, StepFailed
+from .progress import StepCounter
 from .steps import Copy, MakeDirectory, Run, Source, Stage, Step, described
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ class Runner:
         settings: Settings,
         inputs: Inputs,
         work: Path,
-        reporter: Reporter,
+        reporter: StepCounter,
         options: Options,
         uses_cache: bool,
         proxies: Sequence[str],
@@ -73,6 +74,7 @@ class Runner:
     def _run_stage(self, stage: Stage) -> list[Path]:
         layers = self._base_layers(stage)
         for number, step in enumerate(stage.steps, 1):
+            self._reporter.begin_step(_short(step))
             with _blaming(step):
                 checksums = [*map(self._inputs.checksum, step.sources)]
                 key = digest(_names(layers), described(step), checksums)
@@ -83,6 +85,7 @@ class Runner:
                     self._perform(step, machine := self._machine_at(stage, layers))
                     self._cache.put(key, found := machine.save(self._work, self.near))
             layers = found
+            self._reporter.end_step()
         for selection, step in stage.wanted:
             with _blaming(step):
                 self._inputs.sent[stage, selection] = self._fetch(stage, layers, selection)

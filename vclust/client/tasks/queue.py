@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from ...jobs import launcher_link
 from ...jobs.record import Job
 from ...model.errors import Busy, Unreachable, UsageError, VclustError
+from ...model.measure import Measure, Unit
 from ...model.report import Reporter
 from ...model.task import UNFINISHED, Choice, Options, TaskState, Words, fold_ids, spans_of
 from ...protocol import task_calls as calls
@@ -26,6 +27,7 @@ from .submission import completed, log_path
 RECONNECT_SECONDS = 300
 _PAUSE_SECONDS = 1
 _CANCEL_MARGIN = 15  # beyond the grace period
+_NOTED_STATES = TaskState.FAILED, TaskState.CANCELLED, TaskState.RUNNING
 
 
 class Tasks(LauncherClient):
@@ -133,8 +135,7 @@ class Tasks(LauncherClient):
             if news.fault not in ("", fault):
                 self._reporter.notice(f"{news.fault} No task starts until that works again.")
             fault = news.fault
-            paused = " (paused by `task limit 0`)" if news.is_paused else ""
-            self._reporter.progress(summary(news.counts) + paused)
+            self._reporter.measure(_measure(news, states))
 
         try:
             while not self.job.state.ended:
@@ -183,6 +184,15 @@ class Tasks(LauncherClient):
             except BaseException:  # which may have left a call unanswered
                 self.close()
                 raise
+
+
+def _measure(tally: Tally, awaited: Sequence[str]) -> Measure:
+    counts, total = tally.counts, sum(tally.counts.values())
+    notes = [f"{counts[it]} {it}" for it in _NOTED_STATES if counts[it]]
+    if tally.is_paused:
+        notes.insert(0, "paused by `task limit 0`")
+    done = total - sum(counts[state] for state in awaited)
+    return Measure("waiting", done, total, Unit.TASKS, ", ".join(notes))
 
 
 def summary(counts: dict[str, int]) -> str:

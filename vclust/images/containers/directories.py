@@ -28,6 +28,8 @@ def read_directory(root: Root, top: str) -> None:
     """The files of the user who imports it become root's, as nobody else could unpack a root."""
     # The list is made first, since the disk that is being written may lie within the directory.
     found, prefix = list(walk(top)), os.fsencode(top)
+    sizes = {(it.st_dev, it.st_ino): it.st_size for _, it in found if stat.S_ISREG(it.st_mode)}
+    root.budget.meter.begin("reading", sum(sizes.values()))
     root.restyle(root.top, _node(root, prefix + b"/.", os.stat(top)))
     root.top.mode |= 0o555  # a temporary directory is closed to all others
     directories, linked = {b"": root.top}, dict[tuple[int, int], Node]()
@@ -71,4 +73,5 @@ def _pieces(root: Root, path: bytes, size: int) -> Iterator[Piece]:
             root.budget.spend(wanted := min(size - offset, CHUNK))
             if len(data := file.read(wanted)) < wanted:
                 raise refusal(path, "that has shrunk while it was read")
+            root.budget.meter.add(wanted)
             yield offset, data

@@ -119,6 +119,16 @@ def check_digest(part: Part, digest: str, what: str) -> None:
             raise Damaged(f"{what} does not match its digest")
 
 
+def download_size(fetch: Callable[[str], bytes]) -> int | None:
+    """The bytes of an image's blobs. `fetch` gets the manifest of a digest, or else the first."""
+    found = codec.decode(fetch(""), _Document)
+    entries = (it for it in found.manifests or () if it.platform and it.platform.fits)
+    if (best := min(entries, key=_rank, default=None)) and re.fullmatch(_DIGEST, best.digest):
+        found = codec.decode(fetch(best.digest), _Document)
+    blobs = filter(None, (found.config, *(found.layers or ())))
+    return sum({it.digest: max(it.size, 0) for it in blobs}.values()) or None
+
+
 def holds_image(files: Files) -> bool:
     return bool(files("oci-layout") or files("manifest.json"))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...model.container import ROOT_SIZE, ContainerConfig
 from ...model.errors import UsageError
+from ...model.measure import Measure, Meter
 from ...model.text import printable
 from ..filesystem.ext4 import Ext4Writer, Full
 from . import sif, squashfs
@@ -35,9 +36,9 @@ def is_container(path: str) -> bool:
 class Conversion:
     """Writes one image as the qcow2 file `disk`. Its directory also takes a temporary file."""
 
-    def __init__(self, disk: Path, on_progress: Callable[[int], None]) -> None:
+    def __init__(self, disk: Path, on_measure: Callable[[Measure], None]) -> None:
         self._disk = disk
-        self._on_progress = on_progress
+        self._meter = Meter(on_measure)
 
     def run(self, path: str, tag: str, shown: str) -> ContainerConfig:
         """`tag` chooses among several images. Errors call the source `shown`."""
@@ -68,19 +69,22 @@ class Conversion:
             head = file.read(512)
         if sif.is_sif(head) or head.startswith(squashfs.MAGIC):
             part, architecture = sif.root_of(part) if sif.is_sif(head) else (part, "amd64")
+            self._meter.begin("unpacking", part.size)
             squashfs.SquashReader(root, part).apply()
             return _plain(root, tag, architecture)
-        if found := _image_archive(part, unpacked):
+        if found := _image_archive(part, unpacked, self._meter):
             return self._apply(read_image(found, tag), most=part.size)
+        self._meter.begin("unpacking", part.size)
         with closing(Unpacked(part, root.budget)) as stream:
             TarReader(root, stream, is_layer=False).apply()
         return _plain(root, tag)
 
     def _root(self, packed: int) -> Root:
-        return Root(self._writer, Budget(packed, self._on_progress))
+        return Root(self._writer, Budget(packed, self._meter))
 
     def _apply(self, image: Image, most: int = MAX_UNPACKED) -> tuple[Root, ContainerConfig]:
         root = self._root(min(sum(part.size for part in {it.part for it in image.layers}), most))
+        self._meter.begin("unpacking", sum(it.part.size for it in image.layers))
         for number, layer in enumerate(image.layers, 1):
             if layer.digest not in ("", layer.diff_id):
                 check_digest(layer.part, layer.digest, f"layer {number}")
@@ -121,10 +125,11 @@ def _files_in(directory: str) -> Files:
     return find
 
 
-def _image_archive(archive: Part, unpacked: Path) -> Files | None:
+def _image_archive(archive: Part, unpacked: Path, meter: Meter) -> Files | None:
     """The files of an archive, if it holds an image. A compressed one is first `unpacked`."""
     parts, links = {}, {}
-    with closing(Unpacked(archive, Budget(archive.size))) as stream:
+    meter.begin("reading", archive.size)
+    with closing(Unpacked(archive, Budget(archive.size, meter))) as stream:
         path = str(unpacked) if stream.is_compressed else archive.path
         for count, member in enumerate(members(stream, needs_end=True)):
             name = posixpath.normpath(member.name)
@@ -146,8 +151,9 @@ def _image_archive(archive: Part, unpacked: Path) -> Files | None:
     if not holds_image(find):
         return None
     if stream.is_compressed:
+        meter.begin("uncompressing", archive.size)
         with (
-            closing(Unpacked(archive, Budget(archive.size))) as stream,
+            closing(Unpacked(archive, Budget(archive.size, meter))) as stream,
             unpacked.open("xb") as file,
         ):
             while data := stream.read(CHUNK):

@@ -53,6 +53,7 @@ class SquashReader:
     def __init__(self, root: Root, part: Part) -> None:
         self._root = root
         self._part = part
+        self._counted: set[int] = set()
         self._metadata = lru_cache(1024)(self._read_metadata)
         self._fragment = lru_cache(64)(self._read_fragment)
 
@@ -201,6 +202,9 @@ class SquashReader:
 
     def _data(self, place: int, stored: int) -> bytes:
         data = self._raw(place, stored % _STORED)
+        if place not in self._counted:  # equal files share their blocks
+            self._counted.add(place)
+            self._root.budget.meter.add(len(data))
         return data if stored & _STORED else self._unpack(data, self._block_size)
 
     def _unpack(self, data: bytes, limit: int) -> bytes:

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ...model.errors import UsageError, os_errors_as
+from ...model.measure import Meter
 from ...model.units import format_bytes
 from ...system.zstd import zstd
 
@@ -62,29 +63,32 @@ class Part(NamedTuple):
     def whole(cls, path: str) -> "Part":
         return cls(path, 0, os.path.getsize(path))
 
-    def open(self) -> io.BufferedReader:
+    def open(self, meter: Meter | None = None) -> io.BufferedReader:
         with os_errors_as(UsageError, f"cannot read {self.path}"):
-            return io.BufferedReader(_Window(self))
+            return io.BufferedReader(_Window(self, meter))
 
 
 class _Window(io.FileIO):
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: Part, meter: Meter | None) -> None:
         super().__init__(part.path)
         self.seek(part.offset)
         self._left = part.size
+        self._meter = meter
 
     def readinto(self, buffer: Any) -> int:
         self._left -= (count := super().readinto(memoryview(buffer)[: self._left]) or 0)
+        if self._meter:
+            self._meter.add(count)
         return count
 
 
 class Budget:
     """How much an image of that size may still unpack to. It stops a decompression bomb."""
 
-    def __init__(self, packed: int, on_progress: Callable[[int], None] = lambda _: None) -> None:
+    def __init__(self, packed: int, meter: Meter | None = None) -> None:
         self._packed = packed
         self._limit = min(_FREE + _RATIO * packed, MAX_UNPACKED)
-        self._on_progress = on_progress
+        self.meter = meter or Meter()  # of the image's own bytes, as they are read
         self._spent = 0
         self._steps = _FREE_STEPS + _STEPS_A_BYTE * packed
 
@@ -106,8 +110,6 @@ class Budget:
 
     def spend(self, count: int) -> None:
         self.expect(count)
-        if self._spent >> 25 != (self._spent + count) >> 25:
-            self._on_progress(self._spent)
         self._spent += count
 
 
@@ -115,7 +117,7 @@ class Unpacked:
     """A part's content, without any compression. It can only be read forwards."""
 
     def __init__(self, part: Part, budget: Budget, algorithm: str = "") -> None:
-        self._packed = self._file = part.open()
+        self._packed = self._file = part.open(budget.meter)
         head = self._packed.peek(8)
         self.is_compressed = False
         for magic, opener in _OPENERS.items():

@@ -64,7 +64,7 @@ async def _receive(qemu: QemuProcess, path: Path, offset: int, send_update: Send
         copy = asyncio.create_task(asyncio.to_thread(_copy, pipe, path, offset, progress))
         try:
             while not (await asyncio.wait([copy], timeout=_PROGRESS_SECONDS))[0]:
-                send_update(Working(written=progress.bytes))
+                send_update(Working(measure=progress.measure()))
         finally:
             progress.abandoned.set()
             await uninterrupted(asyncio.wait([copy]))

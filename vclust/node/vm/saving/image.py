@@ -42,6 +42,7 @@ class ImageSaver(VmSaver):
             await self._guest.qemu.execute("blockdev-add", **node)
             async with self._frozen():
                 await uninterrupted(self._switch_to(overlay, name))
+            self._progress.total = sum(it.size for it in storage.layers)
             keeps = (partial(it.keep, directory, self._progress, near) for it in storage.layers)
             layers = [await in_thread(keep) for keep in keeps]
         config = boot.config if isinstance(boot, ContainerBoot) else None
