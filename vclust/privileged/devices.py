@@ -1,24 +1,20 @@
 """One network of one cluster on this host: a bridge, a tap for each VM, and VXLAN to the others."""
 
 import json
-import os
 import re
 import shutil
 import socket
-import subprocess
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..model.errors import VclustError
-from ..model.text import printable
 from .messages import HostNetwork
+from .programs import PATH, run
 
-_PATH = "/usr/sbin:/sbin:/usr/bin:/bin"
 _OVERHEAD = {"inet": 50, "inet6": 70}
 _GROUPS = 0x76 << 24  # with a network's id, the group of its devices
-_SECONDS = 20
 _FIRST_MAC = 0x5254_0AC8_0001  # of rank 0's first card, as guests set it
 # The host takes no part in the network: it drops what guests address to it, and forwards nothing.
 _ISOLATION = {
@@ -32,26 +28,6 @@ class Underlay(NamedTuple):
     interface: str
     address: str
     mtu: int  # that is left for guests
-
-
-def run(
-    program: str, *arguments: str, lines: Iterable[str] = (), env: Mapping[str, str] = {}
-) -> str:
-    """Run a program with some lines as its input, and return its output."""
-    feed, env = "".join(f"{line}\n" for line in lines).encode(), {**env, "PATH": _PATH}
-    try:
-        done = subprocess.run(
-            [program, *arguments], input=feed, capture_output=True, timeout=_SECONDS, env=env
-        )
-    except FileNotFoundError:
-        hint = "Install iproute2 and nftables." if program in ("ip", "bridge", "nft") else ""
-        raise VclustError(f"there is no `{program}`.", hint) from None
-    except subprocess.TimeoutExpired:
-        raise VclustError(f"{program} did not finish within {_SECONDS} s.") from None
-    if done.returncode:
-        said = printable(" ".join(os.fsdecode(done.stderr[-2000:]).split()))
-        raise VclustError(f"{program} exited with status {done.returncode}: {said}")
-    return os.fsdecode(done.stdout)
 
 
 def _show(kind: str) -> Any:
@@ -97,7 +73,7 @@ def existing(network_ids: Iterable[int]) -> list[str]:
 
 
 def has_nft() -> bool:
-    return bool(shutil.which("nft", path=_PATH))
+    return bool(shutil.which("nft", path=PATH))
 
 
 def check_filter(port: int) -> None:

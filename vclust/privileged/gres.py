@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ..config.site_networks import Pool
 from ..model.errors import Denied, UsageError
-from . import devices
+from .programs import run
 
 
 def ask_slurm(job: str, env: Mapping[str, str]) -> str:
@@ -22,9 +22,9 @@ def ask_slurm(job: str, env: Mapping[str, str]) -> str:
         raise UsageError("the plugin is too old for PCI devices.", "Run: vclust admin init")
     programs = Path(os.readlink(f"/proc/{os.getppid()}/exe")).parents[1] / "bin"
     # The id alone may also stand for other tasks of an array.
-    rows = devices.run(f"{programs}/squeue", "--noheader", "-j", job, "-o", "%A %i", env=env)
+    rows = run(f"{programs}/squeue", "--noheader", "-j", job, "-o", "%A %i", env=env)
     name = next((row.split()[1] for row in rows.splitlines() if row.split()[0] == job), job)
-    text = devices.run(f"{programs}/scontrol", "--details", "show", "job", name, env=env)
+    text = run(f"{programs}/scontrol", "--details", "show", "job", name, env=env)
     return gres_in(text, env["SLURMD_NODENAME"])
 
 

@@ -16,10 +16,11 @@ from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from ..config.site_networks import Pool
 from ..model.errors import UsageError, VclustError, os_errors_as
 from ..system.handles import Handle
-from . import audit, devices, iommu
+from . import audit, iommu
 from .iommu import DEVICES, NODES, VFIO, driver_of
 from .markers import Marker, locked_marker, peek, peek_all
 from .messages import Lent
+from .programs import run
 
 LOANS = Path("/run/vclust/pci")
 _DRIVERS = DEVICES.parent / "drivers"
@@ -37,7 +38,7 @@ def lend(borrower: Marker, uid: int, pools: Mapping[str, Pool], vm_count: int) -
         for index, group in enumerate(_reserve(borrower, kind, pool, vm_count * pool.count)):
             groups[index // pool.count].append(group)
     if not (_DRIVERS / VFIO).exists():
-        devices.run("modprobe", VFIO)
+        run("modprobe", VFIO)
     return [[_grant(group, uid) for group in own] for own in groups]
 
 
@@ -111,7 +112,7 @@ def _grant(group: str, uid: int) -> list[str]:
                     _write(loan, _DRIVERS / driver / "unbind", address)
                 _write(loan, _DRIVERS / VFIO / "bind", address)
         if os.path.exists("/run/udev/control"):  # udev would give the new node back to root
-            devices.run("udevadm", "settle")
+            run("udevadm", "settle")
         with _alone_with(group):
             _give_node(group, uid)
         return list(loan.notes.drivers)
