@@ -4,7 +4,7 @@ import os
 import subprocess
 
 from ..config.site import SiteSettings
-from ..keystore.faults import EtcdAway, EtcdFull
+from ..keystore.faults import EtcdFull
 from ..model.errors import Cause, UsageError, VclustError, os_errors_as
 from ..privileged import messages
 from ..privileged.messages import Admitted, Create, Delete, Init, Initialised, Refusal, Resume
@@ -57,11 +57,7 @@ def call_helper(site: SiteSettings, verb: str, request: object) -> bytes:
             cause=Cause.HELPER,
         ) from None
     if refusal.is_malformed:
-        raise messages.Malformed(refusal.error)
+        raise messages.Malformed(refusal.error, refusal.hint)
     if refusal.is_full:
-        raise EtcdFull(refusal.error)
-    if refusal.kind:
-        raise error_for(refusal.kind, refusal.message, refusal.hint, refusal.cause)
-    if refusal.unreachable:
-        raise EtcdAway(refusal.error)
-    raise (UsageError if child.returncode == UsageError.status else VclustError)(refusal.error)
+        raise EtcdFull(refusal.error, refusal.hint)
+    raise error_for(refusal.kind, refusal.error, refusal.hint, refusal.cause)

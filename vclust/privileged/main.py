@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from ..keystore.faults import EtcdFull
-from ..model.errors import Unreachable, UsageError, VclustError
+from ..model.errors import UsageError, VclustError
 from ..model.text import printable
 from ..system.codec import convert, encode
 from . import audit
@@ -21,21 +21,21 @@ _LIFE_SECONDS = 180
 _IGNORED = ("HUP", "INT", "QUIT", "TERM", "TSTP", "TTIN", "TTOU", "USR1", "USR2", "PIPE")
 
 
-def _serve(arguments: list[str]) -> object:
+def _serve(verb: str, arguments: list[str]) -> object:
     """Carry out a request, and return its answer."""
     sudo_uid = os.environ.get("SUDO_UID")
     from_slurm = {
         it: os.environ[it] for it in ("SLURM_CONF", "SLURMD_NODENAME") if it in os.environ
     }
     become_independent()
-    verb, trust = arguments[0] if arguments else "", Trust()
+    trust = Trust()
     trust.check_code()
     if verb in ("step-create", "step-delete") and sudo_uid is None:
         from . import slurm
 
-        slurm.serve(trust, verb, arguments[1:], read_request(), from_slurm)
+        slurm.serve(trust, verb, arguments, read_request(), from_slurm)
         return {}
-    if len(arguments) != 1 or verb not in VERBS:
+    if arguments or verb not in VERBS:
         raise UsageError(f"usage: vclust-setup {' | '.join(VERBS)}, with a JSON request on stdin.")
     site, caller = load_site(trust), Caller.identify(sudo_uid)
     fields = parse_request(verb, read_request())
@@ -58,9 +58,9 @@ def _serve(arguments: list[str]) -> object:
 
 
 def _refusal(error: VclustError) -> Refusal:
-    whole, message, hint = (printable(it, "\n") for it in (str(error), error.message, error.hint))
-    is_away, is_bad, is_full = (isinstance(error, it) for it in (Unreachable, Malformed, EtcdFull))
-    return Refusal(whole, is_away, error.kind, message, hint, is_bad, is_full, error.cause)
+    texts = printable(error.message, "\n"), printable(error.hint, "\n")
+    flags = isinstance(error, Malformed), isinstance(error, EtcdFull)
+    return Refusal(error.kind, error.cause, *texts, *flags)
 
 
 def main() -> NoReturn:
@@ -69,20 +69,22 @@ def main() -> NoReturn:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(_LIFE_SECONDS)
     sudo = os.getppid() if "SUDO_UID" in os.environ else 0
-    step_owner = sys.argv[3] if sys.argv[1:2] == ["step-create"] and sys.argv[3:] else None
+    verb = sys.argv[1] if sys.argv[1:] else ""
+    step_owner = sys.argv[3] if verb == "step-create" and sys.argv[3:] else None
     status, asker = 0, os.environ.get("SUDO_UID") or step_owner
     try:
-        answer = _serve(sys.argv[1:])
+        answer = _serve(verb, sys.argv[2:])
     except Exception as error:
         text = str(error) if isinstance(error, OSError) else f"internal error: {error!r}"
         failure = error if isinstance(error, VclustError) else VclustError(text)
         status, answer = failure.status, _refusal(failure)
-        audit.refused(asker, answer.error)
+        reason = printable(str(failure), "\n")
+        audit.refused(asker, reason)
     with suppress(OSError), open(1, "wb") as stdout:
-        if not sys.argv[1:2] or not sys.argv[1].startswith("step-"):
+        if not verb.startswith("step-"):
             stdout.write(encode(answer) + b"\n")
         elif isinstance(answer, Refusal):  # the plugin passes on one line
-            stdout.write(" ".join(answer.error.split()).encode(errors="replace"))
+            stdout.write(" ".join(reason.split()).encode(errors="replace"))
     if sudo and sudo == os.getppid():  # it stops with this process, but does not continue with it
         with suppress(OSError):
             os.kill(sudo, signal.SIGCONT)

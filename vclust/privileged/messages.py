@@ -88,16 +88,14 @@ class Malformed(UsageError):
 
 
 class Refusal(Struct, omit_defaults=True):
-    """The answer to a request that has failed. Release 0.1.0 has only the first two fields."""
+    """The answer to a request that has failed."""
 
-    error: str  # the message and the hint together
-    unreachable: bool
-    kind: ErrorKind | None = None
-    message: str = ""
+    kind: ErrorKind
+    cause: Cause
+    error: str
     hint: str = ""
     is_malformed: bool = False  # all was well until the request met its schema
     is_full: bool = False  # etcd is
-    cause: Cause = Cause.OTHER
 
 
 class HostNetwork(Struct):

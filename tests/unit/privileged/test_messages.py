@@ -7,11 +7,20 @@ import pytest
 
 from vclust.batch import sudo
 from vclust.config.site import SiteSettings
-from vclust.keystore.faults import EtcdAway
+from vclust.keystore.faults import EtcdFull
 from vclust.keystore.values import Result
-from vclust.model.errors import Denied, UsageError, VclustError
+from vclust.model.errors import Denied, Unreachable, UsageError, VclustError
+from vclust.privileged.main import _refusal
 from vclust.privileged.markers import locked_marker, peek
-from vclust.privileged.messages import Create, CreateStep, Delete, DeviceDemand, Init, Resume
+from vclust.privileged.messages import (
+    Create,
+    CreateStep,
+    Delete,
+    DeviceDemand,
+    Init,
+    Malformed,
+    Resume,
+)
 from vclust.privileged.requests import parse_request
 from vclust.system import codec
 
@@ -40,32 +49,24 @@ def test_each_request_passes_the_schema_and_arrives_as_it_was_sent(verb, sent):
     assert codec.convert(parse_request(verb, codec.encode(sent)), type(sent)) == sent
 
 
-@pytest.mark.parametrize(
-    ("answer", "status", "kind", "hint"),
-    [
-        ({"unreachable": False}, 2, UsageError, ""),
-        ({"unreachable": False}, 125, VclustError, ""),
-        ({"unreachable": True}, 125, EtcdAway, ""),
-        (
-            {"unreachable": False, "kind": "denied", "message": "no.", "hint": "Ask."},
-            125,
-            Denied,
-            "Ask.",
-        ),
-    ],
-)
-def test_an_error_of_this_helper_or_of_an_earlier_one_is_raised_again(
-    tmp_path, monkeypatch, answer, status, kind, hint
-):
+def helper_that_answers(tmp_path, monkeypatch, answer):
+    (tmp_path / "answer").write_bytes(codec.encode(answer))
     helper = tmp_path / "helper"
-    helper.write_text(
-        f"#!/bin/sh\necho '{json.dumps(answer | {'error': 'no. Ask.'})}'; exit {status}"
-    )
+    helper.write_text(f"#!/bin/sh\ncat {tmp_path}/answer; exit 125")
     helper.chmod(0o700)
     monkeypatch.setattr(sudo.os, "getuid", lambda: 0)  # so that it runs without sudo
+    return SiteSettings(setup_helper=str(helper))
+
+
+@pytest.mark.parametrize(
+    "kind", [VclustError, UsageError, Unreachable, Denied, Malformed, EtcdFull]
+)
+def test_the_helpers_error_is_raised_again_with_its_hint(tmp_path, monkeypatch, kind):
+    site = helper_that_answers(tmp_path, monkeypatch, _refusal(error := kind("no.", "Ask.")))
     with pytest.raises(VclustError) as caught:
-        sudo.init(SiteSettings(setup_helper=str(helper)))
-    assert (type(caught.value), str(caught.value), caught.value.hint) == (kind, "no. Ask.", hint)
+        sudo.init(site)
+    assert (type(caught.value), caught.value.message, caught.value.hint) == (kind, "no.", "Ask.")
+    assert caught.value.cause == error.cause
 
 
 def test_a_marker_of_the_earlier_release_is_read_up_to_a_line_that_was_cut_short(tmp_path):
