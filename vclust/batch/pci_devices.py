@@ -2,9 +2,7 @@
 
 from collections import Counter
 
-from .. import __version__
-from ..config.cache import cached
-from ..config.files import read_text
+from ..config.cache import read_cached
 from ..config.site_networks import RESOURCES_FILE, Pool
 from ..model.errors import UsageError
 from ..model.placement import Placement
@@ -17,11 +15,11 @@ _OTHER_SET = "Choose a set without devices, with --resource-set."
 
 def pools_for(request: Request) -> dict[str, Pool]:
     """By their kind. Only for a site whose helper can lend them."""
-    if not any(it.is_vm for it in request.catalogue) or not (text := read_text(RESOURCES_FILE)):
+    if not any(it.is_vm for it in request.catalogue):
         return {}
     name, cache = request.resource_set or "", xdg("XDG_CACHE_HOME", ".cache") / "site-devices.json"
-    key = f"{__version__} {text.hex()} {name}"
-    return cached(cache, key, lambda: _read_pools(name), dict[str, Pool])
+    pools = read_cached(RESOURCES_FILE, cache, lambda *_: _read_pools(name), dict[str, Pool], name)
+    return pools or {}
 
 
 def _read_pools(name: str) -> dict[str, Pool]:

@@ -35,13 +35,14 @@ def cached(cache: Path, key: str, make: Callable[[], T], kind: type[T]) -> T:
 
 
 def read_cached(
-    path: Path, cache: Path, parse: Callable[[Path, bytes], T], kind: type[T]
+    path: Path, cache: Path, parse: Callable[[Path, bytes], T], kind: type[T], part: str = ""
 ) -> T | None:
     """Return what `parse` makes of a file, or None if there is no such file.
 
     Importing the parser and the validator would double the time that `vclust run` takes. The
-    key is the text itself, which saves the import of hashlib.
+    key is the text itself, which saves the import of hashlib. If `parse` reads only a part of the
+    file, `part` names that.
     """
     if (text := read_text(path)) is None:
         return None
-    return cached(cache, f"{__version__} {text.hex()}", lambda: parse(path, text), kind)
+    return cached(cache, f"{__version__} {text.hex()} {part}", lambda: parse(path, text), kind)
