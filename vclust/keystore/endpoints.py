@@ -12,6 +12,8 @@ from .server.private import PrivateServer
 
 
 class PrivateEndpoint(Members):
+    """A user's private etcd, which runs for as long as a channel to it is open."""
+
     def __init__(self, server: PrivateServer) -> None:
         super().__init__((str(server.address),))
         self._server = server
@@ -34,6 +36,8 @@ class PrivateEndpoint(Members):
 
 
 class JobEndpoint(Members):
+    """A job's own etcd, which takes the cluster's certificate."""
+
     certified_as = MEMBER_NAME
 
     def __init__(self, address: str, port: int, job_dir: Path) -> None:

@@ -11,7 +11,8 @@ from .topology import read_numbers
 _SYSTEM = Path("/sys/devices/system")
 _STATUS = Path("/proc/self/status")
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
-_SET_MEMPOLICY, _MPOL_PREFERRED, _MPOL_INTERLEAVE = 238, 1, 3  # VMs need x86-64
+_SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}
+_MPOL_PREFERRED, _MPOL_BIND, _MPOL_INTERLEAVE = 1, 2, 3
 
 
 def socket_of(cpu: int) -> int:
@@ -51,21 +52,25 @@ def offers_huge_pages() -> bool:
     return False
 
 
-def settler(cpus: Collection[int], nodes: Collection[int]) -> Callable[[], None]:
-    """A function for a new process. It keeps to those CPUs, and prefers those nodes' memory.
+def placer(
+    cpus: Collection[int], nodes: Collection[int], is_strict: bool = False
+) -> Callable[[], None]:
+    """A function for a new process, which keeps it to those CPUs and to those nodes' memory.
 
-    Memory comes from other nodes when these are full, and if the kernel refuses the policy.
+    Memory comes from other nodes if the kernel refuses the policy, and without `is_strict` also
+    when these are full.
     """
     import ctypes
 
     mask, long = sum(1 << node for node in nodes).to_bytes(128, "little"), ctypes.c_long
-    mode = _MPOL_INTERLEAVE if len(nodes) > 1 else _MPOL_PREFERRED
-    syscall = ctypes.CDLL(None).syscall
+    preference = _MPOL_INTERLEAVE if len(nodes) > 1 else _MPOL_PREFERRED
+    mode = _MPOL_BIND if is_strict else preference
+    syscall, number = ctypes.CDLL(None).syscall, _SET_MEMPOLICY.get(os.uname().machine)
 
-    def settle() -> None:
+    def place() -> None:
         if cpus:
             os.sched_setaffinity(0, cpus)
-        if nodes:
-            syscall(long(_SET_MEMPOLICY), long(mode), mask, long(8 * len(mask)))
+        if nodes and number:
+            syscall(long(number), long(mode), mask, long(8 * len(mask)))
 
-    return settle
+    return place

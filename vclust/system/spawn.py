@@ -22,8 +22,6 @@ KILL = signal.SIGKILL
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_MPOL_BIND = 2
-_SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}
 _ESSENTIAL = ("PATH", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPYCACHEPREFIX", "LANG", "LC_ALL")
 
 
@@ -67,19 +65,12 @@ def _prctl() -> Callable[[int, int], object]:
     return lambda option, value: function(option, value, 0, 0, 0)
 
 
-def _memory_binder(cpus: Sequence[int]) -> Callable[[], object]:
-    """A function that keeps its caller's memory on the nodes of `cpus`, if the kernel lets it."""
-    import ctypes
-
+def _binder(cpus: Sequence[int]) -> Callable[[], None]:
+    """A function that keeps its caller on those CPUs, and its memory on their nodes."""
+    from .numa import placer
     from .topology import memory_nodes
 
-    nodes, call = memory_nodes(cpus), _SET_MEMPOLICY.get(os.uname().machine)
-    if not nodes or not call:
-        return lambda: None
-    mask = sum(1 << node for node in nodes).to_bytes(128, "little")
-    arguments = ctypes.c_long(call), ctypes.c_long(_MPOL_BIND), mask, ctypes.c_long(8 * len(mask))
-    syscall = ctypes.CDLL(None).syscall
-    return lambda: syscall(*arguments)
+    return placer(cpus, memory_nodes(cpus), is_strict=True)
 
 
 def adopt_orphans() -> None:
@@ -108,14 +99,13 @@ def start(
     debug("starting %s", argv[0])
     prepare = None
     if parent_death or adopts_orphans or cpus or confine:
-        prctl, parent, bind_memory = _prctl(), os.getpid(), _memory_binder(cpus)
+        prctl, parent, bind = _prctl(), os.getpid(), _binder(cpus) if cpus else None
 
         def prepare() -> None:
             if adopts_orphans:
                 prctl(_PR_SET_CHILD_SUBREAPER, 1)
-            if cpus:
-                os.sched_setaffinity(0, cpus)
-                bind_memory()
+            if bind:
+                bind()
             if parent_death:
                 prctl(_PR_SET_PDEATHSIG, parent_death)
                 if os.getppid() != parent:

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ...config.settings import Settings
-from ...system import sockets, spawn
+from ...system import signals, sockets, spawn
 from ...system.debug_log import ignored
 from ...system.files import locked
 from ..faults import EtcdAway
@@ -21,6 +21,8 @@ def find_etcd(settings: Settings) -> str:
 
 
 class PrivateServer:
+    """A hold on this user's etcd, through a connection to its supervisor."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._directory = settings.local("etcd")
@@ -53,8 +55,7 @@ class PrivateServer:
             hold = sockets.connect(path)
             command = spawn.light_module("vclust.keystore.server.supervisor")
             # It inherits the mask, so that a TERM waits until it can remove its socket.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-            try:
+            with signals.blocked([signal.SIGTERM]):
                 supervisor = spawn.start(
                     [*command, str(listener.fileno()), *arguments],
                     env=spawn.essential_environment(),
@@ -62,8 +63,6 @@ class PrivateServer:
                     fds=[listener.fileno()],
                     session=True,
                 )
-            finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             undo.pop_all()
         spawn.reap_later(supervisor)
         return hold

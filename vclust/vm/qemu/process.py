@@ -87,7 +87,7 @@ class QemuProcess:
                 stderr=stderr,
                 fds=[monitor, serial, *fds],
                 parent_death=spawn.KILL,
-                confine=partial(_call_each, numa.settler(cpus, nodes), confine),
+                confine=partial(_call_each, numa.placer(cpus, nodes), confine),
             )
         finally:
             for end in theirs:
