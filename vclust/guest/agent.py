@@ -28,6 +28,8 @@ _LAST_OUTPUT_SECONDS = 1
 
 
 class Agent:
+    """Serves a node agent's frames on one descriptor, until it is told to shut down."""
+
     def __init__(self, fd: int, grace: float, in_vm: bool) -> None:
         self._loop = Loop()
         self._inode_limit = InodeLimit(self._loop)
@@ -115,8 +117,8 @@ class Agent:
         try:
             configure(machine := Machine.from_json(request["machine"]))
             self._inode_limit.keep_below(machine.max_inodes)
-            for process in self._processes - {*self._channels.values()}:
-                if machine.ends_commands:
+            if machine.ends_commands:
+                for process in self._processes - {*self._channels.values()}:
                     process.stop()
         except (OSError, KeyError) as failure:
             error, code = str(failure), faults.code_of(failure)

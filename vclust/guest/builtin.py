@@ -62,7 +62,7 @@ def _connect(port: str, timeout: str, *addresses: str) -> None:
 def _first_to_answer(addresses: tuple[str, ...], port: int) -> _socket.socket | None:
     for address in addresses:
         with suppress(OSError):
-            peer = _socket.socket(_socket.AF_INET6 if ":" in address else _socket.AF_INET)
+            peer = _socket.socket(relay.family_of(address))
             if not peer.connect_ex((address.encode(), port)):
                 return peer
             peer.close()
@@ -120,10 +120,13 @@ def _build(kind: str, order: str) -> None:
 
 
 def _furnish(*number: str) -> None:
-    """With a number, only that copy of a file is renewed."""
+    """Give a service its volumes and files. With a number, renew only that copy of a file."""
     from .stack import furnishing
 
-    furnishing.update_file(*number) if number else furnishing.furnish()
+    if number:
+        furnishing.update_file(*number)
+    else:
+        furnishing.furnish()
 
 
 _COMMANDS: dict[str, Callable[..., object]] = {

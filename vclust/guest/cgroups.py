@@ -12,11 +12,15 @@ ROOT = "/sys/fs/cgroup"
 def own(controller: str = "") -> str:
     """This process's cgroup: of that controller, or with none of v2. Empty if it has none."""
     top = f"{ROOT}/{controller}".rstrip("/")
-    if os.path.exists(f"{top}/cgroup.procs"):
-        for row in read("/proc/self/cgroup").splitlines():
-            _, controllers, path = row.split(":", 2)
-            if controller in controllers.split(","):
-                return (top + path).rstrip("/")
+    return own_below(top, controller) if os.path.exists(f"{top}/cgroup.procs") else ""
+
+
+def own_below(top: str, controller: str = "") -> str:
+    """As `own`, for a hierarchy that is mounted at `top`."""
+    for row in read("/proc/self/cgroup").splitlines():
+        _, controllers, path = row.split(":", 2)
+        if controller in controllers.split(","):
+            return (top + path).rstrip("/")
     return ""
 
 
@@ -62,7 +66,7 @@ class Visit:
         if self._path:
             if "frozen 1" in read(f"{self._path}/cgroup.events"):  # as its parent is
                 raise OSError("the agent would freeze there")
-            self._home = ROOT + read("/proc/self/cgroup").rpartition("0::")[2].rstrip("\n")
+            self._home = own_below(ROOT) or ROOT
             write(f"{self._path}/cgroup.procs", "0")
 
     def __exit__(self, *_: object) -> None:

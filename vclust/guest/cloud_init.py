@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 
 from .files import read
+from .kernel import pids
 from .programs import run
 from .setup import access, names
 
@@ -33,7 +34,7 @@ def await_end() -> None:
 
 def _is_running() -> bool:
     """Whether cloud-init still runs. With `power_state`, a fork of it calls `shutdown` later."""
-    for pid in filter(str.isdigit, os.listdir("/proc")):
+    for pid in pids():
         with suppress(OSError):
             words = read(f"/proc/{pid}/cmdline").split("\0")
             is_cloud_init = "cloud-init" in map(os.path.basename, words[:3])

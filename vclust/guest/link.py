@@ -37,8 +37,18 @@ def widen(fd: int) -> None:
             connection.detach()
 
 
+def read_ready(fd: int, size: int) -> bytes | None:
+    """What a non-blocking descriptor has: None if nothing yet, and empty at its end or an error."""
+    try:
+        return os.read(fd, size)
+    except BlockingIOError:
+        return None
+    except OSError:
+        return b""
+
+
 def _fill_inbox(fd: int) -> int:
-    """A guest's virtio port fills at most one page of each buffer, so bulk data gets many."""
+    """Read into the inbox. A virtio port fills one page of each buffer, so bulk data gets many."""
     if (size := os.readv(fd, [_inbox])) == _PAGE:
         with suppress(OSError):  # the next read meets it again
             size += os.readv(fd, _later_pages)
@@ -79,6 +89,11 @@ class Outbox:
         self._queue.clear()
         self.pending = 0
 
+    def shut(self) -> None:
+        """Drop what waits, and all that is written from now on. The descriptor stays open."""
+        self.broken = True
+        self.discard()
+
     def _keep(self, data: memoryview) -> None:
         if not self._queue:
             self._reactor.add_writer(self._fd, self._flush)
@@ -107,8 +122,7 @@ class Outbox:
         except BlockingIOError:
             return 0
         except OSError:
-            self.broken = True
-            self.discard()
+            self.shut()
             return 0
 
 
@@ -143,8 +157,8 @@ class Link:
 
     def close(self) -> None:
         if not self.closed:
-            self.closed = self.outbox.broken = True
-            self.outbox.discard()
+            self.closed = True
+            self.outbox.shut()
             self._reactor.remove_reader(self._fd)
             os.close(self._fd)
 

@@ -41,6 +41,8 @@ def _read(fd: int, limit: int) -> int | None:
 
 
 class Process:
+    """A command from its start to its result. `send` takes each of its frames."""
+
     def __init__(
         self,
         loop: Loop,
@@ -176,8 +178,7 @@ class Process:
 
     def _close_input(self) -> None:
         if self._stdin >= 0:
-            self._input.discard()
-            self._input.broken = True
+            self._input.shut()
             os.close(self._stdin)
             self._stdin = -1
 

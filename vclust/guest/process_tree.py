@@ -6,6 +6,7 @@ from contextlib import suppress
 from . import cgroups
 from .command import MARK
 from .files import read
+from .kernel import pids, stat_of
 
 
 def has_child(kind: int = os.P_ALL, number: int = 0) -> bool:
@@ -23,20 +24,10 @@ def signal_children(number: int) -> None:
     The rest become children as their parents die. One that has just been forked is still in the
     agent's own group.
     """
-    pids = map(int, filter(str.isdigit, os.listdir("/proc")))
-    groups = {pid: os.getpgid(pid) for pid in pids if has_child(os.P_PID, pid)}
+    groups = {pid: os.getpgid(pid) for pid in pids() if has_child(os.P_PID, pid)}
     for target in {pid if group == os.getpgrp() else -group for pid, group in groups.items()}:
         with suppress(OSError):
             os.kill(target, number)
-
-
-def _stat(pid: int) -> list[str]:
-    """The fields of a living process, from its state on."""
-    with suppress(OSError):
-        fields = read(f"/proc/{pid}/stat").rpartition(")")[2].split()
-        if fields and fields[0] not in "ZX":
-            return fields
-    return []
 
 
 class ProcessTree:
@@ -54,18 +45,18 @@ class ProcessTree:
 
     def find(self) -> list[int]:
         found = cgroups.members(self._cgroup) if self._cgroup else self._search()
-        self._known = {pid: started for pid in found if (started := _stat(pid)[19:20])}
+        self._known = {pid: started for pid in found if (started := stat_of(pid)[19:20])}
         return list(self._known)
 
     def send_signals(self, *numbers: int) -> None:
         for pid in self.find():
             for number in numbers:
                 with suppress(OSError):
-                    if _stat(pid)[19:20] == self._known[pid]:
+                    if stat_of(pid)[19:20] == self._known[pid]:
                         os.kill(pid, number)
 
     def _search(self) -> list[int]:
-        stats = {int(pid): _stat(int(pid)) for pid in os.listdir("/proc") if pid.isdigit()}
+        stats = {pid: stat_of(pid) for pid in pids()}
         children: dict[int, list[int]] = {}
         for pid, fields in stats.items():
             if fields:

@@ -7,6 +7,10 @@ TOOLS = "/.vclust/bin"  # busybox's, in every guest whose process 1 is the agent
 BUSYBOX = f"{TOOLS}/busybox"
 
 
+def best_shell() -> str:
+    return "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+
+
 def run(*argv: str) -> str:
     """Run a program. Return its error text if it fails, and else nothing."""
     places = (BUSYBOX, *(f"{directory}/{argv[0]}" for directory in GUEST_PATH.split(":")))

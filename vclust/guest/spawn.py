@@ -150,7 +150,7 @@ def _enter_vm(command: Command) -> dict[str, str]:
     for name, soft, hard in command.limits or ():
         _set_limit(name, soft, hard)
     if account.pw_uid or group or command.groups:
-        for fd in range(not command.has_input, 3):  # so that /dev/stdout can be opened
+        for fd in (0, 1, 2) if command.has_input else (1, 2):  # so that /dev/stdout can be opened
             os.fchown(fd, account.pw_uid, -1)
         if group is None:
             os.initgroups(account.pw_name, group := account.pw_gid)

@@ -8,17 +8,20 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ..config.settings import Settings
+from ..guest.setup.network import NAT_ADDRESS, NAT_GATEWAY, NAT_PREFIX, NAT_RESOLVER
 from ..model.errors import UsageError
 from ..model.report import Reporter
 from ..system import spawn
+from ..system.debug_log import ignored
 from ..vm.devices import NatCard
 from ..vm.qemu.binary import Qemu, find_qemu
 from ..vm.spec import VmSpec
 
-# The addresses are those of QEMU's user network. Nothing leads to the host's loopback.
+# Nothing leads to the host's loopback.
 _PASST = (
     "--foreground --quiet --ipv4-only --no-map-gw --tcp-ports none --udp-ports none "
-    "--address 10.0.2.15 --netmask 24 --gateway 10.0.2.2 --dns-forward 10.0.2.3"
+    f"--address {NAT_ADDRESS} --netmask {NAT_PREFIX} --gateway {NAT_GATEWAY} "
+    f"--dns-forward {NAT_RESOLVER}"
 )
 
 
@@ -45,12 +48,12 @@ def with_nat(settings: Settings, spec: VmSpec, reporter: Reporter) -> VmSpec:
 
 
 def resolver() -> str:
-    """A guest's resolv.conf. Both kinds of NAT pass that address on to the host's resolver."""
+    """A guest's resolv.conf, with the host's search domains and options."""
     rows = []
-    with suppress(OSError):
+    with ignored(OSError):
         rows = Path("/etc/resolv.conf").read_text(errors="replace").splitlines()
     kept = (row for row in rows if row.startswith(("search", "domain", "options")))
-    return "".join(f"{row}\n" for row in ("nameserver 10.0.2.3", *kept))
+    return "".join(f"{row}\n" for row in (f"nameserver {NAT_RESOLVER}", *kept))
 
 
 def passt_command(fd: int) -> list[str]:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from ..guest.link import Outbox
+from ..guest.link import Outbox, read_ready
 from ..guest.loop import Reactor
 from ..guest.setup.network import BLANK, mac
 from .frames import ETHERNET_HEADER, LENGTH, MAX_FRAME
@@ -143,18 +143,16 @@ class Port(Inlet):
             self.bytes_out += len(data)
 
     def _receive(self) -> None:
-        try:
-            data = os.read(self._fd, self.read_size)
-        except BlockingIOError:
+        if (data := read_ready(self._fd, self.read_size)) is None:
             return
-        except OSError:
-            data = b""
         self.bytes_in += len(data)
         if not data or not self.feed(data):
             self.unplug()
 
 
 class Switch:
+    """One network's ports on this host, and the choice of where each frame goes."""
+
     def __init__(self, reactor: Reactor, network: int = 0) -> None:
         self.network = network  # its number in the cluster
         self._reactor = reactor

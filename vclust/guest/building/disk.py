@@ -15,7 +15,6 @@ from .trees import resolve
 ROOT = "/mnt"
 _DISK, _LOOP = "/dev/vda", "/dev/loop0"
 _LOOP_SET_FD, _LOOP_SET_DIRECT_IO = 0x4C00, 0x4C08
-_REMOUNT, _NO_ACCESS_TIMES = 1 << 5, 1 << 10
 _ROOT_KINDS = (
     ("ext4", ""),
     ("xfs", ""),
@@ -33,9 +32,10 @@ def mounted(is_cloud: bool) -> Iterator[None]:
             mounts.mount_disk(_wiping_device(), ROOT)
         undo.callback(_release, ROOT)
         with suppress(OSError):  # what a step deletes then takes no room in the image
-            libc.mount("", ROOT, flags=_REMOUNT | _NO_ACCESS_TIMES, options="discard")
+            libc.mount("", ROOT, flags=libc.REMOUNT | libc.NO_ACCESS_TIMES, options="discard")
         for device, path, kind, options in _other_partitions() if is_cloud else ():
-            libc.mount(device, place := ROOT + resolve(ROOT, path), kind, _NO_ACCESS_TIMES, options)
+            place = ROOT + resolve(ROOT, path)
+            libc.mount(device, place, kind, libc.NO_ACCESS_TIMES, options)
             undo.callback(_release, place)
         yield
 

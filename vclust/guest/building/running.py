@@ -16,7 +16,6 @@ from .placing import make_directories
 from .trees import resolve
 
 _NEW_MOUNTS, _NEW_NAME, _NEW_IPC, _NEW_PIDS, _NEW_NETWORK = (1 << n for n in (17, 26, 27, 29, 30))
-_READ_ONLY, _REMOUNT = 1, 1 << 5
 _COPIES = "/run/step"  # of the VM's own files, which a step may change
 
 
@@ -32,8 +31,8 @@ def run_step(process: Process, mounts: Sequence[StepMount], is_cloud: bool) -> i
         ordered = sorted(mounts, key=lambda mount: mount.target)
         for place, mount in [(_mount(undo, it), it) for it in ordered]:
             if mount.is_read_only:  # only now, as another may have needed a place within it
-                libc.mount("", place, flags=_REMOUNT | libc.BIND | _READ_ONLY)
-                undo.callback(libc.mount, "", place, flags=_REMOUNT | libc.BIND)
+                libc.set_read_only(place)
+                undo.callback(libc.set_read_only, place, False)
         if not process.has_network:
             libc.unshare(_NEW_NETWORK)
             run("ip", "link", "set", "lo", "up")

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from enum import IntEnum
 
-from ..link import Outbox
+from ..link import Outbox, read_ready
 from ..loop import Reactor
 from ..wire import CHUNK, HEADER, NUMBER, Payload, ProtocolError, number
 
@@ -93,8 +93,8 @@ class Multiplexer:
 
     def end(self, fault: ProtocolError | None = None) -> None:
         if not self._has_ended:
-            self._has_ended = self._outbox.broken = True
-            self._outbox.discard()
+            self._has_ended = True
+            self._outbox.shut()
             self.reactor.remove_reader(self._source)
             for channel in list(self.channels.values()):
                 channel.on_reset(0)
@@ -107,12 +107,8 @@ class Multiplexer:
                 resume()
 
     def _receive(self) -> None:
-        try:
-            data = os.read(self._source, CHUNK)
-        except BlockingIOError:
+        if (data := read_ready(self._source, CHUNK)) is None:
             return
-        except OSError:
-            data = b""
         self._unread += data
         try:
             self._take_frames()

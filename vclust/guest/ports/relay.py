@@ -29,13 +29,16 @@ def serve(*addresses: str) -> None:
     loop.run()
 
 
-def _family(address: str) -> int:
+def family_of(address: str) -> int:
     return _socket.AF_INET6 if ":" in address else _socket.AF_INET
 
 
 def _is_own(address: str) -> bool:
     """Whether this machine has the address. If not, it would lead to another machine."""
-    with suppress(OSError), closing(_socket.socket(_family(address), _socket.SOCK_DGRAM)) as probe:
+    with (
+        suppress(OSError),
+        closing(_socket.socket(family_of(address), _socket.SOCK_DGRAM)) as probe,
+    ):
         probe.bind((address.encode(), 0))
         return True
     return False
@@ -60,7 +63,9 @@ class _Search(Channel):
             self.reset(errno.ECONNREFUSED)
             return
         try:
-            self._peer = peer = _socket.socket(_family(address), self._KIND | _socket.SOCK_NONBLOCK)
+            self._peer = peer = _socket.socket(
+                family_of(address), self._KIND | _socket.SOCK_NONBLOCK
+            )
         except OSError as error:
             self.reset(error.errno or errno.EIO)
             return

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from .. import cgroups
 from ..files import read, write
+from ..kernel import stat_of
 from ..programs import run
 
 _NOTES = "/dev/.vclust-frozen"  # /run may be read-only
@@ -55,8 +56,7 @@ def _places() -> tuple[str, str]:
     os.makedirs(_SPARE, exist_ok=True)
     if not os.path.exists(f"{_SPARE}/cgroup.procs") and run("mount", "-t", "cgroup2", "v2", _SPARE):
         raise OSError(_CANNOT)
-    path = ("\n" + read("/proc/self/cgroup")).partition("\n0::")[2].partition("\n")[0]
-    return _SPARE, (_SPARE + path).rstrip("/")
+    return _SPARE, cgroups.own_below(_SPARE)
 
 
 def _await_frozen(group: str, deadline: float) -> None:
@@ -89,5 +89,5 @@ def _move(source: str, target: str) -> None:
 
 def _is_kernel_thread(pid: str) -> bool:
     """Whether it is a kernel thread, which never freezes, and so must not be moved."""
-    fields = read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    fields = stat_of(int(pid))
     return bool(fields and int(fields[6]) & _PF_KTHREAD)

@@ -6,10 +6,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ..files import read
+from ..kernel import pids
 
 
 class Use(NamedTuple):
-    pid: str
+    pid: int
     path: str  # with the kernel's " (deleted)", if it has no name any more
     is_program: bool  # the process runs code from it
 
@@ -17,9 +18,9 @@ class Use(NamedTuple):
 def uses(places: list[str]) -> Iterator[Use]:
     """The directories, open files and mapped files at or below those places."""
     prefixes = tuple(place.rstrip("/") + "/" for place in places)
-    for pid in filter(str.isdigit, os.listdir("/proc")):
+    for pid in pids():
         with suppress(OSError):  # it has ended, or is a thread of the kernel's
-            for path, is_program in _files(pid) if pid != str(os.getpid()) else ():
+            for path, is_program in _files(pid) if pid != os.getpid() else ():
                 if f"{path}/".startswith(prefixes):
                     yield Use(pid, path, is_program)
 
@@ -31,7 +32,7 @@ def name_holder(place: str) -> str:
     return ""
 
 
-def _files(pid: str) -> Iterator[tuple[str, bool]]:
+def _files(pid: int) -> Iterator[tuple[str, bool]]:
     yield os.readlink(f"/proc/{pid}/exe"), True
     for link in ("cwd", *(f"fd/{number}" for number in os.listdir(f"/proc/{pid}/fd"))):
         with suppress(FileNotFoundError):

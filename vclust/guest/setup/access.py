@@ -6,7 +6,7 @@ import signal
 from contextlib import suppress
 
 from ..files import append, read, write, write_block
-from ..programs import run
+from ..programs import best_shell, run
 
 VM_NAMES = " ".join(f"vm{digit}*" for digit in range(10)) + " !*.*"
 _KEYS = "/run/vclust/ssh"
@@ -17,8 +17,7 @@ def add_user(name: str, uid: int, gid: int, home: str = "") -> None:
     """Add the owner's account. It gets a new home, unless it has that one of the host's."""
     if uid and f"\n{name}:" not in "\n" + read("/etc/passwd"):
         is_shared, home = bool(home), home or f"/home/{name}"
-        shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
-        append("/etc/passwd", f"{name}:x:{uid}:{gid}::{home}:{shell}\n")
+        append("/etc/passwd", f"{name}:x:{uid}:{gid}::{home}:{best_shell()}\n")
         groups = "\n" + read("/etc/group")
         if f":x:{gid}:" not in groups and f"\n{name}:" not in groups:
             append("/etc/group", f"{name}:x:{gid}:\n")

@@ -51,6 +51,12 @@ def mounted() -> list[list[str]]:
     return [[_unescaped(source), _unescaped(path), *rest] for source, path, *rest in rows]
 
 
+def _details(kind: str) -> list[list[str]]:
+    """The fields of mountinfo for each mount of that type, in the order of mounting."""
+    rows = read("/proc/self/mountinfo").split("\n")
+    return [row.split(" ") for row in rows if f" - {kind} " in row]
+
+
 def _unescaped(field: str) -> str:
     for character in " \t\n\\" if "\\" in field else "":
         field = field.replace(f"\\{ord(character):03o}", character)
@@ -91,7 +97,7 @@ def share(tag: str, path: str, read_only: bool, kind: str) -> None:
 
 
 def mount_disk(device: str, path: str) -> None:
-    """Without these options, the kernel would spend time and memory on each of its many groups."""
+    """Mount ext4, with options that save the kernel time and memory for each of its groups."""
     is_eager = kernel_version(os.uname().release) >= (5, 13)
     options = ["noblock_validity", *(["no_prefetch_block_bitmaps"] if is_eager else [])]
     _mount(device, path, "ext4", ",".join(options))
@@ -102,14 +108,13 @@ def refresh() -> None:
     if _uses_virtiofs:
         from .. import libc
 
-        rows = (row for row in read("/proc/self/mountinfo").split("\n") if " - virtiofs " in row)
         # One mount of each file system will do.
-        for path in {it[2]: it[4] for it in (row.split(" ") for row in rows)}.values():
+        for path in {it[2]: it[4] for it in _details("virtiofs")}.values():
             libc.forget_names(_unescaped(path))
 
 
 def sync_all_but_root() -> None:
-    """For the end of a VM whose root goes with it."""
+    """Write back what outlasts the VM, at the end of one whose root goes with it."""
     from .. import libc
 
     for source, path, kind, options in mounted():
@@ -137,10 +142,7 @@ def set_aside() -> None:
     from ..saving.holders import name_holder
 
     shares = [row for row in mounted() if row[2] == "9p"]
-    details = [
-        row.split(" ") for row in read("/proc/self/mountinfo").split("\n") if " - 9p " in row
-    ]
-    for index, (row, fields) in enumerate(zip(shares, details, strict=False)):
+    for index, (row, fields) in enumerate(zip(shares, _details("9p"), strict=False)):
         whole = next((other[1] for other in shares[:index] if other[0] == row[0]), "")
         if whole.startswith(HIDDEN):  # a service's single file
             shares[index] = [whole + _unescaped(fields[3]), row[1], _BOUND, ""]
@@ -183,7 +185,7 @@ def _or_seal(path: str, mount: Callable[[], None]) -> None:
     except OSError as error:
         with suppress(OSError):  # it lies within another that has failed
             libc.mount(path, path, flags=libc.BIND)
-            libc.mount("", path, flags=libc.BIND | libc.REMOUNT | libc.READ_ONLY)
+            libc.set_read_only(path)
         raise OSError(f"{error}. Its place is read-only until the VM is reset") from None
 
 

@@ -11,7 +11,9 @@ from ..files import read, write
 
 NETWORK = (10 << 24) | (200 << 16)  # 10.200.0.0/16 in every cluster, then 10.201.0.0/16 and so on
 BLANK = 65_100  # the rank of a VM that is booted to be cloned
-_NAT_ADDRESS, _NAT_NETMASK, _NAT_GATEWAY = b"\x0a\0\2\x0f", b"\xff\xff\xff\0", b"\x0a\0\2\2"
+# QEMU's user network has these, and passt is given the same.
+NAT_ADDRESS, NAT_PREFIX, NAT_GATEWAY = "10.0.2.15", 24, "10.0.2.2"
+NAT_RESOLVER = "10.0.2.3"  # leads to the host's, which may be on its loopback
 
 _SIOCADDRT = 0x890B
 _SIOCSIFFLAGS = 0x8914
@@ -75,9 +77,10 @@ def _internet(value: bytes) -> bytes:
     return struct.pack("H2x4s8x", _socket.AF_INET, value)
 
 
-def _bringing_up(own: bytes, netmask: bytes) -> list[tuple[int, bytes]]:
+def _bringing_up(own: str, prefix: int) -> list[tuple[int, bytes]]:
+    netmask = (2**32 - 2 ** (32 - prefix)).to_bytes(4)
     return [
-        (_SIOCSIFADDR, _internet(own)),
+        (_SIOCSIFADDR, _internet(_socket.inet_aton(own))),
         (_SIOCSIFNETMASK, _internet(netmask)),
         (_SIOCSIFFLAGS, struct.pack("H", _UP_BROADCAST_MULTICAST)),
     ]
@@ -92,7 +95,6 @@ def join(
     rank: int, vm_count: int, card: int, mtu: int, place: tuple[str, int], is_restored: bool
 ) -> None:
     """Put a card on one of the cluster's networks, at that address and prefix."""
-    own, netmask = mac(rank, card), (2**32 - 2 ** (32 - place[1])).to_bytes(4)
     control = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
     try:
         name, is_own = _interface(control.fileno(), rank, card)
@@ -100,8 +102,8 @@ def join(
         if not is_restored:
             name = _rename(control.fileno(), name, b"eth%d" % card)
             if not is_own:
-                steps.append((_SIOCSIFHWADDR, struct.pack("H", 1) + own))
-            steps += _bringing_up(_socket.inet_aton(place[0]), netmask)
+                steps.append((_SIOCSIFHWADDR, struct.pack("H", 1) + mac(rank, card)))
+            steps += _bringing_up(*place)
         _apply(control.fileno(), name, steps)
         # With three tries, a packet is dropped if a peer on a busy host takes 3 s to answer ARP.
         with suppress(OSError):
@@ -118,10 +120,10 @@ def join(
 
 
 def set_up_nat(resolver: str) -> None:
-    """For a guest that has no DHCP client. Both kinds of NAT have these addresses."""
+    """Give nat0 its address, route and resolver, in a guest that has no DHCP client."""
     with closing(_socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)) as control:
-        _apply(control.fileno(), b"nat0", _bringing_up(_NAT_ADDRESS, _NAT_NETMASK))
-        anywhere, gateway = _internet(bytes(4)), _internet(_NAT_GATEWAY)
+        _apply(control.fileno(), b"nat0", _bringing_up(NAT_ADDRESS, NAT_PREFIX))
+        anywhere, gateway = _internet(bytes(4)), _internet(_socket.inet_aton(NAT_GATEWAY))
         route = struct.pack("8x16s16s16sH62x", anywhere, gateway, anywhere, _UP_THROUGH_GATEWAY)
         fcntl.ioctl(control.fileno(), _SIOCADDRT, route)
     write("/etc/resolv.conf", resolver)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ..files import write
-from ..programs import BUSYBOX, TOOLS
+from ..programs import BUSYBOX, TOOLS, best_shell
 from . import mounts
 
 _DISK = "/dev/vda"
@@ -22,6 +22,8 @@ exec {TOOLS}/cat /proc/self/environ
 
 
 class Root(NamedTuple):
+    """What the node agent says of the root that a VM is to enter."""
+
     workdir: str = ""  # a container's
     env_scripts: str = ""
     home: str = ""  # for hostfs alone: the owner's
@@ -127,10 +129,9 @@ def _directory(path: str, may_be_link: bool = False) -> str:
 
 
 def _after_scripts(directory: str, env: dict[str, str]) -> dict[str, str]:
-    shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
-    argv = [shell, "-c", _READ_SCRIPTS, directory]
+    argv = [best_shell(), "-c", _READ_SCRIPTS, directory]
     reader, writer = os.pipe()
-    pid = os.posix_spawn(shell, argv, env, file_actions=[(os.POSIX_SPAWN_DUP2, writer, 1)])
+    pid = os.posix_spawn(argv[0], argv, env, file_actions=[(os.POSIX_SPAWN_DUP2, writer, 1)])
     os.close(writer)
     with open(reader, "rb") as output:
         found = dict(os.fsdecode(row).partition("=")[::2] for row in output.read().split(b"\0"))

@@ -55,7 +55,7 @@ def furnish() -> None:
         os.makedirs(order["workdir"], exist_ok=True)
     _set_resolver(order["resolver"])
     if order["read_only"]:
-        libc.mount("", "/", flags=libc.REMOUNT | libc.BIND | libc.READ_ONLY)
+        libc.set_read_only("/")
     write(_DONE, "")
 
 
@@ -195,7 +195,7 @@ def _bind(source: str, target: str, read_only: bool = False) -> None:
         write(target, "")
     libc.mount(source, target, flags=libc.BIND)
     if read_only:
-        libc.mount("", target, flags=libc.REMOUNT | libc.BIND | libc.READ_ONLY)
+        libc.set_read_only(target)
 
 
 _KINDS: dict[str, Callable[[Fields], None]] = {

@@ -8,7 +8,7 @@ from email.mime.multipart import MIMEMultipart
 from pathlib import Path
 
 from ...guest.setup.machine import hostname
-from ...guest.setup.network import BLANK, mac
+from ...guest.setup.network import BLANK, NAT_ADDRESS, NAT_PREFIX, NAT_RESOLVER, mac
 from ...images.iso import Iso
 from ...model.stack.roster import Link
 from ...system.files import digest
@@ -55,11 +55,10 @@ def write_seed(path: Path, spec: VmSpec, boot: CloudInitBoot, links: Links) -> N
 
 def _network_config(spec: VmSpec, rank: int, links: Links) -> str:
     """The guest's cards. A warm image has no private one, lest a clone get its address back."""
-    # Both kinds of NAT pass that address on to the host's resolver, which may be on its loopback.
     nat = spec.all(NatCard)[0]
-    way_out = {"type": "dhcp4", **({"dns_nameservers": ["10.0.2.3"]} if nat.wanted else {})}
+    way_out = {"type": "dhcp4", **({"dns_nameservers": [NAT_RESOLVER]} if nat.wanted else {})}
     if nat.kind == "unplugged":  # the guest would wait minutes for DHCP
-        way_out = {"type": "static", "address": "10.0.2.15/24"}
+        way_out = {"type": "static", "address": f"{NAT_ADDRESS}/{NAT_PREFIX}"}
     outside = {"name": "nat0", "mac_address": NAT_MAC, "subnets": [way_out]}
     cards: list[object] = [{"type": "physical", **outside}]
     for card, (link, mtu) in enumerate(links):

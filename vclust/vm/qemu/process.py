@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
@@ -14,7 +13,7 @@ from typing import Any
 
 from qemu.qmp import QMPClient, QMPError
 
-from ...guest.link import widen
+from ...guest.link import read_ready, widen
 from ...model.errors import Cause, VclustError
 from ...system import numa, spawn
 from ...system.children import Children
@@ -253,12 +252,8 @@ class QemuProcess:
         self._monitor.close()
 
     def _read(self, stream: socket.socket) -> bool:
-        try:
-            data = os.read(stream.fileno(), 1 << 16)
-        except BlockingIOError:
+        if (data := read_ready(stream.fileno(), 1 << 16)) is None:
             return False
-        except OSError:
-            data = b""
         if not data:
             self._loop.remove_reader(stream)
         elif stream is self._serial:
