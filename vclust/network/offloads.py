@@ -10,7 +10,7 @@ from collections.abc import Container
 
 from msgspec.structs import replace
 
-from ..model.errors import UsageError, VclustError
+from ..model.errors import UsageError, VclustError, os_errors_as
 from ..system import spawn
 from ..vm.devices import Card
 from ..vm.qemu.binary import Qemu
@@ -19,6 +19,7 @@ from .taps import has_vhost
 
 # These would tie a checkpoint to hosts with Linux 6.2. QEMU has them from 8.2.
 _UDP_SEGMENTATION = ("host_uso", "guest_uso4", "guest_uso6")
+_ADAPTER_SECONDS = 60
 
 
 def with_offloads(spec: VmSpec, qemu: Qemu, on_taps: Container[int], is_saved: bool) -> VmSpec:
@@ -41,13 +42,11 @@ def open_adapter() -> tuple[int, int]:
     ours, theirs = socket.socketpair()
     argv = ["unshare", "--map-root-user", "--net", *spawn.light_module("vclust.network.tap_pair")]
     with ours, theirs:
-        try:
+        with os_errors_as(VclustError, "cannot run unshare"):
             child = spawn.start(
                 argv, stdin=theirs.fileno(), stderr=spawn.PIPE, env=spawn.essential_environment()
             )
-        except OSError as error:
-            raise VclustError(f"cannot run unshare: {error.strerror}.") from None
-        errors = child.communicate()[1]
+        errors = spawn.collect(child, "the making of a tap in a namespace", _ADAPTER_SECONDS)[1]
         if child.returncode:
             raise UsageError(
                 "it was saved on a site's network, so its card needs a tap, and this host lets no "

@@ -152,6 +152,19 @@ def end(child: Child, seconds: float) -> None:
     child.wait()
 
 
+def collect(
+    child: Child, name: str, timeout: float, feed: bytes | None = None
+) -> tuple[bytes, bytes]:
+    """Wait for a child, and return its stdout and stderr. One that takes longer is killed."""
+    with child:
+        try:
+            return child.communicate(feed, timeout)
+        except subprocess.TimeoutExpired:
+            raise VclustError(f"{name} did not finish within {timeout:g} s.") from None
+        finally:
+            child.kill()
+
+
 def run(
     argv: Sequence[str], *, timeout: float = 60, cwd: Path | None = None, feed: bytes | None = None
 ) -> bytes:
@@ -160,13 +173,7 @@ def run(
     with os_errors_as(VclustError, f"cannot run {argv[0]}"):
         stdin = NULL if feed is None else PIPE
         child = start(argv, stdin=stdin, stdout=PIPE, stderr=PIPE, cwd=cwd, env=env)
-    with child:
-        try:
-            output, errors = child.communicate(feed, timeout)
-        except subprocess.TimeoutExpired:
-            raise VclustError(f"{name} did not finish within {timeout:g} s.") from None
-        finally:
-            child.kill()
+    output, errors = collect(child, name, timeout, feed)
     if child.returncode:
         raise VclustError(f"{name} {describe_exit(child.returncode)}{excerpt(errors)}")
     return output
