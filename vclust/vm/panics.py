@@ -20,7 +20,9 @@ class Stall(NamedTuple):
     oops: str = ""
 
 
-class LastWords:
+class PanicReader:
+    """Keeps the console's text around the first sign of a panic or a halt."""
+
     def __init__(self) -> None:
         self._text = b""
         self._has_sign = False

@@ -20,7 +20,7 @@ from vclust.node.commands.session import Session
 from vclust.protocol.streams import CommandEnded
 from vclust.system.codec import decode
 from vclust.vm import console
-from vclust.vm.panics import LastWords
+from vclust.vm.panics import PanicReader
 
 WINDOW = 64
 
@@ -180,7 +180,7 @@ def test_a_command_is_given_up_only_in_a_guest_that_should_answer_and_does_not(
 @given(st.lists(st.binary(max_size=40), max_size=6), st.integers(1, 50))
 def test_a_panic_is_read_however_the_console_cuts_it_and_cannot_drive_a_terminal(noise, size):
     text = b"\n".join([*noise, b"BUG: here\r", b"Kernel panic - not syncing: \x1b[2J\r", *noise])
-    words = LastWords()
+    words = PanicReader()
     signs = [words.hear(text[at : at + size]) for at in range(0, len(text), size)]
     stall = words.take()
     assert (sum(signs), stall.state, words.take()) == (1, "panicked", None)

@@ -25,7 +25,7 @@ from ...vm.boot.hostfs import HostfsBoot
 from ...vm.boot.method import Refusal, Reset
 from ...vm.console import Console
 from ...vm.devices import BlankDisk, NatCard
-from ...vm.panics import LastWords, Stall
+from ...vm.panics import PanicReader, Stall
 from ...vm.qemu.binary import Qemu
 from ...vm.qemu.process import QemuFailed, QemuProcess, VmEvent
 from ..commands.session import Session
@@ -88,7 +88,7 @@ class Guest:
         self._events: deque[VmEvent | str] = deque()  # text is a fault of its agent's
         self._woken = asyncio.Event()
         self.is_closed = False
-        self._last_words = LastWords()
+        self._panic_reader = PanicReader()
         self._doubt: asyncio.Task[None] | None = None
         argv = resources.command_line(program, name)
         with resources.guard() as confine:
@@ -194,10 +194,10 @@ class Guest:
         if not self._events:
             self._woken.clear()
         if event in (VmEvent.RESET, VmEvent.HANG_UP):
-            stall = self._take_last_words()
+            stall = self._take_panic_reader()
             raise Reset(stall if stall and stall.state is VmState.PANICKED else None)
         if event is VmEvent.DIED:
-            raise Stalled(self._take_last_words() or Stall(VmState.HALTED, "has halted"))
+            raise Stalled(self._take_panic_reader() or Stall(VmState.HALTED, "has halted"))
         if event is VmEvent.STOPPED:
             cause, _, said = self.qemu.stopped_by.partition("\n")
             raise Stalled(
@@ -237,7 +237,7 @@ class Guest:
     async def close(self) -> None:
         self.is_closed = True
         self.console.listeners.discard(self._hear)
-        self._take_last_words()
+        self._take_panic_reader()
         self.session.close()
         await self.qemu.stop()
         self.resources.close()
@@ -259,18 +259,18 @@ class Guest:
             task.cancel()
 
     def _hear(self, data: bytes) -> None:
-        if self._last_words.hear(data):
+        if self._panic_reader.hear(data):
             self._doubt = asyncio.create_task(self._confirm_death())
 
     async def _confirm_death(self) -> None:
         if not self.session.has_greeted:
             await asyncio.sleep(_DOUBT_SECONDS)
         elif await self.session.proves_alive(_DOUBT_SECONDS):
-            self._last_words.take()
+            self._panic_reader.take()
             return
         self._on_event(VmEvent.DIED)
 
-    def _take_last_words(self) -> Stall | None:
+    def _take_panic_reader(self) -> Stall | None:
         self.qemu.drain()
         if self._doubt:
             self._doubt.cancel()
@@ -278,7 +278,7 @@ class Guest:
             self._events.remove(VmEvent.DIED)
             if not self._events:
                 self._woken.clear()
-        return self._last_words.take()
+        return self._panic_reader.take()
 
     def _on_event(self, event: VmEvent | str) -> None:
         # A closed connection is empty, and followed by EXIT. Resets in a row count once.
