@@ -7,14 +7,14 @@ _FILES_A_SECOND = 100_000  # more than a guest can look up
 
 
 class InodeLimit:
-    """The kernel has no event for this, and forgets files by itself only when memory is short."""
+    """Polls the count of cached files. The kernel forgets them only when memory is short."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._limit = self._least = 0
 
     def keep_below(self, limit: int) -> None:
-        """0 is no limit."""
+        """Keep to that many from now on; 0 is no limit."""
         self._loop.cancel(self._look)
         self._limit = limit
         if limit:

@@ -31,9 +31,9 @@ class Scope:
     def put(
         self, key: str, value: bytes, ttl: int | None = None, if_revision: int | None = None
     ) -> int:
-        """Return the new revision, or 0 if the key is not at `if_revision`; an absent one is at 0.
+        """Write a key. Return the new revision, or 0 if the key is not at `if_revision`.
 
-        etcd raises a `ttl` below about 2 seconds to that.
+        An absent key is at 0. etcd raises a `ttl` below about 2 seconds to that.
         """
         if len(value) > MAX_VALUE_SIZE:
             raise UsageError(f"a value of {len(value)} bytes is past the limit of 1 MiB.")
@@ -42,7 +42,7 @@ class Scope:
         return self._client.write([write], self._conditions(key, if_revision))
 
     def delete(self, key: str, is_prefix: bool = False, if_revision: int | None = None) -> bool:
-        """Return False if the key is not at `if_revision`."""
+        """Delete a key, or all that begin with it. Return False if it is not at `if_revision`."""
         deletion = operations.delete(self._prefix + key, tree=is_prefix)
         return bool(self._client.write([deletion], self._conditions(key, if_revision)))
 

@@ -76,7 +76,7 @@ def encode(*parts: Struct) -> bytes:
 
 
 def decode(value: bytes, kind: type[T]) -> T | None:
-    """None if the value is not of that type and this format."""
+    """Read a value. Return None if it is not of that type and this format."""
     with suppress(ValueError):
         fields = codec.decode(value, dict)
         return codec.convert(fields, kind) if fields.get("format") == FORMAT else None

@@ -10,9 +10,9 @@ BRANCHES = 8
 
 
 class Layout:
-    """Hosts are known by their numbers in the tree, where 0 is the root. All hosts find the same.
+    """The tree of the hosts that have a VM on one network. All hosts find the same.
 
-    Only hosts with a VM on the network are in it.
+    Hosts are known by their numbers in it, where 0 is the root.
     """
 
     def __init__(self, roster: Roster, placement: Placement, network: int) -> None:

@@ -88,7 +88,10 @@ class _Way:
 
 
 class Mesh:
-    """`want` is told each host to which a trunk is needed. `join` or `give_up` is its answer."""
+    """One switch's ways to the others of its network.
+
+    `want` is told each host to which a trunk is needed. `join` or `give_up` is its answer.
+    """
 
     def __init__(
         self, switch: Switch, layout: Layout, host: int, want: Callable[[int], None]
@@ -107,7 +110,7 @@ class Mesh:
     # For the switch.
 
     def ways_to(self, rank: int | None) -> Sequence[Outlet]:
-        """For a frame of this host's. With no rank, it is for all. A rank here needs no way."""
+        """The ways for this host's frame to a rank, or with no rank to all. One here needs none."""
         if rank is None:
             return self._to_all
         host = self.layout.host_of_rank.get(rank, self.host)
@@ -133,7 +136,7 @@ class Mesh:
                 end.mark_era()
 
     def write(self, host: int, data: bytes, more_room: int = 0) -> None:
-        """What finds no room is dropped, as in any full switch."""
+        """Send frames towards a host. What finds no room is dropped, as in any full switch."""
         trunk = self._trunk(host)
         if trunk.ends:
             if (wire := trunk.ends[0].wire).get_write_buffer_size() < MAX_QUEUED + more_room:

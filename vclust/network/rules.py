@@ -20,7 +20,7 @@ UNTOUCHED = Treatment()
 
 
 class Rules:
-    """Partitions add up. Of each other kind, the newest fault that covers a link holds there."""
+    """The faults in force. Partitions add up; of each other kind, the newest on a link holds."""
 
     def __init__(self, faults: Sequence[NetFault]) -> None:
         self._partitions = [

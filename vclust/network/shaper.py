@@ -49,6 +49,8 @@ class _Held(NamedTuple):
 
 
 class Shaper:
+    """The frames that faults hold back on this host, for all of its switches."""
+
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._rules = Rules(())
@@ -60,7 +62,7 @@ class Shaper:
         self.held = 0
 
     def set_faults(self, faults: Sequence[NetFault]) -> None:
-        """Frames that are held fare as if these had been in force when they arrived."""
+        """Enforce these faults. Held frames fare as if they had arrived under them."""
         self._rules = Rules(faults)
         self._draws.keep_only(faults)
         self._lanes = {
@@ -118,7 +120,7 @@ class Shaper:
         return self._rules.of_link(sender, port.sender)
 
     def _lane(self, sender: int, port: Port) -> _Lane | None:
-        """None if no fault applies."""
+        """The lane from a sender to a port, or None if no fault applies."""
         if (key := (sender, port)) not in self._lanes:
             treatment = self._treatment(sender, port)
             self._lanes[key] = None if treatment == UNTOUCHED else _Lane(sender, port, treatment)

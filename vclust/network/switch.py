@@ -51,7 +51,7 @@ class Inlet:
 
     @property
     def read_size(self) -> int:
-        """Under faults, a flood is work for each frame and each port, while all others wait."""
+        """The most to read at once. Under faults, each frame is work for each port."""
         if not self._switch.shaper:
             return MOST_READ
         return max(MOST_READ // (len(self._switch.ports) or 1), _LEAST_READ)
@@ -103,7 +103,7 @@ class Inlet:
         batches.clear()
 
     def _take_mark(self, mark: int) -> bool:
-        """Only trunks carry marks."""
+        """Heed a mark, and say whether it is one. Only trunks carry marks."""
         return False
 
 
@@ -201,7 +201,7 @@ class Switch:
         return [*self._ports_for(rank, origin), *ways]
 
     def capture(self, origin: Inlet, run: bytes) -> None:
-        """Only the sender's host captures a frame, so that none is captured twice."""
+        """Offer a run to the captures, on its sender's host alone, so that none gets it twice."""
         if not origin.is_trunk:
             for capture in self.captures:
                 capture.offer(self.network, origin.sender, self._rank_at(run[4:10]), run)

@@ -25,7 +25,7 @@ def open_vhost() -> int:
 
 
 def open_tap(name: str, has_offloads: bool) -> int:
-    """Without offloads it has no virtio headers, and a guest sees the same card as on a socket."""
+    """Open a rank's tap. Without offloads, its guest sees the same card as on a socket."""
     fd = _attached(name, WITH_HEADERS if has_offloads else 0)
     _at_opening[name] = _counters().get(name, (0, 0)) if name in _at_opening else (0, 0)
     return fd
@@ -56,7 +56,7 @@ def traffic() -> dict[str, tuple[int, int]]:
 
 
 def _counters() -> dict[str, tuple[int, int]]:
-    """What the host sends on a tap, its guest receives."""
+    """The bytes sent and received on each interface. What the host sends, a guest receives."""
     import psutil
 
     found = psutil.net_io_counters(pernic=True, nowrap=False)

@@ -5,7 +5,7 @@ has room for it.
 """
 
 import asyncio
-import encodings.idna  # noqa: F401
+import encodings.idna  # noqa: F401  # now, since an import could block the network's loop
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
@@ -27,7 +27,7 @@ _TAKEN, _FULL = b"y", b"n"
 
 
 class Trunks:
-    """Beside the trees, it keeps to a quarter of the limit on open files."""
+    """This host's trunks. Those beside the trees take at most a quarter of its open files."""
 
     def __init__(self, host: str, on_fault: Callable[[str], None]) -> None:
         self._host = host

@@ -29,7 +29,7 @@ def ask_slurm(job: str, env: Mapping[str, str]) -> str:
 
 
 def gres_in(text: str, node: str) -> str:
-    """A job's name or comment can imitate any line, but cannot take Slurm's own away."""
+    """A node's GRES in scontrol's text, where a job's name can imitate a line, but hide none."""
     if len(blocks := re.findall(r"JOB_GRES=(?=.*\n((?: +Nodes=.*\n)*))", text)) != 1:
         raise Denied("Slurm's account of the job's GRES is missing, or is there twice.")
     lines = re.findall(r"Nodes=(\S+) .* GRES=(.*)", blocks[0])

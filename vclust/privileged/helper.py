@@ -121,7 +121,7 @@ class Helper:
         return Admitted(job.id, claim.kind == WAITING, shares, devices=lent)
 
     def _lend(self, marker: Marker, request: Create, claim: Claim) -> Lent:
-        """A job gets its PCI devices with its cores, and its launcher the right to lock memory."""
+        """Give a job its PCI devices once it has its cores, and let its launcher lock memory."""
         if (demand := request.devices) and claim.kind != WAITING:
             if not marker.notes.devices:
                 pools = load_resources(Trust(), demand.resource_set).devices

@@ -46,7 +46,7 @@ def check_companions(address: str, pool: Pool) -> None:
 
 
 def check_for_slurm(address: str) -> None:
-    """A GPU's driver numbers its files anew when it gets one back, and Slurm goes by those."""
+    """Refuse a GPU that has a driver, which would renumber the files that Slurm goes by."""
     is_gpu = (DEVICES / address / "class").read_text().startswith(_GPU)
     if is_gpu and (driver := driver_of(address)) not in ("", VFIO):
         hint = f"An admin must keep it on {VFIO}, with its node in {NODES} as the GRES's `File`."

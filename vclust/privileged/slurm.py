@@ -239,7 +239,7 @@ class StepHelper:
         return Step(self._store, name, gethostname(), derive)
 
     def _try_to_finish_ended(self) -> str | None:
-        """This comes last, and fails no step. Return what has gone wrong."""
+        """Finish earlier steps, which must not fail this one. Return what has gone wrong."""
         try:
             StepHelper(self._trust, _RELEASE_SECONDS)._finish_ended()
         except Exception as error:

@@ -19,7 +19,7 @@ def encode(value: object) -> bytes:
 
 
 def decode(data: bytes, kind: type[T]) -> T:
-    """Raise ValueError if it is not JSON, or not of that type."""
+    """Read JSON as a `kind`. Raise ValueError if it is not JSON, or not of that type."""
     try:
         return convert(json.loads(data), kind)
     except RecursionError:
@@ -27,7 +27,7 @@ def decode(data: bytes, kind: type[T]) -> T:
 
 
 def convert(value: object, kind: type[T]) -> T:
-    """From what `json.loads` gives. Raise ValueError if it is not of that type."""
+    """Make a `kind` from what `json.loads` gives. Raise ValueError if it is not of that type."""
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:

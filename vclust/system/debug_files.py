@@ -23,7 +23,7 @@ def log_to(handler: logging.Handler) -> None:
 
 
 class DebugFile:
-    """From now on, a thread writes the debug log to that file."""
+    """A file to which a thread writes the debug log from now on."""
 
     def __init__(self, path: Path) -> None:
         self._waiting: queue.Queue[logging.LogRecord | None] = queue.Queue(_MAX_WAITING)

@@ -8,7 +8,7 @@ LOGGER = "vclust.debug"
 
 
 def debug(text: str, *arguments: object, depth: int = 1) -> None:
-    """If `logging` has not been imported, nobody listens, and a command saves the import's time."""
+    """Log a line. Until `logging` is imported nobody listens, which saves that import's time."""
     if "logging" in sys.modules:
         import logging
 

@@ -6,7 +6,7 @@ _OBJECTS_OF_A_START = 120_000
 
 
 def put_off_collection() -> None:
-    """The first collection comes after that many new objects, and all others as usual."""
+    """Put the first collection off until a start is over. All others come as usual."""
     usual = gc.get_threshold()
 
     def restore(phase: str, facts: dict[str, int]) -> None:

@@ -14,7 +14,7 @@ class Handle(NamedTuple):
 
     @classmethod
     def of(cls, pid: int) -> "Handle | None":
-        """None if no such process lives."""
+        """A handle on the process that has that pid now, or None if no such process lives."""
         import psutil
 
         try:

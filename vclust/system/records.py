@@ -24,7 +24,7 @@ def write_record(path: Path, record: object, durable: bool = True) -> None:
 
 
 def update_record(path: Path, record: object) -> None:
-    """On a full disk, where no new file can be made, it goes into the old one's blocks."""
+    """Replace a record. On a full disk, it goes into the old one's blocks."""
     try:
         write_record(path, record)
     except VclustError:
@@ -33,7 +33,7 @@ def update_record(path: Path, record: object) -> None:
 
 
 def read_record(path: Path, kind: type[T]) -> T | None:
-    """Return None if it is missing or damaged. Refuse one that a later release wrote."""
+    """Read a record, or None if it is missing or damaged. Refuse one of a later release."""
     try:
         return codec.convert(read_fields(path)[1], kind)
     except (FileNotFoundError, NotADirectoryError):
@@ -85,7 +85,7 @@ def _encode(record: object) -> bytes:
 
 
 def _overwrite(path: Path, data: bytes) -> bool:
-    """In one write within one block, so that neither a crash nor the full disk can tear it."""
+    """Write in place within one block, so that neither a crash nor the full disk can tear it."""
     with ignored(OSError), path.open("r+b", buffering=0) as file:
         data = data.ljust(os.fstat(file.fileno()).st_size)
         if len(data) <= _BLOCK:

@@ -31,7 +31,7 @@ def listen(path: Path) -> socket.socket:
 
 
 def connect(path: Path) -> socket.socket | None:
-    """Return None if nobody listens there."""
+    """Connect to a socket. Return None if nobody listens there."""
     try:
         return _open(path, socket.socket.connect, socket.SOCK_STREAM)
     except (FileNotFoundError, ConnectionError):

@@ -12,6 +12,8 @@ _TAIL_SIZE = 16 << 10
 
 
 class Console:
+    """Writes the log, keeps its `tail` in memory, and tells `listeners` of each piece."""
+
     def __init__(self, log: Path) -> None:
         self._log = log
         self._size = log.stat().st_size if log.exists() else 0

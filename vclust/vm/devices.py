@@ -20,6 +20,8 @@ ShareKind = Literal["", "9p", "virtiofs"]  # empty: the best that the host and t
 
 
 class Device(Struct, frozen=True, kw_only=True):
+    """A device, with its place in the VM and its arguments for QEMU."""
+
     slot: int | None = None  # on the PCI bus, once `layout` has chosen it; 0 leaves it to QEMU
     is_late: bool = False  # the warm image lacks it, and a clone finds it by scanning the bus
 

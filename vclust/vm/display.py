@@ -11,9 +11,9 @@ from .qemu.binary import Qemu
 from .qemu.options import Options
 from .spec import VmSpec
 
-_OWN_CARD = re.compile(
-    r"(?i)(^| )--?(vga (?!none\b)|device \S*(vga|qxl|display|ramfb|virtio-gpu))",
-)
+_CARD = r"device \S*(vga|qxl|display|ramfb|virtio-gpu)"
+_OWN_CARD = re.compile(rf"(?i)(^| )--?(vga (?!none\b)|{_CARD})")
+CHOOSES_VIDEO = re.compile(rf"(?i)(^| )--?(vga|{_CARD})")  # a card, or with `-vga none` no card
 _OWN_SERVER = re.compile(r"(^| )--?(vnc |display vnc)")
 
 

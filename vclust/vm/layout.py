@@ -28,6 +28,7 @@ from .devices import (
     Video,
     VolumeDisk,
 )
+from .display import CHOOSES_VIDEO
 from .qemu.binary import Qemu
 from .spec import Boot, VmSpec
 
@@ -39,7 +40,6 @@ _ADDS_DEVICES = re.compile(
     r"|if=scsi|,usb\b"
 )
 _TAKES_SLOT = re.compile(r"--?(device|drive|virtfs)$")
-_CHOOSES_VIDEO = re.compile(r"(?i)(^| )--?(vga|device \S*(vga|qxl|display|ramfb|virtio-gpu))")
 _FUNCTIONS = 8  # in one slot
 _LAST_SLOT = 0x1E  # q35 has its chipset in the next
 
@@ -110,7 +110,7 @@ def _video(spec: VmSpec, qemu: Qemu, device_count: int) -> list[Video]:
     It gives way to a card that those add, and to other devices if the bus is full.
     """
     custom = " ".join((*spec.qemu.custom_args, spec.all(Card)[0].model))
-    if not qemu.has_video or _CHOOSES_VIDEO.search(custom):
+    if not qemu.has_video or CHOOSES_VIDEO.search(custom):
         return []
     taken = {int(slot, 16) for slot in re.findall(r'addr"?[=:] ?"?(?:0x)?([0-9a-fA-F]+)', custom)}
     first_free = 2 + device_count + len(re.findall("-(device|drive|nic|net) ", custom))

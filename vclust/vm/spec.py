@@ -80,6 +80,8 @@ class QemuChoices(Struct, frozen=True):
 
 
 class VmSpec(Struct, frozen=True):
+    """One VM, or all those of a template until their hosts have fitted it to each rank."""
+
     name: str  # its template's
     boot: Boot
     devices: tuple[AnyDevice, ...]
@@ -140,7 +142,7 @@ class VmSpec(Struct, frozen=True):
 
     @property
     def can_be_cloned(self) -> bool:
-        """Once it is laid out. Only 9p and what has no state of the host's fit in a warm image."""
+        """Whether, laid out, it can start from a warm image: that holds no state of the host's."""
         needy: list[Device] = [*self.all(BlankDisk), *self.all(VolumeDisk)]
         needy += (it for it in self.all(Share) if it.kind == "virtiofs")
         return all(device.is_late and device.can_be_saved for device in needy)

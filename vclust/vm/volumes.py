@@ -41,6 +41,8 @@ class VolumeInfo:
 
 
 class VolumeStore:
+    """This user's named volumes."""
+
     def __init__(self, settings: Settings) -> None:
         self._root = settings.volume_dir
 

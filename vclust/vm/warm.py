@@ -35,7 +35,7 @@ from .qemu.binary import Qemu
 from .qemu.command_line import command_line
 from .spec import VmSpec
 
-_MEMORY, _STATE, _DISK, _RECORD = "memory", "state", "disk", "snapshot.json"
+_MEMORY, _STATE, _DISK, _RECORD = "memory", "state", "disk", "warm.json"
 
 
 class WarmImage(NamedTuple):

@@ -84,7 +84,7 @@ def test_a_damaged_warm_image_is_rebuilt(imaged):
         ("memory", truncate),
         ("memory", overwrite),
         ("state", overwrite),
-        ("snapshot.json", truncate),
+        ("warm.json", truncate),
     ]:
         damage(entry / name)
         assert imaged.lines("vclust run --new tiny -- hostname") == ["vm0"]
@@ -97,9 +97,9 @@ def test_a_warm_image_that_qemu_rejects_falls_back_to_a_cold_boot_and_is_rebuilt
     imaged.sh("vclust run --new tiny -- true")
     (entry,) = imaged.local.glob("warm/*")
     truncate(entry / "state")
-    record = json.loads((entry / "snapshot.json").read_text())
+    record = json.loads((entry / "warm.json").read_text())
     record["state"] = zlib.crc32((entry / "state").read_bytes())
-    (entry / "snapshot.json").write_text(json.dumps(record))
+    (entry / "warm.json").write_text(json.dumps(record))
     starts(imaged)
     result = imaged.sh("vclust run --new tiny -- hostname")
     assert (result.out, starts(imaged)) == ("vm0\n", ["clone", "cold"])
@@ -128,9 +128,9 @@ def test_on_tmpfs_a_warm_image_has_all_its_room_from_the_start(imaged):
 
 
 def test_a_clone_that_is_merely_late_leaves_the_warm_image_alone(vms):
-    records = sorted(vms.local.glob("warm/*/snapshot.json"))
+    records = sorted(vms.local.glob("warm/*/warm.json"))
     assert "within 0.02 s" in vms.sh("vclust alloc tiny --boot-timeout 0.02 -- true", 125).err
-    assert sorted(vms.local.glob("warm/*/snapshot.json")) == records != []
+    assert sorted(vms.local.glob("warm/*/warm.json")) == records != []
 
 
 @pytest.mark.slow

@@ -42,7 +42,7 @@ def mounted(is_cloud: bool) -> Iterator[None]:
 
 @contextmanager
 def entered(directory: str = ROOT) -> Iterator[None]:
-    """The block has that directory as its root, and can import no module."""
+    """Make that directory the root for a block, which can then import no module."""
     outside = os.open("/", os.O_PATH)
     os.chroot(directory)
     os.chdir("/")

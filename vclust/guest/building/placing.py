@@ -46,7 +46,7 @@ def make_directories(path: str, owner: tuple[int, int] | None = None) -> list[st
 
 
 class Placer:
-    """With `is_exact`, the one source becomes the target itself, be it a directory or a file."""
+    """Writes one stream. With `is_exact`, its one source becomes the target, even a directory."""
 
     def __init__(self, placement: Placement, stream: IO[bytes], is_exact: bool = False) -> None:
         self._placement = placement
@@ -102,7 +102,7 @@ class Placer:
         self._finish(path, entry)
 
     def _finish(self, path: str, entry: Entry) -> None:
-        """A new owner clears set-id bits and capabilities, so it comes first."""
+        """Set a file's attributes. Its owner is first, as that clears set-id bits."""
         os.lchown(path, *(self._owner or (entry.uid, entry.gid)))
         for name, value in (entry.attributes or {}).items():
             with suppress(OSError):  # as with `cp -a`

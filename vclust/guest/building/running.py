@@ -20,7 +20,7 @@ _COPIES = "/run/step"  # of the VM's own files, which a step may change
 
 
 def run_step(process: Process, mounts: Sequence[StepMount], is_cloud: bool) -> int:
-    """Return its exit status, as a shell would."""
+    """Run the step, and return its exit status as a shell would."""
     if process.script:
         os.makedirs(os.path.dirname(process.argv[-1]), exist_ok=True)
         write(process.argv[-1], process.script, 0o755)
@@ -103,7 +103,7 @@ def _remove(path: str) -> None:
 
 
 def _become(process: Process) -> NoReturn:
-    """It is process 1 of its namespace, so all that it starts ends with it."""
+    """Become the step, as process 1 of its namespace, so that all it starts ends with it."""
     status = 126
     try:
         libc.unshare(_NEW_MOUNTS)

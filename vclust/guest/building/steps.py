@@ -12,7 +12,7 @@ from .running import run_step
 
 
 def perform(kind: str, order: str) -> None:
-    """`kind` is that of the image: `container` or `cloud`."""
+    """Carry out one order. `kind` is that of the image: `container` or `cloud`."""
     os.umask(0o022)
     is_cloud = kind == "cloud"
     with open(0, "rb", trees.CHUNK) as stdin, open(1, "wb", trees.CHUNK) as stdout:

@@ -148,7 +148,7 @@ def _fill(step: Fields) -> None:
 
 
 def _mount_anonymous(step: Fields) -> None:
-    """It lasts as long as the root does, so the image's own directory can be the volume."""
+    """Mount a volume that lasts as long as the root, and so can be the image's own directory."""
     source = _in_image(step["target"])
     if not step["copies"]:
         source = f"{_IMAGE}/var/lib/vclust/volumes{step['target']}"
@@ -165,7 +165,7 @@ def _mount_tmpfs(step: Fields) -> None:
 
 
 def _mount_copy(step: Fields) -> None:
-    """It is in memory, so that no saved image has a secret."""
+    """Mount a copy of a file. It is in memory, so that no saved image has a secret."""
     os.makedirs(f"{HIDDEN}/files", exist_ok=True)
     with open(source := f"{HIDDEN}/files/{step['number']}", "wb") as file:
         file.write(step["content"].encode("latin-1"))

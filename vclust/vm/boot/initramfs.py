@@ -37,7 +37,7 @@ class InitramfsBoot(BootMethod, frozen=True, tag="initramfs"):
         return [self.kernel, self.initramfs, *filter(None, [self.modules])]
 
     def plain(self) -> "InitramfsBoot":
-        """As it is before the agent changes the root, which is when a warm image is made."""
+        """The boot method of its warm image, which is made before the agent changes the root."""
         fields = InitramfsBoot.__struct_fields__
         return InitramfsBoot(**{name: getattr(self, name) for name in fields})
 

@@ -55,6 +55,8 @@ class BootingGuest(Protocol):
 
 
 class BootMethod(Struct, frozen=True):
+    """A way to boot: its files, its arguments for QEMU, and the wait until the guest is ready."""
+
     # Whether the guest has an init system of its own, and so sshd, and an agent that is a service.
     has_init: ClassVar[bool]
 

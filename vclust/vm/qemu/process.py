@@ -135,7 +135,7 @@ class QemuProcess:
                 stream.shutdown(socket.SHUT_WR)  # which also ends the thread
 
     async def load_file(self, path: Path) -> None:
-        """`load` what `save_to` has written."""
+        """Load the state that `save_to` has written, as `load` does."""
 
         def send(stream: socket.socket) -> None:
             with path.open("rb") as file:

@@ -60,7 +60,7 @@ class _Splitter:
                 at += _PAGE if kind == _DATA else 1
 
     def _after_sizes(self, at: int, total: int) -> int:
-        """Each block's name and size follow their sum."""
+        """Where the list of blocks ends. Each one's name and size follow their sum."""
         view = self._view
         while total > 0 and at + 256 + _WORD.size <= len(view):
             at += 1 + view[at] + _WORD.size
