@@ -10,12 +10,13 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 from subprocess import PIPE, STDOUT, Popen
-from typing import NamedTuple
 
 from ..model.errors import VclustError
 from ..system.handles import Handle
 from ..system.topology import cgroup_of, memory_nodes, read_numbers
+from .markers import Marker, Origin
 
+PREFIX = "vclust-"  # of the name of a job's cgroups
 # In a file such as memory.max, cpu.max or io.max. Some kernels write "none" as 19 digits.
 _LIMIT = re.compile(r"(?!max)(.*[= ])?\d{1,18}(\s|$)", re.DOTALL)
 _BPF, _QUERY = {"x86_64": 321, "ppc64le": 361, "s390x": 351}.get(os.uname().machine, 280), 16
@@ -24,18 +25,6 @@ _BPF_HOOKS = (*range(44), *range(49, 54))  # all at which a cgroup can have a pr
 
 class Unkillable(VclustError):
     """Processes have outlived SIGKILL, as in a stalled file system."""
-
-
-class Origin(NamedTuple):
-    """Where a caller is, and what it may use there. The first hierarchy has the cpuset."""
-
-    unified: str | None  # v2's mount point
-    homes: list[str]  # its cgroup in each hierarchy
-    parents: list[str]  # where its job's go
-    cpus: list[int]
-    mems: list[int]
-    limits: list[tuple[str, str]]  # on v2, those that keep the job beneath its caller
-    has_scope: bool = False  # systemd delegates one to the job
 
 
 def origin_of(pid: int) -> Origin:
@@ -97,11 +86,17 @@ def _members(cgroup: Path) -> set[int]:
 
 
 class JobCgroups:
+    """One job's cgroup in each hierarchy."""
+
     def __init__(self, origin: Origin, name: str) -> None:
         self._origin = origin
         self._has_controllers = origin.parents != origin.homes or not origin.limits
         scope = f"{name}.scope" if origin.has_scope else ""
         self.paths = [Path(parent, scope, name) for parent in origin.parents]
+
+    @classmethod
+    def of(cls, marker: Marker) -> "JobCgroups | None":
+        return marker.notes.origin and cls(marker.notes.origin, PREFIX + marker.name)
 
     def make(self, memory: int | None) -> None:
         """Make the cgroups. `memory` is a limit in MiB, and applies on v2."""

@@ -15,8 +15,8 @@ from ..model.errors import Denied, UsageError, VclustError
 from ..system import topology
 from . import markers, pci
 from .caller import Caller
-from .cgroups import Origin, Unkillable, origin_of
-from .markers import CGROUP_PREFIX, Marker, locked_marker
+from .cgroups import PREFIX, JobCgroups, Unkillable, origin_of
+from .markers import Marker, Origin, locked_marker
 from .messages import Admitted, Create, Delete, Init, Initialised, Lent, Resume
 from .requests import job_of
 from .trust import Trust, load_resources
@@ -85,10 +85,10 @@ class Helper:
     def _origin(self) -> Origin:
         """Where the caller's job goes. From inside one of their jobs, it goes beside that one."""
         origin = origin_of(self._caller.process.pid)
-        inside = re.fullmatch(rf".*/{CGROUP_PREFIX}([0-9a-f-]{{36}})", origin.homes[0])
+        inside = re.fullmatch(rf".*/{PREFIX}([0-9a-f-]{{36}})", origin.homes[0])
         outer = markers.peek(inside[1]) if inside else None
-        if outer and outer.cgroups and outer.notes.uid == self._caller.uid:
-            is_inside = [str(path) for path in outer.cgroups.paths] == origin.homes
+        if outer and outer.notes.uid == self._caller.uid and (cgroups := JobCgroups.of(outer)):
+            is_inside = [str(path) for path in cgroups.paths] == origin.homes
             return (is_inside and outer.notes.origin) or origin
         return origin
 
@@ -141,7 +141,7 @@ class Helper:
             raise VclustError("the job's cores are not all in the caller's cpuset.")
         if entering:
             marker.save(origin=origin)
-        if cgroups := marker.cgroups:
+        if cgroups := JobCgroups.of(marker):
             if entering:
                 cgroups.make(request.memory)
             cgroups.confine(cores.cpus_of(machine, claim.cores))
@@ -173,7 +173,7 @@ class Helper:
     def _tear_down(
         self, marker: Marker, spare_caller: bool, keep_record: bool = True, timeout: float = 30
     ) -> None:
-        if cgroups := marker.cgroups:
+        if cgroups := JobCgroups.of(marker):
             spared = [self._caller.process, *self._caller.sudo] if spare_caller else []
             cgroups.remove(spared, timeout)
         if marker.notes.memlock and (launcher := marker.notes.launcher) and launcher.alive:

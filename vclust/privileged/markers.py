@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -18,11 +19,21 @@ from ..keystore.values import FORMAT, Identity, Status
 from ..model.errors import VclustError
 from ..system import codec
 from ..system.handles import Handle
-from .cgroups import JobCgroups, Origin
 from .messages import Create, Lent
 
 MARKERS = Path("/run/vclust/jobs")
-CGROUP_PREFIX = "vclust-"
+
+
+class Origin(NamedTuple):
+    """Where a caller is, and what it may use there. The first hierarchy has the cpuset."""
+
+    unified: str | None  # v2's mount point
+    homes: list[str]  # its cgroup in each hierarchy
+    parents: list[str]  # where its job's go
+    cpus: list[int]
+    mems: list[int]
+    limits: list[tuple[str, str]]  # on v2, those that keep the job beneath its caller
+    has_scope: bool = False  # systemd delegates one to the job
 
 
 class Notes(Struct, frozen=True):
@@ -56,10 +67,6 @@ class Marker:
         self.path = path
         self._fd = fd
         self._load()
-
-    @property
-    def cgroups(self) -> JobCgroups | None:
-        return self.notes.origin and JobCgroups(self.notes.origin, CGROUP_PREFIX + self.name)
 
     def save(self, **changes: object) -> None:
         """Change some fields of `notes`."""

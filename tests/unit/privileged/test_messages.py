@@ -10,6 +10,7 @@ from vclust.config.site import SiteSettings
 from vclust.keystore.faults import EtcdFull
 from vclust.keystore.values import Result
 from vclust.model.errors import Denied, Unreachable, UsageError, VclustError
+from vclust.privileged.cgroups import JobCgroups
 from vclust.privileged.main import _refusal
 from vclust.privileged.markers import locked_marker, peek
 from vclust.privileged.messages import (
@@ -86,7 +87,7 @@ def test_a_marker_of_the_earlier_release_is_read_up_to_a_line_that_was_cut_short
         True,
         3,
     )
-    assert [str(path) for path in marker.cgroups.paths] == [f"/a/vclust-{UUID}"]
+    assert [str(path) for path in JobCgroups.of(marker).paths] == [f"/a/vclust-{UUID}"]
 
 
 def test_a_marker_has_one_holder_and_goes_again_unless_it_is_saved(tmp_path):

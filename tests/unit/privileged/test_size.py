@@ -15,16 +15,21 @@ from vclust.privileged import devices
 from vclust.system.package import PACKAGE
 
 MOST_LINES = 3900
+MOST_IN_ONE_PROGRAM = 3500
 
 
-def importable_by_root():
-    """Every module that `vclust.privileged` can reach, also in functions, with its packages."""
-    graph = grimp.build_graph("vclust", cache_dir=None)
-    found, waiting = {"vclust"}, graph.find_descendants("vclust.privileged")
+@pytest.fixture(scope="module")
+def graph():
+    return grimp.build_graph("vclust", cache_dir=None)
+
+
+def importable(graph, entries, never=None):
+    """Every module that those can reach, also in functions, with its packages."""
+    found, waiting = {"vclust", never}, set(entries)
     while waiting:  # what `vclust` itself imports is the Python API, on its first use
         found.add(name := waiting.pop())
         waiting |= {name.rpartition(".")[0], *graph.find_modules_directly_imported_by(name)} - found
-    return found
+    return {module: lines_of(module) for module in sorted(found - {never})}
 
 
 def lines_of(module):
@@ -33,10 +38,21 @@ def lines_of(module):
     return len(path.read_text().splitlines())
 
 
-def test_root_imports_little_of_vclust_and_nothing_of_the_guest():
-    sizes = {module: lines_of(module) for module in sorted(importable_by_root())}
+def test_root_imports_little_of_vclust_and_nothing_of_the_guest(graph):
+    sizes = importable(graph, graph.find_descendants("vclust.privileged"))
     assert not [module for module in sizes if module.startswith("vclust.guest")]
     assert sum(sizes.values()) <= MOST_LINES, sizes
+
+
+@pytest.mark.parametrize(
+    ("entry", "never"),
+    [("main", "slurm"), ("main", "helper"), ("broker", "main")],
+    ids=["through-sudo", "from-slurm", "broker"],
+)
+def test_each_of_roots_programs_imports_less(graph, entry, never):
+    """`main` imports `helper` for a verb of sudo's, or else `slurm` for one of the plugin's."""
+    sizes = importable(graph, [f"vclust.privileged.{entry}"], f"vclust.privileged.{never}")
+    assert sum(sizes.values()) <= MOST_IN_ONE_PROGRAM, sizes
 
 
 @pytest.mark.parametrize(("rank", "card"), [(0, 0), (255, 1), (64_999, 3)])
