@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ..model.text import readable
+from ..model.console import readable
 
 
 def log_bytes(paths: Iterable[Path]) -> bytes:

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from ..model.console import readable
 from ..model.service import older_log
 from ..model.stack.roster import Roster
-from ..model.text import readable
 from ..system.files import entries, refresh
 
 POLL_SECONDS = 0.2

@@ -6,9 +6,9 @@ from msgspec import UNSET, convert
 from msgspec.structs import asdict
 
 from ..jobs.record import Job
+from ..model.console import CONSOLE_FOLLOWS
 from ..model.states import State, VmState
 from ..model.task import TaskState
-from ..model.text import CONSOLE_FOLLOWS
 from .values import MAX_REASON, MAX_VM_STATES, Identity, Status
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from ..jobs.directory import JobDirectory
 from ..model import lifecycle
+from ..model.console import readable
 from ..model.errors import Cause, VclustError
 from ..model.lifecycle import Ending, Lifecycle
 from ..model.report import Reporter
@@ -13,7 +14,6 @@ from ..model.stack.project import Project
 from ..model.stack.roster import Member, Roster
 from ..model.stack.startup import Phase, Startup
 from ..model.states import State
-from ..model.text import readable
 from ..protocol.calls import StopServices
 from ..protocol.events import ServiceChanged
 from ..system.debug_log import ignored

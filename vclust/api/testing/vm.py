@@ -10,10 +10,10 @@ from ...client.jobs import Jobs
 from ...client.vm.debugging import Inspector
 from ...guest.command import LOST, NOT_STARTED, TIMED_OUT
 from ...jobs.record import Job
+from ...model.console import readable
 from ...model.definition import vm_name
 from ...model.errors import UsageError
 from ...model.service import since_rewind
-from ...model.text import readable
 from ..arguments import CommandLike, PathLike, Ranked, checked_timeout, text_of, words_of
 from ..notices import REPORTER
 from ..results import RunResult

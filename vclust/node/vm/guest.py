@@ -15,9 +15,9 @@ from ...guest.setup.machine import Machine
 from ...guest.setup.network import BLANK
 from ...guest.setup.root import Root
 from ...guest.wire import ProtocolError
+from ...model.console import CONSOLE_FOLLOWS
 from ...model.errors import Cause, VclustError
 from ...model.states import VmState
-from ...model.text import CONSOLE_FOLLOWS
 from ...network.nat import resolver
 from ...system import spawn
 from ...vm.boot.container import ContainerBoot
