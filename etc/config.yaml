@@ -28,6 +28,8 @@
 #image-dir: ~/.local/share/vclust/images
 # The named volumes of Compose files. Compute nodes must share them too.
 #volume-dir: ~/.local/share/vclust/volumes
+# The programs that `vclust doctor --fix` fetches. Compute nodes must share them too.
+#program-dir: ~/.local/share/vclust/programs
 
 # Images for all users. `vclust image import --site` writes to the first.
 #site-images: [/var/lib/vclust/images]

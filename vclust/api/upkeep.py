@@ -8,11 +8,12 @@ from .arguments import several
 from .notices import REPORTER
 
 
-def doctor(*, backend: str | None = None) -> list[Finding]:
-    """Check this host."""
-    from ..client.doctor import check_host  # which loads gRPC
+def doctor(*, backend: str | None = None, fix: bool = False, update: bool = False) -> list[Finding]:
+    """Check this host. `fix` first fetches what is missing, and `update` also what was fetched."""
+    from ..client.doctor import check_host, fix_host  # which loads gRPC
 
-    return list(check_host(backend))
+    fixes = fix_host(backend, update, REPORTER) if fix or update else []
+    return [*fixes, *check_host(backend)]
 
 
 def doctor_nodes(

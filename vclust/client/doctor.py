@@ -6,11 +6,12 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..admin.doctor import etcd, machine, pci, reach, site
+from ..admin.doctor import etcd, machine, pci, programs, reach, site
 from ..batch.backends import backend_for_allocation
 from ..batch.manager import Visit
 from ..config.settings import Settings, load_settings
 from ..model.findings import FAILURE, OK, WARNING, Finding, examine
+from ..model.report import Reporter
 from ..system import codec, limits, spawn
 from ..system.directories import make_directory
 from ..system.files import refresh
@@ -18,6 +19,12 @@ from .templates import template_problems
 
 _CORRECT = "Correct that file."
 _MTUS = "mtus"  # the check of a node's entry that is only for `check_nodes`: JSON, by network
+
+
+def fix_host(backend: str | None, update: bool, reporter: Reporter) -> list[Finding]:
+    """Fetch the programs that this host lacks, and those that a scheduler's hosts may lack."""
+    manager = backend_for_allocation(load_settings(), backend)
+    return programs.fix(manager.settings, not manager.runs_here, update, reporter)
 
 
 def check_host(backend: str | None, token: str | None = None) -> Iterator[Finding]:
@@ -39,6 +46,7 @@ def check_host(backend: str | None, token: str | None = None) -> Iterator[Findin
         yield from machine.check_tiny(settings)
     if holds_vms:
         yield from machine.check_vms(settings)
+    yield from programs.check_programs(settings, token is None, holds_vms)
     yield from machine.check_room(settings)
     if token is not None:
         yield _sharing(Path(token))

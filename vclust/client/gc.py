@@ -12,6 +12,7 @@ from ..images.repository import Images
 from ..jobs.cluster_dir import ClusterDirectory, clear_dead_agents, launcher_paths
 from ..model.errors import Unreachable
 from ..model.report import Reporter
+from ..programs.store import Store
 from ..system.files import disk_usage, entries, remove_tree
 from ..vm import scratch, warm
 
@@ -44,6 +45,7 @@ def collect_garbage(everything: bool, dry_run: bool, reporter: Reporter) -> Iter
     keep = 0 if everything else KEPT_ENTRIES
     for kind in ("images", "kernels"):
         yield from _of("cache", Cache(settings, kind).trim(keep, dry_run))
+    yield from _of("cache", Store(settings).trim(dry_run))
     builds = BuildCache(settings)
     if (freed := builds.trim(everything, dry_run)) is not None:
         yield Garbage("cache", str(builds.root), freed)

@@ -136,7 +136,7 @@ class Importer:
         """Return a stamp, which changes with its manifest and with what vclust keeps of that."""
         from ..images.containers.pull import pull
 
-        pull(reference, directory, self._reporter)
+        pull(self._settings, reference, directory, self._reporter)
         manifest = blobs.checksum(directory / "manifest.json")
         return digest(manifest, ContainerConfig.__struct_fields__)
 

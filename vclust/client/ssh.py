@@ -2,13 +2,14 @@
 
 import os
 import shlex
-import shutil
 from pathlib import Path
 
 from ..guest.command import Command
 from ..guest.setup.access import VM_NAMES
 from ..jobs.record import Job
 from ..model.errors import UsageError
+from ..programs.catalogue import SCP, SSH
+from ..programs.lookup import find_program
 from ..system import spawn
 from ..system.files import write_atomically
 from .forward.ports import guest_addresses
@@ -16,7 +17,7 @@ from .jobs import Jobs
 
 # sshd is deaf for a moment after it has been given a clone's key.
 _SSHD_SECONDS = 60
-_PLACES = ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME")
+_PLACES = ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME", "XDG_DATA_HOME")
 
 
 def connection(job: Job, rank: int, port: int, is_patient: bool) -> Command:
@@ -45,10 +46,9 @@ def configuration(jobs: Jobs, job: Job) -> Path:
 
 def command_line(program: str, jobs: Jobs, job: Job) -> list[str]:
     """ssh's or scp's arguments. A name that is no VM's fails, and leads to no other machine."""
-    path = shutil.which(program)
-    if not path:
-        raise UsageError(f"there is no {program} on PATH.", "Install OpenSSH's client.")
-    return [path, "-F", str(configuration(jobs, job)), "-o", f"ProxyCommand={_proxy(jobs, job)}"]
+    ssh = find_program(jobs.settings, SSH)
+    start = [ssh] if program == "ssh" else [find_program(jobs.settings, SCP), "-S", ssh]
+    return [*start, "-F", str(configuration(jobs, job)), "-o", f"ProxyCommand={_proxy(jobs, job)}"]
 
 
 def _proxy(jobs: Jobs, job: Job) -> str:

@@ -15,7 +15,7 @@ from .cache import read_cached
 from .files import SITE_DIR, TRUE, Text, absolute_path
 from .site import BatchFile
 
-_DIRECTORIES = ("local-dir", "job-dir", "image-dir", "volume-dir")
+_DIRECTORIES = ("local-dir", "job-dir", "image-dir", "volume-dir", "program-dir")
 # The settings that the environment can give, by their variables.
 _VARIABLES = {
     "VCLUST_" + key.upper().replace("-", "_"): key
@@ -30,6 +30,7 @@ class Settings(Struct, frozen=True):
     job_dir: Path
     image_dir: Path
     volume_dir: Path
+    program_dir: Path
     site_images: tuple[str, ...] = ("/var/lib/vclust/images",)
     nat: bool = True
     qemu: str | None = None
@@ -132,9 +133,13 @@ def load_settings() -> Settings:
     # Not TMPDIR: all of a user's commands on a host must meet in one place.
     local_dir = place("local_dir") or Path(f"/tmp/vclust-{os.getuid()}")
     job_dir = place("job_dir") or state_dir
-    image_dir = place("image_dir") or xdg("XDG_DATA_HOME", ".local/share") / "images"
-    volume_dir = place("volume_dir") or xdg("XDG_DATA_HOME", ".local/share") / "volumes"
-    settings = Settings(local_dir, state_dir, cache_dir, job_dir, image_dir, volume_dir)
+    image_dir, volume_dir, program_dir = (
+        place(f"{kind}_dir") or xdg("XDG_DATA_HOME", ".local/share") / f"{kind}s"
+        for kind in ("image", "volume", "program")
+    )
+    settings = Settings(
+        local_dir, state_dir, cache_dir, job_dir, image_dir, volume_dir, program_dir
+    )
     return replace(settings, batch=BatchSettings.from_values(batch), **options)
 
 

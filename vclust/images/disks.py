@@ -14,6 +14,8 @@ from ..config.settings import Settings
 from ..model.errors import UsageError, VclustError, os_errors_as
 from ..model.measure import Measure
 from ..model.report import Reporter
+from ..programs.catalogue import QEMU_IMG
+from ..programs.lookup import find_program
 from ..system import spawn
 
 MAX_DISK_SIZE = 64 << 40
@@ -33,14 +35,7 @@ _ONLY_LEAKS = 3
 
 
 def find_qemu_img(settings: Settings) -> str:
-    beside = os.path.join(os.path.dirname(settings.qemu or ""), "qemu-img")
-    try:
-        return spawn.find_program(None, [beside, "qemu-img"], "", "")
-    except UsageError:
-        raise UsageError(
-            "images need qemu-img, which is not on PATH or beside QEMU.",
-            "Install qemu-utils (RHEL family: qemu-img).",
-        ) from None
+    return find_program(settings, QEMU_IMG)
 
 
 def check_size(size: int) -> None:

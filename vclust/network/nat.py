@@ -11,6 +11,8 @@ from ..config.settings import Settings
 from ..guest.setup.network import NAT_ADDRESS, NAT_GATEWAY, NAT_PREFIX, NAT_RESOLVER
 from ..model.errors import UsageError
 from ..model.report import Reporter
+from ..programs.catalogue import PASST
+from ..programs.lookup import find_program
 from ..system import spawn
 from ..system.debug_log import ignored
 from ..vm.devices import NatCard
@@ -38,7 +40,7 @@ def with_nat(settings: Settings, spec: VmSpec, reporter: Reporter) -> VmSpec:
                 "Set VCLUST_QEMU to another.",
             )
         if card.wanted and settings.nat:
-            if not (obstacle := _obstacle(card, qemu, settings.boot_timeout)):
+            if not (obstacle := _obstacle(settings, card, qemu)):
                 return replace(card, kind=card.wanted)
             reporter.notice(f"{spec.name} has no way out of its cluster{obstacle}")
         is_unplugged = card.kind == "unplugged" or not qemu.has_user_network
@@ -56,18 +58,18 @@ def resolver() -> str:
     return "".join(f"{row}\n" for row in (f"nameserver {NAT_RESOLVER}", *kept))
 
 
-def passt_command(fd: int) -> list[str]:
-    return [spawn.find_program(None, ["passt"], "", ""), *_PASST.split(), "--fd", str(fd)]
+def passt_command(settings: Settings, fd: int) -> list[str]:
+    return [find_program(settings, PASST), *_PASST.split(), "--fd", str(fd)]
 
 
-def _obstacle(card: NatCard, qemu: Qemu, timeout: float) -> str:
+def _obstacle(settings: Settings, card: NatCard, qemu: Qemu) -> str:
     """The end of a sentence that says why the card cannot have the NAT it wants, or nothing."""
     if card.kind == "unplugged":  # the guest has an address of its own, and no route
         return ": it was saved without NAT"
     if card.wanted == "user":
         lack = f", as {qemu.path} has no user network (slirp). Without `nat: user`, it gets passt"
         return "" if qemu.has_user_network else lack
-    if obstacle := _passt_obstacle(qemu, timeout):
+    if obstacle := _passt_obstacle(settings, qemu):
         return f", as {obstacle}"
     if card.kind in ("user", "closed"):  # saved with QEMU's user network, which has its own state
         return (
@@ -77,22 +79,23 @@ def _obstacle(card: NatCard, qemu: Qemu, timeout: float) -> str:
     return ""
 
 
-def _passt_obstacle(qemu: Qemu, timeout: float) -> str:
+def _passt_obstacle(settings: Settings, qemu: Qemu) -> str:
     """Why passt cannot run on this host, or nothing."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
         try:
-            argv = passt_command(theirs.fileno())
+            argv = passt_command(settings, theirs.fileno())
         except UsageError:
             other_way = (
                 ", or put `nat: user` in the template, which opens the host's loopback to the guest"
             )
-            return f"passt is not installed. Install it{other_way if qemu.has_user_network else ''}"
+            fix = "passt is not installed. Run `vclust doctor --fix`"
+            return fix + other_way if qemu.has_user_network else fix
         child = spawn.start(argv, stderr=spawn.PIPE, fds=[theirs.fileno()])
     error_text = b"it did not end"
     with child:
         with suppress(subprocess.TimeoutExpired):
-            error_text = child.communicate(timeout=max(10, timeout))[1]
+            error_text = child.communicate(timeout=max(10, settings.boot_timeout))[1]
         child.kill()
     if not child.returncode:
         return ""

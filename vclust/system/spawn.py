@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from ..model.errors import UsageError, VclustError, os_errors_as
+from ..model.errors import VclustError, os_errors_as
 from ..model.text import printable
 from .debug_log import debug
 from .package import PACKAGE
@@ -23,23 +23,6 @@ KILL = signal.SIGKILL
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _ESSENTIAL = ("PATH", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPYCACHEPREFIX", "LANG", "LC_ALL")
-
-
-def find_program(configured: str | None, names: Sequence[str], what: str, setting: str) -> str:
-    """Find a program on PATH, beside the interpreter (as in conda), or in the system's places."""
-    import shutil
-
-    places = [os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]
-    places += [f"{sys.base_prefix}/bin", "/usr/libexec"]
-    for name in [configured] if configured else names:
-        if found := shutil.which(name, path=os.pathsep.join(places)):
-            return os.path.abspath(found)
-    fault = f"{configured} is not a program" if configured else f"no {' or '.join(names)} on PATH"
-    raise UsageError(
-        f"cannot find {what}: {fault}.",
-        f"Install it, or give its path in VCLUST_{setting.upper()} or as `{setting}` in "
-        "config.yaml.",
-    )
 
 
 def essential_environment() -> dict[str, str]:

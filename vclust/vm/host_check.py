@@ -25,7 +25,7 @@ def for_this_host(settings: Settings, spec: VmSpec, reporter: Reporter) -> tuple
     if isinstance(spec.boot, DiskBoot):
         from .firmware import with_firmware
 
-        spec = with_firmware(spec, qemu)
+        spec = with_firmware(settings, spec, qemu)
     for path in spec.files:
         if not os.path.isfile(path):
             raise UsageError(

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from ..config.cache import cached
 from ..config.settings import Settings
 from ..model.errors import UsageError, VclustError
+from ..programs.catalogue import VIRTIOFSD
+from ..programs.lookup import find_program
 from ..system import spawn
 from ..system.debug_log import ignored
 from ..system.files import digest, fingerprint
@@ -39,10 +41,8 @@ class Virtiofsd(NamedTuple):
 
 def find_virtiofsd(settings: Settings, is_read_only: bool = False) -> Virtiofsd:
     """Raise UsageError, with a clause, if it cannot serve a share of that kind on this host."""
-    beside = os.path.join(os.path.dirname(settings.qemu or ""), "virtiofsd")
-    names = [beside, "virtiofsd", "/usr/lib/qemu/virtiofsd"]
     try:
-        path = spawn.find_program(settings.virtiofsd, names, "", "")
+        path = find_program(settings, VIRTIOFSD)
     except UsageError:
         raise UsageError(f"this host has no {settings.virtiofsd or 'virtiofsd'}") from None
     probe = settings.local("probes") / f"virtiofsd-{digest(path)}.json"

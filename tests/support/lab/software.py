@@ -20,6 +20,14 @@ from vclust.model.report import Reporter
 from vclust.images.tiny.build import obtain_tiny
 obtain_tiny(load_settings(), "", Reporter())
 """
+_UNPACK = """
+import pathlib, sys, tempfile
+from vclust.model.report import Reporter
+from vclust.programs.apt import Apt
+with tempfile.TemporaryDirectory() as work:
+    apt = Apt(pathlib.Path(work), Reporter())
+    apt.unpack(apt.download(apt.with_needs(sys.argv[2:])), pathlib.Path(sys.argv[1]))
+"""
 
 
 def _digest():
@@ -47,13 +55,12 @@ def prepare():
 
 
 def unpack(name, packages):
-    """Return a directory that holds those packages' files."""
+    """Return a directory that holds those packages, with what they need and this machine lacks."""
     stamp = STORE / name / "stamp"
     if not stamp.exists() or stamp.read_text().split() != list(packages):
         sys.stderr.write(f"lab: unpacking {', '.join(packages)}\n")
-        argv = ["sh", CHECKOUT / "scripts/unpack-packages", STORE / name, *packages]
-        quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
-        subprocess.run(argv, umask=0o022, check=True, **quiet)
+        argv = [sys.executable, "-c", _UNPACK, STORE / name / "root", *packages]
+        subprocess.run(argv, stdin=subprocess.DEVNULL, umask=0o022, check=True)
         stamp.write_text(" ".join(packages))
     return STORE / name / "root"
 

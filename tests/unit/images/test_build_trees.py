@@ -36,7 +36,7 @@ def vmlinux(build):
 class Tree(Reporter):
     def __init__(self, home):
         self.path, self.notices, self._clock = home / "linux", [], 0
-        self._settings = Settings(*(home / name for name in "lscjiv"), site_images=())
+        self._settings = Settings(*(home / name for name in "lscjivp"), site_images=())
         self.configure()
         self.write("vmlinux", vmlinux(1))
         self.write(BZIMAGE, bzimage(1))

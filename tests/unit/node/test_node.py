@@ -51,7 +51,7 @@ def node(tmp_path):
         cluster_dir=tmp_path,
         networks=(),
         roster=Roster((Member("t"),)),
-        settings=Settings(tmp_path / "local", *[tmp_path] * 5),
+        settings=Settings(tmp_path / "local", *[tmp_path] * 6),
         children=SimpleNamespace(run=answering(None)),
         placement=SimpleNamespace(slots=[None], index_on_host=lambda _: 0),
         plan=SimpleNamespace(saved=(), request=SimpleNamespace(boot_timeout=60)),

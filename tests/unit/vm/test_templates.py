@@ -30,7 +30,7 @@ def load(tmp_path, monkeypatch):
     monkeypatch.setattr(templates, "SITE_DIR", tmp_path / "site")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     monkeypatch.setenv("HOME", str(tmp_path))
-    settings = Settings(*(tmp_path / name for name in "lscjiv"), site_images=())
+    settings = Settings(*(tmp_path / name for name in "lscjivp"), site_images=())
     with Images(settings).own.staging() as staged:
         (staged / "layer").touch()
         Images(settings).own.publish(staged, "debian", "", Content(1, ("layer",)))

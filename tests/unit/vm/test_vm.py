@@ -29,9 +29,8 @@ PVH_KERNEL = b"\x7fELF" + struct.pack("<III", 4, 8, 18) + b"Xen\0" + b"Linux ver
 
 @pytest.fixture
 def settings(tmp_path):
-    return Settings(
-        *(tmp_path / name for name in ("local", "state", "cache", "jobs", "images", "volumes"))
-    )
+    names = ("local", "state", "cache", "jobs", "images", "volumes", "programs")
+    return Settings(*(tmp_path / name for name in names))
 
 
 @pytest.fixture

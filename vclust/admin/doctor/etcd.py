@@ -20,6 +20,7 @@ from ...keystore.server.private import find_etcd
 from ...keystore.store import Store
 from ...model.errors import Unreachable, UsageError, VclustError
 from ...model.findings import FAILURE, OK, WARNING, Finding, examine
+from ...programs.catalogue import ETCD, FIX
 from ...system import spawn
 from .. import etcd_releases
 
@@ -37,7 +38,7 @@ _RENEW = "As root, renew it, and name the new one with `vclust admin init`."
 def check_etcd(settings: Settings, holds_jobs: bool) -> Iterator[Finding]:
     site = settings.batch
     if not site.endpoints:
-        yield from examine("etcd", partial(_private, settings), _INSTALL) if holds_jobs else ()
+        yield from examine("etcd", partial(_private, settings), FIX) if holds_jobs else ()
         yield Finding("credentials", OK, "none are needed, as your etcd is private")
         return
     with ThreadPoolExecutor(8) as pool:
@@ -56,17 +57,17 @@ def check_etcd(settings: Settings, holds_jobs: bool) -> Iterator[Finding]:
             yield from examine("etcd-safety", partial(_safety, settings, [*serving]), _REACH)
             yield from examine("etcd-space", partial(_space, settings), _REACH, WARNING)
     if holds_jobs:
-        yield from examine("etcd-space", partial(_fallback, settings), _INSTALL, WARNING)
+        yield from examine("etcd-space", partial(_fallback, settings), FIX, WARNING)
 
 
 def _private(settings: Settings) -> str:
     path = find_etcd(settings)
-    found = re.search(rb"etcd Version: ((\d+)\.(\d+)\S*)", spawn.run([path, "--version"]))
-    if not found or (int(found[2]), int(found[3])) < (3, 4):
-        raise UsageError(f"{path} is not etcd 3.4 or newer.")
+    found = re.search(rf"{ETCD.answer}\S*", spawn.run([path, *ETCD.probe]).decode(errors="replace"))
+    if not found or tuple(map(int, found.groups())) < ETCD.oldest:
+        raise UsageError(f"{path} is not etcd 3.4 or newer.", _INSTALL if settings.etcd else FIX)
     with closing(EtcdAccess(settings).connect()) as client:
         client.read(GLOBAL)
-    return f"{path}, version {found[1].decode()}, starts and answers"
+    return f"{path}, version {found[0].split()[-1]}, starts and answers"
 
 
 def _member(site: BatchSettings, name: str) -> Finding:

@@ -14,6 +14,7 @@ from ...model.errors import UsageError
 from ...model.findings import FAILURE, OK, WARNING, Finding, examine
 from ...model.units import format_size
 from ...privileged.cgroups import origin_of
+from ...programs.catalogue import FIX
 from ...system.directories import make_directory
 from ...system.files import file_system, is_in_memory
 from ...system.resources import cpu_description
@@ -29,16 +30,15 @@ _MOVE = "Set `local-dir` in config.yaml, or VCLUST_LOCAL_DIR, to a place on this
 
 
 def check_vms(settings: Settings) -> Iterator[Finding]:
-    install = "Install QEMU 6 or newer, or set VCLUST_QEMU."
-    yield from examine("qemu", partial(_qemu, settings), install)
-    yield from examine("qemu-img", partial(find_qemu_img, settings), install, WARNING)
+    yield from examine("qemu", partial(_qemu, settings), FIX)
+    yield from examine("qemu-img", partial(find_qemu_img, settings), FIX, WARNING)
     yield _kvm(settings)
     yield from examine("cgroups", partial(_cgroups, settings), "Boot with the cpuset controller.")
 
 
 def check_tiny(settings: Settings) -> list[Finding]:
     """Check what `tiny` needs of the host that submits a job, where that image is made."""
-    return examine("busybox", partial(find_busybox, settings), "Install busybox.", WARNING)
+    return examine("busybox", partial(find_busybox, settings), FIX, WARNING)
 
 
 def check_room(settings: Settings) -> Iterator[Finding]:

@@ -48,12 +48,16 @@ def _as_they_come(findings: Iterable[Finding], as_json: bool) -> Iterable[Findin
 @click.option(
     "--nodes", is_flag=True, help="Check the compute nodes: all, or a LIST such as n[1-4]."
 )
+@click.option("--fix", is_flag=True, help="First fetch the missing programs, without root.")
+@click.option("--update", is_flag=True, help="As --fix, and fetch anew what it fetched before.")
 @click.option("--backend", metavar="NAME", help="Check for this backend, not the default one.")
 @click.option("--token", hidden=True)
 @options.as_json
 def doctor(
     hosts: str | None,
     nodes: bool,
+    fix: bool,
+    update: bool,
     backend: str | None,
     token: str | None,
     as_json: bool,
@@ -64,21 +68,30 @@ def doctor(
 
     The status is 1 if a check fails. A warning limits vclust, and does not stop it. With --nodes,
     each node gets a short job, to which any other option is passed on.
+
+    --fix takes QEMU, etcd and the rest from the distribution's packages, and keeps them in your
+    home. vclust then uses them on each host that lacks its own.
     """
-    from ...client.doctor import check_host, check_nodes
+    from ...client.doctor import check_host, check_nodes, fix_host
 
     if command or (not nodes and (hosts or scheduler_args)):
         word = [*command, *scheduler_args, hosts][0]
         raise UsageError(
             f"doctor takes no {word}.", "To check compute nodes, write: --nodes [LIST]"
         )
+    reporter, own = TerminalReporter(), list[Finding]()
+    if fix or update:
+        own += _as_they_come(fix_host(backend, update, reporter), as_json)
     if nodes:
-        with TerminalReporter().working("checking the nodes"):
-            findings = check_nodes(backend, hosts, scheduler_args)
+        with reporter.working("checking the nodes"):
+            of_nodes = check_nodes(backend, hosts, scheduler_args)
     else:
-        findings = {os.uname().nodename: list(_as_they_come(check_host(backend, token), as_json))}
+        own += _as_they_come(check_host(backend, token), as_json)
+        of_nodes = {}
+    findings = [(os.uname().nodename, it) for it in own]
+    findings += [(host, it) for host in of_nodes for it in of_nodes[host]]
     if as_json:
-        print_json([{"host": host, **it._asdict()} for host in findings for it in findings[host]])
-    elif nodes:
-        _print_folded(findings)
-    return int(any(it.status == FAILURE for of_host in findings.values() for it in of_host))
+        print_json([{"host": host, **it._asdict()} for host, it in findings])
+    else:
+        _print_folded(of_nodes)
+    return int(any(it.status == FAILURE for _, it in findings))

@@ -10,10 +10,13 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from ...config.settings import Settings
 from ...model.errors import Cause, UsageError
 from ...model.measure import Measure
 from ...model.report import Reporter
 from ...model.text import printable
+from ...programs.catalogue import SKOPEO
+from ...programs.lookup import find_program
 from ...system import spawn
 from ...system.debug_log import ignored
 from ...system.files import entries
@@ -38,19 +41,9 @@ _HINTS = {
 }
 
 
-def find_skopeo() -> str:
-    try:
-        return spawn.find_program(None, ["skopeo"], "", "")
-    except UsageError:
-        raise UsageError(
-            "pulling an image needs skopeo, which is not on PATH.",
-            "Install it; without root, it is in conda-forge. Importing a file needs no tool.",
-        ) from None
-
-
-def pull(reference: Reference, directory: Path, reporter: Reporter) -> None:
+def pull(settings: Settings, reference: Reference, directory: Path, reporter: Reporter) -> None:
     """Put its manifest and its blobs in a new directory."""
-    skopeo, env = find_skopeo(), _environment(directory)
+    skopeo, env = find_program(settings, SKOPEO), _environment(directory)
     argv = [skopeo, "--override-os=linux", "--override-arch=amd64"]
     if not any(os.path.exists(os.path.expanduser(path)) for path in _POLICIES):
         argv.append("--insecure-policy")  # no signatures are required, as by default

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from ...config.settings import Settings
 from ...model.errors import UsageError
 from ...model.report import Reporter
-from ...system import spawn
+from ...programs import lookup
+from ...programs.catalogue import BUSYBOX
 from ...system.debug_log import ignored
 from ...system.files import digest, remove_tree
 from ...system.package import PACKAGE
@@ -60,13 +61,12 @@ def obtain_runtime(settings: Settings, reporter: Reporter) -> str:
 
 
 def find_busybox(settings: Settings) -> str:
-    return spawn.find_program(settings.busybox, ["busybox"], "busybox", "busybox")
+    return lookup.find_program(settings, BUSYBOX)
 
 
 def _static_busybox(settings: Settings, reporter: Reporter) -> str:
-    with open(own := find_busybox(settings), "rb") as file:
-        if b"/ld-" not in file.read(4096):  # the name of a loader
-            return own
+    if lookup.is_static(own := find_busybox(settings)):
+        return own
 
     def build(work: Path) -> Contents:
         from .packages import fetch_busybox

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from ...config.settings import Settings
 from ...model.errors import UsageError
 from ...model.report import Reporter
+from ...programs.catalogue import DEPMOD
+from ...programs.lookup import find_program
 from ...system.files import digest, entries, remove_tree
 from ..cache import Cache, Contents
 
@@ -33,7 +35,7 @@ def obtain_kernel(
     cache = Cache(settings, "kernels")
     source = Path(chosen) if chosen else _own_kernel()
     if source and os.path.isdir(source):
-        return _kernel_in(*_obtain_built(cache, source, busybox, reporter))
+        return _kernel_in(*_obtain_built(cache, source, _depmod(settings, busybox), reporter))
     key, place, package = _PACKAGE, None, None
     if source:
         release = _inspect(source)
@@ -58,7 +60,7 @@ def obtain_kernel(
         else:
             reporter.progress("packing the kernel's modules")
             found = place if source else _module_place(path, release)
-            record = _pack_modules(found or scratch, release, work, busybox)
+            record = _pack_modules(found or scratch, release, work, _depmod(settings, busybox))
         remove_tree(scratch)
         return record
 
@@ -66,7 +68,7 @@ def obtain_kernel(
 
 
 def _obtain_built(
-    cache: Cache, path: Path, busybox: str, reporter: Reporter
+    cache: Cache, path: Path, depmod: list[str], reporter: Reporter
 ) -> tuple[Path, Contents]:
     """The cache's entry for what is in a build tree now."""
     from . import bzimage
@@ -81,7 +83,7 @@ def _obtain_built(
         (work / "kernel").write_bytes(bzimage.fastest_form(tree.image.read_bytes()))
         reporter.progress("packing the kernel's modules")
         tree.install(modules, release, place := work / "scratch/installed")
-        record = _pack_modules(place, release, work, busybox, wants_all=True)
+        record = _pack_modules(place, release, work, depmod, wants_all=True)
         remove_tree(work / "scratch")
         return record
 
@@ -96,7 +98,7 @@ def _kernel_in(directory: Path, record: Contents) -> Kernel:
 
 
 def _pack_modules(
-    place: Path, release: str, work: Path, busybox: str, wants_all: bool = False
+    place: Path, release: str, work: Path, depmod: list[str], wants_all: bool = False
 ) -> Contents:
     from . import modules
 
@@ -104,10 +106,16 @@ def _pack_modules(
     for name, content in modules.with_needs(_DRIVERS, modules.module_files(place)):
         (work / f"{name}.ko").write_bytes(content)
         drivers.append(f"{name}.ko")
-    disk = modules.write_disk(
-        place, release or "0", work / "scratch/tree", work, busybox, wants_all
-    )
+    disk = modules.write_disk(place, release or "0", work / "scratch/tree", work, depmod, wants_all)
     return Contents(release, tuple(drivers), modules_disk=disk)
+
+
+def _depmod(settings: Settings, busybox: str) -> list[str]:
+    """kmod's, whose binary indexes a guest's own kmod needs. busybox writes only the text ones."""
+    try:
+        return [find_program(settings, DEPMOD)]
+    except UsageError:
+        return [busybox, "depmod"]
 
 
 def _borrow_modules(entry: Path, record: Contents, work: Path) -> Contents:

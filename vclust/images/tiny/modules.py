@@ -6,7 +6,6 @@ import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ...model.errors import UsageError
 from ...system import spawn
 from .. import blobs
 from ..filesystem.ext4 import Ext4Writer
@@ -57,7 +56,7 @@ def with_needs(names: Iterable[str], files: dict[str, Path]) -> Iterator[tuple[s
 
 
 def write_disk(
-    place: Path, release: str, scratch: Path, target: Path, busybox: str, wants_all: bool
+    place: Path, release: str, scratch: Path, target: Path, depmod: list[str], wants_all: bool
 ) -> str:
     """Write what a guest has in /lib/modules/RELEASE into `target`, and return the file's name."""
     files, tree = module_files(place), scratch / "lib/modules" / release
@@ -69,7 +68,7 @@ def write_disk(
         path.with_name(path.name.partition(".")[0] + ".ko").write_bytes(content)
     for name in _LISTS:
         (tree / name).write_bytes((place / name).read_bytes() if (place / name).exists() else b"")
-    spawn.run([*_depmod(busybox), "-b", str(scratch), release], timeout=600)
+    spawn.run([*depmod, "-b", str(scratch), release], timeout=600)
     paths = [path for path in tree.rglob("*") if path.is_file()]
     size = (64 << 20) + 2 * sum(path.stat().st_size + 4096 for path in paths)
     with (target / "modules").open("xb") as file:
@@ -81,11 +80,3 @@ def write_disk(
             root.make_directories([*map(os.fsencode, parents)]).entries[os.fsencode(name)] = node
         disk.finish(root, has_journal=False)
     return blobs.seal(target / "modules", "qcow2")
-
-
-def _depmod(busybox: str) -> list[str]:
-    """kmod's, whose binary indexes a guest's own kmod needs. busybox writes only the text ones."""
-    try:
-        return [spawn.find_program(None, ["depmod", "/sbin/depmod"], "", "")]
-    except UsageError:
-        return [busybox, "depmod"]

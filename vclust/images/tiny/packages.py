@@ -2,15 +2,16 @@
 
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 
 from ...model.errors import UsageError, VclustError
 from ...model.report import Reporter
-from ...system import spawn
+from ...programs.apt import Apt
+from ...programs.catalogue import BUSYBOX
 
 _META_PACKAGES = ("linux-image-amd64", "linux-image-virtual")  # Debian's, Ubuntu's
-_DOWNLOAD_SECONDS = 1200
+_KERNEL = re.compile("linux-(image|modules|binary)-[0-9]")
 
 
 def fetch_kernel(work: Path, reporter: Reporter) -> Path:
@@ -19,7 +20,8 @@ def fetch_kernel(work: Path, reporter: Reporter) -> Path:
     if not shutil.which("apt-get"):
         raise UsageError("this machine has no readable kernel in /boot or /lib/modules.", advice)
     try:
-        _unpack(work, _kernel_packages, reporter)
+        apt = Apt(work, reporter)
+        apt.unpack(apt.download(_kernel_packages(apt)), work)
     except VclustError as error:
         raise VclustError(
             f"this machine has no readable kernel, and none could be downloaded: {error}\n{advice}"
@@ -31,7 +33,8 @@ def fetch_kernel(work: Path, reporter: Reporter) -> Path:
 
 def fetch_busybox(work: Path, reporter: Reporter) -> Path:
     try:
-        _unpack(work, lambda _: ["busybox-static"], reporter)
+        apt = Apt(work, reporter)
+        apt.unpack(apt.download(BUSYBOX.debs), work)
     except VclustError as error:
         raise UsageError(
             f"a container needs a static busybox, and none could be downloaded: {error}",
@@ -40,34 +43,10 @@ def fetch_busybox(work: Path, reporter: Reporter) -> Path:
     return next(work.glob("**/bin/busybox"))
 
 
-def _unpack(work: Path, choose: Callable[[list[str]], list[str]], reporter: Reporter) -> None:
-    """`choose` names the packages, given the options for apt."""
+def _kernel_packages(apt: Apt) -> list[str]:
+    def kernels(packages: Sequence[str]) -> list[str]:
+        return list(filter(_KERNEL.match, apt.dependencies(packages)))
 
-    def download(*options: str) -> None:
-        packages = choose([*options])
-        reporter.progress(f"downloading {packages[0]}")
-        argv = ["apt-get", *options, "-qq", "download", *packages]
-        spawn.run(argv, cwd=work, timeout=_DOWNLOAD_SECONDS)
-
-    try:
-        download()
-    except VclustError:
-        # The machine's package lists may be missing or old, and only root can renew those.
-        reporter.progress("fetching package lists")
-        (work / "lists/partial").mkdir(parents=True)
-        private = [f"-oDir::State::Lists={work}/lists", f"-oDir::Cache={work}/lists"]
-        spawn.run(["apt-get", *private, "-qq", "update"], timeout=_DOWNLOAD_SECONDS)
-        download(*private)
-    for package in work.glob("*.deb"):
-        reporter.progress(f"unpacking {package.name}")
-        spawn.run(["dpkg-deb", "--extract", str(package), str(work)], timeout=_DOWNLOAD_SECONDS)
-
-
-def _kernel_packages(options: list[str]) -> list[str]:
-    def dependencies(*packages: str) -> list[str]:
-        listing = spawn.run(["apt-cache", *options, "depends", *packages]).decode()
-        return re.findall(r"Depends: (linux-(?:image|modules|binary)-[0-9]\S+)", listing)
-
-    if not (images := dependencies(*_META_PACKAGES)[:1]):
+    if not (images := kernels(_META_PACKAGES)[:1]):
         raise VclustError(f"apt knows none of {', '.join(_META_PACKAGES)}.")
-    return [*images, *dependencies(*images)]
+    return [*images, *kernels(images)]

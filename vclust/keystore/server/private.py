@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ...config.settings import Settings
+from ...programs.catalogue import ETCD
+from ...programs.lookup import find_program
 from ...system import signals, sockets, spawn
 from ...system.debug_log import ignored
 from ...system.files import locked
@@ -17,7 +19,7 @@ from .supervisor import CLIENT_SOCKET, START_LOCK, START_SECONDS, SUPERVISOR_SOC
 
 
 def find_etcd(settings: Settings) -> str:
-    return spawn.find_program(settings.etcd, ["etcd"], "etcd", "etcd")
+    return find_program(settings, ETCD)
 
 
 class PrivateServer:

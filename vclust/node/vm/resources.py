@@ -112,7 +112,8 @@ class VmResources:
             case devices.NatCard(kind="passt"):
                 ours, fd = self._socket_pair()
                 with ours:
-                    self._start_daemon(passt_command(ours.fileno()), ours.fileno())
+                    argv = passt_command(self._node.settings, ours.fileno())
+                    self._start_daemon(argv, ours.fileno())
                 return str(fd)
             case devices.RootDisk():
                 return str(self.storage.overlay)

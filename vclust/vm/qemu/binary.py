@@ -10,13 +10,13 @@ from ...config.cache import cached
 from ...config.settings import Settings
 from ...model.errors import UsageError, VclustError
 from ...model.report import Reporter
+from ...programs.catalogue import FIX, QEMU
+from ...programs.lookup import find_program
 from ...system import spawn
 from ...system.debug_log import ignored
 from ...system.directories import host_name, make_directory
 from ...system.files import digest, fingerprint
 from ...system.resources import cpu_description
-
-_PROGRAMS = ("qemu-system-x86_64", "qemu-kvm")
 
 
 class Qemu(Struct, frozen=True):
@@ -68,15 +68,18 @@ def find_qemu(settings: Settings, chosen: str = "") -> Qemu:
         raise UsageError(
             f"VMs need an x86-64 host, not {os.uname().machine}.", "`host` ranks work."
         )
-    what = "the template's qemu-bin" if chosen else "QEMU"
-    path = spawn.find_program(chosen or settings.qemu, _PROGRAMS, what, "qemu")
+    path = find_program(settings, QEMU, chosen, "the template's qemu-bin" if chosen else "")
     obstacle = kvm_obstacle()
     if settings.accelerator == "kvm" and obstacle:
         raise UsageError(f"config.yaml asks for KVM, but {obstacle}.", "Set `accelerator: auto`.")
     accelerator = "tcg" if obstacle or settings.accelerator == "tcg" else "kvm"
     cache = settings.local("probes") / f"qemu-probe-{digest(path)}.json"
     key = digest(fingerprint(path), Qemu.__struct_fields__)
-    found = cached(cache, key, lambda: _probe(path), Qemu)
+    try:
+        found = cached(cache, key, lambda: _probe(path), Qemu)
+    except VclustError as error:
+        hint = "Set VCLUST_QEMU to one that works." if chosen or settings.qemu else FIX
+        raise type(error)(error.message, error.hint or hint) from None
     return replace(found, accelerator=accelerator)
 
 
@@ -99,9 +102,9 @@ def _probe(path: str) -> Qemu:
             return bool(ask(*options, "-version"))
         return False
 
-    version = re.search(r"QEMU emulator version (\d+).*", ask("-version"))
-    if not version or int(version[1]) < 6:
-        raise UsageError(f"{path} is not QEMU 6.0 or newer.", "Set VCLUST_QEMU to one that is.")
+    version = re.search(f"{QEMU.answer}.*", ask(*QEMU.probe))
+    if not version or (int(version[1]),) < QEMU.oldest:
+        raise UsageError(f"{path} is not QEMU 6.0 or newer.")
     machines = re.findall(r"^([a-z]\S*) ", ask("-machine", "help"), re.MULTILINE)
     if not {"q35", "pc"} & set(machines):
         raise UsageError(f"{path} has neither a q35 nor a pc machine.", "Set VCLUST_QEMU.")
