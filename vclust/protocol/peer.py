@@ -107,6 +107,8 @@ class Peer:
         match envelope.parse(text):
             case envelope.Note(message):
                 self.hear(envelope.unpack(message, self.notes))
+            case envelope.Request(number) if number in self._answering:
+                raise VclustError(f"{self._name} has given two calls the number {number}.")
             case envelope.Request(number, value):
                 call = envelope.unpack(value, self.calls)
                 debug("%s asks: %s", self._name, type(call).__name__)

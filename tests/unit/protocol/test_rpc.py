@@ -127,6 +127,16 @@ def test_a_call_of_another_release_is_refused():
     converse(talk)
 
 
+def test_a_second_call_with_an_open_number_ends_the_connection_and_undoes_the_first():
+    def talk(connection, _):
+        assert next(connection.updates(Hang())) == "begun"
+        connection._numbers = iter([1])
+        with pytest.raises(VclustError, match="two calls the number 1"):
+            connection.call(Echo({}))
+
+    assert converse(talk) == ["undone"]
+
+
 def test_a_call_is_undone_before_its_cancel_returns_and_when_its_caller_leaves():
     def talk(connection, server):
         assert next(connection.updates(Hang())) == "begun"
