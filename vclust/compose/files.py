@@ -64,7 +64,7 @@ class Reader:
     def parse(self, path: str) -> list[Node]:
         documents = parse_yaml(self._text(path), shown(path), self._budget)
         for root in documents:
-            if not isinstance(root.value, dict):
+            if not isinstance(root.value, dict) or root.tag == "!reset":
                 raise UsageError(f"{root.place}: this is no Compose file.", "It needs `services:`.")
         return documents or [Node({}, shown(path), 1)]
 

@@ -73,6 +73,8 @@ def _locate(
         variables = reader.variables(env_files, directory, environment)
     separator = variables.get("COMPOSE_PATH_SEPARATOR") or ":"
     if is_directory and (listed := _split(variables.get("COMPOSE_FILE", ""), separator)):
+        if "\0" in variables["COMPOSE_FILE"]:
+            raise UsageError("COMPOSE_FILE holds a NUL.", "Save its file as UTF-8 text.")
         files = [*(os.path.join(directory, path) for path in listed), *files[1:]]
         directory = os.path.dirname(os.path.abspath(files[0]))
         variables = reader.variables(env_files, directory, variables)

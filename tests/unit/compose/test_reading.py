@@ -10,6 +10,7 @@ import yaml
 from vclust.compose import yaml_file
 from vclust.model.container import Healthcheck
 from vclust.model.stack.project import Attachment, Bind, GivenFile, Port, Restart, Tmpfs
+from vclust.model.stack.volumes import owners
 
 from . import samples
 
@@ -103,6 +104,13 @@ def test_volumes_from_gives_the_mounts_of_another_service(shop):
         Bind("/three", "/three", True, True, "compose.yaml:2"),
         Bind("/other", "/two", False, True, "compose.yaml:2"),
     )
+
+
+def test_the_first_of_a_long_chain_of_services_gets_their_volume(shop):
+    lines = [f"s{n}: {{image: a, volumes: ['v:/v'], depends_on: [s{n + 1}]}}" for n in range(1100)]
+    lines += ["s1100: {image: a, volumes: ['v:/v']}"]
+    project = shop.load(f"volumes: {{v: }}\nservices: {{{', '.join(lines)}}}")
+    assert owners(project) == {"shop_v": 1100}
 
 
 def test_the_default_bridge_is_not_a_network_of_the_file(shop):

@@ -267,6 +267,7 @@ def laughs(count):
     [
         ("", "compose.yaml: there is no service to run."),
         ("- a", "compose.yaml:1: this is no Compose file."),
+        ("!reset {services: {a: {image: a}}}", "compose.yaml:1: this is no Compose file."),
         ("a:\n\tb: 1", "Indent with spaces"),
         ("```yaml\na: 1\n```", "Remove the lines with ```"),
         ("a:\n  <<: \xa0b", "no-break spaces"),
@@ -307,6 +308,11 @@ def test_a_bad_env_file_is_refused_without_its_values(shop, text, reason):
     shop.write({".env": text})
     (refusal,) = shop.refusals("services: {a: {image: a, env_file: .env}}")
     assert refusal.startswith(reason) and "hunter2" not in refusal
+
+
+def test_a_list_of_files_with_a_nul_is_refused(shop):
+    shop.write({".env": b"COMPOSE_FILE=compose.yaml\0"})
+    assert shop.refusals("services: {a: {image: a}}")[0].startswith("COMPOSE_FILE holds a NUL.")
 
 
 def test_the_manual_names_every_key_of_a_service():

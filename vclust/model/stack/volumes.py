@@ -1,7 +1,7 @@
 """Which VM has the disk of each named volume. It serves the volume to the others that use it."""
 
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Iterator, Mapping
+from graphlib import TopologicalSorter
 
 from ..errors import UsageError
 from .project import Project, StackService, VolumeMount
@@ -30,23 +30,27 @@ def users_of(project: Project, volume: str) -> dict[int, StackService]:
 def owners(project: Project) -> dict[str, int]:
     """The rank that has each volume: if it can be, the writer that starts first."""
     found: dict[str, int] = {}
-    services = {it.name: it for it in project.services}
-
-    @cache
-    def depth(name: str) -> int:
-        return max((depth(it.service) + 1 for it in services[name].depends_on), default=0)
-
+    depths = _depths(project)
     for mount in (it for service in project.services for it in named_volumes(service)):
         if mount.volume not in found:
-            found[mount.volume] = _owner(mount, users_of(project, mount.volume), depth)
+            found[mount.volume] = _owner(mount, users_of(project, mount.volume), depths)
     return found
 
 
-def _owner(mount: VolumeMount, users: dict[int, StackService], depth: Callable[[str], int]) -> int:
+def _depths(project: Project) -> dict[str, int]:
+    """For each service, the length of the longest chain of services that it waits for."""
+    needs = {it.name: [need.service for need in it.depends_on] for it in project.services}
+    depths: dict[str, int] = {}
+    for name in TopologicalSorter(needs).static_order():
+        depths[name] = max((depths[other] + 1 for other in needs[name]), default=0)
+    return depths
+
+
+def _owner(mount: VolumeMount, users: dict[int, StackService], depths: Mapping[str, int]) -> int:
     networks = {it.name: {joined.network for joined in it.networks} for it in users.values()}
 
     def drawbacks(rank: int) -> tuple[bool, int]:
-        return not writes(users[rank], mount.volume), depth(users[rank].name)
+        return not writes(users[rank], mount.volume), depths[users[rank].name]
 
     for rank in sorted(users, key=drawbacks):
         if len(users) == 1 or all(networks[users[rank].name] & it for it in networks.values()):
