@@ -7,6 +7,7 @@ import json
 import shutil
 import subprocess
 import tarfile
+import tempfile
 from pathlib import Path
 
 MEDIA = "application/vnd.oci.image"
@@ -66,6 +67,25 @@ def layer(entries):
         for member, content in entries:
             archive.addfile(member, io.BytesIO(content))
     return data.getvalue()
+
+
+def with_checksums(data):
+    """A spoilt tar archive, with the checksums of its headers made right again."""
+    data = bytearray(data)
+    for start in range(0, len(data), 512):
+        if data[start + 257 : start + 262] == b"ustar":
+            data[start + 148 : start + 156] = b" " * 8
+            data[start + 148 : start + 156] = b"%06o\0 " % sum(data[start : start + 512])
+    return bytes(data)
+
+
+def squashed(entries, *options):
+    """A SquashFS with small blocks, which is the same each time."""
+    with tempfile.TemporaryDirectory() as work:
+        argv = ["sqfstar", "-quiet", "-nopad", "-mkfs-time", "0", "-all-time", "0", "-b", "4096"]
+        argv += [*options, f"{work}/it"]
+        subprocess.run(argv, input=layer(entries), stdout=subprocess.DEVNULL, check=True)
+        return Path(work, "it").read_bytes()
 
 
 def sha256(data):

@@ -1,5 +1,7 @@
 """The parsers of container images, on input that is arbitrary or spoilt."""
 
+import bz2
+import struct
 import subprocess
 import tempfile
 from contextlib import suppress
@@ -10,8 +12,16 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from tests.support import trees
-from tests.support.containers import directory, entry, hard_link, layer, symlink
-from vclust.images.containers import sources
+from tests.support.containers import (
+    directory,
+    entry,
+    hard_link,
+    layer,
+    squashed,
+    symlink,
+    with_checksums,
+)
+from vclust.images.containers import sources, streams
 from vclust.images.containers.references import parse_reference
 from vclust.images.filesystem.ext4 import Ext4Writer
 from vclust.images.filesystem.qcow2 import Qcow2Writer
@@ -37,6 +47,13 @@ def test_references_have_dockers_defaults(text, whole, name):
     found = parse_reference(text)
     assert (str(found), found.short_name) == (f"docker://{whole}", name)
     assert found.is_on_loopback == text.startswith(("localhost", "["))
+
+
+def test_a_name_has_dockers_limit_however_it_is_written():
+    longest = parse_reference(f"{'a' * 247}:{'1' * 128}")
+    assert parse_reference(str(longest)) == longest
+    with pytest.raises(UsageError, match="limit of 255 characters"):
+        parse_reference("a" * 248)
 
 
 @given(st.text("aB0./:-_@[] \n", max_size=12))
@@ -82,6 +99,37 @@ def test_a_file_system_of_several_groups_and_a_file_of_many_pieces_are_sound(tmp
     assert subprocess.run(read, shell=True, capture_output=True).stdout == b"x" * 1500
 
 
+def convert(data, work):
+    (work / "it").write_bytes(data)
+    assert sources.is_container(str(work / "it"))
+    with tempfile.TemporaryDirectory(dir=work) as name:
+        sources.Conversion(Path(name, "disk"), lambda _: None).run(str(work / "it"), "", "it")
+
+
+@pytest.mark.parametrize("level", [1, 6, 9])
+def test_bzip2_is_known_at_any_level(level, tmp_path):
+    convert(bz2.compress(layer([entry("bin/x", b"#!", mode=0o755)]), level), tmp_path)
+
+
+def test_a_squashfs_block_is_no_larger_packed_than_unpacked(tmp_path):
+    """Else each could make vclust read 16 MiB."""
+    data = squashed([entry("x", b"a" * 4096, mode=0o755)], "-noI", "-no-fragments") + bytes(9000)
+    convert(data, tmp_path)
+    # The end of its inode: no fragment, its size, and then that of its block.
+    before, mark, after = data.partition(struct.pack("<iII", -1, 0, 4096))
+    with pytest.raises(UsageError, match="a block has the wrong size"):
+        convert(before + mark + struct.pack("<I", 4097) + after[4:], tmp_path)
+
+
+def test_reading_the_tables_of_a_squashfs_counts_as_work(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "_FREE_STEPS", 100)
+    monkeypatch.setattr(streams, "_STEPS_A_BYTE", 0)
+    convert(squashed([entry("x", mode=0o755)]), tmp_path)
+    attributes = {f"user.{number}": b"" for number in range(50)}
+    with pytest.raises(UsageError, match="looks like a bomb"):
+        convert(squashed([entry("x", mode=0o755, attributes=attributes)]), tmp_path)
+
+
 @pytest.fixture(scope="module", params=["tar", "squashfs"])
 def archive(request, tmp_path_factory):
     files = [
@@ -94,15 +142,6 @@ def archive(request, tmp_path_factory):
     plain = ["-noI", "-noD", "-noF", "-noX", "-nopad", "-mkfs-time", "0"]
     subprocess.run(["sqfstar", "-quiet", *plain, path], input=layer(files), check=True)
     return path.read_bytes()
-
-
-def with_checksums(data):
-    """tar's headers, made valid again."""
-    for start in range(0, len(data), 512):
-        if data[start + 257 : start + 262] == b"ustar":
-            data[start + 148 : start + 156] = b" " * 8
-            data[start + 148 : start + 156] = b"%06o\0 " % sum(data[start : start + 512])
-    return data
 
 
 @given(st.data())

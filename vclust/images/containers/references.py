@@ -9,7 +9,8 @@ from ...model.text import quoted
 
 SCHEME = "docker://"
 _HUB = "docker.io"
-_HOST = r"(?:[A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9a-fA-F:]+\])(?::[0-9]{1,5})?"
+_MAX_REPOSITORY = 255  # characters, as in Docker
+_HOST = r"(?:[A-Za-z0-9][A-Za-z0-9.-]{0,252}|\[[0-9a-fA-F:]{1,39}\])(?::[0-9]{1,5})?"
 _COMPONENT = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _REST = rf"({_COMPONENT}(?:/{_COMPONENT})*)(?::(\w[\w.-]{{0,127}}))?(?:@(sha256:[0-9a-f]{{64}}))?"
 
@@ -47,7 +48,7 @@ def parse_reference(text: str) -> Reference:
     registry, slash, rest = whole.partition("/")
     if not slash or not (registry == "localhost" or re.search("[.:A-Z]", registry)):
         registry, rest = _HUB, whole
-    found = re.fullmatch(_REST, rest, re.ASCII) if len(whole) < 500 else None
+    found = re.fullmatch(_REST, rest, re.ASCII)
     if not found or not re.fullmatch(_HOST, registry):
         raise UsageError(
             f"{quoted(text)} is not a reference to an image.",
@@ -57,4 +58,8 @@ def parse_reference(text: str) -> Reference:
     registry = _HUB if registry == f"index.{_HUB}" else registry
     if registry == _HUB and "/" not in repository:
         repository = f"library/{repository}"
+    if len(repository) > _MAX_REPOSITORY:
+        raise UsageError(
+            f"the name in {quoted(text)} is past the limit of {_MAX_REPOSITORY} characters."
+        )
     return Reference(registry, repository, tag or ("" if digest else "latest"), digest)

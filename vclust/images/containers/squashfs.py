@@ -54,7 +54,7 @@ class SquashReader:
         self._root = root
         self._part = part
         self._counted: set[int] = set()
-        self._metadata = lru_cache(1024)(self._read_metadata)
+        self._known_metadata = lru_cache(1024)(self._read_metadata)
         self._fragment = lru_cache(64)(self._read_fragment)
 
     def apply(self) -> None:
@@ -192,6 +192,11 @@ class SquashReader:
     def _read_fragment(self, index: int) -> bytes:
         return self._data(*self._row(self._fragments, index, "QI4x"))
 
+    def _metadata(self, place: int) -> tuple[bytes, int]:
+        """Each use counts, as every file may name the same long run of tiny blocks."""
+        self._root.budget.work(1)
+        return self._known_metadata(place)
+
     def _read_metadata(self, place: int) -> tuple[bytes, int]:
         """A block's content, and the place of the next."""
         is_stored, size = divmod(int.from_bytes(self._raw(place, 2), "little"), 0x8000)
@@ -201,6 +206,8 @@ class SquashReader:
         return data, place + 2 + size
 
     def _data(self, place: int, stored: int) -> bytes:
+        if stored % _STORED > self._block_size:
+            raise ValueError("a block has the wrong size")
         data = self._raw(place, stored % _STORED)
         if place not in self._counted:  # equal files share their blocks
             self._counted.add(place)
