@@ -1,4 +1,4 @@
-"""The project's own parsers. Each target takes bytes, and raises only if it has found a fault."""
+"""The fuzzers that are too small for a module each."""
 
 import io
 import json
@@ -6,17 +6,14 @@ import tempfile
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from textwrap import dedent
 
-from msgspec import json as typed_json, to_builtins
+from msgspec import to_builtins
 
 from tests.support.specs import tiny_spec
-from tests.unit.compose import samples
 from vclust.batch.slurm import host_lists
 from vclust.checkpoints import store
 from vclust.checkpoints.work import Work
 from vclust.client.tasks.lists import parse_commands
-from vclust.compose.project import load
 from vclust.guest import wire
 from vclust.guest.command import Result
 from vclust.images import blobs
@@ -25,7 +22,6 @@ from vclust.model import definition
 from vclust.model.errors import VclustError
 from vclust.model.host_counts import parse_counts
 from vclust.model.request import Request
-from vclust.model.stack.project import Project
 from vclust.privileged.requests import parse_request
 from vclust.tasks.log import History
 from vclust.vm.spec import SavedVm
@@ -125,32 +121,6 @@ def lists(data):
         assert all(line and not {"\0", "\n"} & set(line) for line in parse_commands(data))
 
 
-@cache
-def _project_directory():
-    scratch = tempfile.TemporaryDirectory(prefix="vclust-fuzz-")
-    Path(scratch.name, "token").touch()
-    return scratch
-
-
-def compose_files(data):
-    """Before a line of `===` is compose.yaml, and after it .env. A job can store what is read."""
-    directory = Path(_project_directory().name)
-    for name, content in zip(
-        ("compose.yaml", ".env"), data.partition(b"\n===\n")[::2], strict=True
-    ):
-        (directory / name).write_bytes(content)
-    with suppress(VclustError):
-        project = load([str(directory)], environment={"GIVEN": "x"}, notice=lambda _: None)
-        assert typed_json.decode(typed_json.encode(project), type=Project) == project
-
-
-def _compose_seeds():
-    layers = [dedent(samples.OVERRIDES[f"compose{it}.yaml"]) for it in ("", ".override")]
-    extends = "services: {a: {image: $A}, b: {extends: a, volumes_from: [a], env_file: .env}}"
-    env = "\n===\nexport A='a' # b\nB=\"${A:-c}\\n\"\nGIVEN\n"
-    return [it.encode() for it in (samples.EVERY_KEY, "---".join(layers), extends + env)]
-
-
 def _request_seeds():
     common = {"cluster": CLUSTER, "name": "a", "definition": "tiny:2", "time_limit": 60}
     create = {"vm_count": 2, "cpus": 1, "core_set": [0], "memory": 512}
@@ -173,7 +143,6 @@ def seeds(name):
         "task-log": lambda: [
             (Path(__file__).parents[1] / "unit/tasks/task-log-format-1.jsonl").read_bytes()
         ],
-        "compose": _compose_seeds,
         "task-list": lambda: [b"\xef\xbb\xbfecho 1\r\n\r\n# note\r\necho \\ \n"],
     }[name]()
 
@@ -186,5 +155,4 @@ TARGETS = {
     "manifest": manifests,
     "task-log": logs,
     "task-list": lists,
-    "compose": compose_files,
 }

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.fuzz import targets
+from tests.fuzz import catalogue, targets
 from vclust.model.errors import UsageError
 
 
-@pytest.mark.parametrize("name", targets.TARGETS)
+@pytest.mark.parametrize("name", catalogue.WATCHED)
 def test_a_parser_accepts_or_refuses_whatever_it_gets(name, tmp_path):
     argv = [sys.executable, "-m", "tests.fuzz", name, "-seed=1", "-atheris_runs=500"]
     env = os.environ | {"TMPDIR": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[2])}
@@ -26,6 +26,12 @@ def test_the_seeds_are_accepted_so_that_changes_to_them_reach_deep():
     assert targets.store.load(targets._checkpoint()[1].parent).request.definition == "tiny"
     for verb, data in zip(targets.VERBS, targets.seeds("request"), strict=True):
         assert targets.parse_request(verb, data[1:])
+
+
+@pytest.mark.parametrize("name", [it for it in catalogue.WATCHED if it not in targets.TARGETS])
+def test_the_seeds_of_the_larger_fuzzers_are_accepted(name):
+    target = catalogue.load(name)
+    assert all(map(target.run, target.seeds()))
 
 
 @pytest.mark.parametrize("layer", [None, ""])
