@@ -16,7 +16,8 @@ from .yaml_file import parse_yaml
 MAX_CHAIN = 32  # of files that include, or services that extend, one another
 _NAMES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml")
 _OVERRIDES = [f"{s}.override.{e}" for s in ("compose", "docker-compose") for e in ("yml", "yaml")]
-_SECTIONS = ("services", "networks", "volumes", "secrets", "configs")
+RESOURCES = ("networks", "volumes", "secrets", "configs")  # that services use by name
+SECTIONS = ("services", *RESOURCES)
 
 
 def files_in(directory: str, report: Report) -> list[str]:
@@ -107,7 +108,7 @@ class Reader:
             inner = self.model(
                 documents, Scope(directory, variables, self._budget), (*chain, paths[0])
             )
-            sections = {key: it for key, it in inner.value.items() if key in _SECTIONS}
+            sections = {key: it for key, it in inner.value.items() if key in SECTIONS}
             for key in inner.value.keys() - sections.keys():
                 self._report.take(inner.at(key))
             below = merge(below, inner.having(sections))

@@ -17,6 +17,7 @@ from ..model.stack.project import (
     Tmpfs,
     VolumeMount,
 )
+from ..model.stack.volumes import named_volumes
 from ..model.text import quoted
 from .nodes import Node, Report
 from .syntax.forms import read
@@ -172,9 +173,8 @@ def check_sharing(
     """One VM serves a volume to the others that use it, so it needs a network with each."""
     users: dict[str, dict[str, StackService]] = {}
     for service in services:
-        for mount in service.mounts:
-            if isinstance(mount, VolumeMount) and mount.volume:
-                users.setdefault(mount.volume, {})[service.name] = service
+        for mount in named_volumes(service):
+            users.setdefault(mount.volume, {})[service.name] = service
     for volume, group in users.items():
         networks = {frozenset(it.network for it in user.networks) for user in group.values()}
         is_shared = sum(user.replicas for user in group.values()) > 1

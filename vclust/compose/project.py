@@ -8,7 +8,7 @@ from ..model.errors import UsageError
 from ..model.host_counts import MAX_RANKS
 from ..model.stack.project import Project
 from ..model.text import quoted
-from .files import Reader, files_in, shown
+from .files import RESOURCES, SECTIONS, Reader, files_in, shown
 from .interpolation import interpolate
 from .mounts import Mounts, check_sharing
 from .networks import attachments, networks
@@ -16,8 +16,6 @@ from .nodes import Budget, Node, Report, Scope, TooLarge
 from .selection import choose, dependencies
 from .service import make_service
 from .syntax.forms import read, text
-
-_RESOURCES = ("networks", "volumes", "secrets", "configs")
 
 
 def load(
@@ -138,7 +136,7 @@ def _take_faults(model: Node, running: Mapping[str, Node], report: Report) -> No
     left_out = (it for key, it in model.get("services", {}).items() if key not in running)
     unused = _used(left_out) - _used(running.values())
     for key, section in model.value.items():
-        if key in ("services", *_RESOURCES) and section.value:
+        if key in SECTIONS and section.value:
             for name, node in section.value.items():
                 if name in running if key == "services" else (key, name) not in unused:
                     report.take(node)
@@ -150,6 +148,6 @@ def _used(services: Iterable[Node]) -> set[tuple[str, object]]:
     found: set[tuple[str, object]] = set()
     for service in services:
         found |= {("networks", name) for name in service.get("networks") or ["default"]}
-        for key in _RESOURCES[1:]:
+        for key in RESOURCES[1:]:
             found |= {(key, it.get("source")) for it in service.at(key).entries().values()}
     return found

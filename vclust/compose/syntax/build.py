@@ -4,22 +4,9 @@ import re
 
 from ...model.errors import UsageError
 from ..nodes import Node
-from .forms import (
-    Form,
-    listed,
-    only,
-    pairs,
-    refused,
-    scalar,
-    text,
-    warned,
-)
+from .forms import Form, listed, only, pairs, refused, scalar, text, warned
 from .mounts import labels
-from .scalars import (
-    flag,
-    host_path,
-    setting,
-)
+from .scalars import flag, host_path, setting
 
 OWN_VM = "each service is a VM of its own"
 platform = only(

@@ -1,21 +1,9 @@
 """A service's `deploy`."""
 
 from ...model.host_counts import MAX_RANKS
-from .forms import (
-    Form,
-    choice,
-    only,
-    record,
-    refused,
-    warned,
-)
+from .forms import Form, choice, only, record, refused, warned
 from .mounts import labels
-from .scalars import (
-    amount,
-    duration,
-    integer,
-    size,
-)
+from .scalars import amount, duration, integer, size
 
 NO_DEVICES = "a VM gets no device of the host's"
 replicas = integer(0, MAX_RANKS)

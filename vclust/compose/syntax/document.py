@@ -2,17 +2,9 @@
 
 from . import mounts
 from .build import local_path
-from .forms import (
-    listed,
-    named,
-    record,
-    refused,
-    text,
-)
+from .forms import listed, named, record, refused, text
 from .networks import NETWORK
-from .scalars import (
-    host_path,
-)
+from .scalars import host_path
 from .service import NO_MODELS, service
 
 _INCLUDE = {

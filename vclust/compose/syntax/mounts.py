@@ -30,7 +30,6 @@ def _normal(path: str) -> str:
     return posixpath.normpath("/" + path.lstrip("/"))
 
 
-@scalar
 def _target(path: str) -> str:
     if not path.startswith("/"):
         raise UsageError(f"the target {quoted(path)} is not an absolute path.")
@@ -49,7 +48,7 @@ _long_mount = record(
     {
         "type": only(("bind", "volume", "tmpfs"), "there are bind, volume and tmpfs"),
         "source": text,
-        "target": _target,
+        "target": scalar(_target),
         "read_only": flag,
         "consistency": choice("", "default", *_CONSISTENCY),
         "bind": record(
@@ -114,9 +113,7 @@ def _tmpfs(word: str) -> tuple[str, tuple[str, ...]]:
             raise UsageError(
                 f"{quoted(option)} is not an option of a tmpfs.", "Write size=64m,mode=1777."
             )
-    if not path.startswith("/"):
-        raise UsageError(f"the target {quoted(path)} is not an absolute path.")
-    return _normal(path), options
+    return _target(path), options
 
 
 def given_files(directory: str) -> Form:

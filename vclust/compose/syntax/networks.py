@@ -6,27 +6,9 @@ from collections.abc import Hashable
 from ...model.errors import UsageError
 from ...model.text import quoted
 from ..nodes import Node
-from .forms import (
-    Form,
-    items,
-    listed,
-    mapping,
-    only,
-    read,
-    record,
-    refused,
-    scalar,
-    text,
-    warned,
-)
+from .forms import Form, items, listed, mapping, only, read, record, refused, scalar, text, warned
 from .mounts import labels
-from .scalars import (
-    address,
-    flag,
-    host_name,
-    integer,
-    parse_address,
-)
+from .scalars import address, address_or_empty, flag, host_name, integer, parse_address
 
 _IPV4 = "the networks have IPv4 only"
 OWN_CARDS = "vclust sets up the networks and their cards"
@@ -67,7 +49,7 @@ def _subnet(word: str) -> str:
 
 ATTACHMENT: dict[str, Form] = {
     "aliases": listed(host_name),
-    "ipv4_address": scalar(lambda word: word and parse_address(word)),
+    "ipv4_address": address_or_empty,
     "priority": integer(-(1 << 31)),
     "gw_priority": integer(-(1 << 31)),
     "ipv6_address": refused(_IPV4),

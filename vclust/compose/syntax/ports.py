@@ -8,7 +8,7 @@ from ...model.stack.project import Port
 from ...model.text import quoted
 from ..nodes import Node
 from .forms import choice, items, only, read, record, scalar, text
-from .scalars import integer, parse_address
+from .scalars import address_or_empty, integer, parse_address
 
 _HINT = "Write [[ADDRESS:]PUBLISHED:]TARGET[/udp], where a port may be a range such as 80-89."
 
@@ -21,7 +21,6 @@ def _span(word: str, least: int = 1) -> range:
 
 
 _published = scalar(lambda word: _span(word or "0", 0))
-_host_ip = scalar(lambda word: word and parse_address(word))
 _protocol = only(
     ("tcp", "udp"), "only TCP and UDP are forwarded", scalar(lambda word: word.lower() or "tcp")
 )
@@ -29,7 +28,7 @@ _long = record(
     {
         "target": integer(1, 65535),
         "published": _published,
-        "host_ip": _host_ip,
+        "host_ip": address_or_empty,
         "protocol": _protocol,
         "mode": choice("host", "ingress"),
         "name": text,

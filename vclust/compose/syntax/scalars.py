@@ -156,4 +156,5 @@ def parse_address(word: str) -> str:
 
 
 address = scalar(parse_address)
+address_or_empty = scalar(lambda word: word and parse_address(word))
 host_name = matching(r"|\w[\w.-]{0,252}", "a host's name", "Use letters, digits, '.', '_' and '-'.")

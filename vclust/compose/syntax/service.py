@@ -1,10 +1,11 @@
 """The keys of a service: those that are honoured, accepted and refused."""
 
 import re
+from typing import get_args
 
 from ...model.definition import NAME
 from ...model.errors import UsageError
-from ...model.stack.project import Restart
+from ...model.stack.project import Condition, Restart
 from ...model.text import quoted
 from ..nodes import Node
 from . import mounts
@@ -30,13 +31,13 @@ from .mounts import labels
 from .networks import ATTACHMENT, OWN_CARDS, extra_hosts
 from .ports import exposed, ports
 from .scalars import (
+    address_or_empty,
     amount,
     duration,
     flag,
     host_name,
     host_path,
     integer,
-    parse_address,
     setting,
     size,
     stop_signal,
@@ -107,7 +108,7 @@ def _volumes_from(node: Node) -> Node:
 
 
 def _dependency(node: Node) -> Node:
-    conditions = ("service_started", "service_healthy", "service_completed_successfully")
+    conditions = get_args(Condition)
     return record({"condition": choice(*conditions), "required": flag, "restart": flag})(node)
 
 
@@ -175,7 +176,7 @@ HONOURED: dict[str, Form] = {
     "network_mode": only(("", "none", "bridge"), f"{OWN_VM}. Use `networks` and `ports`"),
     "ports": ports,
     "extra_hosts": extra_hosts,
-    "dns": listed(scalar(lambda word: word and parse_address(word)), may_be_single=True),
+    "dns": listed(address_or_empty, may_be_single=True),
     "dns_search": listed(matching(r"[\w.-]{0,253}", "a domain"), may_be_single=True),
     "dns_opt": listed(matching(r"[\w-]+(:[0-9]+)?", "an option of resolv.conf")),
     "sysctls": _sysctls,
