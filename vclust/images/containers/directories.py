@@ -30,7 +30,7 @@ def read_directory(root: Root, top: str) -> None:
     found, prefix = list(walk(top)), os.fsencode(top)
     sizes = {(it.st_dev, it.st_ino): it.st_size for _, it in found if stat.S_ISREG(it.st_mode)}
     root.budget.meter.begin("reading", sum(sizes.values()))
-    root.restyle(root.top, _node(root, prefix + b"/.", os.stat(top)))
+    root.top.take_metadata(_node(root, prefix + b"/.", os.stat(top)))
     root.top.mode |= 0o555  # a temporary directory is closed to all others
     directories, linked = {b"": root.top}, dict[tuple[int, int], Node]()
     for path, status in found:

@@ -70,7 +70,7 @@ class TarReader:
         if not (names := split(path)):
             if not member.isdir():
                 raise refusal(path, "the root must be a directory")
-            root.restyle(root.top, self._node(member, path))
+            root.top.take_metadata(self._node(member, path))
             return
         (parents, parent), name = root.resolve(path, names[:-1]), names[-1]
         if self._is_layer and name.startswith(_WHITEOUT):

@@ -85,7 +85,7 @@ class Root:
         self._check_name(path, name)
         old = parent.entries.get(name)
         if old and old.children is not None and node.children is not None:
-            self.restyle(old, node)
+            old.take_metadata(node)
         else:
             parent.entries[name] = node
 
@@ -95,11 +95,6 @@ class Root:
         if node.children is not None or self._links[node] > MAX_LINKS:
             raise refusal(path, "that is a hard link to a directory, or one too many")
         self.add(path, parent, name, node)
-
-    @staticmethod
-    def restyle(old: Node, new: Node) -> None:
-        old.mode, old.uid, old.gid = new.mode, new.uid, new.gid
-        old.mtime, old.attributes = new.mtime, new.attributes
 
     def make_directories(self, path: bytes, names: list[bytes]) -> list[Node]:
         """The directories from the top down to those `names`, made if need be."""

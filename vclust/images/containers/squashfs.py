@@ -84,7 +84,7 @@ class SquashReader:
     def _read_tree(self, top: int) -> None:
         root, known = self._root, dict[int, Node]()
         node, listing = self._inode(b"/", top)
-        root.restyle(root.top, node)
+        root.top.take_metadata(node)
         if node.children is None:
             raise ValueError("its root is no directory")
         waiting = [(b"", root.top, listing)]

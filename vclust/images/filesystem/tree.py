@@ -33,6 +33,11 @@ class Node:
         assert self.children is not None
         return self.children
 
+    def take_metadata(self, other: "Node") -> None:
+        """Take the other's mode, owner, time and attributes, and keep its own content."""
+        self.mode, self.uid, self.gid = other.mode, other.uid, other.gid
+        self.mtime, self.attributes = other.mtime, other.attributes
+
     def make_directories(self, names: Sequence[bytes]) -> "Node":
         """The directory at that path below this one. What is in its way gets replaced."""
         node = self
