@@ -1,7 +1,6 @@
 """`doctor`."""
 
 import os
-import textwrap
 from collections.abc import Iterable
 
 import click
@@ -12,17 +11,16 @@ from ...model.findings import FAILURE, OK, Finding
 from ...model.text import printable
 from .. import options
 from ..output.messages import TerminalReporter
-from ..output.tables import print_json
+from ..output.tables import print_json, print_labelled
 from ..parsing import ForScheduler
-
-_MARGIN = " " * 22
 
 
 def _print(finding: Finding, hosts: str = "") -> None:
-    fix = f"\nFix: {finding.fix}" if finding.fix else ""
-    text = printable(hosts + finding.detail + fix, "\n")
     status = finding.status.upper() if finding.status == FAILURE else finding.status
-    click.echo(f"{status:9}{finding.check:13}{textwrap.indent(text, _MARGIN).lstrip()}")
+    label = f"{status:9}{finding.check:13}"
+    print_labelled(label, printable(hosts + finding.detail, "\n"))
+    for line in printable(finding.fix and f"Fix: {finding.fix}", "\n").splitlines():
+        click.echo(" " * len(label) + line)  # unbroken, as it may have a command to paste
 
 
 def _print_folded(findings: dict[str, list[Finding]]) -> None:

@@ -61,7 +61,8 @@ def forward(
         if as_json:
             print_json(used)
         else:
-            print_table([("LOCAL", "TO", "VM"), *((it.local, it.remote, it.vm) for it in used)])
+            rows = ((it.local, it.remote, it.vm) for it in used)
+            print_table([("LOCAL", "TO", "VM"), *rows], spare=["VM"])
         sys.stdout.flush()
         job = jobs.wait(job, None)
     reporter.notice(job.end_message)

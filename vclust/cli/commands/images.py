@@ -115,7 +115,8 @@ def listing(as_json: bool) -> None:
         print_json(images)
         return
     rows = [[it.name, it.revision, it.repository, *_sizes(it)] for it in images]
-    print_table([["NAME", "REVISION", "REPOSITORY", "SIZE", "STORED", "CREATED"], *rows])
+    titles = ["NAME", "REVISION", "REPOSITORY", "SIZE", "STORED", "CREATED"]
+    print_table([titles, *rows], spare=["SIZE", "CREATED", "REPOSITORY", "STORED"])
 
 
 @image.command()
@@ -139,7 +140,8 @@ def show(reference: str, as_json: bool) -> None:
     print_facts(shown)
     click.echo()
     rows = [[it.revision, it.layers, *_sizes(it), it.note] for it in facts.revisions]
-    print_table([["REVISION", "LAYERS", "SIZE", "STORED", "CREATED", "NOTE"], *rows])
+    titles = ["REVISION", "LAYERS", "SIZE", "STORED", "CREATED", "NOTE"]
+    print_table([titles, *rows], ["NOTE"], ["LAYERS", "SIZE", "STORED", "CREATED"])
 
 
 @image.command()

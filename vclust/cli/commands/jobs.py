@@ -54,7 +54,11 @@ def ps(everyone: bool, user: str | None, ended: bool, as_json: bool) -> None:
         columns["STATUS"] = lambda job: job.exit_status
     if any(map(_why_pending, jobs)):
         columns["REASON"] = _why_pending
-    print_table([list(columns), *([cell(job) for cell in columns.values()] for job in jobs)])
+    rows = ([cell(job) for cell in columns.values()] for job in jobs)
+    spare = ["USER", "HOST", "LIMIT", "DEFINITION", "TIME"]
+    if everyone:
+        spare.remove("USER")
+    print_table([list(columns), *rows], ["DEFINITION", "REASON"], spare)
 
 
 @click.command()
@@ -88,7 +92,8 @@ def show(word: str | None, as_json: bool) -> None:
         ]
         for vm in details["vms"]
     ]
-    print_table([[*map(str.upper, columns), "MEMORY", "ADDRESSES"], *rows])
+    titles = [*map(str.upper, columns), "MEMORY", "ADDRESSES"]
+    print_table([titles, *rows], spare=["CPUS", "MEMORY", "TEMPLATE", "HOST", "ADDRESSES"])
 
 
 @click.command()

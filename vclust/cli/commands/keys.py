@@ -12,7 +12,7 @@ from ...protocol.key_calls import MAX_VALUE_SIZE, KeyInfo
 from .. import options
 from ..job_selection import ready_job
 from ..output.messages import say
-from ..output.tables import brief, print_json, print_table
+from ..output.tables import print_json, print_table
 
 _timeout = options.timeout("Give up after this long, with status 124.")
 _if_revision = click.option(
@@ -106,8 +106,8 @@ def listing(prefix: str, as_json: bool) -> None:
     if as_json:
         print_json(list(map(_described, found)))
     else:
-        rows = ([it.key, it.revision, brief(it.value.decode(errors="replace"))] for it in found)
-        print_table([["KEY", "REVISION", "VALUE"], *rows])
+        rows = ([it.key, it.revision, it.value.decode(errors="replace")] for it in found)
+        print_table([["KEY", "REVISION", "VALUE"], *rows], ["VALUE"], ["REVISION"])
 
 
 @key.command()

@@ -128,7 +128,7 @@ def show(as_json: bool) -> None:
     for it in found:
         note = f" (overridden by {it.overridden_by})" if it.overridden_by else ""
         rows.append([it.id, it.description + note])
-    print_table(rows)
+    print_table(rows, ["FAULT"])
 
 
 @net.command()

@@ -24,7 +24,7 @@ from ..job_selection import chosen_job
 from ..options import surroundings, targets_option
 from ..output.log_files import print_bytes, print_text
 from ..output.messages import TerminalReporter, say
-from ..output.tables import brief, print_json, print_table
+from ..output.tables import print_json, print_table
 
 _tagged = click.option(
     "--tag", "tags", metavar="TAG", multiple=True, help="Only those with this tag. May be repeated."
@@ -101,7 +101,7 @@ def start(
 def _row(it: ServiceInfo) -> list[object]:
     seconds = (it.ended_at or time.time()) - it.started_at
     status = it.outcome if it.outcome == "lost" else it.status
-    tags, command = ",".join(it.tags) or None, brief(shlex.join(it.command))
+    tags, command = ",".join(it.tags) or None, shlex.join(it.command)
     state = f"{it.state} ({it.health})" if it.health else it.state
     return [it.name, it.vm, state, status, format_duration(seconds), tags, command]
 
@@ -122,7 +122,7 @@ def listing(
         print_json(found)
     else:
         head = ["NAME", "VM", "STATE", "STATUS", "TIME", "TAGS", "COMMAND"]
-        print_table([head, *map(_row, found)])
+        print_table([head, *map(_row, found)], ["TAGS", "COMMAND"], ["TAGS", "TIME", "COMMAND"])
 
 
 @service.command()

@@ -7,13 +7,13 @@ import click
 from ...client.templates import list_templates, show_template
 from .. import options
 from ..output.messages import say
-from ..output.tables import brief, print_json, print_table
+from ..output.tables import print_json, print_table
 
 _FAULTY = "(has a fault; see `template show`)"
 
 
-def _brief(value: object) -> str | None:
-    return None if value is None else brief(value if isinstance(value, str) else json.dumps(value))
+def _text(value: object) -> str | None:
+    return value if value is None or isinstance(value, str) else json.dumps(value)
 
 
 @click.group(no_args_is_help=False)
@@ -32,7 +32,8 @@ def listing(as_json: bool) -> None:
     rows = [
         [it.name, it.image, it.source, _FAULTY if it.problems else it.description] for it in found
     ]
-    print_table([["NAME", "IMAGE", "SOURCE", "DESCRIPTION"], *rows])
+    titles = ["NAME", "IMAGE", "SOURCE", "DESCRIPTION"]
+    print_table([titles, *rows], ["DESCRIPTION"], ["SOURCE", "IMAGE"])
 
 
 @template.command()
@@ -45,7 +46,7 @@ def show(name: str, as_json: bool) -> None:
         print_json(found)
         return
     values = found.values.items()
-    rows = [[key, _brief(it.value), it.template, it.source] for key, it in values]
-    print_table([["KEY", "VALUE", "FROM", "SOURCE"], *rows])
+    rows = [[key, _text(it.value), it.template, it.source] for key, it in values]
+    print_table([["KEY", "VALUE", "FROM", "SOURCE"], *rows], ["VALUE"], ["SOURCE", "FROM"])
     for problem in found.problems:
         say(problem)

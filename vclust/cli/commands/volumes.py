@@ -33,7 +33,8 @@ def listing(as_json: bool) -> None:
         [it.name, it.project, format_bytes(it.bytes), format_moment(it.created_at), it.used_by]
         for it in found
     ]
-    print_table([["NAME", "PROJECT", "STORED", "CREATED", "USED BY"], *rows])
+    titles = ["NAME", "PROJECT", "STORED", "CREATED", "USED BY"]
+    print_table([titles, *rows], spare=["CREATED", "PROJECT", "STORED"])
 
 
 @volume.command()

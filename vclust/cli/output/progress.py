@@ -10,6 +10,7 @@ from .widths import clipped, shortened, width_of
 FRAME_SECONDS = 0.25
 _SPINNER = "|/-\\"
 _BYTES_WINDOW_SECONDS = 20
+_STALL_SECONDS = 1  # after which no news means that nothing has been done
 _LEAST_SECONDS = 0.2  # for a rate
 _BAR, _LEAST_BAR, _LEAST_WHAT, _LEAST_DETAIL = 20, 5, 10, 8  # columns
 _RUNNER = "<=>"  # goes to and fro in the bar of work whose total is not known
@@ -23,11 +24,11 @@ class Pace:
     """
 
     def __init__(self, measure: Measure, now: float) -> None:
-        self.measure = measure
+        self.measure, self._noted_at = measure, now
         self._samples = deque([(now, measure.done)])
 
     def note(self, measure: Measure, now: float) -> None:
-        self.measure, samples = measure, self._samples
+        self.measure, self._noted_at, samples = measure, now, self._samples
         if measure.done < samples[0][1]:  # it has begun again
             samples.clear()
         if not samples or (measure.unit is Unit.BYTES and now >= samples[-1][0] + 1):
@@ -35,6 +36,8 @@ class Pace:
 
     def rate(self, now: float) -> float | None:
         """Units a second."""
+        if now < self._noted_at + _STALL_SECONDS:
+            now = self._noted_at
         while len(self._samples) > 1 and self._samples[1][0] <= now - _BYTES_WINDOW_SECONDS:
             self._samples.popleft()
         then, done = self._samples[0]

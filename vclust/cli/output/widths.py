@@ -37,6 +37,19 @@ def shortened(text: str, width: int) -> str:
     return clipped(clipped(text, width - len(_CUT)) + _CUT, width)
 
 
+def wrapped(text: str, width: int) -> list[str]:
+    """Break it at spaces. A word that is too long stays whole."""
+    first, *words = text.split(" ")
+    lines, used = [first], width_of(first)
+    for word in words:
+        if (used := used + 1 + width_of(word)) <= width:
+            lines[-1] += f" {word}"
+        elif word:
+            lines.append(word)
+            used = width_of(word)
+    return lines
+
+
 def _character_width(character: str) -> int:
     import unicodedata
 

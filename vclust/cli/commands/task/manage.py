@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import wraps
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import click
@@ -24,7 +24,7 @@ from ... import options
 from ...output.log_files import print_bytes
 from ...output.messages import say
 from ...output.tables import (
-    brief,
+    AT_ONCE,
     format_moment,
     print_facts,
     print_json,
@@ -74,6 +74,11 @@ def _result(task: TaskInfo) -> str | None:
     return f"status {task.status}" if task.outcome == "exited" else task.outcome
 
 
+def _reason(task: TaskInfo) -> str | None:
+    """Unless the result says it all."""
+    return None if task.outcome in ("exited", "signalled", "cancelled") else task.reason or None
+
+
 def _vms(task: TaskInfo) -> str | None:
     return fold([rank_of(vm) for vm in task.vms]) if task.vms else None
 
@@ -101,11 +106,21 @@ def listing(choice: Choice, log: str | None, as_json: bool) -> None:
     if as_json:
         print_json_list(found)
         return
-    rows = (
-        [it.id, it.name, it.state, _result(it), _vms(it), _elapsed(it), brief(_line(it))]
-        for it in found
-    )
-    print_table(chain([["ID", "NAME", "STATE", "RESULT", "VMS", "TIME", "COMMAND"]], rows))
+    columns: dict[str, Callable[[TaskInfo], object]] = {
+        "ID": lambda it: it.id,
+        "NAME": lambda it: it.name,
+        "STATE": lambda it: it.state,
+        "RESULT": _result,
+        "VMS": _vms,
+        "TIME": _elapsed,
+        "COMMAND": _line,
+    }
+    first = list(islice(found, AT_ONCE))
+    for title, cell in {"REASON": _reason}.items():
+        if len(first) == AT_ONCE or any(cell(it) is not None for it in first):
+            columns[title] = cell
+    rows = ([cell(it) for cell in columns.values()] for it in chain(first, found))
+    print_table(chain([list(columns)], rows), ["COMMAND", "REASON"], ["NAME", "VMS", "TIME"])
 
 
 @task.command()

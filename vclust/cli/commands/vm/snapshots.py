@@ -58,7 +58,7 @@ def listing(as_json: bool) -> None:
         print_json(found)
     else:
         rows = ([it.name, format_moment(it.taken_at), format_bytes(it.bytes)] for it in found)
-        print_table([["NAME", "TAKEN", "SIZE"], *rows])
+        print_table([["NAME", "TAKEN", "SIZE"], *rows], spare=["SIZE", "TAKEN"])
 
 
 @click.command()

@@ -12,13 +12,15 @@ from ....model.text import printable
 from ....model.units import parse_timeout
 from ... import options
 from ...job_selection import ready_job
+from ...output.columns import Columns, Priorities
 from ...output.messages import TerminalReporter
 from ...output.tables import print_json, print_table
+from ...output.widths import clipped
 
 _NAMES = ["VM", "TEMPLATE", "HOST", "STATE"]
 _FIGURES = ["CPU%", "MEMORY", "READ/s", "WRITE/s", "NET-IN/s", "NET-OUT/s"]
 _FIGURE_WIDTH = 5
-_SPARE_COLUMNS = "TEMPLATE", "HOST"  # a narrow terminal does without these
+_SPARE = "TEMPLATE", "HOST", "READ/s", "WRITE/s", "NET-IN/s", "NET-OUT/s"
 
 
 def _size(count: float | None) -> str:
@@ -31,22 +33,19 @@ def _size(count: float | None) -> str:
     return f"{count:.1f}T"
 
 
-def _columns(vms: Sequence[VmUsage]) -> dict[str, list[str]]:
-    """Each has its title first, and cells of one width."""
+def _rows(vms: Sequence[VmUsage]) -> list[list[str]]:
+    """The titles come first. Figures are aligned to the right."""
     rows = [_NAMES + _FIGURES]
     for it in vms:
         cpu = "-" if it.cpu_percent is None else f"{it.cpu_percent:.0f}"
         rates = it.disk_read_rate, it.disk_write_rate, it.net_receive_rate, it.net_send_rate
         words = map(printable, (it.name, it.template, it.host, it.state))
         rows.append([*words, cpu, *map(_size, (it.resident_bytes, *rates))])
-    columns = {}
-    for cells in zip(*rows, strict=True):
-        width = max(map(len, cells))
-        columns[cells[0]] = [
-            it.ljust(width) if cells[0] in _NAMES else it.rjust(max(width, _FIGURE_WIDTH))
-            for it in cells
-        ]
-    return columns
+    for at in range(len(_NAMES), len(rows[0])):
+        width = max(_FIGURE_WIDTH, *(len(row[at]) for row in rows))
+        for row in rows:
+            row[at] = row[at].rjust(width)
+    return rows
 
 
 def screenful(label: str, vms: Sequence[VmUsage], width: int, height: int) -> list[str]:
@@ -55,12 +54,9 @@ def screenful(label: str, vms: Sequence[VmUsage], width: int, height: int) -> li
     if len(vms) > room:
         vms = sorted(vms, key=lambda it: -(it.cpu_percent or 0))[:room]
         heading += f", of which the {room} busiest"
-    columns = _columns(vms)
-    for title in _SPARE_COLUMNS:
-        if sum(len(it[0]) + 2 for it in columns.values()) - 2 > width:
-            del columns[title]
-    lines = [f"{heading}. q quits", *map("  ".join, zip(*columns.values(), strict=True))]
-    return [line[:width] for line in lines[:height]]
+    rows = _rows(vms)
+    table = Columns(rows[0], Priorities(spare=_SPARE), width).lines(rows)
+    return [clipped(line, width) for line in [f"{heading}. q quits", *table][:height]]
 
 
 def _watch(usage: Usage, interval: float) -> None:
@@ -98,4 +94,4 @@ def top(interval: float | None, as_json: bool) -> None:
     elif sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
         _watch(usage, interval)
     else:
-        print_table(zip(*_columns(usage.measure(interval)).values(), strict=True))
+        print_table(_rows(usage.measure(interval)), spare=_SPARE)
