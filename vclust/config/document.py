@@ -111,10 +111,16 @@ class _Reader:
             raise UsageError("it takes one value, not a list or a mapping.")
         value: str = node.value
         for error in jsonschema.Draft202012Validator(schema).iter_errors(value):
-            if choices := [word for word in schema.get("enum", ()) if isinstance(word, str)]:
+            if choices := choices_in(schema.get("enum", ())):
                 raise UsageError(f"{quoted(value)} is unknown.", nearest(value[:80], choices))
             raise UsageError(f"{error.message[:200]}.")
         return self._read(field, value)
+
+
+def choices_in(enum: Iterable[object]) -> list[str]:
+    """The words to offer of a schema's choices, without the rarer spellings of yes and no."""
+    words = (it for it in enum if isinstance(it, str) and it.islower())
+    return [word for word in words if word not in ("y", "n", "on", "off")]
 
 
 def _suggestion(key: str, fields: Any) -> str:
@@ -131,6 +137,8 @@ def compose(path: Path, text: bytes) -> yaml.Node | None:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "It has no-break spaces; use plain ones." if "\xa0".encode() in text else ""
+        if error.problem_mark and "character '%'" in str(error.problem):
+            hint = 'Put quotes around a value that begins with %, as in "%{env:NAME}".'
         raise UsageError(f"{path}:{line}: this is not valid YAML: {error.problem}.", hint) from None
     except yaml.reader.ReaderError as error:
         raise UsageError(

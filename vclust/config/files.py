@@ -9,7 +9,7 @@ from ..model.errors import UsageError, os_errors_as
 
 SITE_DIR = Path("/etc/vclust")
 MAX_FILE_SIZE = 256 << 10
-TRUE = ("true", "True", "TRUE", "yes")
+TRUE = ("true", "True", "TRUE", "yes", "Yes", "YES", "y", "Y", "on", "On", "ON", "1")
 
 # A setting as it is written: values stay text, since YAML would read 010 as 8, and 1:30 as 90.
 Text = str | list[str]

@@ -11,14 +11,15 @@ from ..model.definition import NAME
 from ..model.errors import UsageError, nearest
 from ..model.text import printable, quoted
 from ..system.package import load_schema
-from .document import compose, line_of
+from .document import choices_in, compose, line_of
+from .files import TRUE
 from .strict import is_null
 from .templates import Definition, Value
 
 MAX_TEMPLATES = 1000  # in a file
 _MAX_NODES = 200_000  # aliases can multiply them
 _MAX_DEPTH = 5
-_TRUTHS = dict.fromkeys(("true", "yes", "on"), "yes") | dict.fromkeys(("false", "no", "off"), "no")
+_TRUTHS = dict.fromkeys(TRUE, "yes") | dict.fromkeys(("false", "no", "n", "off", "0"), "no")
 
 
 def parse_templates(path: Path, text: bytes) -> dict[str, Definition]:
@@ -136,7 +137,7 @@ class _Reader:
 def _explain(error: Any) -> tuple[str, str]:
     """A message and a hint for one of jsonschema's errors."""
     if error.validator == "enum":
-        words = [word for word in error.validator_value if isinstance(word, str) and word.islower()]
+        words = choices_in(error.validator_value)
         return f"{quoted(str(error.instance))} is unknown.", f"Choose from: {', '.join(words)}."
     if error.validator == "additionalProperties":
         known = error.schema["properties"]

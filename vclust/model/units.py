@@ -9,6 +9,8 @@ PortRange = tuple[int, int]  # the first and the last
 MAX_SECONDS = 3650 * 86400
 _MAX_OFFSET_YEARS = 50  # Linux takes no time before 1970
 _MEBIBYTES = {"K": 1 / 1024, "M": 1, "G": 1 << 10, "T": 1 << 20}
+_SIZE_UNIT = r"|[kmgt]i?b?|megs?|gigs?|(kilo|kibi|mega|mebi|giga|gibi|tera|tebi)bytes?"
+_TIME_UNIT = r"|[smhd]|(sec|second|min|minute|hour|day)s?"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -29,10 +31,12 @@ def parse_time_limit(text: str) -> int | None:
 
 
 def parse_timeout(text: str) -> float:
-    """Read a bare number, one with s, m, h or d, or a time with `:` or `-`, as seconds."""
+    """Read a bare number, one with a unit such as m, or a time with `:` or `-`, as seconds."""
     seconds: float = 0
-    if match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{0,9})?|\.[0-9]{1,9})([smhd]?)", text):
-        seconds = float(match[1]) * _SECONDS[match[2] or "s"]
+    if match := re.fullmatch(
+        rf"([0-9]{{1,9}}(?:\.[0-9]{{0,9}})?|\.[0-9]{{1,9}}) ?({_TIME_UNIT})", text
+    ):
+        seconds = float(match[1]) * _SECONDS[match[2][:1] or "s"]
     elif re.fullmatch(r"[0-9]+[-:][0-9:]+", text):
         seconds = parse_time_limit(text) or 0
     if not seconds:
@@ -72,12 +76,11 @@ def format_duration(seconds: float) -> str:
 
 
 def parse_size(text: str) -> int:
-    """Read a number with an optional K, M, G or T as mebibytes, rounded up."""
-    pattern = r"([0-9]{1,12}(?:\.[0-9]{1,9})?)(?:([KMGT])(?:I?B)?)?"
-    match = re.fullmatch(pattern, text, re.IGNORECASE | re.ASCII)
-    if not match:
+    """Read a size such as 512, 2G or 1.5 GiB as mebibytes, rounded up. All units are binary."""
+    match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})\s*([A-Za-z]*)", text.strip())
+    if not match or not re.fullmatch(_SIZE_UNIT, match[2].lower()):
         raise UsageError(f"{quoted(text)} is not a size.", "Write mebibytes, or 512M, 4G, 1T.")
-    return int(-(-float(match[1]) * _MEBIBYTES[(match[2] or "M").upper()] // 1))
+    return int(-(-float(match[1]) * _MEBIBYTES[match[2][:1].upper() or "M"] // 1))
 
 
 def format_size(mebibytes: float) -> str:

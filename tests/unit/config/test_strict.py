@@ -14,6 +14,7 @@ from vclust.system.package import shipped
 
 VALUES = ["", "~", "'~'", "7", "010", "yes", "x", "/p", "[]", "[x, 'y:2']", "[[x]]", "{}", "{a: b}"]
 VALUES += ["https", "munge", "slurm", "ethernet", "[private]", "[private, private]", "'", "\t"]
+VALUES += ["No", "ON"]
 
 
 @st.composite

@@ -155,3 +155,21 @@ def test_any_script_gets_an_interpreter_that_can_be_an_argument_or_is_refused(te
 )
 def test_only_an_abbreviation_of_a_schedulers_option_is_spelt_out(word, passed_on):
     assert parse_options([word])[0].words == [passed_on]
+
+
+@pytest.mark.parametrize(
+    "text", ["2 GB", "2GB", "2 g", "2Gi", "2\xa0GiB", " 2.0 G ", "2 gigabytes", "2048 MB", "2 Gigs"]
+)
+def test_a_size_may_be_written_as_people_do(text):
+    assert units.parse_size(text) == 2048
+
+
+@pytest.mark.parametrize("text", ["1,5 GB", "2 048", "2 B", "2 GBit", "G", "2 G B"])
+def test_an_unclear_size_is_refused(text):
+    with pytest.raises(UsageError, match="is not a size"):
+        units.parse_size(text)
+
+
+def test_a_timeouts_unit_may_be_a_word():
+    times = ("30 s", "2 min", "2 minutes", "1 hour", "1day")
+    assert [units.parse_timeout(text) for text in times] == [30, 120, 120, 3600, 86400]

@@ -10,7 +10,6 @@ from pathlib import Path
 import yaml
 
 from ...config.document import compose
-from ...config.files import TRUE
 from ...model.errors import UsageError
 from .seed import merged_user_data
 
@@ -60,7 +59,7 @@ class CloudSettings:
         )
 
     def _is_on(self, key: str) -> bool:
-        return self._settings.get(key, "").lower() in (*TRUE, "on")
+        return self._settings.get(key, "").lower() in ("true", "yes", "on")
 
     def _read_config(self, text: str) -> None:
         with suppress(UsageError):  # such as a Jinja template
