@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ..model.errors import UsageError
 from .document import parse_document
 from .files import SITE_DIR, read_text
 from .site_networks import RESOURCES_FILE, Network, Resources, read_resources
@@ -10,7 +11,18 @@ from .site_networks import RESOURCES_FILE, Network, Resources, read_resources
 
 def load_resources(resource_set: str | None, directory: Path = SITE_DIR) -> Resources:
     """What a set has. An empty name means the default set, if any; None, all networks."""
-    return read_resources(resource_set, parse_document, directory)
+    return read_resources(resource_set, _parse, directory)
+
+
+def _parse(path: Path, text: bytes, schema: str, *rest: Any) -> Any:
+    try:
+        return parse_document(path, text, schema, *rest)
+    except UsageError:
+        if schema == "networks":
+            from .pcocc_networks import refuse_if_pcoccs
+
+            refuse_if_pcoccs(path, text)
+        raise
 
 
 def load_networks(resource_set: str | None, directory: Path = SITE_DIR) -> list[Network]:
