@@ -55,7 +55,7 @@ def parse_mount(text: str) -> Mount:
     if not colon or not host or ":" in guest:
         raise UsageError(
             f"{quoted(text)} is not a mount.",
-            "Write HOST:GUEST or HOST:GUEST:ro, where GUEST is an absolute path without colons.",
+            "Write HOST[:GUEST][:ro], where GUEST is an absolute path without colons.",
         )
     return Mount(host, mount_point(guest), mode == "ro")
 
@@ -155,6 +155,7 @@ class Request(Struct, frozen=True):
     append: tuple[str, ...] = ()  # for each VM's kernel; one may hold several arguments
     gdb: bool = False
     on_panic: OnPanic = ""
+    user_data: str | None = None  # a file, in place of every template's
 
     def memory(self, template: Template) -> int:
         if self.memory_per_cpu and not template.is_fixed:

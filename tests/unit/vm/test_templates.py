@@ -205,3 +205,47 @@ def test_a_service_has_its_limits_as_its_size_and_no_nat_on_internal_networks_al
     sizes = [(request.cpus_of(it), request.memory(it)) for it in request.catalogue]
     assert sizes == [(2, 700), (1, 300)]
     assert [it.all(NatCard)[0].wanted for it in catalogue.specs(request).values()] == ["", "passt"]
+
+
+@pytest.mark.parametrize("no", ["No", "NO", "off", "n", "False", "0", "'no'"])
+def test_sizes_and_switches_may_be_written_as_people_do(load, no):
+    catalogue = load(f"t:\n  image: debian\n  memory: 2 GB\n  nat: {no}\n  warm: Y\n")
+    assert catalogue.size(Request("t")).templates()[0].memory == 2048
+    found = spec(catalogue, "t")
+    assert (found.all(NatCard)[0].wanted, found.warm) == ("", True)
+
+
+def test_paths_in_a_linked_file_start_beside_the_file_itself(load, tmp_path):
+    for directory in ("checkout", "vclust/templates.d"):
+        (tmp_path / directory).mkdir(parents=True)
+        (tmp_path / directory / "data.yaml.in").write_text(f"hostname: {directory}\n")
+    (tmp_path / "checkout/t.yaml").write_text("t: {image: debian, user-data: data.yaml.in}")
+    (tmp_path / "vclust/templates.d/t.yaml").symlink_to("../../checkout/t.yaml")
+    assert yaml.safe_load(spec(load(""), "t").user_data.content) == {"hostname": "checkout"}
+
+
+def test_placeholders_in_an_image_are_replaced(load, monkeypatch):
+    catalogue = load("t: {image: 'user:%{env:DISTRIBUTION}'}")
+    with pytest.raises(UsageError, match="t: image: it uses the variable 'DISTRIBUTION'"):
+        spec(catalogue, "t")
+    monkeypatch.setenv("DISTRIBUTION", "debian")
+    assert spec(catalogue, "t").boot == spec(catalogue, "debian").boot
+    with pytest.raises(UsageError, match="Put quotes around"):
+        load("t:\n  image: %{env:DISTRIBUTION}")
+
+
+def test_user_data_of_the_request_replaces_that_of_each_vm_with_cloud_init(load, tmp_path):
+    (path := tmp_path / "data").write_text("hostname: given\n")
+    catalogue = load("t: {image: debian, user-data: {hostname: own}}")
+    specs = catalogue.specs(catalogue.size(Request("t,debian,tiny", user_data=str(path))))
+    for name in ("t", "debian"):
+        assert yaml.safe_load(specs[name].user_data.content) == {"hostname": "given"}
+    with pytest.raises(UsageError, match="--user-data needs a VM with cloud-init"):
+        spec(catalogue, "tiny", user_data=str(path))
+    with pytest.raises(UsageError, match=r"^--user-data: cannot read"):
+        spec(catalogue, "t", user_data=f"{path}.none")
+
+
+def test_the_image_of_the_request_replaces_a_templates(load):
+    catalogue = load("t: {inherits: tiny, cpus: 2}")
+    assert spec(catalogue, "t", image="debian").boot == spec(catalogue, "debian").boot

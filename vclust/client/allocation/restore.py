@@ -30,9 +30,14 @@ _FIXED = {
     "cold": "--cold",
     "image": "--image",
     "disks": "--disk",
+    "user_data": "--user-data",
 }
 # They say where a job may run, and not where it happened to.
 _KEPT_OPTIONS = ("partition", "account", "qos", "constraint")
+
+
+def is_checkpoint(path: str) -> bool:
+    return os.path.isfile(os.path.join(path, store.MANIFEST))
 
 
 def restoring(

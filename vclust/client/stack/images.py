@@ -14,6 +14,7 @@ from ...model.request import is_reserved
 from ...model.service import parse_signal
 from ...model.stack.project import Project, StackService, VolumeMount
 from ...vm.templates.catalogue import Catalogue
+from ...vm.templates.values import expand
 from .. import image_names
 
 _SHELL = ("/bin/sh", "-c")
@@ -59,7 +60,7 @@ def _of_template(settings: Settings, name: str) -> Revision | None:
         raise UsageError("`host` is not a VM.", "A hostfs VM runs the host's programs too.")
     catalogue = Catalogue(settings)
     image = catalogue.templates.resolve(name).get("image")
-    return catalogue.images.for_template(image.value) if image and image.value else None
+    return catalogue.images.for_template(expand(image.value)) if image and image.value else None
 
 
 def _completed(service: StackService, config: ContainerConfig | None) -> StackService:

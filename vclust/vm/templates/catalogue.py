@@ -10,6 +10,7 @@ from ...model.errors import UsageError
 from ...model.report import blamed_on
 from ...model.request import MAX_CPUS, Request
 from ...model.stack.project import StackService
+from ..boot.cloud_init import CloudInitBoot
 from ..spec import VmSpec
 from . import services
 from .reader import TemplateReader
@@ -48,7 +49,14 @@ class Catalogue:
 
     def specs(self, request: Request) -> dict[str, VmSpec]:
         """The spec of each template. The files that vclust makes itself are still missing."""
-        return {it.name: self._spec(request, it) for it in request.catalogue if it.is_vm}
+        specs = {it.name: self._spec(request, it) for it in request.catalogue if it.is_vm}
+        takes_user_data = any(isinstance(it.boot, CloudInitBoot) for it in specs.values())
+        if request.user_data is not None and not takes_user_data:
+            raise UsageError(
+                f"--user-data needs a VM with cloud-init, and {request.definition} has none.",
+                "Use a cloud image; `vclust image import` takes one in.",
+            )
+        return specs
 
     def problems(self, name: str) -> list[UsageError]:
         """What would keep that template from being used on any backend, or inherited from."""

@@ -12,6 +12,7 @@ from ...config.templates import Value
 from ...images.repository import Images, Revision
 from ...model.definition import BUILT_IN, HOSTFS, Template
 from ...model.errors import UsageError
+from ...model.report import blamed_on
 from ...model.request import MAX_CPUS, Mount, Request, check_mounts, mount_point
 from ...model.stack.wiring import has_own_networks
 from ...model.units import parse_size
@@ -69,11 +70,12 @@ class TemplateReader(TemplateValues):
         if "image" not in values and name != "host":
             raise UsageError(f"the template {name} has no `image`, and inherits none.")
         with self.blaming("image"):
-            self._revision = images.for_template(self._get("image")) if name != "host" else None
+            image = expand(self._get("image", ""))
+            self._revision = images.for_template(image) if name != "host" else None
         self._images = images
         self._container = self._revision and self._revision.container
         self._has_disk = bool(self._revision and self._revision.layers and not self._container)
-        self._is_hostfs = not self._revision and self._get("image") == HOSTFS
+        self._is_hostfs = not self._revision and image == HOSTFS
 
     def template(self) -> Template:
         if self._name == "host":
@@ -225,8 +227,13 @@ class TemplateReader(TemplateValues):
                 option = "--mount" if shares else "--disk"
                 raise UsageError(f"{option} needs cloud-init, which {self._name} says it lacks.")
             return DiskBoot(*disk)
-        with self.blaming("user-data"):
-            user_data = self._user_data([share.mount for share in shares])
+        mounts = [share.mount for share in shares]
+        if request.user_data is not None:
+            with blamed_on("--user-data"):
+                user_data = read_user_data(os.path.expanduser(request.user_data), mounts)
+        else:
+            with self.blaming("user-data"):
+                user_data = self._user_data(mounts)
         return CloudInitBoot(*disk, user_data=user_data, instance_id=self._get("instance-id", ""))
 
     def _built_kernel(self, directory: str, disk_model: str) -> str:

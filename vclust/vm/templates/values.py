@@ -44,11 +44,13 @@ class TemplateValues:
         return self._get(key) == "yes" if key in self.values else default
 
     def _path(self, key: str, text: str) -> str:
-        """The path in a key's value. A relative one starts beside the template's file."""
+        """The path in a key's value. A relative one starts beside the file, not a link to it."""
         path = os.path.expanduser(expand(text))
         if path.startswith(CLUSTER_DIR):
             return path
-        return os.path.join(os.path.dirname(self.values[key].file), path)
+        if os.path.islink(file := self.values[key].file):
+            file = os.path.realpath(file)
+        return os.path.join(os.path.dirname(file), path)
 
     def _file(self, key: str) -> str:
         with self.blaming(key):
