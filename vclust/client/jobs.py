@@ -87,6 +87,10 @@ class Jobs:
         found = (job for m in self._managers.values() for job in m.survey(user, ended, reporter))
         return sorted(found, key=lambda job: job.order)
 
+    def unended(self, reporter: Reporter) -> list[Job]:
+        """All of this user's jobs, with each array as one. That of this process comes last."""
+        return sorted(self._wholes(self.listing(None, False, False, reporter)), key=self.is_within)
+
     def enclosing(self) -> Job | None:
         """The job that this process runs in, if that still lives."""
         inside = os.environ.get("VCLUST_JOB_ID")
@@ -99,6 +103,7 @@ class Jobs:
 
     def select(self, job_id: str | None = None, name: str | None = None) -> Job:
         """Find a job: by id, else by name, else the one that this process is in, else the only."""
+        word = job_id  # which may also be a name
         if job_id is None and name is None:
             job_id = os.environ.get("VCLUST_JOB_ID") or None
             if job_id is None and (job := self._schedulers_present()):
@@ -106,6 +111,8 @@ class Jobs:
         if job_id is not None:
             if job := self._find(job_id):
                 return job
+            if word and self._is_name(word):
+                return self.select(name=word)
             raise UsageError(
                 f"there is no job {quoted(job_id)}; an ended job is on record for "
                 f"{RETENTION_SECONDS // 86400} days.",
@@ -247,6 +254,11 @@ class Jobs:
         """Replace tasks, which have ids like 7_1, by their whole arrays."""
         found = {f"{job.backend}:{job.id.partition('_')[0]}": job for job in jobs}
         return [("_" in job.id and self._find(whole)) or job for whole, job in found.items()]
+
+    def _is_name(self, word: str) -> bool:
+        return any(job.name == word for job in self._live()) or any(
+            job.name == word for job in self.listing(None, False, True, Reporter())
+        )
 
     def _live(self) -> list[Job]:
         return [job for manager in self._managers.values() for job in manager.jobs()]
