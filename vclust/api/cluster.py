@@ -6,6 +6,7 @@ from typing import Self, Unpack
 
 from ..client.checkpoints import Checkpoints, Machines
 from ..client.console_logs import console_text, log_bytes
+from ..client.copy.fetches import Source
 from ..client.copy.transfer import Copier
 from ..client.forward.ports import ForwardedPort
 from ..client.jobs import Jobs
@@ -126,16 +127,21 @@ class Cluster(Controls):
     def copy_to(
         self, source: PathLike, target: PathLike, vms: Vms | None = None, *, user: str | None = None
     ) -> None:
-        """Copy a file or a tree of this host, as `cp -R` does; by default to every VM."""
+        """Copy a file, a tree or a pattern's matches from this host; by default to every VM."""
         ranks = self._ranks(vms)
         Copier(self._job, user, REPORTER).to_vms([text_of(source)], ranks, text_of(target))
 
     def copy_from(
-        self, source: PathLike, target: PathLike, vm: VmLike = 0, *, user: str | None = None
+        self, source: PathLike, target: PathLike, vm: Vms = 0, *, user: str | None = None
     ) -> None:
-        """Copy a file or a tree of one VM to this host."""
-        rank = one_rank(vm, self._job)
-        Copier(self._job, user, REPORTER).from_vm(rank, text_of(source), text_of(target))
+        """Copy a file, a tree or a pattern's matches to this host.
+
+        From a list of VMs, or a set of several, each gets its own directory in `target`.
+        """
+        ranks = self._ranks(vm)
+        is_apart = len(ranks) > 1 or not isinstance(vm, VmLike)
+        sources = [Source(rank, text_of(source), is_apart) for rank in ranks]
+        Copier(self._job, user, REPORTER).from_vms(sources, text_of(target))
 
     def forward(
         self,

@@ -101,3 +101,40 @@ def test_read_only_directories_and_ranks_that_share_the_target_are_no_obstacle(u
     for place in (user.home / "far").iterdir():
         found = sorted(str(path.relative_to(place)) for path in place.rglob("*"))
         assert found == ["d", "d/ro", "d/ro/f", "d/sub", "d/sub/f"]
+
+
+def test_the_matches_of_a_pattern_are_copied_either_way(rank):
+    for name in ("a.csv", "b c.csv", "-d.csv", ".e.csv", "f.txt", "g[1]"):
+        rank.write(f"near/{name}", name)
+    rank.sh(f"mkdir far/out back; vclust cp 'near/*' near/.e.csv {rank.far}out")
+    rank.sh(f"vclust cp '{rank.far}o?t/*.csv' '{rank.far}out/g[1]' back")
+    found = {path.name: path.read_text() for path in (rank.home / "back").iterdir()}
+    assert found == {name: name for name in ("a.csv", "b c.csv", "-d.csv", "g[1]")}
+    assert "vm0: nothing matches" in rank.sh(f"vclust cp '{rank.far}out/*.no' back", 125).err
+    assert "is not a directory" in rank.sh(f"vclust cp '{rank.far}out/*.csv' one", 2).err
+
+
+def test_each_of_several_vms_gets_a_directory_and_none_overwrites_anothers_file(vms):
+    job = vms.env["VCLUST_JOB_ID"] = vms.detach("--mount . tiny:2")
+    fill = "mkdir /out; hostname | tee /out/name.csv >/out/$(hostname).txt; ln -s ../trap /vm1"
+    vms.sh(f"vclust run -- sh -c '{fill}; test -d {vms.home}/.config'")
+    vms.sh("vclust cp 'vm[0-1]:/out' results/; vclust cp 'vm*:/out/*.csv' tables")
+    vms.python("import vclust; vclust.connect().copy_from('/out/*.txt', 'python', [0, 1])")
+    assert vms.lines("grep -r . results tables python") == sorted(
+        f"{top}/{vm}/{path}:{vm}"
+        for vm in ("vm0", "vm1")
+        for top, path in (
+            *(("results", f"out/{name}") for name in ("name.csv", f"{vm}.txt")),
+            ("tables", "name.csv"),
+            ("python", f"{vm}.txt"),
+        )
+    )
+    for sources in ("vm0:/out vm1:/out", "'vm0:/out/*' 'vm1:/out/*'"):
+        error = vms.sh(f"rm -rf both; mkdir both; vclust cp {sources} both", 125).err
+        assert "from 'vm0:/out/name.csv', with 'vm1:/out/name.csv'" in error
+        assert vms.sh("find both -name name.csv | xargs cat").out == "vm0\n"
+    # One VM's link has the name of another's directory.
+    vms.sh("mkdir trap linked; vclust cp 'vm0:/vm?' linked")
+    assert "cannot write" in vms.sh("vclust cp 'vm[0-1]:/out' linked", 125).err
+    assert (os.listdir(vms.home / "trap"), os.listdir(vms.home / "linked/vm0")) == ([], ["out"])
+    vms.sh(f"vclust cancel {job}")

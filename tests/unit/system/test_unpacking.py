@@ -39,7 +39,7 @@ def test_no_archive_touches_anything_outside_its_target(members):
         secret.write_text("mine")
         inner.mkdir()
         before = secret.stat()
-        with suppress(VclustError), Unpacker("top", str(inner), "copy") as unpacker:
+        with suppress(VclustError), Unpacker(str(inner), {"top": ["copy"]}) as unpacker:
             unpacker.unpack(stream, lambda _: None)
         assert secret.stat() == before
         assert {*Path(outer).iterdir(), *inner.iterdir()} <= {secret, inner, inner / "copy"}

@@ -1,6 +1,5 @@
 """`cp`, `nc` and `console`."""
 
-import os
 import re
 
 import click
@@ -15,9 +14,12 @@ from ..output.log_files import print_text
 from ..output.messages import TerminalReporter
 
 
-def _split(word: str) -> tuple[str | None, str]:
-    found = re.fullmatch(r"(vm[0-9\[][^/:]*):(.*)", word, re.DOTALL)
-    return (found[1], found[2]) if found else (None, word)
+def _split(words: tuple[str, ...]) -> list[tuple[str | None, str]]:
+    """Each word's VMs and path. Beside a `vmN:`, a word such as `a:b` is a file of this host."""
+    numbered = [re.fullmatch(r"(vm[0-9\[][^/:]*):(.*)", it, re.DOTALL) for it in words]
+    named = [re.fullmatch(r"([^/:]+):(.*)", it, re.DOTALL) for it in words]
+    pairs = zip(numbered if any(numbered) else named, words, strict=True)
+    return [(found[1], found[2]) if found else (None, word) for found, word in pairs]
 
 
 @click.command()
@@ -28,23 +30,26 @@ def _split(word: str) -> tuple[str | None, str]:
 def cp(words: tuple[str, ...], user: str | None) -> None:
     """Copy files and trees, as `cp -R` does. A path in a VM is VM:PATH.
 
+    A source may be a pattern. From a set of several VMs, each gets its own directory in TARGET.
+
     \b
       vclust cp src 'vm[0-3]:/opt'
       vclust cp vm0:/var/log logs
+      vclust cp 'vm[0-3]:/out/*.csv' results
     """
+    from ...client.copy.fetches import Source
     from ...client.copy.transfer import Copier
 
-    *sources, (vms, target) = map(_split, words)
+    *sources, (vms, target) = _split(words)
     if not sources or any((vm is None) == (vms is None) for vm, _ in sources):
         raise UsageError("give sources and a target, with VM: before one side, as in: src vm0:/opt")
-    if vms is None and len(sources) > 1 and not os.path.isdir(target):
-        raise UsageError(f"{target} is not a directory.")
     _, job = ready_job()
     copier = Copier(job, user, TerminalReporter())
     if vms:
         copier.to_vms([path for _, path in sources], parse_targets(vms, job), target)
-    for rank, path in [(parse_target(vm, job), path) for vm, path in sources if vm]:
-        copier.from_vm(rank, path, target)
+        return
+    sets = [(parse_targets(vm, job), path) for vm, path in sources if vm]
+    copier.from_vms([Source(it, path, len(some) > 1) for some, path in sets for it in some], target)
 
 
 @click.command()

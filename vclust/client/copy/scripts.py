@@ -102,15 +102,31 @@ else
 fi
 """
 
-# Arguments: the source, its directory, and its name there.
+# Arguments: a directory, and names in it that each begin with `./`.
 SEND = """
-[ -e "$1" ] || [ -L "$1" ] || { echo "there is no $1" >&2; exit 1; }
-cd "$2" || exit
+parent=${1%/}
+shift
+for name; do
+    path=$parent/${name#./}
+    [ -e "$path" ] || [ -L "$path" ] || { echo "there is no ${path%/.}" >&2; exit 1; }
+done
+cd "$parent/" || exit
 # The files of /proc, /sys, cgroups, debugfs and tracefs have no true size, which tar goes by.
-case $(stat -fc %t "./$3" 2>/dev/null) in 9fa0 | 62656572 | 63677270 | 27e0eb | 64626720 | 74726163)
-    stage "${TMPDIR:-/tmp}"
-    cp -R "./$3" "$work" && cd "$work" && tar -cf - "./$3"
-    exit
-esac
-exec tar -cf - "./$3"
+for kind in $(stat -fc %t "$@" 2>/dev/null); do
+    case $kind in 9fa0 | 62656572 | 63677270 | 27e0eb | 64626720 | 74726163)
+        stage "${TMPDIR:-/tmp}"
+        cp -R "$@" "$work" && cd "$work" && tar -cf - "$@"
+        exit
+    esac
+done
+exec tar -cf - "$@"
+"""
+
+# Arguments: a path, and a pattern for the case that no file has that path. Prints what there is.
+LIST = r"""
+IFS=
+if [ -e "$1" ] || [ -L "$1" ]; then printf '%s\0' "$1"; exit; fi
+for path in $2; do
+    if [ -e "$path" ] || [ -L "$path" ]; then printf '%s\0' "$path" || exit; fi
+done
 """

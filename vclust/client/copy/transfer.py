@@ -1,7 +1,7 @@
 """Copies trees between this host and VMs, as tar archives through the agent."""
 
+import glob
 import os
-import posixpath
 import socket
 import stat
 import tarfile
@@ -15,16 +15,20 @@ from ...guest.command import LOST, Command
 from ...guest.wire import CHUNK, Kind, Payload
 from ...jobs.record import Job
 from ...jobs.vm_sets import fold
-from ...model.errors import UsageError, VclustError
+from ...model.definition import vm_name
+from ...model.errors import UsageError, VclustError, os_errors_as
 from ...model.report import Reporter
-from ...model.text import printable
+from ...model.text import printable, quoted
 from ...protocol.streams import COPY_MARK
 from ..run.execution import Execution, with_caller
-from .scripts import PRELUDE, RECEIVE, SEND
+from .fetches import Fetch, Origins, Source, plan
+from .patterns import is_pattern, loosened, matches
+from .scripts import LIST, PRELUDE, RECEIVE, SEND
 from .unpacking import Unpacker
 
 _LAST_SECONDS = 5  # for a thread that has been cut off to remove its unfinished file
 _MAX_COMPLAINT = 2000
+_MAX_LISTING = 16 << 20  # bytes of one VM's candidates for a pattern
 _BROKEN_PIPE = 141  # this side has given up, and says why
 
 
@@ -37,9 +41,7 @@ class Copier:
         self._reporter = reporter
 
     def to_vms(self, sources: Sequence[str], ranks: Sequence[int], target: str) -> None:
-        for source in sources:
-            if not os.path.lexists(source):
-                raise UsageError(f"there is no {source}.")
+        sources = _on_this_host(sources)
         names = [_name(source) for source in sources]
         may_rename = len(names) == 1 and (not target.endswith("/") or os.path.isdir(sources[0]))
 
@@ -64,27 +66,62 @@ class Copier:
         with _beside(pack, "wb") as (end, packed):
             self._run(ranks, RECEIVE, arguments, end, None, packed)
 
-    def from_vm(self, rank: int, source: str, target: str) -> None:
-        source = _guarded(source)
-        parent, name = posixpath.split(source.rstrip("/"))
-        if name in ("", ".", ".."):
-            parent, name = source, "."
-        if os.path.isdir(target):
-            directory, new_name = target, name
-        else:
-            directory, new_name = os.path.split(target.rstrip("/"))
-            if not os.path.isdir(directory := directory or "."):
-                raise UsageError(f"there is no directory {directory}.")
-            if target.endswith("/"):
-                raise UsageError(f"there is no directory {target}.")
+    def from_vms(self, sources: Sequence[Source], target: str) -> None:
+        """A source that fails does not keep the others from being copied."""
+        faults: list[VclustError] = []
+        found: list[Source] = []
+        for source in sources:
+            with _collected(faults):
+                found += (source._replace(path=path) for path in self._matches(source))
+        if any(source.is_apart for source in found):
+            _make_directory(target)
+        directory, fetches = plan(found, target) if found else (target, [])
+        # Remembering every file costs memory, so it is only done where two could meet.
+        can_meet = len(fetches) > max(1, len({it.rank for it in fetches if it.is_apart}))
+        origins = Origins(directory) if can_meet else None
+        for fetch in fetches:
+            with _collected(faults):
+                self._fetch(fetch, directory, origins)
+        if len(faults) > 1:
+            raise VclustError("\n".join(map(str, faults)))
+        if faults:
+            raise faults[0]
+
+    def _matches(self, source: Source) -> list[str]:
+        if not is_pattern(pattern := _guarded(source.path)):
+            return [pattern]
+        name, listing = vm_name(source.rank), bytearray()
+
+        def take(stream: IO[bytes]) -> None:
+            listing.extend(stream.read(_MAX_LISTING + 1))
+            if len(listing) > _MAX_LISTING:
+                raise VclustError(
+                    f"{name}: too many files might match {quoted(source.path)}.",
+                    "Copy their directory.",
+                )
+
+        with _beside(take, "rb") as (end, taken):
+            self._run([source.rank], LIST, (pattern, loosened(pattern)), None, end, taken)
+        if not (found := matches(pattern, os.fsdecode(bytes(listing)).split("\0"))):
+            raise VclustError(f"{name}: nothing matches {quoted(source.path)}.")
+        return found
+
+    def _fetch(self, fetch: Fetch, directory: str, origins: Origins | None) -> None:
+        def on_file(steps: Sequence[str], name: str) -> None:
+            if origins:
+                origins.claim(fetch, steps, name)
 
         def take(stream: IO[bytes]) -> None:
             unpacker.unpack(stream, self._reporter.notice)
             while stream.read(1 << 16):
                 pass
 
-        with Unpacker(name, directory, new_name) as unpacker, _beside(take, "rb") as (end, taken):
-            self._run([rank], SEND, (source, parent or "/", name), None, end, taken)
+        if fetch.is_apart:
+            _make_directory(os.path.join(directory, vm_name(fetch.rank)))
+        arguments = fetch.parent, *(f"./{name}" for name in fetch.places)
+        unpacker = Unpacker(directory, fetch.places, on_file)
+        with unpacker, _beside(take, "rb") as (end, taken):
+            self._run([fetch.rank], SEND, arguments, None, end, taken)
 
     def _run(
         self,
@@ -127,6 +164,34 @@ class Copier:
             raise VclustError("\n".join(f"{fold(some)}: {text}" for text, some in faults.items()))
         if any(result.status for result in results.values()):
             raise VclustError(f"{fold(list(ranks))}: the copy was cut short.")
+
+
+def _on_this_host(sources: Sequence[str]) -> list[str]:
+    """The files that the sources name, or else match."""
+    found: list[str] = []
+    for source in sources:
+        if not (paths := [source] if os.path.lexists(source) else sorted(glob.glob(source))):
+            raise UsageError(f"there is no {source}.")
+        found += paths
+    files: dict[str, str] = {}
+    for path in (it for it in found if not os.path.isdir(it)):
+        if os.path.abspath(first := files.setdefault(_name(path), path)) != os.path.abspath(path):
+            raise UsageError(f"{quoted(path)} would take the place of {quoted(first)}.")
+    return found
+
+
+def _make_directory(path: str) -> None:
+    with os_errors_as(UsageError, f"cannot make the directory {path}"):
+        if not os.path.isdir(path):
+            os.mkdir(path)
+
+
+@contextmanager
+def _collected(faults: list[VclustError]) -> Iterator[None]:
+    try:
+        yield
+    except VclustError as error:
+        faults.append(error)
 
 
 def _name(source: str) -> str:

@@ -4,7 +4,7 @@ import os
 import shutil
 import stat
 import tarfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import IO, Self
 
@@ -32,16 +32,24 @@ class _Archive(tarfile.TarFile):
 
 
 class Unpacker:
-    """Unpacks an archive's tree `name` as `new_name` in `directory`. Either name may be `.`.
+    """Unpacks the trees of an archive in `directory`, each at the steps that `places` has for it.
+
+    The name `.` stands for the whole archive. `on_file` hears of each file before it is written,
+    with its steps and its path in the archive, and may refuse it.
 
     Files that were there are replaced only if the block ends well: a tar that cannot read a file
     sends zeros for it, and says so only with its status.
     """
 
-    def __init__(self, name: str, directory: str, new_name: str) -> None:
-        self._name = name
+    def __init__(
+        self,
+        directory: str,
+        places: Mapping[str, Sequence[str]],
+        on_file: Callable[[Sequence[str], str], None] = lambda *_: None,
+    ) -> None:
         self._directory = directory
-        self._new_name = new_name
+        self._places = places
+        self._on_file = on_file
         self._waiting: dict[tuple[str, ...], str] = {}  # the present name of each replacement
 
     def __enter__(self) -> Self:
@@ -64,6 +72,8 @@ class Unpacker:
             while entry := archive.next():
                 archive.members.clear()
                 steps = self._place(entry.name)
+                if not entry.isdir():
+                    self._on_file(steps, entry.name)
                 _finish(self._directory, unfinished, steps)
                 with _parent(self._directory, steps) as parent:
                     present = _kind(steps[-1], parent)
@@ -83,9 +93,10 @@ class Unpacker:
 
     def _place(self, path: str) -> list[str]:
         steps = [step for step in path.split("/") if step not in ("", ".")]
-        if ".." in steps or (self._name != "." and steps[:1] != [self._name]):
+        name, *inner = [".", *steps] if "." in self._places or not steps else steps
+        if ".." in steps or name not in self._places:
             raise VclustError(f"the VM sent {quoted(path)}, which was not asked for.")
-        return [self._new_name, *steps[self._name != "." :]]
+        return [*self._places[name], *inner]
 
     def _is_stream(self, steps: list[str], present: int) -> bool:
         """Whether the target is a device or a pipe. Only the system's links lead to one."""
