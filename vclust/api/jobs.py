@@ -101,6 +101,11 @@ class Jobs:
         jobs, found = _find(job)
         jobs.cancel([found], force)
 
+    def cancel_all(self, *, force: bool = False) -> None:
+        """End all of your jobs, pending ones too."""
+        jobs = client.Jobs()
+        jobs.cancel(jobs.unended(REPORTER), force)
+
     def events(self, job: JobLike) -> str:
         """The job's log of events, with which `vclust logs` begins."""
         jobs, found = _find(job)

@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
+from ..client.allocation.mounts import mount_of
 from ..model.errors import UsageError
-from ..model.request import PANIC_ACTIONS, ComposeFiles, Request, parse_disk, parse_mount
+from ..model.request import PANIC_ACTIONS, ComposeFiles, Request, parse_disk
 from ..model.units import parse_numbers, parse_size, parse_time_limit, parse_timeout
 from ..system import codec
 from .arguments import PathLike, keywords, optional_text, several, text_of
@@ -33,6 +34,7 @@ class ClusterOptions(JobOptions, total=False):
     mounts: str | Iterable[str]
     disks: str | Iterable[str]
     image: PathLike | None
+    user_data: PathLike | None
     kernel: PathLike | None
     append: str | Iterable[str]
     gdb: bool
@@ -90,10 +92,11 @@ def request_of(
     asked: dict[str, Any] = {
         "cpus": given.get("cpus"),
         "memory_per_cpu": None if memory is None else parse_size(str(memory)),
-        "mounts": tuple(map(parse_mount, several(given.get("mounts", ())))) or None,
+        "mounts": tuple(map(mount_of, several(given.get("mounts", ())))) or None,
         "disks": tuple(map(parse_disk, several(given.get("disks", ())))) or None,
         "image": image,
         "compose": compose,
+        "user_data": optional_text(given.get("user_data")),
         "kernel": optional_text(given.get("kernel")),
         "append": tuple(several(given.get("append") or ())) or None,
         "gdb": bool(given.get("gdb")) or None,

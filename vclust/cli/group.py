@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import click
 
 from .. import __version__
-from ..model.errors import UsageError, nearest
-from ..model.text import quoted
+from ..model.errors import UsageError
 from . import options
+from .other_names import no_such_command
 from .parsing import ForProgram
 
 if TYPE_CHECKING:
@@ -17,42 +17,56 @@ if TYPE_CHECKING:
 
 COMPLETION_VARIABLE = "_VCLUST_COMPLETE"  # the scripts of `completion` set it
 # The module and the summary of each command, so that --help imports none of them.
-COMMANDS = {
-    "alloc": ("allocate", "Start a cluster, and run a command or a shell beside it."),
-    "batch": ("allocate", "Start a cluster in the background, with output to a file."),
-    "run": ("run", "Run a command in the VMs."),
-    "ps": ("jobs", "List your jobs."),
-    "show": ("jobs", "Describe a job and its VMs."),
-    "wait": ("jobs", "Wait for a job to end, and exit with its status."),
-    "cancel": ("jobs", "End jobs, and release all that they hold."),
-    "logs": ("logs", "Print or follow a job's events, consoles, services and output."),
-    "ssh": ("ssh", "Log in to a VM, or run a command there, through ssh."),
-    "scp": ("ssh", "Copy files through ssh."),
-    "cp": ("access", "Copy files and trees to or from VMs, with no sshd."),
-    "nc": ("access", "Connect stdin and stdout to a port of a VM."),
-    "forward": ("forward", "Bring ports of VMs to this host, with no sshd."),
-    "console": ("access", "Join a VM's serial console, or print its log."),
-    "reset": ("checkpoints", "Reset VMs, as their reset button would."),
-    "save": ("checkpoints", "Save a VM's disk as an image."),
-    "ckpt": ("checkpoints", "Save a whole cluster, memory included, as a checkpoint."),
-    "net": ("net", "Partition, delay, drop, throttle and capture the VMs' traffic."),
-    "vm": ("vm.power", "Kill, start and pause VMs, skew their clocks, and look inside."),
-    "snapshot": ("vm.snapshots", "Record a whole cluster, to rewind to."),
-    "rewind": ("vm.snapshots", "Take the whole cluster back to a snapshot."),
-    "top": ("vm.top", "Show what each VM uses."),
-    "template": ("templates", "List and describe templates."),
-    "image": ("images", "Import, list, export, resize and delete images."),
-    "volume": ("volumes", "List and delete the named volumes of Compose files."),
-    "task": ("task.manage", "Queue commands in a cluster, and follow them."),
-    "service": ("services", "Start, list and stop long-running commands."),
-    "attach": ("services", "Join a service or a running task."),
-    "key": ("keys", "Share keys among a job's scripts, and meet at barriers."),
-    "doctor": ("doctor", "Check this host or the compute nodes, and say what to fix."),
-    "gc": ("gc", "Clear what crashes have left, and trim the caches."),
-    "admin": ("admin", "Set up a site, as root."),
-    "completion": ("reference", "Print a script for a shell's completion."),
-    "manpages": ("reference", "Write the man pages."),
+_SECTIONS = {
+    "Common commands": {
+        "alloc": ("allocate", "Start a cluster, and run a command or a shell beside it."),
+        "run": ("run", "Run a command in the VMs."),
+        "batch": ("allocate", "Start a cluster in the background, with output to a file."),
+        "ps": ("jobs", "List your jobs."),
+        "show": ("jobs", "Describe a job and its VMs."),
+        "logs": ("logs", "Print or follow a job's events, consoles, services and output."),
+        "cp": ("access", "Copy files and trees to or from VMs, with no sshd."),
+        "ssh": ("ssh", "Log in to a VM, or run a command there, through ssh."),
+        "wait": ("jobs", "Wait for a job to end, and exit with its status."),
+        "cancel": ("jobs", "End jobs, and release all that they hold."),
+    },
+    "Images and storage": {
+        "image": ("images", "Import, list, export, resize and delete images."),
+        "template": ("templates", "List and describe templates."),
+        "volume": ("volumes", "List and delete the named volumes of Compose files."),
+        "save": ("checkpoints", "Save a VM's disk as an image."),
+        "ckpt": ("checkpoints", "Save a whole cluster, memory included, as a checkpoint."),
+    },
+    "Work in a cluster": {
+        "task": ("task.manage", "Queue commands in a cluster, and follow them."),
+        "service": ("services", "Start, list and stop long-running commands."),
+        "attach": ("services", "Join a service or a running task."),
+        "key": ("keys", "Share keys among a job's scripts, and meet at barriers."),
+    },
+    "Other ways into a VM": {
+        "forward": ("forward", "Bring ports of VMs to this host, with no sshd."),
+        "console": ("access", "Join a VM's serial console, or print its log."),
+        "nc": ("access", "Connect stdin and stdout to a port of a VM."),
+        "scp": ("ssh", "Copy files through ssh."),
+    },
+    "Watching and breaking a cluster": {
+        "top": ("vm.top", "Show what each VM uses."),
+        "net": ("net", "Partition, delay, drop, throttle and capture the VMs' traffic."),
+        "vm": ("vm.power", "Kill, start and pause VMs, skew their clocks, and look inside."),
+        "reset": ("checkpoints", "Reset VMs, as their reset button would."),
+        "snapshot": ("vm.snapshots", "Record a whole cluster, to rewind to."),
+        "rewind": ("vm.snapshots", "Take the whole cluster back to a snapshot."),
+    },
+    "Set-up and upkeep": {
+        "doctor": ("doctor", "Check this host or the compute nodes, and say what to fix."),
+        "gc": ("gc", "Clear what crashes have left, and trim the caches."),
+        "admin": ("admin", "Set up a site, as root."),
+        "completion": ("reference", "Print a script for a shell's completion."),
+        "manpages": ("reference", "Write the man pages."),
+        "help": ("reference", "Describe a command."),
+    },
 }
+COMMANDS = {name: entry for section in _SECTIONS.values() for name, entry in section.items()}
 
 
 def _finish(command: click.Command, is_completing: bool) -> None:
@@ -75,13 +89,24 @@ class _Commands(click.Group):
         if cmd_name not in COMMANDS:
             if ctx.resilient_parsing:
                 return None
-            raise UsageError(
-                f"there is no command {quoted(cmd_name)}.", nearest(cmd_name, COMMANDS)
-            )
+            raise no_such_command("", cmd_name, COMMANDS)
         module = importlib.import_module(f"{__package__}.commands.{COMMANDS[cmd_name][0]}")
         command: click.Command = getattr(module, cmd_name)
         _finish(command, ctx.resilient_parsing)
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        """A family that is typed bare, or with `help`, gives its help."""
+        name, command, rest = super().resolve_command(ctx, args)
+        if not isinstance(command, click.Group) or ctx.resilient_parsing:
+            return name, command, rest
+        if not rest or rest[0] == "help":
+            return "help", self.get_command(ctx, "help"), [args[0], *rest[1:]]
+        if rest[0] not in command.commands and not rest[0].startswith("-"):
+            raise no_such_command(args[0], rest[0], command.commands)
+        return name, command, rest
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
         from click.shell_completion import CompletionItem
@@ -91,8 +116,10 @@ class _Commands(click.Group):
         return commands + click.Command.shell_complete(self, ctx, incomplete)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
+        width = max(map(len, COMMANDS))
+        for title, section in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(it.ljust(width), text) for it, (_, text) in section.items()])
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -43,9 +43,9 @@ def group(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 
 
 def _mount(text: str) -> object:
-    from ..model.request import parse_mount
+    from ..client.allocation.mounts import mount_of
 
-    return parse_mount(text)
+    return mount_of(text)
 
 
 def _disk(text: str) -> object:
@@ -129,7 +129,9 @@ _choosing = partial(
     click.option, expose_value=False, callback=_note_choice, shell_complete=complete_job
 )
 selection = group(
-    _choosing("-j", "--job", "--jobid", "job_id", metavar="ID", help="The job with this id."),
+    _choosing(
+        "-j", "--job", "--jobid", "job_id", metavar="JOB", help="The job with this id or name."
+    ),
     _choosing("-J", "--job-name", "job_name", metavar="NAME", help="The job with this name."),
 )
 new_name = click.option("-J", "--job-name", "name", metavar="NAME", help="Name the job.")
@@ -201,10 +203,10 @@ allocation = group(
     click.option(
         "--mount",
         "mounts",
-        metavar="HOST:GUEST[:ro]",
+        metavar="HOST[:GUEST][:ro]",
         multiple=True,
         callback=parsed(_mount),
-        help="Share a directory with every VM. May be repeated.",
+        help="Share a directory with every VM, by default at the same path. May be repeated.",
     ),
     click.option(
         "--disk",
@@ -213,6 +215,9 @@ allocation = group(
         multiple=True,
         callback=parsed(_disk),
         help="Give every VM a blank disk, for the life of the job. May be repeated.",
+    ),
+    click.option(
+        "--user-data", metavar="FILE", help="Give cloud-init this, in place of the templates'."
     ),
     click.option(
         "--kernel",

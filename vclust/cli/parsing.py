@@ -1,11 +1,13 @@
 """Commands that tell their own options from the words that they pass on."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import click
 
-from ..model.errors import closest
-from ..model.scheduler_options import UnknownOption
+from ..model.errors import UsageError
+from ..model.scheduler_options import KNOWN_NAMES, UnknownOption, parse_options
+from .definitions import BadDefinition
 
 _IN_ITS_PLACE = ("-r", "--restore", "-f", "--file")  # of a definition
 
@@ -31,7 +33,7 @@ class ForScheduler(_Passing):
         rest = super().parse_args(ctx, own)
         ctx.params["scheduler_args"] = tuple(foreign)
         if foreign and ctx.params.get("new", "") is None and ctx.params["image"] is None:
-            raise self._unknown(ctx, foreign[0])
+            raise self._without_new(ctx, foreign[0])
         # A command that began without `--` keeps any that it has.
         has_begun = not ctx.allow_interspersed_args and ctx.params.get("words")
         ctx.params["command"] = args[split if has_begun else split + 1 :]
@@ -41,13 +43,29 @@ class ForScheduler(_Passing):
         try:
             return super().invoke(ctx)
         except UnknownOption as error:
-            raise self._unknown(ctx, error.word) from None
+            close = _misspelt(error.name, self._own(ctx), KNOWN_NAMES if error.scheduler else ())
+            hint = f"Did you mean {close!r}?" if close else f"See `{ctx.command_path} --help`."
+            if close and not error.scheduler:
+                raise UsageError(f"No such option: {error.name}.", hint) from None
+            raise UsageError(error.message, hint if close else error.hint or hint) from None
+        except BadDefinition as error:  # a misspelt option may have taken it, or left its value
+            for word in ctx.params["scheduler_args"]:
+                if close := _misspelt(word, self._own(ctx)):
+                    hint = f"Did you mean {close!r} for {word.partition('=')[0]}?"
+                    raise UsageError(error.message, hint) from None
+            raise
 
-    def _unknown(self, ctx: click.Context, word: str) -> click.UsageError:
-        name = word.partition("=")[0] if word.startswith("--") else word[:2]
-        close = closest(name, self._own(ctx)) if name.startswith("--") else None
-        advice = f" Did you mean {close!r}?" if close else ""
-        return click.UsageError(f"No such option: {name}, without a scheduler.{advice}", ctx)
+    def _without_new(self, ctx: click.Context, word: str) -> UsageError:
+        """The error for a foreign option of a `run` in a job that exists."""
+        name = UnknownOption(word).name
+        if name.startswith("-") and parse_options([name])[0].name in KNOWN_NAMES:
+            return UsageError(
+                f"{name} needs --new: it asks the scheduler for a new cluster.",
+                "To choose among the VMs of a job, use -w, as in -w 'vm[0-1]'.",
+            )
+        close = _misspelt(name, self._own(ctx))
+        hint = f"Did you mean {close!r}?" if close else f"See `{ctx.command_path} --help`."
+        return UsageError(f"No such option: {name}.", hint)
 
     def _sort(
         self, ctx: click.Context, args: list[str], has_command: bool
@@ -81,7 +99,7 @@ class ForScheduler(_Passing):
 
 
 class ForProgram(_Passing):
-    """A command whose own options come first. All from the next word on is a program's."""
+    """A command whose own options come first. The rest, after a `--` if any, is a program's."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         known, count = self._own(ctx), 0
@@ -92,8 +110,20 @@ class ForProgram(_Passing):
                 break
             count += 1 + (known[name] and word == name)
         rest = super().parse_args(ctx, args[:count])
-        ctx.params["words"] = args[count:]
+        ctx.params["words"] = args[count + (args[count : count + 1] == ["--"]) :]
         return rest
+
+
+def _misspelt(word: str, own: Iterable[str], others: Iterable[str] = ()) -> str | None:
+    """The long option that `word` is likely to stand for, unless it is one of a scheduler's."""
+    from difflib import get_close_matches
+
+    if not word.startswith("--") or parse_options([word])[0].name in KNOWN_NAMES:
+        return None
+    name = word[2:].partition("=")[0].lower()
+    names = sorted({*(it[2:] for it in own if it.startswith("--")), *others})
+    longer = [it for it in names if it.startswith(name) and len(name) > 2]
+    return next((f"--{it}" for it in longer or get_close_matches(name, names, 1, 0.65)), None)
 
 
 def _lacks_value(word: str, known: dict[str, bool]) -> bool:

@@ -15,11 +15,11 @@ _ANSWER_SECONDS = 2
 
 
 def job_words(kind: str | None) -> list[str]:
-    """The words for jobs that have not ended: each `job_id`, each `job_name`, or else both."""
+    """The words for jobs that have not ended: their names, and but for `job_name` their ids."""
     with ignored(VclustError, OSError):
         jobs = [job for manager in backends_in_use(load_settings()) for job in manager.recorded()]
         ids = [job.id for job in jobs if kind != "job_name"]
-        return ids + [job.name for job in jobs if job.name and kind != "job_id"]
+        return ids + [job.name for job in jobs if job.name]
     return []
 
 
@@ -28,7 +28,7 @@ def meant_jobs(job_id: str | None, job_name: str | None) -> list[Job]:
     if job_id is None and job_name is None:
         job_id = os.environ.get("VCLUST_JOB_ID") or None
     jobs = (it for each in backends_in_use(load_settings()) for it in each.recorded())
-    return [it for it in jobs if job_id in (None, it.id) and job_name in (None, it.name)]
+    return [it for it in jobs if job_id in (None, it.id, it.name) and job_name in (None, it.name)]
 
 
 def vm_names(job_id: str | None, job_name: str | None) -> list[str]:
@@ -52,10 +52,10 @@ def snapshot_names(job_id: str | None, job_name: str | None) -> list[str]:
 
 
 def template_names() -> list[str]:
-    from ..vm.templates.catalogue import Catalogue
+    from . import templates
 
     with ignored(VclustError, OSError):
-        return Catalogue(load_settings()).templates.names()
+        return templates.template_names()
     return []
 
 

@@ -24,6 +24,10 @@ class TemplateDetails(Struct):
     problems: list[str]
 
 
+def template_names() -> list[str]:
+    return Catalogue(load_settings()).templates.names()
+
+
 def list_templates() -> list[TemplateDetails]:
     catalogue, found = Catalogue(load_settings()), []
     for name in catalogue.templates.names():

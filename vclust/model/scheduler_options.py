@@ -57,6 +57,15 @@ _FLAGS = {
     *("no-requeue", "no-shell", "parsable", "propagate", "reboot", "requeue", "spread-job"),
     *("test-only", "use-min-nodes", "x11"),
 }
+# Those in common use. Slurm has more, and so have a site's plugins.
+KNOWN_NAMES = {
+    *_FLAGS,
+    *_WITH_VALUE.values(),
+    *("comment", "cpus-per-gpu", "deadline", "export", "gpus-per-node", "gpus-per-task", "gres"),
+    *("hint", "mail-type", "mail-user", "mem", "mem-per-gpu", "mincpus", "ntasks-per-node"),
+    *("open-mode", "profile", "reservation", "signal", "threads-per-core", "time-min", "tmp"),
+    *("vm", "wrap"),
+}
 
 
 class Option(NamedTuple):
@@ -140,8 +149,13 @@ def parse_directives(script: bytes) -> list[Option]:
 
 
 class UnknownOption(UsageError):
-    """It is not vclust's, and there is no scheduler to pass it to."""
+    """It is not vclust's, and either `scheduler` lacks it too, or there is none to pass it to."""
 
-    def __init__(self, word: str) -> None:
-        super().__init__(f"No such option: {word}")
-        self.word = word
+    def __init__(self, word: str, scheduler: str = "", hint: str = "") -> None:
+        self.name = word.partition("=")[0] if word.startswith("--") else word[:2]
+        self.scheduler = scheduler
+        if scheduler:
+            text = f"unrecognized option {self.name}: it is neither vclust's nor {scheduler}'s."
+        else:
+            text = f"No such option: {self.name}, without a scheduler."
+        super().__init__(text, hint)

@@ -265,3 +265,11 @@ def test_a_terminal_that_is_not_the_controlling_one_is_read(user):
     os.close(keyboard)
     os.close(terminal)
     assert output == b"typed\n"
+
+
+def test_only_in_tiny_is_a_missing_shell_or_library_explained(one):
+    one.write("needy", "#!/no/bash\n", 0o755)
+    one.sh("vclust cp needy vm0:copy")
+    for command in ("./copy", "env ./copy"):
+        error = one.sh(f"vclust run -- {command}", 127).err
+        assert ("hostfs" in error and "--image" in error) == (one.template == "tiny")

@@ -45,10 +45,8 @@ from vclust.system.resources import cgroup_headroom
         ("vclust run --mount .:/x -- true", "needs --new"),
         ("vclust run --new host --env UNSET -- true", "UNSET is not set"),
         ("vclust aloc", "Did you mean 'alloc'?"),
-        *(
-            (f"vclust {family}", f"Missing command. See `vclust {family} --help`.")
-            for family in ("admin", "image", "service", "task", "template")
-        ),
+        ("vclust alloc --detatch host", "No such option: --detatch. Did you mean '--detach'?"),
+        ("vclust alloc -N2 host", "No such option: -N, without a scheduler"),
     ],
 )
 def test_refusal(user, command, message):

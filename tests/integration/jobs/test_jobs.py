@@ -213,3 +213,22 @@ def test_the_leak_check_finds_processes_directories_and_keys(user):
     user.python("import socket; socket.socket(socket.AF_UNIX).bind('stray')")
     assert eventually(user.leftovers) == [f"socket {user.home}/stray"]
     (user.home / "stray").unlink()
+
+
+def test_j_takes_a_name_and_cancel_takes_all(user):
+    first, second = user.detach("-J web host"), user.detach("-J 2030 host")
+    ask = "-- printenv VCLUST_JOB_ID"
+    found = user.sh(f"vclust run -j web {ask}; vclust run -b -j 2030 {ask} | tail -1").out
+    assert found.split() == [first, second]
+    assert "no job 'nothing'" in user.sh("vclust key list -j nothing", 2).err
+    user.sh("VCLUST_JOB_ID=web vclust show", 2)
+    user.sh("vclust cancel --all")
+    assert [job["state"] for job in user.json("vclust ps --ended --json")] == ["cancelled"] * 2
+    assert "no job to cancel" in user.sh("vclust cancel --all").err
+    user.python("import vclust; jobs = vclust.Jobs(); jobs.start('host'); jobs.cancel_all()")
+    assert user.json("vclust ps --json") == []
+
+
+def test_alloc_runs_a_script_on_the_host_and_ends_with_it(user):
+    user.write("drive.sh", "vclust run -w vm1 -- printenv VCLUST_RANK\nexit 3\n")
+    assert user.sh("vclust alloc -E drive.sh host:2", 3).out == "1\n"

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import click
@@ -10,32 +11,12 @@ from ...model.errors import UsageError, VclustError, os_errors_as
 from ...model.request import DEFAULT_RESTARTS
 from ...model.units import parse_time_limit
 from .. import options
+from ..definitions import definition_of
 from ..output.failures import say_end
 from ..output.messages import TerminalReporter
 from ..parsing import ForScheduler
 
 _USAGE = "[OPTIONS] DEFINITION [-- COMMAND...]"
-
-
-def _definition(words: tuple[str, ...], given: dict[str, Any]) -> str:
-    if given["restore"] is not None or given["paths"]:
-        if words:
-            source = "a Compose file" if given["paths"] else "a checkpoint"
-            raise UsageError(f"{source} has its own definition.", f"Drop {words[0]}.")
-        return ""
-    if not words and given["image"] is not None:
-        return ""
-    if not words:
-        raise UsageError("say which VMs to start, as TEMPLATE[:COUNT],...", "For example: tiny:4")
-    if len(words) > 1 and {"-pe", "-l"} & set(given["scheduler_args"]):
-        raise UsageError("give qsub's own options with --native, as in --native '-pe mpi 4'.")
-    if len(words) > 1:
-        raise UsageError(
-            f"expected one definition, and got {len(words)} words.",
-            f"Join templates with commas, and put -- before a command: {words[0]} -- "
-            f"{' '.join(words[1:])}",
-        )
-    return words[0]
 
 
 def _time(name: str, summary: str) -> Callable[[options.F], options.F]:
@@ -53,12 +34,24 @@ def _print_id(job_id: str) -> None:
 @click.option(
     "-d", "--detach", is_flag=True, help="Print the job's id once it is ready, and return."
 )
+@click.option(
+    "-E",
+    "--host-script",
+    "--alloc-script",
+    metavar="FILE",
+    help="Run this script on this host, in place of a COMMAND.",
+)
 @options.new_name
 @options.restore
 @options.compose
 @options.allocation
 def alloc(
-    words: tuple[str, ...], command: list[str], detach: bool, name: str | None, **rest: Any
+    words: tuple[str, ...],
+    command: list[str],
+    detach: bool,
+    host_script: str | None,
+    name: str | None,
+    **rest: Any,
 ) -> int:
     """Start a cluster, and run COMMAND or a shell on this host with the cluster as its target.
 
@@ -70,12 +63,12 @@ def alloc(
     With -f, each service is a VM. The cluster is ready when they are healthy, and their ports are
     forwarded to this host.
     """
-    request = options.make_request(_definition(words, rest), name, rest)
+    request = options.make_request(definition_of("alloc", words, rest), name, rest)
     reporter = TerminalReporter()
     if detach:
         from ...client.allocation.detached import allocate_detached
 
-        if command:
+        if command or host_script is not None:
             raise UsageError(
                 "--detach takes no command.", "Run one in the background with `batch`."
             )
@@ -83,8 +76,15 @@ def alloc(
         return 0
     from ...client.allocation.attached import allocate
 
-    has_shell = not rest["exit_code_from"]
-    with allocate(request, reporter, command if command or has_shell else None, True) as launcher:
+    with ExitStack() as stack:
+        if host_script is not None:
+            from ...client.allocation.batch_scripts import command_for
+
+            if command:
+                raise UsageError("give a COMMAND or -E FILE, not both.")
+            command = stack.enter_context(command_for(host_script))
+        work = command if command or not rest["exit_code_from"] else None
+        launcher = stack.enter_context(allocate(request, reporter, work, True))
         launcher.released.wait()
     if (job := launcher.job).reason:
         say_end(job)
@@ -148,7 +148,7 @@ def batch(
     from ...client.allocation.batch_scripts import Batch
     from ...client.allocation.detached import submit
 
-    request = options.make_request(_definition(words, rest), name, rest)
+    request = options.make_request(definition_of("batch", words, rest), name, rest)
     work = Batch(command, host_script, guest_script, output, error)
     job = submit(request, work, TerminalReporter())
     _print_id(job.id)

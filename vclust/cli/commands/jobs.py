@@ -7,6 +7,7 @@ import click
 
 from ...client.jobs import Jobs, summary
 from ...jobs.record import Job
+from ...model.errors import UsageError
 from ...model.states import State
 from ...model.units import format_duration, format_size
 from .. import options
@@ -123,12 +124,18 @@ def await_end(jobs: Jobs, job: Job, timeout: float | None = None, as_json: bool 
 @click.command()
 @click.argument("words", nargs=-1, metavar="[JOB]...", shell_complete=options.complete_job)
 @options.selection
+@click.option("-a", "--all", "every", is_flag=True, help="All of your jobs, pending ones too.")
 @click.option(
     "--force", is_flag=True, help="Release a stale job whose host cannot say that it is gone."
 )
-def cancel(words: tuple[str, ...], force: bool) -> None:
+def cancel(words: tuple[str, ...], every: bool, force: bool) -> None:
     """End jobs, and return when all that they held is released."""
-    chosen = [chosen_job(word)[1] for word in words or [None]]
+    if every and (words or options.job_choice() != (None, None)):
+        raise UsageError("--all means every job of yours.", "Give it, or name jobs.")
+    if not every:
+        chosen = [chosen_job(word)[1] for word in words or [None]]
+    elif not (chosen := Jobs().unended(TerminalReporter())):
+        say("you have no job to cancel.")
     for job in chosen:
         if job.state.ended:
             say(f"job {job.label} had already ended.")

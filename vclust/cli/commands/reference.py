@@ -1,4 +1,4 @@
-"""`completion` and `manpages`, which describe the parser to other programs."""
+"""`help`, `completion` and `manpages`, which describe the parser."""
 
 import inspect
 import os
@@ -10,7 +10,10 @@ import click
 from click.shell_completion import get_completion_class
 
 from ... import __version__
+from ...model.errors import UsageError
+from ...system.debug_log import ignored
 from ..group import COMPLETION_VARIABLE, vclust
+from ..other_names import no_such_command
 
 
 def pages(context: click.Context | None = None) -> Iterator[click.Context]:
@@ -23,6 +26,32 @@ def pages(context: click.Context | None = None) -> Iterator[click.Context]:
         for name in group.list_commands(context):
             if command := group.get_command(context, name):
                 yield from pages(click.Context(command, context, name))
+
+
+def _page_of(words: tuple[str, ...]) -> click.Context:
+    """The command that the first words name."""
+    page = click.Context(vclust, info_name="vclust", **vclust.context_settings)
+    for word in words:
+        if not isinstance(group := page.command, click.Group):
+            break
+        if not (command := group.get_command(page, word)):
+            raise no_such_command(words[0], word, group.commands)
+        page = click.Context(command, page, word)
+    return page
+
+
+def _complete_command(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+    with ignored(UsageError):
+        if isinstance(group := _page_of(ctx.params["words"] or ()).command, click.Group):
+            return [name for name in group.list_commands(ctx) if name.startswith(begun)]
+    return []
+
+
+@click.command()
+@click.argument("words", nargs=-1, metavar="[COMMAND]...", shell_complete=_complete_command)
+def help(words: tuple[str, ...]) -> None:
+    """Describe a command, as its --help does."""
+    click.echo(_page_of(words).get_help())
 
 
 @click.command()

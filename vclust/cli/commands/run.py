@@ -9,6 +9,7 @@ from ...guest.command import Command
 from ...model.definition import parse_parts
 from ...model.errors import UsageError
 from .. import options
+from ..definitions import definition_of
 from ..foreground import terminal_size
 from ..options import surroundings, targets_option
 from ..output.failures import say_end
@@ -61,6 +62,9 @@ def run(
     image's ENTRYPOINT and CMD.
     """
     argv, has_image = [*words, *command], rest["image"] is not None
+    if new is not None:  # in `--new tiny 4`, the number is no command
+        counts = [word for word in words[:1] if word.isdecimal()]
+        new = definition_of("run", [new, *counts], rest)
     if not argv and not has_image:
         raise UsageError("say what to run, after --.", "For example: vclust run -- uname -a")
     spec = with_caller(

@@ -2,7 +2,12 @@
 
 import os
 import re
-from collections.abc import Sequence
+import shlex
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from ...checkpoints.work import Script
@@ -33,6 +38,33 @@ def read_script(path: str) -> Script:
         return parse_script(read_file(path, f"the script {path}", MAX_SCRIPT_SIZE))
     except ValueError as error:
         raise UsageError(f"the script {path} {error}.") from None
+
+
+@contextmanager
+def command_for(text: str) -> Iterator[list[str]]:
+    """The command that runs a script where it is. As in pcocc, `text` may be a command line."""
+    path, arguments = text, list[str]()
+    if not os.path.exists(text):
+        with suppress(ValueError):
+            path, *arguments = shlex.split(text)
+    is_here = os.path.isfile(path)
+    program = shutil.which(os.path.abspath(path) if is_here else path)
+    if program and (not is_here or _is_binary(program)):
+        yield [program, *arguments]
+        return
+    script, path = read_script(path), os.path.abspath(path)
+    if is_here and Path(path).read_bytes() == script.text:
+        yield [*script.interpreter, path, *arguments]
+        return
+    with tempfile.NamedTemporaryFile(prefix="vclust-script-") as copy:  # as from Windows, or a pipe
+        copy.write(script.text)
+        copy.flush()
+        yield [*script.interpreter, copy.name, *arguments]
+
+
+def _is_binary(path: str) -> bool:
+    with open(path, "rb") as file:
+        return file.read(4) == b"\x7fELF"
 
 
 def parse_script(data: bytes) -> Script:
