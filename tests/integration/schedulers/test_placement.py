@@ -113,6 +113,15 @@ def test_an_allocation_holds_clusters_in_turn_and_is_never_cancelled(plain):
     [
         ("alloc -p nowhere host -- true", "nvalid partition"),
         ("batch --no-such-thing=1 host", "unrecognized option"),
+        ("alloc --detatch host", "Did you mean '--detach'?"),
+        ("batch --partiton=debug host", "Did you mean '--partition'?"),
+        ("run -N2 -- hostname", "-N needs --new"),
+        (
+            "alloc -N9 host:9",
+            "cannot start as asked: it needs 9 nodes, and the partition main",
+        ),
+        ("alloc -d host:99", "cannot start as asked: it needs 99 CPUs"),
+        ("batch -p debug -t 60 host", "it needs 1:00:00, and the partition debug allows 30:00"),
         ("batch --wrap=true host", "--wrap cannot be passed on"),
         ("alloc -N1 : -N1 host -- true", "heterogeneous"),
         ("show -j 123+1", "heterogeneous"),
@@ -122,3 +131,20 @@ def test_an_allocation_holds_clusters_in_turn_and_is_never_cancelled(plain):
 )
 def test_a_bad_request_is_refused_by_name(plain, command, cause):
     assert cause in plain.sh(f"vclust {command}", 2).stderr
+
+
+def test_a_misspelt_option_is_refused_inside_an_allocation_and_a_rare_one_is_passed_on(plain):
+    assert "'--detach'" in plain.sh("salloc -Q vclust alloc --detatch host", 2).stderr
+    job = plain.out("vclust batch -J rare --wait --sockets-per-node=1 -o /dev/null host -- true")
+    assert plain.slurm(job, "SCT").startswith("1:")
+    assert plain.json("vclust show --json -j rare")["id"] == job
+
+
+def test_a_job_that_slurm_has_backfilled_has_no_limit(plain):
+    job = plain.out("vclust batch --hold -o /dev/null host")
+    # Backfill writes that limit only if it is the first to reach the job.
+    plain.as_root(f"scontrol update job {job} TimeLimit=365-0; scontrol release {job}")
+    assert plain.await_state(job, "running")["time_limit"] is None
+    plain.sh("vclust batch --hold --array=1-3 -o /dev/null host; vclust cancel --all")
+    assert plain.json("vclust ps --json") == []
+    assert "365-" not in plain.out("vclust ps --ended")

@@ -11,7 +11,7 @@ from ...config.batch import BatchSettings
 from ...model.errors import UsageError
 from ...model.report import blamed_on
 from ...model.request import Request
-from ...model.scheduler_options import Option, parse_options
+from ...model.scheduler_options import KNOWN_NAMES, Option, UnknownOption, parse_options
 from ...model.text import quoted
 from ..scheduled.placement import HOST_OVERHEAD
 
@@ -56,7 +56,7 @@ class Specification:
                 for option in parse_options(words):
                     self._take(option)
             except UsageError as error:
-                raise UsageError(f"{source}{error}") from None
+                raise (UsageError(f"{source}{error}") if source else error) from None
         if request.exclusive:
             raise UsageError(
                 "each site has its own resource for --exclusive.",
@@ -145,8 +145,11 @@ class Specification:
 
 
 def _unknown(option: Option) -> UsageError:
-    return UsageError(
-        f"the drmaa backend has no option {Option(option.name).words[0]}.",
+    word = Option(option.name).words[0]
+    hint = (
         "It takes --queue, --pe, --nodes, --account and --hold; give qsub's own as in --native "
-        "'-l h_vmem=1G'.",
+        "'-l h_vmem=1G'."
     )
+    if option.name not in KNOWN_NAMES and len(option.name) > 1:  # it may be a misspelt one
+        return UnknownOption(word, "the drmaa backend", hint)
+    return UsageError(f"the drmaa backend has no option {word}.", hint)

@@ -32,7 +32,7 @@ from .holding import Holding
 from .jobs import SlurmJobs
 from .request import warning
 from .request.salloc import Salloc
-from .states import ENDINGS
+from .states import ENDINGS, limit_of
 
 _LIMIT_MARGIN = 5  # beyond the grace period
 _KILL_SECONDS = 15  # from the line that a step is cancelled to those about its agents
@@ -81,7 +81,8 @@ class SlurmAllocation(ScheduledAllocation):
         if is_packed(request) and (cpus := placement.slots[0].cpus) > 1:
             description["SLURM_CPUS_PER_TASK"] = str(cpus)
         self.ports = manager.settings.port_range or self._configuration.ports
-        job = replace(job, time_limit=self.time_limit or self._holding.time_limit)
+        slurms_limit = limit_of(self._holding.time_limit, request)
+        job = replace(job, time_limit=self.time_limit or slurms_limit)
         job = job.noting(number=env["SLURM_JOB_ID"], submit_time=self._holding.submitted_at)
         super().__init__(manager.settings, request, job, placement)
 

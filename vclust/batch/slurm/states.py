@@ -9,9 +9,12 @@ from ...jobs.reconcile import SchedulerView
 from ...jobs.record import Job
 from ...model.errors import Cause
 from ...model.lifecycle import CANCELLED, TIMED_OUT, imposed
+from ...model.request import Request
+from ...model.scheduler_options import parse_options, value_of
 from ...model.states import State
 from .commands import Row
 
+_YEAR = 365 * 86400
 _WAITING = ("PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 _LIVE = {
     **dict.fromkeys((*_WAITING, "CONFIGURING"), State.PENDING),
@@ -45,6 +48,13 @@ def explain_wait(row: Row) -> str:
     if row.reason not in ("None", ""):
         return row.reason
     return "" if row.state == "PENDING" else row.state.lower()
+
+
+def limit_of(seconds: int | None, request: Request) -> int | None:
+    """A job's time limit. Slurm's backfill writes a year into a job that has none."""
+    written = value_of(parse_options(request.directives), "time") or ""
+    is_asked = request.time_limit == _YEAR or written.startswith("365-")
+    return None if seconds == _YEAR and not is_asked else seconds
 
 
 def view_of(row: Row | None, job: Job) -> SchedulerView | None:

@@ -25,7 +25,7 @@ from . import environment
 from .allocation import SlurmAllocation
 from .fitting import fit
 from .jobs import SlurmJobs
-from .request import sbatch
+from .request import limits, sbatch
 from .request.arguments import Arguments
 from .request.salloc import Salloc
 from .restart import refuse_if_over
@@ -98,6 +98,7 @@ def submit(manager: SlurmJobs, request: Request, handover: Handover, reporter: R
     try:
         with reporter.working():
             job_id, cluster = sbatch.submit(argv, directory, reporter)
+            limits.withdraw_if_hopeless(manager.slurm(cluster or manager.here), job_id)
     except VclustError as error:
         if not isinstance(error, Unreachable):  # else the job may yet start
             remove_tree(directory.path)

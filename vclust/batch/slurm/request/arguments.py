@@ -15,7 +15,14 @@ from ....config.site_networks import Pool
 from ....model.errors import UsageError
 from ....model.report import blamed_on
 from ....model.request import Request
-from ....model.scheduler_options import Option, parse_directives, parse_options, value_of
+from ....model.scheduler_options import (
+    KNOWN_NAMES,
+    Option,
+    UnknownOption,
+    parse_directives,
+    parse_options,
+    value_of,
+)
 from ....model.units import format_duration, parse_size
 from ...scheduled.placement import memory_for
 from .. import commands, environment
@@ -65,8 +72,19 @@ def _variable(program: str, name: str) -> str | None:
     return os.environ.get(f"{program.upper()}_{suffix}")
 
 
+def _check_names(request: Request) -> None:
+    """Ask Slurm about the unusual options, which may be a plugin's or misspelt ones of vclust's."""
+    for option in parse_options(request.scheduler_args):
+        if option.name not in KNOWN_NAMES and len(option.name) > 1:
+            (word,) = option.words
+            answers = (commands.call([it, word, "--usage"])[2] for it in ("sbatch", "salloc"))
+            if all(re.search("unrecognized option|is ambiguous", it) for it in answers):
+                raise UnknownOption(word, "Slurm")
+
+
 def refine(request: Request, script: bytes) -> Request:
     """Let a script's #SBATCH lines size the VMs, as the same options on the command line do."""
+    _check_names(request)
     directives = parse_directives(script)
     cpus = value_of(directives, "cpus-per-task")
     size = value_of(directives, "mem-per-cpu")

@@ -16,6 +16,7 @@ from ....system import spawn
 from ....system.debug_log import ignored
 from ...scheduled.submission import Cancelled
 from .. import commands, environment, states
+from . import limits
 from .death_signal import Lifeline
 
 # salloc's command hands over its environment, and stays until it is told the job's status.
@@ -101,10 +102,14 @@ class Salloc:
         )
 
     def _explain_wait(self, last: str, reporter: Reporter) -> str:
+        if not self.job_id or not (slurm := self.slurm):
+            return last
         with ignored(Unreachable):
-            for row in self.slurm.queue(self.job_id) if self.job_id and self.slurm else ():
+            for row in slurm.queue(self.job_id):
                 reason = states.explain_wait(row)
                 if reason not in ("", last) and row.state in ("PENDING", "CONFIGURING"):
+                    if error := limits.is_suspect(reason) and limits.refusal(slurm, self.job_id):
+                        raise error
                     reporter.notice(f"job {self.job_id} is pending: {reason}")
                     reporter.progress(f"waiting for job {self.job_id}")
                     return reason
