@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..checkpoints import owner, store
 from ..images import blobs, disks
-from ..images.repository import MAX_LAYERS, Content, Images, Revision, check_name
+from ..images.repository import MAX_LAYERS, Content, Images, Revision, destination
 from ..jobs import launcher_link
 from ..model.definition import vm_name
 from ..model.errors import UsageError
@@ -26,8 +26,11 @@ class Machines(LauncherClient):
 
     def save(self, rank: int, name: str | None) -> Revision:
         """Save a VM's disk as an image, by default as a new revision of its own."""
-        if name is not None:
-            check_name(name)
+        is_site, name = (None, None) if name is None else destination(name)
+        if is_site:
+            raise UsageError(
+                "a VM is saved to your own repository.", "An admin can export it, and import that."
+            )
         if name == "tiny":
             raise UsageError("tiny is built in.", "Save it under another name.")
         repository, vm = Images(self._jobs.settings).own, vm_name(rank)

@@ -10,13 +10,13 @@ from ..config.settings import load_settings
 from ..images import blobs, bundle, disks
 from ..images.containers.references import SCHEME
 from ..images.filesystem.qcow2 import write_empty
-from ..images.repository import Content, Deleted, Images, Repository, Revision, reading
+from ..images.repository import Content, Deleted, Images, Repository, Revision, destination, reading
 from ..model.container import ContainerConfig
 from ..model.errors import UsageError, VclustError
 from ..model.report import Reporter
 from ..model.units import format_bytes, parse_size
 from ..system.files import sync
-from .importing import Importer, source_of
+from .importing import Importer, Source, source_of
 
 _KINDS = {".raw": "raw", ".img": "raw"}
 
@@ -53,10 +53,7 @@ class ImageStore:
         self._settings = load_settings()
         self._reporter = reporter
         self._images = Images(self._settings)
-        if site and not self._images.sites:
-            raise UsageError("`site-images` in config.yaml names no repository.")
-        self._target = self._images.sites[0] if site else self._images.own
-        self._importer = Importer(self._settings, self._images, self._target, reporter)
+        self._target = self._repository(site)
 
     def listing(self) -> list[ImageRevision]:
         """Describe the latest revision of each image."""
@@ -72,12 +69,12 @@ class ImageStore:
         return ImageDetails(**vars(latest), revisions=(*self._describe(repository, name, numbers),))
 
     def add(self, source: str, name: str, stated: str) -> Revision:
-        return self._importer.add(source_of(source), name, stated)
+        return self._import(source_of(source), name, stated)
 
     def pull(self, reference: str, name: str | None) -> Revision:
         """Fetch an image. If it has not changed since the last time, no revision is added."""
         source = source_of(SCHEME + reference.removeprefix(SCHEME))
-        return self._importer.add(source, name)
+        return self._import(source, name)
 
     def export(self, reference: str, target: str, kind: str, replaces: bool) -> None:
         path = Path(target)
@@ -141,6 +138,20 @@ class ImageStore:
                 if repository.is_site
                 else "a job keeps its files; `vclust gc` frees them once that has ended"
             )
+
+    def _repository(self, is_site: bool) -> Repository:
+        if is_site and not self._images.sites:
+            raise UsageError("`site-images` in config.yaml names no repository.")
+        return self._images.sites[0] if is_site else self._images.own
+
+    def _import(self, source: Source, text: str | None, stated: str = "") -> Revision:
+        is_site, name = (None, None) if text is None else destination(text)
+        if is_site is False and self._target.is_site:
+            raise UsageError(f"{text} is yours, and --site is for the site's.", "Leave one out.")
+        target = self._target if is_site is None else self._repository(is_site)
+        return Importer(self._settings, self._images, target, self._reporter).add(
+            source, name, stated
+        )
 
     def _write(self, revision: Revision | None, path: Path, kind: str, suffix: str) -> None:
         pack = partial(bundle.pack, path, revision.label if revision else "tiny", self._reporter)

@@ -19,6 +19,7 @@ from ..system.files import digest, locked, remove_tree
 from ..vm import drive_locks
 
 _WAIT_SECONDS = 6 * 3600  # for another command that imports the same
+_TRANSPORT = r"^(oci|oci-archive|docker-archive):(?=.)"  # as pcocc and skopeo write them
 _ENDINGS = r"(\.(tar|tgz|gz|xz|zst|bz2|oci|sif|sqsh|squashfs|qcow2|raw|img))+$"
 
 
@@ -49,14 +50,19 @@ class Source(NamedTuple):
 
 
 def source_of(text: str) -> Source:
-    """Read `docker://REFERENCE`, or `PATH[:TAG]`."""
+    """Read `docker://REFERENCE`, or `PATH[:TAG]`, which may follow its kind as in `oci:PATH`."""
     if text.startswith(SCHEME):
         return Source(text, parse_reference(text))
-    splits = [(text[:at], text[at + 1 :]) for at, sign in enumerate(text) if sign == ":"]
-    path, tag = next((it for it in [(text, ""), *splits] if os.path.exists(it[0])), (text, ""))
+    bare = re.sub(_TRANSPORT, "", text)
+    readings = (it for whole in (text, bare) for it in [(whole, ""), *_splits(whole)])
+    path, tag = next((it for it in readings if os.path.exists(it[0])), (bare, ""))
     if not path:
         raise UsageError("the path to import is empty.")
     return Source(text, None, os.path.abspath(path), tag)
+
+
+def _splits(text: str) -> list[tuple[str, str]]:
+    return [(text[:at], text[at + 1 :]) for at, sign in enumerate(text) if sign == ":"]
 
 
 class Importer:

@@ -31,6 +31,7 @@ from .leases import ids_in_use
 
 MAX_LAYERS = 16  # a read may have to try each
 _RECORD = "revision.json"
+_IS_SITE = {"user": False, "site": True, "global": True}  # the last is pcocc's word
 _ABANDONED_SECONDS = 86400
 _SITE_KEEPS_SECONDS = 30 * 86400  # users' jobs can leave no record there
 
@@ -111,7 +112,20 @@ def set_aside(revision: Use) -> Path | None:
     return next((path for path in found if path.stem == revision.id), None)
 
 
+def destination(text: str) -> tuple[bool | None, str]:
+    """Read `[user:|site:]NAME`, for a new revision. Return whether it is the site's, if it says."""
+    scope, _, name = text.partition(":")
+    is_site, name = (_IS_SITE[scope], name) if name and scope in _IS_SITE else (None, text)
+    check_name(name)
+    return is_site, name
+
+
 def check_name(name: str) -> None:
+    if found := re.fullmatch(f"({NAME}):{NAME}", name):
+        raise UsageError(
+            f"{quoted(name)} cannot name an image, as there is no repository {quoted(found[1])}.",
+            "Write NAME or user:NAME, or as an admin site:NAME.",
+        )
     if not re.fullmatch(NAME, name) or name == "host":
         raise UsageError(
             f"{quoted(name)} cannot name an image.",
@@ -259,14 +273,15 @@ class Images:
     ) -> tuple[Repository, str, list[int]]:
         """The revisions that `[user:|site:]NAME[@NUMBER]` means."""
         scope, _, rest = reference.rpartition(":")
-        scopes = {"": self.all, "user": [self.own], "site": self.sites, "global": self.sites}
+        scopes = {it: self.sites if is_site else [self.own] for it, is_site in _IS_SITE.items()}
+        scopes[""] = self.all
         name, at, number = rest.partition("@")
         if scope not in scopes or not re.fullmatch(NAME, name):
             raise UsageError(
                 f"{quoted(reference)} is not the name of an image.",
                 "To use a file, run: vclust image import FILE NAME",
             )
-        for repository in scopes[scope] if among is None else among:
+        for repository in (it for it in scopes[scope] if among is None or it in among):
             if numbers := repository.numbers(name):
                 if at and number not in map(str, numbers):
                     known = ", ".join(map(str, numbers))

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.support.containers import entry, write_image
 from tests.support.guests import boot_sector_disk, offline, templates
 from tests.support.user import eventually, processes
 
@@ -100,6 +101,20 @@ def test_the_sites_images_are_read_only_and_a_save_of_one_stands_alone(bare):
     templates(bare, "t: {inherits: quick, image: 'site:shared'}")
     bare.sh("vclust alloc t -- vclust save; vclust image delete --site shared; rm -rf site")
     bare.sh("vclust image export shared out.raw && cmp out.raw bare.raw")
+
+
+def test_a_name_may_begin_with_its_repository_as_in_pcocc(bare):
+    write_image(bare.home / "layout", [entry("file")])
+    script = """set -e; vclust image import -t raw bare.raw user:mine
+        vclust image import oci:layout:latest global:shared"""
+    assert bare.sh(script).out == "mine@1\nshared@1\n"
+    listed = {it["name"]: it["repository"] for it in bare.json("vclust image list --json")}
+    assert listed == {"bare": "user", "mine": "user", "shared": "site"}
+    assert "Leave one out" in bare.sh("vclust image import --site bare.raw user:x", 2).err
+    assert "no repository 'ours'" in bare.sh("vclust image import bare.raw ours:x", 2).err
+    assert "no image" in bare.sh("vclust image delete --site user:shared", 2).err
+    saves = bare.sh("vclust alloc quick -- sh -c 'vclust save -d user:b; vclust save -d site:b'", 2)
+    assert (saves.out, "your own repository" in saves.err) == ("b@1\n", True)
 
 
 def test_a_running_vm_keeps_its_deleted_image_and_many_saves_are_merged(bare):

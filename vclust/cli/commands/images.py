@@ -29,13 +29,16 @@ def image() -> None:
 @image.command("import")
 @click.argument("source", type=click.Path(readable=False))
 @click.argument("name")
-@click.option("--format", "kind", type=_FORMATS, help="SOURCE is such a disk [by its content].")
+@click.option(
+    "-t", "--format", "kind", type=_FORMATS, help="SOURCE is such a disk [by its content]."
+)
 @_site
 def add(source: str, name: str, kind: str | None, site: bool) -> None:
     """Copy SOURCE in as the image NAME, or as its next revision, and print that.
 
     SOURCE is a disk, an OCI layout or archive, an archive of `docker save`, a SIF or SquashFS
-    file, or a root tree or its tar. PATH:TAG chooses among several images.
+    file, or a root tree or its tar. PATH:TAG chooses among several images. NAME may be written
+    as user:NAME, or as site:NAME in place of --site.
     """
     click.echo(ImageStore(TerminalReporter(), site).add(source, name, kind or "").label)
 
@@ -148,7 +151,11 @@ def show(reference: str, as_json: bool) -> None:
 @click.argument("reference", metavar="IMAGE")
 @click.argument("file")
 @click.option(
-    "--format", "kind", type=_FORMATS, help="Write a bare disk [raw for .raw and .img, else qcow2]."
+    "-t",
+    "--format",
+    "kind",
+    type=_FORMATS,
+    help="Write a bare disk [raw for .raw and .img, else qcow2].",
 )
 @click.option("--force", is_flag=True, help="Replace FILE if it exists.")
 def export(reference: str, file: str, kind: str | None, force: bool) -> None:
