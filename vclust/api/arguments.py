@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 from ..jobs.record import Job
@@ -9,6 +10,7 @@ from ..jobs.vm_sets import chosen_ranks
 from ..model.definition import vm_name
 from ..model.errors import UsageError
 from ..model.task import MAX_ID, Choice, TaskState, Words, check_text, check_words, spans_of
+from ..model.task_array import Array, array_of, parse_array
 from ..model.units import MAX_SECONDS
 
 PathLike = str | os.PathLike[str]
@@ -46,6 +48,15 @@ def words_of(command: CommandLike) -> Words:
     words = command if isinstance(command, str) else list(map(text_of, command))
     check_words(words)
     return words
+
+
+def checked_array(indexes: str | Iterable[int], at_once: int | None) -> Array:
+    if isinstance(indexes, str):
+        indexes, written = parse_array(indexes)
+        at_once = written if at_once is None else at_once
+    if isinstance(indexes, bytes) or not isinstance(indexes, Iterable):
+        raise UsageError(f"{indexes!r} is not a list of indexes.", 'Write range(100), or "0-99".')
+    return array_of((int(it) if isinstance(it, Integral) else it for it in indexes), at_once)
 
 
 def several(value: str | Iterable[str]) -> list[str]:

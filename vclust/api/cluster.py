@@ -18,6 +18,7 @@ from ..model.definition import vm_name
 from ..model.errors import UsageError
 from ..model.service import parse_signal
 from ..model.task import MAX_TASKS, Choice, argv_of, command_of, options_of
+from ..model.task_array import Array
 from ..model.text import quoted
 from ..protocol.calls import Service, ServiceInfo
 from ..protocol.task_calls import TaskInfo
@@ -27,6 +28,7 @@ from .arguments import (
     TaskIds,
     VmLike,
     Vms,
+    checked_array,
     checked_timeout,
     choice_of,
     keywords,
@@ -245,17 +247,36 @@ class Cluster(Controls):
             raise UsageError("submit_many takes a list of commands.", "Use submit for one.")
         return self._submit(commands, True, options)
 
+    def submit_array(
+        self,
+        command: CommandLike,
+        indexes: str | Iterable[int],
+        *,
+        at_once: int | None = None,
+        **options: Unpack[TaskOptions],
+    ) -> list[TaskFuture]:
+        """Queue the command for each index, which it gets in $VCLUST_TASK_INDEX.
+
+        `indexes` are numbers, or text such as "1-100". The futures are in their rising order.
+        """
+        return self._submit([command], True, options, checked_array(indexes, at_once))
+
     def _submit(
-        self, commands: Iterable[CommandLike], appends: bool, options: TaskOptions
+        self,
+        commands: Iterable[CommandLike],
+        appends: bool,
+        options: TaskOptions,
+        array: Array | None = None,
     ) -> list[TaskFuture]:
         given, vms = keywords(options, TaskOptions), options.get("vms")
         asked = options_of(() if vms is None else self._ranks(vms), appends, given)
         log, resumes = given.get("log"), bool(given.get("resume"))
         if resumes and log is None:
             raise UsageError("resume needs the log of the earlier run.")
-        if not (every := list(map(words_of, commands))):
+        if not (every := list(map(words_of, commands))) or (array and not array.indexes):
             return []
-        accepted = self._tasks.submit(every, asked, bool(options.get("mpi")), log, resumes)
+        is_mpi = bool(options.get("mpi"))
+        accepted = self._tasks.submit(every, asked, is_mpi, log, resumes, array=array)
         return self._watcher.watch(accepted.ids)
 
     def tasks(self) -> list[TaskInfo]:

@@ -49,8 +49,10 @@ class Options(NamedTuple):
     stdin: str | None = None
     stdout: str | None = None
     stderr: str | None = None
-    appends: bool = False  # to output files without %t, which several tasks then share
+    appends: bool = False  # to output files without %t or %a, which several tasks then share
     place: str | None = None  # the caller's directory, from that of the log
+    at_once: int | None = None  # the most tasks of its array that may run at a time
+    array: str = ""  # with `at_once`: the same for the tasks that count against it
 
     def to_json(self) -> dict[str, Any]:
         fields = self._asdict() | self.command._asdict()
@@ -66,11 +68,13 @@ class Options(NamedTuple):
     def check(self) -> None:
         """Raise UsageError if an option is wrong, whatever its type."""
         command = self.command
-        _check_number("cores", command.cores, 1, MAX_TASKS)
-        _check_number("priority", self.priority, -MAX_PRIORITY, MAX_PRIORITY)
-        _check_number("retries", self.retries, 0, MAX_RETRIES)
+        check_number("cores", command.cores, 1, MAX_TASKS)
+        check_number("priority", self.priority, -MAX_PRIORITY, MAX_PRIORITY)
+        check_number("retries", self.retries, 0, MAX_RETRIES)
+        check_number("at_once", 1 if self.at_once is None else self.at_once, 1, MAX_TASKS)
+        check_text(self.array)
         for rank in self.ranks:
-            _check_number("rank", rank, 0, MAX_ID)
+            check_number("rank", rank, 0, MAX_ID)
         check_surroundings(command)
         files = (self.stdin, self.stdout, self.stderr, self.place)
         for text in (*self.mpirun, *(it for it in (self.name, *files) if it is not None)):
@@ -84,7 +88,7 @@ class Options(NamedTuple):
             raise UsageError("stderr is either merged or has a file.", "Give one of them.")
 
 
-def _check_number(what: str, value: object, least: int, most: int) -> None:
+def check_number(what: str, value: object, least: int, most: int) -> None:
     if type(value) is not int or not least <= value <= most:
         raise UsageError(f"{what} must be a whole number from {least} to {most}, not {value!r}.")
 
@@ -160,22 +164,22 @@ def name_of(words: Words, options: Options) -> str:
     return options.name or first.rpartition("/")[2][:_MAX_NAME] or "task"
 
 
-def expand(pattern: str, task_id: int, name: str) -> str:
+def expand(pattern: str, task_id: int, name: str, index: int | None = None) -> str:
     step = name.replace("/", "_") if name.strip(".") else "_"
-    values = {"%t": str(task_id), "%x": step, "%%": "%"}
-    return re.sub("%[tx%]", lambda found: values[found[0]], pattern)
+    values = {"%t": str(task_id), "%x": step, "%a": str(index), "%%": "%"}
+    return re.sub("%[txa%]", lambda found: values[found[0]], pattern)
 
 
 def is_per_task(pattern: str) -> bool:
-    return "%t" in re.findall("%.", pattern)
+    return not {"%t", "%a"}.isdisjoint(re.findall("%.", pattern))
 
 
 def output_files(
-    options: Options, directory: str, task_id: int, name: str
+    options: Options, directory: str, task_id: int, name: str, index: int | None
 ) -> tuple[str, str | None]:
     """A task's stdout file, and its stderr file if that is another."""
     out, err = (
-        expand(pattern, task_id, name) if pattern else f"{directory}/{task_id}.{suffix}"
+        expand(pattern, task_id, name, index) if pattern else f"{directory}/{task_id}.{suffix}"
         for pattern, suffix in ((options.stdout, "out"), (options.stderr, "err"))
     )
     is_merged = options.command.is_merged or options.command.terminal or out == err

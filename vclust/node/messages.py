@@ -195,6 +195,7 @@ class StartTask(Message, frozen=True):
     options: Options | None = None
     forgets_options: bool = False
     kept: KeptAttempt | None = None  # if it runs already, in a restored VM
+    index: int | None = None  # in its array
 
 
 class StopTasks(Message, frozen=True):

@@ -11,6 +11,7 @@ class TaskInfo:
     """A task, as `vclust task show --json` has it. Times are seconds since 1970."""
 
     id: int
+    index: int | None = None  # in its array
     name: str
     state: str  # pending, running, succeeded, failed or cancelled
     command: str | list[str]
@@ -63,6 +64,7 @@ class SubmitTasks(Call[Accepted | LogHeld, None], frozen=True):
     log: str | None
     resumes: bool
     dead: str | None = None
+    indexes: list[int] | None = None  # its one command is then a task for each
 
 
 class RetryTasks(Call[list[int], None], frozen=True):

@@ -58,6 +58,7 @@ class Host:
             options=None if is_known else task.options,
             forgets_options=forgets,
             kept=kept,
+            index=task.index,
         )
         self._runs[run], self._known[key], self._heard = task, task.options, []
         self._send(order)

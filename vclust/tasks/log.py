@@ -10,7 +10,7 @@ from ..guest.command import CANCELLED, EXITED, NOT_STARTED, Result
 from ..guest.wire import ProtocolError, to_json
 from ..jobs.record import Job
 from ..model.errors import UsageError, os_errors_as
-from ..model.task import MAX_ID, Options, TaskState, Words, check_words
+from ..model.task import MAX_ID, Options, TaskState, Words, check_number, check_words
 from ..system.records import check_format
 from .store import TaskStore
 from .task import Shares, Task
@@ -38,8 +38,9 @@ def options_line(options: Options, at: float) -> str:
     return line("options", at=at, **fields)
 
 
-def submission(task_id: int, words: Words) -> str:
-    return f'{{"event":"submit","id":{task_id},"command":{to_json(words)}}}\n'
+def submission(task: Task) -> str:
+    index = "" if task.index is None else f',"index":{task.index}'
+    return f'{{"event":"submit","id":{task.id},"command":{to_json(task.words)}{index}}}\n'
 
 
 def starting(task_id: int, shares: Shares, at: float) -> str:
@@ -148,7 +149,7 @@ class History(Generic[Store]):
             self._options = Options.from_json(record), _moment(record["at"])
             self._options[0].check()
         elif event == "submit":
-            self._submit(record["id"], record["command"])
+            self._submit(record["id"], record["command"], record.get("index"))
         elif event == "keep":
             at = _moment(record["at"])
             for kept in filter(None, map(self._find, record["ids"] if self.has_met else ())):
@@ -165,11 +166,12 @@ class History(Generic[Store]):
             raise ValueError
         return self.tasks.get(task_id)
 
-    def _submit(self, task_id: int, words: Words) -> None:
+    def _submit(self, task_id: int, words: Words, index: int | None) -> None:
         check_words(words)
+        check_number("an index", 0 if index is None else index, 0, MAX_ID - 1)
         if not self._options or type(task_id) is not int or not 0 < task_id < MAX_ID:
             raise ValueError
-        task = Task(task_id, words, self._options[0], self.path, self._options[1])
+        task = Task(task_id, words, self._options[0], self.path, self._options[1], index)
         if earlier := self.tasks.get(task_id):
             task.attempts = earlier.attempts
         task.taken_at = task.submitted_at if self.has_met else None

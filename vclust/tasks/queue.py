@@ -23,7 +23,8 @@ _CANCELLED = Result(CANCELLED, 143, "was cancelled before it started")
 
 
 def shape_of(options: Options) -> Shape:
-    return Shape(options.command.cores, options.ranks, bool(options.mpirun))
+    cores, is_spread = options.command.cores, bool(options.mpirun)
+    return Shape(cores, options.ranks, is_spread, options.at_once, options.array)
 
 
 class Queue:
@@ -53,7 +54,7 @@ class Queue:
     def take_up(self, task: Task, kept: KeptAttempt | None) -> None:
         """Add a task that was running at a checkpoint. If no VM has it, it waits again."""
         self.take(task)
-        self.scheduler.occupy(task.id, task.shares)
+        self.scheduler.occupy(task.id, shape_of(task.options), task.shares)
         if kept:
             self._host_of[task.shares[0][0]].take_up(task, kept)
         else:

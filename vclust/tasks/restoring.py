@@ -172,7 +172,7 @@ def _redirect(tasks: list[Task]) -> Iterator[str]:
     for task in tasks:
         if task.options is not options:
             yield log.options_line(options := task.options, task.submitted_at)
-        yield log.submission(task.id, task.words)
+        yield log.submission(task)
         if task.state is TaskState.RUNNING:
             yield log.starting(task.id, task.shares, task.started_at or task.submitted_at)
 

@@ -5,7 +5,7 @@ tasks that were running before it began to wait are in its way. From then on, sl
 stay free. So gaps are filled, and those that fill them delay it by one task's length at most.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable, Sequence
 from heapq import heappop, heappush
 from typing import NamedTuple
@@ -18,6 +18,8 @@ class Shape(NamedTuple):
     cores: int
     ranks: tuple[int, ...] = ()  # none means any
     is_spread: bool = False  # its slots may be in several ranks
+    at_once: int | None = None  # the most of this shape that may run
+    array: str = ""  # gives each such array a shape of its own
 
 
 class _Line:
@@ -47,7 +49,8 @@ class Scheduler:
         self._present: set[int] = set()
         self._free: OrderedDict[int, int] = OrderedDict()  # the longest without a new task first
         self._lines: dict[Shape, _Line] = {}
-        self._running: dict[int, tuple[int, Shares]] = {}
+        self._running: dict[int, tuple[int, Shape, Shares]] = {}
+        self._running_of: Counter[Shape] = Counter()  # of the shapes with `at_once`
         self._held: list[dict[int, int]] = [{} for _ in slots]  # cores, by the number of a start
         self._shapes_on: dict[int | None, set[Shape]] = {}  # of the lines; None for any rank
         self._changed: set[int] = set()  # the ranks where something new may be able to start
@@ -77,16 +80,20 @@ class Scheduler:
         self._changed.update(shape.ranks)
         self._leave(shape, _key(task_id, priority))
 
-    def occupy(self, task_id: int, shares: Shares) -> None:
+    def occupy(self, task_id: int, shape: Shape, shares: Shares) -> None:
         """Note that a task runs, and has those slots."""
-        self._running[task_id] = self._starts, shares
+        self._running[task_id] = self._starts, shape, shares
+        if shape.at_once:
+            self._running_of[shape] += 1
         for rank, cores in shares:
             self._held[rank][self._starts] = cores
             self._use(rank, cores)
         self._starts += 1
 
     def finish(self, task_id: int) -> None:
-        number, shares = self._running.pop(task_id)
+        number, shape, shares = self._running.pop(task_id)
+        if shape.at_once:
+            self._running_of[shape] -= 1
         for rank, cores in shares:
             del self._held[rank][number]
             self._use(rank, -cores)
@@ -114,6 +121,8 @@ class Scheduler:
             return None
         closed: set[int] = set()
         for shape, line in sorted(self._affected().items(), key=lambda item: item[1].first()):
+            if shape.at_once and self._running_of[shape] >= shape.at_once:
+                continue
             if shares := self._place(shape, closed):
                 return self._start(shape, line, shares), shares
             if line.blocked_since is None:
@@ -142,7 +151,7 @@ class Scheduler:
         self._leave(shape, key)
         for rank, _ in shares:
             self._free.move_to_end(rank)
-        self.occupy(key % MAX_ID, shares)
+        self.occupy(key % MAX_ID, shape, shares)
         return key % MAX_ID
 
     def _leave(self, shape: Shape, key: int) -> None:

@@ -18,7 +18,7 @@ from ..system.debug_log import ignored
 from . import log
 from .journal import Held, Journal
 from .queue import Queue, shape_of
-from .resuming import Index, Replay
+from .resuming import Known, Replay, Work
 from .task import Task
 
 _MAX_LOGS = 256
@@ -44,11 +44,10 @@ class Submissions:
         self._notice = notice
         self._options: dict[str, Options] = {}
         self._environments: dict[frozenset[tuple[str, str]], dict[str, str]] = {}
-        self._indexes: dict[str, Index] = {}  # by log, from its first resumption on
+        self._known: dict[str, Known] = {}  # by log, from its first resumption on
         self._replays: dict[str, Replay] = {}  # by log
-        self._copies: dict[
-            str, str
-        ] = {}  # of a checkpoint's logs that another job has gone on with
+        # Of a checkpoint's logs that another job has gone on with.
+        self._copies: dict[str, str] = {}
         self._last_id = 0
         self.default_log = default_log
         self.turn = asyncio.Lock()
@@ -71,19 +70,24 @@ class Submissions:
                 return LogHeld(held.holder)
             if commands is None:
                 return await self._accept(journal, self._all_of(journal, options), 0)
-            ids, elsewhere = [0] * len(commands), 0
+            works: list[Work] = [(words, None) for words in commands]
+            if request.indexes is not None:
+                works = [(words, index) for words in commands for index in request.indexes]
+            ids, elsewhere = [0] * len(works), 0
             if request.resumes:
-                index = self._indexes[path] = self._indexes.get(path) or Index(journal.tasks)
+                known = self._known[path] = self._known.get(path) or Known(journal.tasks)
                 slots = self._placement.slots
                 is_on_host = not all(slots[it].is_vm for it in options.ranks or range(len(slots)))
-                ids, elsewhere = index.match(commands, options, is_on_host)
+                ids, elsewhere = known.match(works, options, is_on_host)
             replay = self._replays.get(path)
-            claimed = [replay.claim(words, options) for words in commands] if replay else []
+            claimed = [replay.claim(work, options) for work in works] if replay else []
             if claimed and not request.resumes:
                 ids = claimed
             numbers, now = itertools.count(max(self._last_id, journal.last_id) + 1), time.time()
-            pairs = zip(ids, commands, strict=True)
-            wanted = [Task(old or next(numbers), words, options, path, now) for old, words in pairs]
+            wanted = [
+                Task(old or next(numbers), words, options, path, now, index)
+                for old, (words, index) in zip(ids, works, strict=True)
+            ]
             return await self._accept(journal, wanted, elsewhere, set(claimed))
 
     async def take_up(self, path: str, original: str, replays: bool) -> Journal:
@@ -161,7 +165,7 @@ class Submissions:
             raise
         journals[path] = journal
         if old:
-            self._indexes.pop(path, None)
+            self._known.pop(path, None)
             self._replays.pop(path, None)
             with ignored(VclustError):
                 await old.close()
@@ -190,7 +194,7 @@ class Submissions:
                     with blamed_on(f"task {task_id} of the log"):
                         renewed[id(options)] = self._placed(options._replace(command=command))
                 options = renewed[id(options)]
-            wanted.append(Task(task_id, task.words, options, journal.path, now))
+            wanted.append(Task(task_id, task.words, options, journal.path, now, task.index))
         return wanted
 
     async def _accept(
@@ -210,13 +214,13 @@ class Submissions:
         for task in fresh:
             if task.options is not options:
                 lines.append(log.options_line(options := task.options, task.submitted_at))
-            lines.append(log.submission(task.id, task.words))
+            lines.append(log.submission(task))
         if adopted := [task.id for task in kept if queue.tasks.get(task.id) is not task]:
             lines.append(log.line("keep", ids=adopted, at=time.time()))
         await journal.sync("".join(lines))
         for task in (*kept, *fresh):
-            if task.id not in journal.tasks and journal.path in self._indexes:
-                self._indexes[journal.path].add(task)
+            if task.id not in journal.tasks and journal.path in self._known:
+                self._known[journal.path].add(task)
             journal.tasks[task.id] = task
             if queue.tasks.get(task.id) is not task:
                 queue.take(task)

@@ -30,6 +30,7 @@ class Task(Struct, eq=False, gc=False):
     options: Options
     log: str
     submitted_at: float
+    index: int | None = None  # in its array
     taken_at: float | None = None  # by the job that a log's reader asks about
     attempts: int = 0
     failures: int = 0
@@ -68,9 +69,10 @@ class Task(Struct, eq=False, gc=False):
 
     def describe(self) -> TaskInfo:
         options, command = self.options, self.options.command
-        stdout, stderr = output_files(options, outputs_of(self.log), self.id, self.name)
+        stdout, stderr = output_files(options, outputs_of(self.log), self.id, self.name, self.index)
         return TaskInfo(
             id=self.id,
+            index=self.index,
             name=self.name,
             state=self.state,
             command=self.words,

@@ -10,6 +10,8 @@ shapes = st.builds(
     st.integers(1, 5),
     st.sets(st.integers(0, RANKS - 1)).map(lambda ranks: tuple(sorted(ranks))),
     st.booleans(),
+    at_once=st.none(),
+    array=st.just(""),
 )
 
 
@@ -135,6 +137,21 @@ def test_a_small_task_fills_a_gap_only_while_older_ones_block_the_wide_one():
     for ends, starts in ((3, [4]), (1, []), (4, [2]), (2, [5])):
         scheduler.finish(ends)
         assert list(start_all(scheduler)) == starts
+
+
+@given(shapes, st.integers(1, 3), st.randoms())
+def test_an_array_runs_as_many_at_once_as_it_may_and_holds_nobody_up(shape, at_once, random):
+    scheduler, array = present(20, 20, 20), shape._replace(at_once=at_once, array="a")
+    scheduler.occupy(99, array, (((shape.ranks or [0])[0], shape.cores),))  # from a checkpoint
+    for task in range(1, 10):
+        scheduler.add(task, 0, array)
+    scheduler.add(10, 0, array._replace(array="another"))
+    running = {99, *start_all(scheduler)}
+    assert running == {99, *range(1, at_once), 10}
+    for task in range(at_once, 10):
+        scheduler.finish(ended := random.choice(sorted(running - {10})))
+        assert [*start_all(scheduler)] == [task]
+        running ^= {ended, task}
 
 
 def test_tasks_are_spread_over_the_ranks():

@@ -14,6 +14,7 @@ from ...model.errors import Busy, Unreachable, UsageError, VclustError
 from ...model.measure import Measure, Unit
 from ...model.report import Reporter
 from ...model.task import UNFINISHED, Choice, Options, TaskState, Words, fold_ids, spans_of
+from ...model.task_array import Array
 from ...protocol import task_calls as calls
 from ...protocol.blocking import Connection, Disconnected
 from ...protocol.envelope import Call, Result
@@ -57,16 +58,23 @@ class Tasks(LauncherClient):
         log: str | None = None,
         resumes: bool = False,
         source: str | None = None,
+        array: Array | None = None,
     ) -> Accepted:
-        """Queue the commands, or without any all that the log holds. `source` is their file."""
+        """Queue the commands, or without any all that the log holds. `source` is their file.
+
+        With an `array`, the one command is a task for each of its indexes.
+        """
         log = None if log is None else log_path(log)
         spared = [path for path in (log, source) if path]
-        options = completed(options, commands or (), self.job, self._jobs.settings, is_mpi, spared)
+        settings = self._jobs.settings
+        options = completed(options, commands or (), array, self.job, settings, is_mpi, spared)
         if log and commands is None and not os.path.exists(log):
             raise UsageError(f"there is no task log {log}.")
-        request = calls.SubmitTasks(
-            None if commands is None else [*commands], options, log, resumes
+        listed, indexes = (
+            None if commands is None else [*commands],
+            array.indexes if array else None,
         )
+        request = calls.SubmitTasks(listed, options, log, resumes, indexes=indexes)
         while isinstance(answer := self._demand(request), calls.LogHeld):
             if other := living(self._jobs, answer.holder):  # both would run its tasks
                 raise UsageError(

@@ -77,6 +77,8 @@ class Attempt:
             "JOB_NAME": self._name,
             "NSLOTS": str(command.cores),
         }
+        if order.index is not None:  # the schedulers' variables are those of the job's own array
+            identity["VCLUST_TASK_INDEX"] = str(order.index)
         return command._replace(
             argv=task_argv(order.words),
             env=identity | command.env,

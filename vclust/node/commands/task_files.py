@@ -37,14 +37,15 @@ class TaskFiles:
 
     @cached_property
     def _paths(self) -> dict[Kind, str]:
-        out, err = output_files(self._options, self._order.outputs, self._order.id, self._name)
+        order = self._order
+        out, err = output_files(self._options, order.outputs, order.id, self._name, order.index)
         return {Kind.STDOUT: out, Kind.STDERR: err or out}
 
     def open(self, fed: int = 0, kept: Sequence[KeptOutput] = ()) -> None:
         """A task from a checkpoint has read `fed` bytes, and goes on where its outputs were."""
         options = self._options
         if options.stdin:
-            path = expand(options.stdin, self._order.id, self._name)
+            path = expand(options.stdin, self._order.id, self._name, self._order.index)
             try:
                 self._input = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
                 if fed:

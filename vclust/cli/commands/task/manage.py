@@ -108,17 +108,20 @@ def listing(choice: Choice, log: str | None, as_json: bool) -> None:
         return
     columns: dict[str, Callable[[TaskInfo], object]] = {
         "ID": lambda it: it.id,
+        "INDEX": lambda it: it.index,
         "NAME": lambda it: it.name,
         "STATE": lambda it: it.state,
         "RESULT": _result,
         "VMS": _vms,
         "TIME": _elapsed,
         "COMMAND": _line,
+        "REASON": _reason,
     }
     first = list(islice(found, AT_ONCE))
-    for title, cell in {"REASON": _reason}.items():
-        if len(first) == AT_ONCE or any(cell(it) is not None for it in first):
-            columns[title] = cell
+    if all(it.index is None for it in first):
+        del columns["INDEX"]
+    if len(first) < AT_ONCE and not any(map(_reason, first)):
+        del columns["REASON"]
     rows = ([cell(it) for cell in columns.values()] for it in chain(first, found))
     print_table(chain([list(columns)], rows), ["COMMAND", "REASON"], ["NAME", "VMS", "TIME"])
 
@@ -136,6 +139,7 @@ def show(task_id: int, log: str | None, as_json: bool) -> None:
         return
     facts = {
         "id": found.id,
+        "index": found.index,
         "name": found.name,
         "state": found.state,
         "command": _line(found),

@@ -1,5 +1,7 @@
 """`task submit`, and the wait that it shares with `task wait`."""
 
+import os
+import shlex
 from typing import Any
 
 import click
@@ -9,6 +11,8 @@ from ....client.tasks.queue import Tasks, summary
 from ....jobs.vm_sets import chosen_ranks
 from ....model.errors import UsageError
 from ....model.task import Choice, TaskState, Words, fold_ids, options_of, spans_of
+from ....model.task_array import Array, parse_array
+from ....model.text import quoted
 from ... import options
 from ...job_selection import chosen_job
 from ...options import surroundings, targets_option
@@ -17,7 +21,17 @@ from ...output.messages import TerminalReporter, say
 from ...output.tables import print_json
 
 
-@click.command(options_metavar="[OPTIONS]", context_settings={"allow_interspersed_args": False})
+class _Submit(click.Command):
+    """Also passes `has_dashes`: whether the command came after `--`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.params["has_dashes"] = "--" in args
+        return super().parse_args(ctx, args)
+
+
+@click.command(
+    cls=_Submit, options_metavar="[OPTIONS]", context_settings={"allow_interspersed_args": False}
+)
 @click.argument("words", nargs=-1, metavar="[-- COMMAND...]")
 @click.option(
     "-f",
@@ -25,6 +39,14 @@ from ...output.tables import print_json
     "source",
     metavar="FILE",
     help="A task for each line, a shell command; - is stdin.",
+)
+@click.option(
+    "-a",
+    "--array",
+    metavar="INDEXES",
+    callback=options.parsed(parse_array),
+    help="A task for each of 1-100, 1,5,7-9 or 0-99:10, which it gets in $VCLUST_TASK_INDEX. "
+    "1-100%4 runs four at a time.",
 )
 @click.option("--log", metavar="FILE", help="Keep the record here, and outputs in FILE.d.")
 @click.option("--resume", is_flag=True, help="Skip what has succeeded according to the log.")
@@ -42,7 +64,8 @@ from ...output.tables import print_json
     "-o",
     "--stdout",
     metavar="FILE",
-    help="Write this file of the host; %t is the task's id, %x its name, %j the job's id.",
+    help="Write this file of the host; %t is the task's id, %x its name, %a its index, "
+    "%j the job's id.",
 )
 @click.option("-e", "--stderr", metavar="FILE", help="The same, for errors.")
 @click.option("--merge", is_flag=True, help="Write errors with the output.")
@@ -51,7 +74,9 @@ from ...output.tables import print_json
 @options.selection
 def submit(
     words: tuple[str, ...],
+    has_dashes: bool,
     source: str | None,
+    array: Array | None,
     log: str | None,
     resume: bool,
     wait: bool,
@@ -65,7 +90,10 @@ def submit(
     \b
       vclust task submit -c 4 -- ./solve case1
       vclust task submit --from cases.txt --log sweep.jsonl --resume
+      vclust task submit --array 1-100 -- sh -c './solve case$VCLUST_TASK_INDEX'
     """
+    if array and not words:
+        raise UsageError("--array needs one COMMAND after --, which runs for each index.")
     commands = _commands(words, source, bool(log and resume))
     if resume and log is None:
         raise UsageError("--resume needs the log of the earlier run.", "Add --log FILE.")
@@ -74,10 +102,14 @@ def submit(
         raise UsageError(
             "the log's tasks keep their options.", f"To change {flag}, add --from FILE."
         )
+    if _is_list(words) and not has_dashes:
+        raise UsageError(f"{quoted(words[0])} is a file, and not a command.", _advice(words[0]))
     tasks = open_tasks()
     ranks = chosen_ranks(asked["targets"], tasks.job) if asked["targets"] else ()
-    spec = options_of(ranks, source is not None, options.given(asked))
-    accepted = tasks.submit(commands, spec, asked["mpi"], log, resume, source)
+    spec = options_of(ranks, source is not None or bool(array), options.given(asked))
+    accepted = tasks.submit(commands, spec, asked["mpi"], log, resume, source, array)
+    if _is_list(words) and not asked["cwd"]:  # a VM may have such a program all the same
+        say(f"{quoted(words[0])} is queued, but it is no command here. {_advice(words[0])}")
     if as_json:
         print_json({"ids": accepted.ids, "skipped": accepted.skipped, "log": accepted.log})
     elif accepted.ids:
@@ -97,6 +129,18 @@ def _commands(words: tuple[str, ...], source: str | None, may_lack: bool) -> lis
     if not words and not may_lack:
         raise UsageError("say what to run: a COMMAND after --, or --from FILE.")
     return [list(words)] if words else None
+
+
+def _is_list(words: tuple[str, ...]) -> bool:
+    """Whether the command is only the name of a file that cannot be run so."""
+    import shutil
+
+    return len(words) == 1 and os.path.isfile(words[0]) and not shutil.which(words[0])
+
+
+def _advice(file: str) -> str:
+    name = shlex.quote(file)
+    return f"For a task from each of its lines, write: --from {name}. As one script: -- sh {name}"
 
 
 def open_tasks() -> Tasks:
