@@ -1,5 +1,10 @@
 """A sweep over numbers, and a list of commands that is given as a command."""
 
+import pytest
+
+from tests.support.guests import offline
+from tests.support.user import eventually
+
 from .test_tasks import tasks, two
 
 __all__ = ["two"]
@@ -44,3 +49,16 @@ def test_a_list_in_place_of_a_command_suggests_from_and_the_list_has_reasons(two
     assert "--from cases.txt" in two.sh("vclust task submit -W -- cases.txt", 1).err
     titles, row = two.sh("vclust task list").out.splitlines()
     assert row[titles.index("REASON") :] == tasks(two)[1]["reason"] != ""
+
+
+@pytest.mark.slow
+def test_an_array_in_a_vm_goes_on_after_a_checkpoint_with_its_indexes_and_its_limit(vms):
+    offline(vms).detach("tiny:2")
+    script = "echo $VCLUST_TASK_INDEX; until [ -e /go ]; do sleep 0.1; done"
+    vms.sh(f"vclust task submit --log log --array 7-9%1 -- sh -c '{script}'")
+    eventually(lambda: vms.sh("vclust task output").out == "7\n")
+    vms.sh("vclust ckpt ck")
+    job = vms.detach("-r ck")
+    assert [it["state"] for it in tasks(vms).values()] == ["running", "pending", "pending"]
+    vms.sh("vclust run -- touch /go && vclust task wait")
+    assert vms.sh(f"vclust task output && vclust cancel {job}").out == "7\n8\n9\n"
