@@ -30,7 +30,7 @@ from ..system import signals
 from ..system.debug_files import DebugFile
 from ..system.debug_log import debug, ignored
 from ..system.files import is_gone
-from ..system.loop import within
+from ..system.loop import in_background, within
 from ..system.resources import allow_many_files
 from .agents import Agents
 from .checkpoints.resumption import Resumption
@@ -342,8 +342,14 @@ class Launcher:
 
     def _on_exit(self, command: HostCommand, status: int) -> None:
         """In a thread. A host command that an eviction has ended runs again at the next start."""
-        if command.is_relay or not self._allocation.is_evicted(self):
+        if command.is_relay and status == VclustError.status:
+            self._post(lambda: in_background(self._lose_script()))
+        elif command.is_relay or not self._allocation.is_evicted(self):
             self._post(self._life.command_ended, status)
+
+    async def _lose_script(self) -> None:
+        self._life.command_ended(VclustError.status, await self.vm_states.explain_script())
+        self._changed.set()
 
     def _fail(self, error: BaseException) -> None:
         debug("the launcher fails: %r", error)

@@ -31,5 +31,6 @@ def ended(
     if drive_fault:
         reason = "; ".join(filter(None, (job.reason.rstrip("."), drive_fault)))
         status = job.exit_status or VclustError.status
-        job = replace(job.as_failed(reason, Cause.DRIVES), exit_status=status)
+        cause = job.cause if job.cause and job.exit_status == VclustError.status else Cause.DRIVES
+        job = replace(job.as_failed(reason, cause), exit_status=status)
     return job

@@ -8,13 +8,15 @@ from ..batch.allocation import Allocation
 from ..model import lifecycle
 from ..model.definition import vm_name
 from ..model.errors import Cause
-from ..model.lifecycle import Lifecycle
+from ..model.lifecycle import Ending, Lifecycle
 from ..model.states import VmState
 from ..protocol.events import VmChanged, VmCrashed
 from ..protocol.vm_calls import Reported
 from .job_log import JobLog
 
 _LATE_SECONDS = 30  # for events, which a scheduler carries
+_CAUSE_SECONDS = 5
+_KEEP_COMMANDS = (VmState.RUNNING, VmState.PAUSED, VmState.FROZEN)
 
 
 class VmStates:
@@ -22,6 +24,7 @@ class VmStates:
         self._allocation, self._life, self._log = allocation, life, log
         self._counts: dict[int, int] = {}
         self._heard = asyncio.Event()
+        self._script_loss: Ending | None = None  # the last thing that has stopped the first VM
 
     def of(self, rank: int) -> VmState:
         return self._life.unusual.get(rank, VmState.RUNNING)
@@ -31,6 +34,8 @@ class VmStates:
         self._counts[rank] = change.count
         self._heard.set()
         self._life.vm_changed(rank, state, reason, change.is_earlier, change.cause)
+        if not rank and reason and not change.is_earlier and state not in _KEEP_COMMANDS:
+            self._script_loss = lifecycle.failed(f"{vm_name(rank)} {reason}", change.cause)
         if state is VmState.FAILED and not self._life.ending and not change.is_earlier:
             self._log.notice(f"{vm_name(rank)} {reason}")
         elif state.is_stalled:
@@ -57,6 +62,15 @@ class VmStates:
                     while self._counts.get(report.rank, 0) < report.count and not self._life.ending:
                         self._heard.clear()
                         await self._heard.wait()
+
+    async def explain_script(self) -> Ending | None:
+        """Why the -b script may have been lost. Its loss can be known before the cause is."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CAUSE_SECONDS):
+                while not self._script_loss and not self._life.ending:
+                    self._heard.clear()
+                    await self._heard.wait()
+        return self._script_loss
 
     def _placed(self, rank: int, reason: str) -> str:
         if reason and self._allocation.names_hosts:

@@ -52,6 +52,7 @@ class Lifecycle:
         self._vm_count = vm_count
         self._commands_left = command_count
         self._statuses: list[int] = []
+        self._loss: Ending | None = None
         self._booted: set[int] = set()
         self.gone: set[int] = set()  # they have powered off by themselves, or failed
         self._faults: dict[int, Ending] = {}
@@ -114,11 +115,13 @@ class Lifecycle:
             powered_off = Ending(Cause.POWERED_OFF, None, "its last VM powered off")
             self.end([*self._faults.values()][-1] if self._faults else powered_off)
 
-    def command_ended(self, status: int) -> None:
+    def command_ended(self, status: int, loss: Ending | None = None) -> None:
+        """A `loss` says why the command has not run to its end."""
         self._statuses.append(status)
         self._commands_left -= 1
+        self._loss = self._loss or loss
         if not self._commands_left:
-            self.end(finished())
+            self.end(self._loss._replace(status=None) if self._loss else finished())
 
     def result(self) -> tuple[State, int, str]:
         """The final state, exit status and reason. Ask once the job is ending."""
