@@ -14,7 +14,7 @@ from ..config.settings import Settings, load_settings
 from ..jobs.directory import JobDirectory
 from ..jobs.record import RETENTION_SECONDS, Job
 from ..model.definition import vm_name
-from ..model.errors import UsageError, VclustError
+from ..model.errors import Cause, UsageError, VclustError
 from ..model.report import Reporter
 from ..model.service import older_log
 from ..model.stack.roster import Member
@@ -228,7 +228,8 @@ class Jobs:
             self.wait(job, seconds)
         except TimeoutError:
             delay = self._managers[job.backend].explain_delay(job)
-            raise VclustError(delay or f"job {job.label} has not ended, even by force.") from None
+            message = delay or f"job {job.label} has not ended, even by force."
+            raise VclustError(message, cause=Cause.SCHEDULER if delay else Cause.LAUNCHER) from None
 
     def _last_shutdown_note(self, job: Job) -> float | None:
         with ignored(UsageError):  # another user's, or an array

@@ -97,6 +97,8 @@ def _with_exit(job: Job, report: ExitReport) -> Job:
     if job.state is not State.LOST:
         return job
     job = replace(job, ended_at=job.ended_at or report.ended_at)
+    if report.is_cancelled and report.reason:  # as far as the scheduler tells
+        return replace(job.as_cancelled(report.reason), cause=Cause.SCHEDULER)
     if report.is_cancelled:
         return job.as_cancelled()
     reason = report.reason or job.reason.removesuffix(report.detail)

@@ -106,6 +106,14 @@ class DrmaaManager(ScheduledManager):
                 "add --force.",
             )
 
+    def explain_delay(self, job: Job) -> str:
+        if not self._reread(job).state.ended:
+            return ""
+        return (
+            f"job {job.label} has ended, and the scheduler still lists it. "
+            f"To wait on, run: vclust wait {job.id}"
+        )
+
     def diagnose(self) -> Iterator[Finding]:
         grid = self.settings.batch.grid
 

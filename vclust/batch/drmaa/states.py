@@ -39,10 +39,12 @@ def report_of(exit: Exit, job: Job, was_cancelled: bool) -> ExitReport:
     """Translate the exit information of a job that has ended."""
     when = exit.usage.get("end_time", 0)
     when = when if when < 1e11 else when / 1000  # some forks count in milliseconds
-    # Grid Engine calls a deleted job aborted, as it does one that it could not start.
-    was_deleted = bool(exit.aborted and job.started_at and not exit.signal)
-    report = ExitReport(exit.usage, when or None, was_cancelled or was_deleted)
-    if exit.signal:
+    report = ExitReport(exit.usage, when or None, was_cancelled)
+    # Grid Engine calls a job aborted after any SIGKILL, as it does one that it could not start.
+    if exit.aborted and job.started_at and not exit.signal and not was_cancelled:
+        reason = "it was deleted with qdel, or its launcher was killed, as for a limit"
+        return report._replace(is_cancelled=True, reason=reason)
+    if exit.signal and not was_cancelled:
         reason = f"it was killed by {printable(exit.signal)}, perhaps for a limit of its queue"
         return report._replace(reason=reason)
     if exit.status:
