@@ -139,7 +139,7 @@ def adopting(store: LinkedStore, job: Job) -> Iterator[None]:
     """Link a job that its launcher takes over, and record why that has failed if it has."""
     try:
         yield
-    except VclustError as error:
+    except (VclustError, OSError) as error:
         record_failure(job, error)
         raise
     finally:

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from ...config.settings import Settings
-from ...model.errors import Unreachable
+from ...model.errors import Unreachable, VclustError
 from ...model.units import PortRange
+from ...system.debug_log import ignored
 from ...system.files import digest
 from ...system.records import read_record, write_record
 from .commands import Slurm
@@ -81,7 +82,8 @@ def configuration(settings: Settings, cluster: str | None = None) -> Configurati
     if not known or abs(time.time() - known.time) > _CACHE_SECONDS:
         try:
             known = _Cached(time.time(), ask_configuration(cluster))
-            write_record(cache, known, durable=False)
+            with ignored(VclustError):
+                write_record(cache, known, durable=False)
         except Unreachable:
             if not known:
                 raise

@@ -16,7 +16,7 @@ from ...guest.command import EXITED, Command
 from ...guest.wire import Kind, Payload
 from ...model.container import ROOT_SIZE
 from ...model.definition import BUILT_IN
-from ...model.errors import UsageError, VclustError
+from ...model.errors import Cause, UsageError, VclustError
 from ...model.report import Reporter
 from ...model.request import Disk, Request
 from ...model.text import printable
@@ -91,7 +91,9 @@ class Machine:
         ]
         output.end()
         if result.outcome != EXITED and result.status != _KILLED:
-            raise VclustError(f"the build's VM {result.reason or 'has failed'}.")
+            raise VclustError(
+                f"the build's VM {result.reason or 'has failed'}.", cause=Cause.VM_LOST
+            )
         if result.status:
             raise StepFailed(_failure(result.status, order[0] == "run", [*output.last]))
 
