@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import sys
+import threading
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,8 @@ from .arena import ARENAS
 from .campaign import account, rounds
 from .faults import KINDS
 
+_VERBS = ("image pull", "image build", "vclust ckpt", "vclust rewind", " -r ")
+
 
 def _parse():
     parser = argparse.ArgumentParser("./bootstrap campaign", description="Inject faults.")
@@ -22,6 +25,7 @@ def _parse():
     parser.add_argument("--faults", type=int, default=500, help="stop once so many have hit")
     parser.add_argument("--only", action="append", choices=ARENAS, help="this arena")
     parser.add_argument("--round", action="append", type=int, help="only this round")
+    parser.add_argument("--at-once", type=int, default=3, help="how many arenas play at a time")
     return parser.parse_args()
 
 
@@ -31,7 +35,7 @@ def _table(verdicts):
         for fault, row in ((it, row) for it in game.faults for row in (it.plan.kind, "All")):
             stage = {"resting": "running", "over": "ending"}.get(fault.stage, fault.stage)
             counts[row].update([game.arena.name, stage, "all", *["failed"] * bool(failures)])
-    columns = (*ARENAS, "starting", "running", "ending", "all", "failed")
+    columns = (*ARENAS, "preparing", "starting", "running", "ending", "all", "failed")
     print("| Fault |", " | ".join(columns), "|\n|---" + "|---" * len(columns) + "|")
     for row in (*KINDS, "All"):
         print(f"| {row} |", " | ".join(str(counts[row][column]) for column in columns), "|")
@@ -47,13 +51,25 @@ def _totals(verdicts):
             for fault in game.faults
         )
         for game, player in players
-        if player.sightings and "tiny" in player.plan.definition
+        if player.sightings and player.plan.guest != "host"
     )
     print(
         f"\n{len(verdicts)} rounds, {sum(bool(it.failures) for it in verdicts)} failed;",
         f"{len(players)} jobs, {sum(len(it.calls) for _, it in players)} commands,",
-        f"{sum(len(it.accepted) for _, it in players)} tasks;",
+        f"{sum(len(getattr(it, 'accepted', ())) for _, it in players)} tasks;",
         f"{outlived} jobs with VMs seen both before and after an etcd outage.",
+    )
+    done = Counter(
+        verb
+        for _, player in players
+        for call in player.calls
+        for verb in _VERBS
+        if verb in call.text and call.status == 0
+    )
+    print(
+        f"Jobs by guest: {dict(Counter(it.plan.guest for _, it in players))};",
+        f"by work: {dict(Counter(it.plan.work for _, it in players))}.\nSucceeded: {dict(done)}.",
+        f"Records synced: {dict(Counter(it[0] for _, player in players for it in player.synced))}.",
     )
     kinds = Counter(kind for it in verdicts for kind in dict(it.recovered))
     print(f"{sum(bool(it.recovered) for it in verdicts)} rounds needed recovery, for {dict(kinds)}")
@@ -68,9 +84,17 @@ def main():
     def is_short(_):
         return sum(len(it.game.faults) for it in verdicts) < options.faults
 
+    turns = threading.Semaphore(options.at_once)
+
+    def in_turn(numbers):
+        for number in numbers:
+            with turns:
+                yield number
+            time.sleep(0.1)  # for another arena to take the turn
+
     def run(name):
         numbers = options.round or itertools.takewhile(is_short, itertools.count())
-        for verdict in rounds(name, options.seed, numbers):
+        for verdict in rounds(name, options.seed, in_turn(numbers)):
             verdicts.append(verdict)
             game, at = verdict.game, time.monotonic() - begun
             said = f"FAILED\n{account(verdict)}" if verdict.failures else "ok"
@@ -78,7 +102,7 @@ def main():
             kinds = ", ".join(it.plan.kind for it in game.faults)
             print(f"{at:.0f} s, {game.label} ({kinds}): {said}", file=sys.stderr)
 
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(len(ARENAS)) as pool:
         for arena in [pool.submit(run, name) for name in options.only or ARENAS]:
             arena.result()
     _table(verdicts)

@@ -1,21 +1,44 @@
-"""The four places of a campaign: one machine or Slurm, each without and with a site."""
+"""The places of a campaign: one machine, Slurm and Grid Engine, in several set-ups."""
 
 import json
 import os
 import shlex
 import shutil
+from typing import NamedTuple
 
+from tests.support import current_qemu
 from tests.support.lab.cluster import LOGIN, USERS, guide_commands
 from tests.support.lab.driver import AS_ETCD_ADMIN, LIST_KEYS, Driver, lasting
+from tests.support.lab.grid import GridDriver
 from tests.support.user import find
 
-ARENAS = ("local", "local-site", "slurm", "slurm-site")
+
+class Layout(NamedTuple):
+    scheduler: str  # local, slurm or grid
+    nodes: str
+    is_site: bool = False
+    has_virtiofs: bool = False  # with a QEMU that can save a mount in use. Else mounts use 9p
+    has_debian: bool = False  # on its first node
+    has_small_scratch: bool = False  # VMs' disks are in /tmp, which a fault can fill
+    profile: tuple[str, ...] = ()
+
+
+ARENAS = {
+    "local": Layout("local", "a", has_small_scratch=True),
+    "local-site": Layout("local", "a", is_site=True, has_virtiofs=True, has_debian=True),
+    "slurm": Layout("slurm", "abc", has_virtiofs=True, has_small_scratch=True),
+    "slurm-site": Layout("slurm", "abc", is_site=True),
+    # Each job takes two whole nodes.
+    "production": Layout("slurm", "abcdefgh", has_virtiofs=True, profile=("production",)),
+    "grid": Layout("grid", "abc"),
+}
 PLAYERS = ("alice", "bob")
 MEMBERS = (1, 2, 3)
-CONFIGURATION = "grace-period: 1\netcd-idle-time: 2\nboot-timeout: 120\n"
+CONFIGURATION = "grace-period: 1\netcd-idle-time: 2\nboot-timeout: 120\nnat: no\n"
 # So few ids that jobs often draw the same.
 _NETWORKS = "private: {type: ethernet, settings: {first-id: 1, last-id: 12}}"
 _RESOURCES = "default: {networks: [private], default: true}"
+_GRID = "{{type: drmaa, settings: {{parallel-environment: spread, launcher: {}}}}}"
 _SERVERS = ",".join(f"etcd:200{member}" for member in MEMBERS)
 _PEERS = ",".join(f"m{member}=http://127.0.0.1:300{member}" for member in MEMBERS)
 _MEMBER = """
@@ -39,7 +62,7 @@ openssl ec -in jwt.key -pubout -out jwt.pub"""
 # Local jobs' results, which expire by their dates, and where their ids begin.
 _KEPT_KEYS = ("/vclust/global/ended/", "/vclust/global/ids/")
 _TAKE_LOGS = """
-for log in /opt/lab/log/slurm* /home/*/*.out $(find /home/*/.local -name vclust.log); do
+for log in /opt/lab/log/slurm* /home/*/*/out $(find /home/*/.local -name vclust.log); do
     [ -s $log ] || continue
     echo "== $log"
     grep -Eiv 'pmix|affinity|state (save )?file|cons_tres' $log | tail -n 40
@@ -53,31 +76,60 @@ client = EtcdAccess(load_settings()).connect()
 """
 
 
+def open_arena(name):
+    return (GridArena if ARENAS[name].scheduler == "grid" else Arena)(name)
+
+
 class Arena(Driver):
     """Users work on `desk`. A site's three etcd members are on the login node."""
 
     def __init__(self, name):
-        self.name = name
-        self.is_slurm, self.is_site = name.startswith("slurm"), name.endswith("site")
-        self.desk = LOGIN if self.is_slurm else "a"
+        self.name, self.layout = name, ARENAS[name]
+        self.is_site, self.is_slurm = self.layout.is_site, self.layout.scheduler == "slurm"
+        self.is_scheduled = self.layout.scheduler != "local"
+        self.desk = LOGIN if self.is_scheduled else "a"
         self.given_ids = {}
-        nodes = "abc" if self.is_slurm else "a"
-        super().__init__(nodes, self.is_site, f"--etcd-servers {_SERVERS}")
-        self.hosts = (LOGIN, *self.nodes)
+        self.provided = set()  # what its jobs have needed so far
+        self._start()
+        try:
+            self._furnish()
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self):
+        layout = self.layout
+        super().__init__(layout.nodes, self.is_site, f"--etcd-servers {_SERVERS}", layout.profile)
+
+    def _furnish(self):
+        settings = CONFIGURATION
+        if self.layout.has_virtiofs:
+            settings += f"qemu: {current_qemu.install_in(self)}\n"
+        for host in self.nodes if self.layout.has_small_scratch else ():
+            self.as_root("mount -t tmpfs scratch /var/tmp", host)  # now no better than /tmp
         self.own_mounts = {host: self.mounts(host) for host in self.hosts}
         for user in PLAYERS:
-            script = "mkdir -p .config/vclust; cat >.config/vclust/config.yaml"
-            self.sh(script, feed=CONFIGURATION, user=user)
-            if name == "local":  # this machine has salloc
-                self.sh("echo type: local >.config/vclust/batch.yaml", user=user)
+            script = "mkdir -p .config/vclust/templates.d; cat >.config/vclust/config.yaml"
+            self.sh(script, feed=settings, user=user)
+            if text := self._batch_settings(user):
+                self.sh("cat >.config/vclust/batch.yaml", feed=text, user=user)
         if self.is_slurm and self.is_site:
             (self.root_of() / "etc/vclust/networks.yaml").write_text(_NETWORKS)
             (self.root_of() / "etc/vclust/resources.yaml").write_text(_RESOURCES)
 
+    def _batch_settings(self, user):
+        return "type: local" if self.name == "local" else ""  # this machine has salloc
+
+    def home_of(self, user):
+        return self.root_of() / "home" / user
+
+    def cancel(self, job_id):
+        self.as_root(f"scancel {job_id} || :")
+
     def command(self, user, argv, host=LOGIN, variables=()):
         """Without slurmd to do it, a command is put in its node's cgroups here."""
         entered = super().command(user, argv, host, variables)
-        if self.is_slurm or host == LOGIN:
+        if self.is_scheduled or host == LOGIN:
             return entered
         join = "".join(f"echo $$ >{top / host}/cgroup.procs; " for top in self._cgroups)
         return ["sh", "-ec", join + 'exec "$@"', "sh", *entered]
@@ -102,18 +154,22 @@ class Arena(Driver):
 
     def mounts(self, host):
         lines = (self.root_of(host).parent / "mountinfo").read_text().splitlines()
-        return {line.split()[4] for line in lines}
+        places = (line.split()[4] for line in lines)
+        # Slurm's own stay after a killed slurmstepd.
+        return {place for place in places if not place.startswith("/run/job-tmp/")}
 
     def take_logs(self):
         """What Slurm and the launchers have said since the last call."""
         return self.as_root(_TAKE_LOGS)
 
-    def queued_limits(self):
-        return self.as_root("squeue -h -t pd,r -o %l || :").split() if self.is_slurm else []
+    def may_have_queued(self, minutes):
+        """Whether the scheduler has a job with that time limit."""
+        limits = self.as_root("squeue -h -t pd,r -o %l || :") if self.is_slurm else ""
+        return f"{minutes}:00" in limits.split()
 
     def lasting_keys(self):
-        """Under Slurm with no site, a job's etcd is among its files."""
-        if self.is_site or self.is_slurm:
+        """Under a scheduler with no site, a job's etcd is among its files."""
+        if self.is_site or self.is_scheduled:
             keys = super().lasting_keys()
         else:
             listings = (self.python(_OWN_KEYS, user=user, host=self.desk) for user in PLAYERS)
@@ -123,11 +179,13 @@ class Arena(Driver):
     def _configure_slurm(self):
         """By default, a job that has ended during a cut holds its nodes for another 100 s."""
         super()._configure_slurm()
-        with (self.root_of() / "etc/slurm/slurm.conf").open("a") as settings:
+        with (self.root_of() / self.slurm_dir.relative_to("/") / "slurm.conf").open(
+            "a"
+        ) as settings:
             settings.write("SlurmdTimeout=90\n")
 
     def _start_scheduler(self, plugin, admin_options):
-        if self.is_slurm:
+        if self.is_scheduled:
             return super()._start_scheduler(plugin, admin_options)
         link, *steps = guide_commands()
         self.as_root(link)
@@ -139,3 +197,19 @@ class Arena(Driver):
             steps[-1] += f" --type local --etcd-is-patched {admin_options}"
             self.as_root("cd /opt/lab/tls\n" + "\n".join(steps))
         return None
+
+
+class GridArena(Arena, GridDriver):
+    """One user's jobs reach their other hosts through ssh, and the other's through qrsh."""
+
+    def _start(self):
+        GridDriver.__init__(self, self.layout.nodes)
+
+    def _batch_settings(self, user):
+        return _GRID.format("ssh" if user == "alice" else "qrsh")
+
+    def cancel(self, job_id):
+        self.as_root(f"qdel {job_id} || :")
+
+    def may_have_queued(self, minutes):
+        return bool(self.as_root("qstat -u '*' -s p || :"))

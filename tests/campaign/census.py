@@ -12,7 +12,11 @@ _ROLES = {
     "launcher": r"\S*python\S* .*-m vclust\.launcher |\S*python\S* \S*/vclust alloc (?!--detach)",
     "client": r"\S*python\S* \S*/vclust ",
     "node agent": r"\S*python\S* .*-m vclust\.node\b",
-    "QEMU": r"\S*qemu-system\S* .*-nodefaults",
+    "QEMU": r"(\S+ --library-path \S+ )?\S*qemu-system\S* .*-nodefaults",
+    "virtiofsd": r"(\S+ --library-path \S+ )?\S*/virtiofsd .*--fd",
+    "skopeo": r"\S*/skopeo .* copy ",
+    "registry": r"docker-registry serve ",
+    "sge_shepherd": r"sge_shepherd-",
     "helper": r"\S*python\S* .*/vclust-setup ",
     "slurmstepd": r"slurmstepd: \[",
     "etcd": r"\S*/etcd ",
@@ -87,13 +91,19 @@ def everyone(arena):
     return {int(found.path.name): found for found in map(_read, paths) if found}
 
 
+def scheduler_id(variables):
+    """In a task, JOB_ID is the task's."""
+    is_grid = "JOB_SCRIPT" in variables and "VCLUST_RANK" not in variables
+    return variables.get("JOB_ID" if is_grid else "SLURM_JOB_ID")
+
+
 def of_job(arena, tag):
-    """Those with its tag, Slurm's for its id, and all their descendants."""
+    """Those with its tag, the scheduler's for its id, and all their descendants."""
     processes = everyone(arena)
     variables = {pid: process.variables for pid, process in processes.items()}
     found = {pid for pid in processes if variables[pid].get(TAG) == tag}
-    for job_id in {variables[pid].get("SLURM_JOB_ID") for pid in found} - {None}:
-        sign = rf"(slurmstepd: \[|step-\w+ ){job_id}\."
+    for job_id in {scheduler_id(variables[pid]) for pid in found} - {None}:
+        sign = rf"(slurmstepd: \[|step-\w+ ){job_id}\.|^sge_shepherd-{job_id} "
         found |= {pid for pid, process in processes.items() if re.search(sign, process.command)}
     while more := {pid for pid, process in processes.items() if process.parent in found} - found:
         found |= more

@@ -5,10 +5,14 @@ import json
 import re
 from collections import Counter
 
+from vclust.model.errors import Cause
+
+from . import ledger
+from .works import LongScript, Saver, Script, Sweep
+
 # How a command says that its job or rank has gone. The job's record must then say why.
-_CONSEQUENCE = "was lost|is lost|has ended|is ending|[0-9] (lost|failed)|cannot be reached"
-_BUG = re.compile(r"Traceback|internal error|\wError\(")
-_REFUSAL = re.compile("already named|cores needed are free")
+_CONSEQUENCES = {Cause.JOB_ENDING, Cause.VM_LOST}
+_REFUSALS = {Cause.NAME_TAKEN, Cause.CORES_TAKEN}
 _KILLED = 137
 
 
@@ -16,8 +20,8 @@ def _fatal(game, player):
     return [it for it in game.faults_of(player) if it.may_end(player)]
 
 
-def _names(faults, text):
-    return any(it.kind.cause and re.search(it.kind.cause, text) for it in faults)
+def _causes(faults):
+    return {cause for it in faults for cause in it.causes}
 
 
 def _was_refused(game, player):
@@ -26,50 +30,45 @@ def _was_refused(game, player):
     is_contested = any(
         it.name == plan.name or "exclusive" in it.options + plan.options for it in rivals
     )
-    return is_contested and not player.id and bool(_REFUSAL.search(player.start_call.err))
+    is_refused = player.start_call and player.start_call.causes & _REFUSALS
+    return is_contested and not player.id and bool(is_refused)
 
 
 def _is_explained(game, player, call):
     faults = game.faults_of(player)
-    if call.status == _KILLED:  # an attached job's client is its launcher
+    if call.status == _KILLED:  # an attached job's client is its launcher, and so is a build's
         return any(re.match("SIGKILL (client|launcher)", it.plan.kind) for it in faults)
     if call is player.start_call and _was_refused(game, player):
         return True
-    causes = [
+    near = [
         it
         for it in faults
         if it.may_disturb(call) or (it.may_end(player) and it.begun <= call.ended)
     ]
-    is_later = call is not player.start_call
-    return _names(causes, call.err) or bool(
-        causes and is_later and re.search(_CONSEQUENCE, call.err)
-    )
-
-
-def _is_as_planned(player):
-    result = player.result or {}
-    return (result.get("state"), result.get("reason")) == (
-        ("completed", "") if player.plan.style == "attached" else ("cancelled", "it was cancelled")
-    )
+    follows = _CONSEQUENCES if near and call is not player.start_call else set()
+    return bool(call.causes & (_causes(near) | follows))
 
 
 def commands(game):
-    """Each has ended in time, and each failure names a fault that can have caused it."""
+    """Each has ended in time, and each failure has the cause of a fault that can explain it."""
     for player in game.players:
         for call in player.calls:
             what = f"{player.tag}: `{call.text:.60}`"
-            has_answered = call.status == 0 or (call.text.startswith("vclust wait") and call.out)
-            is_released = call is player.start_call and game.has_left_stopped(player)
+            has_answered = call.status == 0 or ("wait --json" in call.text and call.out)
+            is_released = call.is_cut_short or (
+                call is player.start_call and game.has_left_stopped(player)
+            )
             if call.status is None:
                 yield f"{what} passed its deadline"
-            elif _BUG.search(call.err):
+            elif Cause.BUG in call.causes or "Traceback" in call.err:
                 yield f"{what} showed a bug: {call.err}"
             elif not (has_answered or is_released or _is_explained(game, player, call)):
-                yield f"{what} gave {call.status} and named no cause: {call.err}"
-        is_odd = player.result and not _is_as_planned(player)
-        reason = player.result["reason"] if is_odd else ""
-        if is_odd and not (game.has_left_stopped(player) or _names(_fatal(game, player), reason)):
-            yield f"{player.tag}: its record names no cause: {reason!r}"
+                yield f"{what} gave {call.status}, with no fitting cause: {call.err}"
+        if player.result and not player.is_as_planned:
+            cause, reason = player.result["cause"], player.result["reason"]
+            is_released = game.has_left_stopped(player) and cause == Cause.CANCELLED
+            if not is_released and cause not in _causes(_fatal(game, player)):
+                yield f"{player.tag}: its record has no fitting cause: {cause}, {reason!r}"
 
 
 def bystanders(game):
@@ -77,21 +76,18 @@ def bystanders(game):
     for player in game.players:
         if _fatal(game, player) or _was_refused(game, player):
             continue
-        if not player.id and any(
-            it.may_disturb(player.start_call) for it in game.faults_of(player)
-        ):
+        is_unstarted = player.start_call and not player.id
+        if is_unstarted and any(it.may_disturb(player.start_call) for it in game.faults_of(player)):
             continue
-        if "resting" not in player.entered or not _is_as_planned(player):
-            yield f"{player.tag} was harmed: it ended as {player.result}"
-        elif len({it.ranks for it in player.sightings}) != 1:
-            yield f"{player.tag} was harmed: its ranks changed"
+        if player.harm:
+            yield f"{player.tag} was harmed: {player.harm}"
 
 
 def _holdings(game, player):
     """What no other job may have had meanwhile."""
     arena, plan = game.arena, player.plan
     held = {f"the network id {n}" for it in player.sightings for n in it.network_ids}
-    if not arena.is_slurm:  # Slurm hands out cores, and allows a name twice
+    if not arena.is_scheduled:  # a scheduler hands out cores, and allows a name twice
         held.add(f"{plan.user}'s name {plan.name}")
         if "exclusive" in plan.options:
             scope = "" if arena.is_site else f"{plan.user}'s "
@@ -113,24 +109,34 @@ def doubles(game):
 
 
 def _may_lose_its_log(game, player):
-    """Its launcher may have been killed, also by Slurm or `cancel`, or unable to write."""
-    return any(
-        re.match("SIGKILL (client|launcher|slurmstepd)|SIGSTOP launcher|full disk", it.plan.kind)
-        for it in game.faults_of(player)
-    )
+    """Its launcher may have been killed, also by a scheduler or `cancel`, or unable to write."""
+    kinds = "SIGKILL (client|launcher|slurmstepd|sge_shepherd)|SIGSTOP launcher|full disk|qdel"
+    return any(re.match(kinds, it.plan.kind) for it in game.faults_of(player))
+
+
+def _sweeps(game):
+    return (it for it in game.players if isinstance(it, Sweep) and it.accepted)
+
+
+def _task_events(player):
+    lines = (player.directory / "tasks.jsonl").read_text().split("\n")[:-1]
+    return list(map(json.loads, lines))
+
+
+def _runs(player):
+    path = player.directory / "ran"
+    return Counter(map(int, re.findall(r"^\d+$", path.read_text() if path.exists() else "", re.M)))
 
 
 def tasks(game):
     """The log is read as it stands, and as vclust reads it."""
-    for player in (it for it in game.players if it.accepted):
-        home = game.arena.root_of() / "home" / player.plan.user
-        lines = (home / f"{player.tag}.jsonl").read_text().split("\n")[:-1]
-        events = list(map(json.loads, lines))
+    for player in _sweeps(game):
+        events = _task_events(player)
         results = Counter(it["id"] for it in events if it["event"] == "result")
         # The closing line is the result of what a job's end cuts short. A reader takes a log that
         # lacks it for a dead launcher's, and gives those tasks their result itself.
         may_lack = events[-1]["event"] == "close" or _may_lose_its_log(game, player)
-        script = f"vclust task list --json --log {player.tag}.jsonl"
+        script = f"vclust task list --json --log {player.tag}/tasks.jsonl"
         listed = game.arena.json(script, user=player.plan.user, host=game.arena.desk)
         final = Counter(it["id"] for it in listed if it["state"] not in ("pending", "running"))
         counts = (0, 1) if may_lack else (1,)
@@ -139,12 +145,61 @@ def tasks(game):
         if not any(
             it.may_end(player) or it.plan.kind == "full disk" for it in game.faults_of(player)
         ):
-            runs = Counter(map(int, (home / f"{player.tag}.ran").read_text().split()))
-            good = {it["id"] for it in listed if it["state"] == "succeeded"}
+            runs, good = _runs(player), {it["id"] for it in listed if it["state"] == "succeeded"}
             if odd := [n for n in player.accepted if runs[n] != 1 or n not in good]:
                 yield f"{player.tag}: the tasks {odd} did not run once and succeed"
-        if player.has_seen_success and (odd := [n for n in player.accepted if not results[n]]):
-            yield f"{player.tag}: the tasks {odd} were reported done, and the log lacks them"
 
 
-CHECKS = (commands, bystanders, doubles, tasks)
+def successes(game):
+    """Whatever the faults, a success has all of its work to show."""
+    for player in _sweeps(game):
+        logged = {it["id"] for it in _task_events(player) if it["event"] == "result"}
+        is_completed = player.result and player.result["state"] == "completed"
+        if (player.has_seen_success or is_completed) and (odd := player.accepted - logged):
+            yield f"{player.tag}: the tasks {sorted(odd)} were reported done, and are not logged"
+        if player.has_seen_success and (odd := player.accepted - _runs(player).keys()):
+            yield f"{player.tag}: the tasks {sorted(odd)} were reported done, and have no output"
+    for player in game.players:
+        has_succeeded = player.result and player.result["exit_status"] == 0
+        if isinstance(player, Script) and has_succeeded and player.missing_steps:
+            yield f"{player.tag} has succeeded without the steps {player.missing_steps}"
+        yield from (f"{player.tag}: {text}" for text in player.wrong)
+
+
+def ledgers(game):
+    """Whatever the faults, each record that a guest has synced is in the host's file."""
+    for player in game.players:
+        lost = [it for it in player.synced if not ledger.is_kept(player.directory, player.tag, *it)]
+        for store, count in Counter(store for store, *_ in lost).items():
+            yield f"{player.tag}: its {store} lacks {count} records that were synced"
+
+
+def checkpoints(game, player):
+    """One that was reported saved restores, with all that it should hold."""
+    on_hosts = f"-t 9 {'-N2' if game.arena.is_slurm else ''} -r {player.tag}/ck"
+    seconds = 2 * game.plan.deadline
+    if isinstance(player, Saver) and player.saved_turn:
+        start = player.call(f"vclust alloc --detach {on_hosts}", seconds=seconds)
+        if start.status != 0:
+            yield f"{player.tag}: its checkpoint does not restore: {start.err}"
+            return
+        shown = json.loads(player.call(f"vclust show --json {start.out}").out)
+        count = sum(vm["state"] == "running" for vm in shown["vms"])
+        found = player.call(player.in_vms("cat /turn", start.out))
+        player.call(f"vclust cancel {start.out}")
+        turns = {*map(int, re.findall(r"\d+$", found.out, re.M))}
+        # A VM that had failed is off in the checkpoint too.
+        may_lack = {Cause.QEMU} & _causes(_fatal(game, player))
+        is_whole = len(found.out.splitlines()) == count and (may_lack or count == player.plan.count)
+        if not is_whole or len(turns) > 1 or min(turns, default=0) < player.saved_turn:
+            yield f"{player.tag}: turn {player.saved_turn} was saved, and it restores {found.out!r}"
+    elif isinstance(player, LongScript) and player.missing_steps and player.has_reported_a_save:
+        call = player.call(f"vclust batch --wait {on_hosts}", seconds=seconds)
+        if call.status != 0:
+            yield f"{player.tag}: its checkpoint does not restore: {call.err}"
+        elif player.missing_steps:
+            yield f"{player.tag} has gone on without the steps {player.missing_steps}"
+
+
+CHECKS = (commands, bystanders, doubles, tasks, successes, ledgers)
+LATER_CHECKS = (checkpoints,)  # these start jobs, so they wait until leftovers have been looked for

@@ -10,12 +10,20 @@ from typing import NamedTuple
 
 from tests.support.lab.cluster import USERS
 from tests.support.user import eventually
+from vclust.model.errors import Cause
 
-from . import census
+from . import census, supplies
 from .arena import ARENAS, MEMBERS
 
-SLURM = ("slurm", "slurm-site")
-SITES = ("local-site", "slurm-site")
+
+def _where(test):
+    return tuple(name for name, layout in ARENAS.items() if test(layout))
+
+
+ALL = tuple(ARENAS)
+SLURM = _where(lambda it: it.scheduler == "slurm")
+GRID = _where(lambda it: it.scheduler == "grid")
+SITES = _where(lambda it: it.is_site)
 _SEARCH_SECONDS = 15
 
 
@@ -27,15 +35,17 @@ class Kind(NamedTuple):
     """The tolerances are for the job that is aimed at, or with `is_shared` for every job."""
 
     make: Callable  # of the arena, the job and a choice: a context manager that names its victim
-    arenas: tuple[str, ...] = ARENAS
-    cause: str = ""  # a pattern for the words by which vclust must name it
+    arenas: tuple[str, ...] = ALL
+    causes: tuple[Cause, ...] = ()  # by one of which vclust must name it
     fatal_in: str = ""  # the stages in which a job may fail by it
     disturbs: bool = False  # commands may fail while it lasts
     lasts: bool = True
     is_shared: bool = False
     may_stay: bool = False
     strands: bool = False  # things may be left until the recovery that the manual gives
+    aftermath: float = 3  # seconds in which what it has broken may still show
     lock: str = ""  # faults with the same one take turns
+    fatal_for: Callable = lambda plan: False  # jobs that may fail by it in any stage
 
 
 def _await_victim(arena, job, role, choice):
@@ -60,14 +70,27 @@ def _signal(role, number, arena, job, choice):
         victim.send(signal.SIGCONT)
 
 
-@contextmanager
-def _scancel(arena, job, choice):
+def _await_id(arena, job, choice):
+    """The scheduler's id of the job, once that has a launcher."""
     for victim in _await_victim(arena, job, "launcher", choice):
-        ids = {it.variables.get("SLURM_JOB_ID") for it in census.of_job(arena, job.tag)} - {None}
+        ids = {census.scheduler_id(it.variables) for it in census.of_job(arena, job.tag)} - {None}
         if ids and victim.is_alive:
-            break
-    arena.as_root(f"scancel {min(ids)} || :")
-    yield min(ids)
+            return min(ids)
+    raise Missed
+
+
+@contextmanager
+def _cancel(arena, job, choice):
+    arena.cancel(job_id := _await_id(arena, job, choice))
+    yield job_id
+
+
+@contextmanager
+def _requeue(arena, job, choice):
+    job_id = _await_id(arena, job, choice)
+    if not arena.as_root(f"! scontrol requeue Incomplete {job_id} || echo done"):
+        raise Missed
+    yield job_id
 
 
 @contextmanager
@@ -123,8 +146,29 @@ def _restart_controller(arena, job, choice):
         eventually(lambda: not victim.is_alive, 120)
         yield "slurmctld"
     finally:
-        arena.as_root("slurmctld")
+        arena.as_root(f"slurmctld -f {arena.slurm_dir}/slurm.conf")
         eventually(lambda: "UP" in arena.as_root("scontrol ping || :"), 120)
+
+
+@contextmanager
+def _restart_master(arena, job, choice):
+    arena.kill_master()
+    try:
+        yield "sge_qmaster"
+    finally:
+        arena.start_master()
+
+
+@contextmanager
+def _lose_registry(arena, job, choice):
+    next(_await_victim(arena, job, "skopeo", choice))
+    time.sleep(choice % 10 / 50)
+    (victim,) = (it for it in census.everyone(arena).values() if it.role == "registry")
+    victim.send(signal.SIGKILL)
+    try:
+        yield "the registry"
+    finally:
+        supplies.start_registry(arena)
 
 
 @contextmanager
@@ -168,51 +212,70 @@ def _fill_disk(arena, job, choice):
         arena.as_root(f"mount -o remount,{limits} /{place}; rm /{place}/filler", host)
 
 
-_CUT_OFF = "reach(?!ed its time)|no answer|host . failed|Slurm could not start|on . said nothing"
 _ANY = "starting running resting ending"
 _VICTIMS = {  # where each runs, and how its loss is named
-    "client": (ARENAS, "launcher was killed"),  # until its launcher has taken over, it is that
-    "launcher": (ARENAS, "launcher"),
-    "node agent": (ARENAS, "node agent"),
-    "QEMU": (ARENAS, "QEMU"),
-    "helper": (SITES, "helper"),
-    "slurmstepd": (SLURM, "slurmstepd|node agent|launcher"),
+    "client": (ALL, (Cause.LAUNCHER,)),  # until its launcher has taken over, it is that
+    "launcher": (ALL, (Cause.LAUNCHER,)),
+    "node agent": (ALL, (Cause.NODE_AGENT, Cause.DRIVES)),
+    "QEMU": (ALL, (Cause.QEMU, Cause.DRIVES)),
+    "virtiofsd": (_where(lambda it: it.has_virtiofs), (Cause.QEMU, Cause.DRIVES)),
+    "skopeo": (ALL, (Cause.REGISTRY,)),
+    "helper": (SITES, (Cause.HELPER,)),
+    "slurmstepd": (SLURM, (Cause.HOST, Cause.NODE_AGENT, Cause.LAUNCHER, Cause.DRIVES)),
+    "sge_shepherd": (GRID, (Cause.NODE_AGENT, Cause.LAUNCHER, Cause.DRIVES)),
 }
 KINDS = {}
-for _role, (_arenas, _cause) in _VICTIMS.items():
+for _role, (_arenas, _causes) in _VICTIMS.items():
     KINDS[f"SIGKILL {_role}"] = Kind(
         partial(_signal, _role, signal.SIGKILL),
         _arenas,
-        _cause,
-        fatal_in={"client": "starting", "helper": "starting"}.get(_role, _ANY),
+        _causes,
+        fatal_in={"client": "starting", "helper": "starting", "skopeo": ""}.get(_role, _ANY),
         disturbs=_role == "client",
         lasts=False,
-        strands=True,
+        strands=_role != "skopeo",
+        # Its script's output goes through a client.
+        fatal_for=lambda plan, role=_role: role == "client" and plan.has_script,
     )
     KINDS[f"SIGSTOP {_role}"] = Kind(
         partial(_signal, _role, signal.SIGSTOP),
         _arenas,
-        f"{_cause}|no answer|within",
+        _causes,
         disturbs=_role == "node agent",
-        fatal_in="starting" * (_role in ("node agent", "helper", "slurmstepd")),
+        fatal_in="starting" if _role in ("node agent", "helper", "slurmstepd") else "",
         may_stay=_role in ("launcher", "node agent", "QEMU"),
     )
 _shared = partial(Kind, is_shared=True)
 _outage = partial(_shared, strands=True)
+_ETCD, _AWAY = (Cause.ETCD,), (Cause.SCHEDULER_AWAY,)
+_CUT_OFF = (Cause.HOST, Cause.NODE_AGENT, Cause.LAUNCHER, Cause.ETCD, Cause.SCHEDULER, *_AWAY)
 KINDS |= {
-    "scancel": Kind(_scancel, SLURM, "cancelled", _ANY, lasts=False),
+    "scancel": Kind(_cancel, SLURM, (Cause.CANCELLED,), _ANY, lasts=False),
+    "scontrol requeue": Kind(_requeue, SLURM, (Cause.SCHEDULER,), _ANY, lasts=False),
+    "qdel": Kind(_cancel, GRID, (Cause.LAUNCHER,), _ANY, lasts=False, strands=True),
     "loss of an etcd member": _shared(partial(_lose_members, 1), SITES, lock="etcd"),
-    "loss of quorum": _outage(partial(_lose_members, 2), SITES, "etcd", "starting", lock="etcd"),
+    "loss of quorum": _outage(partial(_lose_members, 2), SITES, _ETCD, "starting", lock="etcd"),
     "loss of the only etcd": _outage(
-        _kill_own_etcd, ("local", "slurm"), "etcd", "starting", lasts=False
+        _kill_own_etcd, _where(lambda it: not it.is_site), _ETCD, "starting", lasts=False
     ),
     "loss of a host's network": _outage(
-        _cut, (*SLURM, "local-site"), _CUT_OFF, "starting", True, lock="net"
+        _cut, (*SLURM, *GRID, "local-site"), _CUT_OFF, "starting", True, lock="net"
     ),
-    "slurmctld restart": _shared(
-        _restart_controller, SLURM, "Slurm", "starting", True, lock="slurmctld"
+    "slurmctld restart": _shared(_restart_controller, SLURM, _AWAY, "starting", True, lock="ctl"),
+    # Its hosts' daemons start again with it, and then take a minute to see that a job has ended.
+    "sge_qmaster restart": _shared(
+        _restart_master, GRID, (Cause.SCHEDULER, *_AWAY), "starting", True, aftermath=70, lock="ctl"
     ),
+    "loss of the registry": _shared(_lose_registry, ALL, (Cause.REGISTRY,), lock="registry"),
     "token expiry": _shared(_expire_tokens, SITES, lasts=False, lock="etcd"),
     "compaction": _shared(_compact, SITES, lasts=False, lock="etcd"),
-    "full disk": _outage(_fill_disk, ARENAS, "No space left", "starting ending", True, lock="disk"),
+    "full disk": _outage(
+        _fill_disk,
+        ALL,
+        (Cause.NO_SPACE,),
+        "starting ending",
+        True,
+        lock="disk",
+        fatal_for=lambda plan: plan.has_script or plan.has_disk,
+    ),
 }

@@ -6,10 +6,11 @@ import time
 from collections import defaultdict
 from contextlib import nullcontext
 
-from .faults import KINDS, Missed
-from .player import Player
+from vclust.model.errors import Cause
 
-_AFTERMATH = 3  # seconds in which what a fault has broken may still show
+from .faults import KINDS, Missed
+from .plan import STAGES
+from .works import PLAYERS_BY_WORK
 
 
 class Injection(threading.Thread):
@@ -56,28 +57,41 @@ class Injection(threading.Thread):
         """Its victim stays stopped until vclust ends it."""
         return self.plan.stage == "resting"
 
+    @property
+    def causes(self):
+        causes = set(self.kind.causes)
+        if self.plan.kind == "full disk" and "/home" in self.victim:  # no record can be written
+            causes.add(Cause.LAUNCHER)
+        if self._arena.layout.scheduler == "grid" and Cause.LAUNCHER in causes:
+            causes.add(Cause.SCHEDULER)  # Grid Engine does not tell that death from a `qdel`
+        return causes
+
     def touches(self, player):
         return self.kind.is_shared or self.target is player
 
     def overlaps(self, begun, ended):
-        return self.begun <= ended and begun <= self.ended + _AFTERMATH
+        return self.begun <= ended and begun <= self.ended + self.kind.aftermath
 
     def may_end(self, player):
-        spans = map(player.span, self.kind.fatal_in.split())
+        stages = STAGES[1:] if self.kind.fatal_for(player.plan) else self.kind.fatal_in.split()
+        spans = map(player.span, stages)
         return self.is_left or any(self.overlaps(*span) for span in spans)
 
     def may_disturb(self, call):
-        return self.kind.disturbs and self.overlaps(call.begun, call.ended)
+        is_open = self.kind.disturbs or (call.is_delicate and self.kind.causes)
+        return bool(is_open) and self.overlaps(call.begun, call.ended)
 
 
 class Game:
     def __init__(self, arena, plan, label):
         self.arena, self.plan, self.label = arena, plan, label
         self.locks = defaultdict(threading.Lock)
-        self.players = [Player(self, index) for index in range(len(plan.jobs))]
+        self.players = [PLAYERS_BY_WORK[it.work](self, n) for n, it in enumerate(plan.jobs)]
         self._injections = [Injection(self, fault) for fault in plan.faults]
 
     def play(self):
+        for player in self.players:
+            player.equip()
         threads = [*self._injections, *self.players]
         for thread in threads:
             thread.start()

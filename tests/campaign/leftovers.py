@@ -10,19 +10,21 @@ from .arena import PLAYERS
 
 # What vclust keeps between jobs on purpose: caches, their locks, and a private etcd's data.
 _KEPT = {"warm", "probes", "etcd", "locks"}
+_ROOTS = ("helper", "slurmstepd", "sge_shepherd")
+_STAGING = "home/*/.local/share/vclust/images/.staging/*"
 _SLURMS_RETRY = 90  # a slurmstepd that was cut off reports its end again after a minute
 
 
 def _processes(arena):
     for process in census.everyone(arena).values():
-        if process.uid in map(USERS.get, PLAYERS) or process.role in ("helper", "slurmstepd"):
+        if process.uid in map(USERS.get, PLAYERS) or process.role in _ROOTS:
             yield "process", process.command[:120]
 
 
 def _files(arena, host):
     root = arena.root_of(host)
-    for path in (*root.glob("tmp/**/*"), *root.glob("run/vclust*/*")):
-        top, *below = path.relative_to(root).parts[1:]
+    for path in (*root.glob("tmp/**/*"), *root.glob("var/tmp/**/*"), *root.glob("run/vclust*/*")):
+        top, *below = str(path.relative_to(root)).removeprefix("var/").split("/")[1:]
         if path.is_socket():
             yield "socket", f"{host}:{path.relative_to(root)}"
         elif top.startswith("vclust") and (not below or below[0] in _KEPT):
@@ -41,7 +43,9 @@ def _on_hosts(arena):
         yield from (("device", f"{host}:{name}") for name in arena.devices(host))
     for path in arena.private_keys():
         yield "key", str(path.relative_to(arena.root_of()))
-    for line in arena.as_root(arena.LIST_BUSY).splitlines() if arena.is_slurm else ():
+    for path in arena.root_of().glob(_STAGING):
+        yield "half-made image", str(path.relative_to(arena.root_of()))
+    for line in arena.as_root(arena.LIST_BUSY).splitlines() if arena.is_scheduled else ():
         yield "job or node", " ".join(line.split())
 
 
@@ -61,8 +65,9 @@ def find(arena, seconds):
 
 def recover(arena):
     """`gc` wherever a user has been, and with the plugin a cluster on each node."""
+    arena.as_root(f"find /{_STAGING} -exec touch -hd '2 days ago' {{}} + || :")  # gc waits a day
     for user in PLAYERS:
-        for host in arena.hosts if arena.is_slurm else [arena.desk]:
+        for host in arena.hosts if arena.is_scheduled else [arena.desk]:
             arena.sh("vclust gc", user=user, host=host)
     if arena.is_slurm and arena.is_site:
         count = len(arena.nodes)

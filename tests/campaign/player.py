@@ -3,33 +3,21 @@
 import json
 import math
 import shlex
-import subprocess
-import tempfile
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from tests.support.user import eventually
 
-from . import census
+from . import census, ledger, supplies
+from .calls import Call, Running
 from .plan import STAGES
 
-_TASK = "echo $JOB_ID; sleep 0.2"
 # A rank that had been started again would show another agent, or another boot.
 _PROBE = "echo $VCLUST_RANK $PPID $(cat /proc/sys/kernel/random/boot_id) $(taskset -p $$)"
-
-
-@dataclass
-class Call:
-    text: str
-    begun: float
-    ended: float = math.inf
-    status: int | None = None  # None if it passed its deadline
-    out: str = ""
-    err: str = ""
+_TRIES = 4
+_COLD_BOOT_SECONDS = 900
 
 
 class Sighting(NamedTuple):
@@ -40,100 +28,146 @@ class Sighting(NamedTuple):
 
 
 class Player(threading.Thread):
-    """It asks `game`, the round, what is being done to its job."""
+    """It asks `game`, the round, what is being done to its job. A subclass has the job's work."""
 
     def __init__(self, game, index):
         super().__init__(daemon=True)
         self._game, self._arena = game, game.arena
         self.plan = game.plan.jobs[index]
         self._deadline = game.plan.deadline
+        self._queuing = 2 * self._deadline  # a job may have to wait for the whole life of another
+        self._is_cold = "drive" in self.plan.stores  # and Debian then boots for minutes
+        self._queuing += _COLD_BOOT_SECONDS if self._is_cold else 0
         self.tag = f"{game.label}-{index}"
+        self.directory = self._arena.home_of(self.plan.user) / self.tag
         # Its time limit tells it from a rival of the same name, should its id never be printed.
-        self._minutes = 10 + index
+        self._minutes = 25 + index
         self.stage, self.entered = "", {}
         self.reached = {stage: threading.Event() for stage in (*STAGES, "over")}
-        self.calls, self.sightings, self.accepted = [], [], set()
-        self.has_seen_success = False  # of all its tasks
-        self.id = self.start_call = self.result = self.error = self._holder = None
+        self.calls, self.sightings = [], []
+        self.wrong = []  # what it has seen that no fault excuses
+        self.id = self.start_call = self.result = self.error = None
+        self._holder = self._ledger_call = self._checksum = None
+        self._unfinished = []  # commands that end with the job
+
+    def equip(self):
+        self._checksum = supplies.provide(self._arena, self.plan, self.tag)
+
+    def tidy(self):
+        supplies.take_back(self._arena, self.plan, self.tag)
 
     def run(self):
         try:
-            self._enter("starting")
-            if self._start():
-                self._enter("running")
-                if self._work():
-                    self._enter("resting")
-                    self._game.await_faults(self, self._deadline)
-                    self._game.await_company()
-                    self._look()
-            self._enter("ending")
-            self._end()
+            self._enter("preparing")
+            if self._get_image():
+                self._enter("starting")
+                if self._start():
+                    self._live()
+                self._enter("ending")
+                self._end()
         except Exception as error:  # the round fails by it
             self.error = error
         finally:
             self._enter("over")
 
+    @property
+    def is_as_planned(self):
+        result = self.result or {}
+        return (result.get("state"), result.get("cause")) == (
+            ("completed", "finished") if self.plan.style == "attached" else ("cancelled",) * 2
+        )
+
+    @property
+    def harm(self):
+        """What shows that something has happened to its job, if anything does."""
+        if "resting" not in self.entered or not self.is_as_planned:
+            return f"it ended as {self.result}"
+        return "its ranks changed" if len({it.ranks for it in self.sightings}) != 1 else ""
+
+    @property
+    def synced(self):
+        return ledger.announced(self._ledger_call.out) if self._ledger_call else []
+
     def span(self, stage):
         later = [at for at in self.entered.values() if at > self.entered.get(stage, math.inf)]
         return self.entered.get(stage, math.inf), min(later, default=math.inf)
 
+    def call(self, text, feed=None, seconds=None, is_delicate=False):
+        return self._spawn(text, is_delicate).finish(seconds or self._deadline, feed)
+
+    def in_vms(self, script, job_id=None):
+        return f"vclust run -j {job_id or self.id} -- sh -c {shlex.quote(script)}"
+
+    def _work(self):
+        """False once the job does not take commands."""
+        raise NotImplementedError
+
     def _enter(self, stage):
-        self.stage, self.entered[stage] = stage, time.monotonic()
+        if stage not in self.entered:
+            self.stage, self.entered[stage] = stage, time.monotonic()
         for passed in [*self.reached][: [*self.reached].index(stage) + 1]:
             self.reached[passed].set()
 
-    def _call(self, text, feed=None, seconds=None):
-        return self._finish(*self._spawn(text), feed, seconds)
+    def _spawn(self, text, is_delicate=False, is_cut_short=False):
+        self.calls.append(call := Call(text, time.monotonic(), is_delicate, is_cut_short))
+        return Running(self._arena, self.plan.user, self.tag, call)
 
-    def _spawn(self, text):
-        """Output goes to files, which a process that is left behind cannot hold open for ever."""
-        self.calls.append(call := Call(text, time.monotonic()))
-        # Without a shell between, nsenter would stop itself when its child is stopped.
-        argv = ["sh", "-c", f"{census.TAG}={self.tag} {text}; exit"]
-        argv = self._arena.command(self.plan.user, argv, self._arena.desk)
-        out, err = (tempfile.TemporaryFile() for _ in range(2))  # noqa: SIM115
-        process = subprocess.Popen(
-            argv, stdin=subprocess.PIPE, stdout=out, stderr=err, start_new_session=True
-        )
-        return call, process, out, err
-
-    def _finish(self, call, process, out, err, feed=None, seconds=None):
-        with process, out, err:
-            try:
-                process.communicate(feed and feed.encode(), seconds or self._deadline)
-                call.status = process.returncode
-            except subprocess.TimeoutExpired:
-                process.kill()
-            call.ended, call.out, call.err = time.monotonic(), _text(out), _text(err)
-        return call
-
-    def _persist(self, text, seconds=None):
+    def _persist(self, text, **options):
         """A user tries again once what was in the way has passed."""
-        for _ in range(4):
-            call = self._call(text, seconds=seconds)
+        for _ in range(_TRIES):
+            call = self.call(text, **options)
             if call.status in (0, None) or not self._game.await_calm(self, call):
                 break
         return call
 
-    def _start(self):
+    def _get_image(self):
+        tag = self.tag
+        command = {
+            "pull": f"pull {supplies.REGISTRY}/{tag} {tag}-image",
+            "build": f"build -q -c 1 -m 512M -t {tag}-image {tag}/context",
+        }.get(self.plan.source)
+        return not command or self._persist(f"vclust image {command}", is_delicate=True).status == 0
+
+    @property
+    def _request(self):
         plan = self.plan
-        queuing = 2 * self._deadline  # a job may have to wait for the whole life of another
-        what = f"-J {plan.name} -t {self._minutes} {plan.options} {plan.definition}"
-        if plan.style == "attached":
+        template = "host" if plan.guest == "host" else self.tag
+        definition = f"host,{template}" if "," in plan.guest else f"{template}:{plan.count}"
+        slowly = f"--boot-timeout {_COLD_BOOT_SECONDS}" if self._is_cold else ""
+        return f"-J {plan.name} -t {self._minutes} {plan.options} {slowly} {definition}"
+
+    def _start(self):
+        if self.plan.style == "attached":
             command = "sh -c 'echo $VCLUST_JOB_ID; exec cat'"
-            self._holder = self._spawn(f"vclust alloc {what} -- {command}")
-            self.start_call, process, out, _ = self._holder
+            self._holder = holder = self._spawn(f"vclust alloc {self._request} -- {command}")
+            self.start_call = holder.call
             with suppress(AssertionError):
-                eventually(lambda: _text(out) or process.poll() is not None, queuing)
-            self.id = _text(out) or None
+                eventually(lambda: holder.out or holder.has_ended, self._queuing)
+            self.id = holder.out or None
             return bool(self.id)
-        verb = f"batch -o {self.tag}.out" if plan.style == "batch" else "alloc --detach"
-        self.start_call = self._call(f"vclust {verb} {what}", seconds=queuing)
+        if self.plan.style == "detached":
+            return self._submit("alloc --detach")
+        return self._submit(f"batch -o {self.tag}/out") and self._look(self._queuing)
+
+    def _submit(self, verb):
+        self.start_call = self.call(f"vclust {verb} {self._request}", seconds=self._queuing)
         self.id = self.start_call.out or None
-        return bool(self.id) and (plan.style != "batch" or self._look(queuing))
+        return bool(self.id)
+
+    def _live(self):
+        self._enter("running")
+        if self.plan.stores:
+            script = self.in_vms(ledger.writer(self.tag, self.plan.stores))
+            self._unfinished.append(self._spawn(script, is_cut_short=True))
+            self._ledger_call = self.calls[-1]
+        if self._look() and self._check_image() and self._work():
+            self._enter("resting")
+            self._game.await_faults(self, self._deadline)
+            self._game.await_company()
+            self._look()
 
     def _look(self, seconds=None):
-        call = self._persist(f"vclust run -j {self.id} -- sh -c {shlex.quote(_PROBE)}", seconds)
+        call = self._persist(self.in_vms(_PROBE), seconds=seconds)
         if call.status == 0:
             lines = [line.split() for line in call.out.splitlines()]
             ranks = frozenset(" ".join(words[: words.index("pid")]) for words in lines)
@@ -143,36 +177,32 @@ class Player(threading.Thread):
             self.sightings.append(Sighting(call, ranks, cpus, ids))
         return call.status == 0
 
-    def _work(self):
-        """False once the job does not take commands."""
-        if not self._look():
-            return False
-        options = f"-j {self.id} --from - --log {self.tag}.jsonl -o {self.tag}.ran"
-        call = self._call(f"vclust task submit {options}", f"{_TASK}\n" * self.plan.tasks)
-        if call.out:
-            first, _, last = call.out.partition("-")
-            self.accepted = set(range(int(first), int(last or first) + 1))
-            self.has_seen_success = self._persist(f"vclust task wait -j {self.id}").status == 0
-        elif call.status == 137:  # the job may have its tasks, and would fail if it ended first
-            self._persist(f"vclust task wait -j {self.id}")
-        while not self._game.await_faults(self, 4):
-            if not self._look():
-                return False
-        return True
+    def _check_image(self):
+        if not self._checksum:
+            return True
+        call = self._persist(self.in_vms("md5sum /payload || :"))
+        if call.status == 0 and call.out.count(self._checksum) != self.plan.count:
+            self.wrong.append(f"its {self.plan.source} gave an image with {call.out}{call.err}")
+        return call.status == 0
 
     def _end(self):
         if self._holder and not self._game.has_left_stopped(self):
-            self._finish(*self._holder)
+            self._holder.finish(self._deadline)
         elif self.id:
             self._persist(f"vclust cancel {self.id}")
             if self._holder:
-                self._finish(*self._holder)
+                self._holder.finish(self._deadline)
         if not self.id and self._game.await_calm(self, self.start_call):
             self.id = self._search()
             if self.id:
                 self._persist(f"vclust cancel {self.id}")
-        for _ in range(4) if self.id else ():
-            call = self._call(f"vclust wait --json {self.id}")
+        self._await_result()
+        for running in self._unfinished:
+            running.finish(self._deadline)
+
+    def _await_result(self, seconds=None):
+        for _ in range(_TRIES) if self.id else ():
+            call = self.call(f"vclust wait --json {self.id}", seconds=seconds)
             self.result = json.loads(call.out) if call.out else None
             if self.result or call.status is None or not self._game.await_calm(self, call):
                 break
@@ -183,11 +213,7 @@ class Player(threading.Thread):
             for job in json.loads(self._persist("vclust ps --json").out or "[]"):
                 if job["time_limit"] == 60 * self._minutes:
                     return job["id"]
-            if f"{self._minutes}:00" not in self._arena.queued_limits():
+            if not self._arena.may_have_queued(self._minutes):
                 break
             time.sleep(2)
         return None
-
-
-def _text(file):
-    return Path(f"/proc/self/fd/{file.fileno()}").read_text(errors="replace").strip()

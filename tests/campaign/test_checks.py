@@ -25,10 +25,12 @@ def assert_found(verdict, *patterns):
     assert not missed, account(verdict)
 
 
-def run(name, patches, jobs, faults=(), **options):
+def run(name, patches, jobs, faults=(), is_together=True, **options):
     with closing(Arena(name)) as arena:
         sabotage(arena, patches)
-        return play(arena, Plan(jobs, list(faults), is_together=True, **options), "broken", 3)
+        return play(
+            arena, Plan(jobs, list(faults), is_together=is_together, **options), "broken", 3
+        )
 
 
 def test_doubles_leftovers_and_miscounted_tasks_are_found():
@@ -61,12 +63,12 @@ def test_doubles_leftovers_and_miscounted_tasks_are_found():
 
 
 @pytest.mark.slow
-def test_a_command_that_hangs_or_hides_its_cause_is_found():
+def test_a_command_that_hangs_or_has_its_cause_only_in_words_is_found():
     patches = {
         "launcher/agents": """
-            Agents._hear = lambda self, event, real=Agents._hear: real(
-                self,
-                events.Failed("something went wrong") if type(event) is events.Failed else event,
+            from ..model.errors import Cause
+            Agents._hear = lambda self, it, real=Agents._hear: real(
+                self, events.Failed(it.reason, Cause.OTHER) if type(it) is events.Failed else it
             )
         """,
         "client/tasks/queue": "__import__('time').sleep(999 * ('wait' in __import__('sys').argv))",
@@ -75,8 +77,8 @@ def test_a_command_that_hangs_or_hides_its_cause_is_found():
     fault = FaultPlan("SIGKILL node agent", 0, "running", 0, 0)
     assert_found(
         run("local", patches, jobs, [fault], deadline=30),
-        "broken-0: .* named no cause: .*something went wrong",
-        "broken-0: its record names no cause",
+        "broken-0: .* with no fitting cause: .*node agent",
+        "broken-0: its record has no fitting cause: other, .*node agent",
         "broken-1: `vclust task wait.* passed its deadline",
     )
 
@@ -118,7 +120,7 @@ def test_a_job_that_dies_of_an_outage_and_leaves_its_cgroup_is_found():
                 with __import__("contextlib").suppress(Exception):
                     while not self._publisher.stopped.wait(0.2):
                         status.find(self.job.id)
-                self._observer.on_end(lifecycle.failed("etcd is gone"))
+                self._observer.on_end(lifecycle.failed("etcd is gone", "etcd"))
             Allocation._await_cancel = _await_cancel
         """,
         "privileged/cgroups": "JobCgroups.remove = lambda self, spared, _: self._send_home(spared)",
@@ -150,4 +152,119 @@ def test_a_shared_network_id_and_what_is_left_on_a_node_are_found():
         "a device, a:vc00000a",
         "a mount, a:/mnt",
         "a job or node, a drain",
+    )
+
+
+# A VM's writes go to a copy of the directory or the file that they were meant for.
+_ASTRAY = {
+    "vm/spec": """
+        def for_rank(self, *given, real=VmSpec.for_rank):
+            def copy(path):
+                __import__("os").system(f"cp -aT {path} {path}.copy")
+                return f"{path}.copy"
+
+            def astray(share):
+                return replace(share, mount=share.mount._replace(host=copy(share.mount.host)))
+
+            spec = real(self, *given).with_each(Drive, lambda it: replace(it, path=copy(it.path)))
+            return spec.with_each(Share, lambda it: astray(it) if it.mount.host else it)
+        VmSpec.for_rank = for_rank
+    """
+}
+
+
+@pytest.mark.slow
+def test_records_that_never_reach_a_mount_or_do_not_outlast_a_power_cut_are_found():
+    patches = {
+        "node/vm/power": """
+            async def _begin_start(vm, real=_begin_start):
+                from .storage import _write_blank_disk, devices
+                for disk in (storage := vm.starter.storage).spec.all(devices.BlankDisk):
+                    _write_blank_disk(disk, storage.blank_disks[disk.index])
+                await real(vm)
+        """,
+        "images/repository": """
+            def publish(self, staged, *rest, real=Repository.publish):
+                staged.with_name("forgotten").mkdir()
+                return real(self, staged, *rest)
+            Repository.publish = publish
+        """,
+    }
+    jobs = [
+        JobPlan("alice", "detached", "container", "job", stores=("mount",)),
+        JobPlan("bob", "detached", "tiny", "job", work="power cuts"),
+    ]
+    assert_found(
+        run("local", _ASTRAY | patches, jobs),
+        r"broken-0: its mount lacks \d+ records that were synced",
+        r"broken-1: its disk lacks \d+ records that were synced",
+        "a half-made image, .*/forgotten",
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_records_that_never_reach_a_drive_are_found():
+    job = JobPlan("alice", "detached", "debian", "job", stores=("drive",))
+    assert_found(run("local-site", _ASTRAY, [job]), r"its drive lacks \d+ records that were synced")
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_is_stale_or_damaged_is_found():
+    patches = {
+        "checkpoints/store": """
+            def commit(files, *rest, real=commit):
+                if "broken-0" in str(files) and current(files.parent):
+                    return 1
+                size = real(files, *rest)
+                if "broken-0" not in str(files):
+                    max(files.iterdir(), key=lambda it: it.stat().st_size).unlink()
+                return size
+        """,
+        "launcher/checkpoints/saving": """
+            async def _save_own(self, occasion, real=Saving._save_own):
+                await real(self, occasion)
+                self._launcher.on_end(lifecycle.CANCELLED)
+            Saving._save_own = _save_own
+        """,
+    }
+    jobs = [
+        JobPlan("alice", "detached", "tiny", "stale", work="checkpoints"),
+        JobPlan("alice", "detached", "tiny", "damaged", work="checkpoints"),
+        JobPlan("bob", "batch", "tiny", "long", work="long script"),
+    ]
+    assert_found(
+        run("local", patches, jobs, is_together=False),
+        "broken-0: turn 2 was saved, and it restores '1'",
+        "broken-1: its checkpoint does not restore",
+        "broken-2: its checkpoint does not restore",
+    )
+
+
+@pytest.mark.slow
+def test_a_success_without_its_work_is_found():
+    patches = {
+        "model/lifecycle": """
+            Lifecycle.result = lambda self, real=Lifecycle.result: (
+                (State.COMPLETED, 0, "") if self._faults else real(self)
+            )
+        """,
+        "client/vm/snapshots": "Snapshots.rewind = lambda *_: None",
+        "client/build/machine": """
+            Machine.do = lambda self, *order, real=Machine.do, **options: (
+                order[0] == "run" or real(self, *order, **options)
+            )
+        """,
+    }
+    jobs = [
+        JobPlan("alice", "batch", "tiny", "script", work="script"),
+        JobPlan("alice", "detached", "tiny", "rewinds", work="rewinds"),
+        JobPlan("bob", "detached", "container", "built", tasks=1, source="build"),
+    ]
+    fault = FaultPlan("SIGKILL QEMU", 0, "running", 1, 0)
+    assert_found(
+        run("local", patches, jobs, [fault], is_together=False),
+        r"broken-0 has succeeded without the steps \[.*30\]",
+        "broken-1: after a rewind to turn 1, its VMs have '2'",
+        "broken-2: its build gave an image with",
     )
