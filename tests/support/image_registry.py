@@ -53,10 +53,14 @@ class Registry:
         target = f"docker://{self.address}/{name}"
         subprocess.run(["skopeo", "copy", "-q", *access, *options, source, target], check=True)
 
-    def log_in(self, user):
-        """As `docker login` would."""
+    @property
+    def credentials(self):
+        """What `docker login` would write."""
         secret = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
-        user.write(".docker/config.json", json.dumps({"auths": {self.address: {"auth": secret}}}))
+        return json.dumps({"auths": {self.address: {"auth": secret}}})
+
+    def log_in(self, user):
+        user.write(".docker/config.json", self.credentials)
 
 
 @contextmanager

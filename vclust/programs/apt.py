@@ -10,9 +10,9 @@ from ..model.units import format_bytes
 from ..system import spawn
 from ..system.directories import make_directory
 from .catalogue import Program
-from .packages import DOWNLOAD_SECONDS, PackageManager
+from .packages import DOWNLOAD_SECONDS, OFFLINE, PackageManager
 
-# The machine's hooks would act on its own lists.
+# The machine's hooks are for its own lists. With an empty status, no package counts as installed.
 _CONFIGURATION = """
 #clear APT::Update::Pre-Invoke;
 #clear APT::Update::Post-Invoke;
@@ -23,14 +23,10 @@ Acquire::Languages "none";
 APT::Install-Recommends "false";
 APT::Install-Suggests "false";
 Debug::NoLocking "true";
+Dir::State::status "/dev/null";
 Dir::Cache::pkgcache "pkgcache.bin";
 Dir::Cache::srcpkgcache "";
 """
-_NONE_INSTALLED = "-oDir::State::status=/dev/null"
-_OFFLINE = (
-    "If this host needs a proxy, set http_proxy and https_proxy. If it has no network, use a "
-    "host that has, and that shares your home."
-)
 
 
 class Apt(PackageManager):
@@ -49,7 +45,7 @@ class Apt(PackageManager):
         return re.findall(r"Depends: (\S+)", self._run("apt-cache", "depends", *known))
 
     def download_with_needs(self, names: Sequence[str]) -> list[Path]:
-        return self.download(self.with_needs(names, _NONE_INSTALLED))
+        return self.download(self.with_needs(names))
 
     def with_needs(self, names: Sequence[str], *options: str) -> list[str]:
         """Those packages, and the others that apt would install with them."""
@@ -62,11 +58,11 @@ class Apt(PackageManager):
             self._reporter.notice(f"going on without some package lists: {self._update_error}")
         what = names[0] if len(names) == 1 else f"{len(names)} packages"
         self._reporter.notice(f"downloading {what}, {format_bytes(sum(sizes.values()))}")
-        self._reporter.progress(f"downloading {what}")
         try:
-            self._run("apt-get", "-qq", "download", *names)
+            with self._downloading("*.deb", sum(sizes.values())):
+                self._run("apt-get", "-qq", "download", *names)
         except VclustError as error:
-            raise VclustError(f"cannot download {what}: {error.message}", _OFFLINE) from None
+            raise VclustError(f"cannot download {what}: {error.message}", OFFLINE) from None
         return [self._work / file for file in sizes]
 
     def _plan(self, *arguments: str) -> dict[str, int]:
@@ -77,9 +73,9 @@ class Apt(PackageManager):
 
     @cached_property
     def _known(self) -> set[str]:
-        known = set(self._run("apt-cache", _NONE_INSTALLED, "pkgnames").split())
+        known = set(self._run("apt-cache", "pkgnames").split())
         if self._update_error and "libc6" not in known:  # the distribution's own list is lacking
-            raise VclustError(f"cannot fetch the package lists: {self._update_error}", _OFFLINE)
+            raise VclustError(f"cannot fetch the package lists: {self._update_error}", OFFLINE)
         return known
 
     @cached_property

@@ -9,7 +9,7 @@ from ..model.units import format_bytes
 from ..system import spawn
 from ..system.directories import make_directory
 from .catalogue import PROGRAMS, Program
-from .packages import DOWNLOAD_SECONDS, PackageManager
+from .packages import DOWNLOAD_SECONDS, OFFLINE, PackageManager, size_of
 
 
 class Dnf(PackageManager):
@@ -20,13 +20,13 @@ class Dnf(PackageManager):
 
     def download_with_needs(self, names: Sequence[str]) -> list[Path]:
         place = make_directory(self._work / "packages")
-        self._reporter.progress(f"downloading {', '.join(names)}")
-        self._run(
-            ["download", "--resolve", "--alldeps", f"--destdir={place}", *names],
-            "`dnf download` is in dnf-plugins-core. If this host needs a proxy, set https_proxy.",
-        )
+        with self._downloading("packages/*.rpm"):
+            self._run(
+                ["download", "--resolve", "--alldeps", f"--destdir={place}", *names],
+                f"`dnf download` is in dnf-plugins-core. {OFFLINE}",
+            )
         packages = sorted(place.glob("*.rpm"))
-        size = format_bytes(sum(package.stat().st_size for package in packages))
+        size = format_bytes(size_of(packages))
         self._reporter.notice(f"downloaded {len(packages)} packages, {size}")
         for package in packages:
             _verify(package)
@@ -37,7 +37,7 @@ class Dnf(PackageManager):
         self._reporter.progress("fetching package lists")
         names = (name for program in PROGRAMS for name in program.rpms)
         query = ["repoquery", "--queryformat=%{name}\\n", *names]
-        return self._run(query, "If this host needs a proxy, set https_proxy.").split()
+        return self._run(query, OFFLINE).split()
 
     def _run(self, arguments: list[str], hint: str) -> str:
         options = [f"--setopt={it}={self._work}" for it in ("cachedir", "logdir", "persistdir")]

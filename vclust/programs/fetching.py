@@ -11,6 +11,7 @@ from ..model.errors import UsageError
 from ..model.findings import OK, WARNING, Finding
 from ..model.report import Reporter
 from ..model.units import format_bytes
+from ..system.directories import make_directory
 from ..system.files import disk_usage, locked, remove_tree
 from . import bundle, lookup
 from .apt import Apt
@@ -100,8 +101,9 @@ def _package_manager(
             f"cannot fetch {titles(programs)}: this host has neither apt-get nor dnf.",
             "Install them in another way, and put them on your PATH.",
         )
-    remove_tree(work := settings.local("packages"))  # of a fetch that was killed
+    # A fetch that was killed has left its directory, and perhaps an apt that still writes there.
+    remove_tree(parent := settings.local("packages"))
     try:
-        yield (Apt if has_apt else Dnf)(settings.local("packages"), reporter)
+        yield (Apt if has_apt else Dnf)(make_directory(parent / os.urandom(6).hex()), reporter)
     finally:
-        remove_tree(work)
+        remove_tree(parent)

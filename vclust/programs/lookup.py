@@ -2,13 +2,12 @@
 
 import os
 import re
-import subprocess
 import sys
 from functools import cache
 from pathlib import Path
 
 from ..config.settings import Settings
-from ..model.errors import UsageError
+from ..model.errors import UsageError, VclustError
 from ..system import spawn
 from .catalogue import BUSYBOX, FIX, UEFI_BUILDS, Program
 from .store import Store
@@ -49,14 +48,11 @@ def hosts_own(settings: Settings, program: Program) -> str | None:
 def fault_of(program: Program, path: str) -> str:
     """Why that copy does not serve, as the end of a sentence about it, or nothing."""
     try:
-        with spawn.start([path, *program.probe], stdout=spawn.PIPE, stderr=spawn.MERGED) as child:
-            try:
-                said = child.communicate(timeout=_PROBE_SECONDS)[0]
-            finally:
-                child.kill()
+        child = spawn.start([path, *program.probe], stdout=spawn.PIPE, stderr=spawn.MERGED)
+        said = spawn.collect(child, program.name, _PROBE_SECONDS)[0]
         if program is BUSYBOX and not is_static(path):
             return "is not static"
-    except subprocess.TimeoutExpired:
+    except VclustError:
         return f"did not answer within {_PROBE_SECONDS} s"
     except OSError as error:
         return f"cannot be run: {error.strerror}"

@@ -3,16 +3,24 @@
 import os
 import shutil
 import tarfile
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..model.errors import VclustError, os_errors_as
+from ..model.measure import Measure
 from ..model.report import Reporter
 from ..system import spawn
 from .catalogue import Program
 
 DOWNLOAD_SECONDS = 3600
+OFFLINE = (
+    "If this host needs a proxy, set http_proxy and https_proxy. If it has no network, use a "
+    "host that has, and that shares your home."
+)
+_LOOK_SECONDS = 0.25
 
 
 class PackageManager(ABC):
@@ -38,14 +46,33 @@ class PackageManager(ABC):
         """`is_wanted` gets each path, as in `usr/bin/ssh`. No link leads out of `root`."""
         links: dict[str, str] = {}
         with os_errors_as(VclustError, f"cannot unpack packages in {root}"):
+            meter = self._reporter.meter("unpacking", size_of(packages))
             for package in packages:
-                self._reporter.progress(f"unpacking {package.name}")
                 links |= self._unpack_files(package, root, is_wanted)
+                meter.add(package.stat().st_size)
             for name in links:
                 (root / name).parent.mkdir(parents=True, exist_ok=True)
             for name, target in links.items():
                 if not os.path.lexists(root / name):
                     (root / name).symlink_to(os.path.relpath(root / target, (root / name).parent))
+
+    @contextmanager
+    def _downloading(self, pattern: str, total: int | None = None) -> Iterator[None]:
+        """Report how those files grow. Neither apt nor dnf tells a pipe of its progress."""
+        has_ended = threading.Event()
+
+        def watch() -> None:
+            while not has_ended.wait(_LOOK_SECONDS):
+                with suppress(FileNotFoundError):
+                    done = size_of(self._work.glob(pattern))
+                    self._reporter.measure(Measure("downloading", done, total))
+
+        (watcher := threading.Thread(target=watch)).start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            watcher.join()
 
     def _unpack_files(
         self, package: Path, root: Path, is_wanted: Callable[[str], bool]
@@ -72,6 +99,10 @@ class PackageManager(ABC):
         if child.returncode or not is_whole:
             raise VclustError(f"cannot unpack {package.name}{spawn.excerpt(said)}")
         return links
+
+
+def size_of(files: Iterable[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
 
 
 def _within(*parts: str) -> str:

@@ -1,10 +1,9 @@
 """vclust as users install it: outside the checkout, with nothing but what it declares."""
 
-import shutil
 import subprocess
 import sys
 
-from tests.support.accounts import CHECKOUT
+from tests.support.bare_debian import copy_checkout
 
 JOB = """set -e
     python -c 'import vclust; print(open(vclust.__path__[0] + "/py.typed").name)'
@@ -17,7 +16,7 @@ def run(*argv, **options):
 
 def test_a_wheel_and_a_git_url_each_install_a_vclust_that_runs_its_main_job(vms):
     source, home = vms.root.parent / "source", vms.root.parent / "installed"
-    shutil.copytree(CHECKOUT, source, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    copy_checkout(source)
     identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
     for arguments in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Test"]):
         run("git", *arguments, cwd=source)

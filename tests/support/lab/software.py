@@ -26,7 +26,8 @@ from vclust.model.report import Reporter
 from vclust.programs.apt import Apt
 with tempfile.TemporaryDirectory() as work:
     apt = Apt(pathlib.Path(work), Reporter())
-    apt.unpack(apt.download(apt.with_needs(sys.argv[2:])), pathlib.Path(sys.argv[1]))
+    names = apt.with_needs(sys.argv[2:], "-oDir::State::status=/var/lib/dpkg/status")
+    apt.unpack(apt.download(names), pathlib.Path(sys.argv[1]))
 """
 
 
