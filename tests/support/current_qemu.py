@@ -1,6 +1,6 @@
 """Debian 13's QEMU and virtiofsd, with which virtiofs is the first choice.
 
-They are unpacked once, into the environment, and run through their own loader.
+They are fetched once, into the environment, as `doctor --fix` would on Debian 13.
 """
 
 import os
@@ -8,68 +8,64 @@ import platform
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
-STORE = Path(sys.prefix, "debian13-qemu")
-_MODULES = "/usr/lib/x86_64-linux-gnu/qemu"
-_PROGRAMS = {
-    "qemu-system-x86_64": (
-        'usr/bin/qemu-system-x86_64" -L "$root/usr/share/qemu" -L "$root/usr/share/seabios'
-    ),
-    "virtiofsd": "usr/libexec/virtiofsd",
-}
-_WRAPPER = """#!/bin/sh
-root={root}
-libraries=$root/usr/lib/x86_64-linux-gnu
-QEMU_MODULE_DIR=$libraries/qemu exec "$libraries/ld-linux-x86-64.so.2" \\
-    --library-path "$libraries" "$root/{program}" "$@"
-"""
+from vclust.model.report import Reporter
+from vclust.programs import bundle
+from vclust.programs.apt import Apt
+from vclust.programs.catalogue import QEMU, VIRTIOFSD
+
+from .accounts import CHECKOUT
+
+STORE = Path(sys.prefix, "debian13-bundle")
+_KEYS = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
 
 def _mirror():
     ask = ["apt-get", "indextargets", "--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian"]
-    return subprocess.check_output(ask, text=True).split()[:1]
+    return [*subprocess.check_output(ask, text=True).split(), "http://deb.debian.org/debian"][0]
 
 
-def _write_wrappers(directory, root):
-    for name, program in _PROGRAMS.items():
-        (directory / name).write_text(_WRAPPER.format(root=root, program=program))
-        (directory / name).chmod(0o755)
+def _fetch(work):
+    (work / "sources.list").write_text(f"deb [signed-by={_KEYS}] {_mirror()} trixie main\n")
+    (work / "sources.conf").write_text(
+        f'Dir::Etc::SourceList "{work}/sources.list"; Dir::Etc::SourceParts "/dev/null";\n'
+    )
+    os.environ["APT_CONFIG"] = str(work / "sources.conf")
+    apt, programs, new = Apt(work, Reporter()), [QEMU, VIRTIOFSD], STORE.with_suffix(".new")
+    shutil.rmtree(new, ignore_errors=True)
+    packages = apt.download_with_needs([*map(apt.package_of, programs)])
+    apt.unpack(packages, new / "root", bundle.needed_by(programs))
+    for program in programs:
+        bundle.add_command(new, program)
+    new.rename(STORE)
 
 
 def obtain():
     """Return the directory that has QEMU."""
     if platform.freedesktop_os_release().get("VERSION_CODENAME") == "trixie":
         return Path("/usr/bin")
-    if not (STORE / "bin").exists():
-        sys.stderr.write("unpacking Debian 13's QEMU and virtiofsd, which takes root\n")
-        as_root = ["sudo"] * bool(os.getuid())
-        subprocess.run([*as_root, "rm", "-rf", STORE / "root"], check=True)
-        STORE.mkdir(exist_ok=True)
-        options = ["--quiet", "--variant=extract", "--include=qemu-system-x86,virtiofsd"]
-        argv = [*as_root, "mmdebstrap", *options, "trixie", STORE / "root", *_mirror()]
-        subprocess.run(argv, stdin=subprocess.DEVNULL, umask=0o022, check=True)
-        # For a module that it lacks, QEMU would take this machine's own, and abort.
-        for module in Path(_MODULES).glob("*.so"):
-            if not (own := STORE / "root" / module.relative_to("/")).exists():
-                subprocess.run([*as_root, "touch", own], check=True)
-        shutil.rmtree(STORE / "new", ignore_errors=True)
-        (STORE / "new").mkdir()
-        _write_wrappers(STORE / "new", STORE / "root")
-        (STORE / "new").rename(STORE / "bin")
+    if not STORE.exists():
+        sys.stderr.write("fetching Debian 13's QEMU and virtiofsd\n")
+        argv = [sys.executable, "-B", "-m", __name__]  # for an environment and a umask of its own
+        subprocess.run(argv, stdin=subprocess.DEVNULL, cwd=CHECKOUT, umask=0o022, check=True)
     return STORE / "bin"
 
 
 def install_in(lab):
     """Copy them to where a lab's users can run them, and return the path of QEMU there."""
     if (found := obtain()) == Path("/usr/bin"):
-        return found / "qemu-system-x86_64"
-    place = Path("/opt/qemu")
-    subprocess.run(["cp", "-a", STORE / "root", copy := f"{lab.root_of()}{place}"], check=True)
-    _write_wrappers(Path(copy), place)
-    return place / "qemu-system-x86_64"
+        return found / QEMU.name
+    subprocess.run(["cp", "-a", STORE, lab.root_of() / "opt/qemu"], check=True)
+    return Path("/opt/qemu/bin", QEMU.name)
 
 
 def environment():
     """The variable that has vclust run them. It looks for virtiofsd beside QEMU."""
-    return {"VCLUST_QEMU": str(obtain() / "qemu-system-x86_64")}
+    return {"VCLUST_QEMU": str(obtain() / QEMU.name)}
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as directory:
+        _fetch(Path(directory))

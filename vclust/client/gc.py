@@ -18,7 +18,7 @@ from ..vm import scratch, warm
 
 
 class Garbage(NamedTuple):
-    kind: str  # cluster, keys, etcd, snapshot, cache or image
+    kind: str  # cluster, keys, etcd, snapshot, cache, programs or image
     path: str  # of `keys`, the job's in etcd
     bytes: int
     processes: int = 0
@@ -45,7 +45,7 @@ def collect_garbage(everything: bool, dry_run: bool, reporter: Reporter) -> Iter
     keep = 0 if everything else KEPT_ENTRIES
     for kind in ("images", "kernels"):
         yield from _of("cache", Cache(settings, kind).trim(keep, dry_run))
-    yield from _of("cache", Store(settings).trim(dry_run))
+    yield from _of("programs", Store(settings).trim(dry_run))
     builds = BuildCache(settings)
     if (freed := builds.trim(everything, dry_run)) is not None:
         yield Garbage("cache", str(builds.root), freed)

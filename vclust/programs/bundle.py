@@ -28,18 +28,18 @@ def needed_by(programs: Sequence[Program]) -> Callable[[str], bool]:
     return lambda name: bool(pattern.fullmatch(name))
 
 
-def add_command(bundle: Path, program: Program) -> Path | None:
-    """Make bin/NAME for a program beneath root/, and return it. Return None if it is not there."""
+def add_command(bundle: Path, program: Program) -> None:
+    """Make bin/NAME for a program, if it is beneath root/."""
     root, command = bundle / "root", bundle / "bin" / program.name
     if not (place := next((it for it in _places(program) if (root / it).is_file()), None)):
-        return None
+        return
     if is_static(root / place):  # as busybox must be, which is copied into guests
         _link(command, root / place)
-        return command
+        return
     directories = [Path(parent) for parent, _, _ in os.walk(root)]
     libraries = [it for it in directories if re.fullmatch(_LIBRARY_PLACE, _name(it, root))]
     if not (loaders := [it for directory in libraries for it in directory.glob("ld-linux*.so.*")]):
-        return None
+        return
     _link(bundle / "loaders" / program.name, loaders[0])  # `top` shows the name of this link
     # A home may have a colon in its name. The loader expands $ORIGIN after it has split the list.
     path = ":".join(f"$ORIGIN/{_name(it, (root / place).parent)}" for it in sorted(libraries))
@@ -54,7 +54,6 @@ def add_command(bundle: Path, program: Program) -> Path | None:
     command.parent.mkdir(exist_ok=True)
     command.write_text("\n".join([*lines, f'exec {" ".join(words)} "$@"\n']))
     command.chmod(0o755)
-    return command
 
 
 def _places(program: Program) -> list[str]:

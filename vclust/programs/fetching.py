@@ -23,7 +23,7 @@ from .store import Store
 CHECK = "fetch"
 
 
-def titles(programs: Sequence[Program]) -> str:
+def _titles(programs: Sequence[Program]) -> str:
     return ", ".join(program.title for program in programs)
 
 
@@ -55,7 +55,7 @@ def fetch(settings: Settings, programs: Sequence[Program], reporter: Reporter) -
         lacking = (it for it in programs if it not in packages and is_missing(settings, it))
         faults = dict.fromkeys(lacking, "is in none of this host's repositories")
         if packages:
-            reporter.notice(f"fetching {titles([*packages])} into {store.path}")
+            reporter.notice(f"fetching {_titles([*packages])} into {store.path}")
             files = manager.download_with_needs(sorted(set(packages.values())))
             manager.unpack(files, new / "root", bundle.needed_by([*packages]))
             reporter.progress("trying the programs")
@@ -70,7 +70,7 @@ def fetch(settings: Settings, programs: Sequence[Program], reporter: Reporter) -
         ]
         if sound := [it for it in packages if not faults[it]]:
             done = store.put_to_use(new, [file.name for file in files], sound)
-            detail = f"{titles(sound)}: {format_bytes(disk_usage(done))} in {store.path}"
+            detail = f"{_titles(sound)}: {format_bytes(disk_usage(done))} in {store.path}"
             findings.insert(0, Finding(CHECK, OK, detail))
     lookup.is_fit.cache_clear()
     return findings
@@ -95,10 +95,11 @@ def _package_manager(
     settings: Settings, programs: Sequence[Program], reporter: Reporter
 ) -> Iterator[PackageManager]:
     """Its lists and downloads are on the host's own disk, where they count against no quota."""
-    has_apt = shutil.which("apt-get") and os.path.exists("/etc/debian_version")  # RHEL can too
+    # Each family can have the other's tool installed.
+    has_apt = shutil.which("apt-get") and os.path.exists("/etc/debian_version")
     if not has_apt and not shutil.which("dnf"):
         raise UsageError(
-            f"cannot fetch {titles(programs)}: this host has neither apt-get nor dnf.",
+            f"cannot fetch {_titles(programs)}: this host has neither apt-get nor dnf.",
             "Install them in another way, and put them on your PATH.",
         )
     # A fetch that was killed has left its directory, and perhaps an apt that still writes there.

@@ -88,7 +88,8 @@ def test_dnf_fetches_from_a_repository_like_rhels_and_only_what_is_signed(home):
         mkdir /var/tmp/home; mv .config ./*.sh /var/tmp/home; results=$PWD; HOME=/var/tmp/home; cd
         sh rpm_repository.sh >&2
         vclust doctor --fix --json >"$results/unsigned.json" || :
-        rpmsign -D '_gpg_name packager' --addsign /var/tmp/repository/*/*.rpm >&2
+        rpmsign -D '__gpg /usr/bin/gpg' -D '_gpg_name packager' \
+            --addsign /var/tmp/repository/*/*.rpm >&2
         createrepo_c --quiet /var/tmp/repository
         vclust doctor --fix --json >"$results/strange.json" || :
         rpmkeys --import key.asc
