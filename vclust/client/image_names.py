@@ -34,10 +34,9 @@ def local_name(reference: str) -> str:
 def existing(reference: str) -> Revision | None:
     """The user's or the site's image of that name, or else the last pull of it."""
     images = Images(load_settings())
-    if own := re.fullmatch(_OWN_FORM, reference):
-        among = {None: images.all, "user": [images.own], "site": images.sites}[own[1]]
-        if own[3] or any(it.numbers(own[2]) for it in among):
-            return images.find(reference)
+    own = re.fullmatch(_OWN_FORM, reference)
+    if own and (own[3] or any(it.numbers(own[2]) for it in images.scopes[own[1] or ""])):
+        return images.find(reference)
     parsed, name = parse_reference(reference), local_name(reference)
     if not parsed.digest and any(it.numbers(name) for it in images.all):
         found = images.find(name)

@@ -264,6 +264,9 @@ class Images:
         self.own = Repository(settings.image_dir, is_site=False)
         self.sites = [Repository(Path(root), is_site=True) for root in settings.site_images]
         self.all = [self.own, *self.sites]
+        # The repositories that each prefix of a name means.
+        self.scopes = {it: self.sites if site else [self.own] for it, site in _IS_SITE.items()}
+        self.scopes[""] = self.all
 
     def names(self) -> list[str]:
         return sorted({name for repository in self.all for name in repository.names()})
@@ -273,15 +276,13 @@ class Images:
     ) -> tuple[Repository, str, list[int]]:
         """The revisions that `[user:|site:]NAME[@NUMBER]` means."""
         scope, _, rest = reference.rpartition(":")
-        scopes = {it: self.sites if is_site else [self.own] for it, is_site in _IS_SITE.items()}
-        scopes[""] = self.all
         name, at, number = rest.partition("@")
-        if scope not in scopes or not re.fullmatch(NAME, name):
+        if scope not in self.scopes or not re.fullmatch(NAME, name):
             raise UsageError(
                 f"{quoted(reference)} is not the name of an image.",
                 "To use a file, run: vclust image import FILE NAME",
             )
-        for repository in (it for it in scopes[scope] if among is None or it in among):
+        for repository in (it for it in self.scopes[scope] if among is None or it in among):
             if numbers := repository.numbers(name):
                 if at and number not in map(str, numbers):
                     known = ", ".join(map(str, numbers))

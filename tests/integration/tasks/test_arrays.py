@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.guests import offline
+from tests.support.terminal import Terminal
 from tests.support.user import eventually
 
 from .test_tasks import tasks, two
@@ -49,6 +50,10 @@ def test_a_list_in_place_of_a_command_suggests_from_and_the_list_has_reasons(two
     assert "--from cases.txt" in two.sh("vclust task submit -W -- cases.txt", 1).err
     titles, row = two.sh("vclust task list").out.splitlines()
     assert row[titles.index("REASON") :] == tasks(two)[1]["reason"] != ""
+    with Terminal(two, "stty cols 60; vclust task list; echo end") as terminal:
+        terminal.expect("end\r\n")
+    assert terminal.screen()[0].split() == ["ID", "STATE", "RESULT", "COMMAND", "REASON"]
+    assert max(map(len, terminal.screen())) <= 60
 
 
 @pytest.mark.slow

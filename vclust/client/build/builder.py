@@ -49,6 +49,7 @@ def build_image(
             text, path, shown = _read(build)
         context = Context(build.context, path, cache_of_steps)
         stages, inputs = _plan(build, text, shown, reporter), Inputs(context)
+        reporter.progress("reading the files to build from")
         stamp = _stamp(stages, inputs)
         with ignored(VclustError, OSError):
             context.remember_checksums()
