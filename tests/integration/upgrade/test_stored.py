@@ -59,12 +59,17 @@ def test_a_task_log_and_job_records(imaged, old):
     sweep = "vclust task submit --log log --resume --wait"
     old(f"vclust batch -W -J sweep -o out host -- {sweep} --from cases", status=1)
     old("vclust alloc -d host; vclust cancel")
-    listings = ("ps --ended --json", "task list -j 1 --json", "logs 1", "logs 2")
-    before = [old(f"vclust {listing}").out for listing in listings]
-    shown = json.loads(old("vclust show --json 1").out)
+    new_fields = {"ps --ended": {"cause": None}, "task list -j 1": {"index": None}}
+    listed = {
+        listing: [it | fields for it in json.loads(old(f"vclust {listing} --json").out)]
+        for listing, fields in new_fields.items()
+    }
+    logs = [old(f"vclust logs {job}").out for job in (1, 2)]
+    shown = json.loads(old("vclust show --json 1").out) | {"cause": None}
     shown["vms"][0] |= {"names": [], "addresses": {}}
     imaged.stop_etcd()
-    assert [imaged.sh(f"vclust {listing}").out for listing in listings] == before
+    assert {listing: imaged.json(f"vclust {listing} --json") for listing in listed} == listed
+    assert [imaged.sh(f"vclust logs {job}").out for job in (1, 2)] == logs
     assert imaged.job(1) == shown
     imaged.sh("vclust wait sweep", 1)
     imaged.write("late", "now\n")
