@@ -7,7 +7,7 @@ Links take at most half of the launcher's open files. Carriers hold those to any
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -41,6 +41,15 @@ _MAX_ERRORS = 10
 
 def most_own_links() -> int:
     return open_files_limit() // 2
+
+
+def as_one(errors: Collection[VclustError], hint: str = "") -> VclustError:
+    """One error for those of several hosts. A refusal says it all, and so gets no hint."""
+    text = "\n".join(list(dict.fromkeys(map(str, errors)))[:_MAX_ERRORS])
+    cause = next((it.cause for it in errors if it.cause is not Cause.OTHER), Cause.OTHER)
+    if all(isinstance(it, UsageError) for it in errors):
+        return UsageError(text, cause=cause)
+    return VclustError(text, hint, cause)
 
 
 class _AgentPeer(Peer):
@@ -92,7 +101,10 @@ class Links:
                 )
             except OSError as error:
                 where = f"is on {host}, which cannot be reached ({error})"
-                return VclustError(f"{fold(ranks[host])} {where}.", cause=Cause.HOST)
+                cause = (
+                    Cause.NODE_AGENT if isinstance(error, ConnectionRefusedError) else Cause.HOST
+                )
+                return VclustError(f"{fold(ranks[host])} {where}.", cause=cause)
             except Unreachable as error:
                 return VclustError(f"{fold(ranks[host])}: {error}", cause=Cause.NODE_AGENT)
             except VclustError as error:
@@ -101,9 +113,7 @@ class Links:
         reporter.progress(doing)
         answers = await asyncio.gather(*map(ask_one, ranks))
         if errors := [answer for answer in answers if isinstance(answer, VclustError)]:
-            kind = UsageError if all(isinstance(it, UsageError) for it in errors) else VclustError
-            texts = list(dict.fromkeys(map(str, errors)))[:_MAX_ERRORS]
-            raise kind("\n".join(texts), cause=errors[0].cause)
+            raise as_one(errors)
         return [result for answer in answers if isinstance(answer, list) for result in answer]
 
     async def watch(self, host: str, tell: Callable[[Notice | events.Failed], None]) -> None:

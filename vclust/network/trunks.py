@@ -9,7 +9,7 @@ import encodings.idna  # noqa: F401  # now, since an import could block the netw
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
-from ..model.errors import VclustError
+from ..model.errors import Cause, VclustError
 from ..model.placement import Endpoint
 from ..protocol import tls
 from ..protocol.listening import open_files_limit
@@ -126,6 +126,7 @@ class Trunks:
                 f"the private network cannot reach {peer.host} ({error}).",
                 "The job's hosts must take TCP connections from one another, at the ports of "
                 "`port-range` in config.yaml if that is set.",
+                Cause.HOST,
             ) from None
         try:
             if await asyncio.wait_for(stream[0].read(1), _OPEN_SECONDS) == _TAKEN:

@@ -6,7 +6,7 @@ import signal
 import socket
 
 from ..guest.command import MARK, Command
-from ..model.errors import VclustError
+from ..model.errors import Cause, VclustError
 from ..model.shell import with_bash
 from ..system import spawn
 from ..system.debug_log import ignored
@@ -49,15 +49,16 @@ class HostRank(Rank):
             finally:
                 late = greeting.cancel()
             if late:
-                raise VclustError(f"its agent did not answer within {plan.boot_timeout:g} s.")
+                silence = f"its agent did not answer within {plan.boot_timeout:g} s."
+                raise VclustError(silence, cause=Cause.GUEST)
         if not greeting.cancelled():
             greeting.result()
             self._ready(session)
             if fault := await faults.get():
-                raise VclustError(fault)
+                raise VclustError(fault, cause=Cause.GUEST)
         code = await asyncio.shield(exited)
         await asyncio.to_thread(terminate, self._orphans, 0)  # its tasks are to run elsewhere
-        raise VclustError(f"its agent {spawn.describe_exit(code)}.")
+        raise VclustError(f"its agent {spawn.describe_exit(code)}.", cause=Cause.GUEST)
 
     def _orphans(self) -> set[Handle]:
         """The processes that this rank's tasks and services have left behind."""

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ..checkpoints import margin, store
 from ..images.blobs import Progress
 from ..model.definition import vm_name
-from ..model.errors import UsageError, VclustError
+from ..model.errors import Cause, UsageError, VclustError
 from ..protocol import calls, vm_calls
 from ..protocol.inspection_calls import InspectionCalls
 from ..protocol.net_calls import HostNetCalls
@@ -60,7 +60,7 @@ class Operations:
                 found = services.find(ranks.values(), names, tags)
                 return await each((it.stop(call.signal, call.grace) for it in found), len(found))
             case calls.Reset():
-                return await each(vm.reset() for vm in list(map(self._vm, ranks)))
+                return await each(power.reset(vm) for vm in list(map(self._vm, ranks)))
             case calls.SaveDisk():
                 work = self._save(call, progress := Progress())
                 return [await writing(work, call.directory, progress, send_update)]
@@ -159,7 +159,9 @@ class Operations:
             case messages.SealFiles() if directory:
                 self._unsealed = None
             case _:
-                raise VclustError("the checkpoint was undone, as its connection was lost.")
+                raise VclustError(
+                    "the checkpoint was undone, as its connection was lost.", cause=Cause.HOST
+                )
         return []
 
     async def _deliver_output(self) -> None:
@@ -167,7 +169,8 @@ class Operations:
             await asyncio.wait_for(self._server.clients.flush(), _OUTPUT_SECONDS)
         except TimeoutError:
             raise VclustError(
-                f"the output of its script or tasks was not written within {_OUTPUT_SECONDS} s."
+                f"the output of its script or tasks was not written within {_OUTPUT_SECONDS} s.",
+                cause=Cause.CLIENT,
             ) from None
 
     def _vm(self, rank: int) -> VmRank:

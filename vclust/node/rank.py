@@ -120,7 +120,7 @@ class Rank(ABC):
         self.joinable: dict[str, BackgroundCommand] = {}  # by `service NAME` or `task ID`
         self.own_service: StackServiceRun | None = None  # that its Compose file gives it
         self.state = VmState.BOOTING  # as its launcher was last told
-        self.reason, self.change_count = "", 0
+        self.reason, self.cause, self.change_count = "", Cause.GUEST, 0
         self._changed = asyncio.Event()
         self.begin_life(self._run)
 
@@ -229,7 +229,8 @@ class Rank(ABC):
         is_earlier: bool = False,
         cause: Cause = Cause.GUEST,
     ) -> None:
-        self.state, self.reason, self.change_count = state, reason, self.change_count + 1
+        self.state, self.reason, self.cause = state, reason, cause
+        self.change_count += 1
         self._changed.set()
         facts = state, reason, last_words, self.change_count, is_earlier, cause
         self._node.tell(VmChanged(self._rank, *facts))

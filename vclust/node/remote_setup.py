@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ..config.settings import Settings
 from ..jobs.cluster_dir import NODE_SOCKET, ClusterDirectory, clear_dead_agents
 from ..jobs.directory import JobDirectory
-from ..model.errors import VclustError
+from ..model.errors import Cause, VclustError
 from ..model.placement import Endpoint, Placement
 from ..network.interfaces import address_on
 from ..privileged.messages import Handover, HostNetwork, Lent
@@ -137,6 +137,7 @@ class RemoteSetup:
             raise VclustError(
                 "batch.yaml says that Slurm has vclust's plugin, and this host has not loaded it.",
                 "It must be built for each Slurm release: ask an admin to run `vclust admin init`.",
+                Cause.HELPER,
             )
         self.networks, self._has_own_etcd = handover.networks, handover.is_etcd_full
         self.devices = handover.devices

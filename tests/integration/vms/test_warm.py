@@ -129,7 +129,9 @@ def test_on_tmpfs_a_warm_image_has_all_its_room_from_the_start(imaged):
 
 def test_a_clone_that_is_merely_late_leaves_the_warm_image_alone(vms):
     records = sorted(vms.local.glob("warm/*/warm.json"))
-    assert "within 0.02 s" in vms.sh("vclust alloc tiny --boot-timeout 0.02 -- true", 125).err
+    said = vms.sh("VCLUST_JSON_ERRORS=1 vclust alloc tiny --boot-timeout 0.02 -- true", 125).err
+    assert "within 0.02 s" in said
+    assert '"cause":"guest"' in said
     assert sorted(vms.local.glob("warm/*/warm.json")) == records != []
 
 

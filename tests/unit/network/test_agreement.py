@@ -7,7 +7,7 @@ import pytest
 
 from vclust.config.networks import sets_without_networks
 from vclust.launcher.faults import network
-from vclust.model.errors import VclustError
+from vclust.model.errors import Cause, VclustError
 from vclust.model.net.fault import NetFault
 from vclust.model.placement import Placement, Slot
 from vclust.protocol.net_calls import AddFault, HealFaults, ShowFaults
@@ -30,7 +30,7 @@ class Launcher:
         await self.is_open.wait()
         self.orders[host := self.placement.host(call.ranks[0])] = call
         if host in self.silent:
-            raise VclustError(f"{host} is silent.")
+            raise VclustError(f"{host} is silent.", cause=Cause.HOST)
 
     async def record(self, text):
         self.events.append(text)
@@ -43,8 +43,9 @@ def test_a_host_that_does_not_confirm_is_named_until_it_has_caught_up(monkeypatc
     async def scenario():
         launcher = Launcher()
         launcher.silent.add("b")
-        with pytest.raises(VclustError, match=r"b is silent\. The change was undone"):
+        with pytest.raises(VclustError, match=r"b is silent\. The change was undone") as raised:
             await launcher.call(AddFault(CUT))
+        assert raised.value.cause is Cause.HOST
         shown = await launcher.call(ShowFaults())
         assert (shown.faults, shown.hosts_behind, launcher.events) == ((), ("b",), [])
         assert launcher.orders["a"].faults == ()

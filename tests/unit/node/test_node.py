@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import socket
+from contextlib import asynccontextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,17 +13,21 @@ from msgspec.structs import replace
 from tests.support.specs import disk_spec
 from vclust.config.settings import Settings
 from vclust.images.blobs import Progress
-from vclust.model.errors import VclustError
+from vclust.model.errors import Cause, VclustError
 from vclust.model.stack.roster import Member, Roster
 from vclust.model.states import VmState
+from vclust.node.vm import power
 from vclust.node.vm.rank import VmRank
 from vclust.node.vm.saving.checkpoint import CheckpointSaver
+from vclust.node.vm.saving.memory import MemoryCopy
 from vclust.node.vm.snapshots import taking
 from vclust.node.vm.starter import Starter
 from vclust.node.vm.storage import VmStorage
+from vclust.protocol.vm_calls import Verb
 from vclust.vm.boot.cloud_init import UserData
 from vclust.vm.console import Console
 from vclust.vm.qemu.binary import Qemu
+from vclust.vm.qemu.process import QemuFailed
 from vclust.vm.spec import Size
 
 QEMU = Qemu("qemu", "7.2", "q35", "tcg", True, True)
@@ -115,3 +121,59 @@ def test_of_two_checkpoints_that_begin_at_one_moment_the_second_is_refused(node,
         vm.running()
 
     asyncio.run(begin_both())
+
+
+def test_a_failed_start_has_the_cause_of_the_vms_failure(node, spec):
+    class Failing(VmRank):
+        async def _run(self):
+            pass
+
+        async def power_on(self):
+            raise QemuFailed("QEMU was killed.")
+
+    async def start():
+        vm = Failing(node, 0, starter := Starter(node, 0, QEMU, spec, None, None))
+        starter.storage = SimpleNamespace(is_torn=False)
+        await vm.await_life()
+        with pytest.raises(VclustError, match="vm0 failed to start: QEMU was killed") as raised:
+            await power.switch(vm, Verb.START, 1)
+        assert raised.value.cause is Cause.QEMU
+        with pytest.raises(VclustError) as raised:
+            vm.running()
+        assert raised.value.cause is Cause.VM_LOST
+
+    asyncio.run(start())
+
+
+def test_a_reset_gives_up_on_a_silent_qemu_and_is_finished_when_that_answers(monkeypatch):
+    async def reset():
+        answered, finished = asyncio.Event(), asyncio.Event()
+
+        async def slowly():
+            await answered.wait()
+            finished.set()
+
+        with pytest.raises(QemuFailed, match="vm0's QEMU gave no answer"):
+            await power.reset(SimpleNamespace(name="vm0", reset=slowly))
+        answered.set()
+        await asyncio.wait_for(finished.wait(), 30)
+
+    monkeypatch.setattr(power, "_ANSWER_SECONDS", 0.01)
+    asyncio.run(reset())
+
+
+def test_a_qemu_that_sends_no_memory_is_not_taken_for_a_fault_of_the_disk(tmp_path):
+    @asynccontextmanager
+    async def migrating(without_memory):
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            yield ours
+
+    async def copy():
+        qemu = SimpleNamespace(migrating=migrating, expect=lambda *_, **__: asyncio.Future())
+        memory = MemoryCopy(qemu, tmp_path, Progress(), 0.01)
+        with pytest.raises(QemuFailed, match="QEMU has sent nothing"):
+            await memory.finish()
+        await memory.close()
+
+    asyncio.run(copy())

@@ -17,7 +17,7 @@ from ...jobs.cluster_dir import clear_abandoned
 from ...jobs.directory import JobDirectory
 from ...jobs.reconcile import Liveness, Observation, reconcile
 from ...jobs.record import Job
-from ...model.errors import Denied, Unreachable, UsageError, VclustError
+from ...model.errors import Cause, Denied, Unreachable, UsageError, VclustError
 from ...model.findings import FAILURE, WARNING, Finding, examine
 from ...model.report import Reporter
 from ...model.request import Request
@@ -104,6 +104,7 @@ class DrmaaManager(ScheduledManager):
                 f"job {job.label} does not answer.",
                 f"End all of it with `qdel {job.scheduler.native_id}`; if it has ended already, "
                 "add --force.",
+                Cause.LAUNCHER,
             )
 
     def explain_delay(self, job: Job) -> str:

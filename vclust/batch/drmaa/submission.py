@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ...jobs.directory import JobDirectory
 from ...jobs.record import Job
-from ...model.errors import Denied, Unreachable, UsageError, VclustError, os_errors_as
+from ...model.errors import Cause, Denied, Unreachable, UsageError, VclustError, os_errors_as
 from ...model.report import Reporter
 from ...model.request import Request
 from ...model.text import quoted
@@ -120,7 +120,10 @@ def _run_job(session: Session, job: Job, asked: Specification, native: str) -> J
 
 def _with_id(job: Job, native_id: str) -> Job:
     if not (job_id := environment.plain_id(native_id)):
-        raise VclustError(f"the scheduler calls the job {quoted(native_id)}, which is no job id.")
+        raise VclustError(
+            f"the scheduler calls the job {quoted(native_id)}, which is no job id.",
+            cause=Cause.SCHEDULER,
+        )
     return replace(job, id=job_id).noting(native_id=native_id)
 
 

@@ -14,7 +14,7 @@ from ...keystore.job_values import identity_of, status_of
 from ...keystore.values import Result
 from ...model import cores
 from ...model.cores import WAITING, Busy, Claim, Core, Demand
-from ...model.errors import Denied, Unreachable, VclustError
+from ...model.errors import Cause, Denied, Unreachable, VclustError
 from ...model.states import State
 from ...privileged.messages import Admitted, Create, Delete, DeviceDemand, Resume
 from ...system import resources, topology
@@ -200,6 +200,7 @@ class DirectRegistrar(Registrar):
                 f"job {job.id} does not end, and only its launcher on {job.host} can end it.",
                 "If it shows as stale and you know that it is gone, run: vclust cancel --force "
                 f"{job.id}",
+                Cause.LAUNCHER,
             )
         self.release(job.cluster, job)
 

@@ -11,7 +11,7 @@ from ...images import leases
 from ...jobs.directory import JobDirectory
 from ...jobs.record import Job
 from ...jobs.store import LinkedStore
-from ...model.errors import UsageError, VclustError
+from ...model.errors import Cause, UsageError, VclustError
 from ...model.report import Reporter
 from ...model.request import Request
 from ...model.scheduler_options import Option, parse_options
@@ -27,6 +27,8 @@ _ORDER = "order.json"
 
 class Cancelled(VclustError):
     """The job was cancelled before its launcher had taken it over."""
+
+    own_cause = Cause.CANCELLED
 
 
 class Restart(Struct):

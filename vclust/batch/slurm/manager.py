@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ...config.settings import Settings
 from ...jobs.directory import JobDirectory
 from ...jobs.record import Job
-from ...model.errors import Unreachable, UsageError, VclustError
+from ...model.errors import Cause, Unreachable, UsageError, VclustError
 from ...model.findings import Finding
 from ...model.report import Reporter
 from ...model.request import Request
@@ -130,7 +130,9 @@ class SlurmManager(SlurmJobs):
     def kill(self, job: Job, force: bool) -> None:
         if not job.has_directory:
             raise VclustError(
-                f"job {job.id} does not answer.", f"To end it all, run: scancel {job.id}"
+                f"job {job.id} does not answer.",
+                f"To end it all, run: scancel {job.id}",
+                Cause.LAUNCHER,
             )
         if not job.scheduler.is_borrowed:
             self._scancel(job)

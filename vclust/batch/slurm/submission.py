@@ -148,7 +148,8 @@ def _close(last: Job) -> None:
     """Record the end of a job's earlier start."""
     if last.scheduler.is_restarting:
         last = replace(last, state=State.CHECKPOINTED, exit_status=UNFINISHED_STATUS)
-        JobDirectory.of(last).write_outcome(replace(last, reason="it was requeued to go on"))
+        last = replace(last, reason="it was requeued to go on", cause=Cause.CHECKPOINTED)
+        JobDirectory.of(last).write_outcome(last)
     elif last.state is not State.PENDING:  # Slurm has killed its launcher, as in a suspended job
         requeued = replace(
             last.as_lost(time.time()), reason="it was requeued", cause=Cause.SCHEDULER

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from ...model.errors import VclustError, os_errors_as
+from ...model.errors import Cause, VclustError, os_errors_as
 from ...system import sockets, spawn
 from ...system.files import is_in_memory
 from .sparse_log import refuse_fallocate
@@ -44,6 +44,8 @@ _OPTIONS = [
 
 class ServerExited(VclustError):
     """etcd has exited before it was ready."""
+
+    own_cause = Cause.ETCD
 
 
 class Server(NamedTuple):
@@ -94,7 +96,8 @@ def run_etcd(
                 raise ServerExited(f"{program} {spawn.describe_exit(etcd.wait())}{said}")
             if not ready:
                 raise VclustError(
-                    f"{program} was not ready within {seconds:g} s (see --boot-timeout)."
+                    f"{program} was not ready within {seconds:g} s (see --boot-timeout).",
+                    cause=Cause.ETCD,
                 )
             (directory / STARTING).unlink(missing_ok=True)
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ...batch.allocation import Allocation
 from ...checkpoints import owner
 from ...checkpoints.work import BatchWork
-from ...model.errors import VclustError
+from ...model.errors import Cause, VclustError
 from ...node.plan import Plan
 from ...system.debug_log import ignored
 from ...system.files import remove_tree
@@ -97,6 +97,7 @@ class Resumption:
             raise VclustError(
                 f"it was requeued past the {most} restarts of --max-restarts.",
                 f"Go on with: vclust batch -r {directory}",
+                Cause.SCHEDULER,
             )
         self.check_owner(Path(self.plan.request.ckpt or ""))
         if allocation.array_index:

@@ -20,6 +20,7 @@ from ...protocol import net_calls
 from ...protocol.net_calls import CaptureOrder, NetCalls
 from ...protocol.peer import SendUpdate
 from ...system.loop import in_background, uninterrupted
+from ..links import as_one
 
 if TYPE_CHECKING:
     from ..launcher import Launcher
@@ -29,7 +30,6 @@ MAX_CAPTURES = 8
 _CAPTURE_ROOM = 16 << 20  # which the hosts share
 _LEAST_CAPTURE_ROOM = 128 << 10
 _RETRY_SECONDS = 2
-_MAX_ERRORS = 10
 
 
 class NetFaults:
@@ -73,7 +73,7 @@ class NetFaults:
             self.faults = faults
             self._restarts += 1
             if errors := await uninterrupted(self._publish()):
-                raise _as_one(errors.values())
+                raise as_one(errors.values())
 
     async def _add(self, fault: NetFault) -> NetFault:
         self._check_vms(fault.ranks)
@@ -101,7 +101,7 @@ class NetFaults:
         errors = await self._publish()
         await self._record("healed network fault", healed)
         if errors:
-            raise _as_one(errors.values(), "The other hosts are healed, and vclust keeps trying.")
+            raise as_one(errors.values(), "The other hosts are healed, and vclust keeps trying.")
 
     async def _capture(self, ranks: tuple[int, ...], send_update: SendUpdate) -> None:
         placement = self._launcher.placement
@@ -141,7 +141,7 @@ class NetFaults:
         if errors := await self._publish():
             undo()
             await self._publish(silent=[h for h in errors if not isinstance(errors[h], UsageError)])
-            raise _as_one(errors.values(), "The change was undone.")
+            raise as_one(errors.values(), "The change was undone.")
 
     async def _publish(self, silent: Iterable[str] = ()) -> dict[str, VclustError]:
         """Send a new version to the hosts, without waiting for `silent` ones. Return the errors."""
@@ -177,11 +177,3 @@ class NetFaults:
 
     def _is_behind(self, host: str) -> bool:
         return self._confirmed.get(host, 0) < self._version
-
-
-def _as_one(errors: Iterable[VclustError], hint: str = "") -> VclustError:
-    """A refusal says all that there is to say, so it gets no hint."""
-    every = list(errors)
-    text = "\n".join(list(dict.fromkeys(map(str, every)))[:_MAX_ERRORS])
-    is_refusal = all(isinstance(it, UsageError) for it in every)
-    return UsageError(text) if is_refusal else VclustError(text, hint)

@@ -189,7 +189,9 @@ class Guest:
             try:
                 return task.result()
             except ProtocolError as fault:
-                raise VclustError(f"its agent broke the protocol: {fault}.") from None
+                raise VclustError(
+                    f"its agent broke the protocol: {fault}.", cause=Cause.GUEST
+                ) from None
         event = self._events.popleft()
         if not self._events:
             self._woken.clear()
@@ -199,15 +201,13 @@ class Guest:
         if event is VmEvent.DIED:
             raise Stalled(self._take_panic_reader() or Stall(VmState.HALTED, "has halted"))
         if event is VmEvent.STOPPED:
-            cause, _, said = self.qemu.stopped_by.partition("\n")
-            raise Stalled(
-                Stall(VmState.STOPPED, f"was stopped by QEMU: {cause.rstrip(':.')}", said)
-            )
+            why, _, said = self.qemu.stopped_by.partition("\n")
+            raise Stalled(Stall(VmState.STOPPED, f"was stopped by QEMU: {why.rstrip(':.')}", said))
         if event is VmEvent.POWER_OFF:
             raise PoweredOff("it powered off.")
         if event is VmEvent.EXIT:
             raise QemuFailed(self.qemu.describe_exit())
-        raise VclustError(event)
+        raise VclustError(event, cause=Cause.GUEST)
 
     @asynccontextmanager
     async def booting(
@@ -223,16 +223,18 @@ class Guest:
             raise
         except TimeoutError:
             fault = f"{self.awaited} within {seconds:g} s (see --boot-timeout)."
+            cause = Cause.GUEST
         except VclustError as error:
             if isinstance(error, spared):
                 raise
-            fault = str(error)
+            fault, cause = str(error), error.cause
         self.qemu.drain()
         if self.console.tail.strip():
-            raise VclustError(f"{fault} {CONSOLE_FOLLOWS}{spawn.excerpt(self.console.tail, 25)}")
-        # That tells a guest that spins from one that a busy host has starved.
-        work = f"QEMU has had {self.qemu.cpu_seconds():.1f} s of CPU time."
-        raise VclustError(f"{fault} Its console is empty. {work}")
+            evidence = f"{CONSOLE_FOLLOWS}{spawn.excerpt(self.console.tail, 25)}"
+        else:  # the time tells a guest that spins from one that a busy host has starved
+            used = self.qemu.cpu_seconds()
+            evidence = f"Its console is empty. QEMU has had {used:.1f} s of CPU time."
+        raise VclustError(f"{fault} {evidence}", cause=cause)
 
     async def close(self) -> None:
         self.is_closed = True

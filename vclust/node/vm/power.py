@@ -1,12 +1,14 @@
-"""Kills, shuts down, starts and pauses a VM, and skews its clock. A verb can be repeated."""
+"""Kills, shuts down, starts, resets and pauses a VM, and skews its clock. Each can be repeated."""
 
 import asyncio
+from collections.abc import Awaitable
 from functools import partial
 
 from ...guest.command import Result
-from ...model.errors import UsageError, VclustError
+from ...model.errors import UsageError
 from ...model.states import VmState
 from ...protocol.vm_calls import Verb
+from ...vm.qemu.process import QemuFailed
 from ..commands.session import Session
 from .guest import Guest
 from .rank import VmRank
@@ -36,9 +38,14 @@ async def switch(vm: VmRank, verb: Verb, grace: float) -> None:
     if verb is Verb.START:
         await _await_boot(vm)
     elif verb is Verb.SHUT_DOWN and (fault := await asyncio.shield(faults)):
-        raise VclustError(
+        raise vm.guest_failure(
             f"{vm.name} has not shut down: {fault}.", f"`vclust vm kill {vm.name}` cuts its power."
         )
+
+
+async def reset(vm: VmRank) -> None:
+    """A QEMU that answers late still resets, so the rest of the work goes on waiting for it."""
+    await _in_time(vm, asyncio.shield(vm.reset()))
 
 
 async def skew_clock(vm: VmRank, offset: float) -> None:
@@ -47,14 +54,14 @@ async def skew_clock(vm: VmRank, offset: float) -> None:
         await vm.await_unreserved()
         session = None
         if not vm.state.is_off:
-            _check_untroubled(vm)
+            vm.check_untroubled()
             if not (session := vm.running()[1]):
                 raise UsageError(f"{vm.name} has no agent, which alone can set its clock.")
         vm.starter.identity.clock_offset = offset
         if session and vm.state is not VmState.PAUSED:
             await session.set_clock()
             if not await session.answers(_ANSWER_SECONDS):
-                raise VclustError(f"{vm.name} gave no answer for {_ANSWER_SECONDS} s.")
+                raise vm.guest_failure(f"{vm.name} gave no answer for {_ANSWER_SECONDS} s.")
 
 
 async def _turn_off(vm: VmRank, state: VmState) -> None:
@@ -107,10 +114,9 @@ async def _begin_start(vm: VmRank) -> None:
     if vm.state is VmState.PAUSED:
         raise UsageError(f"{vm.name} is paused.", f"`vclust vm resume {vm.name}` lets it run on.")
     if not vm.state.is_off:
-        _check_untroubled(vm)
+        vm.check_untroubled()
         return
-    if vm.starter.storage.is_torn:
-        raise UsageError(f"a rewind has left {vm.name}'s disks half done.", "Rewind again.")
+    vm.check_disks_whole()
     await vm.await_life()
     await vm.interrupt("was started")
     if vm.own_service:
@@ -123,37 +129,30 @@ async def _await_boot(vm: VmRank) -> None:
     """The boot has the deadline."""
     while vm.state is VmState.BOOTING:
         await vm.await_change(vm.change_count)
-    if vm.state is not VmState.RUNNING:
-        raise VclustError(f"{vm.name} {vm.reason.rstrip('.')}.")
+    vm.check_state(VmState.RUNNING)
 
 
 async def _pause(vm: VmRank) -> None:
-    _check_untroubled(vm)
-    await _in_time(vm, vm.running()[0], "stop")  # in any case, as gdb may have let it go
+    vm.check_untroubled()
+    guest, _ = vm.running()
+    await _in_time(vm, guest.qemu.execute("stop"))  # in any case, as gdb may have let it go
     if vm.state is not VmState.PAUSED:
         vm.report(VmState.PAUSED, "was paused")
 
 
 async def _resume(vm: VmRank) -> None:
     guest, session = vm.running(is_up=False)
-    _check_untroubled(vm)
+    vm.check_untroubled()
     if vm.is_held:
-        await _in_time(vm, guest, "cont")
+        await _in_time(vm, guest.qemu.execute("cont"))
         if vm.state is VmState.PAUSED:
             vm.report(VmState.RUNNING, "was resumed")
         if session:
             await session.set_clock()
 
 
-async def _in_time(vm: VmRank, guest: Guest, command: str) -> None:
+async def _in_time(vm: VmRank, work: Awaitable[object]) -> None:
     try:
-        await asyncio.wait_for(guest.qemu.execute(command), _ANSWER_SECONDS)
+        await asyncio.wait_for(work, _ANSWER_SECONDS)
     except TimeoutError:
-        raise VclustError(f"{vm.name}'s QEMU gave no answer for {_ANSWER_SECONDS} s.") from None
-
-
-def _check_untroubled(vm: VmRank) -> None:
-    if vm.trouble:
-        raise UsageError(
-            f"{vm.name} {vm.trouble}.", "`vclust reset` and `vclust vm kill` end that."
-        )
+        raise QemuFailed(f"{vm.name}'s QEMU gave no answer for {_ANSWER_SECONDS} s.") from None

@@ -7,7 +7,7 @@ from functools import partial
 
 from ...guest.command import CONSOLE, Command, Result
 from ...model.definition import vm_name
-from ...model.errors import VclustError
+from ...model.errors import Cause, UsageError, VclustError
 from ...model.states import VmState
 from ...protocol.envelope import Notice, Working
 from ...protocol.events import VmCrashed, tell
@@ -99,8 +99,31 @@ class VmRank(Rank):
         is_booting = not is_idle and (not self._session or self._session.leaving)
         if self._gone or not guest or guest.is_closed or (is_up and is_booting):
             hint = f"`vclust vm start {self.name}` starts it." if self.state.is_off else ""
-            raise VclustError(f"{self.name} {self._gone or 'is booting'}.", hint)
+            cause = Cause.VM_LOST if self._gone else None
+            raise VclustError(f"{self.name} {self._gone or 'is booting'}.", hint, cause)
         return guest, self._session
+
+    @property
+    def cause_of_failure(self) -> Cause:
+        """The cause to give when its guest has not done as it was told."""
+        return Cause.VM_LOST if self.state.is_off else Cause.GUEST
+
+    def guest_failure(self, message: str, hint: str = "") -> VclustError:
+        return VclustError(message, hint, self.cause_of_failure)
+
+    def check_state(self, wanted: VmState) -> None:
+        """Raise unless a start or a rewind has brought it to that state."""
+        if self.state is not wanted:
+            cause = Cause.VM_LOST if self.state.is_on_purpose else self.cause
+            raise VclustError(f"{self.name} {self.reason.rstrip('.')}.", cause=cause)
+
+    def check_untroubled(self, hint: str = "`vclust reset` and `vclust vm kill` end that.") -> None:
+        if self.trouble:
+            raise UsageError(f"{self.name} {self.trouble}.", hint, Cause.GUEST)
+
+    def check_disks_whole(self) -> None:
+        if self.starter.storage.is_torn:
+            raise UsageError(f"a rewind has left {self.name}'s disks half done.", "Rewind again.")
 
     async def await_unreserved(self) -> None:
         while not self._unreserved.is_set():

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from ....model.errors import SchedulerAway, Unreachable, VclustError
+from ....model.errors import Cause, SchedulerAway, Unreachable, VclustError
 from ....model.report import Reporter
 from ....system import spawn
 from ....system.debug_log import ignored
@@ -65,7 +65,9 @@ class Salloc:
                 raise Cancelled(f"job {self.job_id} ended before it began: it was cancelled.")
             if news is None and self.job_id:
                 why = commands.said("\n".join(said))
-                raise VclustError(f"job {self.job_id} ended before it began{why}")
+                raise VclustError(
+                    f"job {self.job_id} ended before it began{why}", cause=Cause.SCHEDULER
+                )
             if news is None:
                 raise commands.refusal("salloc", "\n".join(said))
             if not self.job_id and (found := re.search(r"(?:Pending|Granted) job \w+ (\d+)", news)):

@@ -18,7 +18,7 @@ from ....protocol.peer import SendUpdate
 from ....system.debug_log import ignored
 from ....system.files import await_shared, path_for_children
 from ....system.loop import uninterrupted
-from ....vm.qemu.process import QemuProcess
+from ....vm.qemu.process import QemuFailed, QemuProcess
 
 _ZEROS = bytes(1 << 16)
 _PROGRESS_SECONDS = 0.5
@@ -42,7 +42,7 @@ async def write_dump(
         with os_errors_as(VclustError, f"cannot write in {path.parent}"):
             await _receive(qemu, path, call.offset, send_update)
         if (await qemu.execute("query-dump"))["status"] != "completed":
-            raise VclustError("QEMU did not finish the dump.")
+            raise QemuFailed("QEMU did not finish the dump.")
         if was_running:  # QEMU closes the pipe first
             await asyncio.wait([resumed], timeout=_SILENCE_SECONDS)
     except BaseException:
@@ -77,7 +77,7 @@ def _copy(pipe: BinaryIO, path: Path, offset: int, progress: Progress) -> None:
     with open(os.open(path, os.O_WRONLY | os.O_NOFOLLOW), "wb") as file:
         while not progress.abandoned.is_set():
             if not arrivals.poll(1000 * _SILENCE_SECONDS):
-                raise VclustError(f"QEMU has written none of the dump for {_SILENCE_SECONDS} s.")
+                raise QemuFailed(f"QEMU has written none of the dump for {_SILENCE_SECONDS} s.")
             if not (data := pipe.read(len(_ZEROS))):
                 file.truncate(offset + progress.bytes)
                 return

@@ -12,6 +12,7 @@ from qemu.qmp import ExecuteError, QMPClient, QMPError
 from ....model.errors import VclustError
 from ....system import sockets
 from ....system.debug_log import ignored
+from ....vm.qemu.process import QemuFailed
 
 _SECONDS = 120
 
@@ -21,13 +22,13 @@ async def ask(socket: Path, command: str) -> str:
         async with asyncio.timeout(_SECONDS):
             return await _ask(socket, command)
     except TimeoutError:
-        raise VclustError(f"QEMU's monitor did not answer within {_SECONDS} s.") from None
+        raise QemuFailed(f"QEMU's monitor did not answer within {_SECONDS} s.") from None
 
 
 async def _ask(socket: Path, command: str) -> str:
     client = QMPClient()
     if not (connection := await asyncio.to_thread(sockets.connect, socket)):
-        raise VclustError("QEMU has ended.")
+        raise QemuFailed("QEMU has ended.")
     with connection:
         try:
             await client.connect(connection)

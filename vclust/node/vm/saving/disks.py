@@ -4,18 +4,21 @@ Its writes go to temporary overlays until the disks have been copied, and are th
 """
 
 import asyncio
+import errno
 import os
 import tempfile
 
 from ....config.settings import Settings
 from ....images.filesystem.qcow2 import write_empty
-from ....model.errors import VclustError
+from ....model.errors import Cause, VclustError
 from ....system.files import path_for_children
 from ....vm import scratch
 from ....vm.devices import BlankDisk, RootDisk
 from ....vm.qemu.options import block_node
 from ..guest import Guest
 from ..resources import VmResources
+
+_NO_SPACE = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)  # QEMU gives a job's error as text
 
 
 def _own_disks(resources: VmResources) -> list[str]:
@@ -54,7 +57,10 @@ async def merge(guest: Guest) -> None:
                 await qemu.execute("job-complete", id=name)
                 await asyncio.wait([ended, qemu.exited], return_when=asyncio.FIRST_COMPLETED)
             if fault := ended.result().get("error") if ended.done() else "QEMU has exited":
-                raise VclustError(f"cannot merge what it wrote during a checkpoint: {fault}.")
+                raise VclustError(
+                    f"cannot merge what it wrote during a checkpoint: {fault}.",
+                    cause=Cause.NO_SPACE if fault in _NO_SPACE else Cause.QEMU,
+                )
         finally:
             is_ready.cancel()
             ended.cancel()

@@ -7,15 +7,16 @@ written since the start, once the VM is paused.
 import asyncio
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from ....checkpoints.packing import CHUNK, Packer
 from ....images.blobs import Progress
 from ....system.debug_log import ignored
 from ....system.loop import in_thread
-from ....vm.qemu.process import QemuProcess
+from ....vm.qemu.process import QemuFailed, QemuProcess
 
 # The stream is throttled when this much is left. Linux keeps its table of pages at the end of the
 # memory, so that is never all zeros, which QEMU would skip before anybody could stop it.
@@ -95,7 +96,8 @@ class MemoryCopy:
             async with qemu.migrating(without_memory=False) as stream:
                 stream.settimeout(self._stall_seconds)
                 if is_near:
-                    await asyncio.wait_for(has_begun, self._stall_seconds)
+                    with self._awaiting_qemu():
+                        await asyncio.wait_for(has_begun, self._stall_seconds)
                     await qemu.execute("cont")
                 while await loop.run_in_executor(self._thread, self._take, stream, step):
                     if is_near and not is_near.done() and await self._remaining() <= _TAIL:
@@ -107,6 +109,14 @@ class MemoryCopy:
             self.is_spoilt = True
             await qemu.execute("cont")
 
+    @contextmanager
+    def _awaiting_qemu(self) -> Iterator[None]:
+        """A timeout is an OSError, and would be taken for a fault of the checkpoint's disk."""
+        try:
+            yield
+        except TimeoutError:
+            raise QemuFailed(f"QEMU has sent nothing for {self._stall_seconds:g} s.") from None
+
     async def _remaining(self) -> int:
         return int((await self._qemu.execute("query-migrate")).get("ram", {}).get("remaining", 0))
 
@@ -114,8 +124,9 @@ class MemoryCopy:
         """Pack that many chunks, and say whether there are more."""
         for _ in range(count):
             view, size = memoryview(data := bytearray(CHUNK)), 0
-            while size < CHUNK and (more := stream.recv_into(view[size:])):
-                size += more
+            with self._awaiting_qemu():
+                while size < CHUNK and (more := stream.recv_into(view[size:])):
+                    size += more
             self._packer.add(data if size == CHUNK else data[:size])
             if size < CHUNK:
                 return False

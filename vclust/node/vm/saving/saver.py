@@ -34,7 +34,7 @@ class VmSaver:
     async def _check_agent(self) -> None:
         seconds = self._stretched(_ANSWER_SECONDS)
         if self._session and not await self._session.answers(seconds):
-            raise VclustError(f"{self._name} gave no answer for {seconds} s.")
+            raise self._vm.guest_failure(f"{self._name} gave no answer for {seconds} s.")
 
     def _stretched(self, seconds: int) -> int:
         chosen = self._node.plan.request.boot_timeout or self._node.settings.boot_timeout
@@ -45,7 +45,9 @@ class VmSaver:
         try:
             return await asyncio.wait_for(work, seconds)
         except TimeoutError:
-            raise VclustError(f"{self._name} did not {verb} within {seconds} s.") from None
+            raise self._vm.guest_failure(
+                f"{self._name} did not {verb} within {seconds} s."
+            ) from None
 
     async def _see_through(
         self, internal_command: InternalCommand, verb: str, refusal: type[VclustError] = VclustError
@@ -54,5 +56,7 @@ class VmSaver:
             status = internal_command.result and internal_command.result.status
             # Agents in older checkpoints and images have no such status, only the text.
             is_busy = status == faults.BUSY or error_text.endswith("is busy")
-            hint = f"End what uses it, and try again. {TO_INSTALL}" if is_busy else ""
-            raise refusal(f"{self._name}: {error_text}.", hint)
+            message = f"{self._name}: {error_text}."
+            if is_busy:
+                raise refusal(message, f"End what uses it, and try again. {TO_INSTALL}")
+            raise refusal(message, cause=self._vm.cause_of_failure)

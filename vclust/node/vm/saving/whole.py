@@ -43,10 +43,7 @@ class WholeVmSaver(VmSaver):
         """Check that it can be saved, without disturbing it. Return the commands that are lost."""
         spec, session = self._guest.spec, self._session
         _refuse_host_devices(self._name, spec)
-        if self._vm.trouble:
-            raise UsageError(
-                f"{self._name} {self._vm.trouble}.", "Reset or kill it, and try again."
-            )
+        self._vm.check_untroubled("Reset or kill it, and try again.")
         if self._guest.qemu.is_stopped and self._state is not VmState.PAUSED:
             raise UsageError(f"{self._name} is held by gdb or its monitor.", "Let it run on first.")
         is_hostfs = isinstance(spec.boot, HostfsBoot)
@@ -119,7 +116,9 @@ class WholeVmSaver(VmSaver):
     def _check_still_up(self) -> None:
         is_same = self._vm.present() == (self._guest, self._session)
         if not is_same or self._vm.state is not self._state:
-            raise VclustError(f"{self._name} went down or was paused while it was being saved.")
+            raise self._vm.guest_failure(
+                f"{self._name} went down or was paused while it was being saved."
+            )
 
     async def _end(self) -> None:
         await self.go_on()
@@ -185,10 +184,7 @@ class OffVmSaver:
 
     async def check(self) -> list[str]:
         _refuse_host_devices(self._vm.name, self._vm.starter.spec)
-        if self._vm.starter.storage.is_torn:
-            raise UsageError(
-                f"a rewind has left {self._vm.name}'s disks half done.", "Rewind again."
-            )
+        self._vm.check_disks_whole()
         return []
 
     @asynccontextmanager

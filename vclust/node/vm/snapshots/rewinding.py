@@ -1,6 +1,5 @@
 """Takes one VM through the steps of a rewind. The rank is reserved all the while."""
 
-from ....model.errors import VclustError
 from ....model.service import rewind_mark
 from ....model.states import VmState
 from ....vm.devices import Drive, Share
@@ -52,8 +51,7 @@ class Rewinder:
             return
         vm.begin_life(self._wake)
         await vm.await_change(count)
-        if vm.state is not snapshot.state:
-            raise VclustError(f"{vm.name} {vm.reason.rstrip('.')}.")
+        vm.check_state(snapshot.state)
 
     async def end(self) -> None:
         """If it has not come as far as `run`, leave it off, for another rewind."""

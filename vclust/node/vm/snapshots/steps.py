@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from ....images.blobs import Progress
-from ....model.errors import VclustError
+from ....model.errors import Cause, VclustError
 from ....protocol.peer import SendUpdate
 from ....protocol.vm_calls import Reported
 from ....system.loop import uninterrupted
@@ -66,7 +66,7 @@ class SnapshotSteps:
             case messages.EndRewind():
                 await self.undo()
             case _:
-                raise VclustError("it was undone, as its connection was lost.")
+                raise VclustError("it was undone, as its connection was lost.", cause=Cause.HOST)
         return []
 
     async def undo(self) -> None:
