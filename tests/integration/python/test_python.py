@@ -35,7 +35,7 @@ def test_the_examples_pass_a_type_checker_that_would_notice_a_mistake(tmp_path):
 
 
 def test_the_manual_names_all_that_is_public():
-    manual = (CHECKOUT / "doc/guide/python.md").read_text()
+    manual = (CHECKOUT / "doc/reference/python.md").read_text()
     for name in vclust.__all__:
         assert name in manual
         assert getattr(vclust, name)

@@ -26,7 +26,7 @@ from vclust.model.errors import UsageError
 from vclust.model.request import Request
 from vclust.model.states import State
 
-GUIDE = (Path(__file__).parents[3] / "doc/guide/schedulers.md").read_text()
+PAGE = (Path(__file__).parents[3] / "doc/reference/schedulers.md").read_text()
 JOB = Job("1", None, "u", "h", "tiny", 1, "c", "/l", 0, backend="drmaa").noting(cluster="grid")
 # As the lab's Grid Engine wrote it.
 PE_HOSTFILE = b"host-a 2 main@host-a UNDEFINED\nhost-b 1 main@host-b UNDEFINED\n"
@@ -154,9 +154,9 @@ def test_a_job_directory_is_one_plain_word_to_a_remote_shell(path):
     assert remote.directory_in(command[-1]).path == Path(path)
 
 
-def test_the_guide_has_each_launchers_command_and_templates_that_work():
-    assert [name for name, line in LAUNCHERS.items() if f"`{name}` | `{line}`" not in GUIDE] == []
-    templates = re.findall(r"\| `(-(?:pe|l) .*)` \|", GUIDE)
+def test_the_reference_has_each_launchers_command_and_templates_that_work():
+    assert [name for name, line in LAUNCHERS.items() if f"`{name}` | `{line}`" not in PAGE] == []
+    templates = re.findall(r"\| `(-(?:pe|l) .*)` \|", PAGE)
     nodes = ["-N2" * ("hosts" in template) for template in templates]
     assert [
         asked(n, f"parallel-environment: {template}", cpus=2, memory_per_cpu=256)
