@@ -15,6 +15,7 @@ import atheris
 from .catalogue import WATCHED, load
 
 _LIMITS = ("-timeout=20", "-rss_limit_mb=1024", "-max_len=16384")
+_DEPTH = "-mutate_depth=2"  # after more changes in a row, few inputs are still valid
 
 
 def main():
@@ -30,7 +31,7 @@ def main():
     with tempfile.TemporaryDirectory(prefix="vclust-fuzz-") as corpus:
         for number, data in enumerate(target.seeds()):
             Path(corpus, str(number)).write_bytes(data)
-        argv = [sys.argv[0], corpus, *_LIMITS, *sys.argv[2:]]
+        argv = [sys.argv[0], corpus, *_LIMITS, _DEPTH, *sys.argv[2:]]
         atheris.Setup(argv, target.run, custom_mutator=mutate)
         atheris.Fuzz()
 

@@ -34,9 +34,26 @@ _SHARING = """
 services:
   a: {image: $A, volumes: ["v:/v"], scale: 2, networks: [n], env_file: .env}
   b: {extends: a, volumes_from: ["a:ro"], depends_on: {a: {condition: service_healthy}}}
+  c: {image: x, networks: {n: {ipv4_address: 172.20.0.3}, m: }, container_name: one, hostname: h}
   last: {image: x, links: [b], networks: {n: {ipv4_address: 172.20.0.2}}, profiles: [""]}
 volumes: {v: {external: {name: old}}}
-networks: {n: {name: n, ipam: {config: [{subnet: 172.20.0.0/29}]}}}
+networks:
+  n: {name: n, ipam: {config: [{subnet: 172.20.0.0/28}]}}
+  m: {name: m, ipam: {config: [{subnet: 172.20.0.16/30}]}}
+"""
+_RARE_KEYS = """
+services:
+  a:
+    x-vclust: {template: tiny}
+    command: a $$(b c) `d e` "f\\"" 2>g
+    healthcheck: {test: [CMD-SHELL, a, b]}
+    environment: {A: -0, B: 1e21, C: .5_0, D: 0x1f}
+    security_opt: ["seccomp:unconfined", no-new-privileges]
+    cap_drop: [ALL]
+    stop_signal: RTMIN+3
+    scale: 1
+    cpus: "2"
+    deploy: {replicas: 1, resources: {limits: {cpus: 2}}}
 """
 _VARIABLES = "export A='a' # b\nB=\"${A:-c}\\n\"\nGIVEN\nCOMPOSE_FILE=compose.yaml\n"
 _NEEDED = ("services", "image", "build", "networks", "volumes", "secrets", "configs")
@@ -126,6 +143,7 @@ def _check_start(project):
 def seeds():
     projects = [samples.KEYS, samples.OVERRIDES, samples.EXTENDS, samples.SETTINGS]
     projects += [{"compose.yaml": _SHARING, ".env": _VARIABLES}]
+    projects += [{"compose.yaml": _RARE_KEYS}]
     projects += [{"compose.yaml": "services: {a: {image: a}}", "compose.override.yaml": "{}"}]
     return [
         _joined(

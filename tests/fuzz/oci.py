@@ -8,6 +8,7 @@ order. A file `[NAME]` is named by its digest. So that changes do not all end at
 import gzip
 import hashlib
 import json
+import re
 from contextlib import suppress
 from pathlib import PurePosixPath
 
@@ -42,7 +43,7 @@ def run(data):
         return False
     _check_download_size(files)
     with workplace() as work:
-        (work / "outside").write_bytes(_LAYER)
+        (work / "x").write_bytes(_LAYER)  # which no path in the source may lead to
         if form == "directory":
             (work / "source").mkdir()
             for name, content in files.items():
@@ -130,7 +131,10 @@ def seeds():
 def mutate(data, dice):
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         given = json.loads(data)
+        if dice.random() < 0.1:
+            path = dice.choice(re.findall(rb'"[^"]*[/<][^"]*"', data))
+            return data.replace(path, dice.choice((b'"../x"', b'"sha256:../../../x"')), 1)
         if dice.random() < 0.85:
             given["files"] = mutations.changed(given["files"], dice)
             return json.dumps(given).encode()
-    return mutations.text(data, dice, [*seeds(), b'"../outside" ../outside "" 386 unknown'])
+    return mutations.text(data, dice, [*seeds(), b'"" 386 unknown'])

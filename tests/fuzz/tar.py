@@ -90,7 +90,7 @@ def _gnu_archives():
     with workplace() as work:
         (path := work / ("n" * 120)).touch(0o755)
         with path.open("wb") as file:
-            for place in (0, 1 << 20):
+            for place in range(0, 6 << 20, 1 << 20):  # more than an inode has room for
                 file.seek(place)
                 file.write(b"data")
         same = ["--mtime=@1", "--owner=a:0", "--group=a:0", "--sparse", "--hole-detection=raw"]
