@@ -69,22 +69,22 @@ def _advice(command: str, words: Sequence[str], has_image: bool) -> str:
     if file and os.path.basename(file).startswith(("Dockerfile", "Containerfile")):
         return f"Make an image of it first: vclust image build -f {shlex.quote(file)} -t NAME"
     if option in ("-f", "-r"):
-        return f"Write: vclust {command.replace('run', 'alloc')} {option} {shlex.quote(file)}"
+        return f"Write `{command.replace('run', 'alloc')} {option} {shlex.quote(file)}`."
     if has_image or option == "--image":
         definition = ",".join(parts) or count
     else:
         definition = ",".join(parts) or (f"tiny:{count}" if count else "tiny")
-    if option == "-b" and rest:
-        return (
-            f"Write: {shlex.join(filter(None, ['-b', file, definition]))}. Such a script takes no "
-            "arguments; a command after -- does, and runs on the host."
-        )
     if file and (not option or (option == "-E" and rest)):
         option, rest = "", [file, *rest]
-    line = [*([option, file] if option else []), *(["--new"] if command == "run" else [])]
+    line = [command, *([option, file] if option else []), *(["--new"] if command == "run" else [])]
     line = [*line, definition] if definition else [it for it in line if it != "--new"]
-    where = {"-b": ", which runs it in vm0. -E runs it on the host.", "-E": ", which runs it here."}
-    return f"Write: {shlex.join([*line, '--', *rest] if rest else line)}{where.get(option, '')}"
+    if option == "-b" and rest:
+        return (
+            f"Write `{shlex.join(line)}`. Such a script takes no arguments; a command after -- "
+            "does, and runs on the host."
+        )
+    where = {"-b": ", which runs it in vm0. -E runs it on the host", "-E": ", which runs it here"}
+    return f"Write `{shlex.join([*line, '--', *rest] if rest else line)}`{where.get(option, '')}."
 
 
 def _option_for(command: str, word: str) -> str:

@@ -182,3 +182,12 @@ def test_a_job_that_saves_itself_often_goes_on_with_its_script_and_its_disk(owne
     job = owner.sh("vclust batch --ckpt-every 60 -r ck").out.strip()
     owner.sh(f"vclust run -- touch /stop; vclust wait {job}", timeout=400)
     assert_counted((owner.home / "out").read_text())
+
+
+@pytest.mark.slow
+def test_user_data_of_the_command_line_lets_in_a_key_that_ssh_is_given_as_in_pcocc(owner):
+    key = owner.sh("ssh-keygen -qt ed25519 -N '' -f key; cat key.pub").out.strip()
+    owner.write("data.yaml", f"users: [{{name: visitor, ssh_authorized_keys: ['{key}']}}]\n")
+    owner.write("login.sh", "vclust ssh -- -i key -o BatchMode=yes visitor@vm0 id -un")
+    alloc = "vclust alloc --boot-timeout 1000 --user-data data.yaml -E login.sh --image debian"
+    assert owner.sh(alloc, timeout=1300).out == "visitor\n"
