@@ -60,9 +60,12 @@ class Injection(threading.Thread):
     @property
     def causes(self):
         causes = set(self.kind.causes)
-        if self.plan.kind == "full disk" and "/home" in self.victim:  # no record can be written
+        is_full, is_grid = self.plan.kind == "full disk", self._arena.layout.scheduler == "grid"
+        if is_full and "/home" in self.victim:  # no record can be written
             causes.add(Cause.LAUNCHER)
-        if self._arena.layout.scheduler == "grid" and Cause.LAUNCHER in causes:
+        elif is_full and is_grid:  # it makes a directory in /tmp for each process that it starts
+            causes |= {Cause.LAUNCHER, Cause.NODE_AGENT}
+        if is_grid and Cause.LAUNCHER in causes:
             causes.add(Cause.SCHEDULER)  # Grid Engine does not tell that death from a `qdel`
         return causes
 

@@ -95,6 +95,7 @@ def run_attached(
     timeout: float | None,
     is_for_all: bool = False,
 ) -> dict[int, Result]:
+    """Run the command, and say what its status alone does not."""
     # What is typed at a terminal is not meant for several VMs at once.
     stdin = None if (len(ranks) > 1 and os.isatty(0)) or not command.has_input else 0
     with _raw_terminal() if command.terminal and os.isatty(0) else nullcontext():
@@ -113,11 +114,12 @@ def run_attached(
             if not forwarding.stalled:
                 with suppress(BrokenPipeError):
                     output.finish()
+    _explain(results, Cause.JOB_ENDING if execution.is_job_ending else Cause.OTHER)
     return results
 
 
-def explain(results: dict[int, Result]) -> None:
-    """Say what the exit status alone does not, once for all the VMs that it is true of."""
+def _explain(results: dict[int, Result], cause: Cause) -> None:
+    """Say each thing once, for all the VMs that it is true of."""
     several = len(results) > 1
     notes: dict[str, list[int]] = {}
     for rank, result in results.items():
@@ -131,14 +133,12 @@ def explain(results: dict[int, Result]) -> None:
             notes.setdefault(printable(note), []).append(rank)
     for note, ranks in notes.items():
         is_lost = results[ranks[0]].outcome == LOST
-        say_failure(f"{fold(ranks)}: {note}", Cause.VM_LOST if is_lost else Cause.OTHER)
+        say_failure(f"{fold(ranks)}: {note}", Cause.VM_LOST if is_lost else cause)
 
 
 def join(job: Job, rank: int, command: Command) -> int:
     command = command._replace(caller_cwd="/")
-    results = run_attached(job, [rank], command, Plain(), None)
-    explain(results)
-    return results[rank].status
+    return run_attached(job, [rank], command, Plain(), None)[rank].status
 
 
 def join_terminal(job: Job, rank: int, argv: list[str], what: str) -> int:

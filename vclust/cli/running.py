@@ -7,7 +7,7 @@ from ..jobs.record import Job
 from ..jobs.vm_sets import chosen_ranks, is_by_number, ranks_in
 from ..model.errors import UsageError, VclustError
 from ..system.debug_log import ignored
-from .foreground import explain, run_attached
+from .foreground import run_attached
 from .output.messages import TerminalReporter, say
 from .output.streams import Labelled, Plain
 
@@ -34,7 +34,6 @@ def run_in_ready(
 
         output = Folded()
     results = run_attached(job, ranks, spec, output, timeout, is_for_all=not targets)
-    explain(results)
     _explain_tiny(job, spec, [rank for rank, it in results.items() if it.status == _NOT_FOUND])
     return max(result.status for result in results.values())
 

@@ -21,3 +21,4 @@ class CommandEnded(Message, frozen=True):
 
     result: Result
     is_panic: bool = False  # the guest's kernel panicked while the command ran
+    is_job_ending: bool = False

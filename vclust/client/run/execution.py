@@ -62,6 +62,7 @@ class Execution:
         self.results: dict[int, Result] = {}
         self.on_notice: Callable[[int, str], None] = lambda rank, text: None
         self.is_for_all = False  # then a VM that is off or paused on purpose is SKIPPED
+        self.is_job_ending = False  # as a result has told
         self._command = command
         if len(self._request(ranks)) > wire.MAX_REQUEST - 4096:
             raise UsageError(f"the command is past the limit of {wire.MAX_REQUEST >> 20} MiB.")
@@ -159,7 +160,9 @@ class Execution:
             self._feeder.credit(rank, wire.number(payload))
         else:
             if kind is Kind.RESULT:
-                self.results[rank] = envelope.read(bytes(payload), CommandEnded).result
+                ended = envelope.read(bytes(payload), CommandEnded)
+                self.results[rank] = ended.result
+                self.is_job_ending |= ended.is_job_ending
             self._feeder.drop(rank)
 
     def _deliver(self, kind: Kind, rank: int, payload: Payload) -> None:

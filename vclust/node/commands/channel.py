@@ -137,7 +137,7 @@ class Channel:
             if self._on_result:
                 self._on_result(result)
             else:
-                last = codec.encode(CommandEnded(result, is_panic))
+                last = codec.encode(CommandEnded(result, is_panic, self.is_job_ending))
                 self._client.send(Kind.RESULT, self._rank, last)
         if self._backstop:
             self._backstop.cancel()
