@@ -12,8 +12,8 @@ from .command import NOT_STARTED, Command, Result
 from .inode_limit import InodeLimit
 from .link import Link
 from .loop import Loop
-from .process import Process
-from .process_tree import has_child, signal_children
+from .processes.process import Process
+from .processes.process_tree import has_child, signal_children
 from .programs import BUSYBOX
 from .setup import mounts
 from .setup.machine import Machine, configure, set_clock

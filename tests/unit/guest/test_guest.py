@@ -10,7 +10,7 @@ from vclust.system.package import PACKAGE
 
 SIGNAL_THREE = """
 import signal, subprocess
-from vclust.guest.process_tree import signal_children
+from vclust.guest.processes.process_tree import signal_children
 children = [subprocess.Popen(["sleep", "9"], process_group=it) for it in (None, None, 0)]
 signal_children(signal.SIGTERM)
 print(*(child.wait() for child in children))

@@ -5,9 +5,9 @@ import select
 import time
 from contextlib import suppress
 
-from .. import cgroups
 from ..files import read, write
 from ..kernel import stat_of
+from ..processes import cgroups
 from ..programs import run
 
 _NOTES = "/dev/.vclust-frozen"  # /run may be read-only

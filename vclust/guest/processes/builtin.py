@@ -11,10 +11,10 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from . import cloud_init, faults
-from .ports import relay
-from .setup import mounts
-from .wire import MAX_REPLY
+from .. import faults
+from ..ports import relay
+from ..setup import cloud_init, mounts
+from ..wire import MAX_REPLY
 
 PREFIX = "vclust:"
 _FIFREEZE, _FITHAW = 0xC0045877, 0xC0045878
@@ -99,14 +99,14 @@ def _resume(now: str) -> None:
 
 
 def _zero_free_memory(zeros: str) -> None:
-    from .saving import free_memory
+    from ..saving import free_memory
 
     free_memory.zero(int(zeros))
 
 
 def _list_files(*places: str) -> None:
     """List those that are in use at the places: each program after an x, then others after a -."""
-    from .saving import holders
+    from ..saving import holders
 
     found = {(not it.is_program, it.path) for it in holders.uses([*places])}
     listing = "".join(f"{'-' if is_data else 'x'}{path}\0" for is_data, path in sorted(found))
@@ -114,14 +114,14 @@ def _list_files(*places: str) -> None:
 
 
 def _build(kind: str, order: str) -> None:
-    from .building import steps
+    from ..building import steps
 
     steps.perform(kind, order)
 
 
 def _furnish(*number: str) -> None:
     """Give a service its volumes and files. With a number, renew only that copy of a file."""
-    from .stack import furnishing
+    from ..stack import furnishing
 
     if number:
         furnishing.update_file(*number)

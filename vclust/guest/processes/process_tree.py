@@ -3,10 +3,10 @@
 import os
 from contextlib import suppress
 
+from ..command import MARK
+from ..files import read
+from ..kernel import pids, stat_of
 from . import cgroups
-from .command import MARK
-from .files import read
-from .kernel import pids, stat_of
 
 
 def has_child(kind: int = os.P_ALL, number: int = 0) -> bool:

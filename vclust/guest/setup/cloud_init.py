@@ -6,10 +6,10 @@ import signal
 import time
 from contextlib import suppress
 
-from .files import read
-from .kernel import pids
-from .programs import run
-from .setup import access, names
+from ..files import read
+from ..kernel import pids
+from ..programs import run
+from . import access, names
 
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 60

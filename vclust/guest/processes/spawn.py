@@ -11,11 +11,12 @@ import termios
 from contextlib import suppress
 from typing import NoReturn
 
-from . import builtin, cgroups, first_mounts
-from .command import Command
-from .files import read, write
-from .programs import GUEST_PATH
-from .setup import mounts, root
+from .. import first_mounts
+from ..command import Command
+from ..files import read, write
+from ..programs import GUEST_PATH
+from ..setup import mounts, root
+from . import builtin, cgroups
 
 Stdio = tuple[int, int, int]
 _RLIMIT_LOCKS = 10  # which Python lacks

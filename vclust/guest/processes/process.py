@@ -10,14 +10,15 @@ from contextlib import suppress
 from functools import partial
 from resource import struct_rusage
 
-from . import cgroups, command as outcomes
-from .command import Command, Result
-from .kernel import oom_kills
-from .link import BULK, Outbox, widen
-from .loop import Loop
+from .. import command as outcomes
+from ..command import Command, Result
+from ..kernel import oom_kills
+from ..link import BULK, Outbox, widen
+from ..loop import Loop
+from ..wire import CHUNK, NUMBER, Kind, Payload, encode
+from . import cgroups
 from .process_tree import ProcessTree, has_child
 from .spawn import spawn, spawn_plainly
-from .wire import CHUNK, NUMBER, Kind, Payload, encode
 
 # How long output is still collected from processes that a command left in the background.
 LINGER_SECONDS = 1.0

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from functools import cache
 
-from .files import read, write
+from ..files import read, write
 
 ROOT = "/sys/fs/cgroup"
 
