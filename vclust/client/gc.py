@@ -14,7 +14,8 @@ from ..model.errors import Unreachable
 from ..model.report import Reporter
 from ..programs.store import Store
 from ..system.files import disk_usage, entries, remove_tree
-from ..vm import scratch, warm
+from ..vm import warm
+from ..vm.storage import scratch
 
 
 class Garbage(NamedTuple):

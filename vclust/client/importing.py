@@ -16,7 +16,7 @@ from ..model.errors import UsageError, VclustError, os_errors_as
 from ..model.measure import Measure
 from ..model.report import Reporter
 from ..system.files import digest, locked, remove_tree
-from ..vm import drive_locks
+from ..vm.storage import drive_locks
 
 _WAIT_SECONDS = 6 * 3600  # for another command that imports the same
 _TRANSPORT = r"^(oci|oci-archive|docker-archive):(?=.)"  # as pcocc and skopeo write them

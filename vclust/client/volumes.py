@@ -1,7 +1,7 @@
 """The user's named volumes."""
 
 from ..config.settings import load_settings
-from ..vm.volumes import VolumeInfo, VolumeStore
+from ..vm.storage.volumes import VolumeInfo, VolumeStore
 
 __all__ = ["VolumeInfo", "Volumes"]
 

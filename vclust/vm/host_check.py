@@ -35,7 +35,7 @@ def for_this_host(settings: Settings, spec: VmSpec, reporter: Reporter) -> tuple
             )
     explain_emulation(settings, qemu, reporter)
     if isinstance(spec.boot, DiskBoot):
-        from .drives import checked_drive
+        from .storage.drives import checked_drive
 
         for drive in spec.all(Drive):
             if not is_late(drive.path):

@@ -6,9 +6,9 @@ from tests.support.specs import disk_spec
 from vclust.images import repository
 from vclust.images.blobs import Progress
 from vclust.model.errors import UsageError
-from vclust.vm import drives
 from vclust.vm.devices import Drive
 from vclust.vm.spec import SavedVm
+from vclust.vm.storage import drives
 
 
 def test_a_revision_that_is_deleted_while_it_is_read_is_called_deleted(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from vclust.config.settings import load_settings
 from vclust.jobs.record import Job
 from vclust.system.files import Mount
-from vclust.vm import scratch
+from vclust.vm.storage import scratch
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,8 @@ from ...system.directories import make_directory
 from ...system.files import file_system, is_in_memory
 from ...system.resources import cpu_description
 from ...system.topology import cgroup_of
-from ...vm import scratch
 from ...vm.qemu.binary import Qemu, find_qemu, kvm_obstacle
+from ...vm.storage import scratch
 from ...vm.virtiofsd import find_virtiofsd
 
 _SCRATCH_MIB = 256, 2048  # a job's etcd takes half of the first; warm images may take the second

@@ -14,9 +14,9 @@ from ...model.report import Reporter
 from ...model.request import Request
 from ...model.scheduler_options import parse_options
 from ...system.debug_log import ignored
-from ...vm import drives
 from ...vm.devices import Drive, NatCard
 from ...vm.spec import checked_mount, is_late
+from ...vm.storage import drives
 from ...vm.templates.catalogue import Catalogue
 
 _FIXED = {

@@ -21,7 +21,7 @@ from ...model.stack.project import (
     Restart,
     VolumeMount,
 )
-from ...vm.volumes import VolumeStore
+from ...vm.storage.volumes import VolumeStore
 from .images import with_images
 
 

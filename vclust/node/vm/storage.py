@@ -19,12 +19,13 @@ from ...model.units import format_bytes
 from ...protocol.envelope import Working
 from ...system.files import path_for_children
 from ...system.loop import side_by_side
-from ...vm import devices, scratch
+from ...vm import devices
 from ...vm.boot.cloud_init import CloudInitBoot
 from ...vm.boot.disk import DiskBoot
 from ...vm.boot.hostfs import HostfsBoot
 from ...vm.host_check import relocated
 from ...vm.spec import Boot, LayeredBoot, SavedVm, VmSpec
+from ...vm.storage import scratch
 from ...vm.warm import WarmImage
 from ..rank import Node
 from .debugging import debug_servers
@@ -129,7 +130,7 @@ class VmStorage:
     async def _claim_drives(self, saved: SavedVm | None) -> None:
         if not self.spec.all(devices.Drive):
             return
-        from ...vm import drives
+        from ...vm.storage import drives
 
         node, name = self._node, vm_name(self.rank)
         self.spec = self.spec.with_each(devices.Drive, drives.checked_drive)

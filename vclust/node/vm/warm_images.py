@@ -14,12 +14,13 @@ from ...protocol.envelope import Notice, Working
 from ...system.debug_log import debug
 from ...system.files import acquire, disk_usage, is_in_memory, path_for_children
 from ...system.resources import available_memory
-from ...vm import scratch, warm
+from ...vm import warm
 from ...vm.console import Console
 from ...vm.huge_pages import prefers_quick_start
 from ...vm.qemu.binary import Qemu
 from ...vm.qemu.process import QemuFailed
 from ...vm.spec import VmSpec
+from ...vm.storage import scratch
 from ..rank import Node
 from .guest import Guest, Identity
 from .resources import VmResources

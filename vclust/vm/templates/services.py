@@ -52,7 +52,7 @@ def with_directories(request: Request, service: StackService) -> Request:
 
 def equipped(settings: Settings, project: Project, service: StackService, spec: VmSpec) -> VmSpec:
     """The spec with the shares of its single files, and the disks of its volumes."""
-    from ..volumes import VolumeStore
+    from ..storage.volumes import VolumeStore
 
     kind: ShareKind = next((it.kind for it in spec.all(Share)), "")
     more: list[AnyDevice] = [

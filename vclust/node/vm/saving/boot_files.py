@@ -13,8 +13,8 @@ from ....images.blobs import Held, Progress, seal
 from ....system.debug_log import ignored
 from ....system.files import path_for_children
 from ....system.loop import in_thread
-from ....vm import scratch
 from ....vm.spec import Boot
+from ....vm.storage import scratch
 
 
 class BootFiles:

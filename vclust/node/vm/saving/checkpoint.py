@@ -14,10 +14,10 @@ from ....model.states import VmState
 from ....system.debug_log import ignored
 from ....system.files import sync
 from ....system.loop import in_thread, uninterrupted
-from ....vm import drives
 from ....vm.devices import Drive
 from ....vm.qemu import cpu_features
 from ....vm.spec import VmSpec
+from ....vm.storage import drives
 from ...commands.attempt import Attempt
 from ...messages import WrittenVm
 from ...rank import Node

@@ -12,9 +12,9 @@ from ....config.settings import Settings
 from ....images.filesystem.qcow2 import write_empty
 from ....model.errors import Cause, VclustError
 from ....system.files import path_for_children
-from ....vm import scratch
 from ....vm.devices import BlankDisk, RootDisk
 from ....vm.qemu.options import block_node
+from ....vm.storage import scratch
 from ..guest import Guest
 from ..resources import VmResources
 

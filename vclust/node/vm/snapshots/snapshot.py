@@ -11,11 +11,11 @@ from ....model.states import VmState
 from ....system.debug_log import ignored
 from ....system.files import copy_sparse, is_in_memory, sync
 from ....system.loop import side_by_side
-from ....vm import scratch
 from ....vm.devices import VolumeDisk
 from ....vm.huge_pages import prefers_quick_start
 from ....vm.qemu.state_stream import split
 from ....vm.spec import VmSpec
+from ....vm.storage import scratch
 from ...rank import Node
 from ..starter import Starter
 from ..storage import VmStorage, unnamed_file

@@ -9,7 +9,7 @@ from ....model.errors import Cause, VclustError
 from ....protocol.peer import SendUpdate
 from ....protocol.vm_calls import Reported
 from ....system.loop import uninterrupted
-from ....vm import scratch
+from ....vm.storage import scratch
 from ... import messages
 from ...control import ControlServer
 from ...steps import AT_ONCE, each, reserve_all, writing

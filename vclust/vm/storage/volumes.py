@@ -8,15 +8,15 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ..config.settings import Settings
-from ..images.leases import live_records
-from ..model.errors import UsageError, nearest, os_errors_as
-from ..model.text import quoted
-from ..system.directories import make_directory
-from ..system.files import disk_usage, entries, refresh, remove_tree, sync
-from ..system.records import read_record, write_record
+from ...config.settings import Settings
+from ...images.leases import live_records
+from ...model.errors import UsageError, nearest, os_errors_as
+from ...model.text import quoted
+from ...system.directories import make_directory
+from ...system.files import disk_usage, entries, refresh, remove_tree, sync
+from ...system.records import read_record, write_record
+from ..devices import VolumeDisk
 from . import drives
-from .devices import VolumeDisk
 
 SIZE = 1 << 40  # that a guest sees. On the host it takes only what has been written
 _DISK, _RECORD = "disk.qcow2", "volume.json"
@@ -73,8 +73,8 @@ class VolumeStore:
 
     def create(self, name: str, project: str = "") -> None:
         """Make an empty volume, unless there is one of that name."""
-        from ..images.filesystem.ext4 import Ext4Writer
-        from ..images.filesystem.tree import directory
+        from ...images.filesystem.ext4 import Ext4Writer
+        from ...images.filesystem.tree import directory
 
         if self.has(name):
             return

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..config.settings import Settings
-from ..jobs.record import Job
-from ..model.errors import UsageError
-from ..system.debug_log import ignored
-from ..system.files import is_in_memory, mount_of
+from ...config.settings import Settings
+from ...jobs.record import Job
+from ...model.errors import UsageError
+from ...system.debug_log import ignored
+from ...system.files import is_in_memory, mount_of
 
 _OTHER = Path("/var/tmp")
 _LOCAL_DISKS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs")

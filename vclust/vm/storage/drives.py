@@ -8,15 +8,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..images.blobs import Progress
-from ..images.disks import QCOW2, format_of
-from ..images.leases import Lease, live_records
-from ..model.errors import UsageError, os_errors_as
-from ..system.debug_log import ignored
-from ..system.records import Stored, write_record
+from ...images.blobs import Progress
+from ...images.disks import QCOW2, format_of
+from ...images.leases import Lease, live_records
+from ...model.errors import UsageError, os_errors_as
+from ...system.debug_log import ignored
+from ...system.records import Stored, write_record
+from ..devices import Drive, VolumeDisk
+from ..spec import SavedVm
 from . import drive_locks
-from .devices import Drive, VolumeDisk
-from .spec import SavedVm
 
 
 def checked_drive(drive: Drive) -> Drive:

@@ -1,0 +1,1 @@
+"""Where guests' writes go on the host: persistent drives, named volumes, and scratch space."""
