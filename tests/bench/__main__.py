@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from vclust.config.settings import load_settings
-from vclust.system.resources import cpu_description
+from vclust.system.machine.resources import cpu_description
 from vclust.system.spawn import adopt_orphans
 from vclust.vm.qemu.binary import find_qemu
 

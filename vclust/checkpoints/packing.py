@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from ..images import blobs
-from ..system.resources import keep_freed_memory
+from ..system.machine.resources import keep_freed_memory
 from ..system.zstd import zstd
 
 Bytes = bytes | bytearray

@@ -8,9 +8,10 @@ from typing import NoReturn
 
 from ..model.errors import Cause, VclustError, cause_of
 from ..model.report import describe
-from ..system import limits, signals
+from ..system import signals
 from ..system.debug_log import ignored
 from ..system.garbage import put_off_collection
+from ..system.machine import limits
 from ..system.signals import Interrupted
 from . import plain_run
 from .output.failures import say_failure

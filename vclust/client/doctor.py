@@ -12,9 +12,10 @@ from ..batch.manager import Visit
 from ..config.settings import Settings, load_settings
 from ..model.findings import FAILURE, OK, WARNING, Finding, examine
 from ..model.report import Reporter
-from ..system import codec, limits, spawn
+from ..system import codec, spawn
 from ..system.directories import make_directory
 from ..system.files import refresh
+from ..system.machine import limits
 from .templates import template_problems
 
 _CORRECT = "Correct that file."

@@ -31,7 +31,7 @@ from ..system.debug_files import DebugFile
 from ..system.debug_log import debug, ignored
 from ..system.files import is_gone
 from ..system.loop import in_background, within
-from ..system.resources import allow_many_files
+from ..system.machine.resources import allow_many_files
 from .agents import Agents
 from .checkpoints.resumption import Resumption
 from .checkpoints.saving import Saving

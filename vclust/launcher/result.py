@@ -9,8 +9,8 @@ from ..jobs.record import Job
 from ..model.errors import Cause, VclustError
 from ..model.lifecycle import Lifecycle
 from ..model.states import State
-from ..system import limits
 from ..system.debug_log import ignored
+from ..system.machine import limits
 
 
 def ended(

@@ -30,8 +30,8 @@ from ..system.children import Children
 from ..system.debug_files import DebugFile
 from ..system.directories import host_name
 from ..system.loop import in_background, lines_of, read_pipe
+from ..system.machine.resources import allow_many_files, allowed_cpus
 from ..system.processes import descendants, terminate
-from ..system.resources import allow_many_files, allowed_cpus
 from ..vm.devices import Drive
 from .clients import ClientServer
 from .control import ControlServer

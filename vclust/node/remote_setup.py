@@ -22,9 +22,9 @@ from ..protocol.envelope import Notice
 from ..protocol.events import Listening, tell
 from ..protocol.hosts import ScheduledHosts
 from ..protocol.peer import Stream
-from ..system import resources, topology
 from ..system.directories import host_name
 from ..system.loop import in_background
+from ..system.machine import resources, topology
 from ..system.records import read_record
 from .clients import ClientServer
 from .control import ControlServer

@@ -13,7 +13,7 @@ from subprocess import PIPE, STDOUT, Popen
 
 from ..model.errors import VclustError
 from ..system.handles import Handle
-from ..system.topology import cgroup_of, memory_nodes, read_numbers
+from ..system.machine.topology import cgroup_of, memory_nodes, read_numbers
 from .markers import Marker, Origin
 
 PREFIX = "vclust-"  # of the name of a job's cgroups

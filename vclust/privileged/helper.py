@@ -12,7 +12,7 @@ from ..keystore.registry import Registry
 from ..model import cores
 from ..model.cores import WAITING, Claim, Demand
 from ..model.errors import Denied, UsageError, VclustError
-from ..system import topology
+from ..system.machine import topology
 from . import markers, pci
 from .caller import Caller
 from .cgroups import PREFIX, JobCgroups, Unkillable, origin_of

@@ -50,8 +50,8 @@ def _prctl() -> Callable[[int, int], object]:
 
 def _binder(cpus: Sequence[int]) -> Callable[[], None]:
     """A function that keeps its caller on those CPUs, and its memory on their nodes."""
-    from .numa import placer
-    from .topology import memory_nodes
+    from .machine.numa import placer
+    from .machine.topology import memory_nodes
 
     return placer(cpus, memory_nodes(cpus), is_strict=True)
 

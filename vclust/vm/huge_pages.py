@@ -4,7 +4,7 @@ QEMU asks for transparent huge pages, and anonymous memory gets them. The memory
 rewound VM is a private mapping of a file, which gets none.
 """
 
-from ..system.numa import offers_huge_pages
+from ..system.machine.numa import offers_huge_pages
 from .spec import VmSpec
 
 LARGE = 4096  # MiB. doc/internals/vms.md has the measurement

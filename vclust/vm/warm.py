@@ -28,8 +28,8 @@ from ..system.files import (
     is_in_memory,
     remove_tree,
 )
+from ..system.machine.resources import boot_id, cpu_description
 from ..system.records import read_record, write_record
-from ..system.resources import boot_id, cpu_description
 from .boot.cloud_init import CloudInitBoot
 from .qemu.binary import Qemu
 from .qemu.command_line import command_line

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.terminal import Terminal
 from tests.support.user import eventually, processes
-from vclust.system.topology import cores
+from vclust.system.machine.topology import cores
 
 
 def test_one_rank_passes_streams_and_status_through_byte_for_byte(one):

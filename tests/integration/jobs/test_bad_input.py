@@ -5,7 +5,7 @@ import re
 import psutil
 import pytest
 
-from vclust.system.resources import cgroup_headroom
+from vclust.system.machine.resources import cgroup_headroom
 
 
 @pytest.mark.parametrize(

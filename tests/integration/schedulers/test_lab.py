@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 
 from tests.support.lab.software import CHECKOUT
-from vclust.system.topology import cgroup_of
+from vclust.system.machine.topology import cgroup_of
 
 
 def test_the_lab_passes_on_streams_and_status_and_removes_everything():

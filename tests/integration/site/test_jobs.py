@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.site.lab import HELPER
 from tests.support.user import eventually
-from vclust.system.topology import cores
+from vclust.system.machine.topology import cores
 
 CORES = [core.cpus for core in cores(os.sched_getaffinity(0)) if core.cpus]
 AFFINITY = "python -c 'import os; print(sorted(os.sched_getaffinity(0)))'"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from vclust.system.topology import cgroup_of
+from vclust.system.machine.topology import cgroup_of
 
 from . import profiles, second_cluster
 from .software import CACHE, CHECKOUT, INSTALLATION, unpack

@@ -17,7 +17,7 @@ from packaging.requirements import Requirement
 
 from tests.support.accounts import CHECKOUT
 from tests.support.user import eventually, find, is_living
-from vclust.system.topology import cgroup_of
+from vclust.system.machine.topology import cgroup_of
 
 PREFIX = "/run/opt/vclust"
 HELPER = f"{PREFIX}/bin/vclust-setup"

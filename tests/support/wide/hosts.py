@@ -34,7 +34,7 @@ from vclust.node.clients import ClientServer
 from vclust.protocol import envelope, events, tls
 from vclust.protocol.peer import Peer
 from vclust.system.loop import in_background, lines_of, read_pipe, within
-from vclust.system.resources import allow_many_files
+from vclust.system.machine.resources import allow_many_files
 
 counts = Counter()
 # All hosts share one thread, where a thousand handshakes at once would miss their deadlines.

@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 from vclust.model.errors import VclustError
-from vclust.system import files, processes, resources
+from vclust.system import files, processes
 from vclust.system.handles import Handle
+from vclust.system.machine import resources
 from vclust.system.records import read_record
 
 GIB = 1 << 30

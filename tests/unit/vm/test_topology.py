@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tests.support.specs import tiny_spec
 from vclust.model.request import Mount
 from vclust.node.vm.cpu_binding import CpuBinding
-from vclust.system import numa, topology
+from vclust.system.machine import numa, topology
 from vclust.vm import huge_pages
 from vclust.vm.qemu.binary import Qemu
 from vclust.vm.qemu.sizing import cpu_arguments, memory_arguments

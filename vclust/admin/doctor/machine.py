@@ -17,8 +17,8 @@ from ...privileged.cgroups import origin_of
 from ...programs.catalogue import FIX
 from ...system.directories import make_directory
 from ...system.files import file_system, is_in_memory
-from ...system.resources import cpu_description
-from ...system.topology import cgroup_of
+from ...system.machine.resources import cpu_description
+from ...system.machine.topology import cgroup_of
 from ...vm.qemu.binary import Qemu, find_qemu, kvm_obstacle
 from ...vm.storage import scratch
 from ...vm.virtiofsd import find_virtiofsd

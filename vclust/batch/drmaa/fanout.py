@@ -22,8 +22,8 @@ from ...system import spawn
 from ...system.children import Children
 from ...system.debug_log import ignored
 from ...system.loop import lines_of, read_pipe
+from ...system.machine.resources import allow_many_files
 from ...system.records import write_record
-from ...system.resources import allow_many_files
 from . import launch_protocol
 from .launch_protocol import Report, Setup, Usage
 

@@ -6,7 +6,7 @@ from ...model.errors import UsageError
 from ...model.placement import Placement, Slot
 from ...model.request import Request
 from ...model.units import format_size
-from ...system import resources, topology
+from ...system.machine import resources, topology
 
 _OWN_MEMORY = 256  # MiB, for the launcher, the node agent and the job's command
 _MAX_SIZES = 4096  # in a request to the helper

@@ -17,9 +17,9 @@ from ...model.cores import WAITING, Busy, Claim, Core, Demand
 from ...model.errors import Cause, Denied, Unreachable, VclustError
 from ...model.states import State
 from ...privileged.messages import Admitted, Create, Delete, DeviceDemand, Resume
-from ...system import resources, topology
 from ...system.debug_log import ignored
 from ...system.directories import host_name, user_name
+from ...system.machine import resources, topology
 from .. import sudo
 from ..etcd_access import EtcdAccess
 

@@ -5,7 +5,7 @@ import sys
 import click
 
 from ...client.forward.ports import chosen_ports, parse_access, parse_port
-from ...system.resources import allow_many_files
+from ...system.machine.resources import allow_many_files
 from .. import options
 from ..job_selection import ready_job
 from ..output.messages import TerminalReporter

@@ -26,9 +26,10 @@ from ...protocol import envelope
 from ...protocol.blocking import Connection, Disconnected
 from ...protocol.calls import Forwarder, News
 from ...protocol.envelope import Call, Message
-from ...system import limits, signals, spawn
+from ...system import signals, spawn
 from ...system.debug_log import ignored
 from ...system.handles import Handle
+from ...system.machine import limits
 from ..jobs import Jobs
 from .batch_scripts import Batch
 

@@ -13,7 +13,7 @@ from ...model.report import Reporter
 from ...model.request import Request
 from ...model.stack.wiring import has_own_networks, roster_for
 from ...node.plan import Plan
-from ...system import limits
+from ...system.machine import limits
 from ...vm.spec import SavedVm, VmSpec
 from ...vm.templates.catalogue import Catalogue
 from ..jobs import Jobs

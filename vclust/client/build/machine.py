@@ -21,7 +21,7 @@ from ...model.report import Reporter
 from ...model.request import Disk, Request
 from ...model.text import printable
 from ...model.units import format_size
-from ...system import resources
+from ...system.machine import resources
 from ...vm.qemu.binary import kvm_obstacle
 from ..allocation.launcher_process import held
 from ..checkpoints import Machines

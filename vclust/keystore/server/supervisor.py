@@ -18,7 +18,7 @@ from pathlib import Path
 from ...model.errors import VclustError
 from ...system.debug_log import ignored
 from ...system.files import acquire, locked, remove_tree
-from ...system.resources import allow_many_files
+from ...system.machine.resources import allow_many_files
 from .process import ServerExited, run_etcd
 
 SUPERVISOR_SOCKET = "keeper"  # a running supervisor of release 0.1.0 listens there too

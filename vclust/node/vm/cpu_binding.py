@@ -9,9 +9,9 @@ from itertools import cycle, islice, repeat
 
 from msgspec.structs import replace
 
-from ...system import numa, topology
 from ...system.debug_log import ignored
-from ...system.resources import cpu_description
+from ...system.machine import numa, topology
+from ...system.machine.resources import cpu_description
 from ...vm.qemu.binary import Qemu, starts_with
 from ...vm.qemu.process import QemuProcess
 from ...vm.qemu.sizing import preferring

@@ -13,7 +13,7 @@ from ...model.text import printable
 from ...protocol.envelope import Notice, Working
 from ...system.debug_log import debug
 from ...system.files import acquire, disk_usage, is_in_memory, path_for_children
-from ...system.resources import available_memory
+from ...system.machine.resources import available_memory
 from ...vm import warm
 from ...vm.console import Console
 from ...vm.huge_pages import prefers_quick_start

@@ -10,7 +10,7 @@ from pathlib import Path
 from ...system import codec
 from ...system.debug_log import ignored
 from ...system.loop import in_background
-from ...system.resources import allow_many_files
+from ...system.machine.resources import allow_many_files
 from .. import tls
 from .packets import Destination, Kind, received, send
 

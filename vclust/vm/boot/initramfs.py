@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ...config.settings import Settings
 from ...model.report import Reporter
-from ...system.resources import cpu_description
+from ...system.machine.resources import cpu_description
 from ..qemu.options import Options
 from .method import BootingGuest, BootMethod, across_resets
 

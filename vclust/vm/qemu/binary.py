@@ -16,7 +16,7 @@ from ...system import spawn
 from ...system.debug_log import ignored
 from ...system.directories import host_name, make_directory
 from ...system.files import digest, fingerprint
-from ...system.resources import cpu_description
+from ...system.machine.resources import cpu_description
 
 
 class Qemu(Struct, frozen=True):

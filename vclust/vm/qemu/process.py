@@ -15,9 +15,10 @@ from qemu.qmp import QMPClient, QMPError
 
 from ...guest.link import read_ready, widen
 from ...model.errors import Cause, VclustError
-from ...system import numa, spawn
+from ...system import spawn
 from ...system.children import Children
 from ...system.debug_log import ignored
+from ...system.machine import numa
 from ..console import Console
 from .command_line import with_control
 

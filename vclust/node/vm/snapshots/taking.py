@@ -12,7 +12,7 @@ from ....model.errors import UsageError
 from ....model.units import format_size
 from ....system.files import is_in_memory
 from ....system.loop import uninterrupted
-from ....system.resources import available_memory
+from ....system.machine.resources import available_memory
 from ....vm.devices import Drive, VolumeDisk
 from ....vm.qemu.process import QemuFailed
 from ...rank import Node

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from .debug_log import ignored
+from ..debug_log import ignored
 from .topology import read_numbers
 
 _SYSTEM = Path("/sys/devices/system")

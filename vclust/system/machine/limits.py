@@ -4,9 +4,9 @@ import os
 import re
 import resource
 
-from ..model.errors import UsageError
-from ..model.units import format_bytes
-from .debug_log import ignored
+from ...model.errors import UsageError
+from ...model.units import format_bytes
+from ..debug_log import ignored
 
 _NO_MEMORY = (
     "Cannot allocate memory|MemoryError|failed to map segment|failed to reserve|bad_alloc"
