@@ -189,6 +189,7 @@ def test_the_command_line_wins_over_the_settings():
         ("--pe mpi -N2", "-N has no effect"),
         ("--qos=x", "no option --qos"),
         ("--mem=4G", "no option --mem"),
+        ("--detatch", "unrecognized option --detatch"),
         ("--queue", "needs a value"),
         ("-q 'a -V'", "not a name"),
         ("--native '-t 1-4'", "makes an array"),
