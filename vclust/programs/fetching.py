@@ -21,6 +21,7 @@ from .packages import DOWNLOAD_SECONDS, PackageManager
 from .store import Store
 
 CHECK = "fetch"
+_WORK = "packages"
 
 
 def _titles(programs: Sequence[Program]) -> str:
@@ -43,6 +44,8 @@ def alone(settings: Settings, reporter: Reporter) -> Iterator[None]:
     """Fetch within this. On other hosts, others may fetch meanwhile, which does no harm."""
     reporter.progress("waiting for another `vclust doctor --fix`")
     with locked(settings.local("locks") / "programs", DOWNLOAD_SECONDS, "another doctor --fix"):
+        remove_tree(settings.local(_WORK))  # what a fetch that was killed has left
+        Store(settings).tidy()
         reporter.progress("looking for what is missing")
         yield
 
@@ -102,9 +105,9 @@ def _package_manager(
             f"cannot fetch {_titles(programs)}: this host has neither apt-get nor dnf.",
             "Install them in another way, and put them on your PATH.",
         )
-    # A fetch that was killed has left its directory, and perhaps an apt that still writes there.
-    remove_tree(parent := settings.local("packages"))
+    # A new name, since the apt of a fetch that was killed may still write in the old one.
+    work = make_directory(settings.local(_WORK) / os.urandom(6).hex())
     try:
-        yield (Apt if has_apt else Dnf)(make_directory(parent / os.urandom(6).hex()), reporter)
+        yield (Apt if has_apt else Dnf)(work, reporter)
     finally:
-        remove_tree(parent)
+        remove_tree(work)

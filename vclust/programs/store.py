@@ -32,6 +32,7 @@ class Store:
     def __init__(self, settings: Settings) -> None:
         self.path = settings.program_dir / os.uname().machine
         self._bundles = self.path / "bundles"
+        self._new = self._bundles / f".new-{host_name()}"
 
     def has(self, program: Program) -> bool:
         return os.path.islink(self.path / program.name) and self._is_trusted()
@@ -55,12 +56,11 @@ class Store:
                 f"{self.path} is in another user's directory.",
                 "Run this as that user, or set `program-dir` in config.yaml.",
             )
-        remove_tree(new := self._bundles / f".new-{host_name()}")
         try:
             with os_errors_as(VclustError, f"cannot write in {self.path}"):
-                yield make_directory(new)
+                yield make_directory(self._new)
         finally:
-            remove_tree(new)
+            remove_tree(self._new)
 
     def put_to_use(self, new: Path, packages: list[str], programs: list[Program]) -> Path:
         """Have those programs run from a new bundle. Return where it is now."""
@@ -74,6 +74,12 @@ class Store:
             (link := bundle / "link").symlink_to(bundle.relative_to(self.path))
             link.replace(self.path / program.name)
         return bundle
+
+    def tidy(self) -> None:
+        """Trim, and remove this host's unfinished bundle. Nothing here may be fetching."""
+        self.trim()
+        if self._is_trusted():
+            remove_tree(self._new)
 
     def trim(self, dry_run: bool = False) -> list[tuple[Path, int]]:
         """Remove the bundles that were replaced long ago. Return them with their sizes."""

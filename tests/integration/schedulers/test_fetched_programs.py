@@ -1,6 +1,5 @@
 """Compute nodes that lack the programs of the login node run those that `doctor --fix` fetched."""
 
-import shlex
 import subprocess
 import sys
 
@@ -33,17 +32,16 @@ def fetched(tmp_path_factory):
 def test_nodes_without_qemu_and_etcd_run_vms(request, fetched, name):
     lab = request.getfixturevalue(name)
     place = lab.home / ".local/share/vclust/programs"
-    ping = shlex.quote("ping -c1 -W20 vm1")
-    job = f"vclust alloc -N2 tiny:2 -- vclust run -w vm0 -- sh -c {ping}"
+    start = "vclust alloc --detach -N2 tiny:2"
     for node in lab.nodes:
         lab.as_root(f"for it in {HIDDEN}; do mount --bind /dev/null $it; done", node)
     try:
-        assert "vclust doctor --fix" in lab.sh(job, 125).stderr
+        assert "vclust doctor --fix" in lab.sh(start, 125).stderr
         lab.sh("mkdir -p .local/share/vclust/programs")
         subprocess.run(["cp", "-a", fetched, place], check=True)
         subprocess.run(["chown", "-hR", str(USERS["alice"]), place], check=True)
         assert "no program is missing" in lab.sh("vclust doctor --fix", None).stdout
-        assert "1 packets received" in lab.out(job)
+        lab.sh(f"{start} && vclust run -w vm0 -- ping -c1 -W20 vm1 && vclust cancel")
     finally:
         for node in lab.nodes:
             lab.as_root(f"umount -l {HIDDEN}", node)

@@ -88,7 +88,10 @@ def test_a_missing_program_is_fetched_once_and_then_found(host):
     assert host.leftovers() == [host.store.bundle_of(ETCD)]
     assert not list(host.store.path.rglob("README"))
     assert not host.repository.configuration.with_name("hook-has-run").exists()
+    for killed in (f"bundles/.new-{os.uname().nodename}", host.settings.local("packages") / "x"):
+        (host.store.path / killed).mkdir()
     assert host.fix()[0].detail == "no program is missing"
+    assert host.leftovers() == [host.store.bundle_of(ETCD)]
     assert not host.repository.asked
 
 

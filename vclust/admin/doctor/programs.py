@@ -44,7 +44,6 @@ def fix(settings: Settings, has_nodes: bool, update: bool, reporter: Reporter) -
 
     def fetch() -> list[Finding] | str:
         with fetching.alone(settings, reporter):
-            store.trim()
             wanted = list(filter(is_wanted, _usable()))
             return fetching.fetch(settings, wanted, reporter) if wanted else "no program is missing"
 
