@@ -32,7 +32,7 @@ def fetched(tmp_path_factory):
 def test_nodes_without_qemu_and_etcd_run_vms(request, fetched, name):
     lab = request.getfixturevalue(name)
     place = lab.home / ".local/share/vclust/programs"
-    start = "vclust alloc --detach -N2 tiny:2"
+    start = "vclust alloc --detach tiny:2"
     for node in lab.nodes:
         lab.as_root(f"for it in {HIDDEN}; do mount --bind /dev/null $it; done", node)
     try:
