@@ -14,7 +14,7 @@ from ..system.garbage import put_off_collection
 from ..system.machine import limits
 from ..system.signals import Interrupted
 from . import plain_run
-from .output.failures import say_failure
+from .output.failures import NotVerbose, say_failure
 from .output.messages import say
 
 
@@ -33,7 +33,7 @@ def _explain(error: BaseException) -> int:
         return 128 + signal.SIGPIPE
     own = sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
     verbose = any(word == "--verbose" or re.fullmatch("-v+", word) for word in own)
-    if verbose:
+    if verbose and not isinstance(error, NotVerbose):
         import traceback
 
         say("".join(traceback.format_exception(error)).rstrip())

@@ -1,6 +1,7 @@
 """Commands that tell their own options from the words that they pass on."""
 
-from collections.abc import Iterable
+import shlex
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import click
@@ -8,8 +9,17 @@ import click
 from ..model.errors import UsageError
 from ..model.scheduler_options import KNOWN_NAMES, UnknownOption, parse_options
 from .definitions import BadDefinition
+from .output.failures import NotVerbose
 
 _IN_ITS_PLACE = ("-r", "--restore", "-f", "--file")  # of a definition
+# What users of Docker or Slurm type, and vclust's option for the same purpose.
+_EQUIVALENTS = {
+    **dict.fromkeys(("-i", "--interactive", "--tty"), "--pty"),
+    **dict.fromkeys(("--mem", "--memory"), "--mem-per-cpu"),
+    **dict.fromkeys(("--volume", "--bind"), "--mount"),
+    "-e": "--env",
+    "--workdir": "--cwd",
+}
 
 
 class _Passing(click.Command):
@@ -43,7 +53,10 @@ class ForScheduler(_Passing):
         try:
             return super().invoke(ctx)
         except UnknownOption as error:
-            close = _misspelt(error.name, self._own(ctx), KNOWN_NAMES if error.scheduler else ())
+            own = self._own(ctx)
+            close = _misspelt(error.name, own, KNOWN_NAMES if error.scheduler else ())
+            if _EQUIVALENTS.get(error.name) in own:
+                close = _EQUIVALENTS[error.name]
             hint = f"Did you mean {close!r}?" if close else f"See `{ctx.command_path} --help`."
             if close and not error.scheduler:
                 raise UsageError(f"No such option: {error.name}.", hint) from None
@@ -58,6 +71,8 @@ class ForScheduler(_Passing):
     def _without_new(self, ctx: click.Context, word: str) -> UsageError:
         """The error for a foreign option of a `run` in a job that exists."""
         name = UnknownOption(word).name
+        if _EQUIVALENTS.get(name) in ("--pty", "--env", "--cwd"):
+            return UsageError(f"No such option: {name}.", f"Did you mean {_EQUIVALENTS[name]!r}?")
         if name.startswith("-") and parse_options([name])[0].name in KNOWN_NAMES:
             return UsageError(
                 f"{name} needs --new: it asks the scheduler for a new cluster.",
@@ -89,6 +104,7 @@ class ForScheduler(_Passing):
                 if not ctx.allow_interspersed_args:
                     break
             elif name in known and (known[name] or not equals):
+                _refuse_dockers_meaning(word, left[-1] if left else "", known)
                 own += [word, left.pop()] if left and _lacks_value(word, known) else [word]
             else:
                 from ..model.scheduler_options import takes_next
@@ -112,6 +128,16 @@ class ForProgram(_Passing):
         rest = super().parse_args(ctx, args[:count])
         ctx.params["words"] = args[count + (args[count : count + 1] == ["--"]) :]
         return rest
+
+
+def _refuse_dockers_meaning(word: str, following: str, own: Collection[str]) -> None:
+    """Catch `-v DIR:/DIR` and `-w /DIR`, which would else fail only once a VM has booted."""
+    if word == "-v" and ":/" in following and "--mount" in own:
+        hint = f"To share a directory, write: --mount {shlex.quote(following)}"
+        raise NotVerbose("-v means --verbose, and takes no value.", hint)
+    if word == "-w" and following.startswith("/") and "--cwd" in own:
+        hint = f"To run in that directory, write: --cwd {shlex.quote(following)}"
+        raise UsageError("-w chooses VMs, and takes no path.", hint)
 
 
 def _misspelt(word: str, own: Iterable[str], others: Iterable[str] = ()) -> str | None:

@@ -3,10 +3,14 @@
 import os
 
 from ...jobs.record import Job
-from ...model.errors import Cause
+from ...model.errors import Cause, UsageError
 from ...system import codec
 from ...system.debug_log import ignored
 from .messages import say
+
+
+class NotVerbose(UsageError):
+    """The user meant something else by -v, and so has asked for no traceback."""
 
 
 def say_failure(text: str, cause: Cause | None) -> None:
