@@ -74,8 +74,9 @@ class Members:
             return grpc.secure_channel(target, self._tls, options)
         if self._has_login and not all(address.is_loopback for address in found):
             raise UsageError(
-                f"etcd at {name} has no TLS, so passwords would cross the network.",
-                "Give it a certificate. Then, as root, run: vclust admin init --etcd-ca-cert FILE",
+                f"etcd at {name} has no TLS in vclust's settings, "
+                "so passwords would cross the network.",
+                "As root, name the CA of etcd's certificate: vclust admin init --etcd-ca-cert FILE",
             )
         return grpc.insecure_channel(target, options)
 
