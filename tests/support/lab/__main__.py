@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import psutil
 
@@ -17,6 +18,7 @@ from .cluster import Lab, LabError
 from .software import prepare
 
 MAX_NODES = 100
+_ROOT_ADVICE = "`su - alice` makes you a user, and `on NODE COMMAND` runs a command on a node."
 
 
 def node_names(text):
@@ -36,8 +38,14 @@ def setting_names(text):
     return text.split(",")
 
 
+def existing_path(text):
+    if not Path(text).exists():
+        raise argparse.ArgumentTypeError(f"{text} does not exist")
+    return Path(text).absolute()
+
+
 def parse(arguments):
-    usage = "%(prog)s [--nodes a,b,c] [--profile NAME,...] [--real] [--no-plugin] [-- COMMAND...]"
+    usage = "%(prog)s [OPTION...] [-- COMMAND...]"
     settings = "".join(f"\n  {name:17}{it.summary}" for name, it in profiles.SETTINGS.items())
     epilog = f"settings for --profile, of which production has all but the last two:{settings}"
     parser = argparse.ArgumentParser(
@@ -58,22 +66,34 @@ def parse(arguments):
     parser.add_argument(
         "--no-plugin", action="store_true", help="plain Slurm: no plugin, etcd or /etc/vclust"
     )
+    parser.add_argument(
+        "--copy",
+        metavar="PATH",
+        type=existing_path,
+        action="append",
+        default=[],
+        help="copy a file or a directory to your home in the lab; repeatable",
+    )
+    parser.add_argument(
+        "--root", action="store_true", help="be the lab's root, to try the admin's guide"
+    )
     parser.add_argument("command", nargs="*", help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
     if options.real and (options.profile or options.nodes != ["a", "b", "c"]):
         parser.error("--real has nodes and settings of its own")
+    if options.real and (options.copy or options.root):
+        parser.error("--real takes neither --copy nor --root")
     return options
 
 
-def run(lab, command):
+def run(lab, user, command):
     variables = {"TERM": os.environ["TERM"]} if "TERM" in os.environ else {}
     if not command and os.isatty(0):
-        sys.stderr.write(
-            "lab: try `sinfo` and `vclust alloc -N3 tiny:3`. `exit` removes the lab.\n"
-        )
+        advice = _ROOT_ADVICE if user == "root" else "try `vclust alloc -N2 tiny:2`."
+        sys.stderr.write(f"lab: {advice} `exit` removes the lab.\n")
         # A shell controls jobs only on a terminal whose process groups it can see.
         command = ["script", "--quiet", "--return", "--command", "bash", "/dev/null"]
-    with subprocess.Popen(lab.command("alice", command or ["bash"], variables=variables)) as child:
+    with subprocess.Popen(lab.command(user, command or ["bash"], variables=variables)) as child:
 
         def pass_on(number, _):
             for process in psutil.Process(child.pid).children():
@@ -98,7 +118,10 @@ def main():
                 "sudo", ["sudo", sys.executable, "-B", "-m", "tests.support.lab", *sys.argv[1:]]
             )
         with closing(Lab(options.nodes, not options.no_plugin, profile=options.profile)) as lab:
-            return run(lab, options.command)
+            user = "root" if options.root else "alice"
+            for path in options.copy:
+                lab.copy_in(path, user)
+            return run(lab, user, options.command)
     except (LabError, OSError, subprocess.CalledProcessError) as error:
         sys.stderr.write(f"lab: {error}\n")
         return 125

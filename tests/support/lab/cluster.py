@@ -154,6 +154,12 @@ class Lab:
         (file := self.root_of() / str(path).lstrip("/")).write_text(text)
         file.chmod(mode)
 
+    def copy_in(self, path, user):
+        """Copy a file or a directory of this machine's into a user's home."""
+        home = self.root_of() / "home" / user
+        subprocess.run(["cp", "-R", "--preserve=mode,timestamps", path.resolve(), home], check=True)
+        self.as_root(f"chown -hR {user}: /home/{user}")
+
     def read(self, path):
         return (self.root_of() / str(path).lstrip("/")).read_text()
 

@@ -32,14 +32,22 @@ mkdir -p /opt/lab/bin/upper /opt/lab/bin/work
 mount -t overlay -o lowerdir=/usr/local/bin,upperdir=/opt/lab/bin/upper,workdir=/opt/lab/bin/work \
     bin /usr/local/bin
 rm -f /usr/local/bin/vclust
+cat >/usr/local/bin/on <<'END'
+#!/bin/sh
+# on NODE COMMAND...: what ssh to a node is at a site, for the lab's root.
+pid=$(cat "/opt/lab/pids/${1:?give a node and a command}") && shift &&
+    exec nsenter --target "$pid" --mount --net --pid --uts --ipc "$@"
+END
+chmod +x /usr/local/bin/on
 
 cp -R --preserve=timestamps /proc/self/fd/3/. /opt/vclust
-sed -i '1s|^#!.*|#!/opt/vclust/bin/python|' /opt/vclust/bin/vclust*
+sed -i '1s|^#!.*|#!/opt/vclust/bin/python|' /opt/vclust/bin/vclust* /opt/vclust/bin/pytest
+ln -sf /opt/vclust/bin/pytest /usr/local/bin/
 chmod -R go=u,go-w /opt/vclust
 
 for user in alice:61001 bob:61002; do
     name=${user%:*} uid=${user#*:}
-    echo "$name:x:$uid:$uid::/home/$name:/bin/bash" >>/etc/passwd
+    echo "$name:*:$uid:$uid::/home/$name:/bin/bash" >>/etc/passwd
     echo "$name:x:$uid:" >>/etc/group
     install -d -m 700 "/home/$name" "/home/$name/.cache"
     cp -R --preserve=timestamps,mode /proc/self/fd/4/. "/home/$name/.cache"
