@@ -19,7 +19,11 @@ from .qemu.binary import Qemu
 from .spec import VmSpec
 
 _MIGRATING_QEMU = 8, 2
-TO_INSTALL = "To save a mount that is in use, install QEMU 8.2 and virtiofsd 1.11, or later ones."
+TO_INSTALL = (
+    "To save a mount that is in use, install QEMU 8.2 and virtiofsd 1.11, or later ones, "
+    "and name them in VCLUST_QEMU and VCLUST_VIRTIOFSD. "
+    "Any QEMU can save a VM that has its files in its image, and no mount."
+)
 # Its sandbox needs all of these. RHEL 8's unshare can only make the user root.
 _SANDBOX = ("--mount", "--net", "--pid", "--fork", "--mount-proc")
 _MAPPINGS = (("--map-current-user", "--keep-caps"), ("--map-root-user",))
