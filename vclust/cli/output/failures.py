@@ -1,12 +1,15 @@
 """Failures on stderr: in words, or with VCLUST_JSON_ERRORS as a JSON object on each line."""
 
+import json
 import os
+from typing import TYPE_CHECKING
 
-from ...jobs.record import Job
 from ...model.errors import Cause, UsageError
-from ...system import codec
 from ...system.debug_log import ignored
 from .messages import say
+
+if TYPE_CHECKING:  # `main` imports this module, and msgspec must wait for `plain_run`
+    from ...jobs.record import Job
 
 
 class NotVerbose(UsageError):
@@ -17,9 +20,10 @@ def say_failure(text: str, cause: Cause | None) -> None:
     if not os.environ.get("VCLUST_JSON_ERRORS"):
         say(text)
         return
+    line = json.dumps({"cause": cause or Cause.OTHER, "message": text}, separators=(",", ":"))
     with ignored(OSError):
-        os.write(2, codec.encode({"cause": cause or Cause.OTHER, "message": text}) + b"\n")
+        os.write(2, f"{line}\n".encode())
 
 
-def say_end(job: Job) -> None:
+def say_end(job: "Job") -> None:
     say_failure(job.end_message, job.cause)
