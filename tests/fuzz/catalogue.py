@@ -23,7 +23,7 @@ WATCHED = {
             *("privileged.requests", "tasks", "checkpoints.store"),
         ),
     ),
-    "reference": ("images.containers.references", "client.image_names"),
+    "reference": ("images.containers.references", "client.images.names"),
     "oci": ("images.containers",),
     "layers": _DISK,
     "tar": (*_DISK, "client.build.archives"),

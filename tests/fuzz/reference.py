@@ -3,7 +3,7 @@
 import re
 from ipaddress import ip_address
 
-from vclust.client.image_names import local_name
+from vclust.client.images.names import local_name
 from vclust.images.containers.references import parse_reference
 from vclust.model.definition import NAME
 from vclust.model.errors import UsageError

@@ -3,7 +3,7 @@
 from .. import __version__
 from ..client.forward.ports import ForwardedPort
 from ..client.gc import Garbage
-from ..client.images import ImageDetails, ImageRevision
+from ..client.images.store import ImageDetails, ImageRevision
 from ..client.keys import Keys
 from ..client.net.capture import Capture
 from ..client.net.faults import FaultInfo

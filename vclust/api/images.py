@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Literal
 
-from ..client.images import ImageDetails, ImageRevision, ImageStore
+from ..client.images.store import ImageDetails, ImageRevision, ImageStore
 from ..model.errors import UsageError
 from ..model.stack.project import Build
 from ..model.units import parse_size

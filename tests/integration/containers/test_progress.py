@@ -42,7 +42,7 @@ def test_each_kind_of_source_is_measured_by_its_own_bytes(user):
     user.sh("""set -e; truncate -s 1G disk; tar -czf oci.tgz oci
         mkdir tree; tar -xf root.tar -C tree; ln tree/data tree/twin""")
     code = """
-from vclust.client.images import ImageStore
+from vclust.client.images.store import ImageStore
 store = ImageStore(Recorder())
 for source in "disk oci oci.tgz root.tar tree".split():
     store.add(source, "x", ""), last()

@@ -9,7 +9,7 @@ from hypothesis import given, settings, strategies as st
 from vclust.client.build import dockerfile
 from vclust.client.build.plan import MAX_STEPS, Planner
 from vclust.client.build.steps import Heredoc
-from vclust.client.image_names import local_name
+from vclust.client.images.names import local_name
 from vclust.images.repository import Revision
 from vclust.model.container import ContainerConfig, Healthcheck
 from vclust.model.definition import NAME

@@ -6,7 +6,7 @@ import time
 
 import click
 
-from ...client.images import ImageRevision, ImageStore
+from ...client.images.store import ImageRevision, ImageStore
 from ...model.units import format_bytes, parse_size
 from .. import options
 from ..output.messages import QuietReporter, TerminalReporter, show_line

@@ -52,7 +52,7 @@ def _revision(text: str, reporter: Reporter) -> Revision | None:
         found = images.for_template(text)
         if not (found and found.origin == os.path.abspath(text) and os.path.exists(text)):
             return found
-    from ..importing import Importer, source_of
+    from ..images.importing import Importer, source_of
 
     source = source_of(text)
     if source.reference or os.path.lexists(source.path) or text.startswith(("/", ".", "~")):

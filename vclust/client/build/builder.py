@@ -22,7 +22,7 @@ from ...model.stack.project import Build
 from ...model.text import quoted
 from ...system.debug_log import ignored
 from ...system.files import digest
-from .. import image_names
+from ..images import names as image_names
 from . import dockerfile
 from .context import Context
 from .inputs import Inputs

@@ -15,7 +15,7 @@ from ...model.service import parse_signal
 from ...model.stack.project import Project, StackService, VolumeMount
 from ...vm.templates.catalogue import Catalogue
 from ...vm.templates.values import expand
-from .. import image_names
+from ..images import names as image_names
 
 _SHELL = ("/bin/sh", "-c")
 

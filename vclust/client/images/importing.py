@@ -6,17 +6,17 @@ from itertools import chain, count
 from pathlib import Path
 from typing import NamedTuple
 
-from ..config.settings import Settings
-from ..images import blobs, bundle, disks
-from ..images.containers.references import SCHEME, Reference, parse_reference
-from ..images.repository import Content, Images, Repository, Revision, check_name
-from ..model.container import ROOT_SIZE, ContainerConfig
-from ..model.definition import BUILT_IN, HOSTFS
-from ..model.errors import UsageError, VclustError, os_errors_as
-from ..model.measure import Measure
-from ..model.report import Reporter
-from ..system.files import digest, locked, remove_tree
-from ..vm.storage import drive_locks
+from ...config.settings import Settings
+from ...images import blobs, bundle, disks
+from ...images.containers.references import SCHEME, Reference, parse_reference
+from ...images.repository import Content, Images, Repository, Revision, check_name
+from ...model.container import ROOT_SIZE, ContainerConfig
+from ...model.definition import BUILT_IN, HOSTFS
+from ...model.errors import UsageError, VclustError, os_errors_as
+from ...model.measure import Measure
+from ...model.report import Reporter
+from ...system.files import digest, locked, remove_tree
+from ...vm.storage import drive_locks
 
 _WAIT_SECONDS = 6 * 3600  # for another command that imports the same
 _TRANSPORT = r"^(oci|oci-archive|docker-archive):(?=.)"  # as pcocc and skopeo write them
@@ -43,7 +43,7 @@ class Source(NamedTuple):
             top = os.stat(self.path)
         if not os.path.isdir(self.path):
             return digest(top.st_ino, top.st_size, top.st_mtime_ns)
-        from ..images.containers.directories import walk
+        from ...images.containers.directories import walk
 
         found = [(b"", top), *walk(self.path)]
         return digest([(path.hex(), it.st_size, it.st_ctime_ns) for path, it in found])
@@ -140,14 +140,14 @@ class Importer:
 
     def _pull(self, reference: Reference, directory: Path) -> str:
         """Return a stamp, which changes with its manifest and with what vclust keeps of that."""
-        from ..images.containers.pull import pull
+        from ...images.containers.pull import pull
 
         pull(self._settings, reference, directory, self._reporter)
         manifest = blobs.checksum(directory / "manifest.json")
         return digest(manifest, ContainerConfig.__struct_fields__)
 
     def _container(self, path: str, source: Source, name: str, staged: Path) -> Content:
-        from ..images.containers.sources import Conversion
+        from ...images.containers.sources import Conversion
 
         def report(measure: Measure) -> None:
             self._reporter.measure(measure._replace(what=f"{measure.what} {name}"))
@@ -190,7 +190,7 @@ class Importer:
 
 
 def _is_container(path: str) -> bool:
-    from ..images.containers.sources import is_container
+    from ...images.containers.sources import is_container
 
     return is_container(path)
 

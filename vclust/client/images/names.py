@@ -2,15 +2,15 @@
 
 import re
 
-from ..config.settings import load_settings
-from ..images.containers.references import SCHEME, parse_reference
-from ..images.repository import Images, Revision
-from ..model.definition import NAME
-from ..model.errors import UsageError
-from ..model.report import Reporter
-from ..model.stack.project import PullPolicy
-from ..model.text import quoted
-from ..system.files import digest
+from ...config.settings import load_settings
+from ...images.containers.references import SCHEME, parse_reference
+from ...images.repository import Images, Revision
+from ...model.definition import NAME
+from ...model.errors import UsageError
+from ...model.report import Reporter
+from ...model.stack.project import PullPolicy
+from ...model.text import quoted
+from ...system.files import digest
 
 _LONGEST_NAME = 64
 _OWN_FORM = rf"(?:(user|site):)?({NAME})(@[0-9]+)?"

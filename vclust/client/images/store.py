@@ -6,16 +6,24 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ..config.settings import load_settings
-from ..images import blobs, bundle, disks
-from ..images.containers.references import SCHEME
-from ..images.filesystem.qcow2 import write_empty
-from ..images.repository import Content, Deleted, Images, Repository, Revision, destination, reading
-from ..model.container import ContainerConfig
-from ..model.errors import UsageError, VclustError
-from ..model.report import Reporter
-from ..model.units import format_bytes, parse_size
-from ..system.files import sync
+from ...config.settings import load_settings
+from ...images import blobs, bundle, disks
+from ...images.containers.references import SCHEME
+from ...images.filesystem.qcow2 import write_empty
+from ...images.repository import (
+    Content,
+    Deleted,
+    Images,
+    Repository,
+    Revision,
+    destination,
+    reading,
+)
+from ...model.container import ContainerConfig
+from ...model.errors import UsageError, VclustError
+from ...model.report import Reporter
+from ...model.units import format_bytes, parse_size
+from ...system.files import sync
 from .importing import Importer, Source, source_of
 
 _KINDS = {".raw": "raw", ".img": "raw"}
@@ -156,7 +164,7 @@ class ImageStore:
     def _write(self, revision: Revision | None, path: Path, kind: str, suffix: str) -> None:
         pack = partial(bundle.pack, path, revision.label if revision else "tiny", self._reporter)
         if not revision:
-            from ..images.tiny.build import obtain_tiny
+            from ...images.tiny.build import obtain_tiny
 
             pack(None, **obtain_tiny(self._settings, "", self._reporter)._asdict())
         elif not revision.layers:
