@@ -91,10 +91,7 @@ class Jobs:
     def wait(self, job: JobLike, timeout: float | None = None) -> JobInfo:
         """Return the job once it has ended, however it has. Raise TimeoutError."""
         jobs, found = _find(job)
-        try:
-            return _info(jobs.wait(found, checked_timeout(timeout)))
-        except TimeoutError:
-            raise TimeoutError(f"job {found.label} has not ended after {timeout:g} s.") from None
+        return _info(jobs.wait(found, checked_timeout(timeout)))
 
     def cancel(self, job: JobLike, *, force: bool = False) -> None:
         """End a job, unless it has ended, and return when all that it held is released."""

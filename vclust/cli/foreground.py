@@ -8,11 +8,10 @@ import tty
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
-from ..client.run.execution import Execution
+from ..client.run.execution import Execution, reason_of
 from ..guest.command import LOST, Command, Result
 from ..jobs.record import Job
 from ..jobs.vm_sets import fold
-from ..model.errors import Cause
 from ..model.text import printable
 from ..system import signals
 from ..system.debug_log import ignored
@@ -114,17 +113,17 @@ def run_attached(
             if not forwarding.stalled:
                 with suppress(BrokenPipeError):
                     output.finish()
-    _explain(results, Cause.JOB_ENDING if execution.is_job_ending else Cause.OTHER)
+    _explain(results, execution)
     return results
 
 
-def _explain(results: dict[int, Result], cause: Cause) -> None:
+def _explain(results: dict[int, Result], execution: Execution) -> None:
     """Say each thing once, for all the VMs that it is true of."""
     several = len(results) > 1
     notes: dict[str, list[int]] = {}
     for rank, result in results.items():
         if result.outcome == LOST:
-            note = f"the command was lost: the VM {result.reason}"
+            note = f"the command was lost: {reason_of(result)}"
         elif several and result.status and not result.reason and result.status not in (130, 141):
             note = f"exited with status {result.status}"
         else:
@@ -132,8 +131,7 @@ def _explain(results: dict[int, Result], cause: Cause) -> None:
         if note:
             notes.setdefault(printable(note), []).append(rank)
     for note, ranks in notes.items():
-        is_lost = results[ranks[0]].outcome == LOST
-        say_failure(f"{fold(ranks)}: {note}", Cause.VM_LOST if is_lost else cause)
+        say_failure(f"{fold(ranks)}: {note}", execution.cause_of(results[ranks[0]]))
 
 
 def join(job: Job, rank: int, command: Command) -> int:

@@ -196,7 +196,10 @@ class Jobs:
 
     def wait(self, job: Job, timeout: float | None) -> Job:
         """Return the job once it has ended. Raise TimeoutError."""
-        return self._managers[job.backend].wait(job, timeout)
+        try:
+            return self._managers[job.backend].wait(job, timeout)
+        except TimeoutError:
+            raise TimeoutError(f"job {job.label} has not ended after {timeout:g} s.") from None
 
     def cancel(self, jobs: Sequence[Job], force: bool = False) -> None:
         """End jobs, and return when they are released."""

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ..guest.command import Command
 from ..jobs.vm_sets import fold
 from ..model.definition import rank_of
-from ..model.errors import UsageError, VclustError
+from ..model.errors import Cause, UsageError, VclustError
 from ..model.service import MAX_TAGS, check_name, check_tag, log_path, older_log
 from ..model.task import check_surroundings, check_text, check_words
 from ..model.text import printable
@@ -25,6 +25,7 @@ class ServiceFailed(VclustError):
     """The service's own failure, not vclust's."""
 
     status = 1
+    own_cause = Cause.SERVICE
 
 
 def _by_rank(services: list[ServiceInfo]) -> list[ServiceInfo]:

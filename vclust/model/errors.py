@@ -46,6 +46,8 @@ class Cause(StrEnum):
     DRIVES = "drives"
     JOB_ENDING = "job-ending"
     VM_LOST = "vm-lost"
+    TASK = "task"
+    DEADLINE = "deadline"  # of a command's --timeout, and not the job's time limit
     BUG = "bug"
     OTHER = "other"
 

@@ -1,5 +1,7 @@
 """`vclust key`, against a real etcd."""
 
+import json
+
 import pytest
 
 from tests.support.user import processes
@@ -41,7 +43,9 @@ def test_ranks_elect_one_leader_and_meet_at_a_barrier_again_and_again(inside):
 
 def test_a_wait_ends_with_the_key_its_time_or_the_job(inside):
     waiters = [inside.start(f"exec vclust key wait {key}") for key in ("soon", "never")]
-    assert "did not appear" in inside.sh("vclust key wait --timeout 1 soon", 124).err
+    late = json.loads(inside.sh("VCLUST_JSON_ERRORS=1 vclust key wait --timeout 1 soon", 124).err)
+    assert late["cause"] == "deadline"
+    assert "did not appear" in late["message"]
     inside.sh("vclust key put soon here")
     assert waiters[0].communicate(timeout=30)[0] == b"here"
     inside.sh("vclust cancel")

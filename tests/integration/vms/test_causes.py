@@ -6,6 +6,22 @@ from tests.support.guests import offline
 from tests.support.user import eventually, processes
 
 
+def test_each_wait_that_fails_has_a_cause(user):
+    user.configure("grace-period: 1\n")
+    job = user.detach("host")
+    for arguments, status, cause in (
+        ("task submit --wait -- false", 1, "task"),
+        ("task submit --wait --timeout 0.1 -- sleep 100", 1, "task"),
+        ("task submit -- sleep 100 && vclust task wait --timeout 0.1", 124, "deadline"),
+        ("wait --timeout 0.1", 124, "deadline"),
+        ("run --timeout 0.1 -- sleep 100", 124, "deadline"),
+        ("service start brief --settle 60 -- false", 1, "service"),
+    ):
+        said = user.sh(f"export VCLUST_JSON_ERRORS=1; vclust {arguments}", status).err
+        assert json.loads(said.splitlines()[-1])["cause"] == cause
+    user.sh(f"vclust cancel {job}")
+
+
 def test_a_script_that_is_lost_with_its_vm_gives_the_job_that_cause(vms):
     offline(vms).write("job.sh", "echo up; sleep 100")
     job = vms.sh("vclust batch -o out -b job.sh tiny:2").out.strip()

@@ -12,7 +12,7 @@ from ...model.states import State
 from ...model.units import format_duration, format_size
 from .. import options
 from ..job_selection import chosen_job, one_job
-from ..output.failures import say_end
+from ..output.failures import say_end, say_late
 from ..output.messages import TerminalReporter, say
 from ..output.tables import format_moment, print_facts, print_json, print_table
 
@@ -109,9 +109,8 @@ def wait(word: str | None, timeout: float | None, as_json: bool) -> int:
 def await_end(jobs: Jobs, job: Job, timeout: float | None = None, as_json: bool = False) -> int:
     try:
         job = jobs.wait(job, timeout)
-    except TimeoutError:
-        say(f"job {job.label} has not ended after {timeout:g} s.")
-        return 124
+    except TimeoutError as error:
+        return say_late(str(error))
     if as_json:
         print_json(summary(job))
     elif job.reason:

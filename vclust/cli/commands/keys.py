@@ -11,7 +11,7 @@ from ...model.units import parse_timeout
 from ...protocol.key_calls import MAX_VALUE_SIZE, KeyInfo
 from .. import options
 from ..job_selection import ready_job
-from ..output.messages import say
+from ..output.failures import say_late
 from ..output.tables import print_json, print_table
 
 _timeout = options.timeout("Give up after this long, with status 124.")
@@ -120,8 +120,7 @@ def wait(word: str, timeout: float | None, as_json: bool) -> int:
     try:
         _print(_open().wait(word, timeout), as_json)
     except TimeoutError as error:
-        say(str(error))
-        return 124
+        return say_late(str(error))
     return 0
 
 
@@ -139,6 +138,5 @@ def barrier(word: str, count: int | None, timeout: float | None) -> int:
     try:
         _open().barrier(word, count, timeout)
     except TimeoutError as error:
-        say(str(error))
-        return 124
+        return say_late(str(error))
     return 0

@@ -25,5 +25,11 @@ def say_failure(text: str, cause: Cause | None) -> None:
         os.write(2, f"{line}\n".encode())
 
 
+def say_late(text: str) -> int:
+    """Report that a wait has reached its --timeout, and return the status for that."""
+    say_failure(text, Cause.DEADLINE)
+    return 124
+
+
 def say_end(job: "Job") -> None:
     say_failure(job.end_message, job.cause)

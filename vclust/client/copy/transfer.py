@@ -20,14 +20,14 @@ from ...model.errors import UsageError, VclustError, os_errors_as
 from ...model.report import Reporter
 from ...model.text import printable, quoted
 from ...protocol.streams import COPY_MARK
-from ..run.execution import Execution, with_caller
+from ..run.execution import Execution, reason_of, with_caller
 from .fetches import Fetch, Origins, Source, plan
 from .patterns import is_pattern, loosened, matches
 from .scripts import LIST, PRELUDE, RECEIVE, SEND
 from .unpacking import Unpacker
 
 _LAST_SECONDS = 5  # for a thread that has been cut off to remove its unfinished file
-_MAX_COMPLAINT = 2000
+_MAX_ERROR_TEXT = 2000
 _MAX_LISTING = 16 << 20  # bytes of one VM's candidates for a pattern
 _BROKEN_PIPE = 141  # this side has given up, and says why
 
@@ -83,7 +83,7 @@ class Copier:
             with _collected(faults):
                 self._fetch(fetch, directory, origins)
         if len(faults) > 1:
-            raise VclustError("\n".join(map(str, faults)))
+            raise VclustError("\n".join(map(str, faults)), cause=faults[0].cause)
         if faults:
             raise faults[0]
 
@@ -137,23 +137,22 @@ class Copier:
         def hear(rank: int, kind: Kind, data: Payload) -> None:
             view = memoryview(data)
             if kind is Kind.STDERR or not stdout:
-                said[rank] = (said[rank] + view)[-_MAX_COMPLAINT:]
+                said[rank] = (said[rank] + view)[-_MAX_ERROR_TEXT:]
             else:
                 stdout.sendall(view, socket.MSG_NOSIGNAL)
 
         argv = ["sh", "-c", PRELUDE + script, "sh", *arguments]
         command = with_caller(Command(argv, {COPY_MARK: "1"}, user=self._user))
+        execution = Execution(self._job, ranks, command, stdin.fileno() if stdin else None, hear)
         with self._reporter.working("copying"):
-            results = Execution(
-                self._job, ranks, command, stdin.fileno() if stdin else None, hear
-            ).wait()
+            results = execution.wait()
         if stdout:
             stdout.shutdown(socket.SHUT_WR)
         faults: dict[str, list[int]] = {}
         for rank, result in results.items():
             if result.status and result.status != _BROKEN_PIPE:
-                text = said[rank].decode(errors="replace").strip() or result.reason or "tar failed"
-                text = f"the VM {result.reason}" if result.outcome == LOST else text
+                text = "" if result.outcome == LOST else said[rank].decode(errors="replace").strip()
+                text = text or reason_of(result) or "tar failed"
                 faults.setdefault(printable(text, "\n"), []).append(rank)
         own_fault = own_half.exception() if stdout or not faults or own_half.done() else None
         if own_fault and not (faults and isinstance(own_fault, tarfile.TarError)):
@@ -161,7 +160,9 @@ class Copier:
                 raise VclustError(f"{fold(list(ranks))} sent a broken archive: {own_fault}.")
             raise own_fault
         if faults:
-            raise VclustError("\n".join(f"{fold(some)}: {text}" for text, some in faults.items()))
+            lines = (f"{fold(some)}: {text}" for text, some in faults.items())
+            first = results[min(map(min, faults.values()))]
+            raise VclustError("\n".join(lines), cause=execution.cause_of(first))
         if any(result.status for result in results.values()):
             raise VclustError(f"{fold(list(ranks))}: the copy was cut short.")
 

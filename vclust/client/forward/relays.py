@@ -8,7 +8,7 @@ import socket
 import threading
 from collections.abc import Callable
 
-from ...guest.command import EXITED, LOST, Command
+from ...guest.command import EXITED, Command
 from ...guest.link import widen
 from ...guest.ports.multiplexer import Channel, Multiplexer, Op, Stream
 from ...guest.wire import NUMBER, Kind, Payload, ProtocolError
@@ -21,7 +21,7 @@ from ...model.states import State
 from ...model.text import printable
 from ...system.debug_log import ignored
 from ..jobs import Jobs
-from ..run.execution import Execution
+from ..run.execution import Execution, reason_of
 from .ports import ForwardedPort, guest_addresses
 
 Tell = Callable[[str], None]
@@ -82,7 +82,7 @@ class Relay:
                 command = Command(argv, {}, caller_cwd="/")
                 execution = Execution(latest_start(job), [rank], command, streams.fileno(), deliver)
                 result = execution.wait()[rank]
-                fault = f"the VM {result.reason}" if result.outcome == LOST else result.reason
+                fault = reason_of(result)
                 if result.outcome == EXITED and result.status:
                     fault = "its relay has failed. A VM that release 0.1.0 saved has none: use `nc`"
             except (VclustError, OSError) as error:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from ...guest.command import LOST, Command, Result
+from ...guest.command import Command
 from ...guest.ports.multiplexer import set_abortive
 from ...guest.wire import Kind, Payload
 from ...jobs.directory import JobDirectory
@@ -17,7 +17,7 @@ from ...model.report import describe
 from ...model.text import printable
 from ...protocol.streams import DISPLAY
 from ...system.debug_log import ignored
-from ..run.execution import Execution
+from ..run.execution import Execution, reason_of
 from .ports import SCREEN, Access, ForwardedPort, Wanted
 from .relays import latest_start
 
@@ -35,7 +35,7 @@ def screen_port(job: Job, rank: int, port: int | None, access: Access) -> Wanted
         raise UsageError(f"{name} is a host rank, and has no screen.")
     check = Execution(job, [rank], Command([DISPLAY, "check"], {}), None, lambda *_: None)
     if (result := check.wait()[rank]).status:
-        raise VclustError(f"cannot reach the screen of {name}: {_fault(result)}.")
+        raise VclustError(f"cannot reach the screen of {name}: {reason_of(result)}.")
     return Wanted(rank, ForwardedPort(access.address, port, name, name, SCREEN, "tcp"))
 
 
@@ -74,17 +74,13 @@ class Viewer:
             try:
                 command, stdin = Command([DISPLAY], {}), client.fileno()
                 execution = Execution(latest_start(job), [rank], command, stdin, deliver)
-                fault = _fault(execution.wait()[rank])
+                fault = reason_of(execution.wait()[rank])
             except (VclustError, OSError) as error:
                 fault = describe(error) if _is_connected(client) else ""
             if fault:
                 self._tell(f"cannot show {vm_name(rank)}: {printable(fault)}")
         with suppress(RuntimeError):  # the loop has ended
             self._loop.call_soon_threadsafe(self.closed.set)
-
-
-def _fault(result: Result) -> str:
-    return f"the VM {result.reason}" if result.outcome == LOST else result.reason
 
 
 def _is_connected(client: socket.socket) -> bool:

@@ -11,12 +11,12 @@ from contextlib import suppress
 from functools import partial
 
 from ...guest import wire
-from ...guest.command import SKIPPED, Command, Result
+from ...guest.command import LOST, SKIPPED, TIMED_OUT, Command, Result
 from ...guest.link import widen
 from ...guest.wire import NUMBER, Kind, Payload
 from ...jobs.record import Job
 from ...jobs.routes import LOST_WITH_AGENT, open_routes
-from ...model.errors import UsageError, VclustError
+from ...model.errors import Cause, UsageError, VclustError
 from ...protocol import envelope
 from ...protocol.streams import CommandEnded, RunCommand
 from ...system import codec
@@ -43,6 +43,11 @@ def with_caller(command: Command) -> Command:
     return command._replace(caller_env=dict(os.environ), caller_cwd=here)
 
 
+def reason_of(result: Result) -> str:
+    """As a whole sentence. The reason for a loss has the VM as its subject."""
+    return f"the VM {result.reason}" if result.outcome == LOST else result.reason
+
+
 class Execution:
     """A command in some ranks. Every rank gets a copy of what can be read from `stdin`."""
 
@@ -62,7 +67,7 @@ class Execution:
         self.results: dict[int, Result] = {}
         self.on_notice: Callable[[int, str], None] = lambda rank, text: None
         self.is_for_all = False  # then a VM that is off or paused on purpose is SKIPPED
-        self.is_job_ending = False  # as a result has told
+        self._is_job_ending = False  # as a result has told
         self._command = command
         if len(self._request(ranks)) > wire.MAX_REQUEST - 4096:
             raise UsageError(f"the command is past the limit of {wire.MAX_REQUEST >> 20} MiB.")
@@ -107,6 +112,14 @@ class Execution:
                 "`vclust vm start` and `vclust vm resume` bring one back.",
             )
         return {rank: self.results[rank] for rank in self._ranks}
+
+    def cause_of(self, result: Result) -> Cause:
+        """The cause of a result that is no success."""
+        if result.outcome == LOST:
+            return Cause.VM_LOST
+        if self._is_job_ending:
+            return Cause.JOB_ENDING
+        return Cause.DEADLINE if result.outcome == TIMED_OUT else Cause.OTHER
 
     def _follow(self) -> None:
         if not self._has_started:
@@ -162,7 +175,7 @@ class Execution:
             if kind is Kind.RESULT:
                 ended = envelope.read(bytes(payload), CommandEnded)
                 self.results[rank] = ended.result
-                self.is_job_ending |= ended.is_job_ending
+                self._is_job_ending |= ended.is_job_ending
             self._feeder.drop(rank)
 
     def _deliver(self, kind: Kind, rank: int, payload: Payload) -> None:

@@ -9,14 +9,14 @@ import click
 from ....client.tasks.lists import read_commands
 from ....client.tasks.queue import Tasks, summary
 from ....jobs.vm_sets import chosen_ranks
-from ....model.errors import UsageError
+from ....model.errors import Cause, UsageError
 from ....model.task import Choice, TaskState, Words, fold_ids, options_of, spans_of
 from ....model.task_array import Array, parse_array
 from ....model.text import quoted
 from ... import options
 from ...job_selection import chosen_job
 from ...options import surroundings, targets_option
-from ...output.failures import say_end
+from ...output.failures import say_end, say_failure, say_late
 from ...output.messages import TerminalReporter, say
 from ...output.tables import print_json
 
@@ -153,12 +153,14 @@ def await_tasks(tasks: Tasks, choice: Choice, seconds: float | None, as_json: bo
     if as_json:
         print_json(counts)
     if tally.is_late:
-        say(f"after {seconds:g} s: {summary(counts)}.")
-        return 124
-    has_all_succeeded = counts[TaskState.SUCCEEDED] == sum(counts.values())
-    if tasks.job.state.ended and not has_all_succeeded:
+        return say_late(f"after {seconds:g} s: {summary(counts)}.")
+    if counts[TaskState.SUCCEEDED] == sum(counts.values()):
+        if not as_json:
+            say(f"{summary(counts)}.")
+        return 0
+    if tasks.job.state.ended:
         say_end(tasks.job)
     if not as_json:
         advice = " See: vclust task list --failed" if counts[TaskState.FAILED] else ""
-        say(f"{summary(counts)}.{advice}")
-    return 0 if has_all_succeeded else 1
+        say_failure(f"{summary(counts)}.{advice}", Cause.TASK)
+    return 1
