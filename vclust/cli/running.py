@@ -1,17 +1,13 @@
 """What `run` does once its arguments are read."""
 
 from ..client.jobs import Jobs
-from ..client.run.execution import Execution
 from ..guest.command import Command
 from ..jobs.record import Job
 from ..jobs.vm_sets import chosen_ranks, is_by_number, ranks_in
-from ..model.errors import UsageError, VclustError
-from ..system.debug_log import ignored
+from ..model.errors import UsageError
 from .foreground import run_attached
-from .output.messages import TerminalReporter, say
+from .output.messages import TerminalReporter
 from .output.streams import Labelled, Plain
-
-_NOT_FOUND = 127  # a program, its interpreter or a library
 
 
 def run_in_job(
@@ -34,26 +30,7 @@ def run_in_ready(
 
         output = Folded()
     results = run_attached(job, ranks, spec, output, timeout, is_for_all=not targets)
-    _explain_tiny(job, spec, [rank for rank, it in results.items() if it.status == _NOT_FOUND])
     return max(result.status for result in results.values())
-
-
-def _explain_tiny(job: Job, spec: Command, ranks: list[int]) -> None:
-    """Say where to get what tiny lacks, unless the command is just an unknown name."""
-    if not ranks:
-        return
-    from shutil import which
-
-    if "/" not in spec.argv[0] and not which(spec.argv[0]):
-        return
-    question = Command(["grep", "-qsx", "ID=vclust-tiny", "/etc/os-release"], {}, caller_cwd="/")
-    with ignored(VclustError):
-        answers = Execution(job, ranks, question, None, lambda *_: None).wait()
-        if any(answer.status == 0 for answer in answers.values()):
-            say(
-                "tiny has only busybox: no bash, and no shared libraries for other programs. Use "
-                "the template hostfs for this host's software, or --image for a container's."
-            )
 
 
 def check_early(targets: tuple[str, ...], vm_count: int, spec: Command, folded: bool) -> None:

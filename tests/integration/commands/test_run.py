@@ -273,3 +273,8 @@ def test_only_in_tiny_is_a_missing_shell_or_library_explained(one):
     for command in ("./copy", "env ./copy"):
         error = one.sh(f"vclust run -- {command}", 127).err
         assert ("hostfs" in error and "--image" in error) == (one.template == "tiny")
+    for said in (
+        one.sh("vclust task submit --name needy -W -- ./copy; vclust task list --name needy").out,
+        one.sh("vclust service start needy --settle 60 -- ./copy", 1).err,
+    ):
+        assert ("hostfs" in said) == (one.template == "tiny")

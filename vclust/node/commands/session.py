@@ -18,6 +18,7 @@ from ...model.text import printable
 from ...system.loop import within
 from .channel import ENDING_SIGNALS, Channel, InternalCommand, Peer
 from .liveness import SILENCE_SECONDS, LivenessProbe
+from .tiny_hint import with_tiny_hint
 
 _MAX_UNREAD = 2 * wire.MAX_REQUEST
 FROZEN = f"gave no answer for {SILENCE_SECONDS} s: it has frozen, or was stopped"
@@ -54,6 +55,7 @@ class Session:
         self._liveness: LivenessProbe | None = None
         self._probe: InternalCommand | None = None
         self.is_stopped: Callable[[], bool] = lambda: False  # its VM, whose silence is no freeze
+        self.is_tiny = False
         self.clock: Callable[[], float] = time.time  # what its guest's is to show
         self._link = Link(self._loop, fd, wire.Decoder(0), self._on_frame, self._on_end)
 
@@ -336,7 +338,8 @@ class Session:
             raise ProtocolError(f"a {kind.name} frame is out of turn")
         elif kind is Kind.RESULT:
             result = Result.from_json(wire.decode(payload))
-            self._channels.pop(number).finish(result)
+            channel = self._channels.pop(number)
+            channel.finish(with_tiny_hint(channel.command, result) if self.is_tiny else result)
             self._moved.set()
         else:
             self._channels[number].from_guest(kind, payload)

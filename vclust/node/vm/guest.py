@@ -22,6 +22,7 @@ from ...network.nat import resolver
 from ...system import spawn
 from ...vm.boot.container import ContainerBoot
 from ...vm.boot.hostfs import HostfsBoot
+from ...vm.boot.initramfs import InitramfsBoot
 from ...vm.boot.method import Refusal, Reset
 from ...vm.console import Console
 from ...vm.devices import BlankDisk, NatCard
@@ -97,6 +98,7 @@ class Guest:
             )
         self.session = Session(resources.agent.detach(), node.plan.grace, self._on_event)
         self.session.is_stopped = lambda: self.qemu.is_stopped
+        self.session.is_tiny = type(self.spec.boot) is InitramfsBoot
         self.session.clock = lambda: identity.time
         console.listeners.add(self._hear)
         resources.hand_over()

@@ -76,7 +76,7 @@ def _result(task: TaskInfo) -> str | None:
 
 def _reason(task: TaskInfo) -> str | None:
     """Unless the result says it all."""
-    return None if task.outcome in ("exited", "signalled", "cancelled") else task.reason or None
+    return None if task.outcome == "cancelled" else task.reason or None
 
 
 def _vms(task: TaskInfo) -> str | None:
