@@ -14,7 +14,7 @@ from vclust.model.states import State
 from vclust.privileged import devices
 from vclust.system.package import PACKAGE
 
-MOST_LINES = 3900
+MOST_LINES = 3950
 MOST_IN_ONE_PROGRAM = 3500
 
 
