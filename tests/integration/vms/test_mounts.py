@@ -9,6 +9,7 @@ import pytest
 
 from tests.support import current_qemu, kernels, rhel_qemu
 from tests.support.guests import NO_USER_NAMESPACES, offline, with_9p
+from tests.support.user import eventually, processes
 
 
 class Kind(NamedTuple):
@@ -152,6 +153,18 @@ def test_virtiofs_serves_more_files_than_it_can_have_open(vms):
     vms.sh("for d in $(seq 60); do mkdir -p d/$d; (cd d/$d; touch $(seq 200)); done")
     run = "vclust run --new tiny --mount d:/d -- find /d -type f -size 0"
     assert len(vms.lines(f"ulimit -n 4096; {run}")) == 12_000
+
+
+def test_a_vm_fails_with_its_virtiofsd_and_starts_again(vms):
+    vms.env |= current_qemu.environment()
+    vms.write("d/file", "kept\n")
+    job = offline(vms).detach("--mount d:/d --boot-timeout 110 tiny,host")
+    for daemon in processes("virtiofsd", "--fd="):
+        daemon.kill()
+    eventually(lambda: vms.job(job)["vms"][0]["state"] == "failed")
+    assert "virtiofsd for /d was killed" in vms.sh("vclust run -w vm0 -- cat /d/file", 125).err
+    assert vms.lines("vclust vm start vm0; vclust run -w vm0 -- cat /d/file") == ["kept"]
+    vms.sh("vclust cancel")
 
 
 def test_without_a_sandbox_virtiofsd_can_name_nothing_outside_a_directory(user):

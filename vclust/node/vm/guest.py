@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Collection, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from ...guest import faults
@@ -36,6 +37,7 @@ from .resources import VmResources
 T = TypeVar("T")
 _TICK_SECONDS = 0.5
 _DOUBT_SECONDS = 5  # for the rest of an oops, and for a guest that has only quoted one
+_QEMU_FIRST_SECONDS = 1  # a virtiofsd ends with its QEMU, and may be reaped before it
 
 
 class Stalled(VclustError):
@@ -86,7 +88,7 @@ class Guest:
         self.spec = resources.spec
         self.console = console
         self.awaited = "its agent did not answer"  # for the message, if its boot takes too long
-        self._events: deque[VmEvent | str] = deque()  # text is a fault of its agent's
+        self._events: deque[VmEvent | VclustError] = deque()
         self._woken = asyncio.Event()
         self.is_closed = False
         self._panic_reader = PanicReader()
@@ -96,11 +98,13 @@ class Guest:
             self.qemu = QemuProcess(
                 node.children, argv, console, self._on_event, resources.fds, cpus, confine, nodes
             )
-        self.session = Session(resources.agent.detach(), node.plan.grace, self._on_event)
+        self.session = Session(resources.agent.detach(), node.plan.grace, self._on_agent_fault)
         self.session.is_stopped = lambda: self.qemu.is_stopped
         self.session.is_tiny = type(self.spec.boot) is InitramfsBoot
         self.session.clock = lambda: identity.time
         console.listeners.add(self._hear)
+        for mount, exited in resources.virtiofsds:
+            exited.add_done_callback(partial(self._on_virtiofsd_exit, mount.guest or "/"))
         resources.hand_over()
 
     async def greet(self) -> None:
@@ -209,7 +213,7 @@ class Guest:
             raise PoweredOff("it powered off.")
         if event is VmEvent.EXIT:
             raise QemuFailed(self.qemu.describe_exit())
-        raise VclustError(event, cause=Cause.GUEST)
+        raise event
 
     @asynccontextmanager
     async def booting(
@@ -284,10 +288,24 @@ class Guest:
                 self._woken.clear()
         return self._panic_reader.take()
 
-    def _on_event(self, event: VmEvent | str) -> None:
-        # A closed connection is empty, and followed by EXIT. Resets in a row count once.
+    def _on_agent_fault(self, fault: str) -> None:
+        if fault:  # else the connection has closed, and EXIT follows
+            self._on_event(VclustError(fault, cause=Cause.GUEST))
+
+    def _on_virtiofsd_exit(self, path: str, exited: "asyncio.Future[int]") -> None:
+        """QEMU would run on, and whatever touched the mount would hang for ever."""
+
+        def fail() -> None:
+            if not self.is_closed:
+                how = spawn.describe_exit(exited.result())
+                self._on_event(QemuFailed(f"its virtiofsd for {path} {how}."))
+
+        asyncio.get_running_loop().call_later(_QEMU_FIRST_SECONDS, fail)
+
+    def _on_event(self, event: VmEvent | VclustError) -> None:
+        """Resets in a row count once."""
         means_nothing = event is VmEvent.HANG_UP and not self.spec.boot.has_init
-        if event not in ("", *self._events) and not means_nothing:
+        if event not in self._events and not means_nothing:
             self._events.append(event)
             self._woken.set()
 

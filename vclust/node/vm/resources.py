@@ -1,5 +1,6 @@
 """All that one QEMU needs on its host: its devices' backends, and their side processes."""
 
+import asyncio
 import os
 import resource
 import socket
@@ -48,6 +49,7 @@ class VmResources:
         self.storage = storage
         self.rank, self.spec, self.links = storage.rank, storage.spec, storage.links
         self.fds: list[int] = []  # all that QEMU is to inherit
+        self.virtiofsds: list[tuple[Mount, asyncio.Future[int]]] = []  # each with its exit
         self.top = devices.ROOT_NODE  # QEMU's name for the overlay
         # QEMU's names of temporary overlays, each with the disk that it is to be merged into.
         self.unmerged: dict[str, str] = {}
@@ -183,13 +185,13 @@ class VmResources:
             self._pass(end)
             with self._guard(virtiofs.policy_for(daemon, mount)) as confine:
                 argv = virtiofs.virtiofsd_command(daemon, mount, listener)
-                self._start_daemon(argv, listener, confine)
+                self.virtiofsds.append((mount, self._start_daemon(argv, listener, confine)))
         return end
 
     def _start_daemon(
         self, argv: Sequence[str], fd: int, confine: Callable[[], None] | None = None
-    ) -> None:
-        self._held.enter_context(_side_process(self._node, self.rank, argv, fd, confine))
+    ) -> "asyncio.Future[int]":
+        return self._held.enter_context(_side_process(self._node, self.rank, argv, fd, confine))
 
     def _guard(self, policy: "Policy | None" = None) -> AbstractContextManager[Callable[[], None]]:
         from .shares.guard import ShareGuard
@@ -211,12 +213,11 @@ class VmResources:
 @contextmanager
 def _side_process(
     node: Node, rank: int, argv: Sequence[str], fd: int, confine: Callable[[], None] | None
-) -> Iterator[None]:
-    """A device's daemon, which also ends by itself when QEMU hangs up."""
+) -> Iterator["asyncio.Future[int]"]:
+    """A device's daemon, which also ends by itself when QEMU hangs up. Yield its exit."""
     with (node.job_dir / f"logs/{vm_name(rank)}.log").open("ab") as errors:
         child = spawn.start(argv, stderr=errors, fds=[fd], parent_death=spawn.KILL, confine=confine)
-    node.children.watch(child)
     try:
-        yield
+        yield node.children.watch(child)
     finally:
         node.children.send_signal(child, spawn.KILL)
