@@ -224,7 +224,7 @@ def test_a_checkpoint_that_is_stale_or_damaged_is_found():
         "launcher/checkpoints/saving": """
             async def _save_own(self, occasion, real=Saving._save_own):
                 await real(self, occasion)
-                self._launcher.on_end(lifecycle.CANCELLED)
+                self._cluster.on_end(lifecycle.CANCELLED)
             Saving._save_own = _save_own
         """,
     }

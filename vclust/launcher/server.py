@@ -5,10 +5,8 @@ import socket
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ..jobs.directory import JobDirectory
 from ..model import lifecycle
 from ..model.placement import Endpoint
-from ..model.units import PortRange
 from ..protocol import calls, key_calls, tls
 from ..protocol.inspection_calls import DumpMemory, InspectionCalls
 from ..protocol.listening import accept_all, open_files_limit, too_many_clients
@@ -25,9 +23,9 @@ from .links import most_own_links
 
 if TYPE_CHECKING:
     from ..tasks.client_session import ClientSession
+    from .cluster import Cluster
     from .faults.snapshots import Snapshots
     from .keys import KeyServer
-    from .launcher import Launcher
 
 _Relayed = calls.RankCalls | InspectionCalls | MeasureUsage
 _Breaking = NetCalls | PowerCalls | SnapshotCalls
@@ -49,11 +47,10 @@ _DOING = {
 
 
 class Server:
-    def __init__(self, launcher: "Launcher", listener: socket.socket, host_count: int) -> None:
-        self.launcher = launcher
+    def __init__(self, cluster: "Cluster") -> None:
+        self.cluster = cluster
         self._keys: KeyServer | None = None
-        self._listener = listener
-        self._host_count = host_count
+        self._listener = listener = cluster.allocation.listener
         self._client_count = 0
         self._turn = asyncio.Semaphore(_PAST_THE_LIMIT)
         self._accepting = [
@@ -64,19 +61,18 @@ class Server:
     def keys(self) -> "KeyServer":
         from .keys import KeyServer
 
-        self._keys = self._keys or KeyServer(self.launcher.job, self.launcher.open_store)
+        self._keys = self._keys or KeyServer(self.cluster.job, self.cluster.allocation.open_store)
         return self._keys
 
     @cached_property
     def snapshots(self) -> "Snapshots":
         from .faults.snapshots import Snapshots
 
-        return Snapshots(self.launcher)
+        return Snapshots(self.cluster)
 
-    async def open_port(
-        self, directory: JobDirectory, ports: PortRange | None, agents: list[Endpoint]
-    ) -> None:
-        """For clients on other hosts, who find it in the job directory."""
+    async def open_port(self, agents: list[Endpoint]) -> None:
+        """Listen for clients on other hosts, who find the port in the job directory."""
+        directory, ports = self.cluster.allocation.directory, self.cluster.allocation.ports
         if agents[0].port:
             context = await asyncio.to_thread(tls.context, directory.path, server=True)
             listener, address = tls.listen(ports), await asyncio.to_thread(_own_address, agents)
@@ -109,7 +105,7 @@ class Server:
 
     async def _serve(self, stream: Stream) -> None:
         try:
-            links = min(self._host_count, most_own_links())
+            links = min(self.cluster.placement.host_count, most_own_links())
             room = open_files_limit() - _OWN_FILES - _PAST_THE_LIMIT - links
             if self._client_count >= max(room, 4):
                 await _Unadmitted(stream, self).serve()
@@ -129,7 +125,7 @@ class _Client(Peer):
     def __init__(self, stream: Stream, server: Server) -> None:
         super().__init__(stream, "a client")
         self._server = server
-        self._launcher = server.launcher
+        self._cluster = server.cluster
         self._has_heard = asyncio.Event()
         self._tasks: ClientSession | None = None
 
@@ -138,27 +134,25 @@ class _Client(Peer):
             send_update(calls.Saved(size, is_unfinished))
             await within(_HEARD_SECONDS, self._has_heard)
 
-        launcher, reporter = self._launcher, calls.Forwarder(send_update)
+        cluster, reporter = self._cluster, calls.Forwarder(send_update)
         match call:
             case calls.FollowStart():
-                await launcher.follow_start(send_update)
+                await cluster.follow_start(send_update)
             case calls.Checkpoint():
                 from .checkpoints.writer import shared_directory
 
                 directory = await asyncio.to_thread(shared_directory, call.witness)
-                save = launcher.saving.checkpoint
+                save = cluster.saving.checkpoint
                 await save(directory, call.goes_on, reporter, on_saved, call.is_new, call.is_inside)
             case _ if isinstance(call, NetCalls):
-                return await launcher.net.answer(call, send_update)
+                return await cluster.net.answer(call, send_update)
             case _ if isinstance(call, PowerCalls):
-                return await power.answer(launcher, call, reporter)
+                return await power.answer(cluster, call, reporter)
             case _ if isinstance(call, SnapshotCalls):
                 return await self._server.snapshots.answer(call, reporter)
             case calls.RankCall():
                 relayed: calls.RankCall[Any] = call
-                return await launcher.links.ask(
-                    relayed, _DOING.get(type(call), "working"), reporter
-                )
+                return await cluster.links.ask(relayed, _DOING.get(type(call), "working"), reporter)
             case _ if isinstance(call, key_calls.KeyCalls):
                 return await self._server.keys.answer(call)
             case _:
@@ -168,14 +162,14 @@ class _Client(Peer):
     def hear(self, note: Notes) -> None:
         match note:
             case calls.EndJob():
-                self._launcher.on_end(lifecycle.CANCELLED)
+                self._cluster.on_end(lifecycle.CANCELLED)
             case calls.Heard():
                 self._has_heard.set()
             case WatchAlso(ids):
                 self._task_session().watch(ids)
 
     def _task_session(self) -> "ClientSession":
-        self._tasks = self._tasks or self._launcher.task_server().open_session(self.drain)
+        self._tasks = self._tasks or self._cluster.task_server().open_session(self.drain)
         return self._tasks
 
 

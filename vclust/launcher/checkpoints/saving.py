@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ...batch.allocation import Allocation
 from ...jobs.record import Job
 from ...model import lifecycle
 from ...model.errors import Cause, VclustError
@@ -18,11 +17,10 @@ from ...model.states import State
 from ...model.units import format_bytes
 from ...node.messages import MeasureVms
 from ...system.loop import within
-from ..job_log import JobLog
-from .resumption import Resumption, moment
+from .resumption import moment
 
 if TYPE_CHECKING:
-    from ..launcher import Launcher
+    from ..cluster import Cluster
     from .autosave import Autosaver
 
 _CAUSE_SECONDS = 5
@@ -30,13 +28,10 @@ _HOST_CAUSES = (Cause.HOST, Cause.NODE_AGENT)
 
 
 class Saving:
-    def __init__(
-        self, launcher: "Launcher", allocation: Allocation, log: JobLog, start: Resumption
-    ) -> None:
-        self._launcher = launcher
-        self._allocation = allocation
-        self._log = log
-        self._start = start
+    def __init__(self, cluster: "Cluster") -> None:
+        self._cluster = cluster
+        self._log = log = cluster.log
+        self._start = start = cluster.start
         self.turn = asyncio.Lock()  # of checkpoints, snapshots and rewinds
         self._watching: asyncio.Task[None] | None = None
         self._has_saved_to_go_on = self._has_lost_host = self._is_cancelled = False
@@ -46,15 +41,15 @@ class Saving:
         if start.own:
             from . import autosave
 
-            steps = self._save_own, self._measure, launcher.on_end
-            self._autosaver = autosave.Autosaver(start.plan.request, launcher.grace, log, *steps)
+            steps = self._save_own, self._measure, cluster.on_end
+            self._autosaver = autosave.Autosaver(start.plan.request, start.plan.grace, log, *steps)
 
     async def begin(self) -> None:
         """Call it once the VMs run, and before any command does."""
         self.has_begun = True
         if self._autosaver:
             await self._autosaver.check()
-        await self._start.take_up(self._launcher.task_server)
+        await self._start.take_up(self._cluster.task_server)
         if self._autosaver:
             self._watching = asyncio.create_task(self._autosaver.run())
             self._watching.add_done_callback(lambda task: task.cancelled() or task.result())
@@ -99,10 +94,10 @@ class Saving:
         """
         from .writer import CheckpointWriter
 
-        launcher, start = self._launcher, self._start
+        cluster, start = self._cluster, self._start
         async with self.turn:
             begun = time.monotonic()
-            writer = CheckpointWriter(launcher, self._allocation, start.plan, reporter)
+            writer = CheckpointWriter(cluster, start.plan, reporter)
             async with writer.begun(directory, is_new):
                 size = await writer.write(start.batch, goes_on)
                 pause = f", with a pause of {writer.pause_seconds:.2f} s" if goes_on else ""
@@ -112,12 +107,12 @@ class Saving:
                     start.saved_at = time.time()
                 cuts_command = start.batch.has_host_command and not is_inside
                 is_unfinished = writer.is_unfinished or cuts_command or bool(start.own)
-                is_unfinished |= bool(launcher.conductor and launcher.conductor.is_unfinished)
+                is_unfinished |= bool(cluster.conductor and cluster.conductor.is_unfinished)
                 if on_saved:
                     await on_saved(size, is_unfinished)
                 if not goes_on:
                     self._has_saved_to_go_on = bool(occasion)
-                    launcher.end_as_saved(_ending(directory, occasion, is_unfinished))
+                    cluster.end_as_saved(_ending(directory, occasion, is_unfinished))
                     await writer.retire()
 
     def conclude(self, job: Job, ending: Ending) -> tuple[Job, bool]:
@@ -135,7 +130,7 @@ class Saving:
         if not is_saved and not is_over:
             reasons += [self._autosaver.fault, self._what_stands()]
         most = self._start.plan.request.restarts_allowed
-        if goes_on and self._allocation.restarts >= most:
+        if goes_on and self._cluster.allocation.restarts >= most:
             goes_on = False
             reasons.insert(0, f"it has had all {most} restarts of --max-restarts" if most else "")
         return replace(job, reason="; ".join(filter(None, reasons))), goes_on
@@ -151,8 +146,8 @@ class Saving:
         await self.checkpoint(self._start.own, not occasion, Reporter(), occasion=occasion)
 
     async def _measure(self) -> float:
-        call = MeasureVms([*range(self._launcher.job.vm_count)], str(self._start.own))
-        return max(await self._launcher.links.ask(call, "", Reporter()))
+        call = MeasureVms([*range(self._cluster.job.vm_count)], str(self._start.own))
+        return max(await self._cluster.links.ask(call, "", Reporter()))
 
 
 def _ending(directory: Path, occasion: str, is_unfinished: bool) -> Ending:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ...batch.allocation import Allocation
 from ...checkpoints import store
 from ...checkpoints.work import BatchWork, KeptQueue, RankWork, Work
 from ...guest.command import LOST
@@ -33,7 +32,7 @@ from ...vm.boot.hostfs import HostfsBoot
 from ...vm.devices import Drive
 
 if TYPE_CHECKING:
-    from ..launcher import Launcher
+    from ..cluster import Cluster
 
 _MAX_NAMED = 20
 
@@ -52,14 +51,12 @@ def shared_directory(witness: str) -> Path:
 class CheckpointWriter:
     """One checkpoint."""
 
-    def __init__(
-        self, launcher: "Launcher", allocation: Allocation, plan: Plan, reporter: Reporter
-    ) -> None:
-        self._links, self._tasks = launcher.links, launcher.task_server()
+    def __init__(self, cluster: "Cluster", plan: Plan, reporter: Reporter) -> None:
+        self._links, self._tasks = cluster.links, cluster.task_server()
         # Answers come host by host, and a host's ranks need not be neighbours.
-        self._ranks = sorted(range(launcher.job.vm_count), key=allocation.placement.host_index)
-        self._job, self._states = allocation.directory, launcher.vm_states
-        self._plan, self._net = plan, launcher.net
+        self._ranks = sorted(range(cluster.job.vm_count), key=cluster.placement.host_index)
+        self._job, self._states = cluster.allocation.directory, cluster.vm_states
+        self._plan, self._net = plan, cluster.net
         self._reporter = reporter
         self._is_retired = False
         self._held = AsyncExitStack()  # what keeps the queue still

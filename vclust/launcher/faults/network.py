@@ -23,7 +23,7 @@ from ...system.loop import in_background, uninterrupted
 from ..links import as_one
 
 if TYPE_CHECKING:
-    from ..launcher import Launcher
+    from ..cluster import Cluster
 
 MAX_FAULTS = 256
 MAX_CAPTURES = 8
@@ -33,8 +33,8 @@ _RETRY_SECONDS = 2
 
 
 class NetFaults:
-    def __init__(self, launcher: "Launcher") -> None:
-        self._launcher = launcher
+    def __init__(self, cluster: "Cluster") -> None:
+        self._cluster = cluster
         self.faults: tuple[NetFault, ...] = ()  # those in force, the oldest first
         self._captures: dict[int, CaptureOrder] = {}
         self._capture_numbers = itertools.count(1)
@@ -46,7 +46,7 @@ class NetFaults:
 
     async def answer(self, call: NetCalls, send_update: SendUpdate) -> object:
         """A change is seen through, also if its client leaves."""
-        links = self._launcher.links
+        links = self._cluster.links
         self._last_number = max([self._last_number, *(it.number for it in self.faults)])
         match call:
             case net_calls.AddFault(fault):
@@ -56,12 +56,12 @@ class NetFaults:
             case net_calls.ShowFaults():
                 if self._sendings:  # a host is not behind while a change is merely on its way
                     await asyncio.wait(self._sendings, timeout=_RETRY_SECONDS)
-                behind = filter(self._is_behind, self._launcher.placement.hosts)
+                behind = filter(self._is_behind, self._cluster.placement.hosts)
                 return net_calls.FaultsInForce(self.faults, tuple(behind))
             case net_calls.OpenCapture(ranks):
                 await self._capture(ranks, send_update)
             case net_calls.ReadCapture(number):
-                placement = self._launcher.placement
+                placement = self._cluster.placement
                 one_each = [placement.ranks_on(host)[0] for host in placement.hosts]
                 return await links.ask(net_calls.TakeCaptured(one_each, number), "", Reporter())
         return None
@@ -104,9 +104,9 @@ class NetFaults:
             raise as_one(errors.values(), "The other hosts are healed, and vclust keeps trying.")
 
     async def _capture(self, ranks: tuple[int, ...], send_update: SendUpdate) -> None:
-        placement = self._launcher.placement
+        placement = self._cluster.placement
         if not any(slot.is_vm for slot in placement.slots):
-            raise UsageError(f"job {self._launcher.job.label} has no VMs, and so no network.")
+            raise UsageError(f"job {self._cluster.job.label} has no VMs, and so no network.")
         self._check_vms(ranks)
         if len(self._captures) >= MAX_CAPTURES:
             raise UsageError(f"the network has {MAX_CAPTURES} captures, which is the limit.")
@@ -122,7 +122,7 @@ class NetFaults:
                 await uninterrupted(self._publish())
 
     def _check_vms(self, ranks: Iterable[int]) -> None:
-        slots = self._launcher.placement.slots
+        slots = self._cluster.placement.slots
         if others := sorted(rank for rank in ranks if not slots[rank].is_vm):
             raise UsageError(
                 f"{fold(others)}: a host rank is not on the VMs' network.", "Name only VMs."
@@ -135,7 +135,7 @@ class NetFaults:
         from ...jobs.fault_text import describe_fault
 
         for fault in faults:
-            await self._launcher.record(f"{event} {fault.number}: {describe_fault(fault)}")
+            await self._cluster.record(f"{event} {fault.number}: {describe_fault(fault)}")
 
     async def _publish_or_undo(self, undo: Callable[[], object]) -> None:
         if errors := await self._publish():
@@ -146,7 +146,7 @@ class NetFaults:
     async def _publish(self, silent: Iterable[str] = ()) -> dict[str, VclustError]:
         """Send a new version to the hosts, without waiting for `silent` ones. Return the errors."""
         self._version += 1
-        every, left_out = self._launcher.placement.hosts, set(silent)
+        every, left_out = self._cluster.placement.hosts, set(silent)
         self._confirmed = dict.fromkeys(every, 0) | self._confirmed
         hosts = [host for host in every if host not in left_out]
         self._sendings.add(sending := asyncio.gather(*map(self._send, hosts)))
@@ -159,11 +159,11 @@ class NetFaults:
         return errors
 
     async def _send(self, host: str) -> VclustError | None:
-        ranks, version = [*self._launcher.placement.ranks_on(host)], self._version
+        ranks, version = [*self._cluster.placement.ranks_on(host)], self._version
         captures = tuple(self._captures.values())
         call = net_calls.SetNetwork(ranks, version, self.faults, self._restarts, captures)
         try:
-            await self._launcher.links.ask(call, "", Reporter())
+            await self._cluster.links.ask(call, "", Reporter())
         except VclustError as error:
             return error
         self._confirmed[host] = max(self._confirmed[host], version)

@@ -29,7 +29,7 @@ from ..agents import name_some
 from ..checkpoints.writer import lost_commands
 
 if TYPE_CHECKING:
-    from ..launcher import Launcher
+    from ..cluster import Cluster
 
 MAX_SNAPSHOTS = 64
 
@@ -41,16 +41,16 @@ class _Snapshot(NamedTuple):
 
 
 class Snapshots:
-    def __init__(self, launcher: "Launcher") -> None:
-        self._launcher = launcher
-        self._ranks = list(range(launcher.job.vm_count))
+    def __init__(self, cluster: "Cluster") -> None:
+        self._cluster = cluster
+        self._ranks = list(range(cluster.job.vm_count))
         self._kept: dict[str, _Snapshot] = {}
         self._numbers = itertools.count(1)  # of snapshots and rewinds
 
     async def answer(self, call: SnapshotCalls, reporter: Reporter) -> object:
         if isinstance(call, ListSnapshots):
             return [it.info for it in self._kept.values()]
-        async with self._launcher.saving.turn:
+        async with self._cluster.saving.turn:
             match call:
                 case TakeSnapshot(name):
                     return await self._take(name, reporter)
@@ -62,12 +62,12 @@ class Snapshots:
 
     async def _take(self, name: str, reporter: Reporter) -> SnapshotInfo:
         self._check_new(name)
-        launcher, ranks, number = self._launcher, self._ranks, next(self._numbers)
-        ask = launcher.links.ask
+        cluster, ranks, number = self._cluster, self._ranks, next(self._numbers)
+        ask = cluster.links.ask
         async with self._without_work(cancels_tasks=False):
             try:
                 lost = await ask(messages.HoldForSnapshot(ranks), "pausing", reporter)
-                taken_at, faults = time.time(), launcher.net.faults
+                taken_at, faults = time.time(), cluster.net.faults
                 await ask(messages.CaptureSnapshot(ranks), "saving", reporter)
                 size = sum(await ask(messages.KeepSnapshot(ranks, number), "resuming", reporter))
             except BaseException:
@@ -76,55 +76,55 @@ class Snapshots:
                 raise
         info = SnapshotInfo(name=name, taken_at=taken_at, bytes=size)
         self._kept[name] = _Snapshot(number, info, faults)
-        launcher.note_snapshots(len(self._kept))
+        cluster.note_snapshots(len(self._kept))
         if text := lost_commands(lost, "rewind"):
             reporter.notice(text)
         self._name_mounts(reporter, "are the host's, and no rewind takes them back")
-        await launcher.record(f"snapshot {name} was taken, of {format_bytes(size)}")
+        await cluster.record(f"snapshot {name} was taken, of {format_bytes(size)}")
         return info
 
     async def _delete(self, name: str, reporter: Reporter) -> None:
         call = messages.DropSnapshot(self._ranks, self._find(name).number)
         del self._kept[name]
-        await self._launcher.record(f"snapshot {name} was deleted")
+        await self._cluster.record(f"snapshot {name} was deleted")
         try:
-            await self._launcher.links.ask(call, "deleting", reporter)
+            await self._cluster.links.ask(call, "deleting", reporter)
         finally:
-            self._launcher.note_snapshots(len(self._kept))
+            self._cluster.note_snapshots(len(self._kept))
 
     async def _rewind(self, name: str, cancels_tasks: bool, reporter: Reporter) -> None:
-        launcher, ranks, snapshot = self._launcher, self._ranks, self._find(name)
-        ask, doing = launcher.links.ask, f"rewinding to {name}"
+        cluster, ranks, snapshot = self._cluster, self._ranks, self._find(name)
+        ask, doing = cluster.links.ask, f"rewinding to {name}"
         async with self._without_work(cancels_tasks):
             try:
                 await ask(messages.ReserveForRewind(ranks, snapshot.number), doing, reporter)
                 await ask(messages.StopForRewind(ranks, name), doing, reporter)
-                await launcher.record(doing)
+                await cluster.record(doing)
                 await ask(messages.LoadSnapshot(ranks, next(self._numbers)), doing, reporter)
-                await launcher.net.put_back(snapshot.faults)
+                await cluster.net.put_back(snapshot.faults)
                 reports = await ask(messages.RunRewound(ranks), doing, reporter)
             except VclustError:
                 with ignored(VclustError):
                     await ask(messages.EndRewind(ranks), doing, reporter)
                 raise
-            await launcher.show_changes(reports)
+            await cluster.show_changes(reports)
         self._name_mounts(reporter, "are the host's, and have not gone back")
 
     @asynccontextmanager
     async def _without_work(self, cancels_tasks: bool) -> AsyncIterator[None]:
         """The job counts on its script's and its tasks' results, which a rewind would lose."""
-        launcher = self._launcher
-        if hosts := [it for it in self._ranks if not launcher.placement.slots[it].is_vm]:
+        cluster = self._cluster
+        if hosts := [it for it in self._ranks if not cluster.placement.slots[it].is_vm]:
             raise UsageError(
                 f"{fold(hosts)}: a host rank cannot be rewound.",
                 "A hostfs VM runs the host's programs too.",
             )
-        if launcher.plan.script_key:
+        if cluster.plan.script_key:
             raise UsageError(
                 "the job's script runs in vm0, and a rewind would lose it.",
                 "Give it with -E, or after --, to run it beside the cluster.",
             )
-        if not (tasks := launcher.tasks):
+        if not (tasks := cluster.tasks):
             yield
             return
         async with tasks.held():
@@ -138,7 +138,7 @@ class Snapshots:
             yield
 
     def _name_mounts(self, reporter: Reporter, verdict: str) -> None:
-        mounts = (it for spec in self._launcher.plan.all_specs for it in spec.mounts)
+        mounts = (it for spec in self._cluster.plan.all_specs for it in spec.mounts)
         if places := sorted({it.guest for it in mounts if not it.read_only}):
             reporter.notice(f"the files in {name_some(places)} {verdict}")
 
