@@ -6,14 +6,12 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import ExitStack
-from functools import cached_property
-from math import inf
 
 from msgspec.structs import replace
 
 from ...jobs.record import Job
 from ...model import lifecycle
-from ...model.errors import Cause, Unreachable, VclustError
+from ...model.errors import Unreachable, VclustError
 from ...model.lifecycle import Ending
 from ...model.request import Request
 from ...model.states import State
@@ -32,13 +30,10 @@ from .holding import Holding
 from .jobs import SlurmJobs
 from .request import warning
 from .request.salloc import Salloc
-from .states import ENDINGS, limit_of
+from .states import limit_of
+from .verdict import Verdict
 
 _LIMIT_MARGIN = 5  # beyond the grace period
-_KILL_SECONDS = 15  # from the line that a step is cancelled to those about its agents
-_IMPOSED = (State.CANCELLED, State.TIMEOUT)
-# What srun says of an agent, or of its set-up, that Slurm has signalled.
-_MUTE = (Cause.NODE_AGENT_TERMINATED, Cause.NODE_AGENT)
 
 
 class SlurmAllocation(ScheduledAllocation):
@@ -66,11 +61,6 @@ class SlurmAllocation(ScheduledAllocation):
         self._fit = fit(manager, request, env, job)
         self._holding, self._shares, placement, *_ = self._fit
         self._asked_at = time.monotonic()
-        self._verdict: Ending | None = None  # the first end that srun or salloc has announced
-        self._explanation: Ending | None = None  # a later line about the same
-        self._signalled_at = -inf  # when Slurm last said that it had cancelled the step
-        self._is_terminated = False  # a TERM has come, and is not known to be a warning
-        self._was_asked_to_end = False  # by vclust's own cancel
         self._addresses: Future[dict[str, str]] = Future()
         self._look_again = threading.Event()
         # Slurm counts in whole minutes, and an admin may raise its limit.
@@ -84,6 +74,7 @@ class SlurmAllocation(ScheduledAllocation):
         slurms_limit = limit_of(self._holding.time_limit, request)
         job = replace(job, time_limit=self.time_limit or slurms_limit)
         job = job.noting(number=env["SLURM_JOB_ID"], submit_time=self._holding.submitted_at)
+        self._verdict = Verdict(manager, job, placement.hosts, saves=bool(restart))
         super().__init__(manager.settings, request, job, placement)
 
     def begin(self, observer: Observer) -> None:
@@ -156,20 +147,7 @@ class SlurmAllocation(ScheduledAllocation):
         return self._fit.for_scripts(env)
 
     def on_output(self, line: str) -> None:
-        if not (verdict := step.diagnose(line, self.placement.hosts)):
-            return
-        if verdict.cause is Cause.CANCELLED:  # Slurm says so of any TERM, also of a warning
-            self._signalled_at = time.monotonic()
-            threading.Thread(target=self._is_live, args=(self._observer,), daemon=True).start()
-        elif not self._verdict:
-            is_killed = time.monotonic() - self._signalled_at < _KILL_SECONDS
-            self._verdict = lifecycle.CANCELLED if is_killed and verdict.cause in _MUTE else verdict
-            if self._restart and (occasion := step.EVICTIONS.get(verdict)):
-                self._observer.on_eviction(occasion)
-            else:
-                self._observer.on_end(self._verdict)
-        elif step.explains(verdict, self._verdict):
-            self._explanation = verdict
+        self._verdict.hear(line, self._observer)
 
     def on_signal(self, number: int, observer: Observer) -> None:
         """Do for the script, or for its steps, what Slurm would if the script were the job's."""
@@ -186,28 +164,20 @@ class SlurmAllocation(ScheduledAllocation):
                 if others := [it for it, name in steps if name != step_name(self.job)]:
                     self._slurm.cancel(f"--signal={notes.warning}", *others)
         else:
-            is_warning = number != signal.SIGTERM or self._is_live(observer)
+            is_warning = number != signal.SIGTERM or self._verdict.outlives_term(observer)
             if is_warning or not self._restart:
                 observer.on_signal(number)
 
     def outlives_term(self) -> bool:
-        return self._is_live(self._observer)
+        return self._verdict.outlives_term(self._observer)
 
     def is_evicted(self, observer: Observer) -> bool:
-        if not self._restart:
-            return False
-        try:
-            occasion = self._eviction(self._slurm.holding(self._env["SLURM_JOB_ID"]))
-        except Unreachable:  # to save does no harm, and Slurm is asked again before a requeue
-            occasion = self._eviction(None) or ("on Slurm's TERM" if self._is_terminated else "")
-        if occasion:
-            observer.on_eviction(occasion)
-        return bool(occasion)
+        return self._verdict.is_evicted(observer)
 
     def is_preparing_hosts(self, waited: float) -> bool:
         # The controller does not know of a prolog that runs with a host's first step.
         with ignored(Unreachable):
-            holding = self._slurm.holding(self._env["SLURM_JOB_ID"])
+            holding = self._ask()
             if holding and holding.is_live and holding.is_preparing:
                 return True
         return waited < self._configuration.prolog_seconds
@@ -215,44 +185,24 @@ class SlurmAllocation(ScheduledAllocation):
     def wake(self) -> None:
         # srun does not pass SIGCONT on. scancel would retry for minutes on a suspended job.
         with ignored(VclustError):
-            holding = self._slurm.holding(self._env["SLURM_JOB_ID"])
+            holding = self._ask()
             is_running = holding and holding.state == "RUNNING"
             if is_running and (ours := self._slurm.step_of(self.job)):
                 self._slurm.cancel("--signal=CONT", ours)
 
     def abandon(self, child: spawn.Child) -> None:
-        # What srun says now is our doing.
-        self._verdict = self._verdict or lifecycle.failed("", Cause.OTHER)
+        self._verdict.stop_hearing()
         child.terminate()
 
     def revise(self, job: Job, ending: Ending) -> Job:
-        if self._explanation and ending is self._verdict:
-            job = replace(job, reason=self._explanation.reason, cause=self._explanation.cause)
-        # Slurm signals a job's processes before its reason arrives.
-        told, has_failed = self._verdict, job.state is State.FAILED
-        # A script that exits on Slurm's TERM has not finished, whatever its status.
-        is_unexplained = self._is_terminated or ending == lifecycle.signalled(signal.SIGTERM)
-        if is_unexplained or (has_failed and ending.cause is not Cause.FINISHED):
-            shown = self._slurms_ending
-            is_exact = told and told.state in _IMPOSED  # more so than "cancelled"
-            if shown and not (shown.cause is Cause.CANCELLED and is_exact):
-                told = shown
-            if told and told.cause is Cause.HOST:
-                return job.as_failed(told.reason, told.cause)
-        self._was_asked_to_end = ending.cause is Cause.CANCELLED and not told
-        if not told or told.state not in _IMPOSED:
-            return job
-        status = 143 if job.exit_status in (0, 125) else job.exit_status
-        return replace(
-            job, state=told.state, reason=told.reason, cause=told.cause, exit_status=status
-        )
+        return self._verdict.revise(job, ending)
 
     def release(self, job: Job) -> None:
         with ExitStack() as steps:  # in reverse order, and each even if the one before fails
             if self._salloc:
                 steps.callback(self._salloc.release, job.exit_status)
             # A job that Slurm is ending may be on its way back to the queue: scancel would stop it.
-            is_asked = self._was_asked_to_end and not self._verdict and job.state is State.CANCELLED
+            is_asked = self._verdict.is_own_cancel and job.state is State.CANCELLED
             # Without its slurmstepd, nobody would tell Slurm that the script has ended.
             is_orphan = self._script_env and os.getppid() != self._stepd
             if (is_asked or is_orphan) and not job.scheduler.is_borrowed:
@@ -266,15 +216,12 @@ class SlurmAllocation(ScheduledAllocation):
         try:
             self.release(restarts.as_waiting(job))
         finally:
-            cause = self._slurms_ending and self._slurms_ending.cause
-            is_ended = self._verdict in step.EVICTIONS or cause is Cause.HOST
-            restarts.start_again(self._manager, job, self._restart, is_ended)
+            restarts.start_again(self._manager, job, self._restart, self._verdict.has_taken_hosts)
 
     @property
     def notice_seconds(self) -> float:
         """A batch script that Slurm ends keeps the time until KILL, less what a release takes."""
-        is_imposed = self._verdict and self._verdict.state in _IMPOSED
-        if not self._script_env or self._restart or not (self._is_terminated or is_imposed):
+        if not self._script_env or self._restart or not self._verdict.is_imposed:
             return 0
         return self._configuration.kill_wait - self._settings.grace_period - _LIMIT_MARGIN
 
@@ -286,48 +233,11 @@ class SlurmAllocation(ScheduledAllocation):
 
         return resource_set is not None and bool(load_networks(resource_set))
 
-    def _is_live(self, observer: Observer) -> bool:
-        """After a TERM, ask whether Slurm is ending the job. If so, or in doubt, end it."""
-        self._is_terminated = True  # also meanwhile, since its step may end before the answer
-        if self.is_evicted(observer):
-            return False
-        with ignored(Unreachable):
-            if (holding := self._slurm.holding(self._env["SLURM_JOB_ID"])) and holding.is_live:
-                self._is_terminated = False
-                return True
-        observer.on_end(lifecycle.signalled(signal.SIGTERM))
-        return False
-
-    def _eviction(self, holding: Holding | None) -> str:
-        """Why Slurm is taking the job's hosts, unless that is for a scancel."""
-        if holding and holding.restarts > self.job.scheduler.restarts:
-            return step.ON_REQUEUE
-        if holding and holding.is_preempted and holding.is_live:  # in its grace time
-            restarts.note_grace(self._manager, self.job)
-            return step.ON_PREEMPTION
-        return step.EVICTIONS.get(self._verdict, "") if self._verdict else ""
+    def _ask(self) -> Holding | None:
+        return self._slurm.holding(self.job.scheduler.number)
 
     def _host_addresses(self) -> dict[str, str]:
         return self._addresses.result()
-
-    @cached_property
-    def _slurms_ending(self) -> Ending | None:
-        """The job's end as slurmctld shows it. If that is away, a TERM has ended the job."""
-        with ignored(Unreachable):
-            if down := self._slurm.down_among(self.placement.hosts):
-                return lifecycle.failed(f"its host {down[0]} failed.", Cause.HOST)
-            holding = self._slurm.holding(self._env["SLURM_JOB_ID"])
-            if holding and holding.state in ENDINGS:
-                return ENDINGS[holding.state]
-            # A job's end reaches each host separately, and only the first reports its cause.
-            is_untold = not self._verdict or (
-                self._verdict.cause in _MUTE and not self._explanation
-            )
-            if holding and holding.state == "COMPLETING" and is_untold:  # it hides which
-                is_late = holding.seconds_left is not None and holding.seconds_left <= 0
-                return lifecycle.TIMED_OUT if is_late else lifecycle.CANCELLED
-            return None
-        return lifecycle.CANCELLED if self._is_terminated and not self._verdict else None
 
     def _await_hosts(self) -> None:
         """Start no step while hosts boot, since srun would try again only minutes later."""
@@ -338,7 +248,7 @@ class SlurmAllocation(ScheduledAllocation):
             with ignored(OSError):  # until there is a step, this shows readers that the job lives
                 os.utime(self.directory.path)
             with ignored(VclustError):
-                if not (latest := self._slurm.holding(self._env["SLURM_JOB_ID"])):
+                if not (latest := self._ask()):
                     break
                 self._holding, self._asked_at = latest, time.monotonic()
         self._observer.on_turn(False)
@@ -357,7 +267,7 @@ class SlurmAllocation(ScheduledAllocation):
         holding, asked_at = self._holding, self._asked_at
         while True:
             left = None
-            if self._restart and (occasion := self._eviction(holding)):
+            if self._restart and (occasion := self._verdict.eviction(holding)):
                 self._observer.on_eviction(occasion)
             if holding.time_limit and holding.seconds_left is not None:
                 left = holding.seconds_left - min(margin, holding.time_limit / 4)
@@ -371,5 +281,5 @@ class SlurmAllocation(ScheduledAllocation):
             if self._publisher.stopped.is_set():
                 return
             with ignored(Unreachable):
-                if latest := self._slurm.holding(self._env["SLURM_JOB_ID"]):
+                if latest := self._ask():
                     holding, asked_at = latest, time.monotonic()

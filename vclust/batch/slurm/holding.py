@@ -36,6 +36,11 @@ class Holding(NamedTuple):
         return self.state in _LIVE
 
     @property
+    def is_late(self) -> bool:
+        """Whether the job has reached its time limit."""
+        return self.seconds_left is not None and self.seconds_left <= 0
+
+    @property
     def is_oversubscribed(self) -> bool:
         """Whether Slurm may give its CPUs to other jobs too."""
         return _field(self.text, "OverSubscribe") == "YES"

@@ -101,9 +101,8 @@ def _try(manager: SlurmJobs, job: Job, restart: Restart, is_ended: bool) -> Job 
             note_grace(manager, job)
         if holding.restarts > job.scheduler.restarts:
             return None
-        is_late = holding.seconds_left is not None and holding.seconds_left <= 0
         is_imposed = holding.state != "CANCELLED" and (
-            is_ended or is_late or holding.state in _IMPOSED
+            is_ended or holding.is_late or holding.state in _IMPOSED
         )
         if not holding.is_live and not is_imposed:
             return job.as_cancelled()
