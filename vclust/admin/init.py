@@ -100,7 +100,7 @@ def _writing(path: Path, text: str, mode: int) -> Step:
     return Step(f"write {path}", partial(_install, path, text, mode), "" if mode == 0o600 else text)
 
 
-def _configuration(options: Options) -> tuple[BatchFile, plugin.Slurm | None]:
+def _configuration(options: Options) -> tuple[BatchFile, plugin.Installation | None]:
     old = _parsed(read_text(BATCH_FILE))
     kind = options.type or old.type or "local"
     settings = old.settings | options.settings
@@ -160,7 +160,7 @@ def _check_releases(
             batch.settings["etcd-patched"] = patched
 
 
-def _plugin(trust: Trust, site: BatchSettings, slurm: plugin.Slurm) -> Iterator[Step]:
+def _plugin(trust: Trust, site: BatchSettings, slurm: plugin.Installation) -> Iterator[Step]:
     for path in (NETWORKS_FILE, RESOURCES_FILE):
         trust.check(path)
     if not NETWORKS_FILE.exists() and not RESOURCES_FILE.exists():

@@ -14,7 +14,7 @@ _OTHER_SET = "Choose a set without devices, with --resource-set."
 
 
 def pools_for(request: Request) -> dict[str, Pool]:
-    """By their kind. Only for a site whose helper can lend them."""
+    """The request's pools of devices, by kind. Only for a site whose helper can lend them."""
     if not any(it.is_vm for it in request.catalogue):
         return {}
     name, cache = request.resource_set or "", xdg("XDG_CACHE_HOME", ".cache") / "site-devices.json"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ..jobs.record import Job
 from ..model.errors import VclustError
 from ..model.placement import Placement
-from ..system.debug_log import ignored
+from ..system.debug_log import debug, ignored
 
 if TYPE_CHECKING:
     from ..keystore.job_status import JobStatus
@@ -89,7 +89,8 @@ class StatusPublisher:
                 if not is_known and not self.stopped.is_set():
                     lease = 0
                     on_unregistered(status)
-            except (VclustError, OSError):
+            except (VclustError, OSError) as error:
+                debug("the job's status is not published: %s", error)
                 lease = 0  # the next beat writes everything again
             with self._tried:
                 self._last_tried = latest

@@ -36,7 +36,7 @@ _UNUSED = "unused"  # among a generation's files, until its guests have run any 
 
 
 class Manifest(Struct):
-    """On disk it also has its format, and a checksum of these fields."""
+    """A checkpoint's manifest. On disk it also has its format, and a checksum of these fields."""
 
     directory: str
     files: dict[str, int]  # their sizes
@@ -46,7 +46,7 @@ class Manifest(Struct):
 
 
 class Checkpoint(NamedTuple):
-    """One that has been read. Its VMs have whole paths, and its work has names within `files`."""
+    """A checkpoint as read. Its VMs have whole paths, and its work has names within `files`."""
 
     files: Path
     request: Request

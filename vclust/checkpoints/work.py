@@ -129,7 +129,7 @@ class BatchWork(Struct, frozen=True):
 
 
 class Work(Struct, frozen=True):
-    """A checkpoint of release 0.1.0 has none of this."""
+    """All that a cluster was doing. A checkpoint of release 0.1.0 has none of this."""
 
     saved_at: float = 0
     job_dir: str = ""

@@ -3,7 +3,7 @@
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 
 from ..model.errors import Busy, Cause, Unreachable
@@ -63,7 +63,7 @@ def tries() -> Iterator[AbstractContextManager[None]]:
     """A context for each try of a call. All but the last suppress Busy."""
     deadline = time.monotonic() + _BUSY_SECONDS
     while time.monotonic() < deadline:
-        yield suppress(Busy)
+        yield ignored(Busy)
         from random import uniform
 
         time.sleep(uniform(0, 2 * _BUSY_PAUSE_SECONDS))

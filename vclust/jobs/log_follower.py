@@ -80,7 +80,7 @@ class LogFollower:
 class ServiceLogs:
     """The logs of all services in those ranks, also of ones that start later."""
 
-    def __init__(self, directory: Path, roster: Roster, ranks: set[int] | None = None) -> None:
+    def __init__(self, directory: Path, roster: Roster, ranks: set[int] | None) -> None:
         self._directory = directory / "logs/services"
         self._ranks = ranks
         self._followers: dict[Path, LogFollower] = {}

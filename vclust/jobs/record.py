@@ -86,6 +86,11 @@ class Job(Struct, frozen=True):
         return f"{self.id} ({self.name})" if self.name else self.id
 
     @property
+    def short_definition(self) -> str:
+        """Its definition as the setup helper takes it."""
+        return "".join(self.definition.split())[:1000]
+
+    @property
     def end_message(self) -> str:
         return f"job {self.label} has ended: {self.reason or f'status {self.exit_status}'}"
 

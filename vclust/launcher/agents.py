@@ -34,7 +34,10 @@ _DRIVE_SILENCE_SECONDS = 150  # agents speak every second, unless they wait for 
 
 
 class Agents:
-    """`on_event` also hears `Failed` when they exit. `on_introduced` gets their endpoints."""
+    """A job's node agents.
+
+    `on_event` also hears `Failed` when they exit. `on_introduced` gets their endpoints.
+    """
 
     links: Links  # once they are introduced
 
@@ -56,7 +59,7 @@ class Agents:
         self._greetings: dict[str, events.Listening] = {}
         self._unlinked = set(self._hosts)
         self._unloaded = set(range(len(plan.saved))) - set(plan.ranks_off)
-        self._term_count = 0  # of agents that wait to hear what their TERM has meant
+        self._is_answering_term = False  # agents wait to hear what their TERM has meant
         self._unwatched: list[str] | None = None  # until they are introduced
         self._withheld: deque[events.Event] = deque()
         with_drives = plan.ranks_with_drives(allocation.placement)
@@ -127,7 +130,9 @@ class Agents:
         return faults[0] + more if faults else ""
 
     async def stop(self) -> None:
-        """A late agent may be stopped, or its slurmstepd. Neither remedy moves the deadline.
+        """End the agents.
+
+        A late agent may be stopped, or its slurmstepd. Neither remedy moves the deadline.
 
         Agents that lack their order hear nothing and have nothing to clear, so they get less time.
         """
@@ -137,7 +142,7 @@ class Agents:
         left = self._margin if is_early else 2 * self._plan.grace + self._margin - late
         if not await within(late, self._exited):
             in_background(asyncio.to_thread(self._allocation.wake))
-            for host in self._hosts if self._unwatched is not None else ():
+            for host in self._hosts if self.are_introduced else ():
                 in_background(self.links.dismiss(host))
         if is_early:
             await within(_GREETING_SECONDS - late, self._exited)
@@ -211,8 +216,8 @@ class Agents:
                 self._drives_closed.set()
                 self._on_event(event)
             case events.Terminated():
-                self._term_count += 1
-                if self._term_count == 1:
+                if not self._is_answering_term:
+                    self._is_answering_term = True
                     in_background(self._answer_term())
             case events.Signalled(host) if host != self._hosts[0]:
                 pass  # each host gets it
@@ -226,7 +231,7 @@ class Agents:
     async def _answer_term(self) -> None:
         if await asyncio.to_thread(self._allocation.outlives_term) and not self._unlinked:
             self._order(GoOn())
-        self._term_count = 0
+        self._is_answering_term = False
 
     def _write_roster(self, site_networks: int) -> None:
         directory, placement = self._allocation.directory, self._allocation.placement

@@ -53,7 +53,7 @@ class HostCommands:
         attached: bool,
         on_exit: Callable[[HostCommand, int], None],
         reporter: Reporter,
-        end_script: Callable[[], None] | None = None,
+        end_script: Callable[[], None] | None,
     ) -> None:
         """With `end_script`, no TERM reaches a relay, and that sends the script its own."""
         self._end_script = end_script

@@ -26,7 +26,10 @@ _ANSWER_SECONDS = 5
 
 
 class Barriers:
-    """One that has let its callers pass is empty again. A caller that gives up no longer counts."""
+    """A cluster's barriers, by name.
+
+    One that has let its callers pass is empty again. A caller that gives up no longer counts.
+    """
 
     def __init__(self) -> None:
         self._waiting: dict[str, tuple[int, set[asyncio.Event]]] = {}

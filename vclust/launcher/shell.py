@@ -2,10 +2,10 @@
 
 import os
 import pwd
-from contextlib import suppress
 from pathlib import Path
 
 from ..jobs.record import Job
+from ..system.debug_log import ignored
 
 # Start-up files set the prompt, so the label is added after those have run.
 _BASH = """\
@@ -42,7 +42,7 @@ end
 def interactive_shell(job: Job, scratch: Path, env: dict[str, str]) -> list[str]:
     """Return the arguments of the user's shell, and add what it needs to `env`."""
     shell = env.get("SHELL")
-    with suppress(KeyError):
+    with ignored(KeyError):
         shell = shell or pwd.getpwuid(os.getuid()).pw_shell
     shell = shell or "/bin/sh"
     label = env["VCLUST_PROMPT"] = f"(vclust {job.id}{f' {job.name}' if job.name else ''}) "

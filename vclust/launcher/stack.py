@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 
 from ..jobs.directory import JobDirectory
 from ..model import lifecycle
@@ -69,9 +68,9 @@ class Conductor:
         )
         self._life.awaits_services = not startup.is_ready
         if failure := startup.failure:
-            cause = self._latest[failure.rank]
-            reason = self._account(cause, failure.consequence)
-            self._life.end(Ending(Cause.SERVICE, State.FAILED, reason, cause.status or 1))
+            last = self._latest[failure.rank]
+            reason = self._account(last, failure.consequence)
+            self._life.end(Ending(Cause.SERVICE, State.FAILED, reason, last.status or 1))
             return []
         if not change.is_earlier:
             self._report(change, earlier)
@@ -97,7 +96,7 @@ class Conductor:
         services = [self._startup.services[it] for it in ranks]
         call = StopServices(ranks, [*{it.name for it in services}], [], 0, None)
         stopping = asyncio.create_task(links.ask(call, "", Reporter()))
-        with suppress(TimeoutError), ignored(VclustError):  # its node agent then sees to it
+        with ignored(TimeoutError, VclustError):  # its node agent then sees to it
             async with asyncio.timeout(max(it.stop_grace for it in services) + _STOP_MARGIN):
                 while not (await asyncio.wait([stopping], timeout=_NOTE_SECONDS))[0]:
                     await on_wait()
@@ -110,7 +109,8 @@ class Conductor:
             phase is Phase.RESTARTING and change.status and rank not in self._has_restarted
         )
         if phase in (Phase.FAILED, Phase.UNHEALTHY) or is_first_crash:
-            self._has_restarted |= {rank} if is_first_crash else set()
+            if is_first_crash:
+                self._has_restarted.add(rank)
             self._log.notice(self._account(change), is_vital=True)
         elif phase is Phase.UP and earlier and earlier.phase is Phase.UNHEALTHY:
             self._log.notice(f"service {self._labels[rank]} is healthy again", is_vital=True)

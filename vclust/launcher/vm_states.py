@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 
 from ..batch.allocation import Allocation
 from ..model import lifecycle
@@ -12,6 +11,7 @@ from ..model.lifecycle import Ending, Lifecycle
 from ..model.states import VmState
 from ..protocol.events import VmChanged, VmCrashed
 from ..protocol.vm_calls import Reported
+from ..system.loop import until
 from .job_log import JobLog
 
 _LATE_SECONDS = 30  # for events, which a scheduler carries
@@ -56,20 +56,18 @@ class VmStates:
 
     async def catch_up(self, reports: Sequence[Reported]) -> None:
         """Wait for the changes that a call's answer has overtaken."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_LATE_SECONDS):
-                for report in reports:
-                    while self._counts.get(report.rank, 0) < report.count and not self._life.ending:
-                        self._heard.clear()
-                        await self._heard.wait()
+        awaited = [*reports]
+
+        def have_come() -> bool:
+            while awaited and self._counts.get(awaited[-1].rank, 0) >= awaited[-1].count:
+                awaited.pop()
+            return not awaited or bool(self._life.ending)
+
+        await until(have_come, self._heard, _LATE_SECONDS)
 
     async def explain_script(self) -> Ending | None:
         """Why the -b script may have been lost. Its loss can be known before the cause is."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_CAUSE_SECONDS):
-                while not self._script_loss and not self._life.ending:
-                    self._heard.clear()
-                    await self._heard.wait()
+        await until(lambda: self._script_loss or self._life.ending, self._heard, _CAUSE_SECONDS)
         return self._script_loss
 
     def _placed(self, rank: int, reason: str) -> str:

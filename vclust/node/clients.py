@@ -3,7 +3,6 @@
 import asyncio
 import socket
 from collections.abc import Mapping
-from contextlib import suppress
 
 from ..guest import wire
 from ..guest.command import SKIPPED, Result
@@ -15,6 +14,7 @@ from ..protocol import envelope
 from ..protocol.listening import accept_all, open_files_limit, too_many_clients
 from ..protocol.streams import RunCommand
 from ..system import codec
+from ..system.debug_log import ignored
 from .commands.channel import Channel
 from .rank import Rank
 
@@ -77,7 +77,10 @@ class _Client:
 
 
 class ClientServer:
-    """It takes only as many clients as leave descriptors for the host's ranks and tasks."""
+    """A node agent's server for commands.
+
+    It takes only as many clients as leave descriptors for the host's ranks and tasks.
+    """
 
     def __init__(self, ranks: Mapping[int, Rank], slots: list[Slot], host_count: int) -> None:
         self.ranks = ranks
@@ -123,7 +126,7 @@ class ClientServer:
 
     async def close(self, seconds: float) -> None:
         """Give clients that long to read what is left for them."""
-        with suppress(TimeoutError):
+        with ignored(TimeoutError):
             async with asyncio.timeout(seconds):
                 for client in list(self._clients):
                     if client.link.outbox.pending:

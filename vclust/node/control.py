@@ -29,7 +29,10 @@ Notes = messages.AdoptTasks | messages.StartTask | messages.StopTasks | messages
 
 
 class ControlServer:
-    """Most jobs make no call and run no task, so the code for those is imported late."""
+    """A node agent's server for its launcher.
+
+    Most jobs make no call and run no task, so the code for those is imported late.
+    """
 
     def __init__(
         self,

@@ -13,8 +13,8 @@ from ..system.debug_log import ignored
 from ..system.handles import Handle
 from ..system.processes import CLUSTER_MARK, descendants, terminate
 from .commands.session import Session
+from .cpus_and_gpus import gpus_of
 from .rank import Node, Rank
-from .shares import gpus_of
 
 
 class HostRank(Rank):

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from ..checkpoints import margin, store
 from ..images.blobs import Progress
+from ..jobs.shared_storage import CHOOSE_ANOTHER, check_shared
 from ..model.definition import vm_name
 from ..model.errors import Cause, UsageError, VclustError
 from ..protocol import calls, vm_calls
@@ -15,7 +16,7 @@ from ..protocol.inspection_calls import InspectionCalls
 from ..protocol.net_calls import HostNetCalls
 from ..protocol.peer import SendUpdate
 from ..protocol.usage_calls import MeasureUsage
-from ..system.files import await_shared, remove_tree
+from ..system.files import remove_tree
 from ..system.loop import uninterrupted
 from . import messages, network, usage
 from .commands import services
@@ -118,7 +119,7 @@ class Operations:
     async def _measure(self, call: messages.MeasureVms) -> float:
         size = sum(bytes_to_write(self._vm(rank)) for rank in call.ranks)
         if not self._speed:  # on all hosts at once, as they would write
-            directory = await self._shared(call.directory, "Choose a place that is.")
+            directory = await self._shared(call.directory)
             self._speed = await asyncio.to_thread(margin.speed_of, directory)
         return size / self._speed
 
@@ -130,7 +131,7 @@ class Operations:
 
         match step:
             case messages.CheckVms():
-                self._unsealed = await self._shared(step.directory, "Choose a place that is.")
+                self._unsealed = await self._shared(step.directory)
                 self._progress = Progress()
                 facts = self._progress, self._unsealed, step.goes_on
                 savers = [saver_for(self._node, r, self._vm(r), *facts) for r in step.ranks]
@@ -179,9 +180,7 @@ class Operations:
             raise UsageError(f"{vm_name(rank)} is a host rank, not a VM.")
         return vm
 
-    async def _shared(self, directory: str, hint: str) -> Path:
-        path = Path(directory)
-        if await asyncio.to_thread(await_shared, path):
-            return path
+    async def _shared(self, directory: str, hint: str = CHOOSE_ANOTHER) -> Path:
         host = self._node.placement.host(min(self._ranks))
-        raise UsageError(f"{path.parent} is not on storage that {host} shares.", hint)
+        await asyncio.to_thread(check_shared, path := Path(directory), host, hint)
+        return path

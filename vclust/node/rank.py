@@ -3,7 +3,6 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +23,7 @@ from ..protocol.events import Event, VmChanged
 from ..protocol.streams import COPY_MARK
 from ..system.children import Children
 from ..system.machine.resources import allowed_cpus
+from ..system.debug_log import ignored
 from .commands.channel import Channel
 from .commands.session import FROZEN, Session
 from .plan import Plan
@@ -37,13 +37,13 @@ if TYPE_CHECKING:
     from .stack.turns import Turns
     from .vm.saving.boot_files import BootFiles
 
-_BUILT_IN = "vclust:"  # begins the names of the guest agent's own commands
+BUILT_IN = "vclust:"  # begins the names of the guest agent's own commands
 _ORDER_SECONDS = 1  # a client can be quicker than the queue's order to start its task
 
 
 def is_vclusts(command: Command) -> bool:
     """Whether it is one of the agent's own commands, or a part of `cp`."""
-    return command.argv[0].startswith(_BUILT_IN) or COPY_MARK in command.env
+    return command.argv[0].startswith(BUILT_IN) or COPY_MARK in command.env
 
 
 @dataclass(frozen=True)
@@ -200,11 +200,14 @@ class Rank(ABC):
 
     async def _wind_down(self) -> None:
         if self._session:
-            with suppress(TimeoutError):
+            with ignored(TimeoutError):
                 await asyncio.wait_for(self._session.shut_down(), self._node.plan.grace + 2)
 
     def begin_life(self, work: Callable[[], Awaitable[None]]) -> "asyncio.Task[None]":
-        """`work` returns if the rank powers off, and raises if it fails."""
+        """Run the rank until it is off.
+
+        `work` returns if the rank powers off, and raises if it fails.
+        """
         self._life = asyncio.create_task(self._live(work))
         return self._life
 

@@ -28,8 +28,8 @@ from ..system.machine import resources, topology
 from ..system.records import read_record
 from .clients import ClientServer
 from .control import ControlServer
+from .cpus_and_gpus import deal
 from .messages import Order
-from .shares import deal
 
 if TYPE_CHECKING:
     from ..network.forwarder import Forwarder

@@ -49,7 +49,7 @@ async def measure(
 
 
 def _guest_of(rank: Rank) -> Guest | None:
-    """None if it is off, or no VM."""
+    """A rank's guest. None if it is off, or no VM."""
     guest = rank.starter.guest if isinstance(rank, VmRank) else None
     return guest if guest and not guest.is_closed else None
 

@@ -25,6 +25,15 @@ async def within(seconds: float | None, event: asyncio.Event) -> bool:
     return event.is_set()
 
 
+async def until(is_done: Callable[[], object], changed: asyncio.Event, seconds: float) -> None:
+    """Wait until `is_done`, but no longer than that. It is asked again at each `changed.set()`."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while not is_done():
+                changed.clear()
+                await changed.wait()
+
+
 async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
     """Do `work` to its end, however often this is cancelled. The cancellation is raised then."""
     task, cancellation = asyncio.create_task(work), None

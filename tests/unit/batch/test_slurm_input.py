@@ -38,7 +38,7 @@ from vclust.model.request import Mount, Request
 from vclust.model.scheduler_options import Option, parse_directives, parse_options
 from vclust.model.states import State
 from vclust.model.units import parse_ports
-from vclust.node.shares import deal
+from vclust.node.cpus_and_gpus import deal
 from vclust.protocol.envelope import Notice
 from vclust.protocol.events import EventReader, encode
 from vclust.system import codec

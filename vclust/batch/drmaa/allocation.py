@@ -6,7 +6,6 @@ import shlex
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -20,6 +19,7 @@ from ...model.request import Request
 from ...protocol import envelope, tls
 from ...protocol.hosts import Hosts, ScheduledHosts
 from ...system import spawn
+from ...system.debug_log import ignored
 from ...system.directories import host_name
 from ...system.processes import unmarked_environment
 from ...system.records import read_record
@@ -103,7 +103,7 @@ class DrmaaAllocation(ScheduledAllocation):
         child = spawn.start_piped(argv, unmarked_environment(), [port])
         self._issue_certificate()
         assert child.stdin
-        with suppress(BrokenPipeError):
+        with ignored(BrokenPipeError):  # its exit says why
             child.stdin.write(envelope.line(setup))
             child.stdin.flush()
         slots = {host: self._hosts[host].slots for host in hosts}

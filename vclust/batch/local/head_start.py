@@ -11,7 +11,7 @@ from ..manager import HeadStart
 
 
 def start_node_agent(settings: Settings, cluster: str, has_vms: bool) -> spawn.Child:
-    """It does nothing until its order, and exits when its stdin ends."""
+    """Start a node agent. It does nothing until its order, and exits when its stdin ends."""
     env = unmarked_environment() | settings.absolute_paths() | {CLUSTER_MARK: cluster}
     return spawn.start_piped([*spawn.module("vclust.node"), *(["vms"] if has_vms else [])], env)
 

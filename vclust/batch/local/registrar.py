@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from ...config.settings import Settings
-from ...jobs.record import Job
+from ...jobs.record import LAUNCHERS, Job
 from ...keystore.job_values import identity_of, status_of
 from ...keystore.values import Result
 from ...model import cores
@@ -77,7 +77,7 @@ class Registrar(ABC):
         """Whether its directory is gone. At a site, a live job may have another local directory."""
         return (
             (job.host, job.user) == (host_name(), user_name())
-            and not (self._settings.local("clusters") / job.cluster).exists()
+            and not (self._settings.local(LAUNCHERS) / job.cluster).exists()
             and (job.state is State.STALE or not self._access.is_site)
         )
 
@@ -97,7 +97,7 @@ class HelperRegistrar(Registrar):
         request = Create(
             cluster=job.cluster,
             name=job.name,
-            definition="".join(job.definition.split())[:1000],
+            definition=job.short_definition,
             time_limit=job.time_limit,
             vm_count=demand.vm_count,
             cpus=demand.each,

@@ -4,7 +4,6 @@ import heapq
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from itertools import accumulate, islice, repeat
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from ...model.placement import Placement, Slot
 from ...model.request import MAX_CPUS, Request
 from ...model.scheduler_options import parse_options, value_of
 from ...model.units import format_size
+from ...system.debug_log import ignored
 from . import packing
 from .packing import UNLIMITED, Packing, Size
 
@@ -86,7 +86,7 @@ def hosts_in(
     for limits in dict.fromkeys((wished, tuple(rooms))):
         if found := packing.pack(sizes, limits):
             return found
-    with suppress(UsageError):  # it may have room for the largest rank in each one's place
+    with ignored(UsageError):  # it may have room for the largest rank in each one's place
         return in_blocks(_counts_in(request, shares, tasks, gpus_each))
     if found := packing.pack(sizes, shrinking):
         return found
@@ -104,7 +104,7 @@ def in_blocks(counts: Sequence[int]) -> Packing:
 
 
 def _counts_in(
-    request: Request, shares: Sequence[Share], tasks: Sequence[int], gpus_each: int = 0
+    request: Request, shares: Sequence[Share], tasks: Sequence[int], gpus_each: int
 ) -> list[int]:
     """Count the ranks for each host: by the job's tasks if they fit, else by CPUs and memory."""
     count, each = len(request.templates()), request.most_cpus

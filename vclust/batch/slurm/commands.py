@@ -148,7 +148,10 @@ class Slurm:
             raise Denied(f"scontrol requeue failed{said(errors or output)}")
 
     def holding(self, job_id: str, by_host: bool = False) -> Holding | None:
-        """`by_host` must not be asked where nodes are private: scontrol then fails, or crashes."""
+        """What a job holds.
+
+        `by_host` must not be asked where nodes are private: scontrol then fails, or crashes.
+        """
         text = self.ask("scontrol --details show job" if by_host else "scontrol show job", job_id)
         # The id of an array's last task is also that of the whole.
         records = re.split(r"^(?=JobId=)", text, flags=re.M)

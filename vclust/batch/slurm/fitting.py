@@ -1,7 +1,6 @@
 """Places a request's ranks in what a Slurm job holds."""
 
 from collections import Counter
-from contextlib import suppress
 from typing import NamedTuple
 
 from ...jobs.record import Job
@@ -9,6 +8,7 @@ from ...model.errors import UsageError
 from ...model.placement import Placement
 from ...model.request import Request
 from ...model.scheduler_options import number_of, parse_options
+from ...system.debug_log import ignored
 from ..pci_devices import pools_for
 from ..scheduled.packing import UNLIMITED
 from ..scheduled.placement import Share, first_hosts, hosts_in, in_blocks, is_packed, place
@@ -57,7 +57,7 @@ def fit(manager: SlurmJobs, request: Request, env: environment.Variables, job: J
     hosts = in_blocks(tasks)
     if is_packed(request) or not is_overcommitted:
         # Slurm's counts can be more than a host holds, as when it has raised the CPUs of a task.
-        with suppress(*([UsageError] if is_overcommitted else [])):
+        with ignored(*([UsageError] if is_overcommitted else [])):
             rooms, gpus = list(used.values()), holding.gpus_per_task
             if manager.has_resource_sets and (equipped := _equipped(request, holding, used)):
                 rooms, gpus = equipped, 1

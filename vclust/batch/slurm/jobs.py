@@ -76,7 +76,7 @@ class SlurmJobs(ScheduledManager):
                     self.note_end(job)
 
     def _clusters(self) -> list[str]:
-        """Those that may have this user's jobs, with the one that is most likely meant first."""
+        """The Slurm clusters that may have this user's jobs, with the likeliest first."""
         known = [self.here, *self.store.neighbours(self.here)]
         meant = [environment.present_cluster(), *environment.named_clusters()]
         return list(dict.fromkeys([*(name for name in meant if name in known), *known]))

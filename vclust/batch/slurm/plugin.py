@@ -16,14 +16,16 @@ PLUGIN = Path(sys.prefix, "lib/vclust/spank-vclust.so")
 _FLAGS = ("-std=gnu11", "-O2", "-Wall", "-Wextra", "-Werror", "-fstack-protector-strong")
 
 
-class Slurm(NamedTuple):
+class Installation(NamedTuple):
+    """The Slurm that this host has."""
+
     cluster: str
     plugstack: Path
     headers: Path
     is_configless: bool  # hosts get their files from the controller
 
 
-def find_slurm() -> Slurm:
+def find_slurm() -> Installation:
     scontrol = shutil.which("scontrol")
     if not scontrol:
         raise UsageError(
@@ -36,7 +38,7 @@ def find_slurm() -> Slurm:
     plugstack = home / ("plugstack.conf" if named == "(null)" else named)
     headers = Path(scontrol).resolve().parents[1] / "include"
     is_configless = "enable_configless" in values.get("SlurmctldParameters", "").lower()
-    return Slurm(values["ClusterName"], plugstack, headers, is_configless)
+    return Installation(values["ClusterName"], plugstack, headers, is_configless)
 
 
 def is_loaded() -> bool:
@@ -44,7 +46,7 @@ def is_loaded() -> bool:
     return b"--vm=" in spawn.run(["srun", "--help"])
 
 
-def build(slurm: Slurm) -> bytes:
+def build(slurm: Installation) -> bytes:
     compiler = shutil.which("cc") or shutil.which("gcc")
     if not compiler or not (slurm.headers / "slurm/spank.h").exists():
         raise UsageError(
@@ -70,7 +72,7 @@ def plugstack_line(helper: str) -> str:
     return f"optional {PLUGIN} helper={helper}\n"
 
 
-def plugstack_entry(slurm: Slurm, helper: str, present: str) -> tuple[Path, str]:
+def plugstack_entry(slurm: Installation, helper: str, present: str) -> tuple[Path, str]:
     """The file that names the plugin, and its text. `present` is the text of plugstack.conf."""
     line = plugstack_line(helper)
     included = re.search(r"^\s*include\s+(\S+)/\*(\.conf)?\s*$", present, re.M)

@@ -60,7 +60,9 @@ def refuse_if_over(last: Job, restarts: int) -> None:
 
 
 def start_again(manager: SlurmJobs, job: Job, restart: Restart, is_ended: bool) -> None:
-    """`job` is the result of this start, which stands unless there is a next one.
+    """Requeue the job, or submit its successor.
+
+    `job` is the result of this start, which stands unless there is a next one.
 
     If it `is_ended`, Slurm has ended it for a cause other than scancel.
     """

@@ -22,11 +22,12 @@ _LIVE = {
     **dict.fromkeys(("COMPLETING", "STAGE_OUT"), State.ENDING),
 }
 _NO_RESULT = "Slurm ended it, and its launcher left no result"
+PREEMPTED = imposed("it was preempted")
 ENDINGS = {
     "COMPLETED": imposed(_NO_RESULT, State.LOST, Cause.LAUNCHER),
     "FAILED": imposed(_NO_RESULT, State.FAILED, Cause.LAUNCHER),
     "CANCELLED": CANCELLED,
-    "PREEMPTED": imposed("it was preempted"),
+    "PREEMPTED": PREEMPTED,
     "TIMEOUT": TIMED_OUT,
     "DEADLINE": imposed("it could not finish by its deadline", State.TIMEOUT),
     "BOOT_FAIL": imposed("one of its hosts did not boot", State.FAILED),

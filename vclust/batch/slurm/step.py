@@ -13,22 +13,23 @@ from ...privileged.messages import CreateStep, DeviceDemand
 from ...system import codec, spawn
 from .commands import step_name
 from .host_lists import format_counts
+from .states import PREEMPTED
 
 HOST_VARIABLE = "SLURMD_NODENAME"
 # A step inherits the job's GPUs for each task, and an agent is one task. Steps ignore a count for
 # each socket, so one that names it gets all of the job's GPUs on each host, however many those are.
 ALL_GPUS = "--gpus-per-socket=1"
 ON_PREEMPTION, ON_REQUEUE = "on preemption", "on a requeue"
-_PREEMPTED, _REQUEUED = lifecycle.imposed("it was preempted"), lifecycle.imposed("it was requeued")
+_REQUEUED = lifecycle.imposed("it was requeued")
 # The ends at which a job with --ckpt saves itself, in the time until KILL.
 EVICTIONS = {
     lifecycle.TIMED_OUT: "at its time limit",
-    _PREEMPTED: ON_PREEMPTION,
+    PREEMPTED: ON_PREEMPTION,
     _REQUEUED: ON_REQUEUE,
 }
 _BY_SLURM = {
     "DUE TO TIME LIMIT|exceeded its time limit": lifecycle.TIMED_OUT,
-    "DUE TO PREEMPTION": _PREEMPTED,
+    "DUE TO PREEMPTION": PREEMPTED,
     "DUE TO JOB REQUEUE": _REQUEUED,
     r"\*\*\* STEP \S+ ON \S+ CANCELLED AT \S+( DUE to SIGNAL \w+)? \*\*\*": lifecycle.CANCELLED,
 }
@@ -61,13 +62,13 @@ def helper_request(
     placement: Placement,
     resource_set: str | None,
     password: bool,
-    devices: DeviceDemand | None = None,
+    devices: DeviceDemand | None,
 ) -> str:
     """What the plugin passes to the setup helper. It shows in `ps`, so it holds no secret."""
     request = CreateStep(
         cluster=job.cluster,
         name=job.name if re.fullmatch(r"\w[\w.-]{0,63}", job.name or "", re.ASCII) else None,
-        definition="".join(job.definition.split())[:1000],
+        definition=job.short_definition,
         time_limit=job.time_limit,
         counts=format_counts(dealt_counts(placement)),
         resource_set=resource_set,

@@ -23,7 +23,10 @@ _AT_LIMIT = "at its time limit"
 
 
 class Autosaver:
-    """`save` is told why the job ends with it, if it does. `measure` says how long one takes."""
+    """The timer of one job's saves.
+
+    `save` is told why the job ends with it, if it does. `measure` says how long one takes.
+    """
 
     def __init__(
         self,

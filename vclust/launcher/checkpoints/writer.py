@@ -14,6 +14,7 @@ from ...checkpoints import store
 from ...checkpoints.work import BatchWork, KeptQueue, RankWork, Work
 from ...guest.command import LOST
 from ...images import leases
+from ...jobs.shared_storage import check_shared
 from ...model.errors import UsageError, VclustError, os_errors_as
 from ...model.report import Reporter
 from ...model.request import Use
@@ -24,7 +25,7 @@ from ...protocol.calls import RankCall
 from ...protocol.envelope import Result
 from ...system.debug_log import ignored
 from ...system.directories import host_name
-from ...system.files import await_shared, sync
+from ...system.files import sync
 from ...system.loop import in_thread, uninterrupted
 from ...system.privacy import make_private
 from ...tasks import saving
@@ -39,11 +40,7 @@ _MAX_NAMED = 20
 
 def shared_directory(witness: str) -> Path:
     """The directory of a client's file, which this removes. A client may be on another host."""
-    path = Path(witness)
-    if not await_shared(path):
-        raise UsageError(
-            f"{path.parent} is not on storage that {host_name()} shares.", "Choose a place that is."
-        )
+    check_shared(path := Path(witness), host_name())
     path.unlink(missing_ok=True)
     return path.parent
 

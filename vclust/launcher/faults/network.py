@@ -45,7 +45,7 @@ class NetFaults:
         self._sendings: set[asyncio.Future[list[VclustError | None]]] = set()
 
     async def answer(self, call: NetCalls, send_update: SendUpdate) -> object:
-        """A change is seen through, also if its client leaves."""
+        """Answer a client. A change is seen through, also if its client leaves."""
         links = self._cluster.links
         self._last_number = max([self._last_number, *(it.number for it in self.faults)])
         match call:

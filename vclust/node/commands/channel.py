@@ -18,7 +18,9 @@ ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _TIMEOUT_MARGIN = 5
 
 
-class Peer(Protocol):
+class FrameSink(Protocol):
+    """One end of a channel: its client, or its guest agent."""
+
     def send(self, kind: Kind, channel: int, payload: Payload, /) -> None: ...
 
 
@@ -27,7 +29,7 @@ class Channel:
 
     def __init__(
         self,
-        client: Peer,
+        client: FrameSink,
         rank: int,
         command: Command,
         window: int,
@@ -42,7 +44,7 @@ class Channel:
         self._window = window
         self._input = self._output = 0  # bytes not yet acknowledged
         self._reader_was_slow = self._wants_input = True
-        self._guest: tuple[Peer, int] | None = None
+        self._guest: tuple[FrameSink, int] | None = None
         self._backlog: list[tuple[Kind, bytes]] = []
         self._backstop: asyncio.TimerHandle | None = None
         self._repeated = 0  # bytes of input that it had before a checkpoint, and that come again
@@ -51,7 +53,9 @@ class Channel:
         self.verdict: Result | None = None  # in the place of its own result, whatever that is
         self.is_job_ending = self.finished = False
 
-    def attach(self, guest: Peer, number: int, grace: float, is_same_caller: bool = False) -> None:
+    def attach(
+        self, guest: FrameSink, number: int, grace: float, is_same_caller: bool = False
+    ) -> None:
         command = {
             name: value
             for name, value in zip(Command._fields, self.command, strict=True)
@@ -63,7 +67,7 @@ class Channel:
         guest.send(Kind.START, number, wire.encode(start))
         self._connect(guest, number, grace)
 
-    def take_up(self, guest: Peer, kept: KeptChannel, grace: float) -> None:
+    def take_up(self, guest: FrameSink, kept: KeptChannel, grace: float) -> None:
         """Attach to a command that runs in a restored guest. A client sends all its input again."""
         for kind, payload in kept.frames:
             guest.send(Kind(kind), kept.number, payload)
@@ -71,7 +75,7 @@ class Channel:
         self.fed, self._repeated = kept.fed, kept.fed if self.has_client else 0
         self._connect(guest, kept.number, grace)
 
-    def _connect(self, guest: Peer, number: int, grace: float) -> None:
+    def _connect(self, guest: FrameSink, number: int, grace: float) -> None:
         self._guest = guest, number
         backlog, self._backlog = self._backlog, []
         for kind, payload in backlog:

@@ -16,7 +16,10 @@ from .services import RunningService
 def take_up_services(
     node: Node, number: int, rank: Rank, work: RankWork, files: Path | None = None
 ) -> None:
-    """A checkpoint has their logs among its `files`. After a rewind, the logs just go on."""
+    """Take up a VM's saved services.
+
+    A checkpoint has their logs among its `files`. After a rewind, the logs just go on.
+    """
     for kept in work.services:
         own = rank.own_service if kept.phase else None
         service = own or RunningService(node, number, rank, kept.request, kept.key)

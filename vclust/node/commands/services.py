@@ -86,7 +86,7 @@ class RunningService:
         return f"ended at once ({how}):\n{said}" if said else f"ended at once ({how})"
 
     def keep(self) -> KeptService:
-        """It, for a checkpoint or a snapshot."""
+        """Its state, for a checkpoint or a snapshot."""
         state = self._started_at, self._ended_at, self.result, self._begun.is_set()
         return KeptService(self._request, self._key, *state, self._is_stopped)
 

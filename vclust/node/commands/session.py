@@ -5,7 +5,6 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from math import inf
 
 from ...checkpoints.work import KeptChannel
@@ -15,8 +14,8 @@ from ...guest.link import Link
 from ...guest.setup.machine import Machine
 from ...guest.wire import Kind, Payload, ProtocolError
 from ...model.text import printable
-from ...system.loop import within
-from .channel import ENDING_SIGNALS, Channel, InternalCommand, Peer
+from ...system.loop import until, within
+from .channel import ENDING_SIGNALS, Channel, FrameSink, InternalCommand
 from .liveness import SILENCE_SECONDS, LivenessProbe
 from .tiny_hint import with_tiny_hint
 
@@ -144,17 +143,13 @@ class Session:
         """Stop every command, and wait. Unlike after `shut_down`, the agent takes new ones."""
         for channel in list(self._channels.values()):
             channel.stop(self._grace)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._grace + 2):
-                while self._channels:
-                    self._moved.clear()
-                    await self._moved.wait()
+        await until(lambda: not self._channels, self._moved, self._grace + 2)
 
     @property
     def commands(self) -> list[Channel]:
         return [channel for channel in self._channels.values() if not channel.finished]
 
-    def open(self, channel: Channel, through: Peer | None = None) -> None:
+    def open(self, channel: Channel, through: FrameSink | None = None) -> None:
         is_held, lacks_mounts = self._held is not None, not self.has_mounts.is_set()
         if (is_held or self._is_in_doubt or lacks_mounts) and not through:
             if lacks_mounts and not is_held:

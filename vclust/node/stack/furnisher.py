@@ -22,7 +22,10 @@ class Furnisher:
     async def run(
         self, is_done: bool, is_due: asyncio.Event | None, finished: asyncio.Event
     ) -> None:
-        """Its mounts wait until it `is_due`, so that what it depends on fills a volume first."""
+        """Furnish the VM.
+
+        Its mounts wait until it `is_due`, so that what it depends on fills a volume first.
+        """
         copied, sent, order = furnishing.copied_files(self._service), {}, None
         if not is_done and self._service.needs_furnishing:
             sent = await asyncio.to_thread(files.stamps, copied)

@@ -27,7 +27,7 @@ def copied_files(service: StackService) -> dict[int, str]:
 
 
 def order_for(node: Node, rank: int, service: StackService, spec: VmSpec) -> Fields | None:
-    """None if there is nothing to do. This reads files."""
+    """The order for a VM. None if there is nothing to do. This reads files."""
     project = node.plan.request.stack
     assert project
     owners = volumes.owners(project)
@@ -71,7 +71,7 @@ def _sharing(node: Node, rank: int, volume: str, owner: int) -> Fields:
 
 
 def _addresses(owner: Member, user: Member) -> tuple[str, str]:
-    """Those of the two VMs on a network that they share."""
+    """The addresses of the two VMs on a network that they share."""
     pairs = ((ours, theirs) for ours in owner.links for theirs in user.links)
     return next((a.address, b.address) for a, b in pairs if a.number == b.number)
 

@@ -42,7 +42,10 @@ _HEALTH = {Phase.CHECKING: "starting", Phase.UP: "healthy", Phase.UNHEALTHY: "un
 
 
 class StackServiceRun(RunningService):
-    """A VM of a template may have no command. It then counts as running, and can be checked."""
+    """The service that a Compose file gives one VM.
+
+    A VM of a template may have no command. It then counts as running, and can be checked.
+    """
 
     def __init__(
         self, node: Node, number: int, rank: "VmRank", service: StackService, spec: VmSpec
@@ -55,7 +58,7 @@ class StackServiceRun(RunningService):
         self._last = Result(EXITED, 0)
         self._is_running = False
         self._failing_since, self._last_seconds = inf, 0.0  # of its runs that have failed in a row
-        self._patience = node.plan.request.boot_timeout or node.settings.boot_timeout
+        self._boot_timeout = node.plan.request.boot_timeout or node.settings.boot_timeout
         spool = JobDirectory(node.job_dir).spool
         self._spool = Spool(spool, number) if node.plan.echoes_services else None
         self._is_restored = bool(node.plan.saved)
@@ -293,6 +296,6 @@ class StackServiceRun(RunningService):
             lines = self._log.tail.decode(errors="replace").splitlines()[-_LAST_LINES:]
             words = "\n".join(line[:300] for line in lines)
         reason = fault or last.reason
-        is_lasting = time.monotonic() - self._failing_since > self._patience
+        is_lasting = time.monotonic() - self._failing_since > self._boot_timeout
         facts = last.status, reason, words, is_earlier, is_lasting
         self._node.tell(ServiceChanged(self._number, phase, *facts))

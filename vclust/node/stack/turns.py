@@ -4,7 +4,8 @@ Such a VM has its own service still ahead, so the stack waits longest for it.
 """
 
 import asyncio
-from contextlib import suppress
+
+from ...system.loop import until
 
 _LONGEST_WAIT = 1  # second; a full VM may boot for minutes
 _START_SECONDS = 0.2  # for which a service counts as starting
@@ -22,13 +23,12 @@ class Turns:
         self._changed.set()
 
     async def take(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_LONGEST_WAIT):
-                while self._booting and len(self._booting) + self._starting >= self._cpus:
-                    self._changed.clear()
-                    await self._changed.wait()
+        await until(self._has_room, self._changed, _LONGEST_WAIT)
         self._starting += 1
         asyncio.get_running_loop().call_later(_START_SECONDS, self._give_back)
+
+    def _has_room(self) -> bool:
+        return not self._booting or len(self._booting) + self._starting < self._cpus
 
     def _give_back(self) -> None:
         self._starting -= 1

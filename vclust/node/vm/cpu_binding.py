@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache, cached_property
 from itertools import cycle, islice, repeat
 
@@ -69,7 +68,7 @@ class CpuBinding:
             return
         own, rest = self._places[: size.emulator_cores], self._guests_places
         for thread in os.listdir(f"/proc/{qemu.pid}/task") if own else ():
-            with suppress(ProcessLookupError):
+            with ignored(ProcessLookupError):
                 os.sched_setaffinity(int(thread), [cpu for place in own for cpu in place.cpus])
         vcpus = sorted(await qemu.execute("query-cpus-fast"), key=lambda it: it["cpu-index"])
         # `custom-args` may have added some, and one thread may emulate them all.

@@ -42,7 +42,7 @@ _GUESTS_FILES = ("/etc/hostname", "/etc/machine-id", "/etc/resolv.conf")
 
 
 def data_directories(home: str) -> list[str]:
-    """Those in which a write would be a result. None lies within another."""
+    """The host's directories in which a write would be a result. None lies within another."""
     import psutil
 
     found = {entry.path for entry in os.scandir("/") if entry.is_dir(follow_symlinks=False)}

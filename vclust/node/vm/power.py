@@ -19,7 +19,10 @@ _SHUT_DOWN = VmState.SHUT_DOWN.cause
 
 
 async def switch(vm: VmRank, verb: Verb, grace: float) -> None:
-    """The long waits are outside the VM's turn, so that a kill can cut them short."""
+    """Carry out a verb.
+
+    The long waits are outside the VM's turn, so that a kill can cut them short.
+    """
     if verb in (Verb.START, Verb.SHUT_DOWN) and vm.shutdown:
         await asyncio.shield(vm.shutdown)
     async with vm.turn:
@@ -44,12 +47,18 @@ async def switch(vm: VmRank, verb: Verb, grace: float) -> None:
 
 
 async def reset(vm: VmRank) -> None:
-    """A QEMU that answers late still resets, so the rest of the work goes on waiting for it."""
+    """Reset the VM.
+
+    A QEMU that answers late still resets, so the rest of the work goes on waiting for it.
+    """
     await _in_time(vm, asyncio.shield(vm.reset()))
 
 
 async def skew_clock(vm: VmRank, offset: float) -> None:
-    """A VM that is off or paused gets the time when it runs again."""
+    """Set its clock ahead of the host's.
+
+    A VM that is off or paused gets the time when it runs again.
+    """
     async with vm.turn:
         await vm.await_unreserved()
         session = None
@@ -65,14 +74,17 @@ async def skew_clock(vm: VmRank, offset: float) -> None:
 
 
 async def _turn_off(vm: VmRank, state: VmState) -> None:
-    """QEMU writes out what the guest has sent to its disks. What is in the guest's memory goes."""
+    """Cut its power.
+
+    QEMU writes out what the guest has sent to its disks. What is in the guest's memory goes.
+    """
     if vm.state not in (VmState.KILLED, VmState.SHUT_DOWN):
         await vm.interrupt(state.cause)
         await vm.leave_off(state, state.cause)
 
 
 async def _begin_shutdown(vm: VmRank, grace: float) -> "asyncio.Future[str]":
-    """The future has what goes wrong, or nothing."""
+    """Begin an orderly shutdown. The future has what goes wrong, or nothing."""
     faults: asyncio.Future[str] = asyncio.get_running_loop().create_future()
     if vm.state.is_off or vm.state is VmState.HALTED:
         await _turn_off(vm, VmState.SHUT_DOWN)

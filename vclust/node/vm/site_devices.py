@@ -12,7 +12,10 @@ from ..rank import Node
 def with_site_devices(
     node: Node, rank: int, spec: VmSpec, qemu: Qemu, groups: Sequence[Sequence[str]]
 ) -> VmSpec:
-    """`groups` are the addresses in each IOMMU group that has been lent for it."""
+    """The spec with its taps and PCI devices.
+
+    `groups` are the addresses in each IOMMU group that has been lent for it.
+    """
     links = node.roster.members[rank].links if node.networks else ()
     on_taps = {card for card, link in enumerate(links) if link.number < len(node.networks)}
     spec = with_offloads(spec, qemu, on_taps, is_saved=bool(node.plan.saved))

@@ -113,7 +113,10 @@ class Starter:
             return guest
 
     async def open_saved(self, saved: SavedVm) -> None:
-        """No network is added: it has the cards that it was saved with."""
+        """Open the storage of a checkpoint's VM.
+
+        No network is added: it has the cards that it was saved with.
+        """
         self.identity = Identity(saved.machine_id, saved.clock_offset)
         self.binding = CpuBinding(self.spec.size, self._slot.cores, self._node.has_own_cores)
         spec = self.binding.placed(self.spec, self.qemu)

@@ -34,7 +34,7 @@ _SWITCH_MTU = 1500
 
 
 class VmStorage:
-    """All on one exit stack. The rank BLANK is booted to be cloned."""
+    """One VM's files and disks, on one exit stack. The rank BLANK is booted to be cloned."""
 
     def __init__(self, node: Node, spec: VmSpec, rank: int) -> None:
         self._node = node
@@ -98,7 +98,7 @@ class VmStorage:
 
     @property
     def own_files(self) -> list[Path]:
-        """Those that its QEMU writes to, and that end with the job."""
+        """The files that its QEMU writes to, and that end with the job."""
         files = self.overlay, self.firmware_variables, *self.blank_disks.values()
         return [path for path in files if path.name]
 

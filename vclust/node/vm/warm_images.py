@@ -64,13 +64,13 @@ class WarmImages:
                 why = "its mounts need virtiofs, which starts warm from QEMU 8.2 and virtiofsd 1.11"
             self._node.tell(Notice(f"{spec.name} boots cold: {why}"))
 
-    def reject(self, spec: VmSpec, cause: Exception) -> None:
+    def reject(self, spec: VmSpec, error: Exception) -> None:
         """Note that a clone failed. Unless another worked, the next cluster builds anew."""
         if spec not in self._rejected:
             self._rejected.add(spec)
             if spec not in self.proven:
                 self._entries[spec].invalidate()
-            self._give_up(cause)
+            self._give_up(error)
 
     async def close(self) -> None:
         for task in self._tasks.values():
@@ -80,8 +80,8 @@ class WarmImages:
             entry.close()
         self._trim()
 
-    def _give_up(self, cause: Exception) -> None:
-        self._node.tell(Notice(f"booting cold, as warm start failed: {cause}"))
+    def _give_up(self, error: Exception) -> None:
+        self._node.tell(Notice(f"booting cold, as warm start failed: {error}"))
 
     def _trim(self) -> None:
         if self._entries:

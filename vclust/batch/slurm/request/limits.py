@@ -30,9 +30,9 @@ def refusal(slurm: Slurm, job_id: str) -> UsageError | None:
         job = _fields(holding.text) if (holding := slurm.holding(job_id)) else {}
         if job.get("JobState") == "PENDING" and is_suspect(job.get("Reason", "")):
             listed = slurm.ask("scontrol --all --oneliner show partition").splitlines()
-            if cause := obstacle(job, [*map(_fields, listed)]):
+            if why := obstacle(job, [*map(_fields, listed)]):
                 return UsageError(
-                    f"the job cannot start as asked: {cause}.",
+                    f"the job cannot start as asked: {why}.",
                     "Change the request, or choose another partition with -p; see `sinfo`.",
                 )
     return None
@@ -56,8 +56,8 @@ def obstacle(job: Fields, partitions: list[Fields]) -> str:
     if _OF_ONE_JOB.fullmatch(reason):
         return f"it is outside a limit on single jobs ({reason})" if len(names) == 1 else ""
     known = {it.get("PartitionName"): it for it in partitions}
-    causes = [_excess(job, known[name]) if name in known else "" for name in names]
-    return "; ".join(causes) if all(causes) and _OF_PARTITION.fullmatch(reason) else ""
+    excesses = [_excess(job, known[name]) if name in known else "" for name in names]
+    return "; ".join(excesses) if all(excesses) and _OF_PARTITION.fullmatch(reason) else ""
 
 
 def _excess(job: Fields, partition: Fields) -> str:

@@ -44,7 +44,10 @@ Trial = Callable[[list[Option]], Grant | None]  # None: Slurm would refuse the j
 
 
 def choose(request: Request, stated: Sequence[Option], try_out: Trial) -> list[Option]:
-    """`stated` are the job's other options, which `try_out` adds to those that it is given."""
+    """Choose the options for memory.
+
+    `stated` are the job's other options, which `try_out` adds to those that it is given.
+    """
     count, per_cpu = len(request.templates()), [Option("mem-per-cpu", f"{_per_cpu(request)}M")]
     if is_exact_per_cpu(request, try_out):
         return per_cpu

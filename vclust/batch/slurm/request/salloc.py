@@ -8,7 +8,6 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 from ....model.errors import Cause, SchedulerAway, Unreachable, VclustError
 from ....model.report import Reporter
@@ -29,7 +28,10 @@ _RETRY_SECONDS = 60
 
 
 class Salloc:
-    """`slurm` is the cluster that will have the job, or None if salloc is to choose one."""
+    """A running salloc.
+
+    `slurm` is the cluster that will have the job, or None if salloc is to choose one.
+    """
 
     def __init__(self, argv: Sequence[str], slurm: commands.Slurm | None) -> None:
         self.slurm = slurm
@@ -82,10 +84,10 @@ class Salloc:
         assert self._child.stdin
         if status is None:
             self._lifeline.cut()
-        with suppress(BrokenPipeError), self._child.stdin as holder:
+        with ignored(BrokenPipeError), self._child.stdin as holder:
             holder.write(b"" if status is None else f"{status}\n".encode())
         self._errors.join(_RELEASE_SECONDS)
-        with suppress(subprocess.TimeoutExpired):  # then it goes on trying to tell Slurm
+        with ignored(subprocess.TimeoutExpired):  # then it goes on trying to tell Slurm
             self._child.wait(0 if self._errors.is_alive() else 5)
         if self._child.returncode is not None:
             self._lifeline.cut()

@@ -26,7 +26,9 @@ _HOST_COUNTS = 8  # that are tried one by one
 def choose(
     request: Request, stated: Sequence[Option], try_out: Trial, try_tasks: Trial, sizes_memory: bool
 ) -> list[Option] | None:
-    """Return None if it is better to ask for the largest VM's size for each task.
+    """Choose the options for packed hosts.
+
+    Return None if it is better to ask for the largest VM's size for each task.
 
     `try_out` is for tasks of one CPU, and `try_tasks` for such as the largest VM.
     Without `sizes_memory`, the job's memory is not vclust's to choose.
@@ -73,7 +75,10 @@ def choose(
 
 
 def _accepted(try_out: Trial, given: int | None, hosts: int, room: Size) -> list[Option] | None:
-    """`given` is the user's own --mem, or 0 for another such option. With None, vclust asks."""
+    """The options for such hosts, if Slurm would grant them.
+
+    `given` is the user's own --mem, or 0 for another such option. With None, vclust asks.
+    """
 
     def options(cpus: int) -> list[Option]:
         memory = [Option("mem", f"{room.memory}M")] if given is None else []

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ....images.blobs import Progress
-from ....model.errors import UsageError, VclustError, os_errors_as
+from ....jobs.shared_storage import check_shared
+from ....model.errors import VclustError, os_errors_as
 from ....protocol.envelope import Working
 from ....protocol.inspection_calls import DumpMemory
 from ....protocol.peer import SendUpdate
 from ....system.debug_log import ignored
-from ....system.files import await_shared, path_for_children
+from ....system.files import path_for_children
 from ....system.loop import uninterrupted
 from ....vm.qemu.process import QemuFailed, QemuProcess
 
@@ -28,12 +29,11 @@ _SILENCE_SECONDS = 60
 async def write_dump(
     qemu: QemuProcess, host: str, call: DumpMemory, send_update: SendUpdate
 ) -> None:
-    """QEMU stops a VM that runs for as long as this takes, and leaves any other as it is."""
-    path = Path(call.file)
-    if not await asyncio.to_thread(await_shared, path):
-        raise UsageError(
-            f"{path.parent} is not on storage that {host} shares.", "Choose a place that is."
-        )
+    """Dump its memory.
+
+    QEMU stops a VM that runs for as long as this takes, and leaves any other as it is.
+    """
+    await asyncio.to_thread(check_shared, path := Path(call.file), host)
     resumed = qemu.expect("RESUME")
     try:
         if (await qemu.execute("query-dump"))["status"] == "active":

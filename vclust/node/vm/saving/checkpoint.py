@@ -23,7 +23,7 @@ from ...messages import WrittenVm
 from ...rank import Node
 from ..rank import VmRank
 from . import disks, used_files
-from .files import FileKeeper
+from .files import FileSaver
 from .memory import MemoryCopy, estimate_zeros
 from .whole import OffVmSaver, WholeVmSaver
 
@@ -46,12 +46,12 @@ def saver_for(
     node: Node, rank: int, vm: VmRank, progress: blobs.Progress, directory: Path, goes_on: bool
 ) -> "AnySaver":
     if vm.state.is_off:
-        return OffCheckpointSaver(rank, vm, FileKeeper(node, vm.starter, directory, progress))
+        return OffCheckpointSaver(rank, vm, FileSaver(node, vm.starter, directory, progress))
     return CheckpointSaver(node, rank, vm, progress, directory, goes_on)
 
 
 class OffCheckpointSaver(OffVmSaver):
-    def __init__(self, rank: int, vm: VmRank, files: FileKeeper) -> None:
+    def __init__(self, rank: int, vm: VmRank, files: FileSaver) -> None:
         super().__init__(rank, vm)
         self._files = files
 
@@ -83,7 +83,7 @@ class CheckpointSaver(WholeVmSaver):
     ) -> None:
         super().__init__(node, rank, vm, progress)
         self._directory = directory
-        self._files = FileKeeper(node, vm.starter, directory, progress)
+        self._files = FileSaver(node, vm.starter, directory, progress)
         self._goes_on = goes_on
         self._memory: MemoryCopy | None = None
         self._keeping: asyncio.Task[VmSpec] | None = None
@@ -124,7 +124,7 @@ class CheckpointSaver(WholeVmSaver):
     async def capture(self) -> None:
         assert self._memory
         spec = self._guest.spec
-        if self._memory.is_spoilt:
+        if self._memory.is_outdated:
             await self._memory.close()
             self._memory = self._new_copy()
         if self._goes_on:

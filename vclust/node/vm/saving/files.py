@@ -20,7 +20,7 @@ from ...rank import Node
 from ..starter import Starter
 
 
-class FileKeeper:
+class FileSaver:
     def __init__(
         self, node: Node, starter: Starter, directory: Path, progress: blobs.Progress
     ) -> None:

@@ -42,7 +42,7 @@ def estimate_zeros(pid: int, sizes: Iterable[int]) -> int:
 
 
 class MemoryCopy:
-    """One try. If `is_spoilt`, QEMU has finished before the cluster was paused, and gone on."""
+    """One try. If `is_outdated`, QEMU has finished before the cluster was paused, and gone on."""
 
     def __init__(
         self, qemu: QemuProcess, directory: Path, progress: Progress, stall_seconds: float
@@ -52,7 +52,7 @@ class MemoryCopy:
         self._stall_seconds = stall_seconds
         self._thread = ThreadPoolExecutor(1)  # all VMs of a host are copied ahead at once
         self._copying: asyncio.Task[None] | None = None
-        self._is_ahead = self.is_spoilt = False
+        self._is_ahead = self.is_outdated = False
 
     async def copy_ahead(self, size: int) -> None:
         """Return when little is left of a memory of that many MiB."""
@@ -106,7 +106,7 @@ class MemoryCopy:
         finally:
             has_begun.cancel()
         if self._is_ahead:
-            self.is_spoilt = True
+            self.is_outdated = True
             await qemu.execute("cont")
 
     @contextmanager

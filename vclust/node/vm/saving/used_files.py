@@ -55,7 +55,7 @@ def described(spec: VmSpec, found: dict[str, bool], progress: Progress) -> tuple
 
 
 def vanished(spec: VmSpec, files: Sequence[UsedFile]) -> list[str]:
-    """The paths of those that are gone. Raise UsageError if a program is, or has changed."""
+    """The paths of the files that are gone. Raise UsageError if a program is, or has changed."""
     for file in files:
         host = _on_host(spec, file.path)
         if file.sha256 and _checksum(host, _MAX_CHECKED)[0] != file.sha256:
@@ -85,7 +85,7 @@ def _is_in(path: str, directory: str) -> bool:
 
 
 def _checksum(path: str, most: int) -> tuple[str, int]:
-    """That of a plain file of at most that size, and its size."""
+    """The checksum of a plain file of at most that size, and its size."""
     with ignored(OSError):
         if os.path.isfile(path) and (facts := fingerprint(path))[0] <= most:
             return _known_checksum(path, *facts), facts[0]

@@ -18,7 +18,7 @@ from ....vm.spec import VmSpec
 from ....vm.virtiofsd import TO_INSTALL
 from ...commands.channel import InternalCommand
 from ...commands.session import Session
-from ...rank import Node
+from ...rank import BUILT_IN, Node
 from ..rank import VmRank
 from .saver import VmSaver
 
@@ -162,7 +162,7 @@ def _refuse_host_devices(name: str, spec: VmSpec) -> None:
 
 def _title(command: Command) -> str:
     """How to name a command to the user, or nothing if it has no result to lose."""
-    if command.argv[0].startswith("vclust:") or HEALTHCHECK_MARK in command.env:
+    if command.argv[0].startswith(BUILT_IN) or HEALTHCHECK_MARK in command.env:
         return ""
     if "VCLUST_SERVICE" in command.env:
         return f"service {command.env['VCLUST_SERVICE']}"

@@ -28,7 +28,7 @@ def policy_for(daemon: Virtiofsd, mount: Mount) -> Policy:
 
 
 def virtiofsd_command(daemon: Virtiofsd, mount: Mount, fd: int) -> list[str]:
-    """`fd` is the socket on which it is to listen."""
+    """The daemon's arguments. `fd` is the socket on which it is to listen."""
     cache = "always" if mount.tag == SYSTEM_TAG else "auto"
     argv = [daemon.path, f"--fd={fd}"]
     if not daemon.is_rust:

@@ -54,7 +54,7 @@ class VmSnapshot:
         return self._memory
 
     async def copy_disks(self, storage: VmStorage) -> None:
-        """No QEMU may write to them meanwhile."""
+        """Copy its disks. No QEMU may write to them meanwhile."""
         self._disks = [self.new_file() for _ in storage.own_files]
         self._volumes = {Path(it.path): self.new_file() for it in storage.spec.all(VolumeDisk)}
         pairs = *zip(storage.own_files, self._disks, strict=True), *self._volumes.items()

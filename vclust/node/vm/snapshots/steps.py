@@ -19,7 +19,7 @@ from .taking import AnyTaker, check_room, taker_for
 
 
 class SnapshotSteps:
-    """Those on one connection. The snapshots themselves outlast it."""
+    """The steps that come on one connection. The snapshots themselves outlast it."""
 
     def __init__(self, server: ControlServer, vm_of: Callable[[int], VmRank]) -> None:
         self._server, self._node, self._vm = server, server.node, vm_of

@@ -36,7 +36,10 @@ def taker_for(node: Node, rank: int, vm: VmRank, progress: Progress) -> "AnyTake
 
 
 def check_room(place: Path, storages: Sequence[VmStorage]) -> None:
-    """A snapshot in memory must leave the VMs room to fill theirs, or one would be killed."""
+    """Refuse a snapshot that has no room.
+
+    A snapshot in memory must leave the VMs room to fill theirs, or one would be killed.
+    """
     if not is_in_memory(place):
         return
     volumes = (Path(disk.path) for it in storages for disk in it.spec.all(VolumeDisk))
