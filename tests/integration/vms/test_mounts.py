@@ -159,8 +159,7 @@ def test_a_vm_fails_with_its_virtiofsd_and_starts_again(vms):
     vms.env |= current_qemu.environment()
     vms.write("d/file", "kept\n")
     job = offline(vms).detach("--mount d:/d --boot-timeout 110 tiny,host")
-    for daemon in processes("virtiofsd", "--fd="):
-        daemon.kill()
+    processes("virtiofsd", "--fd=")[0].kill()
     eventually(lambda: vms.job(job)["vms"][0]["state"] == "failed")
     assert "virtiofsd for /d was killed" in vms.sh("vclust run -w vm0 -- cat /d/file", 125).err
     assert vms.lines("vclust vm start vm0; vclust run -w vm0 -- cat /d/file") == ["kept"]
