@@ -22,8 +22,8 @@ from ..model.states import VmState
 from ..protocol.events import Event, VmChanged
 from ..protocol.streams import COPY_MARK
 from ..system.children import Children
-from ..system.machine.resources import allowed_cpus
 from ..system.debug_log import ignored
+from ..system.machine.resources import allowed_cpus
 from .commands.channel import Channel
 from .commands.session import FROZEN, Session
 from .plan import Plan
