@@ -36,6 +36,9 @@ def parse_signal(value: str | int) -> int:
     word = str(int(value) if isinstance(value, int) else value).upper()
     if re.fullmatch(r"[0-9]{1,2}", word) and 0 < int(word) <= signal.SIGRTMAX:
         return int(word)
+    if found := re.fullmatch(r"(?:SIG)?(RTMIN\+|RTMAX-)([0-9]|1[0-5])", word):
+        offset = int(found[2])
+        return signal.SIGRTMIN + offset if found[1] == "RTMIN+" else signal.SIGRTMAX - offset
     if number := signal.Signals.__members__.get("SIG" + word.removeprefix("SIG")):
         return int(number)
     raise UsageError(f"{quoted(str(value))} is not a signal.", "Write TERM, SIGINT, 9 or the like.")

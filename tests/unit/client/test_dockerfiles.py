@@ -10,10 +10,12 @@ from vclust.client.build import dockerfile
 from vclust.client.build.plan import MAX_STEPS, Planner
 from vclust.client.build.steps import Heredoc
 from vclust.client.images.names import local_name
+from vclust.client.stack import images as stack_images
 from vclust.images.repository import Revision
 from vclust.model.container import ContainerConfig, Healthcheck
 from vclust.model.definition import NAME
 from vclust.model.errors import UsageError
+from vclust.model.stack.project import StackService
 
 IMAGES = {
     "base": ContainerConfig(env=("PATH=/bin",), cmd=("sh",), workdir="/w"),
@@ -39,6 +41,12 @@ def actions(text, **arguments):
 
 def test_a_step_runs_without_a_secret_that_it_does_not_require():
     assert actions("RUN --mount=type=secret,id=a --mount=type=ssh x") == actions("RUN x")
+
+
+@pytest.mark.parametrize(("name", "number"), [("SIGRTMIN+3", 37), ("rtmax-1", 63), ("3", 3)])
+def test_a_service_takes_any_stop_signal_of_its_image(name, number):
+    config = plan(f"FROM base\nSTOPSIGNAL {name}")[-1].config
+    assert stack_images._completed(StackService("init"), config).stop_signal == number
 
 
 def test_only_the_stages_that_a_target_needs_are_planned():

@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-import signal
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 
 from ...model.container import ContainerConfig, Healthcheck
 from ...model.errors import UsageError
+from ...model.service import parse_signal
 from ...model.text import quoted
 from .dockerfile import Instruction, instructions
 
@@ -69,7 +69,8 @@ class Scope:
             case "WORKDIR":
                 return {"workdir": self.path(it.expand(it.words[0], variables))}
             case "STOPSIGNAL":
-                return {"stop_signal": _signal(it.expand(it.words[0], variables))}
+                parse_signal(text := it.expand(it.words[0], variables))
+                return {"stop_signal": text}
             case "HEALTHCHECK":
                 return {"healthcheck": _healthcheck(it)}
             case "VOLUME":
@@ -98,15 +99,6 @@ def _pairs(it: Instruction, variables: Mapping[str, str]) -> Iterator[tuple[str,
         if not (name := it.expand(name, variables)):
             raise UsageError(f"a name in {it.name} is empty.")
         yield name, it.expand(value, variables)
-
-
-def _signal(text: str) -> str:
-    name = "SIG" + text.upper().removeprefix("SIG")
-    is_numbered = re.fullmatch(r"[1-9]|[1-5][0-9]|6[0-4]", text)
-    is_real_time = re.fullmatch(r"SIGRT(MIN\+|MAX-)([1-9]|1[0-5])", name)
-    if not (is_numbered or is_real_time or name in signal.Signals.__members__):
-        raise UsageError(f"{quoted(text)} is not a signal.")
-    return text
 
 
 def _ports(text: str) -> list[str]:

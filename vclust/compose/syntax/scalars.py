@@ -4,7 +4,6 @@ import ipaddress
 import math
 import os
 import re
-import signal
 from decimal import Decimal
 
 from ...model.errors import UsageError
@@ -124,9 +123,6 @@ def duration(word: str) -> float:
 
 @scalar
 def stop_signal(word: str) -> int:
-    if found := re.fullmatch(r"(?:SIG)?(RTMIN\+|RTMAX-)([0-9]|1[0-5])", word.upper()):
-        offset = int(found[2])
-        return signal.SIGRTMIN + offset if found[1] == "RTMIN+" else signal.SIGRTMAX - offset
     return parse_signal(word) if word else 0
 
 
