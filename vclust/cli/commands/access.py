@@ -55,7 +55,7 @@ def cp(words: tuple[str, ...], user: str | None) -> None:
 @click.command()
 @click.argument("vm")
 @click.argument("port", type=click.IntRange(1, 65535))
-@click.option("--patient", is_flag=True, help="Wait up to 10 s for the port to open.")
+@click.option("--patient", is_flag=True, help="Wait up to 60 s for the port to open.")
 @options.selection
 def nc(vm: str, port: int, patient: bool) -> int:
     """Connect stdin and stdout to a TCP port of VM. The status is 1 if nothing listens there."""
