@@ -47,7 +47,7 @@ class Claim(NamedTuple):
     pinned: bool = False  # then they go to the ranks in this order
 
 
-class Busy(UsageError):
+class CoresTaken(UsageError):
     """Other jobs hold the cores, and this one may not wait."""
 
     own_cause = Cause.CORES_TAKEN
@@ -100,8 +100,8 @@ def choose(
 ) -> Claim:
     """Choose a job's cores. Exclusive jobs share none, and are served in the order of their ids.
 
-    If the cores are taken, the claim is WAITING, or Busy is raised. `neighbours` only steer it
-    towards idle cores, so they may be out of date.
+    If the cores are taken, the claim is WAITING, or CoresTaken is raised. `neighbours` only steer
+    it towards idle cores, so they may be out of date.
     """
     wanted, needed = candidates(machine, demand), sum(demand.sizes)
     free, obstacles = _contest(job, wanted, demand, others)
@@ -115,7 +115,7 @@ def choose(
     if demand.may_wait:
         return Claim(job, WAITING, tuple(wanted))
     holders = ", ".join(sorted((claim.job for claim in obstacles), key=int)[:10])
-    raise Busy(
+    raise CoresTaken(
         f"{len(free)} of the {needed if demand.must_pin else 1} cores needed are free, because of "
         f"job {holders} (see `vclust ps --all`).",
         "Use `vclust batch`, which waits its turn.",

@@ -4,9 +4,9 @@ from hypothesis import given, strategies as st
 from vclust.model.cores import (
     EXCLUSIVE,
     WAITING,
-    Busy,
     Claim,
     Core,
+    CoresTaken,
     Demand,
     candidates,
     choose,
@@ -66,7 +66,7 @@ def test_shared_jobs_spread_over_the_least_loaded_cores():
 
 def test_an_exclusive_job_does_not_overtake_an_earlier_one():
     waiting, demand = [Claim("9", WAITING, (0, 1, 2, 3, 4, 5))], Demand(1, 1, exclusive=True)
-    with pytest.raises(Busy, match="because of job 9"):
+    with pytest.raises(CoresTaken, match="because of job 9"):
         choose("10", MACHINE, demand, waiting)
     assert choose("8", MACHINE, demand, waiting).kind == EXCLUSIVE
 

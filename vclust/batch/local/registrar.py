@@ -13,7 +13,7 @@ from ...jobs.record import LAUNCHERS, Job
 from ...keystore.job_values import identity_of, status_of
 from ...keystore.values import Result
 from ...model import cores
-from ...model.cores import WAITING, Busy, Claim, Core, Demand
+from ...model.cores import WAITING, Claim, Core, CoresTaken, Demand
 from ...model.errors import Cause, Denied, Unreachable, VclustError
 from ...model.states import State
 from ...privileged.messages import Admitted, Create, Delete, DeviceDemand, Resume
@@ -162,7 +162,7 @@ class DirectRegistrar(Registrar):
             choose = partial(cores.choose, job.id, machine, demand, neighbours=neighbours)
             try:
                 claim = registry.register(identity_of(job), choose, demand.considers)
-            except (NameTaken, Busy):
+            except (NameTaken, CoresTaken):
                 self._release_orphans(client)
                 claim = registry.register(identity_of(job), choose, demand.considers)
             with ignored(VclustError):
