@@ -22,7 +22,7 @@ class Machines(LauncherClient):
     """What can be done to a job's VMs from outside."""
 
     def reset(self, ranks: Sequence[int]) -> None:
-        self._ask_ranks(calls.Reset([*ranks]))
+        self._ask_showing(calls.Reset([*ranks]))
 
     def save(self, rank: int, name: str | None) -> Revision:
         """Save a VM's disk as an image, by default as a new revision of its own."""
@@ -34,9 +34,8 @@ class Machines(LauncherClient):
         if name == "tiny":
             raise UsageError("tiny is built in.", "Save it under another name.")
         repository, vm = Images(self._jobs.settings).own, vm_name(rank)
-        near = [path for it in repository.names() for path in repository.revisions_of(it)]
         with repository.staging() as staged:
-            disk = self.copy_disk(rank, staged, near)
+            disk = self.copy_disk(rank, staged, repository.directories())
             if not disk.was_frozen:
                 self._reporter.notice(f"{vm} has no agent, so its disk is saved as after a crash")
             layers = disk.layers
@@ -48,14 +47,12 @@ class Machines(LauncherClient):
 
     def copy_disk(self, rank: int, directory: Path, near: Sequence[Path]) -> calls.SavedDisk:
         """Put a VM's layers in the directory, as links to those in `near` where they are equal."""
-        (disk,) = self._ask_ranks(calls.SaveDisk([rank], str(directory), [*map(str, near)]))
+        (disk,) = self._ask_showing(calls.SaveDisk([rank], str(directory), [*map(str, near)]))
         return disk
 
     def _merge(self, layers: list[Path]) -> str:
-        whole, disk = layers[0].with_name("whole"), disks.chain(list(map(str, layers)))
-        qemu_img = disks.find_qemu_img(self._jobs.settings)
         with self._reporter.working():
-            disks.convert(qemu_img, disk, whole, "qcow2", "merging its layers", self._reporter)
+            whole = disks.merge(self._jobs.settings, layers, layers[0].parent, self._reporter)
             for layer in layers:
                 layer.unlink(missing_ok=True)
             return blobs.seal_disk(whole, "its disk", self._reporter)

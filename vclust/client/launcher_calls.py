@@ -10,7 +10,7 @@ from ..model.errors import Busy, Unreachable, UsageError
 from ..model.report import Reporter
 from ..model.states import State
 from ..protocol.blocking import Connection
-from ..protocol.calls import News, RankCall
+from ..protocol.calls import News
 from ..protocol.envelope import Call, Result, Update
 from .jobs import Jobs
 
@@ -51,9 +51,6 @@ class LauncherClient:
                 self.job = self._jobs.wait(self.job, self._jobs.release_seconds if is_ending else 0)
                 return True
         return False
-
-    def _ask_ranks(self, call: RankCall[Result]) -> list[Result]:
-        return self._ask_showing(call)
 
     def _ask_showing(self, call: Call[Result, News]) -> Result:
         """Pass its progress and its notices on to the reporter."""

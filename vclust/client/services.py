@@ -42,7 +42,7 @@ class Services(LauncherClient):
         check_text(service.init)
         check_surroundings(service.command._replace(timeout=service.settle or None))
         service = replace(service, command=with_caller(service.command), tags=tuple(tags))
-        answers = self._ask_ranks(calls.StartService([*ranks], service, is_for_all))
+        answers = self._ask_showing(calls.StartService([*ranks], service, is_for_all))
         if not answers:
             raise UsageError(f"{name} cannot start, as every VM is off or paused.")
         if skipped := sorted({*ranks} - {it.rank for it in answers}):
@@ -61,7 +61,7 @@ class Services(LauncherClient):
     def describe(
         self, ranks: Sequence[int], names: Sequence[str] = (), tags: Sequence[str] = ()
     ) -> list[ServiceInfo]:
-        return _by_rank(self._ask_ranks(calls.ListServices([*ranks], [*names], [*tags])))
+        return _by_rank(self._ask_showing(calls.ListServices([*ranks], [*names], [*tags])))
 
     def stop(
         self,
@@ -77,7 +77,7 @@ class Services(LauncherClient):
         """
         check_surroundings(Command([], {}, timeout=grace or None))
         call = calls.StopServices([*ranks], [*names], [*tags], number, grace)
-        return _by_rank(self._ask_ranks(call))
+        return _by_rank(self._ask_showing(call))
 
     def log_files(self, name: str, rank: int) -> Iterator[Path]:
         """A service's log files, the older first. They outlive the job."""

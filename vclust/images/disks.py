@@ -139,3 +139,10 @@ def convert(
     if child.returncode:
         error_text = spawn.excerpt(re.sub(rb".*/100%\)|json:\{.*\}", b"", said))
         raise VclustError(f"qemu-img {spawn.describe_exit(child.returncode)}{error_text}")
+
+
+def merge(settings: Settings, layers: Sequence[Path], directory: Path, reporter: Reporter) -> Path:
+    """Make one layer of several, in that directory. It is not sealed yet."""
+    whole, disk = directory / "whole", chain([*map(str, layers)])
+    convert(find_qemu_img(settings), disk, whole, "qcow2", "merging its layers", reporter)
+    return whole

@@ -206,6 +206,10 @@ class Repository:
     def revisions_of(self, name: str) -> list[Path]:
         return [self.root / name / str(number) for number in self.numbers(name)]
 
+    def directories(self) -> list[Path]:
+        """Those of all revisions of all images."""
+        return [path for name in self.names() for path in self.revisions_of(name)]
+
     def delete(self, name: str, numbers: list[int]) -> bool:
         """Delete those revisions. Return whether a job keeps some of their files."""
         aside, moved = make_directory(self.root / ".deleted"), []

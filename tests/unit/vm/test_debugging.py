@@ -107,6 +107,6 @@ def test_what_cannot_apply_is_refused(load, definition, options, cause):
 
 @given(st.text("a \t\r\n\0\x07\x1b\x7f\x9b\u202e"))
 def test_the_monitors_output_has_nothing_that_a_terminal_obeys(text):
-    with patch.object(Inspector, "_ask_ranks", return_value=[f"a\x1b[2J\r\n{text}"]):
+    with patch.object(Inspector, "_ask_showing", return_value=[f"a\x1b[2J\r\n{text}"]):
         shown = Inspector(None, None, Reporter()).monitor(0, "info x")
     assert shown.startswith("a\\x1b[2J\n") and re.sub("[\n\t]", "", shown).isprintable()

@@ -8,18 +8,17 @@ from contextlib import closing, suppress
 from typing import IO, Any
 
 from ...guest.building.trees import Entry, copy_data
-from ...images.containers.streams import Budget, Part, Refused, Unpacked, members
+from ...images.containers.streams import (
+    FILE_TYPES,
+    Budget,
+    Part,
+    Refused,
+    Unpacked,
+    attributes_of,
+    members,
+)
 from ...model.errors import UsageError
 from ...model.text import printable, quoted
-
-_ATTRIBUTE = "SCHILY.xattr."
-_SPECIAL = {
-    tarfile.DIRTYPE: stat.S_IFDIR,
-    tarfile.SYMTYPE: stat.S_IFLNK,
-    tarfile.CHRTYPE: stat.S_IFCHR,
-    tarfile.BLKTYPE: stat.S_IFBLK,
-    tarfile.FIFOTYPE: stat.S_IFIFO,
-}
 
 
 def is_archive(path: str) -> bool:
@@ -49,14 +48,10 @@ def _inside(path: str) -> str:
 
 
 def _entry(member: tarfile.TarInfo) -> Entry:
-    attributes = {
-        key.removeprefix(_ATTRIBUTE): value.encode(errors="surrogateescape").hex()
-        for key, value in member.pax_headers.items()
-        if key.startswith(_ATTRIBUTE)
-    }
+    attributes = {name: value.hex() for name, value in attributes_of(member).items()}
     return Entry(
         _inside(member.name),
-        _SPECIAL.get(member.type, stat.S_IFREG) | member.mode & 0o7777,
+        FILE_TYPES.get(member.type, stat.S_IFREG) | member.mode & 0o7777,
         member.uid,
         member.gid,
         int(member.mtime * 10**9),

@@ -168,11 +168,8 @@ def _has(revision: Revision, content: Content) -> bool:
 def _merged(layers: list[Path], work: Path, settings: Settings, reporter: Reporter) -> list[Path]:
     cache_of_steps, key = BuildCache(settings), digest("merged", [it.name for it in layers])
     if not (found := cache_of_steps.get(key, work)):
-        qemu_img, disk = disks.find_qemu_img(settings), disks.chain([*map(str, layers)])
-        disks.convert(qemu_img, disk, work / "whole", "qcow2", "merging its layers", reporter)
-        cache_of_steps.put(
-            key, found := [work / blobs.seal_disk(work / "whole", "its disk", reporter)]
-        )
+        whole = disks.merge(settings, layers, work, reporter)
+        cache_of_steps.put(key, found := [work / blobs.seal_disk(whole, "its disk", reporter)])
     return found
 
 

@@ -86,9 +86,8 @@ class Machine:
         command = Command([COMMAND, self._kind, json.dumps(order)], {})
         if stdin:
             stdin.seek(0)
-        result = Execution(self._job, [0], command, stdin.fileno() if stdin else None, hear).wait()[
-            0
-        ]
+        execution = Execution(self._job, [0], command, stdin.fileno() if stdin else None, hear)
+        result = execution.wait()[0]
         output.end()
         if result.outcome != EXITED and result.status != _KILLED:
             raise VclustError(

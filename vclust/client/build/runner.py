@@ -51,9 +51,7 @@ class Runner:
         self._machine: Machine | None = None
         self._renewed: set[str] = set()  # the cache mounts that this build has stored
         self._layers: dict[Stage, list[Path]] = {}
-        own = Images(settings).own
-        self.near = [path for name in own.names() for path in own.revisions_of(name)]
-        self.near.append(self._cache.files)
+        self.near = [*Images(settings).own.directories(), self._cache.files]
 
     def run(self, stages: list[Stage]) -> list[Path]:
         """Return the layers of the last."""

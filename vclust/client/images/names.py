@@ -5,7 +5,7 @@ import re
 from ...config.settings import load_settings
 from ...images.containers.references import SCHEME, parse_reference
 from ...images.repository import Images, Revision
-from ...model.definition import NAME
+from ...model.definition import BUILT_IN, HOSTFS, NAME
 from ...model.errors import UsageError
 from ...model.report import Reporter
 from ...model.stack.project import PullPolicy
@@ -60,7 +60,7 @@ def obtain(reference: str, reporter: Reporter, policy: PullPolicy = "") -> Revis
     settings, name = load_settings(), local_name(reference)
     images, source = Images(settings), source_of(SCHEME + reference.removeprefix(SCHEME))
     importer = Importer(settings, images, images.own, reporter)
-    is_free = name not in ("tiny", "host", "hostfs", *images.names())
+    is_free = name not in (*BUILT_IN, HOSTFS, *images.names())
     with reporter.working():
         if policy == "always":
             is_free = is_free and not existing(reference)

@@ -29,7 +29,7 @@ class Inspector(LauncherClient):
         with os_errors_as(UsageError, f"cannot write {path}"):
             draft.touch(0o600, exist_ok=False)
         try:
-            self._ask_ranks(DumpMemory([rank], str(draft), HEADER_ROOM))
+            self._ask_showing(DumpMemory([rank], str(draft), HEADER_ROOM))
             with os_errors_as(VclustError, f"cannot write {path}"):
                 with self._reporter.working("finding the kernel"), draft.open("r+b") as opened:
                     findings = complete(opened.fileno())
@@ -48,7 +48,7 @@ class Inspector(LauncherClient):
         """Run a command of QEMU's human monitor. Return its output, made safe for a terminal."""
         if not command.strip() or not command.isprintable():
             raise UsageError("a command for the monitor is one line of text.", "Try `help`.")
-        (answer,) = self._ask_ranks(AskMonitor([rank], command))
+        (answer,) = self._ask_showing(AskMonitor([rank], command))
         lines = answer.replace("\r\n", "\n").split("\n")
         text = "\n".join(printable(line, keep="\t") for line in lines)
         if _MISUSE.search(text):

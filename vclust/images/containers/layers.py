@@ -1,7 +1,6 @@
 """Applies a tar archive to a root: a layer with its whiteouts, or a whole tree."""
 
 import re
-import stat
 import struct
 import tarfile
 from collections import defaultdict
@@ -11,22 +10,13 @@ from decimal import Decimal
 from ..filesystem.ext4 import Piece
 from ..filesystem.tree import Node
 from .root import Root, refusal, split
-from .streams import CHUNK, Unpacked, members
+from .streams import CHUNK, FILE_TYPES, Unpacked, attributes_of, members
 
 _WHITEOUT, _OPAQUE = b".wh.", b".wh..wh..opq"
-_ATTRIBUTE = "SCHILY.xattr."
 _MAX_SPARSE_PIECES = 100_000
 _LATEST = Decimal(2**34)
 _ACL_ENTRY = r"(user|group|mask|other):([^:,\n]{0,256}):([r-][w-][x-])(?::([0-9]+))?"
 _ACL_TAGS = {"user": 1, "group": 4, "mask": 16, "other": 32}  # twice that for a named one
-_KINDS = {
-    **dict.fromkeys(tarfile.REGULAR_TYPES, stat.S_IFREG),
-    tarfile.DIRTYPE: stat.S_IFDIR,
-    tarfile.SYMTYPE: stat.S_IFLNK,
-    tarfile.CHRTYPE: stat.S_IFCHR,
-    tarfile.BLKTYPE: stat.S_IFBLK,
-    tarfile.FIFOTYPE: stat.S_IFIFO,
-}
 
 
 def _bytes(text: str) -> bytes:
@@ -107,7 +97,7 @@ class TarReader:
         return directory.children[names[-1]]
 
     def _node(self, member: tarfile.TarInfo, path: bytes) -> Node:
-        if member.type not in _KINDS:
+        if member.type not in FILE_TYPES:
             raise refusal(path, "that is no kind of file that vclust knows")
         headers = member.pax_headers
         try:  # a float has too few digits for nanoseconds
@@ -115,16 +105,12 @@ class TarReader:
             mtime = int(min(max(seconds, -_LATEST), _LATEST) * 10**9)
         except (ArithmeticError, ValueError):
             raise refusal(path, "its time is not valid") from None
-        attributes = {
-            _bytes(key.removeprefix(_ATTRIBUTE)): _bytes(value)
-            for key, value in headers.items()
-            if key.startswith(_ATTRIBUTE)
-        }
+        attributes = {_bytes(name): value for name, value in attributes_of(member).items()}
         if not self._is_layer:  # container engines ignore these
             attributes = _acls(headers) | attributes
         node = self._root.node(
             path,
-            _KINDS[member.type] | member.mode & 0o7777,
+            FILE_TYPES[member.type] | member.mode & 0o7777,
             (member.uid, member.gid),
             mtime,
             attributes,

@@ -6,6 +6,7 @@ import hashlib
 import io
 import lzma
 import os
+import stat
 import sys
 import tarfile
 import zlib
@@ -36,6 +37,15 @@ DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "xz": lzma.LZMADecompressor,
     "zstd": zstd.ZstdDecompressor,
 }
+FILE_TYPES = {  # of tar's members
+    **dict.fromkeys(tarfile.REGULAR_TYPES, stat.S_IFREG),
+    tarfile.DIRTYPE: stat.S_IFDIR,
+    tarfile.SYMTYPE: stat.S_IFLNK,
+    tarfile.CHRTYPE: stat.S_IFCHR,
+    tarfile.BLKTYPE: stat.S_IFBLK,
+    tarfile.FIFOTYPE: stat.S_IFIFO,
+}
+_ATTRIBUTE = "SCHILY.xattr."
 UNPACKING_ERRORS = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 
 
@@ -167,6 +177,15 @@ class Unpacked:
 
 def is_tar(head: bytes) -> bool:
     return head[257:262] == b"ustar"
+
+
+def attributes_of(member: tarfile.TarInfo) -> dict[str, bytes]:
+    """Its extended attributes."""
+    return {
+        key.removeprefix(_ATTRIBUTE): value.encode(errors="surrogateescape")
+        for key, value in member.pax_headers.items()
+        if key.startswith(_ATTRIBUTE)
+    }
 
 
 def members(stream: Unpacked, needs_end: bool) -> Iterator[tarfile.TarInfo]:
