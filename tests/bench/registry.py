@@ -17,7 +17,7 @@ from vclust.keystore.operations import delete, grpc, put, rpc, unchanged
 from vclust.keystore.registry import Registry
 from vclust.keystore.server.private import find_etcd
 from vclust.keystore.values import Identity, Status, encode
-from vclust.model import cores
+from vclust.model.hosts import cores
 from vclust.model.states import State
 
 from .rows import VCLUST, Row, command, medians

@@ -9,7 +9,7 @@ from contextlib import closing
 from tests.support.lab.driver import Driver
 from tests.support.lab.software import prepare
 from vclust.batch.scheduled.placement import Share, in_blocks, place
-from vclust.model.placement import Placement, Run
+from vclust.model.hosts.placement import Placement, Run
 from vclust.model.request import Request
 from vclust.system.codec import decode, encode
 

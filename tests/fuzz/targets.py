@@ -20,7 +20,7 @@ from vclust.images import blobs
 from vclust.jobs.vm_sets import ranks_in
 from vclust.model import definition
 from vclust.model.errors import VclustError
-from vclust.model.host_counts import parse_counts
+from vclust.model.hosts.counts import parse_counts
 from vclust.model.request import Request
 from vclust.privileged.requests import parse_request
 from vclust.tasks.log import History

@@ -3,7 +3,7 @@
 import socket
 
 from vclust.guest.setup.network import address, mac
-from vclust.model.placement import Placement, Slot
+from vclust.model.hosts.placement import Placement, Slot
 from vclust.model.stack.roster import Link, Member, Roster
 from vclust.network.layout import Layout
 

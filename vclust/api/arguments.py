@@ -9,8 +9,9 @@ from ..jobs.record import Job
 from ..jobs.vm_sets import chosen_ranks
 from ..model.definition import vm_name
 from ..model.errors import UsageError
-from ..model.task import MAX_ID, Choice, TaskState, Words, check_text, check_words, spans_of
-from ..model.task_array import Array, array_of, parse_array
+from ..model.tasks.array import Array, array_of, parse_array
+from ..model.tasks.ids import Choice, spans_of
+from ..model.tasks.task import MAX_ID, TaskState, Words, check_text, check_words
 from ..model.units import MAX_SECONDS
 
 PathLike = str | os.PathLike[str]

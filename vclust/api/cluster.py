@@ -17,8 +17,9 @@ from ..jobs.record import Job
 from ..model.definition import vm_name
 from ..model.errors import UsageError
 from ..model.service import parse_signal
-from ..model.task import MAX_TASKS, Choice, argv_of, command_of, options_of
-from ..model.task_array import Array
+from ..model.tasks.array import Array
+from ..model.tasks.ids import Choice
+from ..model.tasks.task import MAX_TASKS, argv_of, command_of, options_of
 from ..model.text import quoted
 from ..protocol.calls import Service, ServiceInfo
 from ..protocol.task_calls import TaskInfo

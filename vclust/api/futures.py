@@ -11,7 +11,8 @@ from ..client.forks import reset_in_child
 from ..client.tasks.queue import RECONNECT_SECONDS, Tasks
 from ..jobs import launcher_link
 from ..model.errors import Busy, Unreachable, VclustError
-from ..model.task import Choice, TaskState, spans_of
+from ..model.tasks.ids import Choice, spans_of
+from ..model.tasks.task import TaskState
 from ..protocol.blocking import Connection
 from ..protocol.task_calls import TaskInfo, WatchAlso, WatchTasks
 from ..system.debug_log import ignored

@@ -14,7 +14,8 @@ from ..client.tasks.logs import Logs
 from ..client.tasks.queue import Tasks
 from ..client.tasks.submission import log_path
 from ..jobs.record import Job
-from ..model.task import Choice, argv_of
+from ..model.tasks.ids import Choice
+from ..model.tasks.task import argv_of
 from ..protocol.task_calls import TaskInfo
 from .arguments import (
     CommandLike,

@@ -11,7 +11,7 @@ from ..guest.wire import Kind, Payload
 from ..jobs.record import Job
 from ..model.definition import vm_name
 from ..model.errors import VclustError
-from ..model.task import argv_of, command_of
+from ..model.tasks.task import argv_of, command_of
 from .arguments import CommandLike, PathLike, keywords, words_of
 from .results import RunResult
 

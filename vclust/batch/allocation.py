@@ -15,8 +15,8 @@ from ..jobs.cluster_dir import ClusterDirectory
 from ..jobs.directory import JobDirectory
 from ..jobs.record import Job
 from ..model import lifecycle
+from ..model.hosts.placement import Endpoint, Placement
 from ..model.lifecycle import Ending
-from ..model.placement import Endpoint, Placement
 from ..model.request import Request
 from ..model.states import State
 from ..model.units import PortRange

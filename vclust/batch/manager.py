@@ -18,7 +18,7 @@ from ..jobs.reconcile import Liveness, Observation, reconcile
 from ..jobs.record import Job
 from ..model.errors import Unreachable, UsageError, VclustError
 from ..model.findings import Finding
-from ..model.placement import Placement
+from ..model.hosts.placement import Placement
 from ..model.report import Reporter
 from ..model.request import Request
 from ..model.states import State

@@ -5,7 +5,7 @@ from collections import Counter
 from ..config.cache import read_cached
 from ..config.site_networks import RESOURCES_FILE, Pool
 from ..model.errors import UsageError
-from ..model.placement import Placement
+from ..model.hosts.placement import Placement
 from ..model.request import Request
 from ..privileged.messages import DeviceDemand
 from ..system.directories import xdg

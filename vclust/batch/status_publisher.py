@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..jobs.record import Job
 from ..model.errors import VclustError
-from ..model.placement import Placement
+from ..model.hosts.placement import Placement
 from ..system.debug_log import debug, ignored
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from ..jobs.vm_sets import fold
 from ..model.definition import rank_of
 from ..model.errors import Cause, UsageError, VclustError
 from ..model.service import MAX_TAGS, check_name, check_tag, log_path, older_log
-from ..model.task import check_surroundings, check_text, check_words
+from ..model.tasks.task import check_surroundings, check_text, check_words
 from ..model.text import printable
 from ..protocol import calls
 from ..protocol.calls import Service, ServiceInfo

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ..model.errors import UsageError
-from ..model.host_counts import MAX_RANKS
+from ..model.hosts.counts import MAX_RANKS
 from ..model.stack.project import Project
 from ..model.text import quoted
 from .files import RESOURCES, SECTIONS, Reader, files_in, shown

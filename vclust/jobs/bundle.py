@@ -8,7 +8,7 @@ from pathlib import Path
 from ..guest import wire
 from ..guest.command import Result
 from ..guest.wire import Kind
-from ..model.placement import Endpoint
+from ..model.hosts.placement import Endpoint
 from ..protocol.carriers.pool import CarrierPool
 from ..protocol.peer import Stream
 from ..protocol.streams import CommandEnded

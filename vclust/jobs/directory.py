@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ..model.errors import VclustError
-from ..model.placement import Endpoint, Placement, Run
+from ..model.hosts.placement import Endpoint, Placement, Run
 from ..model.stack.roster import Member, Roster
 from ..protocol.certificates import MEMBER
 from ..system.debug_log import ignored

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..guest.command import Result
 from ..model.errors import Cause, VclustError
-from ..model.placement import Endpoint
+from ..model.hosts.placement import Endpoint
 from ..protocol.certificates import MEMBER
 from ..system import sockets
 from ..system.directories import host_name

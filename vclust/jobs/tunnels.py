@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from ..model.placement import Endpoint
+from ..model.hosts.placement import Endpoint
 from ..protocol import tls
 
 Pending = Future[socket.socket | str]

@@ -7,7 +7,7 @@ from functools import cache, partial
 
 from ..model.definition import vm_name
 from ..model.errors import UsageError, nearest
-from ..model.host_counts import MAX_RANKS
+from ..model.hosts.counts import MAX_RANKS
 from ..model.text import quoted
 from .directory import JobDirectory
 from .record import Job

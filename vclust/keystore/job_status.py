@@ -3,9 +3,9 @@
 from msgspec.structs import replace
 
 from ..jobs.record import Job
-from ..model.cores import WAITING, Demand, has_turn
 from ..model.errors import VclustError
-from ..model.placement import Placement, StoredPlacement
+from ..model.hosts.cores import WAITING, Demand, has_turn
+from ..model.hosts.placement import Placement, StoredPlacement
 from ..model.states import State
 from . import keys, values
 from .client import Client

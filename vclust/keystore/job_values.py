@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 from ..jobs.record import Job
 from ..model.console import CONSOLE_FOLLOWS
 from ..model.states import State, VmState
-from ..model.task import TaskState
+from ..model.tasks.task import TaskState
 from .values import MAX_REASON, MAX_VM_STATES, Identity, Status
 
 

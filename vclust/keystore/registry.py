@@ -12,8 +12,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from ..model.cores import EXCLUSIVE, SHARED, WAITING, Claim
 from ..model.errors import Cause, Denied, UsageError, VclustError
+from ..model.hosts.cores import EXCLUSIVE, SHARED, WAITING, Claim
 from . import keys, values
 from .faults import Refused
 from .keys import CLUSTERS, COMPACTION, COUNTER, ENDED, JOBS, OFFSET

@@ -8,8 +8,8 @@ from typing import Annotated, TypeVar
 
 from msgspec import UNSET, Meta, Struct, UnsetType, to_builtins
 
-from ..model.cores import Claim
 from ..model.errors import VclustError
+from ..model.hosts.cores import Claim
 from ..system import codec
 from . import keys
 

@@ -8,7 +8,7 @@ from typing import Any
 from ..batch.allocation import Allocation
 from ..model.definition import vm_name
 from ..model.errors import VclustError
-from ..model.placement import Endpoint
+from ..model.hosts.placement import Endpoint
 from ..model.states import VmState
 from ..node.messages import (
     GoOn,

@@ -11,8 +11,8 @@ from ..batch.allocation import Allocation
 from ..checkpoints.work import BatchWork
 from ..model import lifecycle
 from ..model.errors import Cause, Unreachable, VclustError
+from ..model.hosts.placement import Placement
 from ..model.lifecycle import Ending, Lifecycle
-from ..model.placement import Placement
 from ..model.states import State
 from ..node.plan import Plan
 from ..protocol import events

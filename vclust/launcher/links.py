@@ -17,8 +17,8 @@ from msgspec.structs import replace
 from ..jobs.cluster_dir import CONTROL_SOCKET
 from ..jobs.vm_sets import fold
 from ..model.errors import Cause, Unreachable, UsageError, VclustError
+from ..model.hosts.placement import Endpoint, Placement
 from ..model.measure import Measure, combined
-from ..model.placement import Endpoint, Placement
 from ..model.report import Reporter
 from ..node.messages import EndAgent, TaskEnded, TaskInventory
 from ..protocol import events, tls

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..model import lifecycle
-from ..model.placement import Endpoint
+from ..model.hosts.placement import Endpoint
 from ..protocol import calls, key_calls, tls
 from ..protocol.inspection_calls import DumpMemory, InspectionCalls
 from ..protocol.listening import accept_all, open_files_limit, too_many_clients

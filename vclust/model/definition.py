@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from .errors import UsageError, nearest
-from .host_counts import MAX_RANKS
+from .hosts.counts import MAX_RANKS
 from .text import quoted
 
 NAME = r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,63}"  # of a template or an image

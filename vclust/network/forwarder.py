@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from ..model.hosts.placement import Endpoint
 from ..model.net.fault import NetFault
-from ..model.placement import Endpoint
 from ..model.units import PortRange
 from ..protocol.net_calls import Captured, SetNetwork
 from ..system.debug_log import debug

@@ -3,7 +3,7 @@
 import socket
 
 from ..guest.setup.network import mac
-from ..model.placement import Placement
+from ..model.hosts.placement import Placement
 from ..model.stack.roster import Roster
 
 BRANCHES = 8

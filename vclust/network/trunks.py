@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 from ..model.errors import Cause, VclustError
-from ..model.placement import Endpoint
+from ..model.hosts.placement import Endpoint
 from ..protocol import tls
 from ..protocol.listening import open_files_limit
 from ..protocol.peer import Stream

@@ -19,7 +19,7 @@ from ..config.settings import load_settings
 from ..jobs.cluster_dir import CONTROL_SOCKET, NODE_SOCKET
 from ..jobs.directory import JobDirectory
 from ..model.errors import VclustError, cause_of
-from ..model.placement import Endpoint, Placement
+from ..model.hosts.placement import Endpoint, Placement
 from ..model.report import describe
 from ..protocol import calls, envelope, events
 from ..protocol.events import tell

@@ -9,7 +9,7 @@ from ..guest.command import SKIPPED, Result
 from ..guest.link import Link
 from ..guest.wire import Kind, Payload, ProtocolError
 from ..model.errors import VclustError
-from ..model.placement import Slot
+from ..model.hosts.placement import Slot
 from ..protocol import envelope
 from ..protocol.listening import accept_all, open_files_limit, too_many_clients
 from ..protocol.streams import RunCommand

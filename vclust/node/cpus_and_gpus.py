@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 
-from ..model.cores import Core
 from ..model.errors import VclustError
+from ..model.hosts.cores import Core
 
 # Slurm lists a step's GPUs in these, for the libraries of each maker.
 _GPU_LISTS = (

@@ -6,8 +6,8 @@ What the agents write on their stdout is in `protocol/events.py`.
 from ..checkpoints.work import KeptAttempt, RankWork
 from ..guest.command import Result
 from ..jobs.record import Job
-from ..model.placement import Endpoint, Run
-from ..model.task import Options, Words
+from ..model.hosts.placement import Endpoint, Run
+from ..model.tasks.task import Options, Words
 from ..protocol.calls import RankCall
 from ..protocol.envelope import Message
 from ..protocol.hosts import Hosts

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from ..checkpoints.work import RankWork
 from ..model.errors import VclustError
-from ..model.placement import Placement, Slot
+from ..model.hosts.placement import Placement, Slot
 from ..model.request import Request
 from ..model.stack.roster import Roster
 from ..model.stack.wiring import roster_for

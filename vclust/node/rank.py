@@ -13,7 +13,7 @@ from ..guest.command import ATTACH, CONSOLE, NOT_STARTED, Command, Result
 from ..guest.wire import NUMBER, Kind
 from ..jobs.record import Job
 from ..model.errors import Cause, VclustError, cause_of
-from ..model.placement import Placement
+from ..model.hosts.placement import Placement
 from ..model.stack.hosts import HostsFiles
 from ..model.stack.project import StackService
 from ..model.stack.roster import Roster

@@ -14,7 +14,7 @@ from ..config.settings import Settings
 from ..jobs.cluster_dir import NODE_SOCKET, ClusterDirectory, clear_dead_agents
 from ..jobs.directory import JobDirectory
 from ..model.errors import Cause, VclustError
-from ..model.placement import Endpoint, Placement
+from ..model.hosts.placement import Endpoint, Placement
 from ..network.interfaces import address_on
 from ..privileged.messages import Handover, HostNetwork, Lent
 from ..protocol import tls

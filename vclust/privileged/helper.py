@@ -9,9 +9,9 @@ from socket import gethostname
 from ..config.site import SiteSettings
 from ..keystore import keys, values
 from ..keystore.registry import Registry
-from ..model import cores
-from ..model.cores import WAITING, Claim, Demand
 from ..model.errors import Denied, UsageError, VclustError
+from ..model.hosts import cores
+from ..model.hosts.cores import WAITING, Claim, Demand
 from ..system.machine import topology
 from . import markers, pci
 from .caller import Caller

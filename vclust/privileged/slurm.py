@@ -21,7 +21,7 @@ from ..config.site_networks import Network
 from ..keystore.faults import EtcdFull
 from ..keystore.values import Identity, encode
 from ..model.errors import Denied, UsageError, VclustError
-from ..model.host_counts import MAX_RANKS, parse_counts
+from ..model.hosts.counts import MAX_RANKS, parse_counts
 from ..system.codec import convert
 from ..system.handles import Handle
 from . import audit, devices, pci

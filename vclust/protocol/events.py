@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..model.errors import Cause
-from ..model.placement import Endpoint
+from ..model.hosts.placement import Endpoint
 from ..model.stack.startup import Phase
 from ..model.states import VmState
 from ..system import codec

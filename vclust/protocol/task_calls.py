@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..model.task import Choice, Options, Words
+from ..model.tasks.ids import Choice
+from ..model.tasks.task import Options, Words
 from .envelope import Call, Message
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..checkpoints.work import KeptAttempt
-from ..model.task import Options
+from ..model.tasks.task import Options
 from ..node.messages import AdoptTasks, StartTask, StopTasks, TaskEnded, TaskInventory
 from ..protocol.peer import Peer
 from .task import Task, outputs_of

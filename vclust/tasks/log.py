@@ -10,7 +10,7 @@ from ..guest.command import CANCELLED, EXITED, NOT_STARTED, Result
 from ..guest.wire import ProtocolError, to_json
 from ..jobs.record import Job
 from ..model.errors import UsageError, os_errors_as
-from ..model.task import MAX_ID, Options, TaskState, Words, check_number, check_words
+from ..model.tasks.task import MAX_ID, Options, TaskState, Words, check_number, check_words
 from ..system.records import check_format
 from .store import TaskStore
 from .task import Shares, Task

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from ..checkpoints.work import KeptAttempt
 from ..guest.command import CANCELLED, NOT_STARTED, Result
 from ..model.definition import vm_name
-from ..model.placement import Placement
+from ..model.hosts.placement import Placement
 from ..model.states import VmState
-from ..model.task import Choice, Options, TaskState
+from ..model.tasks.ids import Choice
+from ..model.tasks.task import Options, TaskState
 from ..node.messages import TaskEnded
 from . import log
 from .hosts import Host

@@ -19,7 +19,7 @@ from ..checkpoints.store import Checkpoint
 from ..checkpoints.work import KeptAttempt, KeptLog, KeptQueue
 from ..guest.command import CANCELLED
 from ..guest.wire import Kind
-from ..model.task import Options, TaskState
+from ..model.tasks.task import Options, TaskState
 from ..system.debug_log import ignored
 from ..system.files import entries
 from . import log

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
-from ..model.task import Options, Words
+from ..model.tasks.task import Options, Words
 from .task import Task
 
 # A command, and its index if it is of an array.

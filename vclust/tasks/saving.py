@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from ..checkpoints import packing
 from ..checkpoints.work import KeptLog, KeptQueue
 from ..images.blobs import Progress
-from ..model.task import spans_of
+from ..model.tasks.ids import spans_of
 from .journal import Journal
 from .queue import Queue
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from ..model.task import MAX_ID
+from ..model.tasks.task import MAX_ID
 from .task import Shares
 
 

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 from ..jobs.record import Job
 from ..model.errors import VclustError
-from ..model.placement import Placement
+from ..model.hosts.placement import Placement
 from .client_session import ClientSession
 from .queue import Queue
 from .submission import Submissions

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from ..model.errors import VclustError
-from ..model.task import MAX_ID, Options
+from ..model.tasks.task import MAX_ID, Options
 from .task import Task
 
 if TYPE_CHECKING:

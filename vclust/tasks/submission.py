@@ -10,9 +10,10 @@ from collections.abc import Callable, Container, Sequence
 from ..jobs.directory import JobDirectory
 from ..jobs.record import Job
 from ..model.errors import Cause, Unreachable, UsageError, VclustError
-from ..model.placement import Placement
+from ..model.hosts.placement import Placement
 from ..model.report import blamed_on
-from ..model.task import MAX_ID, MAX_TASKS, Options, TaskState, fold_ids
+from ..model.tasks.ids import fold_ids
+from ..model.tasks.task import MAX_ID, MAX_TASKS, Options, TaskState
 from ..protocol.task_calls import Accepted, LogHeld, SubmitTasks
 from ..system.debug_log import ignored
 from . import log

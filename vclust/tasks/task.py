@@ -7,16 +7,8 @@ from msgspec import Struct
 from ..guest.command import CANCELLED, EXITED, Result
 from ..model.definition import vm_name
 from ..model.errors import UsageError
-from ..model.task import (
-    MAX_ID,
-    UNFINISHED,
-    Choice,
-    Options,
-    TaskState,
-    Words,
-    name_of,
-    output_files,
-)
+from ..model.tasks.ids import Choice
+from ..model.tasks.task import MAX_ID, UNFINISHED, Options, TaskState, Words, name_of, output_files
 from ..model.text import quoted
 from ..protocol.task_calls import TaskInfo
 

@@ -5,7 +5,7 @@ import sys
 from vclust.batch.local import placement as fitting
 from vclust.batch.local.allocation import LocalAllocation
 from vclust.cli.main import main
-from vclust.model.placement import Placement, Slot
+from vclust.model.hosts.placement import Placement, Slot
 from vclust.protocol import certificates
 from vclust.protocol.hosts import ScheduledHosts
 from vclust.system import spawn

@@ -24,7 +24,7 @@ from tests.support.ethernet import ARP_REPLY, ARP_REQUEST, arp, layout_of, packe
 from vclust.guest import wire
 from vclust.guest.command import EXITED, Result
 from vclust.guest.wire import Kind
-from vclust.model.placement import Endpoint, Placement
+from vclust.model.hosts.placement import Endpoint, Placement
 from vclust.model.states import VmState
 from vclust.network.frames import frames_in
 from vclust.network.switch import Inlet, Switch

@@ -11,7 +11,7 @@ from vclust.batch.slurm.request import unequal
 from vclust.batch.slurm.request.memory import Grant
 from vclust.batch.slurm.step import dealt_counts
 from vclust.model.definition import Template
-from vclust.model.placement import Placement, Slot
+from vclust.model.hosts.placement import Placement, Slot
 from vclust.model.request import Request
 from vclust.model.scheduler_options import Option, value_of
 

@@ -30,10 +30,10 @@ from vclust.config.document import load_schema
 from vclust.config.networks import load_networks
 from vclust.jobs.reconcile import Observation, reconcile
 from vclust.jobs.record import Job, SchedulerNotes
-from vclust.model.cores import Core
 from vclust.model.definition import BUILT_IN, Template
 from vclust.model.errors import UsageError, VclustError
-from vclust.model.host_counts import parse_counts
+from vclust.model.hosts.cores import Core
+from vclust.model.hosts.counts import parse_counts
 from vclust.model.request import Mount, Request
 from vclust.model.scheduler_options import Option, parse_directives, parse_options
 from vclust.model.states import State

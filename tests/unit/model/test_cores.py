@@ -1,7 +1,8 @@
 import pytest
 from hypothesis import given, strategies as st
 
-from vclust.model.cores import (
+from vclust.model.errors import UsageError
+from vclust.model.hosts.cores import (
     EXCLUSIVE,
     WAITING,
     Claim,
@@ -13,7 +14,6 @@ from vclust.model.cores import (
     has_turn,
     shares,
 )
-from vclust.model.errors import UsageError
 
 # Two memory nodes of three cores, each with two threads.
 MACHINE = [Core((index, index + 6), index // 3) for index in range(6)]

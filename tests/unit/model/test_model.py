@@ -5,8 +5,8 @@ from hypothesis import given, strategies as st
 
 from vclust.model import lifecycle
 from vclust.model.errors import Cause, UsageError, VclustError
+from vclust.model.hosts.placement import Placement, Run, Slot
 from vclust.model.lifecycle import Lifecycle
-from vclust.model.placement import Placement, Run, Slot
 from vclust.model.states import State, VmState
 from vclust.system.codec import decode, encode
 

@@ -8,7 +8,7 @@ from vclust.jobs.vm_sets import fold, ranks_in
 from vclust.model import units
 from vclust.model.definition import parse_definition
 from vclust.model.errors import UsageError
-from vclust.model.host_counts import MAX_RANKS
+from vclust.model.hosts.counts import MAX_RANKS
 from vclust.model.request import Mount, check_job_name, parse_mount
 from vclust.model.scheduler_options import parse_options
 from vclust.model.text import printable

@@ -8,8 +8,8 @@ import pytest
 from vclust.config.networks import sets_without_networks
 from vclust.launcher.faults import network
 from vclust.model.errors import Cause, VclustError
+from vclust.model.hosts.placement import Placement, Slot
 from vclust.model.net.fault import NetFault
-from vclust.model.placement import Placement, Slot
 from vclust.protocol.net_calls import AddFault, HealFaults, ShowFaults
 
 CUT = NetFault("partition", ((0,), (1,)))

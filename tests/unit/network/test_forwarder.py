@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tests.support.ethernet import layout_of, packet
 from vclust.model.errors import VclustError
-from vclust.model.placement import Endpoint
+from vclust.model.hosts.placement import Endpoint
 from vclust.network.forwarder import Forwarder
 from vclust.protocol import certificates
 

@@ -15,7 +15,7 @@ from tests.support.ethernet import (
 )
 from tests.support.switches import Guest, Hosts
 from vclust.guest.setup.network import BLANK, mac
-from vclust.model.placement import Placement, Slot
+from vclust.model.hosts.placement import Placement, Slot
 from vclust.model.stack.roster import Link, Member, Roster
 from vclust.network import mesh
 from vclust.network.arp import ArpDirectory

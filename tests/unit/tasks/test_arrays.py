@@ -9,8 +9,8 @@ from hypothesis import given, strategies as st
 
 from vclust.api.arguments import checked_array
 from vclust.model.errors import UsageError
-from vclust.model.task import MAX_ID
-from vclust.model.task_array import Array, parse_array
+from vclust.model.tasks.array import Array, parse_array
+from vclust.model.tasks.task import MAX_ID
 from vclust.tasks.log import History
 
 from .test_task_input import LOG

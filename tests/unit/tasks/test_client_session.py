@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from vclust.model.task import UNFINISHED, Choice
+from vclust.model.tasks.ids import Choice
+from vclust.model.tasks.task import UNFINISHED
 from vclust.protocol.task_calls import AwaitTasks, Tally
 from vclust.tasks.client_session import ClientSession
 

@@ -15,7 +15,8 @@ from msgspec import to_builtins
 from vclust.client.tasks.lists import parse_commands
 from vclust.model.errors import UsageError, VclustError
 from vclust.model.shell import ANY_SHELL
-from vclust.model.task import MAX_TASKS, expand, fold_ids, parse_ids, task_argv
+from vclust.model.tasks.ids import fold_ids, parse_ids
+from vclust.model.tasks.task import MAX_TASKS, expand, task_argv
 from vclust.tasks import store
 from vclust.tasks.log import History, read_history
 

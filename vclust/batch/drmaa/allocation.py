@@ -14,7 +14,7 @@ from ...config.settings import Settings
 from ...jobs.record import Job
 from ...model import lifecycle
 from ...model.errors import UsageError
-from ...model.placement import Placement
+from ...model.hosts.placement import Placement
 from ...model.request import Request
 from ...protocol import envelope, tls
 from ...protocol.hosts import Hosts, ScheduledHosts

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...model.errors import UsageError
-from ...model.host_counts import MAX_HOSTS
+from ...model.hosts.counts import MAX_HOSTS
 from ...model.text import quoted
 
 MAX_SLOTS = 1 << 16  # on one host

@@ -16,9 +16,9 @@ from ...jobs.launcher_link import follow_start
 from ...jobs.record import LAUNCHERS, Job
 from ...keystore.server.private import PrivateServer
 from ...model import lifecycle
-from ...model.cores import Demand
 from ...model.errors import Unreachable, UsageError, VclustError, cause_of
-from ...model.placement import Placement
+from ...model.hosts.cores import Demand
+from ...model.hosts.placement import Placement
 from ...model.report import describe
 from ...model.request import Request
 from ...model.states import State

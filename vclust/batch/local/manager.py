@@ -17,7 +17,7 @@ from ...jobs.record import Job
 from ...jobs.store import NumberedStore
 from ...keystore.faults import EtcdFull
 from ...model.errors import Unreachable, UsageError, VclustError
-from ...model.placement import Placement
+from ...model.hosts.placement import Placement
 from ...model.report import Reporter
 from ...model.request import Request
 from ...model.scheduler_options import UnknownOption

@@ -1,9 +1,9 @@
 """Fits a request to this machine."""
 
-from ...model import cores
-from ...model.cores import Demand
 from ...model.errors import UsageError
-from ...model.placement import Placement, Slot
+from ...model.hosts import cores
+from ...model.hosts.cores import Demand
+from ...model.hosts.placement import Placement, Slot
 from ...model.request import Request
 from ...model.units import format_size
 from ...system.machine import resources, topology

@@ -12,9 +12,9 @@ from ...config.settings import Settings
 from ...jobs.record import LAUNCHERS, Job
 from ...keystore.job_values import identity_of, status_of
 from ...keystore.values import Result
-from ...model import cores
-from ...model.cores import WAITING, Claim, Core, CoresTaken, Demand
 from ...model.errors import Cause, Denied, Unreachable, VclustError
+from ...model.hosts import cores
+from ...model.hosts.cores import WAITING, Claim, Core, CoresTaken, Demand
 from ...model.states import State
 from ...privileged.messages import Admitted, Create, Delete, DeviceDemand, Resume
 from ...system.debug_log import ignored

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ...config.settings import Settings
 from ...jobs.cluster_dir import LAUNCHER_SOCKET, ClusterDirectory
 from ...jobs.record import LAUNCHERS, Job
-from ...model.placement import Endpoint, Placement
+from ...model.hosts.placement import Endpoint, Placement
 from ...model.request import Request
 from ...model.states import State
 from ...protocol import certificates

@@ -14,7 +14,7 @@ from ...jobs.reconcile import Observation, SchedulerView, reconcile
 from ...jobs.record import Job
 from ...jobs.store import LinkedStore
 from ...model.errors import Unreachable, UsageError, VclustError
-from ...model.placement import Placement
+from ...model.hosts.placement import Placement
 from ...model.report import Reporter
 from ...model.request import Request
 from ...model.states import State

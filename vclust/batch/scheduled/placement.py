@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...model.definition import Template
 from ...model.errors import UsageError
-from ...model.placement import Placement, Slot
+from ...model.hosts.placement import Placement, Slot
 from ...model.request import MAX_CPUS, Request
 from ...model.scheduler_options import parse_options, value_of
 from ...model.units import format_size

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from ...model.errors import UsageError
-from ...model.host_counts import parse_counts
+from ...model.hosts.counts import parse_counts
 from ...system.processes import unmarked_environment
 from .host_lists import format_counts
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...jobs.record import Job
 from ...model.errors import UsageError
-from ...model.placement import Placement
+from ...model.hosts.placement import Placement
 from ...model.request import Request
 from ...model.scheduler_options import number_of, parse_options
 from ...system.debug_log import ignored

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ...model.host_counts import parse_counts
+from ...model.hosts.counts import parse_counts
 from ...model.units import parse_numbers, parse_size, parse_time_limit
 from ..scheduled.placement import Share
 from .environment import task_counts

@@ -6,7 +6,7 @@ from itertools import groupby, product
 from math import prod
 
 from ...model.errors import VclustError
-from ...model.host_counts import MAX_HOSTS
+from ...model.hosts.counts import MAX_HOSTS
 from ...model.text import quoted
 
 _ENTRY = r"(?:[^\[\],\s]|\[[0-9,-]+\])+"

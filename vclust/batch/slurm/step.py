@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from ...jobs.record import Job
 from ...model import lifecycle
 from ...model.errors import Cause
+from ...model.hosts.placement import Placement
 from ...model.lifecycle import Ending, failed
-from ...model.placement import Placement
 from ...model.text import printable
 from ...privileged.messages import CreateStep, DeviceDemand
 from ...system import codec, spawn

@@ -14,7 +14,8 @@ from ...jobs.vm_sets import chosen_ranks, fold
 from ...model.definition import rank_of, vm_name
 from ...model.errors import UsageError, nearest
 from ...model.service import parse_signal
-from ...model.task import Choice, TaskState, command_of
+from ...model.tasks.ids import Choice
+from ...model.tasks.task import TaskState, command_of
 from ...model.text import quoted
 from ...model.units import format_duration, parse_timeout
 from ...protocol.calls import Service, ServiceInfo

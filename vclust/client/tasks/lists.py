@@ -6,7 +6,7 @@ import re
 from ...config.encoding import decode, encode, read_file
 from ...model.errors import UsageError
 from ...model.shell import line_fault
-from ...model.task import MAX_TASKS, MAX_WORD
+from ...model.tasks.task import MAX_TASKS, MAX_WORD
 
 MAX_LIST_SIZE = 128 << 20
 

@@ -9,7 +9,7 @@ from operator import attrgetter
 from ...jobs.directory import JobDirectory
 from ...jobs.record import Job
 from ...model.errors import UsageError
-from ...model.task import Choice
+from ...model.tasks.ids import Choice
 from ...protocol.task_calls import TaskInfo
 from ...system.debug_log import ignored
 from ...tasks.log import read_history

@@ -13,8 +13,9 @@ from ...jobs.record import Job
 from ...model.errors import Busy, Unreachable, UsageError, VclustError
 from ...model.measure import Measure, Unit
 from ...model.report import Reporter
-from ...model.task import UNFINISHED, Choice, Options, TaskState, Words, fold_ids, spans_of
-from ...model.task_array import Array
+from ...model.tasks.array import Array
+from ...model.tasks.ids import Choice, fold_ids, spans_of
+from ...model.tasks.task import UNFINISHED, Options, TaskState, Words
 from ...protocol import task_calls as calls
 from ...protocol.blocking import Connection, Disconnected
 from ...protocol.envelope import Call, Result

@@ -10,8 +10,8 @@ from ...config.settings import Settings
 from ...jobs.record import Job
 from ...model.errors import UsageError
 from ...model.shell import line_fault
-from ...model.task import MAX_TASKS, Options, Words, check_text, check_words, expand
-from ...model.task_array import Array
+from ...model.tasks.array import Array
+from ...model.tasks.task import MAX_TASKS, Options, Words, check_text, check_words, expand
 from ...model.text import quoted
 from ...system.files import digest
 from ..run.execution import with_caller

@@ -1,6 +1,6 @@
 """A service's `deploy`."""
 
-from ...model.host_counts import MAX_RANKS
+from ...model.hosts.counts import MAX_RANKS
 from .forms import Form, choice, only, record, refused, warned
 from .mounts import labels
 from .scalars import amount, duration, integer, size

@@ -18,7 +18,7 @@ from ...jobs.shared_storage import check_shared
 from ...model.errors import UsageError, VclustError, os_errors_as
 from ...model.report import Reporter
 from ...model.request import Use
-from ...model.task import UNFINISHED
+from ...model.tasks.task import UNFINISHED
 from ...node import messages
 from ...node.plan import Plan
 from ...protocol.calls import RankCall

@@ -10,7 +10,7 @@ from ...jobs.vm_sets import fold
 from ...model.errors import UsageError, VclustError, nearest
 from ...model.report import Reporter
 from ...model.request import check_name
-from ...model.task import UNFINISHED
+from ...model.tasks.task import UNFINISHED
 from ...model.text import quoted
 from ...model.units import format_bytes
 from ...node import messages

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ...checkpoints.work import KeptAttempt
 from ...guest.command import CANCELLED, LOST, NOT_STARTED, Command, Result
 from ...guest.wire import CHUNK, Kind, Payload
-from ...model.task import Options, name_of, task_argv
+from ...model.tasks.task import Options, name_of, task_argv
 from ..messages import Loss, StartTask, TaskEnded
 from ..rank import Node, Rank
 from .background import BackgroundCommand, marked, new_key

@@ -19,7 +19,7 @@ from ...jobs.routes import open_routes
 from ...model.definition import vm_name
 from ...model.errors import VclustError
 from ...model.shell import SCHEDULERS_VARIABLES
-from ...model.task import MAX_WORD
+from ...model.tasks.task import MAX_WORD
 from ...protocol.streams import CommandEnded, RunCommand
 from ...system import codec
 from .attempt import Attempt

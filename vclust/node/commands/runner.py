@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 
-from ...model.task import Options
+from ...model.tasks.task import Options
 from ...protocol.peer import Peer
 from ..messages import StartTask, TaskEnded, TaskInventory
 from ..rank import Node, Rank

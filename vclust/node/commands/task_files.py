@@ -9,7 +9,7 @@ from functools import cached_property
 
 from ...checkpoints.work import KeptOutput
 from ...guest.wire import Kind, Payload
-from ...model.task import Options, expand, is_per_task, output_files
+from ...model.tasks.task import Options, expand, is_per_task, output_files
 from ...system.debug_log import ignored
 from ..messages import StartTask
 

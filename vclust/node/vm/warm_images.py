@@ -8,7 +8,7 @@ from pathlib import Path
 from ...guest.kernel import kernel_version
 from ...guest.setup.network import BLANK
 from ...model.errors import VclustError
-from ...model.placement import Slot
+from ...model.hosts.placement import Slot
 from ...model.text import printable
 from ...protocol.envelope import Notice, Working
 from ...system.debug_log import debug

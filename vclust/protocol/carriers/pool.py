@@ -6,7 +6,7 @@ import resource
 import socket
 from pathlib import Path
 
-from ...model.placement import Endpoint
+from ...model.hosts.placement import Endpoint
 from ...system import codec, spawn
 from ...system.debug_log import ignored
 from ...system.loop import in_background

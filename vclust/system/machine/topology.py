@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from ...model.cores import Core
+from ...model.hosts.cores import Core
 
 _SYSTEM = Path("/sys/devices/system")
 

@@ -16,7 +16,8 @@ from ....client.tasks.submission import log_path
 from ....jobs.vm_sets import fold
 from ....model.definition import rank_of
 from ....model.errors import UsageError
-from ....model.task import MAX_TASKS, Choice, TaskState, fold_ids, parse_ids
+from ....model.tasks.ids import Choice, fold_ids, parse_ids
+from ....model.tasks.task import MAX_TASKS, TaskState
 from ....model.text import quoted
 from ....model.units import format_bytes, format_duration
 from ....protocol.task_calls import TaskInfo

@@ -10,8 +10,9 @@ from ....client.tasks.lists import read_commands
 from ....client.tasks.queue import Tasks, summary
 from ....jobs.vm_sets import chosen_ranks
 from ....model.errors import Cause, UsageError
-from ....model.task import Choice, TaskState, Words, fold_ids, options_of, spans_of
-from ....model.task_array import Array, parse_array
+from ....model.tasks.array import Array, parse_array
+from ....model.tasks.ids import Choice, fold_ids, spans_of
+from ....model.tasks.task import TaskState, Words, options_of
 from ....model.text import quoted
 from ... import options
 from ...job_selection import chosen_job

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
-from .errors import UsageError
+from ..errors import UsageError
+from ..text import quoted
 from .task import MAX_ID, MAX_TASKS, check_number
-from .text import quoted
 
 _PART = r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([0-9]{1,9}))?)?"
 _FORMS = "Write 1-100, 1,5,7-9, 0-99:10 for every tenth, or 1-100%4 to run four at a time."

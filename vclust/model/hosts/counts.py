@@ -2,8 +2,8 @@
 
 import re
 
-from .errors import VclustError
-from .text import quoted
+from ..errors import VclustError
+from ..text import quoted
 
 MAX_HOSTS = 65_536
 MAX_RANKS = 65_000  # the private network is a /16

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from .errors import Cause, UsageError
+from ..errors import Cause, UsageError
 
 SHARED, EXCLUSIVE, WAITING = "shared", "exclusive", "waiting"
 

@@ -1,15 +1,15 @@
-"""What a task is asked to do, and how tasks are named and chosen."""
+"""What a task is asked to do, and how it and its files are named."""
 
 import re
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from ..guest.command import UNATTENDED_SIZE, Command
-from .errors import UsageError
-from .shell import ANY_SHELL
-from .text import quoted
-from .units import MAX_SECONDS
+from ...guest.command import UNATTENDED_SIZE, Command
+from ..errors import UsageError
+from ..shell import ANY_SHELL
+from ..text import quoted
+from ..units import MAX_SECONDS
 
 MAX_TASKS = 1_000_000  # in one job
 MAX_ID = 10**9
@@ -184,35 +184,3 @@ def output_files(
     )
     is_merged = options.command.is_merged or options.command.terminal or out == err
     return out, None if is_merged else err
-
-
-def parse_ids(text: str) -> list[tuple[int, int]]:
-    """The first and last of each part of a list such as `1-5,9`."""
-    spans = []
-    for part in re.split(r"[,\s]+", text.strip()):
-        found = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part)
-        if not found or int(found[2] or found[1]) < int(found[1]):
-            raise UsageError(f"{quoted(text)} is not a list of task ids such as 7 or 1-5,9.")
-        spans.append((int(found[1]), int(found[2] or found[1])))
-    return spans
-
-
-def spans_of(ids: Iterable[int]) -> list[tuple[int, int]]:
-    spans: list[tuple[int, int]] = []
-    for task_id in sorted(set(ids)):
-        first = spans.pop()[0] if spans and spans[-1][1] == task_id - 1 else task_id
-        spans.append((first, task_id))
-    return spans
-
-
-def fold_ids(ids: Iterable[int], most: int | None = None) -> str:
-    parts = [str(a) if a == b else f"{a}-{b}" for a, b in spans_of(ids)]
-    return ",".join([*parts[:most], "..."] if most and len(parts) > most else parts)
-
-
-class Choice(NamedTuple):
-    """A choice of tasks: those that meet all that is given."""
-
-    spans: list[tuple[int, int]] | None = None
-    name: str | None = None
-    states: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""Tasks as users ask for them and choose among them."""
