@@ -6,7 +6,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from ..model.errors import Cause, VclustError, cause_of
+from ..model.errors import Cause, Finished, VclustError, cause_of
 from ..model.report import describe
 from ..system import signals
 from ..system.debug_log import ignored
@@ -37,7 +37,9 @@ def _explain(error: BaseException) -> int:
         import traceback
 
         say("".join(traceback.format_exception(error)).rstrip())
-    if isinstance(error, VclustError | OSError):
+    if isinstance(error, Finished):
+        say(str(error))
+    elif isinstance(error, VclustError | OSError):
         say_failure(limits.named(describe(error)), cause_of(error))
     elif (explained := limits.named(f"{error!r}.")) != f"{error!r}.":
         say_failure(explained, Cause.OTHER)
