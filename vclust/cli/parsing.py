@@ -42,6 +42,10 @@ class ForScheduler(_Passing):
         own, foreign = self._sort(ctx, args[:split], has_command=split < len(args))
         rest = super().parse_args(ctx, own)
         ctx.params["scheduler_args"] = tuple(foreign)
+        for name in (UnknownOption(word).name for word in foreign):
+            meant = _EQUIVALENTS.get(name)
+            if meant in ("--pty", "--env", "--cwd") and meant in self._own(ctx):  # no salloc has it
+                raise UsageError(f"No such option: {name}.", f"Did you mean {meant!r}?")
         if foreign and ctx.params.get("new", "") is None and ctx.params["image"] is None:
             raise self._without_new(ctx, foreign[0])
         # A command that began without `--` keeps any that it has.
@@ -71,8 +75,6 @@ class ForScheduler(_Passing):
     def _without_new(self, ctx: click.Context, word: str) -> UsageError:
         """The error for a foreign option of a `run` in a job that exists."""
         name = UnknownOption(word).name
-        if _EQUIVALENTS.get(name) in ("--pty", "--env", "--cwd"):
-            return UsageError(f"No such option: {name}.", f"Did you mean {_EQUIVALENTS[name]!r}?")
         if name.startswith("-") and parse_options([name])[0].name in KNOWN_NAMES:
             return UsageError(
                 f"{name} needs --new: it asks the scheduler for a new cluster.",

@@ -49,6 +49,7 @@ from vclust.system.machine.resources import cgroup_headroom
         ("vclust run --new tiny -v .:/work -- ls", "write: --mount .:/work"),
         ("vclust run --new tiny -w /work -- ls", "write: --cwd /work"),
         ("vclust run --new tiny -it sh", "No such option: -i. Did you mean '--pty'?"),
+        ("vclust run --backend slurm --new tiny -e A=1 -- env", "Did you mean '--env'?"),
         ("vclust run -e A=1 -- env", "No such option: -e. Did you mean '--env'?"),
         ("vclust alloc --mem 1G tiny", "No such option: --mem. Did you mean '--mem-per-cpu'?"),
         ("vclust alloc -N2 host", "No such option: -N, without a scheduler"),
