@@ -126,3 +126,14 @@ def test_old_programs_and_a_short_limit_are_found_when_the_job_starts(lab):
     said = lab.sh(f"SBATCH_TIMELIMIT=1 {COUNT} -W --ckpt-margin 2 -o out tiny", 125).stderr
     assert "too short to make progress" in said
     assert not counted(lab)
+
+
+@pytest.mark.slow
+def test_a_job_that_has_lost_its_slurmstepd_is_still_requeued(lab):
+    job = lab.out(f"{COUNT} -w a -t 10 --ckpt-margin 2 -o out tiny")
+    eventually(lambda: counted(lab), 120)
+    lab.processes("a", f"slurmstepd: [{job}.batch]", users=["root"])[0].kill()
+    lab.sh(f"scontrol requeue {job}")
+    await_start(lab, job, 1)
+    lab.sh(f"vclust run -- touch /stop; vclust wait {job}")
+    assert_counted(counted(lab))

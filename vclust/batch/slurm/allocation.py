@@ -203,9 +203,9 @@ class SlurmAllocation(ScheduledAllocation):
                 steps.callback(self._salloc.release, job.exit_status)
             # A job that Slurm is ending may be on its way back to the queue: scancel would stop it.
             is_asked = self._verdict.is_own_cancel and job.state is State.CANCELLED
-            # Without its slurmstepd, nobody would tell Slurm that the script has ended.
-            is_orphan = self._script_env and os.getppid() != self._stepd
-            if (is_asked or is_orphan) and not job.scheduler.is_borrowed:
+            if (
+                is_asked or (self._is_orphan and job.state.ended)
+            ) and not job.scheduler.is_borrowed:
                 steps.callback(self._slurm.cancel, job.id)
             steps.callback(super().release, job)
             self._publisher.stop()
@@ -216,7 +216,15 @@ class SlurmAllocation(ScheduledAllocation):
         try:
             self.release(restarts.as_waiting(job))
         finally:
-            restarts.start_again(self._manager, job, self._restart, self._verdict.has_taken_hosts)
+            is_ended = self._verdict.has_taken_hosts
+            is_requeued = restarts.start_again(self._manager, job, self._restart, is_ended)
+            if self._is_orphan and not is_requeued:
+                self._slurm.cancel(job.id)
+
+    @property
+    def _is_orphan(self) -> bool:
+        """Whether its slurmstepd has died, so that nobody would tell Slurm of the script's end."""
+        return bool(self._script_env) and os.getppid() != self._stepd
 
     @property
     def notice_seconds(self) -> float:

@@ -59,8 +59,8 @@ def refuse_if_over(last: Job, restarts: int) -> None:
         raise end
 
 
-def start_again(manager: SlurmJobs, job: Job, restart: Restart, is_ended: bool) -> None:
-    """Requeue the job, or submit its successor.
+def start_again(manager: SlurmJobs, job: Job, restart: Restart, is_ended: bool) -> bool:
+    """Requeue the job, or submit its successor. Return whether it goes on under its id.
 
     `job` is the result of this start, which stands unless there is a next one.
 
@@ -82,6 +82,7 @@ def start_again(manager: SlurmJobs, job: Job, restart: Restart, is_ended: bool) 
         time.sleep(_RETRY_SECONDS)
     if result:
         JobDirectory.of(job).write(result)
+    return not result
 
 
 def _grace_mark(job: Job) -> Path:
