@@ -65,6 +65,8 @@ class Injection(threading.Thread):
             causes.add(Cause.LAUNCHER)
         elif is_full and is_grid:  # it makes a directory in /tmp for each process that it starts
             causes |= {Cause.LAUNCHER, Cause.NODE_AGENT}
+        if is_full and not self._arena.is_site:  # a private etcd has its files in /tmp
+            causes.add(Cause.ETCD)
         if is_grid and Cause.LAUNCHER in causes:
             causes.add(Cause.SCHEDULER)  # Grid Engine does not tell that death from a `qdel`
         return causes

@@ -58,9 +58,9 @@ def _serve(verb: str, arguments: list[str]) -> object:
 
 
 def _refusal(error: VclustError) -> Refusal:
-    texts = printable(error.message, "\n"), printable(error.hint, "\n")
+    message, hint = printable(error.message, "\n"), printable(error.hint, "\n")
     flags = isinstance(error, Malformed), isinstance(error, EtcdFull)
-    return Refusal(error.kind, error.cause, *texts, *flags)
+    return Refusal(message, error.kind, error.cause, hint, *flags)
 
 
 def main() -> NoReturn:

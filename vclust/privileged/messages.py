@@ -90,9 +90,9 @@ class Malformed(UsageError):
 class Refusal(Struct, omit_defaults=True):
     """The answer to a request that has failed."""
 
-    kind: ErrorKind
-    cause: Cause
     error: str
+    kind: ErrorKind = ErrorKind.FAILED
+    cause: Cause = Cause.OTHER
     hint: str = ""
     is_malformed: bool = False  # all was well until the request met its schema
     is_full: bool = False  # etcd is

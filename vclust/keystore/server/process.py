@@ -106,5 +106,6 @@ def run_etcd(
 
 def _check_space(log: Path) -> None:
     """Raise an error if the disk is full, since etcd then cannot say why it has exited."""
-    with os_errors_as(VclustError, f"etcd cannot write in {log.parent}"), log.open("ab") as probe:
+    failure = f"etcd cannot write in {log.absolute().parent}"
+    with os_errors_as(VclustError, failure), log.open("ab") as probe:
         probe.write(b"\n" * 4096)
