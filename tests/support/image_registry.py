@@ -62,6 +62,14 @@ class Registry:
     def log_in(self, user):
         user.write(".docker/config.json", self.credentials)
 
+    def mirror_docker_hub(self, user):
+        """Short names then mean this registry, and the proxy refuses any other."""
+        user.env |= dict.fromkeys(("https_proxy", "HTTPS_PROXY"), self.proxy)
+        user.env |= dict.fromkeys(("no_proxy", "NO_PROXY"), "")
+        mirror = f'[[registry]]\nprefix="docker.io"\nlocation="{self.address}"\ninsecure=true\n'
+        user.write(".config/containers/registries.conf", mirror)
+        self.log_in(user)
+
 
 @contextmanager
 def running(directory):

@@ -2,9 +2,10 @@
 
 import pytest
 
-from tests.support import current_qemu, rhel_qemu
+from tests.support import current_qemu, debian_image, rhel_qemu
 from tests.support.counting import assert_counted
-from tests.support.guests import NO_SLIRP, templates
+from tests.support.guests import NO_SLIRP, offline, templates
+from tests.support.reader import CTRL_D, reading
 from tests.support.user import eventually, wrap_qemu
 
 pytestmark = pytest.mark.timeout(1400)
@@ -67,13 +68,35 @@ def start(owner, definition):
     return client
 
 
-def test_a_guest_takes_its_user_data_and_a_login_and_its_end_loses_nothing(owner):
+def follow_images(owner, request):
+    owner.write("input.dat", "")
+    owner.write("src/main.c", "")
+    login = [("$ ", "echo I am $(id -un)\n"), (f"I am {owner.account.name}", CTRL_D)]
+    with reading(owner, request, seconds=1100) as reader:
+        reader.follow(dialogues={"# as yourself": login})
+    assert reader.lines("root@vm0") == ["root"]
+    assert reader.lines("ssh -F") == ["input.dat", "src:", "main.c"]
+    assert reader.lines("vclust save")[-1] == "mine@1"
+    assert "mine" in reader.text("image list")
+
+
+@pytest.mark.slow
+@pytest.mark.guide("images")
+def test_the_guide_to_images(user, request):
+    (offline(user).home / "debian-12-genericcloud-amd64.qcow2").symlink_to(debian_image.obtain())
+    follow_images(user, request)
+    user.sh("vclust cancel")
+
+
+@pytest.mark.guide("images", "Logging in", "Keeping a disk")
+def test_a_guest_takes_its_user_data_and_a_login_and_its_end_loses_nothing(owner, request):
     client = start(owner, "--disk 1G:/data head")
     assert owner.sh("vclust ssh vm0 'touch /data/own; findmnt -no fstype /data'").out == "ext4\n"
     facts = "id -un; sudo id -un; hostname; echo $SHELL; id -Gn | grep -o lab; cut -c-10 /resolved"
     assert owner.sh(f"vclust ssh vm0 '{facts}'").out.split() == [
         *(owner.account.name, "root", "head", "/bin/dash", "lab", "10.200.0.1")
     ]
+    follow_images(owner, request)
     owner.sh("vclust run -- sed -i 's/^passwd:.*/passwd: sss/' /etc/nsswitch.conf")
     owner.sh("vclust run -- sed -i s/sss/files/ /etc/nsswitch.conf")  # the agent still finds root
     fill_slow_drive(owner, 2_000_000)

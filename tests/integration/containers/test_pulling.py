@@ -71,9 +71,7 @@ def test_a_short_name_means_docker_hub_through_the_proxy_or_a_mirror(owner, regi
         owner.sh("vclust run --image docker://app:1.0", 2).err
     )
     assert set(registry.blobs.tunnels) == {"registry-1.docker.io:443"}
-    mirror = f'[[registry]]\nprefix="docker.io"\nlocation="{registry.address}"\ninsecure=true\n'
-    owner.write(".config/containers/registries.conf", mirror)
-    registry.log_in(owner)
+    registry.mirror_docker_hub(owner)
     runs = [owner.start("vclust run --image docker://app:1.0") for _ in range(2)]
     assert [run.communicate()[0] for run in runs] == [b"entry and $cmd\n"] * 2
     assert owner.json("vclust image show --json app-1.0")["revision"] == 1

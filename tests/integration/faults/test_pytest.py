@@ -1,7 +1,6 @@
 """The handles on VMs, and the pytest plugin, as a user's own tests see them."""
 
 import re
-import shutil
 
 import pytest
 
@@ -143,11 +142,3 @@ def test_the_guide_prints_the_example():
     guide = (CHECKOUT / "doc/guide/testing.md").read_text()
     for name in ("compose.yaml", "test_etcd.py"):
         assert (CHECKOUT / "examples/etcd" / name).read_text() in guide
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_the_example_breaks_a_real_etcd(vms):
-    shutil.copytree(CHECKOUT / "examples/etcd", vms.home / "etcd")
-    script = f"etcd/make-image.sh && {PYTEST} etcd"
-    assert "4 passed" in offline(vms).sh(script, timeout=580).out

@@ -1,6 +1,5 @@
 """The Python interface, and the examples of its manual."""
 
-import re
 import subprocess
 import sys
 
@@ -9,19 +8,9 @@ import pytest
 import vclust
 from tests.support.accounts import CHECKOUT
 from tests.support.guests import boot_sector_disk, offline, templates
+from tests.support.reader import blocks_of
 
-
-def examples_in(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-
-
-EXAMPLES = examples_in(CHECKOUT / "doc/guide/python.md")
-
-
-def test_the_manuals_examples_run(vms):
-    assert len(EXAMPLES) >= 4
-    for example in EXAMPLES:
-        vms.python(example)
+EXAMPLES = [block.text for block in blocks_of("python")]
 
 
 def test_the_examples_pass_a_type_checker_that_would_notice_a_mistake(tmp_path):

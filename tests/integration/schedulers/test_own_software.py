@@ -3,8 +3,7 @@
 import pytest
 
 from tests.support.containers import entry, small_system, write_image
-
-from .test_tasks import PROGRAM
+from tests.support.mpi import PROGRAM
 
 MEMBER = """
 peers=vm0=http://10.200.0.1:2380,vm1=http://10.200.0.2:2380,vm2=http://10.200.0.3:2380

@@ -1,29 +1,8 @@
 """Tasks and services across hosts."""
 
+from tests.support.mpi import PROGRAM
 from tests.support.user import eventually
 
-PROGRAM = r"""
-#include <mpi.h>
-#include <stdio.h>
-#include <unistd.h>
-/* Over TCP, MPICH 4.0 can deadlock in MPI_Finalize, under any launcher: a rank waits for UCX to
-   close a connection whose peer is in the last barrier already, and answers no more. This takes
-   the place of UCX's function, so that connections end with the process. */
-void *ucp_disconnect_nb(void *endpoint) { return NULL; }
-int main(int count, char **words) {
-    int rank, size, sum;
-    char host[64];
-    MPI_Init(&count, &words);
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &size);
-    MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
-    gethostname(host, sizeof host);
-    printf("%d of %d on %s: %d\n", rank, size, host, sum);
-    fflush(stdout);
-    if (count > 1) pause();
-    return MPI_Finalize();
-}
-"""
 # The lab's hosts share a kernel, which MPI would take for shared memory.
 MPI = "vclust task submit --mpi -c 3 --env UCX_TLS=tcp,self"
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support.user import TWO_CPUS, eventually, processes, wrap_qemu
+from tests.support.user import eventually, processes, wrap_qemu
 from vclust.vm.qemu.binary import kvm_obstacle
 
 
@@ -95,15 +95,6 @@ def test_a_task_in_a_frozen_cgroup_does_not_freeze_the_agent(vms):
     vms.sh(f"{freeze(1)} && vclust task submit -- true")
     eventually(lambda: vms.sh("vclust run -- ls /sys/fs/cgroup/vclust").out.count("vclust-"))
     vms.sh(f"{freeze(0)} && vclust task wait && vclust cancel {job}")
-
-
-def test_cpus_and_memory_are_as_asked(imaged):
-    script = "nproc; grep MemTotal /proc/meminfo"
-    words = imaged.sh(
-        f"vclust run --new tiny {TWO_CPUS} --mem-per-cpu 200M -- sh -c '{script}'"
-    ).out.split()
-    assert words[0] == "2"
-    assert 320 << 10 < int(words[2]) < 400 << 10
 
 
 @pytest.mark.slow
