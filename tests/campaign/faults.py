@@ -240,7 +240,7 @@ for _role, (_arenas, _causes) in _VICTIMS.items():
     KINDS[f"SIGSTOP {_role}"] = Kind(
         partial(_signal, _role, signal.SIGSTOP),
         _arenas,
-        _causes,
+        (*_causes, Cause.GUEST) if Cause.QEMU in _causes else _causes,  # which then falls silent
         disturbs=_role == "node agent",
         fatal_in="starting" if _role in ("node agent", "helper", "slurmstepd") else "",
         may_stay=_role in ("launcher", "node agent", "QEMU"),

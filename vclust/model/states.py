@@ -45,10 +45,10 @@ class VmState(StrEnum):
         return self in (VmState.OFF, VmState.FAILED, VmState.KILLED, VmState.SHUT_DOWN)
 
     @property
-    def cause(self) -> str:
+    def description(self) -> str:
         """What has happened to a VM that is off."""
-        causes = {"off": "powered off", "killed": "was killed", "shut-down": "was shut down"}
-        return causes.get(self, self.value)
+        words = {"off": "powered off", "killed": "was killed", "shut-down": "was shut down"}
+        return words.get(self, self.value)
 
     @property
     def is_on_purpose(self) -> bool:

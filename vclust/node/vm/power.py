@@ -15,7 +15,7 @@ from .rank import VmRank
 from .shutdown import power_off
 
 _ANSWER_SECONDS = 30
-_SHUT_DOWN = VmState.SHUT_DOWN.cause
+_SHUT_DOWN = VmState.SHUT_DOWN.description
 
 
 async def switch(vm: VmRank, verb: Verb, grace: float) -> None:
@@ -79,8 +79,8 @@ async def _turn_off(vm: VmRank, state: VmState) -> None:
     QEMU writes out what the guest has sent to its disks. What is in the guest's memory goes.
     """
     if vm.state not in (VmState.KILLED, VmState.SHUT_DOWN):
-        await vm.interrupt(state.cause)
-        await vm.leave_off(state, state.cause)
+        await vm.interrupt(state.description)
+        await vm.leave_off(state, state.description)
 
 
 async def _begin_shutdown(vm: VmRank, grace: float) -> "asyncio.Future[str]":

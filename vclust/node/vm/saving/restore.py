@@ -37,7 +37,7 @@ async def restore(node: Node, rank: int, vm: VmRank) -> None:
             vm.own_service.forget()
         restored.take_up(node, rank, vm)
         await vm.leave_off(
-            saved.state, f"{saved.state.cause} before its cluster was saved", is_earlier=True
+            saved.state, f"{saved.state.description} before its cluster was saved", is_earlier=True
         )
         return
     # None runs before all can: it would wait in vain for a peer, or work for a failed restore.

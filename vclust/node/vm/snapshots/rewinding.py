@@ -46,7 +46,7 @@ class Rewinder:
         self._is_between = False
         if snapshot.state.is_off:
             await vm.leave_off(
-                snapshot.state, f"{snapshot.state.cause} before the snapshot", is_earlier=True
+                snapshot.state, f"{snapshot.state.description} before the snapshot", is_earlier=True
             )
             return
         vm.begin_life(self._wake)
