@@ -28,7 +28,7 @@ def output(user):
 def test_a_job_is_saved_ahead_of_its_limit_and_batch_r_goes_on_with_it(counter):
     limits = "-t 0:40 --ckpt-margin 0:24"
     said = counter.sh(f"vclust batch -W -J a {limits} --ckpt ck -b script -o out tiny", 75).err
-    assert f"vclust batch -r {counter.home}/ck" in said
+    assert f"vclust batch -r {counter.home}/ck -t 0:" in said
     assert counter.job("a")["state"] == "checkpointed"
     assert "vclust batch -r" in counter.sh(f"vclust batch {LONG} tiny", 2).err
     counter.sh("vclust batch -W -t 0:40 -r ck -b script -o out", 75)  # it has inherited the rest

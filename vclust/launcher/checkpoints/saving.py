@@ -1,6 +1,7 @@
 """Saves a launcher's cluster, and says whether its job is to start again."""
 
 import asyncio
+import shlex
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -14,7 +15,7 @@ from ...model.errors import Cause, VclustError
 from ...model.lifecycle import Ending
 from ...model.report import Reporter
 from ...model.states import State
-from ...model.units import format_bytes
+from ...model.units import format_bytes, format_duration
 from ...node.messages import MeasureVms
 from ...system.loop import within
 from .resumption import moment
@@ -112,7 +113,9 @@ class Saving:
                     await on_saved(size, is_unfinished)
                 if not goes_on:
                     self._has_saved_to_go_on = bool(occasion)
-                    cluster.end_as_saved(_ending(directory, occasion, is_unfinished))
+                    cluster.end_as_saved(
+                        _ending(self._next_command(directory), occasion, is_unfinished)
+                    )
                     await writer.retire()
 
     def conclude(self, job: Job, ending: Ending) -> tuple[Job, bool]:
@@ -138,7 +141,13 @@ class Saving:
     def _what_stands(self) -> str:
         if not (at := self._start.saved_at):
             return "it has no checkpoint" if self._watching else ""
-        return f"its checkpoint of {moment(at)} stands: vclust batch -r {self._start.own}"
+        return f"its checkpoint of {moment(at)} stands: {self._next_command(self._start.own)}"
+
+    def _next_command(self, directory: Path | None) -> str:
+        """The command that goes on with its work, under the same time limit."""
+        limit, words = self._cluster.job.time_limit, ["vclust", "batch", "-r", str(directory)]
+        words += ["-t", format_duration(limit)] if limit else []
+        return shlex.join(words)
 
     async def _save_own(self, occasion: str) -> None:
         assert self._start.own
@@ -150,8 +159,8 @@ class Saving:
         return max(await self._cluster.links.ask(call, "", Reporter()))
 
 
-def _ending(directory: Path, occasion: str, is_unfinished: bool) -> Ending:
+def _ending(next_command: str, occasion: str, is_unfinished: bool) -> Ending:
     if not is_unfinished:
         return lifecycle.CHECKPOINTED
     saved = f"it was saved {occasion or 'as a checkpoint'} with its work unfinished"
-    return lifecycle.saved_unfinished(f"{saved}. Go on with: vclust batch -r {directory}")
+    return lifecycle.saved_unfinished(f"{saved}. Go on with: {next_command}")
