@@ -23,7 +23,9 @@ JOB = {"Reason": "PartitionConfig", "Partition": "small", "NumNodes": "1", "NumC
         ({"NumNodes": "2-2", "Partition": "big"}, "takes only jobs of 4 nodes or more"),
         ({"TimeLimit": "01:00:00", "TimeMin": "N/A"}, "1:00:00, and the partition small allows"),
         ({"Reason": "QOSMaxWallDurationPerJobLimit"}, "QOSMaxWallDurationPerJobLimit"),
-        ({"Reason": "AssocMaxCpuPerNode"}, "AssocMaxCpuPerNode"),
+        ({"Reason": "AssocMaxNodePerJobLimit"}, "AssocMaxNodePerJobLimit"),
+        ({"QOS": "long", "NumNodes": "4-4"}, "it needs 4 nodes, and the partition small has 3"),
+        ({"QOS": "long", "Reason": "PartitionTimeLimit", "TimeLimit": "2-0"}, "allows 30:00"),
         ({"Reason": "DependencyNeverSatisfied"}, "depends on"),
     ],
 )
@@ -44,7 +46,10 @@ def test_a_job_past_a_limit_is_told_which(fields, cause):
         {"TimeLimit": "01:00:00", "TimeMin": "00:10:00"},
         {"TimeLimit": "Partition_Limit"},
         {"Reason": "QOSMaxCpuPerUserLimit"},
-        {"Reason": "QOSMaxCpuPerJobLimit", "Partition": "small,big"},
+        {"Reason": "QOSMaxCpuPerJobLimit"},  # only big nodes are free
+        {"Reason": "QOSMaxNodePerJobLimit", "Partition": "small,big"},
+        {"Reason": "QOSMaxNodePerJobLimit", "QOS": "short,long"},
+        {"Reason": "PartitionNodeLimit", "QOS": "long", "TimeLimit": "2-0", "NumNodes": "3-3"},
     ],
 )
 def test_a_job_that_may_yet_start_is_left_to_wait(fields):

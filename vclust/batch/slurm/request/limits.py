@@ -8,13 +8,14 @@ partitions shows the reason of only one.
 import re
 from collections.abc import Mapping
 
-from ....model.errors import Unreachable, UsageError
+from ....model.errors import UsageError, VclustError
 from ....model.units import format_duration, parse_time_limit
-from ....system.debug_log import ignored
+from ....system.debug_log import debug, ignored
 from ..commands import Slurm
 
 _OF_PARTITION = re.compile(r"Partition(Config|NodeLimit|TimeLimit)")
-_OF_ONE_JOB = re.compile(r"(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+|MaxMemPerLimit")
+# Slurm holds the limits on CPUs and memory against the nodes that are free now, so they may pass.
+_OF_ONE_JOB = re.compile(r"(QOS|Assoc)Max(WallDuration|Node)PerJobLimit")
 _NEVER_SATISFIED = "DependencyNeverSatisfied"
 Fields = Mapping[str, str]
 
@@ -26,7 +27,7 @@ def is_suspect(reason: str) -> bool:
 
 def refusal(slurm: Slurm, job_id: str) -> UsageError | None:
     """The error for a job that cannot start. None if it can, or if Slurm does not say."""
-    with ignored(Unreachable):
+    with ignored(VclustError):
         job = _fields(holding.text) if (holding := slurm.holding(job_id)) else {}
         if job.get("JobState") == "PENDING" and is_suspect(job.get("Reason", "")):
             listed = slurm.ask("scontrol --all --oneliner show partition").splitlines()
@@ -40,10 +41,14 @@ def refusal(slurm: Slurm, job_id: str) -> UsageError | None:
 
 def withdraw_if_hopeless(slurm: Slurm, job_id: str) -> None:
     """Cancel a job that has just been submitted and cannot start, and raise its refusal."""
-    if error := refusal(slurm, job_id):
-        with ignored(Unreachable):  # then it stays on record, for `ps` and `cancel`
-            slurm.cancel(job_id)
-            raise error
+    if not (error := refusal(slurm, job_id)):
+        return
+    try:
+        slurm.cancel(job_id)
+    except VclustError as fault:  # then it stays on record, for `ps` and `cancel`
+        debug("%s", fault)
+        return
+    raise error
 
 
 def obstacle(job: Fields, partitions: list[Fields]) -> str:
@@ -54,7 +59,8 @@ def obstacle(job: Fields, partitions: list[Fields]) -> str:
     if "," in job.get("FedViableSiblings", ""):  # another cluster may take it
         return ""
     if _OF_ONE_JOB.fullmatch(reason):
-        return f"it is outside a limit on single jobs ({reason})" if len(names) == 1 else ""
+        has_choice = len(names) > 1 or "," in job.get("QOS", "")
+        return "" if has_choice else f"it is outside a limit on single jobs ({reason})"
     known = {it.get("PartitionName"): it for it in partitions}
     excesses = [_excess(job, known[name]) if name in known else "" for name in names]
     return "; ".join(excesses) if all(excesses) and _OF_PARTITION.fullmatch(reason) else ""
@@ -65,6 +71,10 @@ def _excess(job: Fields, partition: Fields) -> str:
     name = f"the partition {partition['PartitionName']}"
     if partition.get("State") != "UP":  # that alone may be the reason
         return ""
+    if job.get("QOS", "(null)") != "(null)":  # whose flags may lift the partition's limits
+        is_late = job["Reason"] == "PartitionTimeLimit"
+        lifted = ("MaxNodes", "MinNodes", *(() if is_late else ("MaxTime",)))
+        partition = {key: value for key, value in partition.items() if key not in lifted}
     for asked, unit, limit, verb in (
         ("NumCPUs", "CPUs", "TotalCPUs", "has"),
         ("NumNodes", "nodes", "TotalNodes", "has"),
