@@ -229,6 +229,8 @@ class Launcher:
             self._post(self._life.command_ended, status)
 
     async def _lose_script(self) -> None:
+        if not self._life.ending:  # a checkpoint without the script must not replace the last
+            self._cluster.saving.give_up()
         self._life.command_ended(VclustError.status, await self._cluster.vm_states.explain_script())
         self._cluster.changed.set()
 

@@ -178,3 +178,14 @@ def test_a_new_job_never_resumes_the_checkpoint_of_a_finished_one(counter):
     counter.sh("vclust batch -W --ckpt ck tiny -- vclust ckpt --continue ck")
     counter.sh(f"vclust cancel $(vclust batch {LONG} tiny)")
     assert "not a checkpoint" in counter.sh("vclust batch -r ck", 2).err
+
+
+@pytest.mark.slow
+def test_no_save_replaces_the_last_checkpoint_once_the_script_may_be_lost(vms):
+    offline(vms).write("script", "until [ -e /go ]; do usleep 50000; done; exit 125")
+    job = vms.sh("vclust batch --ckpt ck --ckpt-every 0:02 -b script -o out tiny").out.strip()
+    eventually(lambda: "saved" in vms.sh(f"vclust logs {job}").out, 120)
+    vms.sh("vclust run -- touch /go")
+    last = (vms.home / "ck/manifest.json").read_text()
+    vms.sh(f"vclust wait {job}", 125)
+    assert (vms.home / "ck/manifest.json").read_text() == last

@@ -69,6 +69,11 @@ class Saving:
         if ending.cause in _HOST_CAUSES:
             self.host_lost.set()
 
+    def give_up(self) -> None:
+        """Save no more, and drop a save that is under way."""
+        if self._watching:
+            self._watching.cancel()
+
     async def stop(self, status: int) -> None:
         """Call it when the job begins to end, with that status."""
         if self._watching:
