@@ -74,7 +74,13 @@ def commands(game):
 def bystanders(game):
     """A job that no fault may end has kept its very ranks, and has ended as its user chose."""
     for player in game.players:
-        if _fatal(game, player) or _was_refused(game, player):
+        fatal = _fatal(game, player)
+        # A job that saves itself outlasts a requeue.
+        if fatal and all(it.plan.kind == "scontrol requeue" for it in fatal):
+            if not player.is_as_planned:
+                yield f"{player.tag} has not gone on after a requeue: it ended as {player.result}"
+            continue
+        if fatal or _was_refused(game, player):
             continue
         is_unstarted = player.start_call and not player.id
         if is_unstarted and any(it.may_disturb(player.start_call) for it in game.faults_of(player)):
@@ -169,6 +175,11 @@ def successes(game):
 def ledgers(game):
     """Whatever the faults, each record that a guest has synced is in the host's file."""
     for player in game.players:
+        planned = set(itertools.product(player.plan.stores, player.writing_ranks))
+        is_undisturbed = not any(it.causes for it in game.faults_of(player))
+        missing = planned - {(store, rank) for store, rank, _ in player.synced}
+        if missing and is_undisturbed and not _was_refused(game, player):
+            yield f"{player.tag} has synced nothing to {sorted(missing)}"
         lost = [it for it in player.synced if not ledger.is_kept(player.directory, player.tag, *it)]
         for store, count in Counter(store for store, *_ in lost).items():
             yield f"{player.tag}: its {store} lacks {count} records that were synced"

@@ -88,6 +88,10 @@ class Player(threading.Thread):
     def synced(self):
         return ledger.announced(self._ledger_call.out) if self._ledger_call else []
 
+    @property
+    def writing_ranks(self):
+        return range(self.plan.count)
+
     def span(self, stage):
         later = [at for at in self.entered.values() if at > self.entered.get(stage, math.inf)]
         return self.entered.get(stage, math.inf), min(later, default=math.inf)
@@ -160,11 +164,24 @@ class Player(threading.Thread):
             script = self.in_vms(ledger.writer(self.tag, self.plan.stores))
             self._unfinished.append(self._spawn(script, is_cut_short=True))
             self._ledger_call = self.calls[-1]
+            self._await_records(self._unfinished[-1])
         if self._look() and self._check_image() and self._work():
             self._enter("resting")
             self._game.await_faults(self, self._deadline)
             self._game.await_company()
             self._look()
+
+    def _await_records(self, writer):
+        """So that each store has some before the job can end."""
+        wanted = len(self.plan.stores) * self.plan.count
+        with suppress(AssertionError):
+            eventually(
+                lambda: (
+                    writer.has_ended
+                    or len({it[:2] for it in ledger.announced(writer.out)}) == wanted
+                ),
+                60,
+            )
 
     def _look(self, seconds=None):
         call = self._persist(self.in_vms(_PROBE), seconds=seconds)

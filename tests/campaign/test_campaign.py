@@ -9,15 +9,14 @@ from .plan import draw
 from .works import PLAYERS_BY_WORK
 
 SEED = 1
-_IN_CI = ("local", "slurm-site")
 
 
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(
-    "name", [it if it in _IN_CI else pytest.param(it, marks=pytest.mark.slow) for it in ARENAS]
+    "name", [it if it == "local" else pytest.param(it, marks=pytest.mark.slow) for it in ARENAS]
 )
 def test_a_round_of_faults_breaks_no_promise(name):
-    (verdict,) = rounds(name, SEED, [1])
+    (verdict,) = rounds(name, SEED, [2])
     assert not verdict.failures, account(verdict)
     assert verdict.game.faults
 
@@ -25,8 +24,8 @@ def test_a_round_of_faults_breaks_no_promise(name):
 def test_a_seed_gives_the_same_rounds_and_a_few_deal_every_kind_of_fault_and_of_job():
     dealt = []
     for name in ARENAS:
-        plans = [draw(SEED, name, number) for number in range(10)]
-        assert plans == [draw(SEED, name, number) for number in range(10)]
+        plans = [draw(SEED, name, number) for number in range(30)]
+        assert plans == [draw(SEED, name, number) for number in range(30)]
         assert plans[0] != draw(SEED + 1, name, 0)
         assert not any(KINDS[fault.kind].strands for fault in plans[4].faults)
         dealt += plans

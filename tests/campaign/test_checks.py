@@ -39,7 +39,7 @@ def test_doubles_leftovers_and_miscounted_tasks_are_found():
             _name_key = lambda job, real=_name_key: real(job) + job.cluster
             Registry.release = lambda *_, **__: None
         """,
-        "model/cores": "choose = lambda job, m, d, _, real=choose, **__: real(job, m, d, [])",
+        "model/hosts/cores": "choose = lambda job, m, d, _, real=choose, **__: real(job, m, d, [])",
         "jobs/cluster_dir": """
             ClusterDirectory.remove = ClusterDirectory.end_processes = lambda *_: None
         """,
@@ -199,6 +199,36 @@ def test_records_that_never_reach_a_mount_or_do_not_outlast_a_power_cut_are_foun
         r"broken-0: its mount lacks \d+ records that were synced",
         r"broken-1: its disk lacks \d+ records that were synced",
         "a half-made image, .*/forgotten",
+    )
+
+
+@pytest.mark.slow
+def test_a_mount_that_takes_no_write_and_work_that_leaves_no_output_are_found():
+    patches = {
+        "vm/spec": """
+            def for_rank(self, *given, real=VmSpec.for_rank):
+                lock = lambda it: replace(it, mount=it.mount._replace(read_only=True))
+                return real(self, *given).with_each(Share, lock)
+            VmSpec.for_rank = for_rank
+        """,
+        "cli/main": """
+            sys.argv[:] = ["/dev/null" if it.endswith("/ran") else it for it in sys.argv]
+        """,
+    }
+    assert_found(
+        run("local", patches, [JobPlan("alice", "detached", "tiny", "job", stores=("mount",))]),
+        "has synced nothing to .*mount",
+        "were reported done, and have no output",
+    )
+
+
+@pytest.mark.slow
+def test_a_job_that_does_not_go_on_after_a_requeue_is_found():
+    patches = {"batch/slurm/restart": "is_cancelled = lambda job: bool(job.scheduler.restarts)"}
+    job = JobPlan("alice", "batch", "tiny", "job", work="long script")
+    fault = FaultPlan("scontrol requeue", 0, "running", 1, 0)
+    assert_found(
+        run("slurm", patches, [job], [fault], is_together=False), "has not gone on after a requeue"
     )
 
 

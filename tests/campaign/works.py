@@ -135,7 +135,17 @@ class Script(Player):
 
     @property
     def harm(self):
-        return "" if self.is_as_planned else f"it ended as {self.result}"
+        if not self.is_as_planned:
+            return f"it ended as {self.result}"
+        return (
+            "it has repeated its work"
+            if len(re.findall("^step ", self.output, re.M)) > STEPS
+            else ""
+        )
+
+    @property
+    def writing_ranks(self):
+        return [0]
 
     @property
     def output(self):
