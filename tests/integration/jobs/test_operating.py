@@ -81,7 +81,7 @@ def test_gc_spares_the_image_of_a_job_that_waits_its_turn(first_use, user):
     waiting = user.sh("vclust batch --exclusive --core-set 0 tiny -- true").out.strip()
     eventually(lambda: user.job(waiting)["state"] == "pending")
     user.sh("touch -d yesterday $XDG_CACHE_HOME/vclust/*/*")
-    assert user.json("vclust gc --all --json") == []
+    user.sh("vclust gc --all")  # which takes what other tests have cached, and leaves those two
     user.sh(f"vclust cancel {waiting}; vclust cancel {first}")
     assert [it["kind"] for it in user.json("vclust gc --all --json")] == ["cache"] * 2
 
@@ -102,7 +102,7 @@ def test_shells_complete_commands_options_and_jobs(user):
     lines = " ".join(f"'vclust {line}'" for line in lines)
     said = user.sh(f"fish --no-config -c '{fish}' {lines} | cut -f1")
     assert (said.out.split(), said.err) == (
-        ["service", "--resume", "sweeper", job, "--detach", "tiny", "cases.txt"],
+        ["service", "--resume", "sweeper", job, "sweeper", "--detach", "tiny", "cases.txt"],
         "",
     )
     for shell, set_up in (("bash --norc", ""), ("zsh -f", "autoload compinit; compinit -u -D; ")):

@@ -70,7 +70,9 @@ def await_file(lab, name):
     eventually(lambda: all((lab.home / way / name).exists() for way in WAYS), 60)
 
 
-@pytest.mark.parametrize("options", ["", "--export=KEPT,NEW=1", "-c2 --mem-per-cpu=300"])
+@pytest.mark.parametrize(
+    "options", ["", "--export=KEPT,NEW=1,PATH=/usr/bin", "-c2 --mem-per-cpu=300"]
+)
 def test_the_environment(lab, options):
     before = """
         unset LANG; export KEPT='two words
@@ -85,7 +87,7 @@ def test_the_environment(lab, options):
         pairs = (entry.partition("=") for entry in text.split("\0") if entry)
         views.append({k: v for k, _, v in pairs if not OF_ONE_JOB.fullmatch(k) and k != "_"})
     if "export" in options:  # the script must find vclust
-        assert views[1].pop("PATH").endswith(":/opt/vclust/bin")
+        assert [it.pop("PATH") for it in views] == ["/usr/bin", "/usr/bin:/opt/vclust/bin"]
     assert views[0] == views[1]
     assert views[0]["KEPT"].startswith("two words\n")
     assert lab.out("cat vclust/out").endswith("found" if "export" in options else "loaded gcc")
