@@ -90,7 +90,8 @@ def test_the_environment(lab, options):
         assert [it.pop("PATH") for it in views] == ["/usr/bin", "/usr/bin:/opt/vclust/bin"]
     assert views[0] == views[1]
     assert views[0]["KEPT"].startswith("two words\n")
-    assert lab.out("cat vclust/out").endswith("found" if "export" in options else "loaded gcc")
+    # With --export, Slurm starts from a login's environment, which may have a `module` of its own.
+    assert (lab.out("cat vclust/out") == "loaded gcc") == ("export" not in options)
 
 
 def test_directory_umask_limits_signals_and_streams(lab):
