@@ -29,7 +29,7 @@ def test_a_sites_keys_outlive_the_upgrade():
             step = f"vclust admin init {PATCHED}"
             assert step in lab.sh("root", "vclust admin init", 2).stderr
             assert step in lab.sh("alice", "vclust doctor", 1).stdout
-            assert json.loads(lab.sh("bob", listing).stdout) == jobs
+            assert json.loads(lab.sh("bob", listing).stdout) == [jobs[0] | {"cause": None}]
             lab.sh("alice", "vclust alloc host -- vclust key put a b")
             lab.sh("root", step)
             assert lab.sh("root", "vclust admin init").stdout == "nothing to change"
