@@ -77,11 +77,14 @@ def test_gc_shows_and_then_clears_what_crashes_left_and_spares_a_running_job(use
 
 def test_gc_spares_the_image_of_a_job_that_waits_its_turn(first_use, user):
     user.sh(f"cp -a {first_use.env['XDG_CACHE_HOME']} $XDG_CACHE_HOME")
+    # Other tests may have cached more there. Only the kernel of `tiny` is kept.
+    others = "images $(find kernels/* -prune ! -name 'package-*')"
+    user.sh(f"cd $XDG_CACHE_HOME/vclust; rm -rf {others}")
     first = user.detach("--exclusive --core-set 0 host")
     waiting = user.sh("vclust batch --exclusive --core-set 0 tiny -- true").out.strip()
     eventually(lambda: user.job(waiting)["state"] == "pending")
     user.sh("touch -d yesterday $XDG_CACHE_HOME/vclust/*/*")
-    user.sh("vclust gc --all")  # which takes what other tests have cached, and leaves those two
+    assert user.json("vclust gc --all --json") == []
     user.sh(f"vclust cancel {waiting}; vclust cancel {first}")
     assert [it["kind"] for it in user.json("vclust gc --all --json")] == ["cache"] * 2
 
