@@ -26,11 +26,13 @@ from .vm import debugging, power
 from .vm.rank import VmRank
 from .vm.saving.checkpoint import AnySaver, bytes_to_write, saver_for
 from .vm.saving.image import ImageSaver
+from .vm.saving.watchdog import watched
 from .vm.snapshots.steps import SnapshotSteps
 
 T = TypeVar("T")
 
 _OUTPUT_SECONDS = 60
+_UNDOING = messages.EndCheckpoint | messages.DropSnapshot | messages.EndRewind
 
 
 class Operations:
@@ -74,9 +76,6 @@ class Operations:
             case vm_calls.SkewClock(offset=offset):
                 vms = list(map(self._vm, ranks))
                 return await each((power.skew_clock(vm, offset) for vm in vms), len(vms))
-            case _ if isinstance(call, messages.SnapshotSteps):
-                async with self._turn:
-                    return await self._snapshots.carry_out(call, send_update)
             case MeasureUsage():
                 return await usage.measure(node, self._server.network, ranks)
             case _ if isinstance(call, HostNetCalls):
@@ -87,8 +86,9 @@ class Operations:
                 )
                 return await each(looks)
             case _:
-                async with self._turn:
-                    return await self._step(call, send_update)
+                vms = [it for it in ranks.values() if isinstance(it, VmRank)]
+                is_undoing = isinstance(call, _UNDOING)
+                return await watched(self._in_turn(call, send_update), node, vms, is_undoing)
 
     async def close(self) -> None:
         """Undo whatever is unfinished, as the connection has ended."""
@@ -122,6 +122,14 @@ class Operations:
             directory = await self._shared(call.directory)
             self._speed = await asyncio.to_thread(margin.speed_of, directory)
         return size / self._speed
+
+    async def _in_turn(
+        self, step: messages.CheckpointSteps | messages.SnapshotSteps, send: SendUpdate
+    ) -> Sequence[object]:
+        async with self._turn:
+            if isinstance(step, messages.SnapshotSteps):
+                return await self._snapshots.carry_out(step, send)
+            return await self._step(step, send)
 
     async def _step(self, step: messages.CheckpointSteps, send: SendUpdate) -> Sequence[object]:
         savers, count, directory = self._savers, len(step.ranks), self._unsealed

@@ -76,6 +76,7 @@ class QemuProcess:
         self._migrated: asyncio.Future[str] = self._loop.create_future()
         self._expected: list[tuple[str, dict[str, object], asyncio.Future[Any]]] = []
         self._error_output = b""
+        self._unanswered: dict[asyncio.Future[Any], float] = {}  # commands, and since when
         self._handing_over = asyncio.Lock()
         self.stopped_by = ""
         self.is_stopped = False  # since it first ran: by a fault, a pause or a debugger
@@ -273,10 +274,24 @@ class QemuProcess:
         self._listener = asyncio.create_task(self._listen())
 
     async def execute(self, command: str, **arguments: Any) -> Any:
+        answer = asyncio.ensure_future(self._qmp.execute(command, arguments))
+        self._unanswered[answer] = self._loop.time()
+        answer.add_done_callback(self._note_answer)
         try:
-            return await self._qmp.execute(command, arguments)
+            return await asyncio.shield(answer)
         except (QMPError, EOFError, OSError) as error:
             raise await self._failure(error) from None
+
+    @property
+    def silent_seconds(self) -> float:
+        """For how long it has owed an answer, also one that nobody waits for any more."""
+        now = self._loop.time()
+        return now - min(self._unanswered.values(), default=now)
+
+    def _note_answer(self, answer: "asyncio.Future[Any]") -> None:
+        del self._unanswered[answer]
+        if not answer.cancelled():
+            answer.exception()  # or asyncio would report one whose caller has left
 
     async def _quit(self) -> None:
         if not self._listener:  # it has no monitor yet, and so has written nothing

@@ -20,6 +20,11 @@ _GUEST_SECONDS = 90
 _ANSWER_SECONDS = 15
 
 
+def stretched(node: Node, seconds: int) -> int:
+    chosen = node.plan.request.boot_timeout or node.settings.boot_timeout
+    return round(seconds * max(1, chosen / _DEFAULT_BOOT_SECONDS))
+
+
 class VmSaver:
     """One save of one VM."""
 
@@ -32,16 +37,12 @@ class VmSaver:
         self._resources = self._guest.resources
 
     async def _check_agent(self) -> None:
-        seconds = self._stretched(_ANSWER_SECONDS)
+        seconds = stretched(self._node, _ANSWER_SECONDS)
         if self._session and not await self._session.answers(seconds):
             raise self._vm.guest_failure(f"{self._name} gave no answer for {seconds} s.")
 
-    def _stretched(self, seconds: int) -> int:
-        chosen = self._node.plan.request.boot_timeout or self._node.settings.boot_timeout
-        return round(seconds * max(1, chosen / _DEFAULT_BOOT_SECONDS))
-
     async def _in_time(self, work: Awaitable[T], verb: str) -> T:
-        seconds = self._stretched(_GUEST_SECONDS)
+        seconds = stretched(self._node, _GUEST_SECONDS)
         try:
             return await asyncio.wait_for(work, seconds)
         except TimeoutError:

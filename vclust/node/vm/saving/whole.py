@@ -20,7 +20,7 @@ from ...commands.channel import InternalCommand
 from ...commands.session import Session
 from ...rank import BUILT_IN, Node
 from ..rank import VmRank
-from .saver import VmSaver
+from .saver import VmSaver, stretched
 
 _STALL_SECONDS = 60
 
@@ -34,7 +34,7 @@ class WholeVmSaver(VmSaver):
         super().__init__(node, rank, vm, progress)
         self.rank = rank
         self._state = vm.state
-        self._stall_seconds = self._stretched(_STALL_SECONDS)
+        self._stall_seconds = stretched(node, _STALL_SECONDS)
         self._is_paused = self._is_held = self._is_woken = False
         self._unmounting: InternalCommand | None = None
         self.error_text = ""  # from going on
