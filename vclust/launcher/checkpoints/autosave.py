@@ -83,6 +83,7 @@ class Autosaver:
                 task.cancel()
             await asyncio.wait(meanwhile)
         self.fault = "its save was too late, so give it a longer --ckpt-margin"
+        self._log.record(f"it is saving itself {self.eviction or _AT_LIMIT}")
         for pause in itertools.chain(_RETRY_SECONDS, itertools.repeat(_RETRY_SECONDS[-1])):
             try:
                 await self._save(self.eviction or _AT_LIMIT)
