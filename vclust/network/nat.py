@@ -2,7 +2,9 @@
 
 import socket
 import subprocess
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -27,10 +29,11 @@ _PASST = (
 )
 
 
-def with_nat(settings: Settings, spec: VmSpec, reporter: Reporter) -> VmSpec:
-    """The spec with this host's kind of NAT. If that cannot serve, it has no way out."""
+def with_nat(settings: Settings, specs: Iterable[VmSpec], reporter: Reporter) -> list[VmSpec]:
+    """The specs with this host's kind of NAT. Where that cannot serve, they have no way out."""
+    shut_in: dict[str, set[str]] = {}  # their names, by the obstacle
 
-    def connected(card: NatCard) -> NatCard:
+    def connected(spec: VmSpec, card: NatCard) -> NatCard:
         if card.kind == "unplugged" and not card.wanted:
             return card
         qemu = find_qemu(settings, spec.qemu.program)
@@ -42,11 +45,15 @@ def with_nat(settings: Settings, spec: VmSpec, reporter: Reporter) -> VmSpec:
         if card.wanted and settings.nat:
             if not (obstacle := _obstacle(settings, card, qemu)):
                 return replace(card, kind=card.wanted)
-            reporter.notice(f"{spec.name} has no way out of its cluster{obstacle}")
+            shut_in.setdefault(obstacle, set()).add(spec.name)
         is_unplugged = card.kind == "unplugged" or not qemu.has_user_network
         return replace(card, kind="unplugged" if is_unplugged else "closed")
 
-    return spec.with_each(NatCard, connected)
+    found = [spec.with_each(NatCard, partial(connected, spec)) for spec in specs]
+    for obstacle, names in shut_in.items():
+        lack = "have no way out of their" if len(names) > 1 else "has no way out of its"
+        reporter.notice(f"{', '.join(sorted(names))} {lack} cluster{obstacle}")
+    return found
 
 
 def resolver() -> str:

@@ -269,19 +269,19 @@ class _Agent:
         from .vm.warm_images import WarmImages
 
         planned = {rank: node.plan.spec(rank, node.placement.slots[rank]) for rank in ranks}
-        found, reporter = {}, calls.Forwarder(tell)
+        qemus, specs, reporter = {}, {}, calls.Forwarder(tell)
         for wanted in set(planned.values()):
-            qemu, spec = for_this_host(node.settings, wanted, reporter)
+            qemus[wanted], specs[wanted] = for_this_host(node.settings, wanted, reporter)
             if node.plan.request.ckpt:
-                spec = savable(node.settings, qemu, spec)
-            found[wanted] = qemu, with_nat(node.settings, spec, reporter)
+                specs[wanted] = savable(node.settings, qemus[wanted], specs[wanted])
+        specs = dict(zip(specs, with_nat(node.settings, specs.values(), reporter), strict=True))
         self._network = start_switches(node, self._host)
         warm_images = WarmImages(node)
         held.push_async_callback(warm_images.close)
         lender = self._remote or self._order.hosts
         lent = iter(() if isinstance(lender, ScheduledHosts) else lender.devices)
         for rank, wanted in planned.items():
-            qemu, spec = found[wanted]
+            qemu, spec = qemus[wanted], specs[wanted]
             spec = with_site_devices(node, rank, spec, qemu, next(lent, []))
             starter = Starter(node, rank, qemu, spec, warm_images, self._network)
             self._ranks[rank] = self._vms[rank] = vm = VmRank(node, rank, starter)

@@ -23,6 +23,14 @@ def test_without_slirp_guests_boot_and_one_that_wants_it_is_told(owner):
 
 
 @pytest.mark.slow
+def test_guests_that_lack_a_way_out_for_one_reason_are_told_once(owner):
+    wrap_qemu(owner, before=NO_SLIRP)
+    templates(owner, "a: {inherits: quick, nat: user}\nb: {inherits: quick, nat: user}")
+    said = owner.sh(f"{ALONE} vclust alloc a,b -- true").err
+    assert "a, b have no way out of their cluster, as" in said and said.count("no way out") == 1
+
+
+@pytest.mark.slow
 def test_a_checkpoint_without_slirp_loads_anywhere_and_one_with_it_names_the_lack(owner):
     owner.sh("vclust alloc closed -- vclust ckpt with")
     wrap_qemu(owner, before=NO_SLIRP)
