@@ -34,11 +34,12 @@ def test_the_lab_passes_on_streams_and_status_and_removes_everything():
 
 
 @pytest.mark.slow
-def test_the_labs_root_has_the_copied_files_and_reaches_the_nodes(tmp_path):
+def test_the_labs_root_has_the_copied_files_reaches_the_nodes_and_spares_the_machine(tmp_path):
     (tmp_path / "notes").write_text("copied\n")
     options = ["--nodes", "only", "--no-plugin", "--root", "--copy", tmp_path]
     script = f"id -un; cat {tmp_path.name}/notes; on only hostname; su - alice -c 'id -un'"
     script += "; pytest --help | grep -q vclust-backend"
+    script += "; test ! -w /usr/lib; on only test ! -w /var/lib; touch /etc/mine /var/tmp/mine"
     argv = [CHECKOUT / "bootstrap", "lab", *options, "--", "sh", "-ec", script]
     done = subprocess.run(argv, capture_output=True, text=True, timeout=600, check=True)
     assert done.stdout.split() == ["root", "copied", "host-only", "alice"]

@@ -19,6 +19,11 @@ from .software import prepare
 
 MAX_NODES = 100
 _ROOT_ADVICE = "`su - alice` makes you a user, and `on NODE COMMAND` runs a command on a node."
+# With `bind`, only the lab's own view of each file system changes.
+_PROTECT_MACHINE = """
+for place in / /usr /var; do
+    ! mountpoint -q $place || mount -o remount,bind,ro $place
+done"""
 
 
 def node_names(text):
@@ -119,6 +124,8 @@ def main():
             )
         with closing(Lab(options.nodes, not options.no_plugin, profile=options.profile)) as lab:
             user = "root" if options.root else "alice"
+            for host in lab.hosts if options.root else ():
+                lab.as_root(_PROTECT_MACHINE, host)
             for path in options.copy:
                 lab.copy_in(path, user)
             return run(lab, user, options.command)
