@@ -66,6 +66,7 @@ def draw(seed, name, number, fault_count=6):
     Every fifth round has a deck of its own, of the kinds after which nothing at all may be left.
     """
     deck = [kind for kind, it in KINDS.items() if name in it.arenas]
+    deck += 2 * [kind for kind in deck if not _is_for_pull(kind)]  # or most jobs would pull
     kinds, dealt = [], number - number // 5
     if number % 5 == 4:
         deck, dealt = [kind for kind in deck if not KINDS[kind].strands], number // 5
@@ -78,6 +79,10 @@ def draw(seed, name, number, fault_count=6):
     jobs = [_fitting_job(dice, layout, index, aimed[index]) for index in range(4)]
     pairs = zip(kinds, targets, strict=True)
     return Plan(jobs, [_fault(dice, kind, target, jobs[target]) for kind, target in pairs])
+
+
+def _is_for_pull(kind):
+    return "skopeo" in kind or "registry" in kind
 
 
 def _fitting_job(dice, layout, index, kinds):
@@ -93,14 +98,14 @@ def _has_victim(job, kind):
         return job.guest != "host"
     if "virtiofsd" in kind:
         return "mount" in job.stores
-    if "skopeo" in kind or "registry" in kind:
+    if _is_for_pull(kind):
         return job.source == "pull"
     return job.work == "long script" or "requeue" not in kind
 
 
 def _job(dice, layout, index):
     user = PLAYERS[index % 2]
-    guest = dice.choice([*_GUESTS, *(["debian"] * 8 if layout.has_debian and index == 0 else [])])
+    guest = dice.choice([*_GUESTS, *(["debian"] * 14 if layout.has_debian and index == 0 else [])])
     if layout.scheduler == "local":  # jobs compete for core 0 and for names
         options = dice.choice(["--core-set 1", "--core-set 1", "--exclusive --core-set 0"])
         guest = guest.rpartition(",")[2]
@@ -140,7 +145,7 @@ def _fault(dice, kind, target, job):
     # Some outlast a heartbeat's lease, a token and the patience of a call to etcd.
     seconds = round(dice.uniform(21, 25) if dice.random() < 0.2 else dice.uniform(0.5, 6), 1)
     may_stay = KINDS[kind].may_stay and not job.has_script
-    if "skopeo" in kind or "registry" in kind:
+    if _is_for_pull(kind):
         stage, delay = "preparing", 0
     elif job.source and dice.random() < 0.4:
         stage, delay = "preparing", round(dice.uniform(0, 6 if job.source == "build" else 2), 2)

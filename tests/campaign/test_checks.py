@@ -240,6 +240,52 @@ def test_records_that_never_reach_a_drive_are_found():
 
 
 @pytest.mark.slow
+def test_records_that_never_pass_virtiofs_and_a_pull_that_drops_a_layer_are_found():
+    patches = {
+        "images/containers/manifests": """
+            def _image(*given, real=_image):
+                del (image := real(*given)).layers[1:]
+                return image
+        """
+    }
+    jobs = [
+        JobPlan("alice", "detached", "tiny", "job", tasks=1, stores=("mount",)),
+        JobPlan("bob", "detached", "container", "job", tasks=1, source="pull"),
+    ]
+    assert_found(
+        run("local-site", _ASTRAY | patches, jobs),
+        r"broken-0: its mount lacks \d+ records that were synced",
+        "broken-1: its pull gave an image with",
+    )
+
+
+_ENDS_ONCE_SAVED = {
+    "launcher/checkpoints/saving": """
+        async def _save_own(self, occasion, real=Saving._save_own):
+            await real(self, occasion)
+            self._cluster.on_end(lifecycle.CANCELLED)
+        Saving._save_own = _save_own
+    """
+}
+
+
+@pytest.mark.slow
+def test_a_restore_that_succeeds_without_its_script_is_found():
+    patches = {
+        "client/allocation/detached": """
+            def _in_first_rank(*given, real=_in_first_rank):
+                is_restored = "-r" in __import__("sys").argv
+                return HostCommand(["true"]) if is_restored else real(*given)
+        """
+    }
+    job = JobPlan("bob", "batch", "tiny", "long", work="long script")
+    assert_found(
+        run("local", _ENDS_ONCE_SAVED | patches, [job], is_together=False),
+        r"broken-0 has gone on without the steps \[.*30\]",
+    )
+
+
+@pytest.mark.slow
 def test_a_checkpoint_that_is_stale_or_damaged_is_found():
     patches = {
         "checkpoints/store": """
@@ -251,12 +297,6 @@ def test_a_checkpoint_that_is_stale_or_damaged_is_found():
                     max(files.iterdir(), key=lambda it: it.stat().st_size).unlink()
                 return size
         """,
-        "launcher/checkpoints/saving": """
-            async def _save_own(self, occasion, real=Saving._save_own):
-                await real(self, occasion)
-                self._cluster.on_end(lifecycle.CANCELLED)
-            Saving._save_own = _save_own
-        """,
     }
     jobs = [
         JobPlan("alice", "detached", "tiny", "stale", work="checkpoints"),
@@ -264,7 +304,7 @@ def test_a_checkpoint_that_is_stale_or_damaged_is_found():
         JobPlan("bob", "batch", "tiny", "long", work="long script"),
     ]
     assert_found(
-        run("local", patches, jobs, is_together=False),
+        run("local", _ENDS_ONCE_SAVED | patches, jobs, is_together=False),
         "broken-0: turn 2 was saved, and it restores '1'",
         "broken-1: its checkpoint does not restore",
         "broken-2: its checkpoint does not restore",
