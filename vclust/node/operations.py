@@ -17,7 +17,6 @@ from ..protocol.net_calls import HostNetCalls
 from ..protocol.peer import SendUpdate
 from ..protocol.usage_calls import MeasureUsage
 from ..system.files import remove_tree
-from ..system.loop import uninterrupted
 from . import messages, network, usage
 from .commands import services
 from .control import Calls, ControlServer
@@ -66,7 +65,8 @@ class Operations:
                 return await each(power.reset(vm) for vm in list(map(self._vm, ranks)))
             case calls.SaveDisk():
                 work = self._save(call, progress := Progress())
-                return [await writing(work, call.directory, progress, send_update)]
+                work = writing(work, call.directory, progress, send_update)
+                return [await watched(work, node, list(map(self._vm, ranks)))]
             case messages.MeasureVms():
                 return [await self._measure(call)]
             case vm_calls.SwitchPower(verb=verb):
@@ -162,7 +162,7 @@ class Operations:
                 await each((it.pause(runner.attempts_on(it.rank)) for it in savers), count)
                 await write_each((saver.capture() for saver in savers), AT_ONCE)
             case messages.ResumeVms() if savers:
-                await uninterrupted(each((saver.go_on() for saver in savers), count))
+                await each((saver.go_on() for saver in savers), count)
             case messages.WriteVms() if directory:
                 return await write_each((saver.write() for saver in savers), AT_ONCE)
             case messages.SealFiles() if directory:

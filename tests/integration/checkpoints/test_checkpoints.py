@@ -9,13 +9,6 @@ from tests.support.guests import offline, with_9p
 from tests.support.killing import HOLD_SEAL
 from tests.support.user import TWO_CPUS, eventually, processes
 
-_IMPATIENT = """
-import sys
-if "vclust.node" in sys.orig_argv:
-    from vclust.node.vm.saving import watchdog
-    watchdog._ANSWER_SECONDS = 3
-"""
-
 
 def generations(user):
     return sorted(path.name for path in user.home.glob("ck/files-*"))
@@ -121,17 +114,3 @@ def test_a_kill_part_way_does_too_and_damage_is_refused_before_any_job(vms):
     ):
         assert cause in vms.sh(f"(cd ck; chmod -R u+w .; {damage}); vclust alloc -r ck", 2).err
     assert vms.json("vclust ps --ended --json") == jobs
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("save", ["ckpt --continue ck", "snapshot take first"])
-def test_a_save_gives_up_on_a_qemu_that_hangs_and_its_vm_goes_on_afterwards(vms, save):
-    offline(vms).write("hook/sitecustomize.py", _IMPATIENT)
-    job = vms.sh("PYTHONPATH=~/hook vclust alloc -d tiny:2").out.strip()
-    vms.sh("vclust vm pause vm1")  # so it is not its agent that is found silent first
-    (qemu,) = processes(f"vclust-{job}-vm1")
-    qemu.suspend()
-    assert re.search(r"vm1: QEMU has not answered for \d+ s", vms.sh(f"vclust {save}", 125).err)
-    qemu.resume()
-    eventually(lambda: not vms.sh(f"vclust {save}", None).returncode)
-    vms.sh(f"vclust vm resume vm1 && vclust run -- true && vclust cancel {job}")

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable
+from contextlib import suppress
 from functools import partial
 
 from ...guest.command import Result
@@ -15,6 +16,7 @@ from .rank import VmRank
 from .shutdown import power_off
 
 _ANSWER_SECONDS = 30
+_LOOK_SECONDS = 2
 _SHUT_DOWN = VmState.SHUT_DOWN.description
 
 
@@ -26,7 +28,7 @@ async def switch(vm: VmRank, verb: Verb, grace: float) -> None:
     if verb in (Verb.START, Verb.SHUT_DOWN) and vm.shutdown:
         await asyncio.shield(vm.shutdown)
     async with vm.turn:
-        await vm.await_unreserved()
+        await (_await_or_break_save(vm) if verb is Verb.KILL else vm.await_unreserved())
         match verb:
             case Verb.KILL:
                 await _turn_off(vm, VmState.KILLED)
@@ -71,6 +73,16 @@ async def skew_clock(vm: VmRank, offset: float) -> None:
             await session.set_clock()
             if not await session.answers(_ANSWER_SECONDS):
                 raise vm.guest_failure(f"{vm.name} gave no answer for {_ANSWER_SECONDS} s.")
+
+
+async def _await_or_break_save(vm: VmRank) -> None:
+    """Wait for whoever has reserved the VM. They would wait for ever for a QEMU that hangs."""
+    while True:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LOOK_SECONDS):
+                return await vm.await_unreserved()
+        if (guest := vm.starter.guest) and guest.qemu.silent_seconds > _ANSWER_SECONDS:
+            guest.qemu.kill()
 
 
 async def _turn_off(vm: VmRank, state: VmState) -> None:

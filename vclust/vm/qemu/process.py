@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qemu.qmp import QMPClient, QMPError
+from qemu.qmp import QMPClient, QMPError, Runstate
 
 from ...guest.link import read_ready, widen
 from ...model.errors import Cause, VclustError
@@ -274,11 +274,8 @@ class QemuProcess:
         self._listener = asyncio.create_task(self._listen())
 
     async def execute(self, command: str, **arguments: Any) -> Any:
-        answer = asyncio.ensure_future(self._qmp.execute(command, arguments))
-        self._unanswered[answer] = self._loop.time()
-        answer.add_done_callback(self._note_answer)
         try:
-            return await asyncio.shield(answer)
+            return await asyncio.shield(self._ask(command, arguments))
         except (QMPError, EOFError, OSError) as error:
             raise await self._failure(error) from None
 
@@ -287,6 +284,17 @@ class QemuProcess:
         """For how long it has owed an answer, also one that nobody waits for any more."""
         now = self._loop.time()
         return now - min(self._unanswered.values(), default=now)
+
+    def prod(self) -> None:
+        """Have it owe an answer, so that `silent_seconds` shows whether it hangs."""
+        if self._qmp.runstate is Runstate.RUNNING and not self._unanswered:
+            self._ask("query-status", {})
+
+    def _ask(self, command: str, arguments: dict[str, Any]) -> "asyncio.Future[Any]":
+        answer = asyncio.ensure_future(self._qmp.execute(command, arguments))
+        self._unanswered[answer] = self._loop.time()
+        answer.add_done_callback(self._note_answer)
+        return answer
 
     def _note_answer(self, answer: "asyncio.Future[Any]") -> None:
         del self._unanswered[answer]

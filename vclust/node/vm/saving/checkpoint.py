@@ -13,7 +13,7 @@ from ....model.errors import UsageError, VclustError
 from ....model.states import VmState
 from ....system.debug_log import ignored
 from ....system.files import sync
-from ....system.loop import in_thread, uninterrupted
+from ....system.loop import in_thread
 from ....vm.devices import Drive
 from ....vm.qemu import cpu_features
 from ....vm.spec import VmSpec
@@ -92,7 +92,7 @@ class CheckpointSaver(WholeVmSaver):
 
     async def prepare(self) -> None:
         guest, session = self._guest, self._session
-        await uninterrupted(disks.merge(guest))
+        await super().prepare()
         may_run = self._state is not VmState.PAUSED  # for longer than it must
         if session and session.can_keep_commands and may_run:
             sizes = [size << 20 for size in guest.spec.memory_blocks]
@@ -128,7 +128,7 @@ class CheckpointSaver(WholeVmSaver):
             await self._memory.close()
             self._memory = self._new_copy()
         if self._goes_on:
-            await uninterrupted(disks.freeze(self._guest, self._node.settings))
+            await self._without_break(disks.freeze(self._guest, self._node.settings))
         await self._memory.finish()
         self._used = await in_thread(partial(used_files.present, spec, self._listing))
         stamp = partial(drives.stamp, progress=self._progress)

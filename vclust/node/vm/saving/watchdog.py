@@ -19,18 +19,22 @@ _LOOK_SECONDS = 2
 
 
 async def watched(
-    step: Coroutine[Any, Any, T], node: Node, vms: Sequence[VmRank], is_undoing: bool
+    step: Coroutine[Any, Any, T], node: Node, vms: Sequence[VmRank], is_undoing: bool = False
 ) -> T:
     """Do the step. One that `is_undoing` a save still finishes, should that QEMU come back."""
     task, seconds = asyncio.create_task(step), stretched(node, _ANSWER_SECONDS)
     try:
         while not (await asyncio.wait([task], timeout=_LOOK_SECONDS))[0]:
-            for vm in vms:
-                if vm.starter.guest and vm.starter.guest.qemu.silent_seconds > seconds:
+            for vm, qemu in ((it, it.starter.guest.qemu) for it in vms if it.starter.guest):
+                qemu.prod()
+                if qemu.silent_seconds > seconds:
                     if not is_undoing:
                         task.cancel()
                     in_background(_outlast(task))
-                    raise QemuFailed(f"{vm.name}: QEMU has not answered for {seconds} s.")
+                    raise QemuFailed(
+                        f"{vm.name}: QEMU has not answered for {seconds} s.",
+                        f"The VM goes on if it comes back. `vclust vm kill {vm.name}` ends it.",
+                    )
     except asyncio.CancelledError:
         task.cancel()
         await uninterrupted(_outlast(task))

@@ -1,7 +1,9 @@
 """What a checkpoint and a snapshot have in common: holding a VM still, and letting it go on."""
 
-from collections.abc import AsyncIterator
+import asyncio
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
+from typing import Any
 
 from ....guest.command import GUEST_SCRIPT, Command
 from ....images import blobs
@@ -20,6 +22,7 @@ from ...commands.channel import InternalCommand
 from ...commands.session import Session
 from ...rank import BUILT_IN, Node
 from ..rank import VmRank
+from . import disks
 from .saver import VmSaver, stretched
 
 _STALL_SECONDS = 60
@@ -37,6 +40,7 @@ class WholeVmSaver(VmSaver):
         self._stall_seconds = stretched(node, _STALL_SECONDS)
         self._is_paused = self._is_held = self._is_woken = False
         self._unmounting: InternalCommand | None = None
+        self._unbroken: asyncio.Task[None] | None = None
         self.error_text = ""  # from going on
 
     async def check(self) -> list[str]:
@@ -70,12 +74,15 @@ class WholeVmSaver(VmSaver):
         self._check_still_up()
         with self._vm.reserved():
             try:
-                if self._state is VmState.PAUSED:
-                    self._is_woken = True
-                    await self._guest.qemu.execute("cont")
                 yield
             finally:
-                await uninterrupted(self._end())
+                await uninterrupted(self._let_go())
+
+    async def prepare(self) -> None:
+        if self._state is VmState.PAUSED:
+            self._is_woken = True
+            await self._guest.qemu.execute("cont")
+        await self._without_break(disks.merge(self._guest))
 
     async def hold(self) -> None:
         if self._session:
@@ -84,6 +91,22 @@ class WholeVmSaver(VmSaver):
             await self._in_time(self._session.quieten(), "hold its commands")
 
     async def go_on(self) -> None:
+        await self._without_break(self._go_on())
+
+    async def _without_break(self, work: Coroutine[Any, Any, None]) -> None:
+        """Do work that must not be cut short.
+
+        If the step is cancelled, only this VM waits for its end. So one that hangs holds no other.
+        """
+        self._unbroken = asyncio.create_task(work)
+        await asyncio.shield(self._unbroken)
+
+    async def _let_go(self) -> None:
+        if self._unbroken:
+            await asyncio.gather(self._unbroken, return_exceptions=True)
+        await self._end()
+
+    async def _go_on(self) -> None:
         is_paused, is_held, is_woken = self._is_paused, self._is_held, self._is_woken
         self._is_paused = self._is_held = self._is_woken = False
         try:

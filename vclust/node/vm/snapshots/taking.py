@@ -11,13 +11,11 @@ from ....images.blobs import Progress
 from ....model.errors import UsageError
 from ....model.units import format_size
 from ....system.files import is_in_memory
-from ....system.loop import uninterrupted
 from ....system.machine.resources import available_memory
 from ....vm.devices import Drive, VolumeDisk
 from ....vm.qemu.process import QemuFailed
 from ...rank import Node
 from ..rank import VmRank
-from ..saving import disks
 from ..saving.whole import OffVmSaver, WholeVmSaver
 from ..storage import VmStorage
 from .snapshot import VmSnapshot
@@ -78,7 +76,7 @@ class Taker(WholeVmSaver):
         self.snapshot = VmSnapshot(node, vm.starter, vm.state)
 
     async def prepare(self) -> None:
-        await uninterrupted(disks.merge(self._guest))
+        await super().prepare()
         await self._make_savable()
 
     async def pause(self) -> None:
