@@ -198,7 +198,7 @@ allocation = group(
         "time_limit",
         metavar="TIME",
         callback=parsed(lambda text: units.parse_time_limit(text) or 0),
-        help="End the job after MINUTES, M:S, H:M:S or D-H[:M[:S]].",
+        help="End the job after MINUTES, M:S, H:M:S, D-H[:M[:S]] or 2h.",
     ),
     click.option(
         "--mount",

@@ -1,5 +1,6 @@
 """Times, sizes and number sets, as Slurm writes them."""
 
+import math
 import re
 
 from .errors import UsageError
@@ -11,17 +12,20 @@ _MAX_OFFSET_YEARS = 50  # Linux takes no time before 1970
 _MEBIBYTES = {"K": 1 / 1024, "M": 1, "G": 1 << 10, "T": 1 << 20}
 _SIZE_UNIT = r"|[kmgt]i?b?|megs?|gigs?|(kilo|kibi|mega|mebi|giga|gibi|tera|tebi)bytes?"
 _TIME_UNIT = r"|[smhd]|(sec|second|min|minute|hour|day)s?"
+_WITH_UNIT = rf"([0-9]{{1,9}}(?:\.[0-9]{{0,9}})?|\.[0-9]{{1,9}}) ?({_TIME_UNIT})"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def parse_time_limit(text: str) -> int | None:
-    """Read M, M:S, H:M:S, D-H, D-H:M or D-H:M:S as seconds. None means no limit."""
+    """Read M, M:S, H:M:S, D-H, D-H:M, D-H:M:S or such as 2h as seconds. None means no limit."""
     if text.upper() in ("UNLIMITED", "INFINITE", "-1"):
         return None
+    if (with_unit := re.fullmatch(_WITH_UNIT, text)) and with_unit[2]:
+        return math.ceil(round(parse_timeout(text), 6)) or 1
     match = re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text)
     if not match:
         raise UsageError(
-            f"{quoted(text)} is not a time.", "Write MINUTES, M:S, H:M:S, D-H, D-H:M or D-H:M:S."
+            f"{quoted(text)} is not a time.", "Write MINUTES, M:S, H:M:S, D-H[:M[:S]], 90s or 2h."
         )
     fields = [int(field) for field in match[2].split(":")]
     weights = (3600, 60, 1) if match[1] or len(fields) == 3 else (60, 1)
@@ -33,9 +37,7 @@ def parse_time_limit(text: str) -> int | None:
 def parse_timeout(text: str) -> float:
     """Read a bare number, one with a unit such as m, or a time with `:` or `-`, as seconds."""
     seconds: float = 0
-    if match := re.fullmatch(
-        rf"([0-9]{{1,9}}(?:\.[0-9]{{0,9}})?|\.[0-9]{{1,9}}) ?({_TIME_UNIT})", text
-    ):
+    if match := re.fullmatch(_WITH_UNIT, text):
         seconds = float(match[1]) * _SECONDS[match[2][:1] or "s"]
     elif re.fullmatch(r"[0-9]+[-:][0-9:]+", text):
         seconds = parse_time_limit(text) or 0

@@ -55,6 +55,11 @@ def test_time_limits_mean_what_they_do_to_slurm(text, seconds):
     assert units.parse_time_limit(text) == seconds
 
 
+def test_a_time_limit_may_have_a_unit():
+    texts = ("90s", "2 min", "30m", "1.1h", "2 days", "0.2s")
+    assert [units.parse_time_limit(it) for it in texts] == [90, 120, 1800, 3960, 172800, 1]
+
+
 @given(st.integers(1, units.MAX_SECONDS))
 def test_a_printed_duration_parses_back(seconds):
     text = units.format_duration(seconds)
