@@ -6,6 +6,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import click
+
 from ..model.definition import parse_parts
 from ..model.errors import UsageError
 from ..model.text import quoted
@@ -13,6 +15,7 @@ from ..model.text import quoted
 _SCRIPT = r"\.(sh|bash|zsh|ksh|csh|py|pl|rb|r|jl|slurm|sbatch|batch|sub|job|pbs|sge)$"
 _IMAGE = r"^[a-z-]+://|\.(sif|qcow2|img|raw|vmdk|tar|tgz|tar\.\w+)$"
 _COUNT = r"[0-9]+"
+_TAGGED = r"[\w.-]+:[\w.-]*[A-Za-z.][\w.-]*"  # with a tag that is no count
 
 
 class BadDefinition(UsageError):
@@ -37,14 +40,29 @@ def definition_of(command: str, words: Sequence[str], given: Mapping[str, Any]) 
         raise UsageError("give qsub's own options with --native, as in --native '-pe mpi 4'.")
     if len(words) > 1:
         problem = f"expected one definition, and got {len(words)} words."
-        raise BadDefinition(problem, _advice(command, words, has_image))
+        raise BadDefinition(problem, _advice(command, words, has_image) + _about_the_rest())
     (word,) = words
     if _is_count(word) and has_image:
         return word
     if (_is_count(word) or _is_file_like(word)) and not _is_definition(word):
         problem = f"there is no template {quoted(word)}."
-        raise BadDefinition(problem, _advice(command, words, has_image))
+        raise BadDefinition(problem, _advice(command, words, has_image) + _about_the_rest())
+    if re.fullmatch(_TAGGED, word) and not _is_definition(name := word.partition(":")[0]):
+        raise BadDefinition(
+            f"there is no template {quoted(name)}.",
+            f"For a container's image, write --image docker://{word}",
+        )
     return word
+
+
+def _about_the_rest() -> str:
+    """Advice shows only the words that it mends, so a line that has more must keep that."""
+    if not (ctx := click.get_current_context(silent=True)):
+        return ""
+    typed = click.core.ParameterSource.COMMANDLINE
+    others = [it for it in ctx.params.keys() - {"words", "new"} if ctx.params[it]]
+    has_more = any(ctx.get_parameter_source(it) in (typed, None) for it in others)
+    return " Keep the rest of your line." if has_more else ""
 
 
 def _advice(command: str, words: Sequence[str], has_image: bool) -> str:

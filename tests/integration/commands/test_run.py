@@ -28,6 +28,8 @@ def test_arguments_stay_text(one):
 
 def test_statuses_are_those_of_a_shell(one):
     assert "nonesuch: command not found" in one.sh("vclust run -- nonesuch", 127).err
+    assert "write -w vm0" in one.sh("vclust run vm0 hostname", 127).err
+    assert "write sh -c before it" in one.sh("vclust run 'echo hi | wc'", 127).err
     assert "Permission denied" in one.sh("vclust run -- /etc/passwd", 126).err
     assert "cannot enter /nowhere" in one.sh("vclust run --cwd /nowhere -- true", 126).err
     assert "no user 'ghost'" in one.sh("vclust run --user ghost -- true", 126).err

@@ -63,7 +63,10 @@ def refusal(line):
         ("alloc 4", "`alloc tiny:4`"),
         ("alloc tiny 2 host 3", "`alloc tiny:2,host:3`"),
         ("alloc tiny 4 make check", "`alloc tiny:4 -- make check`"),
-        ("run --new tiny 4 -- ls", "`run --new tiny:4`"),
+        ("run --new tiny 4 -- ls", "`run --new tiny:4`. Keep the rest of your line."),
+        ("batch tiny 4 -b job.sh", "`batch tiny:4`. Keep the rest of your line."),
+        ("run tiny:2 -- ls", "--new tiny:2"),
+        ("alloc python:3.12", "--image docker://python:3.12"),
         ("run --new job.sh", "`run --new tiny -- job.sh`"),
         ("alloc app.sif:4", "`alloc --image app.sif 4`"),
         ("run --new docker://python:3 -- ls", "`run --image docker://python:3`"),
@@ -86,6 +89,10 @@ def refusal(line):
 )
 def test_the_hint_has_what_to_type(line, advice):
     assert advice in refusal(line).hint
+
+
+def test_advice_for_a_whole_line_is_all_that_there_is_to_type():
+    assert refusal("alloc tiny 4").hint == "Write `alloc tiny:4`."
 
 
 @pytest.mark.parametrize("word", ["tiny", "tiny:2", "own.sh", "own.sh:2,host"])

@@ -65,6 +65,8 @@ def run(
     if new is not None:  # in `--new tiny 4`, the number is no command
         counts = [word for word in words[:1] if word.isdecimal()]
         new = definition_of("run", [new, *counts], rest)
+    elif command and len(words) == 1 and words[0].partition(":")[0] in ("tiny", "hostfs"):
+        raise UsageError(f"{words[0]} is no command.", f"For a new cluster, write --new {words[0]}")
     if not argv and not has_image:
         raise UsageError("say what to run, after --.", "For example: vclust run -- uname -a")
     spec = with_caller(

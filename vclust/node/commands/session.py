@@ -16,8 +16,8 @@ from ...guest.wire import Kind, Payload, ProtocolError
 from ...model.text import printable
 from ...system.loop import until, within
 from .channel import ENDING_SIGNALS, Channel, FrameSink, InternalCommand
+from .hints import with_hint
 from .liveness import SILENCE_SECONDS, LivenessProbe
-from .tiny_hint import with_tiny_hint
 
 _MAX_UNREAD = 2 * wire.MAX_REQUEST
 FROZEN = f"gave no answer for {SILENCE_SECONDS} s: it has frozen, or was stopped"
@@ -334,7 +334,7 @@ class Session:
         elif kind is Kind.RESULT:
             result = Result.from_json(wire.decode(payload))
             channel = self._channels.pop(number)
-            channel.finish(with_tiny_hint(channel.command, result) if self.is_tiny else result)
+            channel.finish(with_hint(channel.command, result, self.is_tiny))
             self._moved.set()
         else:
             self._channels[number].from_guest(kind, payload)
