@@ -41,6 +41,9 @@ def test_handles(cluster):
         app.wait_for_port(81, timeout=0)
     with pytest.raises(TimeoutError, match="did not succeed in 0.1 s"):
         app.wait_until_succeeds("false", timeout=0.1)
+    assert app.wait_until_fails("echo try; test ! -e /tried && touch /tried") == "try\\n"
+    with pytest.raises(TimeoutError, match="did not fail in 0.1 s"):
+        app.wait_until_fails("true", timeout=0.1)
     with app.clock(3600):
         assert int(app.succeed("date +%s")) > time.time() + 3000
     assert int(app.succeed("date +%s")) < time.time() + 600
