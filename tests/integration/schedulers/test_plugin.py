@@ -1,6 +1,7 @@
 """The SPANK plugin and the helper behind it. The fixture fails a test that drains a node."""
 
 import json
+import re
 import shlex
 import uuid
 from contextlib import contextmanager
@@ -295,9 +296,9 @@ def test_jobs_outlive_etcd_and_their_keys_go_with_each_hosts_next_cluster(site):
     no_networks = request(counts="1,1", resource_set=None)
     second_host = f"echo {no_networks} | {HELPER} step-create 99999.0 0 1 2"
     logged = site.as_root(listening(f"{second_host}; {HELPER} step-delete 99999.0"), "b")
-    assert 'unreleased="Unreachable: ' in logged
-    assert logged.count("<86>") == 2  # both were granted
     site.start_etcd()
+    assert re.search('unreleased=".*cannot reach etcd', logged)
+    assert logged.count("<86>") == 2  # both were granted
     site.sh("vclust alloc -N2 -w a,b host:2 -- true")  # b has nothing of its own to tell etcd
     site.await_nodes()
     assert not site.markers("b")
