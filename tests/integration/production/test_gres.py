@@ -39,6 +39,7 @@ def lab():
 )
 def test_each_vm_has_its_gres_on_the_fewest_hosts(lab, arguments, hosts, gres):
     assert NO_IOMMU in lab.sh(f"vclust alloc {arguments} -- true", 125).stderr
+    lab.await_nodes()  # of a job that is completing, squeue counts only the nodes that are left
     last = lab.out("squeue -h -t all -S i -o '%D %b' | tail -1")
     assert last == f"{hosts} gres:{gres}"
 

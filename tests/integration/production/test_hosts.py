@@ -1,5 +1,6 @@
 """Firewalls, second networks, a private /tmp, slow hosts, and what `doctor` says of them."""
 
+import re
 from contextlib import contextmanager
 
 import pytest
@@ -48,6 +49,8 @@ def test_doctor_passes_the_site_and_names_what_would_stop_a_job(production):
     found = faults(production, "", 0)
     if old_emulator := found.pop(("qemu", "warning"), None):
         assert "in one thread" in old_emulator["detail"]
+    if lacks := found.pop(("programs", "warning"), None):  # Debian 12's is the one in C
+        assert re.fullmatch(r"missing, too old or broken: virtiofsd \([^)]*\)", lacks["detail"])
     assert found.keys() <= {("kvm", "warning"), ("scratch", "warning")}
     with configured(production, "port-range: 40000-40100\ninterface: hsn0\n"):
         found = faults(production, "b", 1)
