@@ -9,6 +9,7 @@ import threading
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from math import inf
 
 from tests.support.lab.software import prepare
 
@@ -23,6 +24,7 @@ def _parse():
     parser = argparse.ArgumentParser("./bootstrap campaign", description="Inject faults.")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--faults", type=int, default=500, help="stop once so many have hit")
+    parser.add_argument("--minutes", type=float, default=inf, help="begin no round after that")
     parser.add_argument("--only", action="append", choices=ARENAS, help="this arena")
     parser.add_argument("--round", action="append", type=int, help="only this round")
     parser.add_argument("--at-once", type=int, default=3, help="how many arenas play at a time")
@@ -81,19 +83,22 @@ def main():
         sys.exit("campaign: its namespaces need root.")
     prepare()
 
-    def is_short(_):
-        return sum(len(it.game.faults) for it in verdicts) < options.faults
+    def is_short():
+        is_early = time.monotonic() - begun < 60 * options.minutes
+        return is_early and sum(len(it.game.faults) for it in verdicts) < options.faults
 
     turns = threading.Semaphore(options.at_once)
 
     def in_turn(numbers):
         for number in numbers:
             with turns:
+                if not options.round and not is_short():
+                    return
                 yield number
             time.sleep(0.1)  # for another arena to take the turn
 
     def run(name):
-        numbers = options.round or itertools.takewhile(is_short, itertools.count())
+        numbers = options.round or itertools.count()
         for verdict in rounds(name, options.seed, in_turn(numbers)):
             verdicts.append(verdict)
             game, at = verdict.game, time.monotonic() - begun
