@@ -266,6 +266,13 @@ def test_a_step_that_srun_could_not_start_is_not_taken_for_cancelled():
     )
 
 
+def test_a_step_that_cannot_start_while_slurmctld_is_away_has_that_cause():
+    away = "Unable to contact slurm controller (connect failure)"
+    line = f"srun: error: Unable to confirm allocation for job 24: {away}"
+    assert step.diagnose(line, ["a"]).cause == "scheduler-away"
+    assert not step.diagnose(f"srun: error: {away}", ["a"])  # a step that runs outlives that
+
+
 def test_only_the_set_up_of_its_own_host_explains_an_agents_exit():
     exited, here, elsewhere = (
         step.diagnose(line, ["a", "b"])

@@ -11,7 +11,7 @@ from ...model.lifecycle import Ending, failed
 from ...model.text import printable
 from ...privileged.messages import CreateStep, DeviceDemand
 from ...system import codec, spawn
-from .commands import step_name
+from .commands import NO_ANSWER, step_name
 from .host_lists import format_counts
 from .states import PREEMPTED
 
@@ -104,6 +104,10 @@ def diagnose(line: str, hosts: Sequence[str]) -> Ending | None:
             "must be built for each Slurm release: ask an admin to run `vclust admin init`.",
             Cause.HELPER,
         )
+    found = re.search(r"Unable to (?:confirm allocation|create step) for job \S+ (.*)", line)
+    if found and NO_ANSWER.search(found[1]):
+        reason = f"Slurm did not answer when its node agents were to start: {printable(found[1])}."
+        return failed(reason, Cause.SCHEDULER_AWAY)
     if found := re.search(r"Node failure on (\S+)|Node (\S+) failed", line):
         return failed(f"its host {found[1] or found[2]} failed.", Cause.HOST)
     if found := re.search(r"io error with slurmstepd on node ([0-9]{1,9})", line):
