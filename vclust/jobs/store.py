@@ -104,7 +104,8 @@ class LinkedStore:
     def find(self, cluster: str, job_id: str) -> Job | None:
         link = self.root / "ids" / cluster / job_id
         refresh(link.parent)
-        return JobDirectory(link).read()
+        directory = JobDirectory(link)
+        return directory.read() or directory.read()  # the link may have moved between two files
 
     def started_tasks(self, cluster: str, array_id: str) -> Iterator[str]:
         names = (path.name for path in entries(self.root / "ids" / cluster))

@@ -59,12 +59,15 @@ def test_a_preempted_job_that_then_fails_keeps_its_status_until_its_user_requeue
 def test_without_requeues_a_chain_of_jobs_goes_on_and_wait_and_cancel_follow_it(lab):
     job = lab.out(f"{COUNT} {BRIEF} --no-requeue -o out%j tiny")
     waiting = lab.start(f"vclust wait {job}")
-    seen = {job}
+    ids = f"{lab.job(job)['directory']}/../../ids"
+    watch = f"cd -P {ids}; until [ -e ~/seen ]; do find . -xtype l; sleep 0.01; done; rm ~/seen"
+    dangling, seen = lab.start(watch), {job}
     while len(seen) < 3:
         seen.add(eventually(lambda: (now := lab.job(job)["id"]) not in seen and now, 120))
     lab.await_state(job, "running")
-    lab.sh(f"vclust run -j {job} -- touch /stop")
+    lab.sh(f"touch seen; vclust run -j {job} -- touch /stop")
     lab.finish(waiting)
+    assert not lab.finish(dangling).stdout, "for a moment, an id has led to no record"
     assert_counted(counted(lab, f"out{job}"))
     assert len(list(lab.home.glob("out?*"))) == 1
     job = lab.out(f"{COUNT} {BRIEF} --no-requeue -o out tiny")

@@ -138,10 +138,21 @@ def adopt(
     if last and not last.state.ended:
         _close(last)
     os.environ["VCLUST_JOB_DIR"] = str(store.root.parent)  # --export may have dropped it
-    with submission.adopting(store, job):
-        if order.is_batch:
-            JobDirectory.of(job).outputs.write(outputs.own_files())
-        return SlurmAllocation(manager, order.request, job, env, None, script_env, order.restart)
+    try:
+        with submission.adopting(store, job):
+            if order.is_batch:
+                JobDirectory.of(job).outputs.write(outputs.own_files())
+            facts = env, None, script_env, order.restart
+            return SlurmAllocation(manager, order.request, job, *facts)
+    finally:  # only now does its id lead elsewhere, and a reader must always find the job
+        if last and _is_stand_in(last):
+            remove_tree(Path(last.job_dir))
+
+
+def _is_stand_in(record: Job) -> bool:
+    """Whether it has only stood for a successor while that was in the queue."""
+    notes = record.scheduler
+    return record.state is State.PENDING and bool(notes.first_id) and not notes.is_restarting
 
 
 def _close(last: Job) -> None:
@@ -155,8 +166,6 @@ def _close(last: Job) -> None:
             last.as_lost(time.time()), reason="it was requeued", cause=Cause.SCHEDULER
         )
         JobDirectory.of(last).write_outcome(requeued)
-    elif last.scheduler.first_id:  # it only stood for this job in the queue
-        remove_tree(Path(last.job_dir))
 
 
 def _for_restarts(
