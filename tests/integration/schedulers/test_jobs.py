@@ -1,5 +1,6 @@
 """Slurm's states, what sbatch's users rely on, and failures."""
 
+import json
 import os
 import signal
 
@@ -363,3 +364,15 @@ def test_a_host_that_goes_down_is_named_also_if_the_job_is_requeued(plain):
         eventually(lambda: "its host r2n10 failed" in plain.out(f"cat vclust-{job}.out"))
     finally:
         plain.as_root(f"scancel {job}; scontrol update node=r2n10 state=resume || :")
+
+
+def test_a_launcher_that_finds_slurmctld_away_says_so_in_the_jobs_record(plain):
+    """The controller would have to go within the moment in which the launcher starts."""
+    away = "echo 'slurm_load_ctl_conf error: Unable to contact slurm controller' >&2; exit 1"
+    wrapper = f'[ -z "$SLURMD_NODENAME" ] || {{ {away}; }}; exec /usr/bin/scontrol "$@"'
+    plain.sh("mkdir away; cat >away/scontrol; chmod +x away/*", feed=f"#!/bin/sh\n{wrapper}\n")
+    plain.sh("rm -f /tmp/vclust-$UID/probes/slurm-*", host=(node := plain.nodes[0]))
+    job = plain.out(f"PATH=~/away:$PATH vclust batch -o /dev/null -w {node} host -- true")
+    ended = json.loads(plain.out(f"vclust wait --json {job}", status=125))
+    plain.sh("rm -r away")
+    assert (ended["state"], ended["cause"]) == ("failed", "scheduler-away")

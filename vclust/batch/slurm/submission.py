@@ -134,12 +134,13 @@ def adopt(
         job = replace(job, cluster=directory.path.name, job_dir=str(directory.path))
     if cluster != job.scheduler.cluster:  # its submitter has named another, or a federation has
         store.note_neighbour(job.scheduler.cluster, cluster)
-    job = manager.placed_in(cluster, job).noting(is_array=False, restarts=restarts)
+    job = job.noting(cluster=cluster, is_array=False, restarts=restarts)
     if last and not last.state.ended:
         _close(last)
     os.environ["VCLUST_JOB_DIR"] = str(store.root.parent)  # --export may have dropped it
     try:
         with submission.adopting(store, job):
+            job = manager.placed_in(cluster, job)  # which may have to ask slurmctld
             if order.is_batch:
                 JobDirectory.of(job).outputs.write(outputs.own_files())
             facts = env, None, script_env, order.restart
