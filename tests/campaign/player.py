@@ -18,6 +18,7 @@ from .plan import STAGES
 _PROBE = "echo $VCLUST_RANK $PPID $(cat /proc/sys/kernel/random/boot_id) $(taskset -p $$)"
 _TRIES = 4
 _COLD_BOOT_SECONDS = 900
+_PROLOG_SECONDS = 600  # for which vclust takes a silent host to be in its prolog
 
 
 class Sighting(NamedTuple):
@@ -35,7 +36,9 @@ class Player(threading.Thread):
         self._game, self._arena = game, game.arena
         self.plan = game.plan.jobs[index]
         self._deadline = game.plan.deadline
-        self._queuing = 2 * self._deadline  # a job may have to wait for the whole life of another
+        # A job may wait for the whole life of another, and then 270 s for a silent node agent.
+        self._queuing = 3 * self._deadline
+        self._queuing += _PROLOG_SECONDS if self._arena.layout.profile else 0
         self._is_cold = "drive" in self.plan.stores  # and Debian then boots for minutes
         self._queuing += _COLD_BOOT_SECONDS if self._is_cold else 0
         self.tag = f"{game.label}-{index}"
