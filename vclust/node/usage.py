@@ -45,7 +45,11 @@ async def measure(
             found[rank], disk_read=read, disk_written=written, net_received=received, net_sent=sent
         )
     slots = ((rank, node.placement.slots[rank]) for rank in ranks)
-    return [RankUsage(r, it.template, it.host, it.cpus, it.memory, found.get(r)) for r, it in slots]
+    full = {rank for rank, guest in guests.items() if guest.qemu.lacks_space}
+    return [
+        RankUsage(rank, it.template, it.host, it.cpus, it.memory, found.get(rank), rank in full)
+        for rank, it in slots
+    ]
 
 
 def _guest_of(rank: Rank) -> Guest | None:

@@ -24,6 +24,7 @@ class RankUsage(Message, frozen=True):
     cpus: int
     memory: int  # MiB
     counters: Counters | None  # None if it is off
+    lacks_space: bool = False  # a write to one of its disks has found the host's full
 
 
 class MeasureUsage(RankCall[RankUsage], frozen=True):

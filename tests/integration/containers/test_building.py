@@ -347,3 +347,29 @@ def test_a_disks_other_partitions_are_mounted_as_its_fstab_says(builder):
     said = build(builder, text, name="other").err
     for expected in ("vda3 / ext4", "vda1 /boot ext4", "vda2 /boot/efi vfat", "  1 2\n"):
         assert expected in said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("status", [0, 1])
+def test_a_step_whose_writes_meet_a_full_disk_fails_the_build_with_that_cause(builder, status):
+    """There is room again when the step ends, and nothing has told its programs of the loss."""
+    step = "echo fill; sleep 5; cat /bin/busybox >/copy; sync; echo free; sleep 5"
+    builder.write("big/Dockerfile", f"FROM base\nRUN {step}; exit {status}\n")
+    builder.write(
+        "outer.sh",
+        f"""mount -t tmpfs -o size=400M,mode=700 small small
+        export VCLUST_LOCAL_DIR=~/small VCLUST_JSON_ERRORS=1
+        {BUILD} -t big big 2>&1 | while read -r line; do
+            case $line in
+            *RUN*) ;;
+            *fill) cat /dev/zero >small/filler 2>/dev/null ;;
+            *free) rm small/filler ;;
+            esac
+            printf '%s\\n' "$line"
+        done""",
+    )
+    inside = "unshare --map-current-user --keep-caps --mount --pid --fork --mount-proc"
+    said = builder.sh(f"mkdir small; {inside} sh outer.sh").out
+    assert "vm0 gets I/O errors, as its host has no space left" in said
+    assert json.loads(said.splitlines()[-1])["cause"] == "no-space"
+    assert "big" not in builder.sh("vclust image list").out

@@ -21,6 +21,7 @@ from ...model.report import Reporter
 from ...model.request import Disk, Request
 from ...model.text import printable
 from ...model.units import format_size
+from ...protocol.usage_calls import MeasureUsage
 from ...system.machine import resources
 from ...vm.qemu.binary import kvm_obstacle
 from ..allocation.launcher_process import held
@@ -89,6 +90,8 @@ class Machine:
         execution = Execution(self._job, [0], command, stdin.fileno() if stdin else None, hear)
         result = execution.wait()[0]
         output.end()
+        if result.status and result.outcome == EXITED:
+            self._check_space()
         if result.outcome != EXITED and result.status != _KILLED:
             raise VclustError(
                 f"the build's VM {result.reason or 'has failed'}.", cause=Cause.VM_LOST
@@ -98,9 +101,24 @@ class Machine:
 
     def save(self, directory: Path, near: list[Path]) -> list[Path]:
         """Make a layer of what has been written, in that directory."""
-        disk = self._machines.copy_disk(0, directory, near)
+        try:
+            disk = self._machines.copy_disk(0, directory, near)
+        except VclustError as error:
+            if error.cause is Cause.GUEST:  # its file system may have given up
+                self._check_space()
+            raise
+        self._check_space()  # a program does not hear of a write that fails after it has ended
         self.layers = [directory / name for name in disk.layers]
         return self.layers
+
+    def _check_space(self) -> None:
+        """Raise if the host's disk has been full, which the guest sees as an I/O error."""
+        if any(it.lacks_space for it in self._machines.ask(MeasureUsage([0]))):
+            raise VclustError(
+                "No space left on device for the build's disk.",
+                "Make room, or set `local-dir` in config.yaml to a larger disk.",
+                Cause.NO_SPACE,
+            )
 
 
 def _size(options: Options, settings: Settings) -> tuple[int, int]:

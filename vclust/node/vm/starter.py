@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ...model.definition import vm_name
 from ...model.errors import UsageError, VclustError
 from ...network.forwarder import Forwarder
+from ...protocol.envelope import Notice
 from ...system.files import digest, path_for_children
 from ...vm.boot.disk import DiskBoot
 from ...vm.boot.initramfs import InitramfsBoot
@@ -133,6 +134,8 @@ class Starter:
             self.guest = Guest(
                 node, self.qemu, resources, name, self.identity, self.console, cores, nodes
             )
+        text = f"{vm_name(self._rank)} gets I/O errors, as its host has no space left for its disks"
+        self.guest.qemu.on_no_space = lambda: node.tell(Notice(text))
         return self.guest
 
     async def close_guest(self) -> None:

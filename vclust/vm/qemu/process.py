@@ -1,7 +1,9 @@
 """One QEMU process."""
 
 import asyncio
+import errno
 import logging
+import os
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
@@ -28,6 +30,7 @@ _FAULTS = ("internal-error", "io-error", "guest-panicked", "watchdog")
 _UNPLUGGED = b"is not connected to host network"  # its warning about a card that is meant to be so
 _MIGRATION_ENDS = ("completed", "failed", "cancelled")
 _UNLIMITED = 1 << 40
+NO_SPACE = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)  # QEMU gives an error as text
 
 
 class QemuFailed(VclustError):
@@ -79,6 +82,8 @@ class QemuProcess:
         self._unanswered: dict[asyncio.Future[Any], float] = {}  # commands, and since when
         self._handing_over = asyncio.Lock()
         self.stopped_by = ""
+        self.lacks_space = False  # a guest's write has found its host's disk full
+        self.on_no_space: Callable[[], None] = lambda: None  # the first time
         self.is_stopped = False  # since it first ran: by a fault, a pause or a debugger
         ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
         monitor, serial, stderr = (end.fileno() for end in theirs)
@@ -325,6 +330,10 @@ class QemuProcess:
                 self._on_event(VmEvent.HANG_UP)
             elif event["event"] in ("RESET", "SHUTDOWN") and data.get("guest"):
                 self._on_event(VmEvent.RESET if event["event"] == "RESET" else VmEvent.POWER_OFF)
+            elif event["event"] == "BLOCK_IO_ERROR" and data["reason"] in NO_SPACE:
+                if not self.lacks_space:
+                    self.lacks_space = True
+                    self.on_no_space()
             elif event["event"] == "RESUME":
                 self.is_stopped = False
             elif event["event"] == "STOP":

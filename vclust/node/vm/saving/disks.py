@@ -4,7 +4,6 @@ Its writes go to temporary overlays until the disks have been copied, and are th
 """
 
 import asyncio
-import errno
 import os
 import tempfile
 
@@ -14,11 +13,10 @@ from ....model.errors import Cause, VclustError
 from ....system.files import path_for_children
 from ....vm.devices import BlankDisk, RootDisk
 from ....vm.qemu.options import block_node
+from ....vm.qemu.process import NO_SPACE
 from ....vm.storage import scratch
 from ..guest import Guest
 from ..resources import VmResources
-
-_NO_SPACE = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)  # QEMU gives a job's error as text
 
 
 def _own_disks(resources: VmResources) -> list[str]:
@@ -59,7 +57,7 @@ async def merge(guest: Guest) -> None:
             if fault := ended.result().get("error") if ended.done() else "QEMU has exited":
                 raise VclustError(
                     f"cannot merge what it wrote during a checkpoint: {fault}.",
-                    cause=Cause.NO_SPACE if fault in _NO_SPACE else Cause.QEMU,
+                    cause=Cause.NO_SPACE if fault in NO_SPACE else Cause.QEMU,
                 )
         finally:
             is_ready.cancel()
