@@ -15,7 +15,7 @@ from ..model.text import quoted
 _SCRIPT = r"\.(sh|bash|zsh|ksh|csh|py|pl|rb|r|jl|slurm|sbatch|batch|sub|job|pbs|sge)$"
 _IMAGE = r"^[a-z-]+://|\.(sif|qcow2|img|raw|vmdk|tar|tgz|tar\.\w+)$"
 _COUNT = r"[0-9]+"
-_TAGGED = r"[\w.-]+:[\w.-]*[A-Za-z.][\w.-]*"  # with a tag that is no count
+_TAGGED = r"[\w.-]+:(?![0-9-]*$)[\w.-]+"  # with a tag that is no count
 
 
 class BadDefinition(UsageError):
